@@ -1,0 +1,30 @@
+"""An asyncio streaming data loader for PyTorch: `async for batch in loader`."""
+
+from aioloader.engine.stream import Skip
+from aioloader.errors import CollateError, FetchError, LoaderError, SampleTimeout, StateError, WorkerDied
+from aioloader.executors.job import rng
+from aioloader.loader import Loader
+from aioloader.observe.stats import StageStats, Stats
+from aioloader.pipeline import Pipeline, source
+from aioloader.tensors.collate import collate
+from aioloader.tensors.device import to_device
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CollateError",
+    "FetchError",
+    "Loader",
+    "LoaderError",
+    "Pipeline",
+    "SampleTimeout",
+    "Skip",
+    "StageStats",
+    "StateError",
+    "Stats",
+    "WorkerDied",
+    "collate",
+    "rng",
+    "source",
+    "to_device",
+]

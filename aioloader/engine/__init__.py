@@ -1,0 +1,1 @@
+"""The thread that moves chunks between stages. It knows no particular stage."""

@@ -1,0 +1,62 @@
+"""What the stages of one epoch share."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from aioloader.engine.budget import Budget
+from aioloader.engine.host import Host
+from aioloader.engine.stream import Tally
+from aioloader.engine.watchdog import Watchdog
+from aioloader.executors.job import Draws
+from aioloader.executors.portals import Portal
+from aioloader.observe.meters import Meters
+from aioloader.tensors.buffers import BufferPool
+
+
+@dataclass(frozen=True)
+class Context:
+    host: Host
+    caller: Portal | None  # None under a plain `for`
+    epoch: int
+    draws: Draws
+    budget: Budget
+    reads_ahead: bool
+    continues_live: bool  # the saved cursor is the previous iteration's, on a live source
+    meters: Meters
+    pool: BufferPool
+    watchdog: Watchdog
+    fail: Callable[[BaseException], None]  # ends the run at once, for a fault of our own
+    tallies: dict[Hashable, Tally] = field(default_factory=dict)
+
+    def loop_for(self, on: object) -> Portal:
+        """Where the user's async code runs."""
+        return self.host.background() if on == "background" or self.caller is None else self.caller
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        task = self.host.loop.create_task(work)
+        task.add_done_callback(self._check)
+        return task
+
+    def _check(self, task: "asyncio.Task[Any]") -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(error)
+
+
+class Signal:
+    """Wakes the one task that waits on it. Lighter than `asyncio.Event`, and never stays set."""
+
+    __slots__ = ("_future",)
+
+    def __init__(self) -> None:
+        self._future: asyncio.Future[None] | None = None
+
+    def wait(self) -> "asyncio.Future[None]":
+        self._future = asyncio.get_running_loop().create_future()
+        return self._future
+
+    def wake(self, _: object = None) -> None:
+        future, self._future = self._future, None
+        if future is not None and not future.done():
+            future.set_result(None)

@@ -1,0 +1,247 @@
+"""A station's jobs: starting them, reading their results, and dealing with the slow and the failed."""
+
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from aioloader.engine.context import Context
+from aioloader.engine.faults import explained
+from aioloader.engine.outlet import Outlet
+from aioloader.engine.stream import Chunk, End, Notice, Skip
+from aioloader.engine.team import Team
+from aioloader.engine.tuning import CHEAP
+from aioloader.engine.watchdog import TICK
+from aioloader.errors import SampleTimeout
+from aioloader.executors.calls import WrongList
+from aioloader.executors.job import Failure, Job
+from aioloader.executors.threads import whereabouts
+from aioloader.order.cursors import Cursor
+from aioloader.order.identity import describe, index_of, name_of
+from aioloader.tensors.placement import Seat
+
+
+@dataclass(slots=True)
+class Work:
+    """Consecutive inputs that have no outcome yet."""
+
+    position: int
+    chunk: Chunk
+    seats: Sequence[Seat] | None = None
+    attempt: int = 0  # keys the random draws
+    tries: int = 0
+    level: int = 0
+    read: int = 0  # how many of its job's results have been passed on
+
+    def part(self, start: int, stop: int) -> "Work":
+        seats = self.seats and self.seats[start:stop]
+        return Work(self.position + start, self.chunk.cut(start, stop), seats, self.attempt, self.tries)
+
+
+@dataclass(slots=True)
+class _Sighting:
+    """What the watchdog last saw of a running job."""
+
+    first_seen: float
+    call: tuple[int, int | None]
+    since: float
+    warned: bool = False
+
+
+class Shifts:
+    """Every input position that is started here gets exactly one outcome in the outlet."""
+
+    def __init__(
+        self, context: Context, team: Team, outlet: Outlet, cursor: Cursor, changed: Callable[[], None]
+    ) -> None:
+        self.jobs: dict[Job, Work] = {}
+        self.again: deque[Work] = deque()  # to be started before any new input
+        self.count = 0  # samples in `jobs` and `again`
+        self.overdue = 0
+        self.skipped = 0
+        self._context = context
+        self._team = team
+        self._outlet = outlet
+        self._cursor = cursor
+        self._changed = changed
+        self._sightings: dict[Job, _Sighting] = {}
+        timeouts = [policy.timeout for policy in team.policies if policy.timeout]
+        self._tick = max(0.002, min([team.tick] + [timeout / 20 for timeout in timeouts]))
+
+    def add(self, work: Work) -> None:
+        self.count += len(work.chunk.ids)
+        self.start(work)
+
+    def start(self, work: Work) -> None:
+        team = self._team
+        job = Job(team.steps, work.chunk.values.copy(), work.chunk.ids, self._context.draws, self._done)
+        job.attempt, job.seats = work.attempt, work.seats
+        job.timed = team.sizer.cost is None or team.sizer.cost >= CHEAP
+        work.level = team.tuner.level
+        self.jobs[job] = work
+        team.workers.submit(job)
+        self._context.watchdog.watch(self, self._tick)
+
+    def close(self) -> None:
+        for job in self.jobs:
+            self._team.workers.cancel(job)
+        self.jobs.clear()
+        self.again.clear()
+        self._sightings.clear()
+        self._context.watchdog.forget(self)
+
+    def _done(self, job: Job) -> None:
+        work = self.jobs.pop(job, None)
+        if work is None:
+            return
+        try:
+            count = len(work.chunk.ids)
+            self._measure(job, work, count)
+            if not self._redo_singly(job, work):
+                self._read(job, work, count)
+            self._changed()
+        except Exception as error:
+            self._context.fail(error)
+
+    def _measure(self, job: Job, work: Work, count: int) -> None:
+        team = self._team
+        if job.timings:
+            for meter, each in zip(team.meters, job.timings, strict=True):
+                meter.record(len(each), sum(each), work.level, each)
+        else:
+            team.meters[0].record(count, job.seconds, work.level)
+        if job.seconds:
+            team.sizer.observe(count, job.seconds)
+            team.tuner.observe(work.level, job.seconds / (1 if team.list_size else count), time.monotonic())
+
+    def _redo_singly(self, job: Job, work: Work) -> bool:
+        """Splits a list that failed, or one that used `rng()` although its members depend on timing."""
+        step, count = job.steps[0], len(work.chunk.ids)
+        if not step.list_size or count == 1:
+            return False
+        first = job.results[0]
+        if type(first) is Failure and (first.fatal or isinstance(first.error, WrongList)):
+            return False
+        if job.drew and not step.fixed_lists:
+            self._team.list_size = 1
+        elif type(first) is not Failure:
+            return False
+        self._team.meters[0].count -= count
+        self.again.extend(work.part(at, at + 1) for at in range(count))
+        return True
+
+    def _read(self, job: Job, work: Work, stop: int) -> None:
+        """Passes on the results up to `stop`."""
+        start, work.read = work.read, stop
+        if job.irregular:
+            for at in range(start, stop):
+                if type(failure := job.results[at]) is Failure:
+                    self._succeeded(job, work, start, at)
+                    self._failed(work.part(at, at + 1), failure)
+                    start = at + 1
+        self._succeeded(job, work, start, stop)
+
+    def _succeeded(self, job: Job, work: Work, start: int, stop: int) -> None:
+        if start < stop:
+            values, chunk = job.results[start:stop], work.chunk
+            self.count -= stop - start
+            size = self._team.weigh(values)
+            self._outlet.put(
+                work.position + start, Chunk(values, chunk.ids[start:stop], chunk.keys[start:stop], size)
+            )
+
+    def _failed(self, work: Work, failure: Failure) -> None:
+        team, identity = self._team, work.chunk.ids[0]
+        policy, meter = team.policies[failure.step], team.meters[failure.step]
+        final = (
+            failure.fatal or isinstance(failure.error, WrongList) or not isinstance(failure.error, Exception)
+        )
+        if not final and work.tries < policy.retries:
+            work.tries += 1
+            work.attempt += not failure.same_draws
+            meter.retries += 1
+            self.again.append(work)
+            return
+        self.count -= 1
+        error = explained(failure.error, meter.name, identity)
+        try:
+            skip = not final and policy.skips(error)
+        except Exception as policy_error:
+            skip, error = False, explained(policy_error, meter.name, identity)
+        if skip:
+            self.skipped += 1
+            # The record of a skip must not keep the sample's data alive.
+            traceback.clear_frames(error.__traceback__)
+            record = Skip(name_of(identity), meter.name, error, index=index_of(identity))
+            self._outlet.put(work.position, Notice(self._cursor, work.chunk.keys, record, meter=meter))
+        else:
+            self._outlet.put(work.position, End(error))
+
+    def inspect(self, cpu_is_idle: bool) -> float | None:
+        team, watchdog = self._team, self._context.watchdog
+        now, cost = team.workers.clock(), team.sizer.cost
+        sightings, overdue = {}, 0
+        for job in team.workers.running():
+            call = (len(job.results), job.step)
+            seen = sightings[job] = self._sightings.get(job) or _Sighting(now, call, now)
+            if seen.call != call:
+                seen.call, seen.since, seen.warned = call, now, False
+            age = now - seen.since
+            if job.step is not None and (job.abandoned or call[0] < len(job.values)):
+                timeout = team.policies[job.step].timeout
+                if timeout and age >= timeout:
+                    self._time_out(job, call[0], job.step, timeout)
+                    continue
+                if now - seen.first_seen >= TICK / 2:
+                    self._split(job)
+                usual = cost and cost * (team.list_size or 1)
+                overdue += age >= TICK / 2 and (age >= 8 * usual if usual else cpu_is_idle)
+            if watchdog.stall and age >= watchdog.stall and not seen.warned:
+                seen.warned = True
+                watchdog.warn(f"stuck {whereabouts(job)}", lambda: team.workers.stack(job))  # noqa: B023
+        self._sightings, self.overdue = sightings, overdue
+        self._changed()
+        return self._tick if self.jobs else None
+
+    def _split(self, job: Job) -> None:
+        """Passes on what a slow job has finished, and takes away what it has not begun."""
+        work = self.jobs.get(job)
+        if work is None or not self._team.workers.splits or job.steps[0].list_size:
+            return
+        finished, count = len(job.results), len(work.chunk.ids)
+        if finished + 1 < count:
+            # If the worker has just moved on, its extra result is ignored and that sample runs twice.
+            del job.values[finished + 1 :]
+            self._share_out(work, finished + 1, count)
+            work.chunk = work.chunk.cut(0, finished + 1)
+        self._read(job, work, min(finished, count))
+
+    def _share_out(self, work: Work, start: int, stop: int) -> None:
+        step = max(1, -(-(stop - start) // max(4, self._team.tuner.level)))
+        self.again.extend(work.part(at, min(at + step, stop)) for at in range(start, stop, step))
+
+    def _time_out(self, job: Job, index: int, step: int, timeout: float) -> None:
+        stack = self._team.workers.stack(job)
+        self._team.workers.evict(job)
+        work = self.jobs.pop(job, None)
+        if work is None:
+            return
+        count = len(work.chunk.ids)
+        if job.steps[0].list_size and count > 1:
+            self.again.extend(work.part(at, at + 1) for at in range(count))
+            return
+        meter, identity = self._team.meters[step], work.chunk.ids[index]
+        meter.record(1, timeout, work.level)
+        error = SampleTimeout(
+            f"{describe(identity)} took more than {timeout:g} s in stage {meter.name!r}. "
+            f"It was at:\n{stack.rstrip()}",
+            name_of(identity),
+            stack,
+        )
+        if self._team.workers.splits:
+            self._read(job, work, index)
+        else:
+            self._share_out(work, 0, index)
+        self._share_out(work, index + 1, count)
+        self._failed(work.part(index, index + 1), Failure(step, error))

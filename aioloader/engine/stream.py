@@ -1,0 +1,152 @@
+"""What passes between stages."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Protocol, TypeAlias
+
+from aioloader.observe.meters import Meter
+from aioloader.order.cursors import Cursor
+from aioloader.order.identity import Identity
+
+
+class Chunk:
+    """Items in columns: the values, who they are, and the keys that settle them. `size` is bytes each."""
+
+    __slots__ = ("ids", "keys", "size", "values")
+
+    def __init__(self, values: list[Any], ids: Sequence[Identity], keys: Sequence[Any], size: int) -> None:
+        self.values = values
+        self.ids = ids
+        self.keys = keys
+        self.size = size
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * len(self.ids)
+
+    def cut(self, start: int, stop: int) -> "Chunk":
+        return Chunk(self.values[start:stop], self.ids[start:stop], self.keys[start:stop], self.size)
+
+    def pick(self, positions: Sequence[int]) -> "Chunk":
+        values, ids, keys = (
+            [column[at] for at in positions] for column in (self.values, self.ids, self.keys)
+        )
+        return Chunk(values, ids, keys, self.size)
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A sample that was left out. `sample` is its URL if it was fetched, else its `index` in the source."""
+
+    sample: int | str
+    stage: str
+    error: BaseException
+    index: int = field(default=0, kw_only=True)
+
+
+class Tally:
+    """How many samples one stage has finished in this run, and how many of them it skipped."""
+
+    __slots__ = ("seen", "skipped")
+
+    def __init__(self) -> None:
+        self.seen = 0
+        self.skipped = 0
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Keys that no item will carry. Stages pass it on in its place, and the consumer settles it."""
+
+    cursor: Cursor
+    keys: Sequence[Any]
+    skip: Skip | None = None
+    meter: Meter | None = None
+    tally: Tally | None = None
+    seen: int = 0  # the tally's count, up to and including this skip
+
+
+@dataclass(frozen=True)
+class End:
+    """The last message. An error travels as data, so it keeps its place in the order."""
+
+    error: BaseException | None = None
+
+
+Message: TypeAlias = Chunk | Notice | End
+
+
+class Stream(Protocol):
+    """A running stage. It lives on the engine's loop and has one reader."""
+
+    @property
+    def cursor(self) -> Cursor: ...
+
+    async def pull(self, want: int) -> Message:
+        """The next message. A chunk is never empty, and may hold fewer or more than `want` items.
+
+        `want` is what the reader needs to go on: that much is worked on even when memory is full.
+        """
+
+    def close(self) -> None:
+        """Stops this stage and those before it."""
+
+
+def _join(columns: list[Sequence[Any]]) -> Sequence[Any]:
+    """Concatenates, keeping a run of consecutive ranges as one range, which settles in constant time."""
+    first = columns[0]
+    if type(first) is range:
+        stop = first.start
+        for column in columns:
+            if type(column) is not range or column.start != stop:
+                break
+            stop = column.stop
+        else:
+            return range(first.start, stop)
+    return list(chain.from_iterable(columns))
+
+
+class Backlog:
+    """A queue of items that go in and come out in chunks of any length."""
+
+    def __init__(self) -> None:
+        self._chunks: deque[Chunk] = deque()
+        self._offset = 0
+        self.count = 0
+        self.nbytes = 0
+
+    def add(self, chunk: Chunk) -> None:
+        self._chunks.append(chunk)
+        self.count += len(chunk.ids)
+        self.nbytes += chunk.nbytes
+
+    def take(self, count: int) -> Chunk:
+        """The oldest `count` items, of which there must be that many."""
+        parts = []
+        self.count -= count
+        while count:
+            head, start = self._chunks[0], self._offset
+            left = len(head.ids) - start
+            taken = min(count, left)
+            parts.append(head if taken == len(head.ids) else head.cut(start, start + taken))
+            if taken == left:
+                self._chunks.popleft()
+                self._offset = 0
+            else:
+                # What has left must not be kept alive by what stays.
+                head.values[start : start + taken] = [None] * taken
+                self._offset += taken
+            self.nbytes -= taken * head.size
+            count -= taken
+        return parts[0] if len(parts) == 1 else merge(parts)
+
+
+def merge(parts: list[Chunk]) -> Chunk:
+    values = list(chain.from_iterable([part.values for part in parts]))
+    size = sum([part.nbytes for part in parts]) // len(values)
+    return Chunk(values, _join([part.ids for part in parts]), _join([part.keys for part in parts]), size)

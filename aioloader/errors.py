@@ -1,0 +1,48 @@
+"""The errors that aioloader raises itself. A user's own exception keeps its type."""
+
+
+class LoaderError(Exception):
+    """The base of every error of ours."""
+
+
+class SampleTimeout(LoaderError, TimeoutError):
+    """One call ran past its `timeout`. `stack` is where it was at that moment."""
+
+    def __init__(self, message: str, sample: object = None, stack: str = "") -> None:
+        super().__init__(message)
+        self.sample = sample
+        self.stack = stack
+
+
+class WorkerDied(LoaderError):
+    """A worker process ended in mid-sample. `stack` is its last Python stack, when known."""
+
+    def __init__(self, message: str, sample: object = None, stack: str = "") -> None:
+        super().__init__(message)
+        self.sample = sample
+        self.stack = stack
+
+
+class FetchError(LoaderError):
+    """A URL or path could not be read. `url` has no query or credentials."""
+
+    def __init__(self, message: str, url: str = "", status: int | None = None) -> None:
+        super().__init__(message)
+        self.url = url
+        self.status = status
+
+
+class FetchTimeout(FetchError, SampleTimeout):
+    """The last try at a URL or path ran past `timeout`."""
+
+    def __init__(self, message: str, url: str = "") -> None:
+        super().__init__(message, url)
+        self.sample = url
+
+
+class CollateError(LoaderError):
+    """Samples do not fit into one batch."""
+
+
+class StateError(LoaderError):
+    """A saved state is damaged, or belongs to another loader."""

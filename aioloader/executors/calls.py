@@ -1,0 +1,190 @@
+"""The loops that call a stage's functions on a job's samples, wherever the worker is."""
+
+import asyncio
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from time import perf_counter
+from types import CoroutineType
+from typing import Any
+
+from aioloader.executors.job import Dropped, Failure, Job, Step, current_job
+
+Calls = Sequence[Callable[[Any], Any]]
+
+
+def _with_resource(fn: Callable[..., Any], resource: object) -> Callable[[Any], Any]:
+    return lambda sample: fn(sample, resource)
+
+
+def _context_manager(step: Step) -> Any:
+    assert step.setup is not None
+    manager = step.setup()
+    if not (hasattr(manager, "__enter__") or hasattr(manager, "__aenter__")):
+        if isinstance(manager, CoroutineType):
+            manager.close()
+        raise TypeError(
+            f"setup must return a context manager, not a {type(manager).__name__}: "
+            "use contextlib.contextmanager, or wrap the value in contextlib.nullcontext"
+        )
+    return manager
+
+
+def enter(steps: Sequence[Step], stack: ExitStack) -> Calls:
+    """Enters the steps' `setup` on `stack`, and returns their functions of one argument."""
+    calls = []
+    for step in steps:
+        if step.setup is None:
+            calls.append(step.fn)
+            continue
+        manager = _context_manager(step)
+        if hasattr(manager, "__enter__"):
+            resource = stack.enter_context(manager)
+        else:
+            runner = stack.enter_context(asyncio.Runner())
+            resource = runner.run(_result(manager.__aenter__()))
+            stack.callback(lambda r, m: r.run(_result(m.__aexit__(None, None, None))), runner, manager)
+        calls.append(_with_resource(step.fn, resource))
+    return calls
+
+
+async def _result(awaitable: Any) -> Any:
+    return await awaitable
+
+
+async def enter_async(step: Step, stack: AsyncExitStack) -> Callable[[Any], Any]:
+    manager = _context_manager(step)
+    if hasattr(manager, "__aenter__"):
+        return _with_resource(step.fn, await stack.enter_async_context(manager))
+    return _with_resource(step.fn, stack.enter_context(manager))
+
+
+def setup_failure(error: BaseException) -> Failure:
+    if not getattr(error, "__notes__", None):
+        error.add_note("raised by the stage's setup")
+    return Failure(0, error, fatal=True)
+
+
+def run(job: Job, calls: Calls) -> None:
+    """Calls sync functions on each sample that the job still has."""
+    token = current_job.set(job)
+    job.step = 0
+    started = perf_counter()
+    if job.steps[0].list_size:
+        count = len(job.values)
+        try:
+            job.results += _as_long(calls[0](job.values.copy()), count)
+        except BaseException as error:
+            job.fail(Failure(0, error))
+    elif job.timed or job.seats or len(calls) > 1 or job.steps[0].kind != "map":
+        _run_each(job, calls)
+    else:
+        _run_bare(job, calls[0])
+    job.seconds = perf_counter() - started
+    current_job.reset(token)
+
+
+def _run_bare(job: Job, call: Callable[[Any], Any]) -> None:
+    append = job.results.append
+    for value in job.values:
+        try:
+            append(call(value))
+        except BaseException as error:
+            job.irregular = True
+            append(Failure(0, error))
+
+
+def _run_each(job: Job, calls: Calls) -> None:
+    timings: list[list[float]] = [[] for _ in calls]
+    job.timings = timings
+    plan = [(at, call, job.steps[at].kind, timings[at].append) for at, call in enumerate(calls)]
+    results, seats = job.results, job.seats
+    before = perf_counter()
+    for value in job.values:
+        try:
+            for job.step, call, kind, record in plan:  # noqa: B020
+                result = call(value)
+                if type(result) is CoroutineType:
+                    result.close()
+                    raise TypeError("the function returned a coroutine: write it with `async def`")
+                if kind == "map":
+                    value = result
+                elif kind == "flat_map":
+                    value = _children(result)
+                elif not result:
+                    value = Dropped
+                now = perf_counter()
+                record(now - before)
+                before = now
+                if value is Dropped:
+                    break
+            if seats:
+                tray, row = seats[len(results)]
+                value = tray.place(value, row)
+                before = perf_counter()
+        except BaseException as error:
+            job.irregular = True
+            value = Failure(job.step or 0, error)
+            now = perf_counter()
+            timings[value.step].append(now - before)
+            before = now
+        results.append(value)
+        # Freed now, the array's memory serves the next call while it is still in the cache.
+        result = None
+
+
+async def run_async(job: Job, call: Callable[[Any], Any]) -> None:
+    """Awaits an async function on each sample that the job still has. Cancellation passes through."""
+    current_job.set(job)
+    job.step = 0
+    step, results = job.steps[0], job.results
+    started = perf_counter()
+    if step.list_size:
+        count = len(job.values)
+        try:
+            results += _as_long(await call(job.values.copy()), count)
+        except Exception as error:
+            job.fail(Failure(0, error))
+    else:
+        for value in job.values:
+            try:
+                if step.kind == "map":
+                    value = await call(value)
+                elif step.kind == "flat_map":
+                    value = await _children_async(call(value))
+                elif not await call(value):
+                    value = Dropped
+            except Exception as error:
+                job.irregular = True
+                value = Failure(0, error)
+            results.append(value)
+    job.seconds = perf_counter() - started
+
+
+def _children(result: Any) -> Any:
+    if result is None or isinstance(result, str | bytes | Mapping):
+        raise TypeError(
+            f"a flat_map function must return or yield its samples, but it returned {type(result).__name__}"
+        )
+    return list(result) or Dropped
+
+
+async def _children_async(result: Any) -> Any:
+    if not isinstance(result, AsyncIterable):
+        result = await result
+    return _children([child async for child in result] if isinstance(result, AsyncIterable) else result)
+
+
+def _as_long(result: Any, count: int) -> list[Any]:
+    if not hasattr(result, "__iter__") or isinstance(result, str | bytes | Mapping):
+        raise WrongList(f"it returned a {type(result).__name__}")
+    found = list(result)
+    if len(found) != count:
+        raise WrongList(f"it returned {len(found)} for {count}")
+    return found
+
+
+class WrongList(ValueError):
+    """A list function broke its contract. Retrying singly could hide that, so it ends the run."""
+
+    def __str__(self) -> str:
+        return f"a function that takes a list must return a list of the same length, but {self.args[0]}"

@@ -1,0 +1,50 @@
+"""The threads of one loader, so that closing can wait for them and name those that stay."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from aioloader.executors.stacks import thread_stack
+
+log = logging.getLogger("aioloader")
+
+CALL_GRACE = 1.0  # how long closing waits for a thread that is inside the user's function
+EXIT_GRACE = 10.0  # and for one that is leaving a `setup`
+
+
+class OwnThread(threading.Thread):
+    """A daemon, because a thread cannot be killed and must not block exit."""
+
+    def __init__(self, name: str, target: Callable[[], None]) -> None:
+        super().__init__(name=f"aioloader-{name}", target=target, daemon=True)
+        self.doing: Callable[[], str] | None = None  # set while it is in a call that may never return
+        self.given_up = False
+
+
+class Crew:
+    def __init__(self) -> None:
+        self._threads: list[OwnThread] = []
+        self._lock = threading.Lock()
+
+    def start(self, thread: OwnThread) -> None:
+        with self._lock:
+            self._threads = [each for each in self._threads if each.is_alive()]
+            thread.start()
+            self._threads.append(thread)
+
+    def join(self) -> None:
+        """Waits for threads that have been told to end."""
+        started = time.monotonic()
+        for thread in self._threads:
+            if not thread.given_up:
+                thread.join(max(0.0, started + CALL_GRACE - time.monotonic()))
+            if thread.doing is None:
+                thread.join(max(0.0, started + EXIT_GRACE - time.monotonic()))
+            if thread.is_alive():
+                log.warning(
+                    "thread %s is still %s, and is left behind; it cannot block exit:\n%s",
+                    thread.name,
+                    doing() if (doing := thread.doing) else "cleaning up",
+                    thread_stack(thread.ident),
+                )

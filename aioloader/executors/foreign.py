@@ -1,0 +1,152 @@
+"""Running a stage on the user's own `concurrent.futures.Executor`, whose workers are not ours to end."""
+
+import multiprocessing.util
+import os
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import cloudpickle
+
+from aioloader.errors import LoaderError, WorkerDied
+from aioloader.executors import calls
+from aioloader.executors.crew import log
+from aioloader.executors.job import Draws, Failure, Job, Step
+from aioloader.executors.shipping import portable
+from aioloader.executors.stacks import thread_stack
+from aioloader.executors.threads import Post
+from aioloader.order.identity import Identity
+
+# For each stage and worker thread in this process: its functions, and the `setup` that it is inside.
+_entered: dict[tuple[str, int], tuple[Sequence[Step], calls.Calls, ExitStack]] = {}
+
+
+def _run_here(token: str, steps: Sequence[Step], job: Job) -> None:
+    key = (token, threading.get_ident())
+    job.handle = key[1]
+    try:
+        if key not in _entered:
+            with ExitStack() as stack:
+                _entered[key] = (steps, calls.enter(steps, stack), stack.pop_all())
+    except BaseException as error:
+        job.fail(calls.setup_failure(error))
+    else:
+        calls.run(job, _entered[key][1])
+
+
+def _run_elsewhere(
+    token: str,
+    owner: int,
+    shipped: bytes,
+    values: list[Any],
+    ids: Sequence[Identity],
+    draws: Draws,
+    attempt: int,
+) -> tuple[list[Any], float, Sequence[Sequence[float]], bool]:
+    known = _entered.get((token, threading.get_ident()))
+    if known is None and os.getpid() != owner:
+        multiprocessing.util.Finalize(None, _leave, (token,), exitpriority=0)
+    steps = known[0] if known else cloudpickle.loads(shipped)
+    job = Job(steps, values, ids, draws, print)
+    job.attempt = attempt
+    _run_here(token, steps, job)
+    results = [portable(each) if type(each) is Failure else each for each in job.results]
+    return results, job.seconds, job.timings, job.drew
+
+
+def _leave(token: str) -> None:
+    for key in [key for key in _entered.copy() if key[0] == token]:
+        steps, _, stack = _entered.pop(key)
+        try:
+            stack.close()
+        except Exception:
+            log.exception("the setup of stage %r failed as it was left", steps[-1].name)
+
+
+class Foreign:
+    queued = 0
+
+    def __init__(self, steps: Sequence[Step], executor: Executor, post: Post) -> None:
+        self._steps = steps
+        self._executor = executor
+        self._post = post
+        self._token = uuid.uuid4().hex
+        self._futures: dict[Job, Future[Any]] = {}
+        self._stuck: list[Future[Any]] = []
+        # Only a thread pool is known to share our memory. Any other gets copies and sends copies back.
+        self.splits = isinstance(executor, ThreadPoolExecutor)
+        self._shipped = b"" if self.splits else cloudpickle.dumps(steps)
+        self.size: int | None = getattr(executor, "_max_workers", None)
+
+    def submit(self, job: Job) -> None:
+        try:
+            if self.splits:
+                future: Future[Any] = self._executor.submit(_run_here, self._token, self._steps, job)
+            else:
+                shipment = (self._shipped, job.values.copy(), job.ids, job.draws, job.attempt)
+                future = self._executor.submit(_run_elsewhere, self._token, os.getpid(), *shipment)
+        except Exception as error:
+            future = Future()
+            future.set_exception(error)
+        self._futures[job] = future
+        future.add_done_callback(partial(self._post, partial(self._ended, job)))
+
+    def _ended(self, job: Job, future: "Future[Any]") -> None:
+        self._futures.pop(job, None)
+        if job.abandoned:
+            return
+        error = LoaderError("the executor was shut down") if future.cancelled() else future.exception()
+        if isinstance(error, BrokenExecutor):
+            error = WorkerDied(f"the stage's executor broke, at this sample or one beside it: {error}")
+        if error is not None:
+            job.fail(Failure(0, error, fatal=True))
+        elif not self.splits:
+            job.results, job.seconds, job.timings, drew = future.result()
+            job.irregular = True
+            if drew:
+                job.generator()
+        job.on_done(job)
+
+    def resize(self, limit: int) -> None:
+        """The executor has its own size."""
+
+    def running(self) -> Sequence[Job]:
+        if self.splits:
+            return [job for job in self._futures if job.handle]
+        # A process pool calls a future running while it still waits in the queue, behind the older ones.
+        self._stuck = [future for future in self._stuck if not future.done()]
+        started = [job for job, future in self._futures.items() if future.running()]
+        started = started[: self.size - len(self._stuck)] if self.size else started
+        for job in started:
+            job.step = 0
+        return started
+
+    def clock(self) -> float:
+        return time.monotonic()
+
+    def stack(self, job: Job) -> str:
+        return thread_stack(job.handle) if self.splits else "  (in a worker of the stage's own executor)\n"
+
+    def cancel(self, job: Job) -> None:
+        job.abandon()
+        if future := self._futures.get(job):
+            future.cancel()
+
+    def evict(self, job: Job) -> None:
+        job.abandon()
+        if future := self._futures.pop(job, None):
+            self._stuck = [each for each in self._stuck if not each.done()] + [future]
+
+    async def close(self) -> None:
+        if any(step.setup for step in self._steps):
+            busy = [future for future in (*self._futures.values(), *self._stuck) if not future.done()]
+            for future in busy:
+                future.add_done_callback(lambda _: all(each.done() for each in busy) and _leave(self._token))
+            if busy:
+                return
+        _leave(self._token)

@@ -1,0 +1,158 @@
+"""A chunk of samples, the functions to call on each, and the record of how that went."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from aioloader.errors import LoaderError
+from aioloader.order.identity import Identity, essence
+from aioloader.order.permutation import digest
+from aioloader.tensors.placement import Seat
+
+
+class Dropped:
+    """The class itself is the result for a sample that a filter refused."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a worker needs to know about one stage."""
+
+    name: str
+    number: int  # its place in the pipeline, which keys its random draws
+    fn: Callable[..., Any]
+    kind: Literal["map", "filter", "flat_map"] = "map"
+    is_async: bool = False
+    setup: Callable[[], Any] | None = None
+    list_size: int | None = None  # `fn` takes and returns a list of up to this many samples
+    fixed_lists: bool = True  # the lists do not depend on timing, so they may share random draws
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The result for a sample whose call failed."""
+
+    step: int
+    error: BaseException
+    fatal: bool = False  # not the sample's fault: neither retried nor skipped
+    same_draws: bool = False  # a retry repeats the random draws
+
+
+class Draws(NamedTuple):
+    """What random draws depend on, apart from the stage and the sample."""
+
+    seed: int
+    epoch: int
+    passes: tuple[int, ...] = ()
+
+
+class Job:
+    """Consecutive samples for one worker.
+
+    The worker appends to `results`, so `len(results)` and `step` say which call it is in, at no cost for
+    each sample. The engine may shorten `values` at any time to take the rest away.
+    """
+
+    __slots__ = (
+        "_generator", "abandoned", "attempt", "draws", "handle", "ids", "irregular", "on_done", "results",
+        "seats", "seconds", "step", "steps", "timed", "timings", "values",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        values: list[Any],
+        ids: Sequence[Identity],
+        draws: Draws,
+        on_done: Callable[[Any], None],
+    ) -> None:
+        self.steps = steps
+        self.values = values
+        self.ids = ids
+        self.draws = draws
+        self.on_done = on_done  # runs on the engine's thread
+        self.attempt = 0  # of the first step: a stage with retries is never fused behind another
+        self.seats: Sequence[Seat] | None = None
+        self.timed = True  # time each call, not only the whole job
+        self.results: list[Any] = []
+        self.step: int | None = None  # None while queued or in `setup`
+        self.irregular = False  # `results` holds a Failure
+        self.seconds = 0.0
+        self.timings: Sequence[Sequence[float]] = ()  # for each step, the seconds of each call
+        self.abandoned = False
+        self.handle: Any = None  # the executor's own
+        self._generator: tuple[tuple[int, int], np.random.Generator] | None = None
+
+    def fail(self, failure: Failure) -> None:
+        """Gives the same failure to every sample that has no result yet."""
+        self.irregular = True
+        self.results += [failure] * (len(self.values) - len(self.results))
+
+    def abandon(self) -> None:
+        """Nobody wants the results: the worker stops after its current call."""
+        self.abandoned = True
+        self.values.clear()
+
+    def key(self, index: int, step: int) -> int:
+        """The seed of one call."""
+        attempt = 0 if step else self.attempt
+        return digest(*self.draws, self.steps[step].number, essence(self.ids[index]), attempt)
+
+    def generator(self) -> np.random.Generator:
+        call = (min(len(self.results), len(self.ids) - 1), self.step or 0)
+        if self._generator is None or self._generator[0] != call:
+            self._generator = (call, np.random.Generator(np.random.PCG64(self.key(*call))))
+        return self._generator[1]
+
+    @property
+    def drew(self) -> bool:
+        return self._generator is not None
+
+
+current_job: ContextVar[Job | None] = ContextVar("aioloader_job", default=None)
+
+
+def rng() -> np.random.Generator:
+    """Inside a stage's function: a generator fixed by the seed, the epoch, the stage and the sample.
+
+    Calling it again for the same sample returns the same generator.
+    """
+    job = current_job.get()
+    if job is None or job.step is None:
+        raise LoaderError(
+            "rng() works only inside a stage's function or a dataset's __getitem__, while a loader calls it"
+        )
+    return job.generator()
+
+
+class Workers(Protocol):
+    """Runs jobs somewhere. Every method is called on the engine's thread, and none blocks."""
+
+    queued: int  # how many jobs to submit beyond those that can run, so that no worker waits for the engine
+    splits: bool  # a running job's results are visible, and its rest can be taken away
+
+    def submit(self, job: Job) -> None:
+        """Fills `job.results` and posts `job.on_done`, unless the job is abandoned first."""
+
+    def resize(self, limit: int) -> None:
+        """Runs at most this many jobs at once."""
+
+    def running(self) -> Sequence[Job]:
+        """The jobs that occupy a worker, those of earlier epochs included."""
+
+    def clock(self) -> float:
+        """Seconds during which the workers were able to run."""
+
+    def stack(self, job: Job) -> str:
+        """Where a running job is now."""
+
+    def cancel(self, job: Job) -> None:
+        """Abandons a job, as gently as possible."""
+
+    def evict(self, job: Job) -> None:
+        """Abandons a stuck job and frees its place."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,154 @@
+"""Running async functions on an event loop: the caller's, a background one, or the engine's."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+import anyio
+
+from aioloader.errors import LoaderError
+from aioloader.executors import calls
+from aioloader.executors.crew import log
+from aioloader.executors.job import Failure, Job, Step
+from aioloader.executors.portals import Portal, task_stack
+from aioloader.executors.stacks import thread_stack
+from aioloader.executors.threads import Post
+
+
+def loop_gone() -> LoaderError:
+    return LoaderError(
+        "the event loop that this epoch's async code runs on has closed, or its tasks were cancelled. "
+        "Finish an epoch on the loop that began it, or pass on='background'."
+    )
+
+
+class LoopClock:
+    """Counts only the time in which a loop answers. Each reading sends it a heartbeat."""
+
+    def __init__(self, portal: Portal) -> None:
+        self._portal = portal
+        self._elapsed = 0.0
+        self._answered_at: float | None = time.monotonic()
+        self.alive = True
+
+    @property
+    def blocked(self) -> bool:
+        return self._answered_at is None
+
+    def read(self) -> float:
+        if self._answered_at is None:
+            self.alive = not getattr(self._portal.loop, "is_closed", bool)()
+        else:
+            self._elapsed += time.monotonic() - self._answered_at
+            self._answered_at = None
+            self.alive = self._portal.call(self._answer)
+        return self._elapsed
+
+    def _answer(self) -> None:
+        self._answered_at = time.monotonic()
+
+
+class LoopTasks:
+    """One task for each job. Methods with a leading underscore run on the target loop."""
+
+    queued = 0
+    splits = True
+
+    def __init__(self, step: Step, portal: Portal, post: Post) -> None:
+        self.portal = portal
+        self._step = step
+        self._post = post
+        self._clock = LoopClock(portal)
+        self._inbox: deque[Job] = deque()
+        self._start_posted = False
+        self._jobs: dict[Job, None] = {}
+        self._call: Callable[[Any], Any] | None = None if step.setup else step.fn
+        self._holder: Any = None  # the task that stays inside `setup`
+        self._leave: anyio.Event | None = None
+
+    def submit(self, job: Job) -> None:
+        self._jobs[job] = None
+        self._inbox.append(job)
+        if not self._start_posted:
+            self._start_posted = True
+            if not self.portal.call(self._start):
+                self._fail_all(Failure(0, loop_gone(), fatal=True))
+
+    def resize(self, limit: int) -> None:
+        """Nothing to do: no job is ever queued here."""
+
+    def running(self) -> Sequence[Job]:
+        return list(self._jobs.copy())
+
+    def clock(self) -> float:
+        now = self._clock.read()
+        if not self._clock.alive:
+            self._fail_all(Failure(0, loop_gone(), fatal=True))
+        return now
+
+    def stack(self, job: Job) -> str:
+        task = job.handle or self._holder
+        if task is None or getattr(task.get_coro(), "cr_running", False):
+            return thread_stack(self.portal.thread)
+        return task_stack(task)
+
+    def cancel(self, job: Job) -> None:
+        job.abandon()
+        self._jobs.pop(job, None)
+        self.portal.call(lambda: job.handle and job.handle.cancel())
+
+    evict = cancel
+
+    async def close(self) -> None:
+        self.portal.call(self._release)
+
+    def _start(self) -> None:
+        self._start_posted = False
+        if self._call is None:
+            if self._holder is None and any(not job.abandoned for job in self._inbox.copy()):
+                self._holder = self.portal.spawn(self._hold, self._left)
+            return
+        while self._inbox:
+            job = self._inbox.popleft()
+            if not job.abandoned:
+                work = partial(calls.run_async, job, self._call)
+                job.handle = self.portal.spawn(work, partial(self._ended, job))
+
+    def _ended(self, job: Job, error: BaseException | None) -> None:
+        job.handle = None
+        self._jobs.pop(job, None)
+        if not job.abandoned:
+            if error is not None:
+                job.fail(Failure(0, error, fatal=True))
+            self._post(job.on_done, job)
+
+    async def _hold(self) -> None:
+        # One task enters and leaves, as task groups and cancel scopes inside a `setup` require.
+        self._leave = anyio.Event()
+        async with AsyncExitStack() as stack:
+            self._call = await calls.enter_async(self._step, stack)
+            self._start()
+            await self._leave.wait()
+
+    def _left(self, error: BaseException | None) -> None:
+        entered, self._call, self._holder = self._call is not None, None, None
+        if entered and isinstance(error, Exception):
+            log.error("the setup of stage %r failed as it was left", self._step.name, exc_info=error)
+        if error is not None:
+            self._fail_all(calls.setup_failure(error if isinstance(error, Exception) else loop_gone()))
+
+    def _release(self) -> None:
+        if self._holder is not None and self._leave is not None and self._call is not None:
+            self._leave.set()
+        elif self._holder is not None:
+            self._holder.cancel()
+
+    def _fail_all(self, failure: Failure) -> None:
+        self._inbox.clear()
+        while self._jobs:
+            job, _ = self._jobs.popitem()
+            job.fail(failure)
+            self._post(job.on_done, job)

@@ -1,0 +1,189 @@
+"""Reaching an event loop, asyncio's or trio's, from any thread."""
+
+import asyncio
+import contextvars
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+from aioloader.executors.crew import Crew, OwnThread
+from aioloader.executors.stacks import coroutine_stack
+
+AsyncCall = Callable[[], Coroutine[Any, Any, None]]
+OnExit = Callable[[BaseException | None], None]
+
+
+class Task(Protocol):
+    def cancel(self) -> object: ...
+
+    def get_coro(self) -> Any: ...
+
+
+def task_stack(task: Task | None, generator: object = None) -> str:
+    """Where a task waits. The frames of an async generator that it reads are not reachable from it."""
+    return coroutine_stack(generator) or (coroutine_stack(task.get_coro()) if task else "")
+
+
+class Portal(Protocol):
+    loop: object
+    thread: int | None
+    tasks: set[Any]  # those of ours that have not ended
+
+    def call(self, callback: Callable[[], object]) -> bool:
+        """From any thread: runs `callback` on the loop. False if the loop is closed."""
+
+    def spawn(self, work: AsyncCall, on_exit: OnExit) -> Task:
+        """On the loop: starts a task. `on_exit` gets whatever ended it, cancellation included."""
+
+
+class AsyncioPortal:
+    def __init__(self, loop: asyncio.AbstractEventLoop, thread: int | None) -> None:
+        self.loop: object = loop
+        self.thread = thread
+        self.tasks: set[Any] = set()
+        self._loop = loop
+        self._context = contextvars.copy_context()
+
+    def call(self, callback: Callable[[], object]) -> bool:
+        try:
+            if threading.get_ident() == self.thread:
+                self._loop.call_soon(callback)
+            else:
+                self._loop.call_soon_threadsafe(callback)
+        except RuntimeError:
+            return False
+        return True
+
+    def spawn(self, work: AsyncCall, on_exit: OnExit) -> Task:
+        def exited(task: "asyncio.Task[BaseException | None]") -> None:
+            self.tasks.discard(task)
+            on_exit(asyncio.CancelledError() if task.cancelled() else task.result())
+
+        task = self._loop.create_task(_outcome(work), context=self._context.copy())
+        self.tasks.add(task)
+        task.add_done_callback(exited)
+        return task
+
+
+async def _outcome(work: AsyncCall) -> BaseException | None:
+    try:
+        await work()
+    except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        return error
+    return None
+
+
+class _TrioTask:
+    def __init__(self, scope: Any) -> None:
+        self.scope = scope
+        self.coroutine: Any = None
+
+    def cancel(self) -> None:
+        self.scope.cancel()
+
+    def get_coro(self) -> Any:
+        return self.coroutine
+
+
+class TrioPortal:
+    def __init__(self, trio: Any) -> None:
+        self._trio = trio
+        self._token = trio.lowlevel.current_trio_token()
+        self.loop: object = self._token
+        self.thread: int | None = threading.get_ident()
+        self.tasks: set[Any] = set()
+        self._context = contextvars.copy_context()
+
+    def call(self, callback: Callable[[], object]) -> bool:
+        try:
+            self._token.run_sync_soon(callback)
+        except self._trio.RunFinishedError:
+            return False
+        return True
+
+    def spawn(self, work: AsyncCall, on_exit: OnExit) -> Task:
+        task = _TrioTask(self._trio.CancelScope())
+
+        async def guarded() -> None:
+            # Anything but its own cancellation that leaves a system task ends the whole of trio.run.
+            ended_by: BaseException | None = asyncio.CancelledError()
+            try:
+                with task.scope:
+                    task.coroutine = work()
+                    await task.coroutine
+                    ended_by = None
+            except self._trio.Cancelled:
+                raise
+            except BaseException as error:
+                ended_by = error
+            finally:
+                self.tasks.discard(task)
+                on_exit(ended_by)
+
+        try:
+            self._trio.lowlevel.spawn_system_task(guarded, context=self._context.copy())
+            self.tasks.add(task)
+        except RuntimeError:  # trio.run is ending
+            on_exit(asyncio.CancelledError())
+        return task
+
+
+def running_loop() -> object | None:
+    """The asyncio loop or the trio token of the calling task, if there is one."""
+    if trio := sys.modules.get("trio"):
+        try:
+            trio.lowlevel.current_task()
+        except RuntimeError:
+            pass
+        else:
+            token: object = trio.lowlevel.current_trio_token()
+            return token
+    return asyncio._get_running_loop()
+
+
+def portal_to(loop: object) -> Portal:
+    """Call it on that loop."""
+    if isinstance(loop, asyncio.AbstractEventLoop):
+        return AsyncioPortal(loop, threading.get_ident())
+    return TrioPortal(sys.modules["trio"])
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+def wind_up(loop: asyncio.AbstractEventLoop, grace: float) -> None:
+    """Closes a stopped loop. Its tasks get `grace` seconds to end by themselves, and again once cancelled."""
+    for cancel in (False, True):
+        if tasks := asyncio.all_tasks(loop):
+            for task in tasks if cancel else ():
+                task.cancel()
+            loop.run_until_complete(asyncio.wait(tasks, timeout=grace))
+    loop.run_until_complete(loop.shutdown_asyncgens())
+    loop.close()
+
+
+class BackgroundLoop(AsyncioPortal):
+    """A loop for the user's async code. It is not the engine's, so code that blocks it can be reported."""
+
+    def __init__(self, crew: Crew) -> None:
+        super().__init__(new_loop(), None)
+        thread = OwnThread("background", self._run)
+        crew.start(thread)
+        self.thread = thread.ident
+
+    def _run(self) -> None:
+        try:
+            self._loop.run_forever()
+        finally:
+            wind_up(self._loop, grace=3.0)
+
+    async def close(self) -> None:
+        self.call(self._loop.stop)

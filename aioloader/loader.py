@@ -1,0 +1,294 @@
+"""Running a pipeline: epochs, state and closing."""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+import anyio
+import torch
+
+from aioloader.engine.budget import parse_bytes
+from aioloader.engine.host import Host
+from aioloader.engine.run import Run, Settings
+from aioloader.engine.skips import MaxSkipped, SkipLimit
+from aioloader.engine.stream import Skip
+from aioloader.errors import LoaderError
+from aioloader.executors.crew import CALL_GRACE, EXIT_GRACE
+from aioloader.executors.job import Draws
+from aioloader.executors.portals import Portal, portal_to, running_loop
+from aioloader.iteration import Epoch, Iteration
+from aioloader.observe.meters import Meters
+from aioloader.observe.progress import ProgressBar
+from aioloader.observe.stats import Stats, snapshot
+from aioloader.order.state import State, decode
+from aioloader.pipeline import Pipeline, stages_of
+from aioloader.stages import options
+from aioloader.stages.base import ENDLESS
+from aioloader.stages.plan import Plan
+from aioloader.stages.source import forward_epoch
+from aioloader.stages.streamed import Streamed
+from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.device import resolve_device
+
+T = TypeVar("T")
+
+_SKIPS_KEPT = 1000
+_SAMPLES_FOR_A_BATCH = 64  # what `prefetch` counts as one, in a pipeline without batches
+
+
+class Loader(Generic[T]):
+    """Runs a pipeline. Each `async for` or `for` is the next epoch, and ends the iterator before it."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline[T],
+        *,
+        device: str | int | torch.device | None = None,
+        seed: int = 0,
+        ordered: bool = True,
+        prefetch: int = 4,
+        memory: int | str = "1GiB",
+        max_skipped: MaxSkipped = "auto",
+        on_skip: Callable[[Skip], object] | None = None,
+        progress: bool = False,
+        stall_warning: float | None = 30.0,
+    ) -> None:
+        stages = stages_of(pipeline)
+        self.pipeline = pipeline
+        self.device = None if device is None else resolve_device(device)
+        self._plan = Plan(stages, ordered=ordered, device=self.device)
+        self._seed = options.whole("seed", seed, least=-(2**63))
+        per_batch = 1 if self._plan.batched or self._plan.live else _SAMPLES_FOR_A_BATCH
+        self._settings = Settings(
+            ahead=options.whole("prefetch", prefetch, least=0) * per_batch,
+            memory=parse_bytes("memory", memory),
+            stall=options.seconds("stall_warning", stall_warning),
+            live=self._plan.live,
+        )
+        self._max_skipped = _check_max_skipped(max_skipped)
+        if on_skip is not None and options.is_async(options.function("on_skip", on_skip)):
+            raise TypeError("on_skip must be a plain function: it is called between batches, and not awaited")
+        self._on_skip = on_skip
+        self._progress = progress
+        self._meters = Meters()
+        self._skipped: deque[Skip] = deque(maxlen=_SKIPS_KEPT)
+        self._parts = _Parts(BufferPool(self._settings.memory, pinned=str(self.device).startswith("cuda")))
+        self._finalizer = weakref.finalize(self, self._parts.close)
+        self._loaded: State | None = None
+        self._chosen: int | None = None  # by `set_epoch`, for the next iteration
+        self._caller: Portal | None = None
+
+    def __repr__(self) -> str:
+        return f"<Loader of {self.pipeline!r}, device={self.device}, seed={self._seed}>"
+
+    def __iter__(self) -> Iteration[T]:
+        epoch = self._next_epoch()
+        epoch.begin(None)
+        return Iteration(self, epoch)
+
+    def __aiter__(self) -> Iteration[T]:
+        epoch = self._next_epoch()
+        if caller := self._portal():
+            epoch.begin(caller)
+        return Iteration(self, epoch)
+
+    def __len__(self) -> int:
+        """How many batches a whole epoch has. TypeError if that cannot be known beforehand."""
+        length = self._plan.length()
+        if length is None or length == ENDLESS:
+            raise TypeError(
+                "this loader has no len(): its source is endless or has no length, or a filter, flat_map, "
+                "errors='skip' or max_wait decides the number as it runs"
+            )
+        return int(length)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def skipped(self) -> list[Skip]:
+        """This epoch's latest thousand skips."""
+        return list(self._skipped)
+
+    def stats(self) -> Stats:
+        epoch = self._parts.epoch
+        return snapshot(self._meters, epoch.running_for if epoch else 0.0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next iteration that epoch."""
+        self._chosen = options.whole("epoch", epoch, least=0)
+
+    def state_dict(self) -> dict[str, str]:
+        """The position after the last batch that was delivered. Read-ahead is not in it."""
+        epoch = self._parts.epoch
+        if self._loaded is None and epoch is not None and (self._chosen is None or not epoch.over):
+            return self._state(epoch.number, epoch.draws, epoch.dump(), epoch.finished).encode(_rank())
+        return self._upcoming()[0].encode(_rank())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iteration go on from `state`, and ends the current one."""
+        loaded = decode(state, _rank())
+        loaded.check_fits(self._seed, self._plan.signature())
+        source = self._plan.source
+        if isinstance(source, Streamed) and source.is_queue:
+            # What a queue gave cannot be read again, so all that it holds now is new.
+            loaded = self._state(loaded.epoch, loaded.draws + 1, None, loaded.finished)
+        if self._parts.epoch is not None:
+            self._parts.epoch.stop()
+        self._loaded, self._chosen = loaded, None
+
+    def close(self) -> None:
+        """Ends the iteration and every thread and connection. It does not wait for the caller's loop."""
+        self._finalizer()
+
+    async def aclose(self) -> None:
+        """As `close`, without blocking the loop, and it waits for the async `setup`s to be left."""
+        portal, host = self._portal(), self._parts.host
+        self._parts.begin_close()
+        with anyio.move_on_after(CALL_GRACE + EXIT_GRACE, shield=True):
+            if portal is not None and host is not None:
+                closed = anyio.Event()
+                host.closed.add_done_callback(lambda _: portal.call(closed.set))
+                await closed.wait()
+                while portal.tasks:
+                    await anyio.sleep(0.001)
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _portal(self) -> Portal | None:
+        """The way to the loop that is calling, if one is."""
+        loop = running_loop()
+        if loop is not None and (self._caller is None or self._caller.loop is not loop):
+            self._caller = portal_to(loop)
+        return None if loop is None else self._caller
+
+    def _state(self, epoch: int, draws: int, cursor: Any, finished: bool = False) -> State:
+        return State(self._seed, self._plan.signature(), epoch, draws, finished, cursor)
+
+    def _upcoming(self) -> tuple[State, bool]:
+        """Where the next iteration starts, and whether that is a live stream going on in a new epoch."""
+        loaded, latest, chosen = self._loaded, self._parts.epoch, self._chosen
+        if loaded is not None:
+            if chosen == loaded.epoch or (chosen is None and not loaded.finished):
+                return loaded, False
+            number, draws, dump = loaded.epoch, loaded.draws, lambda: loaded.cursor
+        elif latest is not None:
+            number, draws, dump = latest.number, latest.draws, latest.dump
+        else:
+            return self._state(chosen or 0, chosen or 0, None), False
+        number = number + 1 if chosen is None else chosen
+        if self._plan.live:
+            return self._state(number, draws, dump()), True
+        return self._state(number, number, None), False
+
+    def _next_epoch(self) -> Epoch:
+        parts = self._parts
+        if parts.closed:
+            raise LoaderError("this loader is closed: make a new one")
+        if parts.host is not None and parts.host.forked:
+            raise LoaderError("this loader was started before the process forked: make a new one here")
+        if parts.epoch is not None:
+            parts.epoch.stop()
+        state, continues_live = self._upcoming()
+        forward_epoch(self._plan.source, state.epoch)
+        self._loaded = self._chosen = None
+        self._skipped.clear()
+        start = partial(_start, parts, self._plan, self._settings, self._meters, self._seed, continues_live)
+        epoch = parts.epoch = Epoch(
+            state.epoch,
+            state.draws,
+            state.cursor,
+            start=start,
+            meters=self._meters,
+            limit=SkipLimit(self._max_skipped),
+            on_skip=partial(_report_skip, self._skipped, self._on_skip),
+        )
+        if self._progress:
+            length = self._plan.length() if state.cursor is None else None
+            epoch.bar = ProgressBar(state.epoch, None if length is None or length == ENDLESS else int(length))
+        return epoch
+
+
+class _Parts:
+    """What must be closed. Nothing here refers to the loader, so dropping the loader closes it."""
+
+    def __init__(self, pool: BufferPool) -> None:
+        self.pool = pool
+        self.host: Host | None = None
+        self.epoch: Epoch | None = None
+        self.closed = False
+
+    def begin_close(self) -> None:
+        self.closed = True
+        if self.host is not None and self.host.forked:
+            return
+        if self.epoch is not None:
+            self.epoch.stop()
+        if self.host is not None:
+            self.host.begin_close()
+
+    def close(self) -> None:
+        self.begin_close()
+        if self.host is not None:
+            self.host.close()
+        self.pool.close()
+
+
+def _start(
+    parts: _Parts,
+    plan: Plan,
+    settings: Settings,
+    meters: Meters,
+    seed: int,
+    continues_live: bool,
+    epoch: Epoch,
+    caller: Portal | None,
+) -> Run:
+    parts.host = parts.host or Host()
+    return Run(
+        parts.host,
+        settings,
+        meters,
+        parts.pool,
+        caller=caller,
+        epoch=epoch.number,
+        draws=Draws(seed, epoch.draws),
+        continues_live=continues_live,
+        open_stream=partial(plan.open, saved=epoch.saved),
+    )
+
+
+def _report_skip(kept: deque[Skip], on_skip: Callable[[Skip], object] | None, skip: Skip) -> None:
+    kept.append(skip)
+    if on_skip is not None:
+        on_skip(skip)
+
+
+def _check_max_skipped(value: MaxSkipped) -> MaxSkipped:
+    if value is None or value == "auto" or (isinstance(value, float) and 0 <= value <= 1):
+        return value
+    if isinstance(value, float | str):
+        raise ValueError(
+            f"max_skipped must be a count, a fraction from 0 to 1, 'auto' or None, not {value!r}"
+        )
+    return options.whole("max_skipped", value, least=0)
+
+
+def _rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return int(os.environ.get("RANK") or 0)

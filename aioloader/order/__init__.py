@@ -1,0 +1,1 @@
+"""Which sample comes when, and how far a run has got. No I/O."""

@@ -1,0 +1,189 @@
+"""How far the consumer has got, in terms of each stage's input.
+
+Every item carries a key that only the cursor of the stage that made it understands. When the consumer
+receives an item, its key is *settled*: each cursor turns it into keys of the stage before and settles
+those. So a cursor never counts what was only read ahead, and delivery may be in any order.
+
+Only the consumer settles and dumps. A dump is JSON data without samples, or None when nothing is settled.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, Protocol
+
+from aioloader.order.ledger import Ledger
+
+
+class Cursor(Protocol):
+    def settle(self, keys: Sequence[Any]) -> None: ...
+
+    def dump(self) -> Any: ...
+
+
+def unpack(saved: Any) -> tuple[Any, Any]:
+    """A dump as (the stage's own part, its upstream's dump)."""
+    return (None, None) if saved is None else (saved[0], saved[1])
+
+
+def _pack(own: Any, upstream: Cursor) -> Any:
+    before = upstream.dump()
+    return [own or None, before] if own or before else None
+
+
+class Positions:
+    """A source's cursor. A key is a position in the epoch's order."""
+
+    def __init__(self, saved: Any) -> None:
+        self.ledger = Ledger(saved)
+
+    def settle(self, keys: Sequence[int]) -> None:
+        self.ledger.add(keys)
+
+    def dump(self) -> Any:
+        return self.ledger.dump()
+
+
+class Groups:
+    """A key is a sequence of upstream keys: a batch, or a kept sample with those dropped before it."""
+
+    def __init__(self, upstream: Cursor) -> None:
+        self._upstream = upstream
+
+    def settle(self, keys: Sequence[Sequence[Any]]) -> None:
+        self._upstream.settle(keys[0] if len(keys) == 1 else list(chain.from_iterable(keys)))
+
+    def dump(self) -> Any:
+        return self._upstream.dump()
+
+
+class Counted:
+    """Passes keys on, and counts them."""
+
+    def __init__(self, upstream: Cursor, count: int) -> None:
+        self._upstream = upstream
+        self._count = count
+
+    def settle(self, keys: Sequence[Any]) -> None:
+        self._count += len(keys)
+        self._upstream.settle(keys)
+
+    def dump(self) -> Any:
+        return _pack(self._count, self._upstream)
+
+
+class Blocks:
+    """A key is a position in the output. A block's input is settled only once all its output is."""
+
+    def __init__(self, upstream: Cursor, saved: Any) -> None:
+        self._upstream = upstream
+        self.start, sizes, finished = saved or (0, [], None)
+        self._sizes: deque[int] = deque(sizes)  # of the blocks from `start` on
+        self._inputs: deque[Sequence[Any]] = deque()
+        self._restored = len(sizes)
+        self._ledger = Ledger(finished)
+
+    def open(self, size: int, upstream_keys: Sequence[Any]) -> None:
+        """Records the next block, before any of its output is handed on."""
+        self._inputs.append(upstream_keys)
+        if self._restored:
+            self._restored -= 1
+        else:
+            self._sizes.append(size)
+
+    def settle(self, keys: Sequence[int]) -> None:
+        self._ledger.add(keys)
+        while self._inputs and self._sizes and self._ledger.low >= self.start + self._sizes[0]:
+            self.start += self._sizes.popleft()
+            self._upstream.settle(self._inputs.popleft())
+
+    def dump(self) -> Any:
+        begun, end, high = [], self.start, self._ledger.high
+        for size in self._sizes.copy():
+            if end >= high:
+                break
+            begun.append(size)
+            end += size
+        return _pack(high and [self.start, begun, self._ledger.dump()], self._upstream)
+
+
+class Family:
+    """One input of `flat_map`, and how many outputs it had."""
+
+    __slots__ = ("key", "name", "size")
+
+    def __init__(self, name: str, key: Any, size: int) -> None:
+        self.name = name
+        self.key = key
+        self.size = size
+
+
+class Families:
+    """A key is (family, child number). The parent is settled with its last child."""
+
+    def __init__(self, upstream: Cursor, saved: Any) -> None:
+        self._upstream = upstream
+        self._begun = {name: Ledger(finished) for name, finished in (saved or {}).items()}
+
+    def settle(self, keys: Sequence[tuple[Family, int]]) -> None:
+        children: dict[Family, list[int]] = {}
+        for family, number in keys:
+            children.setdefault(family, []).append(number)
+        complete = []
+        for family, numbers in children.items():
+            ledger = self._begun.pop(family.name, None) or Ledger()
+            ledger.add(numbers)
+            if ledger.low >= family.size:
+                complete.append(family.key)
+            else:
+                self._begun[family.name] = ledger
+        if complete:
+            self._upstream.settle(complete)
+
+    def dump(self) -> Any:
+        return _pack({name: ledger.dump() for name, ledger in self._begun.items()}, self._upstream)
+
+
+class Pass:
+    """One pass of `repeat`. `total` is how many keys it gave out, once that is known."""
+
+    __slots__ = ("cursor", "number", "settled", "total")
+
+    def __init__(self, number: int, cursor: Cursor) -> None:
+        self.number = number
+        self.cursor = cursor
+        self.settled = 0
+        self.total: int | None = None
+
+
+class Passes:
+    """A key is (pass, upstream key), and each pass ends with the key (pass, None)."""
+
+    def __init__(self, saved: Any) -> None:
+        finished, begun = unpack(saved)
+        self._finished = Ledger(finished)
+        self._restored: dict[int, Any] = dict(begun or ())
+        self._open: dict[int, Pass] = {}
+
+    def open(self, number: int, cursor: Cursor) -> Pass:
+        opened = self._open[number] = Pass(number, cursor)
+        return opened
+
+    def settle(self, keys: Sequence[tuple[Pass, Any]]) -> None:
+        by_pass: dict[Pass, list[Any]] = {}
+        for owner, key in keys:
+            by_pass.setdefault(owner, []).append(key)
+        for owner, inner in by_pass.items():
+            if items := [key for key in inner if key is not None]:
+                owner.cursor.settle(items)
+            owner.settled += len(inner)
+            if owner.settled == owner.total:
+                self._finished.add([owner.number])
+                self._restored.pop(owner.number, None)
+                del self._open[owner.number]
+
+    def dump(self) -> Any:
+        dumps = self._restored | {number: each.cursor.dump() for number, each in self._open.copy().items()}
+        begun = [[number, saved] for number, saved in dumps.items() if saved]
+        finished = self._finished.dump()
+        return [finished, begun] if finished or begun else None

@@ -1,0 +1,52 @@
+"""What names a sample, whatever the timing or the concurrency.
+
+An identity is the sample's index in its source, or `(tag, inner identity, detail)`. These are plain
+tuples because one is made for each sample.
+"""
+
+from typing import Any, TypeAlias
+
+Identity: TypeAlias = int | tuple[str, Any, Any]
+
+CHILD = "child"  # detail: its number among what `flat_map` returned
+PASS = "pass"  # detail: the pass of `repeat`
+BATCH = "batch"  # inner: the first sample; detail: the batch's number
+LABEL = "label"  # detail: something whose `str()` a person would know it by, such as its URL
+
+
+def essence(identity: Identity) -> Identity:
+    """The identity without the parts that are only for messages."""
+    if isinstance(identity, int):
+        return identity
+    tag, inner, detail = identity
+    if tag == LABEL:
+        return essence(inner)
+    return (tag, essence(inner), 0 if tag == BATCH else detail)
+
+
+def index_of(identity: Identity) -> int:
+    """The index in the source of the sample that this came from."""
+    return identity if isinstance(identity, int) else index_of(identity[1])
+
+
+def name_of(identity: Identity) -> int | str:
+    """What a user knows the sample by: its label if it has one, else its index."""
+    if isinstance(identity, int):
+        return identity
+    tag, inner, detail = identity
+    if tag == BATCH:
+        return f"batch {detail}"
+    return str(detail) if tag == LABEL else name_of(inner)
+
+
+def describe(identity: Identity) -> str:
+    if isinstance(identity, int):
+        return f"sample {identity}"
+    tag, inner, detail = identity
+    if tag == BATCH:
+        return f"batch {detail} (from {describe(inner)})"
+    if tag == CHILD:
+        return f"item {detail} of {describe(inner)}"
+    if tag == PASS:
+        return f"{describe(inner)} in pass {detail}"
+    return f"{describe(inner)} ({detail})"

@@ -1,0 +1,65 @@
+"""Permutations that are computed, not stored.
+
+Saved states depend on these orders, so they use integer arithmetic of our own and no NumPy generator.
+"""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A Feistel network over few bits is visibly uneven, so short orders come from sorting hashes instead.
+_SORTED_UP_TO = 1 << 16
+_ROUNDS = 6
+_PAGE = 1 << 13
+
+
+def digest(*parts: object) -> int:
+    """128 bits fixed by `parts`: integers, strings and tuples of them. Neighbours share nothing."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=16).digest(), "little")
+
+
+def _mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The SplitMix64 finaliser: a bijection on 64-bit words."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+class Permutation:
+    """A bijection on `range(length)`, fixed by `key`. Any slice costs only its own length."""
+
+    def __init__(self, length: int, key: int) -> None:
+        self._length = length
+        self._keys = [np.uint64(digest(key, round_) % 2**64) for round_ in range(_ROUNDS)]
+        self._page_start = 0
+        self._page: list[int] = []
+        if length <= _SORTED_UP_TO:
+            hashes = _mix(_mix(np.arange(length, dtype=np.uint64) + self._keys[0]) ^ self._keys[1])
+            self._page = np.argsort(hashes).tolist()
+
+    def slice(self, start: int, stop: int) -> list[int]:
+        """The values at positions `start` to `stop`."""
+        if start < self._page_start or stop > self._page_start + len(self._page):
+            self._page_start = start
+            self._page = self._walk(start, min(self._length, max(stop, start + _PAGE)))
+        return self._page[start - self._page_start : stop - self._page_start]
+
+    def _walk(self, start: int, stop: int) -> list[int]:
+        # The network permutes the next power of two; applying it again leads back into the range.
+        values = self._feistel(np.arange(start, stop, dtype=np.uint64))
+        outside = np.flatnonzero(values >= self._length)
+        while outside.size:
+            values[outside] = self._feistel(values[outside])
+            outside = outside[values[outside] >= self._length]
+        found: list[int] = values.tolist()
+        return found
+
+    def _feistel(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        bits = (self._length - 1).bit_length()
+        left_bits, right_bits = bits // 2, bits - bits // 2
+        left, right = values >> np.uint64(right_bits), values & np.uint64((1 << right_bits) - 1)
+        for key in self._keys:
+            left, right = right, (left ^ _mix(right + key)) & np.uint64((1 << left_bits) - 1)
+            left_bits, right_bits = right_bits, left_bits
+        return (left << np.uint64(right_bits)) | right

@@ -1,0 +1,1 @@
+"""The sources and stages of a pipeline."""

@@ -1,0 +1,149 @@
+"""`batch`: gathering samples on the engine's loop, then collating them in threads."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from aioloader.engine.context import Context
+from aioloader.engine.station import Station
+from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
+from aioloader.executors.job import Step
+from aioloader.order.cursors import Counted, Groups, unpack
+from aioloader.order.identity import BATCH, Identity, describe
+from aioloader.stages.base import ENDLESS, Length, Site, Stage, Wrapper
+from aioloader.stages.options import Running, is_async
+from aioloader.stages.staffing import team_for
+from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.collate import Collator, collate
+from aioloader.tensors.placement import Seating
+
+Members = tuple[list[Any], Sequence[Identity], int]  # samples, who they are, and the batch's number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch(Stage):
+    size: int
+    drop_last: bool
+    collate: Callable[[list[Any]], Any] | None
+    max_wait: float | None
+
+    @property
+    def stacks(self) -> bool:
+        return self.collate is None or self.collate is collate
+
+    def length(self, upstream: Length) -> Length:
+        if upstream is None or upstream == ENDLESS:
+            return upstream
+        if self.max_wait is not None:
+            return None
+        return upstream // self.size if self.drop_last else -(-upstream // self.size)
+
+    def signature(self) -> str:
+        return "batch"
+
+    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+        number, before = unpack(saved)
+        number = 0 if context.continues_live else number or 0
+        gathering = _Gathering(self, context, site.open_upstream(context, before), number)
+        if self.collate is None or self.stacks:
+            step = Step(self.name, site.number, partial(_stack, context.pool))
+        elif is_async(self.collate):
+            step = Step(self.name, site.number, partial(_await_collate, self.collate), is_async=True)
+        else:
+            step = Step(self.name, site.number, partial(_call_collate, self.collate))
+        team = team_for(context, site.number, [step], [Running()])
+        # `prefetch` counts batches, so only as many are collated as are asked for.
+        return Station(context, gathering, team, ordered=site.ordered, reads_ahead=False)
+
+
+def seating_after(site: Site, context: Context) -> Seating | None:
+    """Rows for this stage's results, if they go straight into default batches."""
+    following = site.following[0] if site.following else None
+    if isinstance(following, Batch) and following.stacks and following.max_wait is None:
+        return Seating(following.size, context.pool)
+    return None
+
+
+def _stack(pool: BufferPool, members: Members) -> Any:
+    samples, ids, number = members
+    return Collator(pool, lambda at: describe(ids[at]), f" (batch {number})").batch(samples)
+
+
+def _call_collate(fn: Callable[[list[Any]], Any], members: Members) -> Any:
+    return fn(members[0])
+
+
+async def _await_collate(fn: Callable[[list[Any]], Any], members: Members) -> Any:
+    return await fn(members[0])
+
+
+class _Gathering(Wrapper):
+    def __init__(self, stage: Batch, context: Context, upstream: Stream, number: int) -> None:
+        super().__init__(upstream, Counted(Groups(upstream.cursor), number))
+        self._stage = stage
+        self._context = context
+        self._number = number
+        self._backlog = Backlog()
+        self._oldest = 0.0  # when the first sample of the open batch came
+        self._pulling: asyncio.Task[Message] | None = None
+        self._end: End | None = None
+
+    async def pull(self, want: int) -> Message:
+        size, backlog = self._stage.size, self._backlog
+        while backlog.count < size:
+            if self._end is not None:
+                if self._end.error is not None or not backlog.count:
+                    return self._end
+                if self._stage.drop_last:
+                    return Notice(self._upstream.cursor, backlog.take(backlog.count).keys)
+                return self._batches(1, backlog.count)
+            message = await self._next(want * size - backlog.count)
+            if message is None:
+                return self._batches(1, backlog.count)
+            if isinstance(message, Notice):
+                return message
+            if isinstance(message, End):
+                self._end = message
+                continue
+            if backlog.count % size == 0 or backlog.count + len(message) > size:
+                self._oldest = time.monotonic()
+            backlog.add(message)
+            del message
+            self._context.watchdog.headway += 1
+            self._context.budget.report(self, backlog.nbytes)
+        return self._batches(min(want, backlog.count // size), size)
+
+    async def _next(self, want: int) -> Message | None:
+        """The next message, or None once the open batch has waited long enough."""
+        max_wait = self._stage.max_wait
+        if max_wait is None:
+            return await self._upstream.pull(want)
+        # The pull outlives the wait, so that what it brings later is not lost.
+        pulling = self._pulling = self._pulling or self._context.spawn(self._upstream.pull(want))
+        left = max(0.0, self._oldest + max_wait - time.monotonic()) if self._backlog.count else None
+        await asyncio.wait([pulling], timeout=left)
+        if not pulling.done():
+            return None
+        self._pulling = None
+        return pulling.result()
+
+    def _batches(self, count: int, size: int) -> Chunk:
+        groups = [self._backlog.take(size) for _ in range(count)]
+        numbered = list(enumerate(groups, self._number))
+        self._number += count
+        self._context.budget.report(self, self._backlog.nbytes)
+        return Chunk(
+            [(group.values, group.ids, number) for number, group in numbered],
+            [(BATCH, group.ids[0], number) for number, group in numbered],
+            [group.keys for group in groups],
+            max(group.nbytes for group in groups),
+        )
+
+    def close(self) -> None:
+        if self._pulling is not None:
+            self._pulling.cancel()
+        self._context.budget.report(self, 0)
+        super().close()

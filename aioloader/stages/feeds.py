@@ -1,0 +1,257 @@
+"""Reading an iterable or a queue where it must be read, into a buffer that the engine empties."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+import anyio
+
+from aioloader.engine.host import Host
+from aioloader.executors.crew import OwnThread
+from aioloader.executors.loops import LoopClock, loop_gone
+from aioloader.executors.portals import Portal, Task, task_stack
+from aioloader.executors.stacks import thread_stack
+
+_POLL = 0.002
+_TURN = 0.002  # how long an iterator that never suspends may keep its loop
+
+
+class Raised:
+    """In the buffer, in the place of an item."""
+
+    def __init__(self, error: BaseException, *, last: bool) -> None:
+        self.error = error
+        self.last = last  # the iterator cannot go on
+
+
+class Feed:
+    """The reader only appends to `items`, and reads while `count` is below `target`.
+
+    What it takes from the source is in `items` before it can be interrupted, so stopping loses nothing.
+    """
+
+    def __init__(self, host: Host, data: Any, discard: int) -> None:
+        self.items: deque[Any] = deque()
+        self.count = 0
+        self.target = 0
+        self.ended = False
+        self.reading = False
+        self.busy = 0.0
+        self.on_item: Callable[[Any], None] | None = None  # posted once, when there is something new
+        self._host = host
+        self._data = data
+        self._discard = discard  # items that a saved state has as delivered
+        self._closed = False
+
+    def ask(self, target: int) -> None:
+        raise NotImplementedError
+
+    def clock(self) -> float:
+        return perf_counter()
+
+    def stack(self) -> str:
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        raise NotImplementedError
+
+    def _put(self, item: Any) -> None:
+        if self.count >= self._discard or (type(item) is Raised and item.last):
+            self.items.append(item)
+        self.count += 1
+        if self.on_item is not None and self.items:
+            self._notify()
+
+    def _finish(self, error: BaseException | None = None) -> None:
+        if error is not None:
+            self.items.append(Raised(error, last=True))
+        self.ended = True
+        self._notify()
+
+    def _notify(self) -> None:
+        callback, self.on_item = self.on_item, None
+        if callback is not None:
+            self._host.post(callback)
+
+
+def _survives_errors(iterator: object) -> bool:
+    """A generator that has raised is over: reading on would look like a complete epoch."""
+    return not (hasattr(iterator, "throw") or hasattr(iterator, "athrow"))
+
+
+class ThreadFeed(Feed):
+    """One thread makes the iterator and reads all of it, as thread-bound handles need."""
+
+    def __init__(self, host: Host, data: Any, discard: int, name: str) -> None:
+        super().__init__(host, data, discard)
+        self._name = name
+        self._asked = threading.Event()
+        self._thread = OwnThread(name, self._read)
+        host.crew.start(self._thread)
+
+    def ask(self, target: int) -> None:
+        self.target = max(self.target, target)
+        self._asked.set()
+
+    def stack(self) -> str:
+        return thread_stack(self._thread.ident)
+
+    def stop(self) -> None:
+        self._closed, self.target = True, 0
+        self._asked.set()
+
+    def _read(self) -> None:
+        iterator: Iterator[Any] | None = None
+        try:
+            while not self.ended:
+                self._asked.wait()
+                self._asked.clear()
+                if self._closed:
+                    return
+                self._thread.doing = lambda: f"in stage {self._name!r}, on sample {self.count}"
+                self.reading, started = True, perf_counter()
+                iterator = iter(self._data) if iterator is None else iterator
+                self._read_some(iterator)
+                self.busy += perf_counter() - started
+                self.reading, self._thread.doing = False, None
+        except BaseException as error:
+            self._finish(error)
+        finally:
+            self._thread.doing = None
+
+    def _read_some(self, iterator: Iterator[Any]) -> None:
+        while self.count < self.target:
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return self._finish()
+            except Exception as error:
+                if not _survives_errors(iterator):
+                    raise
+                item = Raised(error, last=False)
+            self._put(item)
+        return None
+
+
+class LoopFeed(Feed):
+    """One task reads the whole iterator, as task groups and cancel scopes inside it need."""
+
+    def __init__(self, host: Host, data: Any, discard: int, portal: Portal, *, own_loop: bool) -> None:
+        super().__init__(host, data, discard)
+        self._iterator: AsyncIterator[Any] | None = None
+        self._asked: anyio.Event | None = None
+        self._task: Task | None = None
+        self.move_to(portal, own_loop=own_loop)
+
+    def move_to(self, portal: Portal, *, own_loop: bool) -> None:
+        """Reads on that loop from now on. `own_loop`: it is ours, so a queue's producers are elsewhere."""
+        if getattr(self, "_portal", portal) is not portal and self._task is not None:
+            self._portal.call(self._task.cancel)
+            self._task = self._asked = None
+        self._portal: Portal = portal
+        self._own_loop = own_loop
+        self._clock = LoopClock(portal)
+
+    def ask(self, target: int) -> None:
+        if target > self.target or self._task is None:
+            self.target = max(self.target, target)
+            if not self._portal.call(self._nudge):
+                self._finish(loop_gone())
+
+    def clock(self) -> float:
+        return self._clock.read()
+
+    def stack(self) -> str:
+        return (
+            thread_stack(self._portal.thread)
+            if self._clock.blocked
+            else task_stack(self._task, self._iterator)
+        )
+
+    def stop(self) -> None:
+        self._closed = True
+        self._portal.call(lambda: self._task and self._task.cancel())
+
+    def _nudge(self) -> None:
+        if self._task is None and not (self._closed or self.ended):
+            portal = self._portal
+            self._task = portal.spawn(self._read, lambda error: self._exited(portal, error))
+        elif self._asked is not None:
+            self._asked.set()
+
+    def _exited(self, portal: Portal, error: BaseException | None) -> None:
+        if portal is self._portal:
+            self._task = self._asked = None
+            self.reading = False
+            if not isinstance(error, asyncio.CancelledError):
+                self._finish(error)
+            elif not (self._closed or isinstance(self._data, asyncio.Queue)):
+                self._finish(loop_gone())
+
+    async def _read(self) -> None:
+        if isinstance(self._data, asyncio.Queue):
+            iterator: AsyncIterator[Any] = _QueueReader(self._data, polls=self._own_loop)
+        else:
+            iterator = self._iterator = self._iterator or aiter(self._data)
+        try:
+            while await self._read_some(iterator):
+                self._asked = anyio.Event()
+                if self.count >= self.target:
+                    await self._asked.wait()
+        finally:
+            if self._closed and iterator is not self._data and hasattr(iterator, "aclose"):
+                with anyio.CancelScope(shield=True):
+                    await iterator.aclose()
+
+    async def _read_some(self, iterator: AsyncIterator[Any]) -> bool:
+        self.reading = True
+        turn = started = perf_counter()
+        while self.count < self.target:
+            try:
+                item = await anext(iterator)
+            except StopAsyncIteration:
+                return False
+            except Exception as error:
+                if not _survives_errors(iterator):
+                    raise
+                item = Raised(error, last=False)
+            self._put(item)
+            now = perf_counter()
+            self.busy += now - started
+            if now - turn > _TURN:
+                await anyio.lowlevel.checkpoint()
+                turn = now = perf_counter()
+            started = now
+        self.reading = False
+        return True
+
+
+class _QueueReader:
+    def __init__(self, queue: "asyncio.Queue[Any]", *, polls: bool) -> None:
+        self._queue = queue
+        self._polls = polls
+
+    def __aiter__(self) -> "_QueueReader":
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            # A queue wakes only waiters on its producers' loop, so from any other it has to be polled.
+            while self._polls:
+                try:
+                    item = self._queue.get_nowait()
+                    break
+                except asyncio.QueueEmpty:
+                    await asyncio.sleep(_POLL)
+            else:
+                item = await self._queue.get()
+        except getattr(asyncio, "QueueShutDown", ()):
+            raise StopAsyncIteration from None
+        self._queue.task_done()
+        return item

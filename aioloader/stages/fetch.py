@@ -1,0 +1,168 @@
+"""`fetch`: from a URL or a path to its bytes, on the engine's own loop."""
+
+import copy
+import os
+from collections.abc import Hashable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+from aioloader.engine import limits
+from aioloader.engine.context import Context
+from aioloader.engine.station import Station
+from aioloader.engine.stream import Chunk, Message, Stream
+from aioloader.engine.team import Team
+from aioloader.engine.tuning import ChunkSizer
+from aioloader.errors import FetchError
+from aioloader.executors.job import Step
+from aioloader.executors.loops import LoopTasks
+from aioloader.observe.meters import Meter
+from aioloader.order.identity import LABEL
+from aioloader.stages.base import ENDLESS, Length, Site, Stage, Wrapper
+from aioloader.stages.options import Running
+from aioloader.stages.staffing import FIRST_TASKS, tuner_for
+from aioloader.storage.addresses import redact, scheme_of
+from aioloader.storage.blocking import BlockingCalls
+from aioloader.storage.local import path_of, read_file
+from aioloader.storage.settings import FetchSettings
+
+_MOST_PARKED = 2048
+_BLOCKING_THREADS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fetch(Stage):
+    field: Hashable | None
+    into: Hashable | None
+    running: Running
+    settings: FetchSettings
+
+    def length(self, upstream: Length) -> Length:
+        return upstream if self.running.policy.errors == "raise" or upstream in (0, ENDLESS) else None
+
+    def signature(self) -> str:
+        return "fetch"
+
+    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+        meter = context.meters.stage(site.number, self.name)
+        fetcher = context.host.resource((site.number, "client"), lambda: _Fetcher(self, context, meter))
+
+        def make() -> Team:
+            step = Step(self.name, site.number, fetcher.fetch, is_async=True)
+            workers = LoopTasks(step, context.host.portal, context.host.post)
+            # The last sixteenth of the connections is left for hedges.
+            ceiling = fetcher.connections - fetcher.connections // 16
+            tuner = tuner_for(self.running.concurrency, FIRST_TASKS, ceiling, floor=8, tails=True)
+            tick = min(1.0, (context.watchdog.stall or 4.0) / 4)  # The client keeps its own timeouts.
+            policies = [self.running.policy]
+            return Team(
+                [step], policies, [meter], workers, tuner, ChunkSizer(1), tick=tick, spare=fetcher.parked
+            )
+
+        team = context.host.resource(site.number, make)
+        return Station(
+            context, _Labelled(site.open_upstream(context, saved), self), team, ordered=site.ordered
+        )
+
+    def location_in(self, sample: Any) -> str:
+        value = sample
+        if self.field is not None:
+            try:
+                value = sample[self.field]
+            except (LookupError, TypeError):
+                has = (
+                    f"the fields {list(sample)}"
+                    if isinstance(sample, Mapping)
+                    else f"a {type(sample).__name__}"
+                )
+                raise FetchError(f"fetch(field={self.field!r}) found no such field in {has}") from None
+        if isinstance(value, str):
+            return value
+        if isinstance(value, os.PathLike):
+            return os.fsdecode(value)
+        if type(value).__name__ == "URL":  # yarl's or httpx's
+            return str(value)
+        hint = ": say which part holds it with field=" if isinstance(value, Mapping | tuple | list) else ""
+        raise FetchError(f"fetch needs a URL or a path, but got a {type(value).__name__}{hint}")
+
+    def with_bytes(self, sample: Any, body: bytes) -> Any:
+        """A copy of the sample: the source's own must still hold its URL in the next epoch."""
+        where: Any = self.field if self.into is None else self.into
+        if isinstance(sample, Mapping):
+            clone = copy.copy(sample) if isinstance(sample, MutableMapping) else dict(sample)
+            clone[where] = body
+            return clone
+        items = list(sample)
+        if where == len(items):
+            items.append(body)
+        else:
+            items[where] = body
+        if hasattr(sample, "_make") and len(items) == len(sample):
+            return sample._make(items)
+        return tuple(items) if isinstance(sample, tuple) else items
+
+
+class _Fetcher:
+    def __init__(self, stage: Fetch, context: Context, meter: Meter) -> None:
+        # aiohttp takes a fifth of a second to import, which worker processes and local data need not pay.
+        from aioloader.storage.http import HttpClient
+
+        asked = stage.running.concurrency
+        self.connections = limits.task_ceiling() if asked == "auto" else asked + max(1, asked // 16)
+        self._stage = stage
+        self._blocking = BlockingCalls(context.host.crew, _BLOCKING_THREADS)
+        self._http = HttpClient(stage.settings, self._blocking, meter, self.connections)
+
+    def parked(self) -> int:
+        return min(self._http.parked, _MOST_PARKED)
+
+    async def fetch(self, sample: Any) -> Any:
+        stage = self._stage
+        location = stage.location_in(sample)
+        scheme = scheme_of(location.lstrip())
+        if scheme in ("http", "https"):
+            body = await self._http.get(location.strip())
+        elif stage.settings.public_only or scheme not in ("", "file"):
+            allowed = "public_only=True allows only HTTP(S) URLs" if stage.settings.public_only else _SCHEMES
+            raise FetchError(f"cannot fetch {redact(location)}: {allowed}", redact(location))
+        else:
+            body = await read_file(path_of(location) if scheme else location, stage.settings, self._blocking)
+        return body if stage.field is None else stage.with_bytes(sample, body)
+
+    async def close(self) -> None:
+        await self._http.close()
+        self._blocking.close()
+
+
+_SCHEMES = "fetch reads HTTP(S) URLs, file:// URLs and paths"
+
+
+class _Shown:
+    """A location that is redacted only if it is ever shown."""
+
+    __slots__ = ("_location",)
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+
+    def __str__(self) -> str:
+        return redact(self._location)
+
+
+class _Labelled(Wrapper):
+    """Adds the URL to each identity, so that an error in any later stage can name it."""
+
+    def __init__(self, upstream: Stream, stage: Fetch) -> None:
+        super().__init__(upstream, upstream.cursor)
+        self._stage = stage
+
+    async def pull(self, want: int) -> Message:
+        message = await self._upstream.pull(want)
+        if isinstance(message, Chunk):
+            ids = list(message.ids)
+            for at, sample in enumerate(message.values):
+                try:
+                    ids[at] = (LABEL, ids[at], _Shown(self._stage.location_in(sample)))
+                except Exception:
+                    continue  # The fetch itself reports it.
+            message.ids = ids
+        return message

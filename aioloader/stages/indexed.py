@@ -1,0 +1,131 @@
+"""Sources that have a length and are read by index."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from torch.utils.data import Subset
+
+from aioloader.engine.context import Context
+from aioloader.engine.stream import Chunk, End, Message, Stream
+from aioloader.executors.job import Step
+from aioloader.observe.meters import Meter
+from aioloader.order.cursors import Positions
+from aioloader.order.ledger import Ledger
+from aioloader.order.permutation import Permutation, digest
+from aioloader.stages.apply import Apply
+from aioloader.stages.base import Length, Site, Stage, undelivered
+from aioloader.stages.batch import Batch
+from aioloader.stages.options import Running
+from aioloader.tensors.sizing import mean_size
+
+_LARGEST_PULL = 1 << 14
+_LIST_WITHOUT_BATCH = 64
+
+
+class Indices:
+    """The epoch's indices in order."""
+
+    def __init__(self, length: int, key: int | None, start: int, cursor: Positions) -> None:
+        self.cursor = cursor
+        self._length = length
+        self._permutation = None if key is None else Permutation(length, key)
+        self._position = start
+
+    async def pull(self, want: int) -> Message:
+        start, stop = self._position, min(self._length, self._position + min(want, _LARGEST_PULL))
+        if start >= stop:
+            return End()
+        self._position = stop
+        indices = range(start, stop) if self._permutation is None else self._permutation.slice(start, stop)
+        return Chunk(list(indices), indices, range(start, stop), 0)
+
+    def close(self) -> None:
+        pass
+
+
+def open_indices(length: int, permuted: bool, context: Context, saved: Any) -> Stream:
+    key = digest("source", *context.draws) if permuted else None
+    holes = saved if saved and len(saved) > 1 else None
+    return undelivered(Indices(length, key, Ledger(saved).low, Positions(saved)), holes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listed(Stage):
+    """A list, tuple or range: indexing one cannot block or fail, so it needs no worker."""
+
+    data: Sequence[Any]
+    permuted: bool = False
+
+    def length(self, upstream: Length) -> Length:
+        return len(self.data)
+
+    def signature(self) -> str:
+        return _signature(self.data, self.permuted)
+
+    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+        indices = open_indices(len(self.data), self.permuted, context, saved)
+        return _Lookup(indices, self.data, context.meters.stage(site.number, self.name))
+
+
+class _Lookup:
+    def __init__(self, indices: Stream, data: Sequence[Any], meter: Meter) -> None:
+        self.cursor = indices.cursor
+        self.close = indices.close
+        self._indices = indices
+        self._data = data
+        self._meter = meter
+
+    async def pull(self, want: int) -> Message:
+        message = await self._indices.pull(want)
+        if isinstance(message, Chunk):
+            started = perf_counter()
+            message.values = list(map(self._data.__getitem__, message.values))
+            message.size = mean_size(message.values)
+            self._meter.record(len(message), perf_counter() - started)
+        return message
+
+
+@dataclass(frozen=True, kw_only=True)
+class Indexed(Apply):
+    """A dataset: a `map` of its `__getitem__` over the indices, so it fuses with the stages after it."""
+
+    data: Any
+    permuted: bool = False
+
+    @classmethod
+    def of(cls, data: Any, name: str, running: Running) -> "Indexed":
+        return cls(name=name, data=data, fn=_list_getter(data) or data.__getitem__, running=running)
+
+    def length(self, upstream: Length) -> Length:
+        return super().length(len(self.data))
+
+    def signature(self) -> str:
+        return _signature(self.data, self.permuted)
+
+    def step(self, site: Site) -> Step:
+        step = super().step(site)
+        if _list_getter(self.data) is None:
+            return step
+        size = next((each.size for each in site.following if isinstance(each, Batch)), _LIST_WITHOUT_BATCH)
+        return dataclasses.replace(step, list_size=size, fixed_lists=False)
+
+    def open_input(self, site: Site, context: Context, saved: Any) -> Stream:
+        return open_indices(len(self.data), self.permuted, context, saved)
+
+
+def _list_getter(data: Any) -> Callable[..., Any] | None:
+    inner = data
+    # A Subset always has `__getitems__`, but it is only a loop unless its dataset has one too.
+    while isinstance(inner, Subset) and type(inner).__getitems__ is Subset.__getitems__:
+        inner = inner.dataset
+    found: Callable[..., Any] | None = (
+        data.__getitems__ if callable(getattr(inner, "__getitems__", None)) else None
+    )
+    return found
+
+
+def _signature(data: Any, permuted: bool) -> str:
+    return f"a {'shuffled ' * permuted}source of {len(data)} samples"

@@ -1,0 +1,137 @@
+"""The `**run` options, and the checks that make bad use fail at the call."""
+
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict
+
+from aioloader.engine.faults import Errors, Policy
+
+Concurrency = int | Literal["auto"]
+
+_SYNC_PLACES = ("thread",)
+_ASYNC_PLACES = ("caller", "background")
+
+
+class RunOptions(TypedDict, total=False):
+    on: str | Executor | None
+    concurrency: Concurrency
+    setup: Callable[[], Any] | None
+    timeout: float | None
+    retries: int
+    errors: Errors
+
+
+@dataclass(frozen=True)
+class Running:
+    """Checked `RunOptions`."""
+
+    on: str | Executor | None = None
+    concurrency: Concurrency = "auto"
+    setup: Callable[[], Any] | None = None
+    policy: Policy = field(default_factory=Policy)
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Running":
+        for unknown in options.keys() - RunOptions.__annotations__.keys():
+            raise TypeError(
+                f"unknown option {unknown!r}: the options are {', '.join(RunOptions.__annotations__)}"
+            )
+        on, setup = options.get("on"), options.get("setup")
+        if not (on is None or isinstance(on, Executor) or on in _SYNC_PLACES + _ASYNC_PLACES):
+            raise ValueError(
+                f"on={on!r} is unknown: use {_choices(_SYNC_PLACES)} or a concurrent.futures.Executor for a "
+                f"sync function, {_choices(_ASYNC_PLACES)} for an async one"
+            )
+        if setup is not None and (not callable(setup) or _is_open_manager(setup)):
+            raise TypeError(
+                "setup must be a function that returns a context manager: pass it without calling it"
+            )
+        policy = Policy(
+            seconds("timeout", options.get("timeout")),
+            whole("retries", options.get("retries", 0), least=0),
+            check_errors(options.get("errors", "raise")),
+        )
+        return cls(on, check_concurrency(options.get("concurrency", "auto")), setup, policy)
+
+    def place(self, *, is_async: bool) -> str | Executor:
+        """Where a function of that kind runs. Raises if `on` is for the other kind."""
+        if self.on is None:
+            return "caller" if is_async else "thread"
+        if is_async and self.on not in _ASYNC_PLACES:
+            raise ValueError(
+                f"on={self.on!r} is for sync functions: this is async, so use {_choices(_ASYNC_PLACES)}"
+            )
+        if not is_async and self.on in _ASYNC_PLACES:
+            raise ValueError(
+                f"on={self.on!r} is for async functions: this is sync, so use {_choices(_SYNC_PLACES)}"
+            )
+        return self.on
+
+
+def _choices(places: tuple[str, ...]) -> str:
+    return " or ".join(map(repr, places))
+
+
+def _is_open_manager(value: object) -> bool:
+    return hasattr(type(value), "__enter__") or hasattr(type(value), "__aenter__")
+
+
+def whole(option: str, value: object, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{option} must be a whole number, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{option} must be at least {least}, not {value}")
+    return int(value)
+
+
+def seconds(option: str, value: object, *, zero: bool = False) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{option} must be a number of seconds or None, not {value!r}")
+    if not (float(value) > 0 or (zero and value == 0)):
+        raise ValueError(f"{option} must be a positive number of seconds, or None for no limit, not {value}")
+    return None if float(value) == float("inf") else float(value)
+
+
+def function(what: str, value: Any) -> Callable[..., Any]:
+    if not callable(value):
+        raise TypeError(f"{what} must be a function, not {value!r}")
+    found: Callable[..., Any] = value
+    return found
+
+
+def check_concurrency(value: object) -> Concurrency:
+    if isinstance(value, str):
+        if value != "auto":
+            raise ValueError(f"concurrency must be a number or 'auto', not {value!r}")
+        return "auto"
+    return whole("concurrency", value)
+
+
+def check_errors(value: Any) -> Errors:
+    if not (value in ("raise", "skip") or (callable(value) and not isinstance(value, type))):
+        raise ValueError(
+            f"errors must be 'raise', 'skip' or a function that returns one of them, not {value!r}"
+        )
+    found: Errors = value
+    return found
+
+
+def is_async(fn: object) -> bool:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return any(
+        inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
+        for each in (fn, None if isinstance(fn, type) else getattr(fn, "__call__", None))  # noqa: B004
+    )
+
+
+def name_for(fn: object, name: str | None) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return name or str(getattr(fn, "__name__", type(fn).__name__))

@@ -1,0 +1,44 @@
+"""`shuffle`: the source's permutation is the source's own business; this is the window."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, ClassVar
+
+from aioloader.engine.context import Context
+from aioloader.engine.stream import Chunk, Stream
+from aioloader.executors.crew import log
+from aioloader.order.cursors import unpack
+from aioloader.order.permutation import Permutation, digest
+from aioloader.stages.base import Site, Stage, undelivered
+from aioloader.stages.blocks import BlockReader, finished_in
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window(Stage):
+    size: int
+
+    needs_order: ClassVar[bool] = True
+
+    def signature(self) -> str:
+        return f"shuffle(window={self.size})"
+
+    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+        own, before = unpack(saved)
+        meter = context.meters.stage(site.number, self.name)
+
+        def arrange(start: int, block: Chunk) -> Sequence[int]:
+            if block.nbytes > context.budget.limit and not meter.warned:
+                meter.warned = True
+                log.warning(
+                    "shuffle(window=%d) holds about %.0f MiB, more than memory=%.0f MiB, which does not bound "
+                    "it. Use a smaller window, or shuffle before the stage that makes samples large.",
+                    *(self.size, block.nbytes / 2**20, context.budget.limit / 2**20),
+                )
+            started, size = perf_counter(), len(block)
+            order = Permutation(size, digest("window", *context.draws, site.number, start)).slice(0, size)
+            meter.record(size, perf_counter() - started)
+            return order
+
+        upstream = site.open_upstream(context, before)
+        return undelivered(BlockReader(context, upstream, self.size, own, arrange), finished_in(own))

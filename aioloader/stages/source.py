@@ -1,0 +1,191 @@
+"""`source`: telling what kind of data was given, and the function that gives data for each epoch."""
+
+import asyncio
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from aioloader.engine.context import Context
+from aioloader.engine.station import Station
+from aioloader.engine.stream import Chunk, End, Message, Stream
+from aioloader.errors import LoaderError
+from aioloader.executors.job import Step
+from aioloader.order.cursors import Positions
+from aioloader.stages.base import Length, Site, Stage
+from aioloader.stages.indexed import Indexed, Indices, Listed
+from aioloader.stages.options import Running, is_async
+from aioloader.stages.staffing import team_for
+from aioloader.stages.streamed import Streamed
+
+NEEDS_WINDOW = "a stream cannot be permuted as a whole: give shuffle() a window, such as shuffle(window=1000)"
+
+
+def source_for(data: Any, name: str | None, running: Running) -> Stage:
+    if isinstance(data, str | bytes | os.PathLike):
+        raise TypeError(
+            f"source() takes samples, and {data!r} would be read letter by letter. "
+            "For files or URLs, pass a list of them and add .fetch()"
+        )
+    if not isinstance(data, IterableDataset):
+        if rows := _rows_of(data):
+            return Indexed.of(rows[0], name or "source", running)
+        if type(data) in (list, tuple, range) and running.setup is None:
+            running.place(is_async=False)
+            return Listed(name=name or "source", data=data)
+        if hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__"):
+            if isinstance(data, Mapping) and data and 0 not in data:
+                raise TypeError("source() reads by index 0, 1, 2...: for a dict, pass list(data.items())")
+            indexed = Indexed.of(data, name or "source", running)
+            running.place(is_async=is_async(indexed.fn))
+            return indexed
+    if isinstance(data, asyncio.Queue | Iterable) or hasattr(type(data), "__aiter__"):
+        streamed = Streamed(name=name or "source", data=data, running=running)
+        streamed.check()
+        return streamed
+    if callable(data):
+        return PerEpoch(name=name or getattr(data, "__name__", "source"), make=data, running=running)
+    raise TypeError(
+        f"source() cannot read a {type(data).__name__}: give it something with __len__ and __getitem__, an "
+        "iterable, an async iterable, an asyncio.Queue, or a function from the epoch to one of these"
+    )
+
+
+def permuted(source: Stage) -> Stage | None:
+    """The source in a new order each epoch, or None if it can only be read from the start."""
+    return dataclasses.replace(source, permuted=True) if isinstance(source, Listed | Indexed) else None
+
+
+def forward_epoch(source: Stage, epoch: int) -> None:
+    if callable(set_epoch := getattr(getattr(source, "data", None), "set_epoch", None)):
+        set_epoch(epoch)
+
+
+class _Rows:
+    """A pandas or Polars DataFrame as a dataset of dicts."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> Any:
+        if hasattr(self._frame, "iloc"):
+            return self._frame.iloc[indices].to_dict("records")
+        return self._frame[indices].to_dicts()
+
+
+def _rows_of(data: Any) -> list[_Rows]:
+    is_frame = any(base.__name__ == "DataFrame" for base in type(data).__mro__)
+    return [_Rows(data)] if is_frame and (hasattr(data, "iloc") or hasattr(data, "to_dicts")) else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerEpoch(Stage):
+    make: Callable[[int], Any]
+    running: Running
+    permutes: bool = False
+    must_permute: bool = False
+
+    def length(self, upstream: Length) -> Length:
+        return None
+
+    def signature(self) -> str:
+        return f"a {'shuffled ' * self.permutes}function as its source"
+
+    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+        return _Deferred(self, site, context, saved)
+
+    def resolve(self, epoch: int, data: Any) -> Stage:
+        source = source_for(data, self.name, self.running)
+        if isinstance(source, PerEpoch):
+            raise TypeError("a source's function must return data, not another function")
+        forward_epoch(source, epoch)
+        if isinstance(source, Streamed):
+            if self.must_permute:
+                raise ValueError(NEEDS_WINDOW)
+            return dataclasses.replace(source, fresh=True)
+        return (permuted(source) if self.permutes else None) or source
+
+
+def _make(stage: PerEpoch, epoch: int) -> Stage:
+    return stage.resolve(epoch, stage.make(epoch))
+
+
+async def _make_async(stage: PerEpoch, epoch: int) -> Stage:
+    data = stage.make(epoch)
+    return stage.resolve(epoch, data if hasattr(data, "__aiter__") else await data)
+
+
+class _Epoch(Indices):
+    """The one input of the call that makes the data."""
+
+    def __init__(self, epoch: int) -> None:
+        super().__init__(epoch + 1, None, epoch, Positions(None))
+
+
+class _Deferred:
+    """Calls the function as any other user code is called, then reads what it returned."""
+
+    def __init__(self, stage: PerEpoch, site: Site, context: Context, saved: Any) -> None:
+        self._site = site
+        self._context = context
+        self._saved = saved
+        self._opened: Stream | None = None
+        self._made: Any = None
+        self._empty = saved is None
+        waits = is_async(stage.make)
+        step = Step(
+            f"{stage.name}(epoch)", -1, partial(_make_async if waits else _make, stage), is_async=waits
+        )
+        on = stage.running.on if waits and stage.running.on == "background" else None
+        team = team_for(context, "source function", [step], [Running(on, 1)])
+        self._stream: Stream = Station(context, _Epoch(context.epoch), team, ordered=True)
+
+    @property
+    def cursor(self) -> "_Deferred":
+        return self
+
+    def settle(self, keys: Any) -> None:
+        self._stream.cursor.settle(keys)
+
+    def dump(self) -> Any:
+        return self._saved if self._opened is None else self._opened.cursor.dump()
+
+    async def pull(self, want: int) -> Message:
+        if self._opened is None:
+            made = await self._stream.pull(1)
+            if not isinstance(made, Chunk):
+                return made
+            self._stream.close()
+            self._context.host.discard(self._site.number)  # the workers of the previous epoch's data
+            source: Stage = made.values[0]
+            self._made = getattr(source, "data", None)
+            site = dataclasses.replace(self._site, stages=[source, *self._site.following])
+            self._stream = self._opened = site.open(self._context, self._saved)
+        message = await self._opened.pull(want)
+        if isinstance(message, End) and message.error is None and hasattr(self._made, "__next__"):
+            latest = self._context.host.resource("latest data", _Latest)
+            if self._empty and latest.data is self._made:
+                return End(LoaderError("the source's function returned a used-up iterator: make a new one"))
+            latest.data = self._made
+        self._empty = False
+        return message
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class _Latest:
+    data: object = None
+
+    async def close(self) -> None:
+        self.data = None

@@ -1,0 +1,58 @@
+"""Choosing the workers for a stage's functions."""
+
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Executor
+
+from aioloader.engine import limits
+from aioloader.engine.context import Context
+from aioloader.engine.team import Team
+from aioloader.engine.tuning import ChunkSizer, Tuner
+from aioloader.executors.foreign import Foreign
+from aioloader.executors.job import Step, Workers
+from aioloader.executors.loops import LoopTasks
+from aioloader.executors.threads import Threads
+from aioloader.stages.options import Concurrency, Running
+
+FIRST_TASKS = 32
+
+
+def tuner_for(
+    concurrency: Concurrency, start: int, ceiling: int, *, floor: int, tails: bool = False
+) -> Tuner:
+    if concurrency == "auto":
+        return Tuner(start, ceiling, floor=floor, tails=tails)
+    return Tuner(concurrency, concurrency, fixed=True)
+
+
+def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Sequence[Running]) -> Team:
+    """The loader's team for `steps`, which share one place and one concurrency."""
+    host, first = context.host, options[0]
+    place = first.place(is_async=steps[0].is_async)
+    portal = context.loop_for(place) if steps[0].is_async else None
+
+    def make() -> Team:
+        workers: Workers
+        sizer, cores = ChunkSizer(), limits.cores()
+        if portal is not None:
+            workers = LoopTasks(steps[0], portal, host.post)
+            tuner = tuner_for(first.concurrency, FIRST_TASKS, limits.task_ceiling(), floor=4, tails=True)
+        elif isinstance(place, Executor):
+            workers = foreign = Foreign(steps, place, host.post)
+            size = foreign.size or cores
+            tuner = tuner_for(first.concurrency, size, size, floor=size)
+            if not foreign.splits and any(each.policy.timeout for each in options):
+                sizer = ChunkSizer(largest=1)  # Only then is it known which sample a worker is on.
+        else:
+            workers = Threads(steps, host.crew, host.post)
+            ceiling = limits.thread_ceiling()
+            if any(step.setup for step in steps):
+                ceiling = min(ceiling, max(8, cores))  # Each thread holds a resource of its own.
+            tuner = tuner_for(first.concurrency, max(2, min(cores, 4)), ceiling, floor=2)
+        meters = [context.meters.stage(step.number, step.name) for step in steps]
+        return Team(steps, [each.policy for each in options], meters, workers, tuner, sizer)
+
+    team = host.resource(key, make)
+    if isinstance(team.workers, LoopTasks) and team.workers.portal is not portal:
+        host.discard(key)  # This epoch is on another loop.
+        team = host.resource(key, make)
+    return team

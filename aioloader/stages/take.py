@@ -1,0 +1,48 @@
+"""`take`."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from aioloader.engine.context import Context
+from aioloader.engine.stream import Chunk, End, Message, Stream
+from aioloader.observe.meters import Meter
+from aioloader.order.cursors import Counted, unpack
+from aioloader.stages.base import Length, Site, Stage, Wrapper
+
+
+@dataclass(frozen=True, kw_only=True)
+class Take(Stage):
+    count: int
+
+    needs_order: ClassVar[bool] = True
+
+    def length(self, upstream: Length) -> Length:
+        return None if upstream is None else min(upstream, self.count)
+
+    def signature(self) -> str:
+        return f"take({self.count})"
+
+    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+        taken, before = unpack(saved)
+        taken = 0 if context.continues_live else taken or 0
+        upstream = site.open_upstream(context, before)
+        return _Taking(upstream, taken, self.count - taken, context.meters.stage(site.number, self.name))
+
+
+class _Taking(Wrapper):
+    def __init__(self, upstream: Stream, taken: int, left: int, meter: Meter) -> None:
+        super().__init__(upstream, Counted(upstream.cursor, taken))
+        self._left = left
+        self._meter = meter
+
+    async def pull(self, want: int) -> Message:
+        if not self._left:
+            return End()
+        message = await self._upstream.pull(min(want, self._left))
+        if isinstance(message, Chunk):
+            message = message.cut(0, self._left)
+            self._left -= len(message)
+            self._meter.count += len(message)
+            if not self._left:
+                self._upstream.close()
+        return message

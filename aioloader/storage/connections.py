@@ -1,0 +1,154 @@
+"""The aiohttp sessions behind `fetch`: name lookup, proxies, the address guard and the pool's bound."""
+
+import socket
+import urllib.request
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
+from yarl import URL
+
+from aioloader.storage.blocking import BlockingCalls
+from aioloader.storage.settings import FetchSettings
+
+KEEP_ALIVE = 15.0
+
+
+class NotPublic(OSError):
+    """`public_only` refused an address."""
+
+    def __str__(self) -> str:
+        return "it is not at a public address, and public_only=True"
+
+
+class Resolver(AbstractResolver):
+    """Looks names up in threads of our own: the loop's has four, which a few dead name servers would fill."""
+
+    def __init__(
+        self, settings: FetchSettings, blocking: BlockingCalls, allows: Callable[[str], bool] | None
+    ):
+        self._custom = settings.resolver
+        self._blocking = blocking
+        self._allows = allows
+
+    async def resolve(self, host: str, port: int = 0, family: int = socket.AF_UNSPEC) -> list[ResolveResult]:
+        addresses = await self._blocking.run(lambda: self._look_up(host), f"looking up {host}")
+        if not addresses:
+            raise socket.gaierror(socket.EAI_NONAME, "the name has no address")
+        if self._allows is not None and not all(map(self._allows, addresses)):
+            raise NotPublic
+        flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
+        families = [socket.AF_INET6 if ":" in address else socket.AF_INET for address in addresses]
+        return [
+            ResolveResult(hostname=host, host=address, port=port, family=family, proto=0, flags=flags)
+            for address, family in zip(addresses, families, strict=True)
+        ]
+
+    def _look_up(self, host: str) -> list[str]:
+        if self._custom is not None:
+            return list(self._custom(host))
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+    async def close(self) -> None:
+        pass
+
+
+class KeptConnections:
+    """Shares out the right to keep a connection open. The rights never add up to more than `most`.
+
+    aiohttp bounds the connections in use, but not the idle ones, and thousands of hosts would each leave one.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._total = 0
+        self._hosts: OrderedDict[str, list[float]] = OrderedDict()  # rights, those in use, when last used
+
+    def acquire(self, origin: str, now: float, *, seen_before: bool) -> bool:
+        entry = self._hosts.get(origin)
+        if entry is None or entry[1] == entry[0]:
+            self._expire(now)
+            # Half are reserved for hosts that come up again.
+            if self._total >= (self._most if seen_before else self._most // 2):
+                return False
+            entry = self._hosts.setdefault(origin, [0, 0, now])
+            entry[0] += 1
+            self._total += 1
+        entry[1] += 1
+        return True
+
+    def release(self, origin: str, now: float) -> None:
+        entry = self._hosts[origin]
+        entry[1] -= 1
+        entry[2] = now
+        self._hosts.move_to_end(origin)
+
+    def _expire(self, now: float) -> None:
+        while self._hosts:
+            origin, (rights, in_use, used_at) = next(iter(self._hosts.items()))
+            if in_use or now - used_at < 2 * KEEP_ALIVE:  # aiohttp sweeps once in each period
+                return
+            self._total -= int(rights)
+            del self._hosts[origin]
+
+
+class Sessions:
+    def __init__(
+        self, settings: FetchSettings, blocking: BlockingCalls, allows: Callable[[str], bool] | None
+    ) -> None:
+        self._settings = settings
+        self._blocking = blocking
+        self._allows = allows
+        self._sessions: dict[tuple[bool, bool], aiohttp.ClientSession] = {}
+        # Read once: aiohttp's own `trust_env` costs a thread hop for each request.
+        self._proxies = urllib.request.getproxies() if settings.proxy is None else {"all": settings.proxy}
+
+    def proxy_for(self, url: URL) -> str | None:
+        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
+        bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
+        if not proxy or bypass(f"{url.raw_host}:{url.port}", self._proxies):
+            return None
+        return proxy if "://" in proxy else f"http://{proxy}"
+
+    async def check_behind_proxy(self, url: URL) -> None:
+        """The proxy connects, so the guard can only judge by our own lookup of the name."""
+        host = url.raw_host or ""
+        if self._allows is None or self._allows(host):
+            return
+        if ":" in host or host.replace(".", "").isdecimal():
+            raise NotPublic
+        await Resolver(self._settings, self._blocking, self._allows).resolve(host)
+
+    def get(self, *, keep: bool, proxied: bool) -> aiohttp.ClientSession:
+        session = self._sessions.get((keep, proxied))
+        if session is None:
+            allows = None if proxied else self._allows
+            lifetime: dict[str, Any] = {"keepalive_timeout": KEEP_ALIVE} if keep else {"force_close": True}
+            connector = aiohttp.TCPConnector(
+                limit=0,
+                ssl=self._settings.ssl,
+                resolver=Resolver(self._settings, self._blocking, allows),
+                ttl_dns_cache=60,
+                socket_factory=None if allows is None else self._guarded_socket,
+                **lifetime,
+            )
+            session = self._sessions[keep, proxied] = aiohttp.ClientSession(
+                connector=connector,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                timeout=aiohttp.ClientTimeout(total=None),
+            )
+        return session
+
+    def _guarded_socket(self, target: Any) -> socket.socket:
+        """Judges the very address that is about to be dialled, however it was written or found."""
+        family, kind, protocol, _, address = target
+        if self._allows is not None and not self._allows(address[0]):
+            raise NotPublic
+        return socket.socket(family, kind, protocol)
+
+    async def close(self) -> None:
+        for session in self._sessions.values():
+            await session.close()

@@ -1,0 +1,267 @@
+"""Fetching a URL in spite of the network: waiting for its host, timing out, hedging and trying again."""
+
+import asyncio
+import random
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from yarl import URL
+
+from aioloader.errors import FetchError, FetchTimeout
+from aioloader.observe.meters import Meter
+from aioloader.storage.addresses import is_public, redact
+from aioloader.storage.blocking import BlockingCalls
+from aioloader.storage.connections import KeptConnections, Sessions
+from aioloader.storage.pacing import LONGEST_RETRY_AFTER, MOST_HEDGES, HostPace, backoff
+from aioloader.storage.settings import FetchSettings
+from aioloader.storage.transfer import Transfers, Transient, parse
+
+_SWEEP = 0.01
+_MOST_HOSTS = 4096
+
+
+class _Host(HostPace):
+    def __init__(self, origin: str, most: int | None) -> None:
+        super().__init__(most)
+        self.origin = origin
+        self.users = 0
+        self.seen_before = False
+        self.queue: deque[asyncio.Future[None]] = deque()
+
+
+class _Try:
+    """One try at a URL. It runs in the caller's own task; a winning hedge or the timeout interrupts that."""
+
+    __slots__ = ("hedges", "host", "length", "location", "outcome", "sent", "started", "task", "url")
+
+    def __init__(self, location: str, url: URL, host: _Host, task: "asyncio.Task[Any]") -> None:
+        self.location = location
+        self.url = url
+        self.host = host
+        self.task = task
+        self.started = self.sent = monotonic()
+        self.length = 0
+        self.hedges: list[asyncio.Task[None]] = []
+        self.outcome: bytes | Transient | None = None
+
+    def expect(self, length: int) -> None:
+        self.length = length
+
+    def interrupt(self, outcome: bytes | Transient) -> None:
+        if self.outcome is None:
+            self.outcome = outcome
+            self.task.cancel()
+
+
+class _TimedOut(Transient):
+    pass
+
+
+class HttpClient:
+    """No more than `connections` requests are under way, hedges included."""
+
+    def __init__(
+        self,
+        settings: FetchSettings,
+        blocking: BlockingCalls,
+        meter: Meter,
+        connections: int,
+        allows: Callable[[str], bool] = is_public,
+    ) -> None:
+        self.parked = 0  # fetches that are waiting for their host or for a retry, and use no connection
+        self._settings = settings
+        self._meter = meter
+        self._sessions = Sessions(settings, blocking, allows if settings.public_only else None)
+        self._transfers = Transfers(settings, self._sessions)
+        self._kept = KeptConnections(connections)
+        self._free = connections
+        self._starved: deque[_Host] = deque()
+        self._hosts: OrderedDict[str, _Host] = OrderedDict()
+        self._tries: dict[_Try, None] = {}
+        self._sweeper: asyncio.TimerHandle | None = None
+        self._jitter = random.Random()
+
+    async def get(self, location: str) -> bytes:
+        try:
+            url = parse(location)
+        except ValueError:
+            raise FetchError(
+                f"cannot fetch {redact(location)}: it is not a valid URL", redact(location)
+            ) from None
+        host, retry = self._host(f"{url.scheme}://{url.raw_host}:{url.port}"), 0
+        host.users += 1
+        host.requested()
+        try:
+            while True:
+                if host.queue or not self._free or not host.admits(monotonic()):
+                    await self._wait_for(host)
+                else:
+                    self._occupy(host)
+                try:
+                    return await self._try(location, url, host)
+                except Transient as transient:
+                    await self._before_retry(location, transient, retry)
+                retry += 1
+        finally:
+            host.users -= 1
+
+    async def close(self) -> None:
+        if self._sweeper is not None:
+            self._sweeper.cancel()
+        await self._sessions.close()
+
+    def _host(self, origin: str) -> _Host:
+        host = self._hosts.get(origin)
+        if host is not None:
+            host.seen_before = True
+            self._hosts.move_to_end(origin)
+            return host
+        if len(self._hosts) >= _MOST_HOSTS and (
+            idle := next((h for h in self._hosts.values() if not h.users), None)
+        ):
+            del self._hosts[idle.origin]
+        host = self._hosts[origin] = _Host(origin, self._settings.per_host)
+        return host
+
+    def _occupy(self, host: _Host) -> None:
+        host.active += 1
+        self._free -= 1
+
+    def _vacate(self, host: _Host) -> None:
+        host.active -= 1
+        self._free += 1
+        while self._starved and self._free:
+            self._admit(self._starved.popleft())
+        if host.queue:
+            self._admit(host)
+
+    def _admit(self, host: _Host) -> None:
+        """Hands places to those who wait for `host`, in order."""
+        while host.queue and host.admits(monotonic()):
+            if not self._free:
+                if host not in self._starved:
+                    self._starved.append(host)
+                return
+            if not (turn := host.queue.popleft()).done():
+                self._occupy(host)
+                turn.set_result(None)
+
+    async def _wait_for(self, host: _Host) -> None:
+        turn = asyncio.get_running_loop().create_future()
+        host.queue.append(turn)
+        self._admit(host)
+        self.parked += 1
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self._vacate(host)
+            raise
+        finally:
+            self.parked -= 1
+
+    def _end_pause(self, host: _Host) -> None:
+        if (left := host.paused_until - monotonic()) > 0:
+            asyncio.get_running_loop().call_later(left + 0.001, self._end_pause, host)
+        else:
+            self._admit(host)
+
+    async def _before_retry(self, location: str, failure: Transient, retry: int) -> None:
+        too_long = (failure.pause or 0) > LONGEST_RETRY_AFTER
+        if retry >= self._settings.retries or too_long:
+            shown = redact(location)
+            when = (
+                f"and asks for a pause of {failure.pause:.0f} s"
+                if too_long
+                else f"on try {retry + 1}, the last"
+            )
+            kind = FetchTimeout if isinstance(failure, _TimedOut) else FetchError
+            error = kind(f"cannot fetch {shown}: {failure} {when}", shown)
+            error.status = failure.status
+            raise error from None
+        self._meter.retries += 1
+        self.parked += 1
+        try:
+            await asyncio.sleep((failure.pause or 0) + backoff(retry, self._jitter))
+        finally:
+            self.parked -= 1
+
+    async def _try(self, location: str, url: URL, host: _Host) -> bytes:
+        task = asyncio.current_task()
+        assert task is not None
+        attempt = _Try(location, url, host, task)
+        self._tries[attempt] = None
+        if self._sweeper is None:
+            self._schedule_sweep()
+        try:
+            return await self._request(attempt)
+        except asyncio.CancelledError:
+            if attempt.outcome is None or task.uncancel():
+                raise
+        finally:
+            del self._tries[attempt]
+            self._vacate(host)
+            for hedge in attempt.hedges:
+                hedge.cancel()
+        if isinstance(attempt.outcome, Transient):
+            raise attempt.outcome
+        return attempt.outcome
+
+    async def _request(self, attempt: _Try) -> bytes:
+        host, started = attempt.host, monotonic()
+        keep = self._kept.acquire(host.origin, started, seen_before=host.seen_before)
+        try:
+            body = await self._transfers.get(attempt.location, attempt.url, keep, attempt.expect)
+        except Transient as failure:
+            if failure.status in (429, 503):
+                pause = failure.pause if (failure.pause or 0) <= LONGEST_RETRY_AFTER else None
+                host.throttled(started, monotonic(), pause)
+                if pause:
+                    self._end_pause(host)
+            raise
+        finally:
+            if keep:
+                self._kept.release(host.origin, monotonic())
+        host.succeeded(monotonic() - started, len(body))
+        return body
+
+    async def _hedge(self, attempt: _Try) -> None:
+        try:
+            body = await self._request(attempt)
+        except (Transient, FetchError):
+            return  # The first request is still under way, and may do better.
+        if attempt in self._tries:
+            attempt.interrupt(body)
+
+    def _schedule_sweep(self) -> None:
+        self._sweeper = asyncio.get_running_loop().call_later(_SWEEP, self._sweep, monotonic() + _SWEEP)
+
+    def _sweep(self, due: float) -> None:
+        """One timer for all requests. It also finds those that began before their host had a history."""
+        now, timeout = monotonic(), self._settings.timeout
+        # After a pause of this thread, answers are waiting unread and every request looks slow.
+        hedging = self._settings.hedge and now - due < 2 * _SWEEP
+        for attempt in self._tries:
+            waited, host = now - attempt.started, attempt.host
+            if waited < _SWEEP:
+                break
+            if timeout is not None and waited >= timeout:
+                attempt.interrupt(_TimedOut(f"no whole answer within {timeout:g} s"))
+            elif (
+                hedging
+                and self._free
+                and len(attempt.hedges) < MOST_HEDGES
+                and host.should_hedge((now - attempt.sent) / 2 ** len(attempt.hedges), attempt.length, now)
+            ):
+                attempt.sent = now
+                host.hedged()
+                self._meter.hedges += 1
+                self._occupy(host)
+                hedge = asyncio.create_task(self._hedge(attempt))
+                hedge.add_done_callback(lambda _, host=host: self._vacate(host))  # type: ignore[misc]
+                attempt.hedges.append(hedge)
+        self._sweeper = None
+        if self._tries:
+            self._schedule_sweep()

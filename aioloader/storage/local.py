@@ -1,0 +1,45 @@
+"""Reading a whole local file."""
+
+import asyncio
+import os
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from aioloader.errors import FetchError, FetchTimeout
+from aioloader.storage.blocking import BlockingCalls
+from aioloader.storage.settings import FetchSettings
+
+
+def too_large(shown: str, limit: int) -> FetchError:
+    return FetchError(f"{shown} is larger than max_bytes={limit:,}", shown)
+
+
+def path_of(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.netloc not in ("", "localhost"):
+        raise FetchError(f"{url} names another machine: a local file is file:///path", url)
+    return url2pathname(parts.path)
+
+
+async def read_file(path: str, settings: FetchSettings, blocking: BlockingCalls) -> bytes:
+    try:
+        async with asyncio.timeout(settings.timeout) as limit:
+            return await blocking.run(lambda: _read(path, settings.max_bytes), f"reading {path}")
+    except (OSError, ValueError) as error:
+        if limit.expired():
+            raise FetchTimeout(f"reading {path} took more than {settings.timeout:g} s", path) from None
+        raise FetchError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}", path) from error
+
+
+def _read(path: str, limit: int | None) -> bytes:
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if limit is None or 0 < size <= limit:
+            return file.read()
+        # A pipe or a device has no size, and may have no end.
+        data = bytearray()
+        while max(size, len(data)) <= limit:
+            if not (piece := file.read(1 << 16)):
+                return bytes(data)
+            data += piece
+    raise too_large(path, limit)

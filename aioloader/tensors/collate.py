@@ -1,0 +1,257 @@
+"""Stacking samples into a batch, with the results of torch's `default_collate`."""
+
+import copy
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from aioloader.errors import CollateError
+from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.placement import Row, plain_array
+
+_TORCH_OWN = frozenset({torch.Tensor, np.ndarray, np.bool_, np.number, np.object_, float, int, str, bytes})
+_NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float, Row)
+_dtype = attrgetter("dtype")
+_shape = attrgetter("shape")
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """Stacks `samples` field by field, as torch's `default_collate` does.
+
+    A dataclass keeps its type, a class with a `__collate__(samples)` class method collates itself, and
+    other values (UUIDs, dates, decimals) stay lists. The result shares no array memory with `samples`.
+    """
+    return Collator().batch(samples)
+
+
+class Collator:
+    """Collates one batch. `describe` names the sample at a position, and `where` the batch."""
+
+    def __init__(
+        self,
+        pool: BufferPool | None = None,
+        describe: Callable[[int], str] = "sample {}".format,
+        where: str = "",
+    ) -> None:
+        self._pool = pool
+        self._describe = describe
+        self._where = where
+
+    def batch(self, samples: Sequence[Any]) -> Any:
+        if not len(samples):
+            raise CollateError("there are no samples to collate")
+        for position, sample in enumerate(samples):
+            if sample is None:
+                self._fail(
+                    f"{self._describe(position)} is None",
+                    "Return a value from every function, or drop such samples with filter().",
+                )
+        return self._field(samples, "")
+
+    def _field(self, values: Sequence[Any], path: str) -> Any:
+        first = values[0]
+        kind = type(first)
+        if hasattr(kind, "__collate__"):
+            return kind.__collate__(list(values))
+        if len(default_collate_fn_map) > len(_TORCH_OWN):
+            for registered, function in default_collate_fn_map.items():
+                if registered not in _TORCH_OWN and isinstance(first, registered):
+                    return function(values, collate_fn_map=default_collate_fn_map)
+        if isinstance(first, str | bytes):
+            return values
+        if isinstance(first, torch.Tensor | Row) or (
+            isinstance(first, np.ndarray) and first.dtype.kind in "biufc"
+        ):
+            return self._stack(values, path)
+        if isinstance(first, _NUMERIC) and not isinstance(first, np.ndarray | np.timedelta64):
+            return self._numbers(values, path)
+        if isinstance(first, Mapping):
+            return self._mapping(values, path)
+        if isinstance(first, Sequence):
+            return self._sequence(values, path)
+        if dataclasses.is_dataclass(first) and not isinstance(first, type):
+            return self._dataclass(values, path)
+        if first is None:
+            self._check_none(values, path)
+        return [value.array.copy() if type(value) is Row else value for value in values]
+
+    def _stack(self, values: Sequence[Any], path: str) -> torch.Tensor:
+        kinds = set(map(type, values))
+        if Row in kinds:
+            if len(kinds) == 1:
+                slab = values[0].slab
+                if all(row.slab is slab and row.index == at for at, row in enumerate(values)):
+                    return torch.from_numpy(slab[: len(values)])
+            values = [value.array if type(value) is Row else value for value in values]
+            kinds = set(map(type, values))
+        try:
+            if (
+                kinds <= {np.ndarray, np.memmap}
+                and _same(_dtype, values)
+                and plain_array(values[0]) is not None
+            ):
+                return self._stack_arrays(values)
+            return self._stack_tensors(values if kinds == {torch.Tensor} else list(map(_as_tensor, values)))
+        except (TypeError, ValueError, RuntimeError) as error:
+            self._check_kinds(values, path, _NUMERIC)
+            self._check_equal([tuple(np.shape(value)) for value in values], path, "shape")
+            self._fail(f"{_field_name(path)} cannot be stacked: {error}", "Pass collate= to batch().")
+
+    def _stack_arrays(self, values: Sequence[Any]) -> torch.Tensor:
+        first = values[0]
+        if self._pool is None or not self._pool.wants(first.nbytes * len(values)):
+            return torch.from_numpy(np.array(values, first.dtype))
+        if not _same(_shape, values):
+            raise ValueError("the shapes differ")
+        out = self._pool.array((len(values), *first.shape), first.dtype)
+        if first.ndim:
+            np.concatenate(values, out=out.reshape(-1, *first.shape[1:]))
+        else:
+            out[:] = values
+        return torch.from_numpy(out)
+
+    def _stack_tensors(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
+        first = values[0]
+        if (
+            self._pool is not None
+            and type(first) is torch.Tensor
+            and first.is_cpu
+            and first.layout is torch.strided
+            and not (first.is_quantized or first.is_nested)
+            and self._pool.wants(first.nbytes * len(values))
+            and _same(_dtype, values)
+            and not any(value.requires_grad for value in values)
+        ):
+            return torch.stack(tuple(values), out=self._pool.tensor((len(values), *first.shape), first.dtype))
+        return torch.stack(tuple(values))
+
+    def _numbers(self, values: Sequence[Any], path: str) -> torch.Tensor:
+        first = values[0]
+        try:
+            if _same(type, values) and (type(first) in (int, float, bool) or isinstance(first, np.generic)):
+                # Several times faster than torch.tensor, and it keeps the GIL.
+                return torch.from_numpy(np.array(values, np.int64 if type(first) is int else type(first)))
+            if isinstance(first, np.generic):
+                return torch.as_tensor(values)
+            return torch.tensor(values, dtype=torch.float64 if isinstance(first, float) else None)
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            self._check_kinds(values, path, (*_NUMERIC, numbers.Number))
+            self._check_equal([tuple(np.shape(value)) for value in values], path, "shape")
+            self._fail(f"{_field_name(path)} does not fit a tensor: {error}", "Convert it in a map stage.")
+
+    def _mapping(self, values: Sequence[Any], path: str) -> Any:
+        first = values[0]
+        fields = {}
+        for key in first:
+            try:
+                column = [value[key] for value in values]
+            except (KeyError, TypeError, IndexError):
+                self._check_kinds(values, path, (Mapping,))
+                missing = next(at for at, value in enumerate(values) if key not in value)
+                self._fail(
+                    f"field {path}[{key!r}] is in {self._describe(0)} but not in {self._describe(missing)}",
+                    "Give every sample the same keys in a map stage.",
+                )
+            fields[key] = self._field(column, f"{path}[{key!r}]")
+        if type(first) is dict:
+            return fields
+        try:
+            if isinstance(first, MutableMapping):
+                clone = copy.copy(first)
+                clone.update(fields)
+                return clone
+            return type(first)(fields)
+        except TypeError:
+            return fields
+
+    def _sequence(self, values: Sequence[Any], path: str) -> Any:
+        first = values[0]
+        try:
+            columns = list(zip(*values, strict=True))
+        except (TypeError, ValueError):
+            self._check_kinds(values, path, (Sequence, np.ndarray, torch.Tensor))
+            self._check_equal([len(value) for value in values], path, "length")
+            raise
+        if isinstance(first, tuple) and hasattr(first, "_fields"):
+            named = zip(first._fields, columns, strict=True)
+            return type(first)(*[self._field(column, f"{path}.{name}") for name, column in named])
+        fields = [self._field(column, f"{path}[{at}]") for at, column in enumerate(columns)]
+        if isinstance(first, tuple) or type(first) is list:
+            return fields
+        try:
+            if isinstance(first, MutableSequence):
+                clone = copy.copy(first)
+                for at, field in enumerate(fields):
+                    clone[at] = field
+                return clone
+            return type(first)(fields)
+        except TypeError:
+            return fields
+
+    def _dataclass(self, values: Sequence[Any], path: str) -> Any:
+        self._check_kinds(values, path, (type(values[0]),))
+        # A copy, not the constructor: `__post_init__` checks are written for one sample.
+        batch = copy.copy(values[0])
+        for field in dataclasses.fields(batch):
+            if hasattr(batch, field.name):
+                column = [getattr(value, field.name) for value in values]
+                stacked = self._field(column, f"{path}.{field.name}")
+                object.__setattr__(batch, field.name, stacked)
+        return batch
+
+    def _check_none(self, values: Sequence[Any], path: str) -> None:
+        """None may stand among values that stay a list anyway, but not among those that are stacked."""
+        for position, value in enumerate(values):
+            if isinstance(value, (*_NUMERIC, Mapping, list, tuple)) or dataclasses.is_dataclass(value):
+                self._mismatch(values, path, position)
+
+    def _check_kinds(self, values: Sequence[Any], path: str, kinds: tuple[type, ...]) -> None:
+        for position, value in enumerate(values):
+            if not isinstance(value, kinds):
+                self._mismatch(values, path, position)
+
+    def _mismatch(self, values: Sequence[Any], path: str, position: int) -> NoReturn:
+        first, other = (_kind_name(values[at]) for at in (0, position))
+        self._fail(
+            f"{_field_name(path)} is {first} in {self._describe(0)} "
+            f"but {other} in {self._describe(position)}",
+            "Give it one type in a map stage, or drop such samples with filter().",
+        )
+
+    def _check_equal(self, found: Sequence[object], path: str, what: str) -> None:
+        for position, other in enumerate(found):
+            if other != found[0]:
+                self._fail(
+                    f"{_field_name(path)} has {what} {found[0]} in {self._describe(0)} "
+                    f"but {other} in {self._describe(position)}",
+                    f"Make the {what}s equal in a map stage, or pass collate= to pad them.",
+                )
+
+    def _fail(self, problem: str, remedy: str) -> NoReturn:
+        raise CollateError(f"{problem}{self._where}. {remedy}") from None
+
+
+def _same(aspect: Callable[[Any], object], values: Sequence[Any]) -> bool:
+    found = list(map(aspect, values))
+    return found.count(found[0]) == len(found)
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, np.ndarray):
+        # torch refuses reversed and byte-swapped arrays, and warns about read-only ones.
+        return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+    return torch.as_tensor(value)
+
+
+def _field_name(path: str) -> str:
+    return f"field {path}" if path else "the value"
+
+
+def _kind_name(value: object) -> str:
+    return "None" if value is None else "an array" if type(value) is Row else f"a {type(value).__name__}"

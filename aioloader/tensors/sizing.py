@@ -1,0 +1,61 @@
+"""Estimating how many bytes a sample keeps alive."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+
+_OBJECT = 64  # about what any Python object costs
+_DEEPEST = 6
+_FIELDS = 32
+_SCALARS = frozenset({int, float, bool, type(None)})
+
+
+def attributes(value: object) -> Iterable[Any]:
+    """The values of an object's own attributes, whether they are in a `__dict__` or in slots."""
+    yield from getattr(value, "__dict__", {}).values()
+    for base in type(value).__mro__:
+        slots = base.__dict__.get("__slots__", ())
+        for name in [slots] if isinstance(slots, str) else slots:
+            if not name.startswith("__"):
+                yield getattr(value, name, None)
+
+
+def size_of(value: Any, depth: int = 0) -> int:
+    kind = type(value)
+    if kind is bytes or kind is str:
+        return len(value) + _OBJECT
+    if kind in _SCALARS or depth > _DEEPEST:
+        return _OBJECT // 2
+    if kind is tuple or kind is list:
+        return _OBJECT + len(value) * mean_size(value, _FIELDS, depth + 1)
+    if isinstance(value, torch.Tensor):
+        return _OBJECT + (value.nbytes if value.layout is torch.strided else 0)
+    try:
+        return _OBJECT + _other_size(value, depth + 1)
+    except Exception:  # An estimate must not fail a run over an object with unusual attributes.
+        return _OBJECT
+
+
+def _other_size(value: Any, depth: int) -> int:
+    if isinstance(value, dict | set | frozenset) or (isinstance(value, Mapping) and hasattr(value, "data")):
+        items = value.values() if isinstance(value, Mapping) else value
+        return len(value) * mean_size(list(islice(items, 8 * _FIELDS)), 8 * _FIELDS, depth)
+    if isinstance(value, tuple | list):
+        return len(value) * mean_size(value, _FIELDS, depth)
+    if hasattr(type(value), "nbytes"):
+        return int(value.nbytes)
+    if hasattr(type(value), "getbands"):  # a Pillow image, which pads its pixels to four bytes
+        return int(value.width * value.height) * (1 if value.mode in ("1", "L", "P") else 4)
+    return sys.getsizeof(value) + sum(size_of(item, depth) for item in islice(attributes(value), _FIELDS))
+
+
+def mean_size(values: Sequence[Any], looks: int = 5, depth: int = 0) -> int:
+    """The mean size of `values`, from about `looks` of them."""
+    if len(values) == 1:
+        return size_of(values[0], depth)
+    # An odd step, so that samples that alternate in size are both seen.
+    some = values if len(values) <= looks else values[:: len(values) // looks | 1]
+    return sum([size_of(value, depth) for value in some]) // len(some) if some else 0

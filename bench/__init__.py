@@ -1,0 +1,1 @@
+"""aioloader beside its peers on the same work. Run `python -m bench`."""

@@ -1,0 +1,84 @@
+"""The work. Every contender gets the same per-sample functions, and every batch is `[data, indices]`."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+BLOBS = 12_000
+JPEGS = 1_280
+
+
+class Tiny:
+    def __init__(self, length: int) -> None:
+        self.rows = np.random.default_rng(0).random((length, 32), np.float32)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.rows[index], index
+
+
+class Large:
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.image = np.random.default_rng(0).random((3, 224, 224), np.float32)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.image * np.float32(index), index
+
+
+def as_array(sample: tuple[bytes, int]) -> tuple[Any, int]:
+    return np.frombuffer(bytearray(sample[0]), np.uint8), sample[1]
+
+
+def decode_jpeg(sample: tuple[bytes, int]) -> tuple[Any, int]:
+    image = Image.open(io.BytesIO(sample[0])).resize((224, 224), Image.Resampling.BILINEAR)
+    return np.array(image), sample[1]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Either a dataset, or files on the server and what to do with each one's `(bytes, index)`."""
+
+    length: int
+    batch: int
+    target: float  # times the best peer
+    stretch: float
+    dataset: Callable[[int], Any] | None = None
+    path: str = ""
+    decode: Callable[[tuple[bytes, int]], Any] = as_array
+
+    def urls(self, server: str) -> list[tuple[str, int]]:
+        return [(server + self.path.format(index), index) for index in range(self.length)]
+
+
+WORKLOADS = {
+    "tiny": Workload(200_000, 256, 2, 4, dataset=Tiny),
+    "large": Workload(4_096, 64, 4, 7, dataset=Large),
+    "remote": Workload(BLOBS, 64, 1.6, 3, path="/slow/{}.bin"),
+    "jpeg": Workload(JPEGS, 32, 1.3, 1.5, path="/slow/{}.jpg", decode=decode_jpeg),
+    "tail": Workload(6_400, 64, 2.5, 4, path="/tail/{}.bin"),
+}
+
+
+def write_files(folder: Path) -> None:
+    """Random blobs of 4 KiB, and 500x375 crops of scikit-learn's two photographs."""
+    from sklearn.datasets import load_sample_images
+
+    folder.mkdir(parents=True)
+    random = np.random.default_rng(0)
+    for index in range(BLOBS):
+        (folder / f"{index}.bin").write_bytes(random.bytes(4096))
+    photographs = [Image.fromarray(pixels) for pixels in load_sample_images().images]
+    for index in range(JPEGS):
+        left, top = int(random.integers(140)), int(random.integers(52))
+        photographs[index % 2].crop((left, top, left + 500, top + 375)).save(folder / f"{index}.jpg", quality=90)
