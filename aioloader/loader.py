@@ -185,14 +185,14 @@ class Loader(Generic[T]):
         if loaded is not None:
             if chosen == loaded.epoch or (chosen is None and not loaded.finished):
                 return loaded, False
-            number, draws, dump = loaded.epoch, loaded.draws, lambda: loaded.cursor
+            number, draws, cursor = loaded.epoch, loaded.draws, loaded.cursor
         elif latest is not None:
-            number, draws, dump = latest.number, latest.draws, latest.dump
+            number, draws, cursor = latest.number, latest.draws, latest.dump() if self._plan.live else None
         else:
             return self._state(chosen or 0, chosen or 0, None), False
         number = number + 1 if chosen is None else chosen
         if self._plan.live:
-            return self._state(number, draws, dump()), True
+            return self._state(number, draws, cursor), True
         return self._state(number, number, None), False
 
     def _next_epoch(self) -> Epoch:

@@ -1,6 +1,5 @@
 """Each loader on a workload, and the settings to try it at. A contender is a function that gives one epoch."""
 
-import asyncio
 import http.client
 import os
 import threading
@@ -63,21 +62,31 @@ def ours(work: Workload, server: str) -> Epochs:
 
 def dataloader(work: Workload, server: str, workers: int, in_order: bool = True) -> Epochs:
     loader = torch.utils.data.DataLoader(
-        dataset_for(work, server), work.batch, num_workers=workers, persistent_workers=workers > 0, in_order=in_order
+        dataset_for(work, server),
+        work.batch,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        in_order=in_order,
     )
     return lambda: loader
 
 
-def nodes(work: Workload, server: str, threads: int, in_order: bool = True, whole_batches: bool = False) -> Epochs:
+def nodes(
+    work: Workload, server: str, threads: int, in_order: bool = True, whole_batches: bool = False
+) -> Epochs:
     from torchdata import nodes
 
     data = dataset_for(work, server)
     node: Any = nodes.IterableWrapper(range(work.length))
     if whole_batches:
-        node = nodes.ParallelMapper(nodes.Batcher(node, work.batch, drop_last=False), _batch_of(data), threads)
+        node = nodes.ParallelMapper(
+            nodes.Batcher(node, work.batch, drop_last=False), _batch_of(data), threads
+        )
     else:
         node = nodes.ParallelMapper(node, data.__getitem__, threads, in_order=in_order, max_concurrent=None)
-        node = nodes.Prefetcher(nodes.Mapper(nodes.Batcher(node, work.batch, drop_last=False), default_collate), 4)
+        node = nodes.Prefetcher(
+            nodes.Mapper(nodes.Batcher(node, work.batch, drop_last=False), default_collate), 4
+        )
     loader = nodes.Loader(node)
     return lambda: loader
 
@@ -86,49 +95,58 @@ def _batch_of(data: Any) -> Callable[[list[int]], Any]:
     return lambda indices: default_collate([data[index] for index in indices])
 
 
-def spdl(work: Workload, server: str, concurrency: int, how: str = "threads", in_order: bool = True) -> Epochs:
+def spdl(
+    work: Workload, server: str, concurrency: int, how: str = "threads", in_order: bool = True
+) -> Epochs:
     from spdl.pipeline import PipelineBuilder
 
     data, order = dataset_for(work, server), "input" if in_order else "completion"
 
     def epoch() -> Iterable[Any]:
         builder: Any = PipelineBuilder()
-        client, threads = _AsyncClient(), concurrency + 1
+        client, threads = _AsyncClient(work.length), concurrency + 1
         if how == "whole batches":
             starts = range(0, work.length, work.batch)
             builder.add_source([range(start, min(work.length, start + work.batch)) for start in starts])
             builder.pipe(_batch_of(data), concurrency=concurrency, output_order=order)
         elif how == "threads":
-            builder.add_source(range(work.length)).pipe(data.__getitem__, concurrency=concurrency, output_order=order)
+            builder.add_source(range(work.length)).pipe(
+                data.__getitem__, concurrency=concurrency, output_order=order
+            )
             builder.aggregate(work.batch).pipe(default_collate)
         else:
             threads = 3
             builder.add_source(data.urls).pipe(client.download, concurrency=concurrency, output_order=order)
             builder.aggregate(work.batch)
-            builder.pipe(lambda group: default_collate(list(map(work.decode, group))), concurrency=2, output_order=order)
+            builder.pipe(
+                lambda group: default_collate(list(map(work.decode, group))),
+                concurrency=2,
+                output_order=order,
+            )
         pipeline = builder.add_sink(4).build(num_threads=threads)
         with pipeline.auto_stop():
             yield from pipeline.get_iterator()
-            client.close()
 
     return epoch
 
 
 class _AsyncClient:
-    session: Any = None
+    """SPDL stops its loop with the last item, so the last download closes the session."""
+
+    def __init__(self, downloads: int) -> None:
+        self.left = downloads
+        self.session: Any = None
 
     async def download(self, sample: tuple[str, int]) -> tuple[bytes, int]:
         import aiohttp
 
-        if self.session is None:
-            self.loop = asyncio.get_running_loop()
-            self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        self.session = self.session or aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         async with self.session.get(sample[0]) as response:
-            return await response.read(), sample[1]
-
-    def close(self) -> None:
-        if self.session is not None and self.loop.is_running():
-            asyncio.run_coroutine_threadsafe(self.session.close(), self.loop).result(10)
+            body = await response.read()
+        self.left -= 1
+        if not self.left:
+            await self.session.close()
+        return body, sample[1]
 
 
 def webdataset(work: Workload, server: str, workers: int) -> Epochs:
@@ -157,14 +175,20 @@ def settings(name: str, work: Workload) -> list[Setting]:
     if work.dataset:
         return {
             "DataLoader": [{"workers": count} for count in (0, 1, 2, 4)],
-            "torchdata.nodes": [{"threads": count, "whole_batches": True} for count in (1, 2, 4)] + [{"threads": 2}],
+            "torchdata.nodes": [{"threads": count, "whole_batches": True} for count in (1, 2, 4)]
+            + [{"threads": 2}],
             "SPDL": [{"concurrency": count, "how": "whole batches"} for count in (1, 2, 4)],
             "WebDataset": [{"workers": count} for count in (0, 2)],
         }[name]
     levels = (16, 32, 64) if work.path.endswith(".jpg") else (64, 128, 250)
     return {
         "DataLoader": [{"workers": 8, "in_order": False}],
-        "torchdata.nodes": [{"threads": count, "in_order": False} for count in levels] + [{"threads": levels[1]}],
-        "SPDL": [{"concurrency": n, "how": how, "in_order": False} for n in levels for how in ("threads", "aiohttp")],
+        "torchdata.nodes": [{"threads": count, "in_order": False} for count in levels]
+        + [{"threads": levels[1]}],
+        "SPDL": [
+            {"concurrency": n, "how": how, "in_order": False}
+            for n in levels
+            for how in ("threads", "aiohttp")
+        ],
         "WebDataset": [{"workers": 8}],
     }[name]

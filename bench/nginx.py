@@ -38,12 +38,16 @@ def serving(folder: Path) -> Iterator[str]:
     """Serves `folder`/data, and gives the server's URL."""
     program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
     if program is None:
-        raise SystemExit("the benchmarks need nginx and its echo module: apt install nginx-light libnginx-mod-http-echo")
+        raise SystemExit(
+            "the benchmarks need nginx and its echo module: apt install nginx-light libnginx-mod-http-echo"
+        )
     modules = glob.glob("/usr/lib*/nginx/modules/ngx_http_echo_module.so")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     config = folder / "nginx.conf"
-    config.write_text(_CONFIG.format(module=f"load_module {modules[0]};" if modules else "", folder=folder, port=port))
+    config.write_text(
+        _CONFIG.format(module=f"load_module {modules[0]};" if modules else "", folder=folder, port=port)
+    )
     server = subprocess.Popen([program, "-c", str(config), "-e", str(folder / "error.log")])
     try:
         deadline = time.monotonic() + 10

@@ -56,6 +56,7 @@ class Workload:
     dataset: Callable[[int], Any] | None = None
     path: str = ""
     decode: Callable[[tuple[bytes, int]], Any] = as_array
+    steady: bool = True  # part of an epoch shows the rate of a whole one
 
     def urls(self, server: str) -> list[tuple[str, int]]:
         return [(server + self.path.format(index), index) for index in range(self.length)]
@@ -66,7 +67,7 @@ WORKLOADS = {
     "large": Workload(4_096, 64, 4, 7, dataset=Large),
     "remote": Workload(BLOBS, 64, 1.6, 3, path="/slow/{}.bin"),
     "jpeg": Workload(JPEGS, 32, 1.3, 1.5, path="/slow/{}.jpg", decode=decode_jpeg),
-    "tail": Workload(6_400, 64, 2.5, 4, path="/tail/{}.bin"),
+    "tail": Workload(6_400, 64, 2.5, 4, path="/tail/{}.bin", steady=False),
 }
 
 
@@ -81,4 +82,6 @@ def write_files(folder: Path) -> None:
     photographs = [Image.fromarray(pixels) for pixels in load_sample_images().images]
     for index in range(JPEGS):
         left, top = int(random.integers(140)), int(random.integers(52))
-        photographs[index % 2].crop((left, top, left + 500, top + 375)).save(folder / f"{index}.jpg", quality=90)
+        photographs[index % 2].crop((left, top, left + 500, top + 375)).save(
+            folder / f"{index}.jpg", quality=90
+        )

@@ -89,6 +89,7 @@ class Shifts:
         self.jobs.clear()
         self.again.clear()
         self._sightings.clear()
+        self._team.tuner.pause()
         self._context.watchdog.forget(self)
 
     def _done(self, job: Job) -> None:
@@ -113,7 +114,8 @@ class Shifts:
             team.meters[0].record(count, job.seconds, work.level)
         if job.seconds:
             team.sizer.observe(count, job.seconds)
-            team.tuner.observe(work.level, job.seconds / (1 if team.list_size else count), time.monotonic())
+            calls = 1 if team.list_size else count
+            team.tuner.observe(work.level, calls, job.seconds, time.monotonic(), time.process_time)
 
     def _redo_singly(self, job: Job, work: Work) -> bool:
         """Splits a list that failed, or one that used `rng()` although its members depend on timing."""

@@ -12,6 +12,7 @@ from aioloader.tensors.placement import PLACED_FROM, Seating
 
 # No sample starts further than this past the oldest unfinished one, which bounds a saved state.
 MAX_DISTANCE = 1 << 16
+_LINGER = 0.002
 
 
 class Station:
@@ -36,12 +37,14 @@ class Station:
         self._reads_ahead = reads_ahead and context.reads_ahead
         self._seating = seating
         self._outlet = Outlet(context.tallies.setdefault(team.steps[0].number, Tally()), ordered=ordered)
-        self._shifts = Shifts(context, team, self._outlet, upstream.cursor, self._advance)
+        self._shifts = Shifts(context, team, self._outlet, upstream.cursor, self._advance_soon)
         self._backlog = Backlog()
         self._input_size = 0
         self._started = 0  # the position of the next input to start
         self._exhausted = False
         self._closed = False
+        self._advancing = False
+        self._linger_until: float | None = None
         self._limit = 0
         self._want = 0  # of a reader that is waiting now
         self._last_want = 0
@@ -116,6 +119,8 @@ class Station:
         if self._reads_ahead and outlet.count < max(self._last_want, self._limit * self._job_size()):
             budget = self._context.budget
             affordable = budget.room // self._item_size() - unstarted
+            if self._team.result_size is None:
+                affordable -= self._shifts.count  # Only what has been weighed is reported to the budget.
             if affordable < self._job_size():
                 budget.when_freed(self._hunger.wake)
             allowed = max(allowed, affordable)
@@ -137,6 +142,29 @@ class Station:
             appetite += -(waiting + appetite) % list_size
         return appetite
 
+    def _advance_soon(self) -> None:
+        """Jobs that finish in one turn of the loop share one look at what to do next."""
+        if not self._advancing:
+            self._advancing = True
+            self._context.host.loop.call_soon(self._advance_now)
+
+    def _advance_now(self) -> None:
+        self._advancing = False
+        try:
+            self._advance()
+        except Exception as error:
+            self._context.fail(error)
+
+    def _lingers(self, count: int) -> bool:
+        """Whether to hold back a part-filled job for a moment: each job costs two hand-overs of the GIL."""
+        if self._exhausted or self._live or count >= self._want - self._outlet.count - self._shifts.count > 0:
+            return False
+        now = perf_counter()
+        if self._linger_until is None:
+            self._linger_until = now + _LINGER
+            self._context.host.loop.call_later(_LINGER + 0.001, self._advance_soon)
+        return now < self._linger_until
+
     def _advance(self) -> None:
         """Starts what can be started, and wakes whoever can go on."""
         if self._closed:
@@ -157,6 +185,8 @@ class Station:
                 count = min(size, backlog.count) if team.list_size else min(size, backlog.count, allowed)
                 if count < (team.list_size or 0) and not (self._exhausted or self._live):
                     break
+                if count == backlog.count < size and self._lingers(count):
+                    break
                 self._start(count)
                 allowed -= count
                 free -= 1
@@ -165,11 +195,10 @@ class Station:
             self._report()
         if self._outlet.ready:
             self._reader.wake()
-        if not self._exhausted or backlog.count:
-            self._hunger.wake()
+        self._hunger.wake()
 
     def _start(self, count: int) -> None:
-        seats = None
+        seats = self._linger_until = None
         if self._seating is not None and (self._team.result_size or PLACED_FROM) >= PLACED_FROM:
             seats = self._seating.seats(self._started - self._shifts.skipped, count)
         work = Work(self._started, self._backlog.take(count), seats)
@@ -177,5 +206,5 @@ class Station:
         self._shifts.add(work)
 
     def _report(self) -> None:
-        in_flight = self._shifts.count * self._item_size()
+        in_flight = self._shifts.count * max(self._input_size, self._team.result_size or 0)
         self._context.budget.report(self, self._backlog.nbytes + in_flight + self._outlet.nbytes)

@@ -1,11 +1,14 @@
 """How many samples go in a job, and how many jobs run at once. Plain code: time is an argument."""
 
-from statistics import fmean, median
+import math
+from collections.abc import Callable
+from statistics import median
 
 # Below this many seconds a call is all interpreter: a second worker would only fight for the GIL.
 CHEAP = 20e-6
 _JOB_SECONDS = 0.002
 _LARGEST_JOB = 4096
+_WINDOW = 0.025
 
 
 class ChunkSizer:
@@ -28,57 +31,72 @@ class ChunkSizer:
 class Tuner:
     """Climbs to the level past which more concurrency buys no more throughput.
 
-    Throughput is the level divided by the latency. The tuner doubles the level while that pays, then
-    holds it and probes ever more rarely: up when work had to wait for a place, down when latency shows
-    that calls are waiting for each other. `level` is always between 1 and `ceiling`.
+    It doubles the level while that pays, then holds it and probes ever more rarely: up when work had to
+    wait for a place and a core is free, down when latency shows that calls are waiting for each other.
+    `level` is always between 1 and `ceiling`.
     """
 
-    def __init__(self, start: int, ceiling: int, *, floor: int = 1, fixed: bool = False, tails: bool = False):
+    def __init__(self, start: int, ceiling: int, *, floor: int = 1, cores: float = math.inf) -> None:
         self.level = min(start, ceiling)
         self.ceiling = ceiling
-        self.fixed = fixed
+        self.fixed = False
         self._floor = min(floor, ceiling)
-        # A store's slow tail says nothing about queueing; a thread's long waits for the GIL do.
-        self._typical = median if tails else fmean
+        self._cores = cores  # how many the work could keep busy
         self._latencies: list[float] = []
-        self._opened: float | None = None
+        self._count = 0
+        self._opened: tuple[float, float] | None = None  # the wall and CPU clocks as this window began
+        self._closes = 0.0
         self._pressed = False
-        self._best = float("inf")
+        self._best = math.inf
         self._before: tuple[int, float] | None = None  # the level and throughput that a probe competes with
         self._climbing = True
-        self._rest, self._next_rest = 0, 4
-        self._downwards = False
+        self._rest, self._next_rest = 0, 2
+        self._downwards = True
+
+    @classmethod
+    def at(cls, level: int) -> "Tuner":
+        tuner = cls(level, level)
+        tuner.fixed = True
+        return tuner
 
     def press(self) -> None:
         """Work that the reader was waiting for had to wait for a place."""
         self._pressed = True
 
-    def observe(self, level: int, latency: float, now: float) -> None:
-        """One job that was started at `level` took `latency` for each sample."""
-        if self.fixed or level != self.level:
-            return
-        self._latencies.append(latency)
-        if self._opened is None:
-            self._opened = now
-        elapsed = now - self._opened
-        if len(self._latencies) >= max(level, 8 if elapsed < 0.2 else 2) and elapsed >= 0.01:
-            self._decide()
-            self._latencies, self._opened, self._pressed = [], None, False
+    def pause(self) -> None:
+        """The work has run out, so the open window says nothing about the level."""
+        self._opened = None
 
-    def _decide(self) -> None:
-        latency = max(self._typical(self._latencies), 1e-9)
+    def observe(self, level: int, count: int, seconds: float, now: float, cpu: Callable[[], float]) -> None:
+        """A job of `count` calls, started at `level`, took `seconds`. `cpu` reads the process's CPU clock."""
+        if self.fixed:
+            return
+        if self._opened is None:
+            if level == self.level:
+                self._opened, self._closes = (now, cpu()), now + max(_WINDOW, 1.9 * seconds)
+                self._latencies, self._count, self._pressed = [], 0, False
+            return
+        self._latencies.append(seconds / count)
+        self._count += count
+        if now >= self._closes and len(self._latencies) >= max(4, self.level):
+            elapsed = now - self._opened[0]
+            self._decide(self._count / elapsed, median(self._latencies), (cpu() - self._opened[1]) / elapsed)
+            self._opened = None
+
+    def _decide(self, throughput: float, latency: float, cores_used: float) -> None:
         self._best = min(self._best * 1.02, latency)
-        if median(self._latencies) < CHEAP:
+        if latency < CHEAP:
             self.level, self._before, self._climbing = 1, None, True
             return
-        throughput = self.level / latency
         if self._before is not None:
             (old_level, old_throughput), self._before = self._before, None
             ratio = self.level / old_level
             # More places must return a quarter of what they promise; fewer may cost that much.
             if throughput / old_throughput < 1 + (ratio - 1) / 4:
-                self.level, self._climbing, self._downwards = old_level, False, ratio > 1
-                self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest, 64)
+                self.level, self._downwards = old_level, ratio > 1
+                # A climb that stops while calls are as quick as ever may have met only noise.
+                self._climbing &= ratio > 1 and latency < 1.2 * self._best
+                self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest, 32)
                 return
         if self.level < self._floor:
             self.level = self._floor
@@ -86,10 +104,11 @@ class Tuner:
             self._rest -= 1
         elif self._downwards and self.level > self._floor and latency > 2 * self._best:
             self._probe(max(self._floor, self.level * 2 // 3), throughput)
-        elif self._pressed and self.level < self.ceiling:
-            self._downwards = False
+        elif self._pressed and self.level < self.ceiling and cores_used < 0.8 * self._cores:
             step = self.level if self._climbing else max(1, self.level // 2)
             self._probe(min(self.ceiling, self.level + step), throughput)
+        else:
+            self._downwards = True
 
     def _probe(self, level: int, throughput: float) -> None:
         self._before, self.level = (self.level, throughput), level

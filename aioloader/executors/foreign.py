@@ -61,11 +61,11 @@ def _run_elsewhere(
 
 def _leave(token: str) -> None:
     for key in [key for key in _entered.copy() if key[0] == token]:
-        steps, _, stack = _entered.pop(key)
-        try:
-            stack.close()
-        except Exception:
-            log.exception("the setup of stage %r failed as it was left", steps[-1].name)
+        if entry := _entered.pop(key, None):
+            try:
+                entry[2].close()
+            except Exception:
+                log.exception("the setup of stage %r failed as it was left", entry[0][-1].name)
 
 
 class Foreign:
@@ -143,10 +143,13 @@ class Foreign:
             self._stuck = [each for each in self._stuck if not each.done()] + [future]
 
     async def close(self) -> None:
-        if any(step.setup for step in self._steps):
-            busy = [future for future in (*self._futures.values(), *self._stuck) if not future.done()]
-            for future in busy:
-                future.add_done_callback(lambda _: all(each.done() for each in busy) and _leave(self._token))
-            if busy:
-                return
-        _leave(self._token)
+        # A resource cannot be closed under a call that is still using it.
+        unfinished = [*self._futures.values(), *self._stuck]
+
+        def leave_when_idle(_: object = None) -> None:
+            if all(future.done() for future in unfinished):
+                _leave(self._token)
+
+        for future in unfinished:
+            future.add_done_callback(leave_when_idle)
+        leave_when_idle()

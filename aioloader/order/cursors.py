@@ -77,7 +77,8 @@ class Blocks:
 
     def __init__(self, upstream: Cursor, saved: Any) -> None:
         self._upstream = upstream
-        self.start, sizes, finished = saved or (0, [], None)
+        start, sizes, finished = saved or (0, [], None)
+        self.start: int = start
         self._sizes: deque[int] = deque(sizes)  # of the blocks from `start` on
         self._inputs: deque[Sequence[Any]] = deque()
         self._restored = len(sizes)

@@ -62,4 +62,5 @@ class Permutation:
         for key in self._keys:
             left, right = right, (left ^ _mix(right + key)) & np.uint64((1 << left_bits) - 1)
             left_bits, right_bits = right_bits, left_bits
-        return (left << np.uint64(right_bits)) | right
+        joined: NDArray[np.uint64] = (left << np.uint64(right_bits)) | right
+        return joined

@@ -51,7 +51,7 @@ class Fetch(Stage):
             workers = LoopTasks(step, context.host.portal, context.host.post)
             # The last sixteenth of the connections is left for hedges.
             ceiling = fetcher.connections - fetcher.connections // 16
-            tuner = tuner_for(self.running.concurrency, FIRST_TASKS, ceiling, floor=8, tails=True)
+            tuner = tuner_for(self.running.concurrency, FIRST_TASKS, ceiling, floor=8)
             tick = min(1.0, (context.watchdog.stall or 4.0) / 4)  # The client keeps its own timeouts.
             policies = [self.running.policy]
             return Team(

@@ -16,12 +16,10 @@ from aioloader.stages.options import Concurrency, Running
 FIRST_TASKS = 32
 
 
-def tuner_for(
-    concurrency: Concurrency, start: int, ceiling: int, *, floor: int, tails: bool = False
-) -> Tuner:
+def tuner_for(concurrency: Concurrency, start: int, ceiling: int, *, floor: int) -> Tuner:
     if concurrency == "auto":
-        return Tuner(start, ceiling, floor=floor, tails=tails)
-    return Tuner(concurrency, concurrency, fixed=True)
+        return Tuner(start, ceiling, floor=floor, cores=limits.cores())
+    return Tuner.at(concurrency)
 
 
 def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Sequence[Running]) -> Team:
@@ -35,7 +33,7 @@ def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Se
         sizer, cores = ChunkSizer(), limits.cores()
         if portal is not None:
             workers = LoopTasks(steps[0], portal, host.post)
-            tuner = tuner_for(first.concurrency, FIRST_TASKS, limits.task_ceiling(), floor=4, tails=True)
+            tuner = tuner_for(first.concurrency, FIRST_TASKS, limits.task_ceiling(), floor=4)
         elif isinstance(place, Executor):
             workers = foreign = Foreign(steps, place, host.post)
             size = foreign.size or cores

@@ -27,6 +27,8 @@ def redact(location: str) -> str:
 
 def sendable(url: str) -> str:
     """Quotes only what cannot be sent at all. Requoting anything else would break a signature."""
+    if url.isascii() and url.isprintable() and " " not in url:
+        return url
     return _UNSENDABLE.sub(lambda match: quote(match[0], errors="surrogateescape"), url)
 
 

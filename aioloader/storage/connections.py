@@ -1,4 +1,4 @@
-"""The aiohttp sessions behind `fetch`: name lookup, proxies, the address guard and the pool's bound."""
+"""The connections behind `fetch`: name lookup, proxies, the address guard and the pool's bound."""
 
 import socket
 import urllib.request
@@ -11,9 +11,11 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
 from aioloader.storage.blocking import BlockingCalls
+from aioloader.storage.exchange import Route
 from aioloader.storage.settings import FetchSettings
 
 KEEP_ALIVE = 15.0
+_MOST_ROUTES = 1024
 
 
 class NotPublic(OSError):
@@ -95,23 +97,31 @@ class KeptConnections:
             del self._hosts[origin]
 
 
-class Sessions:
+class Connections:
     def __init__(
         self, settings: FetchSettings, blocking: BlockingCalls, allows: Callable[[str], bool] | None
     ) -> None:
         self._settings = settings
         self._blocking = blocking
         self._allows = allows
-        self._sessions: dict[tuple[bool, bool], aiohttp.ClientSession] = {}
-        # Read once: aiohttp's own `trust_env` costs a thread hop for each request.
+        self._connectors: dict[tuple[bool, bool], aiohttp.TCPConnector] = {}
+        self._routes: dict[tuple[str, str], Route] = {}
         self._proxies = urllib.request.getproxies() if settings.proxy is None else {"all": settings.proxy}
 
-    def proxy_for(self, url: URL) -> str | None:
+    def route(self, url: URL) -> Route:
+        key = (url.scheme, url.raw_authority)
+        if key not in self._routes:
+            if len(self._routes) >= _MOST_ROUTES:
+                del self._routes[next(iter(self._routes))]
+            self._routes[key] = Route(url, self._proxy_for(url))
+        return self._routes[key]
+
+    def _proxy_for(self, url: URL) -> URL | None:
         proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
         bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
         if not proxy or bypass(f"{url.raw_host}:{url.port}", self._proxies):
             return None
-        return proxy if "://" in proxy else f"http://{proxy}"
+        return URL(proxy if "://" in proxy else f"http://{proxy}")
 
     async def check_behind_proxy(self, url: URL) -> None:
         """The proxy connects, so the guard can only judge by our own lookup of the name."""
@@ -122,12 +132,11 @@ class Sessions:
             raise NotPublic
         await Resolver(self._settings, self._blocking, self._allows).resolve(host)
 
-    def get(self, *, keep: bool, proxied: bool) -> aiohttp.ClientSession:
-        session = self._sessions.get((keep, proxied))
-        if session is None:
+    def connector(self, *, keep: bool, proxied: bool) -> aiohttp.TCPConnector:
+        if (keep, proxied) not in self._connectors:
             allows = None if proxied else self._allows
             lifetime: dict[str, Any] = {"keepalive_timeout": KEEP_ALIVE} if keep else {"force_close": True}
-            connector = aiohttp.TCPConnector(
+            self._connectors[keep, proxied] = aiohttp.TCPConnector(
                 limit=0,
                 ssl=self._settings.ssl,
                 resolver=Resolver(self._settings, self._blocking, allows),
@@ -135,12 +144,7 @@ class Sessions:
                 socket_factory=None if allows is None else self._guarded_socket,
                 **lifetime,
             )
-            session = self._sessions[keep, proxied] = aiohttp.ClientSession(
-                connector=connector,
-                cookie_jar=aiohttp.DummyCookieJar(),
-                timeout=aiohttp.ClientTimeout(total=None),
-            )
-        return session
+        return self._connectors[keep, proxied]
 
     def _guarded_socket(self, target: Any) -> socket.socket:
         """Judges the very address that is about to be dialled, however it was written or found."""
@@ -150,5 +154,5 @@ class Sessions:
         return socket.socket(family, kind, protocol)
 
     async def close(self) -> None:
-        for session in self._sessions.values():
-            await session.close()
+        for connector in self._connectors.values():
+            await connector.close()

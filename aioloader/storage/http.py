@@ -13,7 +13,7 @@ from aioloader.errors import FetchError, FetchTimeout
 from aioloader.observe.meters import Meter
 from aioloader.storage.addresses import is_public, redact
 from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.connections import KeptConnections, Sessions
+from aioloader.storage.connections import Connections, KeptConnections
 from aioloader.storage.pacing import LONGEST_RETRY_AFTER, MOST_HEDGES, HostPace, backoff
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.transfer import Transfers, Transient, parse
@@ -73,8 +73,8 @@ class HttpClient:
         self.parked = 0  # fetches that are waiting for their host or for a retry, and use no connection
         self._settings = settings
         self._meter = meter
-        self._sessions = Sessions(settings, blocking, allows if settings.public_only else None)
-        self._transfers = Transfers(settings, self._sessions)
+        self._connections = Connections(settings, blocking, allows if settings.public_only else None)
+        self._transfers = Transfers(settings, self._connections)
         self._kept = KeptConnections(connections)
         self._free = connections
         self._starved: deque[_Host] = deque()
@@ -110,7 +110,7 @@ class HttpClient:
     async def close(self) -> None:
         if self._sweeper is not None:
             self._sweeper.cancel()
-        await self._sessions.close()
+        await self._connections.close()
 
     def _host(self, origin: str) -> _Host:
         host = self._hosts.get(origin)

@@ -1,12 +1,14 @@
 """The options of `fetch`, once checked."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from ssl import SSLContext
 from typing import Any
 
 _STORAGE_KEYS = ("headers", "proxy", "ssl", "resolver")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -29,4 +31,9 @@ class FetchSettings:
         headers = dict(storage.get("headers") or {})
         if not all(isinstance(text, str) for pair in headers.items() for text in pair):
             raise TypeError("storage['headers'] must map strings to strings")
+        for name, text in headers.items():
+            if not _HEADER_NAME.fullmatch(name) or re.search(r"[\r\n\0]", text):
+                raise ValueError(
+                    f"the header {name!r} has a line break or another character that HTTP forbids"
+                )
         return dataclasses.replace(self, **{**storage, "headers": headers})

@@ -3,20 +3,23 @@
 import socket
 import ssl
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from aioloader.errors import FetchError
-from aioloader.storage.addresses import redact, scheme_of, sendable
-from aioloader.storage.connections import NotPublic, Sessions
+from aioloader.storage.addresses import redact, sendable
+from aioloader.storage.connections import Connections, NotPublic
+from aioloader.storage.exchange import header_lines
 from aioloader.storage.local import too_large
 from aioloader.storage.pacing import retry_after
 from aioloader.storage.settings import FetchSettings
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 MOST_REDIRECTS = 10
+_DEFAULT_HEADERS = {"User-Agent": "aioloader", "Accept": "*/*", "Accept-Encoding": "identity"}
 _HARMLESS_HEADERS = frozenset({"user-agent", "accept", "accept-language", "accept-encoding", "range"})
 
 
@@ -36,24 +39,24 @@ def parse(location: str, base: URL | None = None) -> URL:
         url = url.with_host(URL(location).host or "")
     if base is not None:
         url = base.join(url)
-    if not url.raw_host or url.port is None:
-        raise ValueError("it has no host")
+    if url.scheme not in ("http", "https") or not url.raw_host or url.port is None:
+        raise ValueError("it is not an HTTP URL")
     return url
 
 
 class Transfers:
-    def __init__(self, settings: FetchSettings, sessions: Sessions) -> None:
+    def __init__(self, settings: FetchSettings, connections: Connections) -> None:
         self._limit = settings.max_bytes
-        self._sessions = sessions
+        self._connections = connections
         given = {name.lower() for name in settings.headers}
         self._ranged = "range" in given
-        self._headers = dict(settings.headers)
-        if "accept-encoding" not in given:
-            self._headers["Accept-Encoding"] = "identity"
+        headers = {name: text for name, text in _DEFAULT_HEADERS.items() if name.lower() not in given}
+        headers.update(settings.headers)
+        self._headers = header_lines(headers)
         # Any other header may be a credential, so it stays with the origin that it was meant for.
-        self._elsewhere = {
-            name: text for name, text in self._headers.items() if name.lower() in _HARMLESS_HEADERS
-        }
+        self._elsewhere = header_lines(
+            {name: headers[name] for name in headers if name.lower() in _HARMLESS_HEADERS}
+        )
 
     async def get(self, location: str, url: URL, keep: bool, on_length: Callable[[int], None]) -> bytes:
         """Raises Transient, or FetchError for a failure that is final."""
@@ -62,68 +65,62 @@ class Transfers:
             found = await self._step(location, url, headers, keep, on_length)
             if isinstance(found, bytes):
                 return found
-            if scheme_of(found) not in ("", "http", "https"):
-                raise _final(location, f"it redirects to {redact(found)}, which is not HTTP")
             try:
                 url = parse(found, url)
             except ValueError:
-                raise _final(location, "it redirects to something that is not a URL") from None
-            if url.origin() != first.origin():
+                raise _final(
+                    location, f"it redirects to {redact(found.partition('?')[0])}, which is no HTTP URL"
+                ) from None
+            if (url.scheme, url.raw_host, url.port) != (first.scheme, first.raw_host, first.port):
                 keep = False  # The right to keep a connection was for the first host.
-                upgraded = url.raw_host == first.raw_host and (first.port, url.port) == (80, 443)
+                upgraded = url.raw_host == first.raw_host and (first.port, url.port, url.scheme) == (
+                    80,
+                    443,
+                    "https",
+                )
                 headers = headers if upgraded else self._elsewhere
         raise _final(location, f"it redirects more than {MOST_REDIRECTS} times")
 
     async def _step(
-        self,
-        location: str,
-        url: URL,
-        headers: Mapping[str, str],
-        keep: bool,
-        on_length: Callable[[int], None],
+        self, location: str, url: URL, headers: str, keep: bool, on_length: Callable[[int], None]
     ) -> bytes | str:
         """The body, or where it redirects to."""
-        proxy = self._sessions.proxy_for(url)
-        session = self._sessions.get(keep=keep, proxied=proxy is not None)
         try:
-            if proxy is not None:
-                await self._sessions.check_behind_proxy(url)
-            response = await session.get(url, headers=headers, proxy=proxy, allow_redirects=False)
+            route = self._connections.route(url)
+            if route.proxied:
+                await self._connections.check_behind_proxy(url)
+            head, body, connection = await route.get(
+                self._connections.connector(keep=keep, proxied=route.proxied), url, headers
+            )
             try:
-                status = response.status
+                status = head.code
                 if status == 200 or (200 < status < 300 and (status != 206 or self._ranged)):
-                    return await self._body(location, response, on_length)
-                if status in _REDIRECTS and (target := response.headers.get("Location")):
+                    length = 0 if body.is_eof() else int(head.headers.get("Content-Length", 0))
+                    on_length(length)
+                    return await self._read(location, body, length)
+                if status in _REDIRECTS and (target := head.headers.get("Location")):
                     return target
-                reason = f"HTTP {status} {response.reason or ''}".rstrip()
+                reason = f"HTTP {status} {head.reason}".rstrip()
                 if status in (408, 429) or status >= 500:
-                    raise Transient(
-                        reason, status, retry_after(response.headers.get("Retry-After"), time.time())
-                    )
+                    raise Transient(reason, status, retry_after(head.headers.get("Retry-After"), time.time()))
                 raise _final(location, reason, status)
             finally:
-                response.release()
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
+                connection.release()
+        except (aiohttp.ClientError, HttpProcessingError, OSError, ValueError) as error:
             failure = _meaning(location, error)
-        # Raised out here, because aiohttp's error shows the whole URL and must not become the context.
+        # Raised out here, because aiohttp's error may show a secret and must not become the context.
         raise failure
 
-    async def _body(
-        self, location: str, response: aiohttp.ClientResponse, on_length: Callable[[int], None]
-    ) -> bytes:
-        limit, content = self._limit, response.content
-        pieces, size = [], 0
-        if not content.is_eof():
-            size = response.content_length or 0
-            on_length(size)
-        while limit is None or size <= limit:
-            if content.at_eof():
-                if error := content.exception():
-                    raise error
+    async def _read(self, location: str, body: aiohttp.StreamReader, length: int) -> bytes:
+        pieces: list[bytes] = []
+        size = 0
+        while self._limit is None or max(size, length) <= self._limit:
+            piece = await body.readany()
+            if not piece:
                 return b"".join(pieces)
-            pieces.append(await content.readany())
-            size = content.total_bytes
-        raise too_large(redact(location), limit)
+            pieces.append(piece)
+            size += len(piece)
+        raise too_large(redact(location), self._limit)
 
 
 def _final(location: str, reason: str, status: int | None = None) -> FetchError:
@@ -148,7 +145,7 @@ def _meaning(location: str, error: Exception) -> Exception:
         return Transient(reason) if error.status >= 500 else _final(location, reason, error.status)
     if isinstance(error, aiohttp.ClientPayloadError):
         return Transient("the body was cut short or could not be decoded")
-    if isinstance(error, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError):
+    if isinstance(error, aiohttp.ClientResponseError | HttpProcessingError):
         return Transient("the answer is not valid HTTP")
     if isinstance(error, ValueError):
         return _final(location, f"it cannot be requested ({type(error).__name__})")

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import numbers
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -17,6 +18,8 @@ from aioloader.tensors.placement import Row, plain_array
 
 _TORCH_OWN = frozenset({torch.Tensor, np.ndarray, np.bool_, np.number, np.object_, float, int, str, bytes})
 _NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float, Row)
+_NUMPY_UNLOCKS_FROM = 500
+_JOINED_UP_TO = 1 << 20
 _dtype = attrgetter("dtype")
 _shape = attrgetter("shape")
 
@@ -105,7 +108,16 @@ class Collator:
 
     def _stack_arrays(self, values: Sequence[Any]) -> torch.Tensor:
         first = values[0]
-        if self._pool is None or not self._pool.wants(first.nbytes * len(values)):
+        nbytes, pool = first.nbytes * len(values), self._pool
+        if first.nbytes >= _NUMPY_UNLOCKS_FROM and not _same(_shape, values):
+            raise ValueError("the shapes differ")
+        if _NUMPY_UNLOCKS_FROM <= first.nbytes and nbytes <= _JOINED_UP_TO and not (pool and pool.pinned):
+            # NumPy would let go of the GIL for each row, and wait far longer than the copy to get it back.
+            with suppress(TypeError):  # not contiguous
+                return torch.from_numpy(
+                    np.frombuffer(bytearray().join(values), first.dtype).reshape(-1, *first.shape)
+                )
+        if self._pool is None or not self._pool.wants(nbytes):
             return torch.from_numpy(np.array(values, first.dtype))
         if not _same(_shape, values):
             raise ValueError("the shapes differ")

@@ -1,0 +1,40 @@
+"""`python -m bench [workload ...]`. A run of everything also rewrites the figures in the docs."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from bench import nginx, report
+from bench.qualities import QUALITIES
+from bench.race import race
+from bench.workloads import WORKLOADS, write_files
+
+
+def main() -> None:
+    known = [*WORKLOADS, *QUALITIES]
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "workloads", nargs="*", metavar="workload", help=f"of {', '.join(known)}; default: all"
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="of two timed epochs each (default: 3)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(known):
+        parser.error(f"unknown workload {unknown.pop()!r}")
+    races, qualities = {}, []
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder) / "data")
+        with nginx.serving(Path(folder)) as server:
+            for name in arguments.workloads or known:
+                if name in WORKLOADS:
+                    ours, best, *_ = races[name] = race(name, server, arguments.rounds)
+                    print(f"{name}: {ours.rate / best.rate:.2f}x {best.contender}", file=sys.stderr)
+                else:
+                    qualities += QUALITIES[name](server)
+    print(report.tables(races, qualities))
+    if not arguments.workloads:
+        report.write_docs(Path(__file__).parent.parent / "docs", races, qualities)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""The measurements that have a bound in place of a peer: overlap, loop lag and memory."""
+
+import asyncio
+import dataclasses
+import itertools
+import sys
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import psutil
+
+import aioloader
+from bench.contenders import pipeline_for
+from bench.race import isolated
+from bench.workloads import WORKLOADS
+
+_BUDGET = 256 * 2**20
+
+
+class Quality(NamedTuple):
+    name: str
+    measure: str
+    value: float
+    target: float  # to stay under
+    stretch: float | None
+
+
+def _waiting_share(server: str) -> float:
+    async def run() -> float:
+        async with aioloader.Loader(
+            pipeline_for(dataclasses.replace(WORKLOADS["jpeg"], batch=8), server)
+        ) as loader:
+            batches = aiter(loader)
+            await anext(batches)
+            stepping, started = 0.0, time.perf_counter()
+            while True:
+                before = time.perf_counter()
+                time.sleep(0.05)
+                stepping += time.perf_counter() - before
+                if await anext(batches, None) is None:
+                    return 1 - stepping / (time.perf_counter() - started)
+
+    return asyncio.run(run())
+
+
+def overlap(server: str) -> Iterator[Quality]:
+    share = isolated(_waiting_share, server)
+    yield Quality("overlap", "% of the time that a 50 ms step waits", 100 * share, 3, 1)
+
+
+def _lag(workload: str, server: str) -> float:
+    lags = []
+
+    async def tick() -> None:
+        while True:
+            before = time.perf_counter()
+            await asyncio.sleep(0.001)
+            lags.append(time.perf_counter() - before - 0.001)
+
+    async def run() -> None:
+        async with aioloader.Loader(pipeline_for(WORKLOADS[workload], server)) as loader:
+            ticker = asyncio.create_task(tick())
+            for _ in range(3):
+                async for _ in loader:
+                    pass
+            ticker.cancel()
+
+    asyncio.run(run())
+    return sorted(lags)[len(lags) * 99 // 100] / sys.getswitchinterval()
+
+
+def loop_lag(server: str) -> Iterator[Quality]:
+    for workload in ("remote", "jpeg"):
+        yield Quality(
+            "loop lag",
+            f"p99 during {workload}, in GIL switch intervals",
+            isolated(_lag, workload, server),
+            3,
+            1,
+        )
+
+
+def _growth(scale: int) -> float:
+    """The peak growth of resident memory. `prefetch` is out of the way, so that `memory` is what binds."""
+    large = WORKLOADS["large"]
+    pipeline = pipeline_for(dataclasses.replace(large, length=scale * large.length), "")
+    process = psutil.Process()
+    peak = before = process.memory_info().rss
+    with aioloader.Loader(pipeline, memory=_BUDGET, prefetch=1000) as loader:
+        batches = iter(loader)
+        for stall in itertools.chain([2.0], itertools.repeat(0.0)):
+            if (batch := next(batches, None)) is None:
+                break
+            time.sleep(stall)
+            peak = max(peak, process.memory_info().rss)
+            del batch
+    return float(peak - before)
+
+
+def memory(server: str) -> Iterator[Quality]:
+    once, tenfold = isolated(_growth, 1), isolated(_growth, 10)
+    yield Quality("memory", "growth with a stalled consumer, in budgets of 256 MiB", once / _BUDGET, 1.5, 1.2)
+    yield Quality("memory", "% more with ten times the samples", 100 * (tenfold / once - 1), 10, None)
+
+
+QUALITIES = {"overlap": overlap, "loop-lag": loop_lag, "memory": memory}

@@ -1,0 +1,104 @@
+"""Racing contenders on one workload. One process runs at a time."""
+
+import multiprocessing
+import statistics
+import time
+import warnings
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from bench.contenders import CONTENDERS, Epochs, Setting, settings
+from bench.workloads import WORKLOADS
+
+_TRIAL_SECONDS = 2.0
+_EPOCHS_A_ROUND = 2
+_CONTENTION = 0.7  # a peer whose trial reaches this share of the best peer's goes on to the rounds
+_DEADLINE = 300
+
+
+@dataclass
+class Result:
+    contender: str
+    setting: Setting
+    trial: float
+    rates: list[float] = field(default_factory=list)
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates or [self.trial])
+
+
+def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of a call in a process of its own."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["bench.contenders"])
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(
+        target=_child, args=(theirs, multiprocessing.get_start_method(), function, arguments)
+    )
+    process.start()
+    theirs.close()
+    try:
+        if not ours.poll(_DEADLINE):
+            raise TimeoutError(f"{function.__name__}{arguments} took more than {_DEADLINE} s")
+        return ours.recv()
+    finally:
+        process.join(15)
+        process.kill()
+
+
+def _child(pipe: Any, start_method: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    multiprocessing.set_start_method(start_method, force=True)  # what a user's script would have
+    warnings.simplefilter("ignore")
+    pipe.send(function(*arguments))
+
+
+def _rate(epochs: Epochs, limit: float = float("inf")) -> float:
+    count, started = 0, time.perf_counter()
+    for batch in epochs():
+        count += len(batch[1])
+        if time.perf_counter() - started > limit:
+            break
+    return count / (time.perf_counter() - started)
+
+
+def _trial(workload: str, server: str, contender: str, setting: Setting) -> float:
+    epochs = CONTENDERS[contender](WORKLOADS[workload], server, **setting)
+    _rate(epochs, _TRIAL_SECONDS / 4)
+    return _rate(epochs, _TRIAL_SECONDS if WORKLOADS[workload].steady else 4 * _TRIAL_SECONDS)
+
+
+def _round(workload: str, server: str, contender: str, setting: Setting) -> tuple[int, list[float]]:
+    """A warm-up epoch that also sums up every sample, then timed ones."""
+    epochs = CONTENDERS[contender](WORKLOADS[workload], server, **setting)
+    checksum = sum(
+        zlib.crc32(row, index)
+        for data, indices in epochs()
+        for row, index in zip(data.contiguous().numpy(), indices.tolist(), strict=True)
+    )
+    return checksum, [_rate(epochs) for _ in range(_EPOCHS_A_ROUND)]
+
+
+def race(workload: str, server: str, rounds: int) -> list[Result]:
+    """Our result, then each peer's at its best setting, the quickest first."""
+    ours, *peers = [
+        max(
+            (Result(name, setting, isolated(_trial, workload, server, name, setting)) for setting in tried),
+            key=lambda result: result.trial,
+        )
+        for name in CONTENDERS
+        if (tried := settings(name, WORKLOADS[workload]))
+    ]
+    best = max(peer.trial for peer in peers)
+    checksums = {}
+    for _ in range(rounds):
+        for result in [ours, *(peer for peer in peers if peer.trial >= _CONTENTION * best)]:
+            checksums[result.contender], rates = isolated(
+                _round, workload, server, result.contender, result.setting
+            )
+            result.rates += rates
+            if len(set(checksums.values())) > 1:
+                raise SystemExit(f"{workload}: the contenders delivered different samples: {checksums}")
+    return [ours, *sorted(peers, key=lambda peer: (bool(peer.rates), peer.rate), reverse=True)]

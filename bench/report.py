@@ -1,0 +1,81 @@
+"""Writing the figures into the docs: a table between two marks, and a chart."""
+
+import os
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+from bench.qualities import Quality
+from bench.race import Result
+from bench.workloads import WORKLOADS
+
+_MARKS = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)
+
+
+def _machine() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "torchdata", "spdl", "webdataset", "aiohttp")
+    )
+    return f"{os.cpu_count()} cores ({model[1] if model else platform.machine()}), Python {platform.python_version()}, {packages}."
+
+
+def _rate(result: Result) -> str:
+    spread = f"{min(result.rates):,.0f} to {max(result.rates):,.0f}" if result.rates else "trial only"
+    return f"{result.rate:,.0f} ({spread})"
+
+
+def _verdict(target: bool, stretch: bool) -> str:
+    return "stretch met" if stretch else "met" if target else "**missed**"
+
+
+def tables(races: dict[str, list[Result]], qualities: list[Quality]) -> str:
+    lines = [_machine()]
+    if races:
+        lines += [
+            "",
+            "| Workload | aioloader, samples/s | Best peer | Ratio | Target (stretch) | |",
+            "|---" * 6 + "|",
+        ]
+    for name, (ours, best, *_) in races.items():
+        work, ratio = WORKLOADS[name], ours.rate / best.rate
+        lines.append(
+            f"| {name} | {_rate(ours)} | {best.contender}: {_rate(best)} | **{ratio:.2f}x** "
+            f"| {work.target:g}x ({work.stretch:g}x) | {_verdict(ratio >= work.target, ratio >= work.stretch)} |"
+        )
+    if qualities:
+        lines += ["", "| Workload | Measure | Result | Under (stretch) | |", "|---" * 5 + "|"]
+    for each in qualities:
+        stretch = "" if each.stretch is None else f" ({each.stretch:g})"
+        verdict = _verdict(each.value < each.target, each.stretch is not None and each.value < each.stretch)
+        lines.append(
+            f"| {each.name} | {each.measure} | **{each.value:.2f}** | {each.target:g}{stretch} | {verdict} |"
+        )
+    if races:
+        lines += ["", "| Workload | Peer | Its best setting | Samples/s |", "|---" * 4 + "|"]
+    for name, (_, *peers) in races.items():
+        for peer in peers:
+            setting = ", ".join(f"{key}={value}" for key, value in peer.setting.items())
+            lines.append(f"| {name} | {peer.contender} | {setting} | {_rate(peer)} |")
+    return "\n".join(lines) + "\n"
+
+
+def write_docs(docs: Path, races: dict[str, list[Result]], qualities: list[Quality]) -> None:
+    from matplotlib.figure import Figure
+
+    page = docs / "benchmarks.md"
+    page.write_text(_MARKS.sub(lambda _: tables(races, qualities), page.read_text()))
+    figure = Figure(figsize=(7, 0.45 * len(races) + 1.2), layout="constrained")
+    axes = figure.subplots()
+    names = list(reversed(races))
+    bars = axes.barh(names, [races[name][0].rate / races[name][1].rate for name in names], color="#3b75af")
+    axes.bar_label(bars, fmt="%.2fx", label_type="center", color="white")
+    axes.scatter(
+        [WORKLOADS[name].target for name in names], names, marker="|", s=400, color="#d95f02", label="target"
+    )
+    axes.axvline(1, color="black", linewidth=1, label="best peer")
+    axes.set_xlabel("aioloader's samples a second, over the best peer's")
+    axes.legend(loc="lower right", markerscale=0.5)
+    figure.savefig(docs / "benchmarks.png", dpi=110)
