@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
@@ -117,32 +118,28 @@ class Epoch:
                 del error  # Or this frame and the error would keep each other, and the loader, alive.
 
     def wait(self) -> None:
-        assert self._run is not None
         ready = threading.Lock()
         ready.acquire()
-        started = time.perf_counter()
-        try:
-            if self._run.when_ready(ready.release):
-                # In slices, because Ctrl-C does not interrupt a wait on Windows.
-                while not ready.acquire(timeout=0.5) and not self.over:
-                    pass
-        finally:
-            self._waited(started)
+        with self._waiting(ready.release) as must_wait:
+            # In slices, because Ctrl-C does not interrupt a wait on Windows.
+            while must_wait and not ready.acquire(timeout=0.5) and not self.over:
+                pass
 
     async def wait_on(self, portal: Portal) -> None:
-        assert self._run is not None
         ready = anyio.Event()
+        with self._waiting(lambda: portal.call(ready.set)) as must_wait:
+            if must_wait:
+                await ready.wait()
+
+    @contextmanager
+    def _waiting(self, wake: Callable[[], object]) -> Iterator[bool]:
+        assert self._run is not None
         started = time.perf_counter()
         try:
-            if self._run.when_ready(lambda: portal.call(ready.set)):
-                await ready.wait()
+            yield self._run.when_ready(wake)
         finally:
-            self._waited(started)
-
-    def _waited(self, started: float) -> None:
-        assert self._run is not None
-        self._run.stop_waiting()
-        self._meters.consumer_wait += time.perf_counter() - started
+            self._run.stop_waiting(wake)
+            self._meters.consumer_wait += time.perf_counter() - started
 
 
 class Owner(Protocol):

@@ -1,18 +1,19 @@
 """Racing contenders on one workload. One process runs at a time."""
 
+import logging
 import multiprocessing
 import statistics
 import time
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from bench.contenders import CONTENDERS, Epochs, Setting, settings
+from bench.contenders import CONTENDERS, Setting, settings
 from bench.workloads import WORKLOADS
 
-_TRIAL_SECONDS = 2.0
+_TRIAL_SECONDS = 1.5
 _EPOCHS_A_ROUND = 2
 _CONTENTION = 0.7  # a peer whose trial reaches this share of the best peer's goes on to the rounds
 _DEADLINE = 300
@@ -55,9 +56,9 @@ def _child(pipe: Any, start_method: str, function: Callable[..., Any], arguments
     pipe.send(function(*arguments))
 
 
-def _rate(epochs: Epochs, limit: float = float("inf")) -> float:
+def _rate(batches: Iterable[Any], limit: float = float("inf")) -> float:
     count, started = 0, time.perf_counter()
-    for batch in epochs():
+    for batch in batches:
         count += len(batch[1])
         if time.perf_counter() - started > limit:
             break
@@ -65,9 +66,12 @@ def _rate(epochs: Epochs, limit: float = float("inf")) -> float:
 
 
 def _trial(workload: str, server: str, contender: str, setting: Setting) -> float:
-    epochs = CONTENDERS[contender](WORKLOADS[workload], server, **setting)
-    _rate(epochs, _TRIAL_SECONDS / 4)
-    return _rate(epochs, _TRIAL_SECONDS if WORKLOADS[workload].steady else 4 * _TRIAL_SECONDS)
+    """Part of one epoch, without its start."""
+    logging.disable()  # Peers complain about what is left open in mid-epoch.
+    work = WORKLOADS[workload]
+    batches = iter(CONTENDERS[contender](work, server, **setting)())
+    next(batches)
+    return _rate(batches, _TRIAL_SECONDS if work.steady else 3 * _TRIAL_SECONDS)
 
 
 def _round(workload: str, server: str, contender: str, setting: Setting) -> tuple[int, list[float]]:
@@ -78,7 +82,7 @@ def _round(workload: str, server: str, contender: str, setting: Setting) -> tupl
         for data, indices in epochs()
         for row, index in zip(data.contiguous().numpy(), indices.tolist(), strict=True)
     )
-    return checksum, [_rate(epochs) for _ in range(_EPOCHS_A_ROUND)]
+    return checksum, [_rate(epochs()) for _ in range(_EPOCHS_A_ROUND)]
 
 
 def race(workload: str, server: str, rounds: int) -> list[Result]:

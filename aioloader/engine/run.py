@@ -52,7 +52,7 @@ class Run:
         self._settings = settings
         self._messages: deque[Message] = deque()
         self._lock = threading.Lock()
-        self._wake_consumer: Callable[[], object] | None = None
+        self._waiters: dict[Callable[[], object], None] = {}
         self._made = self._taken = 0
         self._made_bytes = self._taken_bytes = 0
         self._made_notices = self._taken_notices = 0
@@ -113,13 +113,13 @@ class Run:
         with self._lock:
             if self._messages:
                 return False
-            self._wake_consumer = wake
+            self._waiters[wake] = None
         if not self._settings.ahead:
             self._host.post(self._space.wake)
         return True
 
-    def stop_waiting(self) -> None:
-        self._wake_consumer = None
+    def stop_waiting(self, wake: Callable[[], object]) -> None:
+        self._waiters.pop(wake, None)
 
     def stop(self) -> None:
         """From any thread, finalizers included: so it takes no lock."""
@@ -166,7 +166,7 @@ class Run:
         if self._made_notices - self._taken_notices >= _MOST_NOTICES:
             return 0
         if not ahead:
-            return int(not ready and self._wake_consumer is not None)
+            return int(not ready and bool(self._waiters))
         affordable = budget.room // size if size else 0
         if not affordable:
             budget.when_freed(self._space.wake)
@@ -175,10 +175,9 @@ class Run:
     def _send(self, message: Message) -> None:
         with self._lock:
             self._messages.append(message)
-            wake = self._wake_consumer
             # With no read-ahead, a consumer that is woken for a notice asks again by itself.
-            self._wake_consumer = None
-        if wake is not None:
+            waiters, self._waiters = self._waiters, {}
+        for wake in waiters.copy():
             wake()
 
     def _fail(self, error: BaseException) -> None:
@@ -203,8 +202,8 @@ class Run:
         if stall is None:
             return
         self._stall_timer = self._host.loop.call_later(stall / 4, self._check_stall)
-        now, count = time.monotonic(), self._made + self._made_notices + context.watchdog.headway
-        if count != self._progress[0] or self._wake_consumer is None or self._settings.live:
+        now, count = time.monotonic(), self._made + context.watchdog.headway
+        if count != self._progress[0] or not self._waiters or self._settings.live:
             self._progress = (count, now)
         elif now - self._progress[1] >= 1.5 * stall and context.watchdog.warned_at < self._progress[1]:
             counts = ", ".join(f"{each.name!r} {each.count:,}" for each in context.meters.stages.values())

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -172,7 +172,7 @@ class _Deferred:
             site = dataclasses.replace(self._site, stages=[source, *self._site.following])
             self._stream = self._opened = site.open(self._context, self._saved)
         message = await self._opened.pull(want)
-        if isinstance(message, End) and message.error is None and hasattr(self._made, "__next__"):
+        if isinstance(message, End) and not message.error and isinstance(self._made, Iterator | AsyncIterator):
             latest = self._context.host.resource("latest data", _Latest)
             if self._empty and latest.data is self._made:
                 return End(LoaderError("the source's function returned a used-up iterator: make a new one"))

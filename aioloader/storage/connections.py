@@ -83,18 +83,23 @@ class KeptConnections:
         return True
 
     def release(self, origin: str, now: float) -> None:
-        entry = self._hosts[origin]
-        entry[1] -= 1
-        entry[2] = now
+        self._hosts[origin][1] -= 1
+        self._touch(origin, now)
+
+    def _touch(self, origin: str, now: float) -> None:
+        self._hosts[origin][2] = now
         self._hosts.move_to_end(origin)
 
     def _expire(self, now: float) -> None:
         while self._hosts:
             origin, (rights, in_use, used_at) = next(iter(self._hosts.items()))
-            if in_use or now - used_at < 2 * KEEP_ALIVE:  # aiohttp sweeps once in each period
+            if now - used_at < 2 * KEEP_ALIVE:  # aiohttp sweeps once in each period
                 return
-            self._total -= int(rights)
-            del self._hosts[origin]
+            if in_use:
+                self._touch(origin, now)
+            else:
+                self._total -= int(rights)
+                del self._hosts[origin]
 
 
 class Connections:

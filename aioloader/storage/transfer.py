@@ -37,7 +37,9 @@ def parse(location: str, base: URL | None = None) -> URL:
     url = URL(sendable(location), encoded=True)
     if not location.isascii() and url.raw_host and "%" in url.raw_host:
         url = url.with_host(URL(location).host or "")
-    if base is not None:
+    if base is not None and not url.absolute and location.startswith("/"):
+        url = URL(f"{base.scheme}://{base.raw_authority}{sendable(location)}", encoded=True)
+    elif base is not None and not url.scheme:
         url = base.join(url)
     if url.scheme not in ("http", "https") or not url.raw_host or url.port is None:
         raise ValueError("it is not an HTTP URL")

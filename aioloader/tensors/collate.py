@@ -62,7 +62,7 @@ class Collator:
         kind = type(first)
         if hasattr(kind, "__collate__"):
             return kind.__collate__(list(values))
-        if len(default_collate_fn_map) > len(_TORCH_OWN):
+        if not _TORCH_OWN.issuperset(default_collate_fn_map):
             for registered, function in default_collate_fn_map.items():
                 if registered not in _TORCH_OWN and isinstance(first, registered):
                     return function(values, collate_fn_map=default_collate_fn_map)

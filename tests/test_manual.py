@@ -1,0 +1,48 @@
+"""Everything that the README, the docs and examples/ show is run."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import run_script
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())
+]
+PRINTS = {
+    "async_training.py": r"57 of 57 batches; the loss fell from 2\.\d+ to 0\.\d+",
+    "rollouts.py": "the best arm is 2",
+    "database_rows.py": "the values add up to 249750",
+}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_on_a_page_runs(page, tmp_path):
+    done = run_script(tmp_path, "\n".join(BLOCK.findall(page.read_text())))
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example_prints_what_it_should(example, tmp_path):
+    done = run_script(tmp_path, example.read_text())
+    assert re.search(PRINTS[example.name], done.stdout) and not done.stderr, done.stdout + done.stderr
+
+
+def test_the_demo_trains_from_a_built_wheel_outside_the_checkout(tmp_path):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert "aioloader/py.typed" in wheel.namelist()
+        wheel.extractall(tmp_path)
+    demo = [sys.executable, "-m", "aioloader", "demo", "--epochs", "3"]
+    environment = {**os.environ, "http_proxy": "http://127.0.0.1:1"}
+    done = subprocess.run(demo, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    assert float(re.search(r"accuracy: ([\d.]+)%", done.stdout)[1]) > 90
+    assert "bottleneck: " in done.stdout and "45/45" in done.stderr
