@@ -179,6 +179,7 @@ class Station:
             shifts.start(shifts.again.popleft())
             free -= 1
         self._report()
+        short_of_places = False
         if backlog.count:
             allowed, size = self._allowance(0), self._job_size()
             while free > 0 and allowed > 0 and backlog.count:
@@ -190,9 +191,10 @@ class Station:
                 self._start(count)
                 allowed -= count
                 free -= 1
-            if free <= 0 and allowed > 0 and backlog.count and self._want:
-                team.tuner.press()
+            short_of_places = free <= 0 and allowed > 0 and backlog.count > 0
             self._report()
+        if self._want and (short_of_places or len(shifts.jobs) > limit):
+            team.tuner.press()
         if self._outlet.ready:
             self._reader.wake()
         self._hunger.wake()

@@ -6,15 +6,15 @@ from statistics import median
 
 # Below this many seconds a call is all interpreter: a second worker would only fight for the GIL.
 CHEAP = 20e-6
-_JOB_SECONDS = 0.002
 _LARGEST_JOB = 4096
 _WINDOW = 0.025
 
 
 class ChunkSizer:
-    """Aims at jobs of two milliseconds. It grows by steps, and shrinks at once."""
+    """Aims at jobs of `seconds`. It grows by steps, and shrinks at once."""
 
-    def __init__(self, largest: int = _LARGEST_JOB) -> None:
+    def __init__(self, largest: int = _LARGEST_JOB, seconds: float = 0.002) -> None:
+        self._seconds = seconds
         self.size = 1
         self.cost: float | None = None  # the usual seconds for one sample
         self._largest = largest
@@ -25,7 +25,7 @@ class ChunkSizer:
         self.cost = (
             cost if self.cost is None else 0.7 * min(self.cost, 8 * cost) + 0.3 * min(cost, 8 * self.cost)
         )
-        self.size = max(1, min(int(_JOB_SECONDS / self.cost), max(self.size, 4 * count), self._largest))
+        self.size = max(1, min(int(self._seconds / self.cost), max(self.size, 4 * count), self._largest))
 
 
 class Tuner:

@@ -9,6 +9,7 @@ from typing import Protocol
 from aioloader.executors.crew import log
 
 TICK = 0.01
+_EARLY = 0.002  # timers are not exact, and those that are due together share one
 
 
 class Watched(Protocol):
@@ -25,7 +26,7 @@ class Watchdog:
         self.stall = stall
         self._loop = loop
         self._fail = fail
-        self._watched: dict[Watched, None] = {}
+        self._watched: dict[Watched, float] = {}  # and when each is due
         self._timer: asyncio.TimerHandle | None = None
         self._clocks = (0.0, 0.0)
         self.warned_at = -math.inf
@@ -33,7 +34,7 @@ class Watchdog:
 
     def watch(self, watched: Watched, within: float = TICK) -> None:
         if watched not in self._watched:
-            self._watched[watched] = None
+            self._watched[watched] = time.monotonic() + within
             self._arm(within)
 
     def forget(self, watched: Watched) -> None:
@@ -63,11 +64,13 @@ class Watchdog:
         wall, cpu = self._clocks
         cpu_is_idle = time.process_time() - cpu < (time.monotonic() - wall) / 2
         try:
-            for watched in list(self._watched):
-                delay = watched.inspect(cpu_is_idle)
+            for watched, due in list(self._watched.items()):
+                now = time.monotonic()
+                delay = due - now if due - now > _EARLY else watched.inspect(cpu_is_idle)
                 if delay is None:
                     self.forget(watched)
-                else:
+                elif watched in self._watched:
+                    self._watched[watched] = now + delay
                     self._arm(delay)
         except Exception as error:
             self._fail(error)

@@ -13,7 +13,7 @@ from aioloader.errors import LoaderError
 from aioloader.executors import calls
 from aioloader.executors.crew import log
 from aioloader.executors.job import Failure, Job, Step
-from aioloader.executors.portals import Portal, task_stack
+from aioloader.executors.portals import Portal, Task, task_stack
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.threads import Post
 
@@ -52,13 +52,19 @@ class LoopClock:
 
 
 class LoopTasks:
-    """One task for each job. Methods with a leading underscore run on the target loop."""
+    """Tasks that take jobs while there are any. Methods with a leading underscore run on the target loop.
 
-    queued = 0
+    With `queued` jobs at hand, a call starts as the one before it ends. Calls that start in bursts
+    allocate in bursts, which sets off the garbage collector.
+    """
+
     splits = True
 
-    def __init__(self, step: Step, portal: Portal, post: Post) -> None:
+    def __init__(self, step: Step, portal: Portal, post: Post, queued: int = 0) -> None:
         self.portal = portal
+        self.queued = queued
+        self._limit = 1
+        self._tasks: set[Task] = set()
         self._step = step
         self._post = post
         self._clock = LoopClock(portal)
@@ -72,16 +78,17 @@ class LoopTasks:
     def submit(self, job: Job) -> None:
         self._jobs[job] = None
         self._inbox.append(job)
-        if not self._start_posted:
+        self.resize(self._limit)
+
+    def resize(self, limit: int) -> None:
+        self._limit = limit
+        if self._inbox and not self._start_posted:
             self._start_posted = True
             if not self.portal.call(self._start):
                 self._fail_all(Failure(0, loop_gone(), fatal=True))
 
-    def resize(self, limit: int) -> None:
-        """Nothing to do: no job is ever queued here."""
-
     def running(self) -> Sequence[Job]:
-        return list(self._jobs.copy())
+        return [job for job in self._jobs.copy() if job.handle or self._call is None]
 
     def clock(self) -> float:
         now = self._clock.read()
@@ -98,7 +105,7 @@ class LoopTasks:
     def cancel(self, job: Job) -> None:
         job.abandon()
         self._jobs.pop(job, None)
-        self.portal.call(lambda: job.handle and job.handle.cancel())
+        self.portal.call(partial(self._interrupt, job))
 
     evict = cancel
 
@@ -111,18 +118,55 @@ class LoopTasks:
             if self._holder is None and any(not job.abandoned for job in self._inbox.copy()):
                 self._holder = self.portal.spawn(self._hold, self._left)
             return
+        while len(self._tasks) < self._limit and (job := self._next_job()):
+            current = [job]
+            job.handle = self.portal.spawn(
+                partial(self._work, current, self._call), partial(self._exited, current)
+            )
+            self._tasks.add(job.handle)
+
+    def _interrupt(self, job: Job) -> None:
+        if task := job.handle:
+            task.cancel()
+            self._tasks.discard(task)  # It may ignore that, and must not keep its place.
+            self._start()
+
+    def _next_job(self) -> Job | None:
         while self._inbox:
             job = self._inbox.popleft()
             if not job.abandoned:
-                work = partial(calls.run_async, job, self._call)
-                job.handle = self.portal.spawn(work, partial(self._ended, job))
+                return job
+        return None
 
-    def _ended(self, job: Job, error: BaseException | None) -> None:
+    async def _work(self, current: list[Job], call: Callable[[Any], Any]) -> None:
+        while current:
+            job = current[0]
+            await calls.run_async(job, call)
+            current.clear()
+            # A job that was abandoned may have swallowed a cancellation, which leaves its task unfit.
+            if (
+                self.queued
+                and len(self._tasks) <= self._limit
+                and not job.abandoned
+                and (following := self._next_job())
+            ):
+                following.handle = job.handle
+                current.append(following)
+            self._ended(job, last=not current)
+
+    def _exited(self, current: list[Job], error: BaseException | None) -> None:
+        if current:
+            current[0].fail(Failure(0, error or loop_gone(), fatal=True))
+            self._ended(current.pop(), last=True)
+        if self._inbox:
+            self.resize(self._limit)
+
+    def _ended(self, job: Job, *, last: bool) -> None:
+        if last:
+            self._tasks.discard(job.handle)
         job.handle = None
         self._jobs.pop(job, None)
         if not job.abandoned:
-            if error is not None:
-                job.fail(Failure(0, error, fatal=True))
             self._post(job.on_done, job)
 
     async def _hold(self) -> None:

@@ -26,6 +26,7 @@ from aioloader.storage.local import path_of, read_file
 from aioloader.storage.settings import FetchSettings
 
 _MOST_PARKED = 2048
+_QUEUED = 64
 _BLOCKING_THREADS = 32
 
 
@@ -48,7 +49,7 @@ class Fetch(Stage):
 
         def make() -> Team:
             step = Step(self.name, site.number, fetcher.fetch, is_async=True)
-            workers = LoopTasks(step, context.host.portal, context.host.post)
+            workers = LoopTasks(step, context.host.portal, context.host.post, _QUEUED)
             # The last sixteenth of the connections is left for hedges.
             ceiling = fetcher.connections - fetcher.connections // 16
             tuner = tuner_for(self.running.concurrency, FIRST_TASKS, ceiling, floor=8)

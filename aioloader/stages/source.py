@@ -172,7 +172,11 @@ class _Deferred:
             site = dataclasses.replace(self._site, stages=[source, *self._site.following])
             self._stream = self._opened = site.open(self._context, self._saved)
         message = await self._opened.pull(want)
-        if isinstance(message, End) and not message.error and isinstance(self._made, Iterator | AsyncIterator):
+        if (
+            isinstance(message, End)
+            and not message.error
+            and isinstance(self._made, Iterator | AsyncIterator)
+        ):
             latest = self._context.host.resource("latest data", _Latest)
             if self._empty and latest.data is self._made:
                 return End(LoaderError("the source's function returned a used-up iterator: make a new one"))

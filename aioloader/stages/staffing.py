@@ -42,6 +42,7 @@ def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Se
                 sizer = ChunkSizer(largest=1)  # Only then is it known which sample a worker is on.
         else:
             workers = Threads(steps, host.crew, host.post)
+            sizer = ChunkSizer(seconds=0.004)  # just under the GIL's switch interval
             ceiling = limits.thread_ceiling()
             if any(step.setup for step in steps):
                 ceiling = min(ceiling, max(8, cores))  # Each thread holds a resource of its own.
