@@ -1,5 +1,6 @@
 """An asyncio streaming data loader for PyTorch: `async for batch in loader`."""
 
+from aioloader.dropin.dataloader import DataLoader
 from aioloader.engine.stream import Skip
 from aioloader.errors import CollateError, FetchError, LoaderError, SampleTimeout, StateError, WorkerDied
 from aioloader.executors.job import rng
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CollateError",
+    "DataLoader",
     "FetchError",
     "Loader",
     "LoaderError",

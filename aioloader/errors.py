@@ -14,7 +14,11 @@ class SampleTimeout(LoaderError, TimeoutError):
         self.stack = stack
 
 
-class WorkerDied(LoaderError):
+class BatchTimeout(SampleTimeout, RuntimeError):
+    """`DataLoader(timeout=)` ran out. It is a RuntimeError, as programs written for torch expect."""
+
+
+class WorkerDied(LoaderError, RuntimeError):
     """A worker process ended in mid-sample. `stack` is its last Python stack, when known."""
 
     def __init__(self, message: str, sample: object = None, stack: str = "") -> None:
@@ -40,7 +44,7 @@ class FetchTimeout(FetchError, SampleTimeout):
         self.sample = url
 
 
-class CollateError(LoaderError):
+class CollateError(LoaderError, RuntimeError):
     """Samples do not fit into one batch."""
 
 

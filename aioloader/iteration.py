@@ -1,5 +1,6 @@
 """The consumer's side of one epoch."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -88,6 +89,8 @@ class Epoch:
                     self._run.cursor.settle(found[1])
                 elif isinstance(found, Notice):
                     found.cursor.settle(found.keys)
+                elif found is not None and found.culprit is not None:
+                    found.culprit.cursor.settle(found.culprit.keys)
             if found is None:
                 break
             if isinstance(found, tuple):
@@ -117,13 +120,13 @@ class Epoch:
             finally:
                 del error  # Or this frame and the error would keep each other, and the loader, alive.
 
-    def wait(self) -> None:
+    def wait(self, deadline: float) -> None:
         ready = threading.Lock()
         ready.acquire()
         with self._waiting(ready.release) as must_wait:
             # In slices, because Ctrl-C does not interrupt a wait on Windows.
-            while must_wait and not ready.acquire(timeout=0.5) and not self.over:
-                pass
+            while must_wait and not self.over and (left := deadline - time.monotonic()) > 0:
+                must_wait = not ready.acquire(timeout=min(left, 0.5))
 
     async def wait_on(self, portal: Portal) -> None:
         ready = anyio.Event()
@@ -168,14 +171,20 @@ class Iteration(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        found: T = self.next_by(math.inf)
+        return found
+
+    def next_by(self, deadline: float) -> Any:
+        """The next batch, or `Nothing` once `time.monotonic()` has passed `deadline`."""
         epoch = self._epoch
         epoch.begin(None)
         while (batch := epoch.poll()) is Nothing:
             if epoch.over:
                 raise StopIteration
-            epoch.wait()
-        found: T = batch
-        return found
+            if time.monotonic() >= deadline:
+                break
+            epoch.wait(deadline)
+        return batch
 
     async def __anext__(self) -> T:
         epoch = self._epoch

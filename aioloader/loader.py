@@ -35,7 +35,7 @@ from aioloader.tensors.device import resolve_device
 
 T = TypeVar("T")
 
-_SKIPS_KEPT = 1000
+SKIPS_KEPT = 1000
 _SAMPLES_FOR_A_BATCH = 64  # what `prefetch` counts as one, in a pipeline without batches
 
 
@@ -74,7 +74,7 @@ class Loader(Generic[T]):
         self._on_skip = on_skip
         self._progress = progress
         self._meters = Meters()
-        self._skipped: deque[Skip] = deque(maxlen=_SKIPS_KEPT)
+        self._skipped: deque[Skip] = deque(maxlen=SKIPS_KEPT)
         self._parts = _Parts(BufferPool(self._settings.memory, pinned=str(self.device).startswith("cuda")))
         self._finalizer = weakref.finalize(self, self._parts.close)
         self._loaded: State | None = None

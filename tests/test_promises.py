@@ -18,7 +18,7 @@ import pytest
 import torch
 
 from aioloader import Loader, SampleTimeout, rng, source
-from tests.support import PATIENCE, Numbers, eventually, load, run_script, settled
+from tests.support import PATIENCE, Gauge, Numbers, eventually, load, run_script, settled
 
 
 def our_threads():
@@ -373,3 +373,51 @@ def test_break_on_a_remote_stream_prints_nothing(server, tmp_path):
     """
     done = run_script(tmp_path, code, server.url)
     assert (done.stdout, done.stderr, done.returncode) == ("8\n", "", 0)
+
+
+class Heavy:
+    """A megabyte that counts how many of it are alive."""
+
+    nbytes = 2**20
+
+    def __init__(self, gauge):
+        self.gauge = gauge
+        gauge.__enter__()
+
+    def __del__(self):
+        self.gauge.__exit__()
+
+
+def test_a_live_source_does_not_hold_what_a_filter_dropped():
+    gauge = Gauge()
+    assert load(source(Heavy(gauge) for _ in range(2000)).filter(lambda _: False), memory="8MiB") == []
+    assert gauge.peak < 200
+
+
+def test_skips_do_not_hold_their_samples():
+    gauge = Gauge()
+
+    def parse(sample):
+        raise ValueError
+
+    def decode(n):
+        try:
+            parse(Heavy(gauge))
+        except ValueError as error:
+            raise KeyError(n) from error
+
+    with Loader(source(range(9)).map(decode, errors="skip")) as loader:
+        assert list(loader) == [] and len(loader.skipped) == 9
+        assert gauge.now == 0
+
+
+def test_read_ahead_stops_when_samples_suddenly_grow():
+    gauge = Gauge()
+
+    def read(n):
+        return n if n < 20_000 else (time.sleep(0.001), Heavy(gauge))[1]
+
+    with Loader(source(range(10**6)).map(read).batch(10, collate=len), memory="16MiB") as loader:
+        batches = iter(loader)
+        list(islice(batches, 2000))
+        assert settled(lambda: gauge.peak) < 300

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 import aioloader
-from aioloader.cli import demo
+from aioloader.cli import demo, doctor
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

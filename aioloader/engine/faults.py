@@ -28,11 +28,14 @@ class Policy:
         return choice == "skip"
 
 
-def explained(error: BaseException, stage: str, identity: Identity | None) -> BaseException:
+def explained(error: BaseException, stage: str, identity: Identity) -> BaseException:
+    return explained_at(error, f"in stage {stage!r}, on {describe(identity)}", with_frames=True)
+
+
+def explained_at(error: BaseException, where: str, *, with_frames: bool = False) -> BaseException:
     """The error with a note on where it happened, in a form that cannot pass for the end of the epoch."""
-    where = f"in stage {stage!r}" + ("" if identity is None else f", on {describe(identity)}")
     note = f"aioloader: raised {where}"
-    if not isinstance(error, LoaderError) and (frames := raised_at(error)):
+    if with_frames and not isinstance(error, LoaderError) and (frames := raised_at(error)):
         note += f"; worker's traceback:\n{frames.rstrip()}"
     if isinstance(error, StopIteration | StopAsyncIteration | asyncio.CancelledError | GeneratorExit):
         cause = error
@@ -45,3 +48,13 @@ def explained(error: BaseException, stage: str, identity: Identity | None) -> Ba
     kept = [each for each in getattr(error, "__notes__", ()) if not each.startswith("aioloader: raised")]
     error.__dict__["__notes__"] = [note, *kept]
     return error
+
+
+def forget_frames(error: BaseException | None) -> None:
+    """The record of a skip must not keep samples alive through its traceback. Its note has that as text."""
+    chain, seen = [error], set()
+    while chain:
+        if (link := chain.pop()) is not None and id(link) not in seen:
+            seen.add(id(link))
+            link.__traceback__ = None
+            chain += [link.__cause__, link.__context__, *getattr(link, "exceptions", ())]

@@ -50,6 +50,10 @@ def thread_ceiling() -> int:
     return max(2, min(16 * cores(), 128, descriptor_limit() // 8))
 
 
+def process_ceiling() -> int:
+    return max(2, min(2 * cores(), descriptor_limit() // 16))
+
+
 def task_ceiling() -> int:
     """For async calls, each of which may hold a connection."""
     return max(2, min(128 * cores(), 256, descriptor_limit() // 4))

@@ -187,7 +187,7 @@ class Run:
         if self._over:
             return
         self._over = True
-        self._send(end)
+        self._send(end if self._settings.live else End(end.error))
         for running in (self._driver, self._stall_timer):
             if running is not None:
                 running.cancel()

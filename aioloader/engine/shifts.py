@@ -1,13 +1,12 @@
 """A station's jobs: starting them, reading their results, and dealing with the slow and the failed."""
 
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from aioloader.engine.context import Context
-from aioloader.engine.faults import explained
+from aioloader.engine.faults import explained, forget_frames
 from aioloader.engine.outlet import Outlet
 from aioloader.engine.stream import Chunk, End, Notice, Skip
 from aioloader.engine.team import Team
@@ -15,11 +14,13 @@ from aioloader.engine.tuning import CHEAP
 from aioloader.engine.watchdog import TICK
 from aioloader.errors import SampleTimeout
 from aioloader.executors.calls import WrongList
-from aioloader.executors.job import Failure, Job
-from aioloader.executors.threads import whereabouts
+from aioloader.executors.job import Failure, Job, Position, Redo, whereabouts
 from aioloader.order.cursors import Cursor
 from aioloader.order.identity import describe, index_of, name_of
 from aioloader.tensors.placement import Seat
+
+# Seconds in one call before the rest of a process's job is given to others.
+_STRAGGLING = 0.05
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class _Sighting:
     """What the watchdog last saw of a running job."""
 
     first_seen: float
-    call: tuple[int, int | None]
+    call: Position
     since: float
     warned: bool = False
 
@@ -71,9 +72,22 @@ class Shifts:
 
     def add(self, work: Work) -> None:
         self.count += len(work.chunk.ids)
-        self.start(work)
+        self._start(work)
 
-    def start(self, work: Work) -> None:
+    def restart(self, size: int, horizon: float) -> bool:
+        """Starts up to `size` samples of the work that was taken back, if some lies below `horizon`."""
+        at = next((at for at, work in enumerate(self.again) if work.position < horizon), None)
+        if at is None:
+            return False
+        work = self.again[at]
+        if len(work.chunk) > size and not self._team.steps[0].list_size:
+            work, self.again[at] = work.part(0, size), work.part(size, len(work.chunk))
+        else:
+            del self.again[at]
+        self._start(work)
+        return True
+
+    def _start(self, work: Work) -> None:
         team = self._team
         job = Job(team.steps, work.chunk.values.copy(), work.chunk.ids, self._context.draws, self._done)
         job.attempt, job.seats = work.attempt, work.seats
@@ -110,12 +124,12 @@ class Shifts:
         if job.timings:
             for meter, each in zip(team.meters, job.timings, strict=True):
                 meter.record(len(each), sum(each), work.level, each)
-        else:
+        elif job.seconds:
             team.meters[0].record(count, job.seconds, work.level)
         if job.seconds:
             team.sizer.observe(count, job.seconds)
             calls = 1 if team.list_size else count
-            team.tuner.observe(work.level, calls, job.seconds, time.monotonic(), time.process_time)
+            team.tuner.observe(work.level, calls, job.seconds, time.monotonic(), team.workers.cpu)
 
     def _redo_singly(self, job: Job, work: Work) -> bool:
         """Splits a list that failed, or one that used `rng()` although its members depend on timing."""
@@ -125,11 +139,18 @@ class Shifts:
         first = job.results[0]
         if type(first) is Failure and (first.fatal or isinstance(first.error, WrongList)):
             return False
+        if type(first) is Failure and first.same_draws and work.tries < self._team.policies[0].retries:
+            # Its worker died. Only the whole list has the same draws.
+            work.tries += 1
+            self._team.meters[0].retries += 1
+            self.again.append(work)
+            return True
         if job.drew and not step.fixed_lists:
             self._team.list_size = 1
         elif type(first) is not Failure:
             return False
-        self._team.meters[0].count -= count
+        self._team.meters[0].count -= count if job.seconds else 0
+        work.tries = 0
         self.again.extend(work.part(at, at + 1) for at in range(count))
         return True
 
@@ -138,10 +159,14 @@ class Shifts:
         start, work.read = work.read, stop
         if job.irregular:
             for at in range(start, stop):
-                if type(failure := job.results[at]) is Failure:
+                result = job.results[at]
+                if result is Redo or type(result) is Failure:
                     self._succeeded(job, work, start, at)
-                    self._failed(work.part(at, at + 1), failure)
                     start = at + 1
+                    if isinstance(result, Failure):
+                        self._failed(work.part(at, start), result)
+                    else:
+                        self.again.append(work.part(at, start))
         self._succeeded(job, work, start, stop)
 
     def _succeeded(self, job: Job, work: Work, start: int, stop: int) -> None:
@@ -173,35 +198,40 @@ class Shifts:
             skip, error = False, explained(policy_error, meter.name, identity)
         if skip:
             self.skipped += 1
-            # The record of a skip must not keep the sample's data alive.
-            traceback.clear_frames(error.__traceback__)
+            forget_frames(error)
             record = Skip(name_of(identity), meter.name, error, index=index_of(identity))
             self._outlet.put(work.position, Notice(self._cursor, work.chunk.keys, record, meter=meter))
         else:
-            self._outlet.put(work.position, End(error))
+            self._outlet.put(
+                work.position, End(error, None if failure.fatal else Notice(self._cursor, work.chunk.keys))
+            )
 
     def inspect(self, cpu_is_idle: bool) -> float | None:
         team, watchdog = self._team, self._context.watchdog
         now, cost = team.workers.clock(), team.sizer.cost
         sightings, overdue = {}, 0
         for job in team.workers.running():
-            call = (len(job.results), job.step)
+            call = team.workers.position(job)
             seen = sightings[job] = self._sightings.get(job) or _Sighting(now, call, now)
             if seen.call != call:
                 seen.call, seen.since, seen.warned = call, now, False
             age = now - seen.since
-            if job.step is not None and (job.abandoned or call[0] < len(job.values)):
-                timeout = team.policies[job.step].timeout
+            if call.step is not None and (job.abandoned or call.sample < len(job.values)):
+                timeout = team.policies[call.step].timeout
                 if timeout and age >= timeout:
-                    self._time_out(job, call[0], job.step, timeout)
+                    self._time_out(job, call.sample, call.step, timeout)
                     continue
-                if now - seen.first_seen >= TICK / 2:
-                    self._split(job)
                 usual = cost and cost * (team.list_size or 1)
-                overdue += age >= TICK / 2 and (age >= 8 * usual if usual else cpu_is_idle)
+                if team.workers.splits:
+                    if now - seen.first_seen >= TICK / 2:
+                        self._split(job)
+                    overdue += age >= TICK / 2 and (age >= 8 * usual if usual else cpu_is_idle)
+                elif usual and age >= max(_STRAGGLING, 8 * usual):
+                    self._isolate(job, call.sample)
+                    overdue += 1
             if watchdog.stall and age >= watchdog.stall and not seen.warned:
                 seen.warned = True
-                watchdog.warn(f"stuck {whereabouts(job)}", lambda: team.workers.stack(job))  # noqa: B023
+                watchdog.warn(f"stuck {whereabouts(job, call)}", lambda: team.workers.stack(job))  # noqa: B023
         self._sightings, self.overdue = sightings, overdue
         self._changed()
         return self._tick if self.jobs else None
@@ -209,7 +239,7 @@ class Shifts:
     def _split(self, job: Job) -> None:
         """Passes on what a slow job has finished, and takes away what it has not begun."""
         work = self.jobs.get(job)
-        if work is None or not self._team.workers.splits or job.steps[0].list_size:
+        if work is None or job.steps[0].list_size:
             return
         finished, count = len(job.results), len(work.chunk.ids)
         if finished + 1 < count:
@@ -218,6 +248,16 @@ class Shifts:
             self._share_out(work, finished + 1, count)
             work.chunk = work.chunk.cut(0, finished + 1)
         self._read(job, work, min(finished, count))
+
+    def _isolate(self, job: Job, index: int) -> None:
+        """Leaves a job only its slow sample. What it has finished is out of sight, so that is done again."""
+        work = self.jobs.get(job)
+        if work is None or job.steps[0].list_size or len(work.chunk) - work.read == 1:
+            return
+        if self._team.workers.curtail(job):
+            self._share_out(work, 0, index)
+            self._share_out(work, index + 1, len(work.chunk))
+            work.chunk, work.read = work.chunk.cut(0, index + 1), index
 
     def _share_out(self, work: Work, start: int, stop: int) -> None:
         step = max(1, -(-(stop - start) // max(4, self._team.tuner.level)))
@@ -230,6 +270,9 @@ class Shifts:
         if work is None:
             return
         count = len(work.chunk.ids)
+        if index >= count:  # It was curtailed as it moved on, and this sample is another job's now.
+            self._share_out(work, work.read, count)
+            return
         if job.steps[0].list_size and count > 1:
             self.again.extend(work.part(at, at + 1) for at in range(count))
             return
@@ -244,6 +287,6 @@ class Shifts:
         if self._team.workers.splits:
             self._read(job, work, index)
         else:
-            self._share_out(work, 0, index)
+            self._share_out(work, work.read, index)
         self._share_out(work, index + 1, count)
         self._failed(work.part(index, index + 1), Failure(step, error))

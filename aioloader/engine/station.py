@@ -1,6 +1,7 @@
 """A stage that runs functions concurrently: one result for each input, within the memory budget."""
 
 import asyncio
+import math
 from time import perf_counter
 
 from aioloader.engine.context import Context, Signal
@@ -99,8 +100,21 @@ class Station:
 
     def _job_size(self) -> int:
         team = self._team
-        return team.list_size or max(
+        size = team.list_size or max(
             1, min(team.sizer.size, self._context.budget.limit // 16 // self._item_size())
+        )
+        rows = self._whole_batch()
+        return max(1, size // rows) * rows if rows else size
+
+    def _whole_batch(self) -> int:
+        """The batch size, if a job should be whole batches: a process can fill only buffers of its own."""
+        team = self._team
+        if self._seating is None or team.workers.splits or (team.result_size or 0) < PLACED_FROM:
+            return 0
+        return (
+            self._seating.size
+            if self._seating.size * self._item_size() <= self._context.budget.limit // 4
+            else 0
         )
 
     def _places(self) -> int:
@@ -175,10 +189,9 @@ class Station:
             self._limit = limit
             team.workers.resize(limit)
         free = limit + team.workers.queued - len(shifts.jobs)
-        while free > 0 and shifts.again:
-            shifts.start(shifts.again.popleft())
-            free -= 1
         self._report()
+        while free > 0 and shifts.again and shifts.restart(self._job_size(), self._horizon()):
+            free -= 1
         short_of_places = False
         if backlog.count:
             allowed, size = self._allowance(0), self._job_size()
@@ -186,6 +199,8 @@ class Station:
                 count = min(size, backlog.count) if team.list_size else min(size, backlog.count, allowed)
                 if count < (team.list_size or 0) and not (self._exhausted or self._live):
                     break
+                if rows := self._whole_batch():
+                    count = min(count, size - (self._started - shifts.skipped) % rows)
                 if count == backlog.count < size and self._lingers(count):
                     break
                 self._start(count)
@@ -198,6 +213,16 @@ class Station:
         if self._outlet.ready:
             self._reader.wake()
         self._hunger.wake()
+
+    def _horizon(self) -> float:
+        """Work that was taken back starts again only below this position: its samples may have grown."""
+        budget, outlet, shifts = self._context.budget, self._outlet, self._shifts
+        if budget.used <= budget.limit or (
+            self._want and not outlet.ordered and len(shifts.jobs) <= shifts.overdue
+        ):
+            return math.inf
+        budget.when_freed(self._advance_soon)
+        return outlet.oldest + self._want
 
     def _start(self, count: int) -> None:
         seats = self._linger_until = None

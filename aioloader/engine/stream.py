@@ -76,6 +76,7 @@ class End:
     """The last message. An error travels as data, so it keeps its place in the order."""
 
     error: BaseException | None = None
+    culprit: Notice | None = None  # settled on a live source, which could otherwise never get past it
 
 
 Message: TypeAlias = Chunk | Notice | End

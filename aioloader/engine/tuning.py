@@ -36,7 +36,10 @@ class Tuner:
     `level` is always between 1 and `ceiling`.
     """
 
-    def __init__(self, start: int, ceiling: int, *, floor: int = 1, cores: float = math.inf) -> None:
+    def __init__(
+        self, start: int, ceiling: int, *, floor: int = 1, cores: float = math.inf, cheap: float = CHEAP
+    ) -> None:
+        self._cheap = cheap
         self.level = min(start, ceiling)
         self.ceiling = ceiling
         self.fixed = False
@@ -85,7 +88,7 @@ class Tuner:
 
     def _decide(self, throughput: float, latency: float, cores_used: float) -> None:
         self._best = min(self._best * 1.02, latency)
-        if latency < CHEAP:
+        if latency < self._cheap:
             self.level, self._before, self._climbing = 1, None, True
             return
         if self._before is not None:

@@ -58,6 +58,30 @@ async def enter_async(step: Step, stack: AsyncExitStack) -> Callable[[Any], Any]
     return _with_resource(step.fn, stack.enter_context(manager))
 
 
+class EpochForwarder:
+    """Tells a worker's own copy of the dataset each new epoch."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._set_epoch = steps[0].set_epoch
+        self._epoch: int | None = None
+
+    def enter(self, job: Job) -> bool:
+        """False if that failed, and the job with it."""
+        try:
+            if self._set_epoch is not None and self._epoch != job.draws.epoch:
+                self._set_epoch(job.draws.epoch)
+                self._epoch = job.draws.epoch
+        except Exception as error:
+            job.fail(Failure(0, error, fatal=True))
+            return False
+        return True
+
+
+def survives_errors(iterator: object) -> bool:
+    """A generator that has raised is over: reading on would look like a complete epoch."""
+    return not (hasattr(iterator, "throw") or hasattr(iterator, "athrow"))
+
+
 def setup_failure(error: BaseException) -> Failure:
     if not getattr(error, "__notes__", None):
         error.add_note("raised by the stage's setup")
@@ -101,7 +125,7 @@ def _run_each(job: Job, calls: Calls) -> None:
     before = perf_counter()
     for value in job.values:
         try:
-            for job.step, call, kind, record in plan:  # noqa: B020
+            for job.step, call, kind, record in plan:
                 result = call(value)
                 if type(result) is CoroutineType:
                     result.close()

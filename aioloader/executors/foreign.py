@@ -11,13 +11,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import cloudpickle
-
 from aioloader.errors import LoaderError, WorkerDied
 from aioloader.executors import calls
 from aioloader.executors.crew import log
-from aioloader.executors.job import Draws, Failure, Job, Step
-from aioloader.executors.shipping import portable
+from aioloader.executors.job import Draws, Failure, Job, Step, Workers
+from aioloader.executors.shipping import pack, portable, unpack
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.threads import Post
 from aioloader.order.identity import Identity
@@ -51,11 +49,12 @@ def _run_elsewhere(
     known = _entered.get((token, threading.get_ident()))
     if known is None and os.getpid() != owner:
         multiprocessing.util.Finalize(None, _leave, (token,), exitpriority=0)
-    steps = known[0] if known else cloudpickle.loads(shipped)
+    steps = known[0] if known else unpack(shipped)
     job = Job(steps, values, ids, draws, print)
     job.attempt = attempt
-    _run_here(token, steps, job)
-    results = [portable(each) if type(each) is Failure else each for each in job.results]
+    if calls.EpochForwarder(steps).enter(job):
+        _run_here(token, steps, job)
+    results = list(map(portable, job.results))
     return results, job.seconds, job.timings, job.drew
 
 
@@ -68,7 +67,7 @@ def _leave(token: str) -> None:
                 log.exception("the setup of stage %r failed as it was left", entry[0][-1].name)
 
 
-class Foreign:
+class Foreign(Workers):
     queued = 0
 
     def __init__(self, steps: Sequence[Step], executor: Executor, post: Post) -> None:
@@ -80,7 +79,7 @@ class Foreign:
         self._stuck: list[Future[Any]] = []
         # Only a thread pool is known to share our memory. Any other gets copies and sends copies back.
         self.splits = isinstance(executor, ThreadPoolExecutor)
-        self._shipped = b"" if self.splits else cloudpickle.dumps(steps)
+        self._shipped = b"" if self.splits else pack(steps)
         self.size: int | None = getattr(executor, "_max_workers", None)
 
     def submit(self, job: Job) -> None:
@@ -106,10 +105,8 @@ class Foreign:
         if error is not None:
             job.fail(Failure(0, error, fatal=True))
         elif not self.splits:
-            job.results, job.seconds, job.timings, drew = future.result()
+            job.results, job.seconds, job.timings, job.drew = future.result()
             job.irregular = True
-            if drew:
-                job.generator()
         job.on_done(job)
 
     def resize(self, limit: int) -> None:

@@ -1,5 +1,6 @@
 """A chunk of samples, the functions to call on each, and the record of how that went."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,13 +9,25 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from aioloader.errors import LoaderError
-from aioloader.order.identity import Identity, essence
+from aioloader.order.identity import Identity, describe, essence
 from aioloader.order.permutation import digest
 from aioloader.tensors.placement import Seat
 
 
 class Dropped:
     """The class itself is the result for a sample that a filter refused."""
+
+
+class Redo:
+    """The class itself is the result for a sample that was lost through no fault of its own."""
+
+
+class Position(NamedTuple):
+    """The call that a running job is in."""
+
+    sample: int
+    step: int | None  # None until its worker is ready
+    member: str = ""  # when one sample is a whole batch: where in it
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,7 @@ class Step:
     setup: Callable[[], Any] | None = None
     list_size: int | None = None  # `fn` takes and returns a list of up to this many samples
     fixed_lists: bool = True  # the lists do not depend on timing, so they may share random draws
+    set_epoch: Callable[[int], object] | None = None  # for a worker that has its own copy of the dataset
 
 
 @dataclass(frozen=True)
@@ -57,7 +71,7 @@ class Job:
     """
 
     __slots__ = (
-        "_generator", "abandoned", "attempt", "draws", "handle", "ids", "irregular", "on_done", "results",
+        "_generator", "abandoned", "attempt", "draws", "drew", "handle", "ids", "irregular", "on_done", "results",
         "seats", "seconds", "step", "steps", "timed", "timings", "values",
     )  # fmt: skip
 
@@ -79,9 +93,10 @@ class Job:
         self.timed = True  # time each call, not only the whole job
         self.results: list[Any] = []
         self.step: int | None = None  # None while queued or in `setup`
-        self.irregular = False  # `results` holds a Failure
+        self.irregular = False  # `results` may hold a Failure or Redo
         self.seconds = 0.0
         self.timings: Sequence[Sequence[float]] = ()  # for each step, the seconds of each call
+        self.drew = False  # `rng()` was called
         self.abandoned = False
         self.handle: Any = None  # the executor's own
         self._generator: tuple[tuple[int, int], np.random.Generator] | None = None
@@ -105,11 +120,8 @@ class Job:
         call = (min(len(self.results), len(self.ids) - 1), self.step or 0)
         if self._generator is None or self._generator[0] != call:
             self._generator = (call, np.random.Generator(np.random.PCG64(self.key(*call))))
+        self.drew = True
         return self._generator[1]
-
-    @property
-    def drew(self) -> bool:
-        return self._generator is not None
 
 
 current_job: ContextVar[Job | None] = ContextVar("aioloader_job", default=None)
@@ -146,6 +158,17 @@ class Workers(Protocol):
     def clock(self) -> float:
         """Seconds during which the workers were able to run."""
 
+    def cpu(self) -> float:
+        """CPU seconds used by the process or processes that the workers are in."""
+        return time.process_time()
+
+    def position(self, job: Job) -> Position:
+        return Position(len(job.results), job.step)
+
+    def curtail(self, job: Job) -> bool:
+        """Where jobs do not split: makes one end after its current sample. False if that cannot be done."""
+        return False
+
     def stack(self, job: Job) -> str:
         """Where a running job is now."""
 
@@ -156,3 +179,11 @@ class Workers(Protocol):
         """Abandons a stuck job and frees its place."""
 
     async def close(self) -> None: ...
+
+
+def whereabouts(job: Job, position: Position) -> str:
+    """The stage and the sample that a job is at."""
+    if position.step is None:
+        return f"in the setup of stage {job.steps[0].name!r}"
+    sample = position.member or describe(job.ids[min(position.sample, len(job.ids) - 1)])
+    return f"in stage {job.steps[position.step].name!r}, on {sample}"

@@ -12,7 +12,7 @@ import anyio
 from aioloader.errors import LoaderError
 from aioloader.executors import calls
 from aioloader.executors.crew import log
-from aioloader.executors.job import Failure, Job, Step
+from aioloader.executors.job import Failure, Job, Step, Workers
 from aioloader.executors.portals import Portal, Task, task_stack
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.threads import Post
@@ -51,7 +51,7 @@ class LoopClock:
         self._answered_at = time.monotonic()
 
 
-class LoopTasks:
+class LoopTasks(Workers):
     """Tasks that take jobs while there are any. Methods with a leading underscore run on the target loop.
 
     With `queued` jobs at hand, a call starts as the one before it ends. Calls that start in bursts

@@ -1,20 +1,170 @@
-"""Sending failures between processes."""
+"""Pickling between a loader and its own workers: the user's code on the way out, failures on the way back."""
 
 import dataclasses
+import functools
+import io
 import pickle
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import cloudpickle
 
 from aioloader.errors import LoaderError
 from aioloader.executors.job import Failure
 from aioloader.executors.stacks import raised_at
 
+# In the parent: the classes that were sent, by id. In a worker: the parent's id of each that it received.
+_sent: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+received: dict[type, int] = {}
 
-def portable(failure: Failure) -> Failure:
-    """The failure with its traceback as a note, and an error that is sure to survive pickling."""
-    error = failure.error
-    note = f"worker's traceback:\n{raised_at(error).rstrip()}"
+
+def sent_class(token: int) -> type:
+    return _sent[token]
+
+
+def _with_filename(rebuild: Callable[..., types.CodeType], arguments: Any, filename: str) -> types.CodeType:
+    return rebuild(*arguments).replace(co_filename=filename)
+
+
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, reducers: Mapping[type, Callable[[Any], Any]]) -> None:
+        super().__init__(file, protocol=5)
+        self.classes: list[type] = []
+        self._reducers = reducers
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            # cloudpickle drops the file's name, without which a worker's stack shows no lines.
+            return _with_filename, (*self.dispatch_table[types.CodeType](value), value.co_filename)
+        if reducer := self._reducers.get(type(value)):
+            return reducer(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            self.classes.append(value)
+        return reduced
+
+
+def pack(value: object, reducers: Mapping[type, Callable[[Any], Any]] | None = None) -> bytes:
+    """Pickles anything that cloudpickle can: lambdas, closures, and a notebook's or a script's classes."""
+    file = io.BytesIO()
+    pickler = _CodePickler(file, reducers or {})
+    pickler.dump(value)
+    _sent.update({id(each): each for each in pickler.classes})
+    pickler.dump([(each, id(each)) for each in pickler.classes])
+    return file.getvalue()
+
+
+def pack_by_name(pickled: bytes) -> bytes:
+    """An ordinary pickle, in the form that `unpack` reads."""
+    return pickled + pickle.dumps([])
+
+
+class ByValue:
+    """Pickles as its value would with `pack`."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __reduce__(self) -> Any:
+        return unpack, (pack(self._value),)
+
+
+def unpack(data: bytes) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    value = unpickler.load()
+    received.update(unpickler.load())
+    return value
+
+
+def unsendable(name: str, value: object, error: Exception, to: str = "to a worker process") -> LoaderError:
+    """An error that names the part of `value` that cannot be pickled."""
+    seen = {id(value)}
+    while part := next(
+        (each for each in _parts(name, value) if id(each[1]) not in seen and _fails(each[1])), None
+    ):
+        name, value = part
+        seen.add(id(value))
+    return LoaderError(
+        f"{name} (a {type(value).__name__}) cannot be sent {to}: {error}. Make it inside the worker: "
+        "at first use, in setup= or in worker_init_fn."
+    )
+
+
+def unsendable_among(parts: Mapping[str, object], error: Exception) -> LoaderError:
+    name = next((name for name, value in parts.items() if _fails(value)), next(iter(parts)))
+    return unsendable(name, parts[name], error)
+
+
+def _fails(value: object) -> bool:
     try:
-        pickle.loads(pickle.dumps(error))
+        pack(value)
     except Exception:
-        error = LoaderError(f"{type(error).__name__}: {error}")
-    error.add_note(note)
-    return dataclasses.replace(failure, error=error)
+        return True
+    return False
+
+
+def _parts(name: str, value: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(value, types.MethodType):
+        yield type(value.__self__).__name__, value.__self__
+    elif isinstance(value, types.FunctionType):
+        for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            yield f"the variable {variable}", cell.cell_contents
+        for variable in value.__globals__.keys() & set(value.__code__.co_names):
+            yield f"the global {variable}", value.__globals__[variable]
+        yield f"{name}.__defaults__", value.__defaults__
+    elif isinstance(value, functools.partial):
+        yield from ((f"{name}.{part}", getattr(value, part)) for part in ("func", "args", "keywords"))
+    elif isinstance(value, dict):
+        yield from ((f"{name}[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"{name}[{at}]", item) for at, item in enumerate(value))
+    else:
+        slots = getattr(type(value), "__slots__", ())
+        for attribute in (*getattr(value, "__dict__", ()), *([slots] if isinstance(slots, str) else slots)):
+            if attribute not in ("__dict__", "__weakref__"):
+                yield f"{name}.{attribute}", getattr(value, attribute, None)
+        if not isinstance(value, type):
+            yield type(value).__name__, type(value)
+
+
+class _Carried:
+    """Pickles as the exception that it holds, even one whose constructor does not take its own `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> Any:
+        error = self._error
+        state = {key: item for key, item in vars(error).items() if not _fails(item)}
+        return _rebuild_error, (type(error), (str(error),) if _fails(error.args) else error.args, state)
+
+
+def _rebuild_error(
+    kind: type[BaseException], arguments: tuple[Any, ...], state: dict[str, Any]
+) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = arguments
+    vars(error).update(state)
+    return error
+
+
+def portable_error(error: BaseException) -> Any:
+    """Something that unpickles as `error`, with its traceback as a note."""
+    for link, title in ((error, "worker's traceback"), (error.__cause__, f"caused by {error.__cause__!r}")):
+        if link is not None and link.__traceback__ is not None:
+            error.add_note(f"{title}:\n{raised_at(link).rstrip()}")
+    error.__traceback__ = None
+    try:
+        if str(pickle.loads(cloudpickle.dumps(error))) == str(error):
+            return error
+    except Exception:
+        pass
+    return LoaderError(f"{type(error).__name__}: {error}") if _fails(type(error)) else _Carried(error)
+
+
+def portable(result: Any) -> Any:
+    return (
+        dataclasses.replace(result, error=portable_error(result.error)) if type(result) is Failure else result
+    )

@@ -11,9 +11,15 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _format(frames: Iterable[tuple[FrameType, int]]) -> str:
-    entries = traceback.StackSummary.extract(frames)
-    ours = [at for at, entry in enumerate(entries) if entry.filename.startswith(_PACKAGE)]
-    theirs = entries[ours[-1] + 1 :] if ours else entries
+    return format_entries(traceback.StackSummary.extract(frames))
+
+
+def format_entries(entries: list[traceback.FrameSummary]) -> str:
+    theirs = entries
+    while theirs and theirs[-1].filename.startswith(_PACKAGE):  # their code called ours
+        theirs = theirs[:-1]
+    ours = [at for at, entry in enumerate(theirs) if entry.filename.startswith(_PACKAGE)]
+    theirs = theirs[ours[-1] + 1 :] if ours else theirs
     return "".join(traceback.format_list(theirs or entries))
 
 

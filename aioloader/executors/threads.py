@@ -5,15 +5,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from aioloader.errors import LoaderError
 from aioloader.executors import calls
 from aioloader.executors.crew import Crew, OwnThread, log
-from aioloader.executors.job import Job, Step
+from aioloader.executors.job import Job, Step, Workers, whereabouts
 from aioloader.executors.stacks import thread_stack
-from aioloader.order.identity import describe
 
 Post = Callable[[Callable[[Any], None], Any], None]
 
@@ -33,7 +33,7 @@ class _Worker(OwnThread):
         self.inbox: SimpleQueue[Job | None] = SimpleQueue()
 
 
-class Threads:
+class Threads(Workers):
     queued = 1
     splits = True
 
@@ -107,18 +107,25 @@ class Threads:
                 return job
         return None
 
+    def _open(self, stack: ExitStack) -> Callable[[Job], None]:
+        """On a new worker's thread: what it does with each job."""
+        return partial(calls.run, calls=calls.enter(self._steps, stack))
+
+    def _describe(self, job: Job) -> str:
+        return whereabouts(job, self.position(job))
+
     def _work(self, worker: _Worker) -> None:
         try:
             with ExitStack() as stack:
-                functions = None
+                run = None
                 while job := worker.inbox.get():
-                    worker.doing = lambda: whereabouts(job)  # noqa: B023
+                    worker.doing = partial(self._describe, job)
                     try:
-                        functions = functions or calls.enter(self._steps, stack)
+                        run = run or self._open(stack)
                     except BaseException as error:
                         job.fail(calls.setup_failure(error))
                     else:
-                        calls.run(job, functions)
+                        run(job)
                     worker.doing = None
                     self._finish(worker, job)
                     job = None  # An idle worker must not keep a batch's memory out of the pool.
@@ -137,13 +144,3 @@ class Threads:
                 self._idle.append(worker)
         if not job.abandoned:
             self._post(job.on_done, job)
-
-
-def whereabouts(job: Job | None) -> str:
-    """The stage and the sample that a job is at."""
-    if job is None:
-        return "finishing"
-    if job.step is None:
-        return f"in the setup of stage {job.steps[0].name!r}"
-    index = min(len(job.results), len(job.ids) - 1)
-    return f"in stage {job.steps[job.step].name!r}, on {describe(job.ids[index])}"

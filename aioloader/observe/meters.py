@@ -57,8 +57,8 @@ class Meter:
 class Meters:
     """One loader, over all its epochs."""
 
-    def __init__(self) -> None:
-        self.stages: dict[float, Meter] = {}
+    def __init__(self, stages: dict[float, Meter] | None = None) -> None:
+        self.stages = {} if stages is None else stages
         self.batches = 0
         self.consumer_wait = 0.0
         self.elapsed = 0.0

@@ -11,6 +11,7 @@ Identity: TypeAlias = int | tuple[str, Any, Any]
 CHILD = "child"  # detail: its number among what `flat_map` returned
 PASS = "pass"  # detail: the pass of `repeat`
 BATCH = "batch"  # inner: the first sample; detail: the batch's number
+NAMED = "named"  # inner: its position; detail: the index or key that a sampler asked for
 LABEL = "label"  # detail: something whose `str()` a person would know it by, such as its URL
 
 
@@ -19,7 +20,7 @@ def essence(identity: Identity) -> Identity:
     if isinstance(identity, int):
         return identity
     tag, inner, detail = identity
-    if tag == LABEL:
+    if tag in (LABEL, NAMED):
         return essence(inner)
     return (tag, essence(inner), 0 if tag == BATCH else detail)
 
@@ -29,13 +30,15 @@ def index_of(identity: Identity) -> int:
     return identity if isinstance(identity, int) else index_of(identity[1])
 
 
-def name_of(identity: Identity) -> int | str:
+def name_of(identity: Identity) -> Any:
     """What a user knows the sample by: its label if it has one, else its index."""
     if isinstance(identity, int):
         return identity
     tag, inner, detail = identity
     if tag == BATCH:
         return f"batch {detail}"
+    if tag == NAMED:
+        return detail
     return str(detail) if tag == LABEL else name_of(inner)
 
 
@@ -45,6 +48,8 @@ def describe(identity: Identity) -> str:
     tag, inner, detail = identity
     if tag == BATCH:
         return f"batch {detail} (from {describe(inner)})"
+    if tag == NAMED:
+        return f"sample {detail!r}"
     if tag == CHILD:
         return f"item {detail} of {describe(inner)}"
     if tag == PASS:

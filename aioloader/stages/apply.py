@@ -61,7 +61,7 @@ class Apply(Stage):
         if self.replays_lists(site):
             return undelivered(stream, finished_in(own))
         if drops:
-            stream = Sieve(stream)
+            stream = Sieve(stream, live=site.live)
         return Spread(stream, own) if self.kind == "flat_map" else stream
 
 

@@ -25,7 +25,7 @@ class Stage:
 
     def signature(self) -> str:
         """Whatever about this stage gives a saved cursor its meaning."""
-        raise NotImplementedError
+        return type(self).__name__
 
     def open(self, site: "Site", context: Context, saved: Any) -> Stream:
         """Starts at `saved`, a dump of the stream's cursor. Runs on the engine's thread and must not block."""
@@ -91,9 +91,12 @@ class Undelivered(Wrapper):
                 )
                 if not message:
                     continue
-            elif isinstance(message, Notice) and message.cursor is self.cursor:
-                if message.keys[0] in self._finished:
-                    continue
+            elif (
+                isinstance(message, Notice)
+                and message.cursor is self.cursor
+                and message.keys[0] in self._finished
+            ):
+                continue
             return message
 
 

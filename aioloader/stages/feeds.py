@@ -4,12 +4,14 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
 import anyio
 
 from aioloader.engine.host import Host
+from aioloader.executors.calls import survives_errors
 from aioloader.executors.crew import OwnThread
 from aioloader.executors.loops import LoopClock, loop_gone
 from aioloader.executors.portals import Portal, Task, task_stack
@@ -80,11 +82,6 @@ class Feed:
             self._host.post(callback)
 
 
-def _survives_errors(iterator: object) -> bool:
-    """A generator that has raised is over: reading on would look like a complete epoch."""
-    return not (hasattr(iterator, "throw") or hasattr(iterator, "athrow"))
-
-
 class ThreadFeed(Feed):
     """One thread makes the iterator and reads all of it, as thread-bound handles need."""
 
@@ -132,7 +129,7 @@ class ThreadFeed(Feed):
             except StopIteration:
                 return self._finish()
             except Exception as error:
-                if not _survives_errors(iterator):
+                if not survives_errors(iterator):
                     raise
                 item = Raised(error, last=False)
             self._put(item)
@@ -218,7 +215,7 @@ class LoopFeed(Feed):
             except StopAsyncIteration:
                 return False
             except Exception as error:
-                if not _survives_errors(iterator):
+                if not survives_errors(iterator):
                     raise
                 item = Raised(error, last=False)
             self._put(item)
@@ -254,4 +251,8 @@ class _QueueReader:
         except getattr(asyncio, "QueueShutDown", ()):
             raise StopAsyncIteration from None
         self._queue.task_done()
+        if self._polls and (producers := getattr(self._queue, "_loop", None)):
+            # That may have let a `put` or a `join` go on, which its sleeping loop has to be told.
+            with suppress(RuntimeError):
+                producers.call_soon_threadsafe(bool)
         return item

@@ -27,7 +27,7 @@ from aioloader.storage.settings import FetchSettings
 
 _MOST_PARKED = 2048
 _QUEUED = 64
-_BLOCKING_THREADS = 32
+_SPARE_THREADS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +110,8 @@ class _Fetcher:
         asked = stage.running.concurrency
         self.connections = limits.task_ceiling() if asked == "auto" else asked + max(1, asked // 16)
         self._stage = stage
-        self._blocking = BlockingCalls(context.host.crew, _BLOCKING_THREADS)
+        # A lookup or a read that has timed out keeps its thread, and must not make others wait for one.
+        self._blocking = BlockingCalls(context.host.crew, 2 * self.connections + _SPARE_THREADS)
         self._http = HttpClient(stage.settings, self._blocking, meter, self.connections)
 
     def parked(self) -> int:

@@ -97,7 +97,7 @@ class Indexed(Apply):
 
     @classmethod
     def of(cls, data: Any, name: str, running: Running) -> "Indexed":
-        return cls(name=name, data=data, fn=_list_getter(data) or data.__getitem__, running=running)
+        return cls(name=name, data=data, fn=list_getter(data) or data.__getitem__, running=running)
 
     def length(self, upstream: Length) -> Length:
         return super().length(len(self.data))
@@ -106,8 +106,9 @@ class Indexed(Apply):
         return _signature(self.data, self.permuted)
 
     def step(self, site: Site) -> Step:
-        step = super().step(site)
-        if _list_getter(self.data) is None:
+        set_epoch = getattr(self.data, "set_epoch", None)
+        step = dataclasses.replace(super().step(site), set_epoch=set_epoch if callable(set_epoch) else None)
+        if list_getter(self.data) is None:
             return step
         size = next((each.size for each in site.following if isinstance(each, Batch)), _LIST_WITHOUT_BATCH)
         return dataclasses.replace(step, list_size=size, fixed_lists=False)
@@ -116,7 +117,7 @@ class Indexed(Apply):
         return open_indices(len(self.data), self.permuted, context, saved)
 
 
-def _list_getter(data: Any) -> Callable[..., Any] | None:
+def list_getter(data: Any) -> Callable[..., Any] | None:
     inner = data
     # A Subset always has `__getitems__`, but it is only a loop unless its dataset has one too.
     while isinstance(inner, Subset) and type(inner).__getitems__ is Subset.__getitems__:

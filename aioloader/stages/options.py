@@ -12,7 +12,7 @@ from aioloader.engine.faults import Errors, Policy
 
 Concurrency = int | Literal["auto"]
 
-_SYNC_PLACES = ("thread",)
+_SYNC_PLACES = ("thread", "process")
 _ASYNC_PLACES = ("caller", "background")
 
 

@@ -16,14 +16,15 @@ _MOST_DROPS = 1 << 14
 class Sieve(Wrapper):
     """Takes out the dropped. Each is settled with the next sample kept, so a saved state has no holes."""
 
-    def __init__(self, upstream: Stream) -> None:
+    def __init__(self, upstream: Stream, *, live: bool) -> None:
         super().__init__(upstream, Groups(upstream.cursor))
+        self._most = 1 if live else _MOST_DROPS  # A live source holds each sample until it is settled.
         self._dropped: list[Any] = []
         self._end: End | None = None
 
     async def pull(self, want: int) -> Message:
         while True:
-            if self._dropped and (self._end is not None or len(self._dropped) >= _MOST_DROPS):
+            if self._dropped and (self._end is not None or len(self._dropped) >= self._most):
                 dropped, self._dropped = self._dropped, []
                 return Notice(self._upstream.cursor, dropped)
             message = self._end or await self._upstream.pull(want)

@@ -140,8 +140,7 @@ class _Deferred:
         self._context = context
         self._saved = saved
         self._opened: Stream | None = None
-        self._made: Any = None
-        self._empty = saved is None
+        self._suspect = False  # it is last epoch's iterator, and has given nothing yet
         waits = is_async(stage.make)
         step = Step(
             f"{stage.name}(epoch)", -1, partial(_make_async if waits else _make, stage), is_async=waits
@@ -166,22 +165,20 @@ class _Deferred:
             if not isinstance(made, Chunk):
                 return made
             self._stream.close()
-            self._context.host.discard(self._site.number)  # the workers of the previous epoch's data
             source: Stage = made.values[0]
-            self._made = getattr(source, "data", None)
+            data, latest = getattr(source, "data", None), self._context.host.resource("latest data", _Latest)
+            if latest.data is not data:
+                self._context.host.discard(self._site.number)  # the workers of the previous epoch's data
+            self._suspect = (
+                latest.data is data and isinstance(data, Iterator | AsyncIterator) and self._saved is None
+            )
+            latest.data = data
             site = dataclasses.replace(self._site, stages=[source, *self._site.following])
             self._stream = self._opened = site.open(self._context, self._saved)
         message = await self._opened.pull(want)
-        if (
-            isinstance(message, End)
-            and not message.error
-            and isinstance(self._made, Iterator | AsyncIterator)
-        ):
-            latest = self._context.host.resource("latest data", _Latest)
-            if self._empty and latest.data is self._made:
-                return End(LoaderError("the source's function returned a used-up iterator: make a new one"))
-            latest.data = self._made
-        self._empty = False
+        if self._suspect and isinstance(message, End) and not message.error:
+            return End(LoaderError("the source's function returned a used-up iterator: make a new one"))
+        self._suspect = False
         return message
 
     def close(self) -> None:

@@ -6,19 +6,22 @@ from concurrent.futures import Executor
 from aioloader.engine import limits
 from aioloader.engine.context import Context
 from aioloader.engine.team import Team
-from aioloader.engine.tuning import ChunkSizer, Tuner
+from aioloader.engine.tuning import CHEAP, ChunkSizer, Tuner
 from aioloader.executors.foreign import Foreign
 from aioloader.executors.job import Step, Workers
 from aioloader.executors.loops import LoopTasks
+from aioloader.executors.process.pool import Processes
 from aioloader.executors.threads import Threads
 from aioloader.stages.options import Concurrency, Running
 
 FIRST_TASKS = 32
 
 
-def tuner_for(concurrency: Concurrency, start: int, ceiling: int, *, floor: int) -> Tuner:
+def tuner_for(
+    concurrency: Concurrency, start: int, ceiling: int, *, floor: int, cheap: float = CHEAP
+) -> Tuner:
     if concurrency == "auto":
-        return Tuner(start, ceiling, floor=floor, cores=limits.cores())
+        return Tuner(start, ceiling, floor=floor, cores=limits.cores(), cheap=cheap)
     return Tuner.at(concurrency)
 
 
@@ -40,6 +43,14 @@ def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Se
             tuner = tuner_for(first.concurrency, size, size, floor=size)
             if not foreign.splits and any(each.policy.timeout for each in options):
                 sizer = ChunkSizer(largest=1)  # Only then is it known which sample a worker is on.
+        elif place == "process":
+            workers = Processes(steps, host.crew, host.post)
+            sizer = ChunkSizer(
+                seconds=0.02
+            )  # A round trip to a process costs about ten times one to a thread.
+            tuner = tuner_for(
+                first.concurrency, min(cores, 8), limits.process_ceiling(), floor=min(cores, 8), cheap=0
+            )
         else:
             workers = Threads(steps, host.crew, host.post)
             sizer = ChunkSizer(seconds=0.004)  # just under the GIL's switch interval

@@ -67,6 +67,7 @@ class _Spool:
         self.feed = feed
         self.position = position  # of the first item in `feed.items`
         self.kept: deque[Chunk] = deque()
+        self.kept_bytes = 0
 
     async def close(self) -> None:
         self.feed.stop()
@@ -85,7 +86,10 @@ class _Reading:
         self._failure: BaseException | None = None
         self._tries = 0
         self._sighting = (-1, 0.0, False)  # the feed's count, since when, and whether that was reported
-        self._portal = context.loop_for(stage.running.on) if stage.is_async else None
+        # A queue belongs to its producers' loop, whatever `on` says.
+        self._portal = (
+            context.loop_for(None if stage.is_queue else stage.running.on) if stage.is_async else None
+        )
         self._spool = context.host.resource("spool", self._new_spool) if stage.live else self._new_spool()
         feed = self._spool.feed
         if isinstance(feed, LoopFeed) and self._portal is not None:
@@ -113,6 +117,7 @@ class _Reading:
     async def pull(self, want: int) -> Message:
         if self._again:
             return self._again.popleft()
+        self._trim()
         spool, feed = self._spool, self._spool.feed
         while self._failure is None:
             ended = feed.ended
@@ -145,14 +150,16 @@ class _Reading:
         self._busy = spool.feed.busy
         chunk = Chunk(values, positions, positions, mean_size(values))
         if self._stage.live:
-            self._trim()
             spool.kept.append(chunk.cut(0, len(chunk)))
+            spool.kept_bytes += chunk.nbytes
+            self._trim()
         return chunk
 
     def _trim(self) -> None:
-        kept = self._spool.kept
-        while kept and kept[0].keys[-1] < self.cursor.ledger.low:
-            kept.popleft()
+        spool = self._spool
+        while spool.kept and spool.kept[0].keys[-1] < self.cursor.ledger.low:
+            spool.kept_bytes -= spool.kept.popleft().nbytes
+        self._context.budget.report(self, spool.kept_bytes)
 
     def _raised(self, raised: Raised) -> Message | None:
         spool, policy = self._spool, self._stage.running.policy
@@ -163,10 +170,10 @@ class _Reading:
                 error.add_note("An iterator like this cannot go on after an error, so it is not skipped.")
             return End(error)
         retry = self._tries < policy.retries
-        if not (retry or policy.skips(error)):
-            return End(error)
         spool.feed.items.popleft()
         spool.position += 1
+        if not (retry or policy.skips(error)):
+            return End(error, Notice(self.cursor, [position]))
         if retry:
             self._tries += 1
             self._meter.retries += 1
@@ -183,14 +190,14 @@ class _Reading:
             return End(
                 StateError(f"the state is at sample {self._start}, but the source has {spool.feed.count}")
             )
-        if self._stage.live and not self._stage.is_queue and spool.position == self._start:
-            if spool.position == 0 or self._context.continues_live:
-                return End(
-                    LoaderError(
-                        "the source is an iterator that is used up, so this epoch would be empty. For several "
-                        "epochs, pass a function that makes a new one: source(lambda epoch: ...)"
-                    )
+        used_up = spool.position == self._start and (spool.position == 0 or self._context.continues_live)
+        if used_up and self._stage.live and not self._stage.is_queue:
+            return End(
+                LoaderError(
+                    "the source is an iterator that is used up, so this epoch would be empty. For several "
+                    "epochs, pass a function that makes a new one: source(lambda epoch: ...)"
                 )
+            )
         return End()
 
     def inspect(self, cpu_is_idle: bool) -> float | None:

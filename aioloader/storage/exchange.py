@@ -44,6 +44,8 @@ class Route:
     def __init__(self, url: URL, proxy: URL | None) -> None:
         self.proxied = proxy is not None
         origin = url.origin()
+        self.origin = str(origin)
+        self.requests = 0
         self._request = aiohttp.ClientRequest("GET", origin, loop=asyncio.get_running_loop(), proxy=proxy)
         self._host = f"Host: {self._request.headers['Host']}\r\n"
         # HTTPS goes through a tunnel; plain HTTP is addressed to the proxy itself.
@@ -73,7 +75,9 @@ class Route:
             try:
                 if transport is None or transport.is_closing():
                     raise aiohttp.ServerDisconnectedError
-                protocol.set_response_params(read_until_eof=True, max_field_size=_LONGEST_HEADER)
+                protocol.set_response_params(
+                    read_until_eof=True, auto_decompress=False, max_field_size=_LONGEST_HEADER
+                )
                 transport.write(text.encode())
                 head, body = await protocol.read()
                 while 100 <= head.code < 200 and head.code != 101:

@@ -13,7 +13,7 @@ from aioloader.errors import FetchError, FetchTimeout
 from aioloader.observe.meters import Meter
 from aioloader.storage.addresses import is_public, redact
 from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.connections import Connections, KeptConnections
+from aioloader.storage.connections import Connections
 from aioloader.storage.pacing import LONGEST_RETRY_AFTER, MOST_HEDGES, HostPace, backoff
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.transfer import Transfers, Transient, parse
@@ -27,7 +27,6 @@ class _Host(HostPace):
         super().__init__(most)
         self.origin = origin
         self.users = 0
-        self.seen_before = False
         self.queue: deque[asyncio.Future[None]] = deque()
 
 
@@ -74,8 +73,7 @@ class HttpClient:
         self._settings = settings
         self._meter = meter
         self._connections = Connections(settings, blocking, allows if settings.public_only else None)
-        self._transfers = Transfers(settings, self._connections)
-        self._kept = KeptConnections(connections)
+        self._transfers = Transfers(settings, self._connections, connections)
         self._free = connections
         self._starved: deque[_Host] = deque()
         self._hosts: OrderedDict[str, _Host] = OrderedDict()
@@ -115,7 +113,6 @@ class HttpClient:
     def _host(self, origin: str) -> _Host:
         host = self._hosts.get(origin)
         if host is not None:
-            host.seen_before = True
             self._hosts.move_to_end(origin)
             return host
         if len(self._hosts) >= _MOST_HOSTS and (
@@ -211,9 +208,8 @@ class HttpClient:
 
     async def _request(self, attempt: _Try) -> bytes:
         host, started = attempt.host, monotonic()
-        keep = self._kept.acquire(host.origin, started, seen_before=host.seen_before)
         try:
-            body = await self._transfers.get(attempt.location, attempt.url, keep, attempt.expect)
+            body = await self._transfers.get(attempt.location, attempt.url, attempt.expect)
         except Transient as failure:
             if failure.status in (429, 503):
                 pause = failure.pause if (failure.pause or 0) <= LONGEST_RETRY_AFTER else None
@@ -221,9 +217,6 @@ class HttpClient:
                 if pause:
                     self._end_pause(host)
             raise
-        finally:
-            if keep:
-                self._kept.release(host.origin, monotonic())
         host.succeeded(monotonic() - started, len(body))
         return body
 

@@ -3,7 +3,9 @@
 import socket
 import ssl
 import time
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
@@ -11,14 +13,15 @@ from yarl import URL
 
 from aioloader.errors import FetchError
 from aioloader.storage.addresses import redact, sendable
-from aioloader.storage.connections import Connections, NotPublic
-from aioloader.storage.exchange import header_lines
+from aioloader.storage.connections import Connections, KeptConnections, NotPublic
+from aioloader.storage.exchange import Answer, header_lines
 from aioloader.storage.local import too_large
 from aioloader.storage.pacing import retry_after
 from aioloader.storage.settings import FetchSettings
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 MOST_REDIRECTS = 10
+_CUT_SHORT = "the body was cut short or could not be decoded"
 _DEFAULT_HEADERS = {"User-Agent": "aioloader", "Accept": "*/*", "Accept-Encoding": "identity"}
 _HARMLESS_HEADERS = frozenset({"user-agent", "accept", "accept-language", "accept-encoding", "range"})
 
@@ -47,8 +50,9 @@ def parse(location: str, base: URL | None = None) -> URL:
 
 
 class Transfers:
-    def __init__(self, settings: FetchSettings, connections: Connections) -> None:
-        self._limit = settings.max_bytes
+    def __init__(self, settings: FetchSettings, connections: Connections, most_kept: int) -> None:
+        self._limit = settings.max_bytes or 1 << 62
+        self._kept = KeptConnections(most_kept)
         self._connections = connections
         given = {name.lower() for name in settings.headers}
         self._ranged = "range" in given
@@ -60,11 +64,11 @@ class Transfers:
             {name: headers[name] for name in headers if name.lower() in _HARMLESS_HEADERS}
         )
 
-    async def get(self, location: str, url: URL, keep: bool, on_length: Callable[[int], None]) -> bytes:
+    async def get(self, location: str, url: URL, on_length: Callable[[int], None]) -> bytes:
         """Raises Transient, or FetchError for a failure that is final."""
         first, headers = url, self._headers
         for _ in range(MOST_REDIRECTS + 1):
-            found = await self._step(location, url, headers, keep, on_length)
+            found = await self._step(location, url, headers, on_length)
             if isinstance(found, bytes):
                 return found
             try:
@@ -74,7 +78,6 @@ class Transfers:
                     location, f"it redirects to {redact(found.partition('?')[0])}, which is no HTTP URL"
                 ) from None
             if (url.scheme, url.raw_host, url.port) != (first.scheme, first.raw_host, first.port):
-                keep = False  # The right to keep a connection was for the first host.
                 upgraded = url.raw_host == first.raw_host and (first.port, url.port, url.scheme) == (
                     80,
                     443,
@@ -84,45 +87,72 @@ class Transfers:
         raise _final(location, f"it redirects more than {MOST_REDIRECTS} times")
 
     async def _step(
-        self, location: str, url: URL, headers: str, keep: bool, on_length: Callable[[int], None]
+        self, location: str, url: URL, headers: str, on_length: Callable[[int], None]
     ) -> bytes | str:
         """The body, or where it redirects to."""
         try:
             route = self._connections.route(url)
             if route.proxied:
                 await self._connections.check_behind_proxy(url)
-            head, body, connection = await route.get(
-                self._connections.connector(keep=keep, proxied=route.proxied), url, headers
-            )
+            route.requests += 1
+            keep = self._kept.acquire(route.origin, time.monotonic(), seen_before=route.requests > 1)
             try:
-                status = head.code
-                if status == 200 or (200 < status < 300 and (status != 206 or self._ranged)):
-                    length = 0 if body.is_eof() else int(head.headers.get("Content-Length", 0))
-                    on_length(length)
-                    return await self._read(location, body, length)
-                if status in _REDIRECTS and (target := head.headers.get("Location")):
-                    return target
-                reason = f"HTTP {status} {head.reason}".rstrip()
-                if status in (408, 429) or status >= 500:
-                    raise Transient(reason, status, retry_after(head.headers.get("Retry-After"), time.time()))
-                raise _final(location, reason, status)
+                answer = await route.get(
+                    self._connections.connector(keep=keep, proxied=route.proxied), url, headers
+                )
+                try:
+                    return await self._outcome(location, answer, on_length)
+                finally:
+                    answer.connection.release()
             finally:
-                connection.release()
+                if keep:
+                    self._kept.release(route.origin, time.monotonic())
         except (aiohttp.ClientError, HttpProcessingError, OSError, ValueError) as error:
             failure = _meaning(location, error)
         # Raised out here, because aiohttp's error may show a secret and must not become the context.
         raise failure
 
-    async def _read(self, location: str, body: aiohttp.StreamReader, length: int) -> bytes:
+    async def _outcome(self, location: str, answer: Answer, on_length: Callable[[int], None]) -> bytes | str:
+        head, body, _ = answer
+        status = head.code
+        if status in _REDIRECTS and (target := head.headers.get("Location")):
+            return target
+        if not 200 <= status < 300 or (status == 206 and not self._ranged):
+            reason = f"HTTP {status} {head.reason}".rstrip()
+            if status in (408, 429) or status >= 500:
+                raise Transient(reason, status, retry_after(head.headers.get("Retry-After"), time.time()))
+            raise _final(location, reason, status)
+        length = 0 if body.is_eof() else int(head.headers.get("Content-Length", 0))
+        on_length(length)
         pieces: list[bytes] = []
         size = 0
-        while self._limit is None or max(size, length) <= self._limit:
-            piece = await body.readany()
-            if not piece:
-                return b"".join(pieces)
+        while max(size, length) <= self._limit:
+            if not (piece := await body.readany()):
+                data = b"".join(pieces)
+                data = _inflated(location, data, head.compression, self._limit) if head.compression else data
+                if len(data) > self._limit:
+                    break
+                return data
             pieces.append(piece)
             size += len(piece)
         raise too_large(redact(location), self._limit)
+
+
+def _inflated(location: str, data: bytes, encoding: str, limit: int) -> bytes:
+    """Stops just past `limit`. aiohttp's own decoder would pass a gzip stream that is cut short."""
+    if encoding.lower() not in ("gzip", "deflate"):
+        raise _final(location, f"its body is encoded as {encoding}, and only gzip and deflate are undone")
+    plain = bytearray()
+    with suppress(zlib.error):
+        while data and len(plain) <= limit:
+            inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
+            plain += inflater.decompress(data, limit + 1 - len(plain))
+            if not inflater.eof and len(plain) <= limit:
+                break
+            data = inflater.unused_data
+        else:
+            return bytes(plain)
+    raise Transient(_CUT_SHORT)
 
 
 def _final(location: str, reason: str, status: int | None = None) -> FetchError:
@@ -146,7 +176,7 @@ def _meaning(location: str, error: Exception) -> Exception:
         reason = f"the proxy answered HTTP {error.status}"
         return Transient(reason) if error.status >= 500 else _final(location, reason, error.status)
     if isinstance(error, aiohttp.ClientPayloadError):
-        return Transient("the body was cut short or could not be decoded")
+        return Transient(_CUT_SHORT)
     if isinstance(error, aiohttp.ClientResponseError | HttpProcessingError):
         return Transient("the answer is not valid HTTP")
     if isinstance(error, ValueError):

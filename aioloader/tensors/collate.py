@@ -57,6 +57,9 @@ class Collator:
                 )
         return self._field(samples, "")
 
+    def stack(self, tensors: Sequence[Any]) -> torch.Tensor:
+        return self._stack(tensors, "")
+
     def _field(self, values: Sequence[Any], path: str) -> Any:
         first = values[0]
         kind = type(first)
@@ -111,7 +114,7 @@ class Collator:
         nbytes, pool = first.nbytes * len(values), self._pool
         if first.nbytes >= _NUMPY_UNLOCKS_FROM and not _same(_shape, values):
             raise ValueError("the shapes differ")
-        if _NUMPY_UNLOCKS_FROM <= first.nbytes and nbytes <= _JOINED_UP_TO and not (pool and pool.pinned):
+        if first.nbytes >= _NUMPY_UNLOCKS_FROM and nbytes <= _JOINED_UP_TO and not (pool and pool.pinned):
             # NumPy would let go of the GIL for each row, and wait far longer than the copy to get it back.
             with suppress(TypeError):  # not contiguous
                 return torch.from_numpy(

@@ -51,11 +51,15 @@ class Tray:
     """The buffers of one future batch. Each row is written once, so a late worker cannot change a batch."""
 
     def __init__(self, size: int, pool: BufferPool) -> None:
-        self._size = size
+        self.size = size
         self._pool = pool
         self._lock = threading.Lock()
         self._taken: set[int] = set()
         self._slabs: dict[tuple[Any, ...], NDArray[Any]] = {}
+
+    @property
+    def used(self) -> bool:
+        return bool(self._slabs)
 
     def place(self, sample: Any, index: int) -> Any:
         """`sample` with its large arrays replaced by rows. The original is not changed."""
@@ -79,7 +83,7 @@ class Tray:
         with self._lock:
             slab = self._slabs.get(path)
             if slab is None:
-                slab = self._slabs[path] = self._pool.array((self._size, *array.shape), array.dtype)
+                slab = self._slabs[path] = self._pool.array((self.size, *array.shape), array.dtype)
         if slab.shape[1:] != array.shape or slab.dtype != array.dtype:
             return value
         slab[index] = array
@@ -93,7 +97,7 @@ class Seating:
     """Predicts the batch and the row of each sample, in the order in which the samples are started."""
 
     def __init__(self, size: int, pool: BufferPool) -> None:
-        self._size = size
+        self.size = size
         self._pool = pool
         self._number = -1
         self._tray: Tray | None = None
@@ -102,10 +106,10 @@ class Seating:
         """For the `count` samples from the `start`th that `batch` will see."""
         seats = []
         for position in range(start, start + count):
-            number, index = divmod(position, self._size)
+            number, index = divmod(position, self.size)
             if number != self._number or self._tray is None:
-                self._number, self._tray = number, Tray(self._size, self._pool)
+                self._number, self._tray = number, Tray(self.size, self._pool)
             seats.append((self._tray, index))
-            if index == self._size - 1:
+            if index == self.size - 1:
                 self._tray = None
         return seats

@@ -103,7 +103,7 @@ def test_an_iterable_is_read_on_one_thread():
 def test_a_used_up_iterator_raises_instead_of_giving_an_empty_epoch(make, wrap):
     with Loader(source(wrap(make())).batch(2, drop_last=True)) as loader:
         assert len(list(loader)) == 1
-        with pytest.raises(LoaderError, match="used.up"):
+        with pytest.raises(LoaderError, match=r"used.up"):
             list(loader)
 
 
@@ -226,3 +226,26 @@ def test_a_window_permutes_each_consecutive_block():
     assert [sorted(found[at : at + 10]) for at in (0, 10, 20)] == [
         list(range(at, at + 10)) for at in (0, 10, 20)
     ]
+
+
+def test_a_bounded_queue_that_is_fed_from_another_threads_loop():
+    queue = asyncio.Queue(2)
+
+    async def produce():
+        for n in range(32):
+            await queue.put(n)
+        await queue.join()
+
+    producer = threading.Thread(target=asyncio.run, args=(produce(),))
+    producer.start()
+    assert load(source(queue).take(32)) == list(range(32))
+    producer.join()
+
+
+@pytest.mark.parametrize("where", ["source", "map"])
+def test_a_live_source_goes_on_past_a_sample_that_raised(where):
+    texts = iter(["0", "1", "x", "3", "4", "5"])
+    pipeline = source(map(int, texts)) if where == "source" else source(texts).map(int)
+    with Loader(pipeline.batch(3, collate=list)) as loader:
+        assert type(until_error(loader)[1]) is ValueError
+        assert list(loader) == [[0, 1, 3], [4, 5]]

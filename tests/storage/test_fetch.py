@@ -127,6 +127,7 @@ FAULTS = {
     "dropped": lambda request: request.drop(),
     "short": cut_short,
     "short chunks": raw(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nha\r\n"),
+    "short gzip": lambda request: request.reply(body=gzip.compress(b"body")[:-9], Content_Encoding="gzip"),
     "not http": raw(b"hello\r\n\r\n"),
     "stalled": lambda request: request.server.closing.wait(),
 }
@@ -360,3 +361,21 @@ def test_a_new_epoch_after_break_has_all_its_connections(server):
             assert next(iter(loader)) == b"/0"
         released.set()
         assert len(list(loader)) == 30
+
+
+def test_connections_to_where_redirects_lead_are_kept_too(server):
+    with Server() as other:
+        server.answer = lambda request: request.reply(302, Location=other.url + request.path)
+        assert len(load(source(server.urls(200)).fetch())) == 200
+    assert other.connections < 100
+
+
+def test_lookups_that_never_answer_do_not_fail_healthy_urls(server, gate):
+    def resolver(host):
+        return (host.startswith("dead") and gate.wait(), ["127.0.0.1"])[1]
+
+    urls = [f"http://{name}{n}.test:{server.port}/" for name in ("dead", "good") for n in range(40)]
+    pipeline = source(urls).fetch(timeout=0.5, retries=0, errors="skip", storage={"resolver": resolver})
+    with Loader(pipeline) as loader:
+        assert list(loader) == [b"/"] * 40
+        gate.set()

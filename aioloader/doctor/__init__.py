@@ -1,0 +1,1 @@
+"""What `aioloader doctor` looks at and tries."""

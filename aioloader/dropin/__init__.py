@@ -1,0 +1,1 @@
+"""`DataLoader`: torch's arguments and behaviour on our engine and our workers."""

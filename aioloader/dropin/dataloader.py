@@ -1,0 +1,144 @@
+"""torch's `DataLoader`, with `async for` and workers that cannot hang or crash the job."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
+
+import torch
+from torch.utils.data import Dataset, Sampler
+
+from aioloader.dropin.iterators import BatchIterator
+from aioloader.dropin.tally import Record
+from aioloader.engine.faults import Errors, Policy
+from aioloader.engine.stream import Skip
+from aioloader.observe.stats import Stats, snapshot
+from aioloader.stages import options
+from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.device import resolve_device
+
+T = TypeVar("T", covariant=True)
+
+_IDLE_BYTES = 1 << 30
+
+
+class DataLoader(torch.utils.data.DataLoader[T]):
+    """Takes torch's arguments and gives torch's batches.
+
+    `device` moves each batch there. `sample_timeout` is the seconds that one sample may take before its
+    worker is killed and replaced. `retries` and `errors` say what follows a timeout, a death or an exception.
+    """
+
+    # The arguments are spelt out, and kept under their own names, because Lightning rebuilds a loader from them.
+    def __init__(
+        self,
+        dataset: Dataset[T],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: str | int | torch.device | None = None,
+        sample_timeout: float | None = None,
+        retries: int = 0,
+        errors: Errors = "raise",
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+        self.in_order = in_order  # set here, because torch before 2.6 has no such argument
+        self.device = None if device is None else resolve_device(device)
+        self.sample_timeout = sample_timeout
+        self.retries = retries
+        self.errors = errors
+        self._policy()
+        self._record = Record()
+        self._pool = BufferPool(_IDLE_BYTES)
+
+    def __iter__(self) -> BatchIterator:
+        return self._epoch(waits=False)
+
+    def __aiter__(self) -> BatchIterator:
+        return self._epoch(waits=True)
+
+    @property
+    def skipped(self) -> list[Skip]:
+        """The latest epoch's latest thousand skips."""
+        return list(self._record.skipped)
+
+    def stats(self) -> Stats:
+        return snapshot(self._record.meters, 0.0)
+
+    def close(self) -> None:
+        """Ends persistent workers now. Others end with their iterator, and all with the loader."""
+        kept, self._iterator = self._iterator, None
+        if isinstance(kept, BatchIterator):
+            kept.close()
+
+    async def aclose(self) -> None:
+        if isinstance(self._iterator, BatchIterator):
+            await self._iterator.aclose()
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts without workers, counts or buffers."""
+        return vars(self) | {"_iterator": None, "_record": Record(), "_pool": BufferPool(_IDLE_BYTES)}
+
+    def _policy(self) -> Policy:
+        timeout = options.seconds("sample_timeout", self.sample_timeout)
+        return Policy(
+            timeout, options.whole("retries", self.retries, least=0), options.check_errors(self.errors)
+        )
+
+    def _epoch(self, *, waits: bool) -> BatchIterator:
+        kept = self._iterator
+        if isinstance(kept, BatchIterator) and not kept.closed:
+            kept._reset(self)
+            return kept
+        if self.timeout and not self.num_workers:
+            raise ValueError("timeout= needs num_workers > 0; sample_timeout= works without workers")
+        iterator = BatchIterator(self)
+        try:
+            iterator.start(self, waits=waits)
+        except BaseException:
+            iterator.close()
+            raise
+        self._iterator = iterator if self.persistent_workers else None
+        return iterator

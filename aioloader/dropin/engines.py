@@ -1,0 +1,112 @@
+"""The pipeline that turns a `DataLoader`'s orders into batches, for each way of running one."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from aioloader.dropin.fetcher import STAGE, Fetcher, Loaded, Order, Recipe
+from aioloader.dropin.lanes import Lane
+from aioloader.dropin.stages import FromOrders, InLanes, Orders, Regroup
+from aioloader.engine.stream import Chunk
+from aioloader.loader import Loader
+from aioloader.observe.meters import Meters
+from aioloader.order.identity import name_of
+from aioloader.pipeline import Pipeline, source
+from aioloader.stages.apply import Apply
+from aioloader.stages.options import Running
+from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.device import Transfer
+
+_UNBOUNDED = 1 << 60  # torch's `prefetch_factor` bounds read-ahead
+
+
+def in_workers(orders: Orders, lanes: Sequence[Lane], outstanding: int) -> Pipeline[Loaded]:
+    return Pipeline(
+        (FromOrders(name="sampler", orders=orders), InLanes(name=STAGE, lanes=lanes, outstanding=outstanding))
+    )
+
+
+def in_a_thread(orders: Orders, fetcher: Fetcher) -> Pipeline[Loaded]:
+    def load(order: Order) -> Loaded:
+        if not order.number:
+            fetcher.restart()
+        return fetcher.load(order)
+
+    return Pipeline((FromOrders(name="sampler", orders=orders),)).map(load, concurrency=1, name=STAGE)
+
+
+def sample_by_sample(orders: Orders, recipe: Recipe, pool: BufferPool) -> Pipeline[Loaded]:
+    """In this process, for a dataset that is async or has a timeout: the engine makes each call."""
+    opened: deque[Order] = deque()
+    running = Running(concurrency="auto" if recipe.is_async else 1, policy=recipe.policy)
+    fetching = Apply(name=STAGE, fn=recipe.dataset.__getitem__, running=running)
+    stages = (
+        FromOrders(name="sampler", orders=orders, opened=opened),
+        fetching,
+        Regroup(name="", opened=opened),
+    )
+    return Pipeline(stages).map(partial(_collate_group, recipe, pool), concurrency=1, name="collate")
+
+
+def streamed(recipe: Recipe, size: int, pool: BufferPool) -> Pipeline[Loaded]:
+    """As `sample_by_sample`, for an iterable dataset. It needs no orders."""
+    policy = recipe.policy
+
+    def collate(samples: list[Any]) -> Loaded:
+        group = Chunk(samples, range(len(samples)), (), 0)
+        return _collate_group(recipe, pool, (Loaded(Order(0, 0, [])), 0, group))
+
+    data = source(
+        recipe.dataset, timeout=policy.timeout, retries=policy.retries, errors=policy.errors, name=STAGE
+    )
+    return data.batch(size, drop_last=recipe.drop_last, collate=collate)
+
+
+def _collate_group(recipe: Recipe, pool: BufferPool, members: tuple[Loaded, int, Chunk]) -> Loaded:
+    loaded, number, group = members
+    if group:
+        samples = group.values if recipe.batched else group.values[0]
+        loaded.batch = recipe.collate(samples, list(map(name_of, group.ids)), number, pool)
+        loaded.has_batch, loaded.count = True, len(group)
+    return loaded
+
+
+def pin(loaded: Loaded) -> Loaded:
+    loaded.batch = pin_memory(loaded.batch)  # type: ignore[no-untyped-call]
+    return loaded
+
+
+def send(loaded: Loaded, transfer: Transfer) -> Loaded:
+    loaded.batch = transfer(loaded.batch)
+    return loaded
+
+
+class EngineLoader(Loader[Loaded]):
+    """A loader that counts into its `DataLoader`'s meters."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline[Loaded],
+        meters: Meters,
+        *,
+        pins: bool,
+        device: torch.device | None,
+        on_skip: Callable[[Any], object],
+        **options: Any,
+    ) -> None:
+        if pins:
+            current = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+            # A new thread would pin through device 0, and make a context there on every rank.
+            setup = nullcontext if current is None else partial(torch.cuda.device, current)
+            pipeline = pipeline.map(
+                lambda loaded, _: pin(loaded), setup=setup, concurrency=1, name="pin_memory"
+            )
+        if device is not None:
+            pipeline = pipeline.map(send, setup=partial(Transfer, device), concurrency=1, name="device")
+        super().__init__(pipeline, memory=_UNBOUNDED, max_skipped=None, on_skip=on_skip, **options)
+        self._meters = meters

@@ -1,0 +1,308 @@
+"""Making one batch as torch does, in a worker or in this process, with retries and skips for each sample."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from torch.utils.data import IterableDataset, default_collate
+
+from aioloader.engine.faults import Policy, explained_at, forget_frames
+from aioloader.errors import SampleTimeout
+from aioloader.executors.calls import survives_errors
+from aioloader.executors.job import Draws, Job, Step, current_job
+from aioloader.executors.process.status import CALLS, INDEX, STEP
+from aioloader.executors.process.steps import seed_globals
+from aioloader.executors.stacks import coroutine_stack
+from aioloader.order.permutation import digest
+from aioloader.stages.indexed import list_getter
+from aioloader.stages.options import is_async
+from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.collate import Collator
+from aioloader.tensors.placement import Tray
+
+STAGE = "dataset"
+# What a worker's board says in STEP: it is on the sample at INDEX, on several at once, or collating.
+SAMPLE, SEVERAL, COLLATE = range(3)
+_STEPS = (Step(STAGE, 0, print),)
+
+
+@dataclass
+class Order:
+    """One batch to make. For an iterable dataset only the number of indices matters."""
+
+    number: int
+    epoch: int
+    indices: list[Any]
+    lane: int = 0
+    shared_seed: int | None = None  # torch's, for a DataPipe
+    # What earlier tries, whose worker is gone, have found out. Samples are counted by place in `indices`.
+    tries: dict[int, int] = field(default_factory=dict)
+    timeouts: dict[int, int] = field(default_factory=dict)
+    without: set[int] = field(default_factory=set)
+    singly: bool = False
+
+
+class Loaded:
+    """What became of an order. An error is data here, because torch's iterator can go on after one."""
+
+    def __init__(self, order: Order) -> None:
+        self.epoch = order.epoch
+        self.lane = order.lane
+        self.batch: Any = None
+        self.has_batch = False
+        self.exhausted = False  # the worker's iterable has ended
+        self.error: Any = None
+        self.fatal = False
+        self.skips: list[tuple[Any, Any]] = []  # each sample's index, and its error
+        self.retries = 0
+        self.count = 0
+        self.seconds = (0.0, 0.0)  # in the dataset, and collating
+
+
+@dataclass(frozen=True)
+class Recipe:
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    batched: bool
+    drop_last: bool
+    policy: Policy
+    base_seed: int
+
+    @property
+    def iterable(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def is_async(self) -> bool:
+        if self.iterable:
+            return hasattr(self.dataset, "__aiter__")
+        return is_async(self.dataset.__getitem__) if hasattr(self.dataset, "__getitem__") else False
+
+    def collate(self, samples: Any, names: Sequence[Any], number: int, pool: BufferPool) -> Any:
+        if self.collate_fn is not default_collate or not isinstance(samples, list | tuple):
+            return self.collate_fn(samples)
+        return Collator(pool, lambda at: f"sample {names[at]!r}", f" (batch {number})").batch(samples)
+
+
+class _Failed(Exception):
+    """Ends a batch whose `Loaded` has its error."""
+
+
+class Fetcher:
+    """In a worker, `runner` runs an async dataset, and a retry may reseed the global generators."""
+
+    def __init__(
+        self, recipe: Recipe, pool: BufferPool, board: "memoryview[int]", runner: asyncio.Runner | None = None
+    ) -> None:
+        self._recipe = recipe
+        self._pool = pool
+        self._board = board
+        self._runner = runner
+        self._waits = recipe.is_async
+        self._iterator: Any = None
+        self._read = 0  # samples of an iterable so far
+        self._places = recipe.batched and recipe.collate_fn is default_collate
+
+    def restart(self) -> None:
+        """Begins an epoch of an iterable dataset."""
+        if self._recipe.iterable:
+            self._iterator, self._read = (aiter if self._waits else iter)(self._recipe.dataset), 0
+
+    def load(self, order: Order) -> Loaded:
+        recipe, loaded, started = self._recipe, Loaded(order), perf_counter()
+        first = order.number << 32
+        job = Job(
+            _STEPS, [], range(first, first + len(order.indices)), Draws(recipe.base_seed, order.epoch), print
+        )
+        job.step = 0
+        token = current_job.set(job)
+        try:
+            samples, names = (self._stream if recipe.iterable else self._index)(order, loaded, job)
+            fetched, loaded.count = perf_counter(), len(names)
+            if names or not (order.indices or recipe.iterable):
+                self._publish(0, COLLATE)
+                try:
+                    loaded.batch = recipe.collate(
+                        samples if recipe.batched else samples[0], names, order.number, self._pool
+                    )
+                    loaded.has_batch = True
+                except Exception as error:
+                    loaded.error = explained_at(error, f"in collate_fn, on batch {order.number}")
+            loaded.seconds = (fetched - started, perf_counter() - fetched)
+        except _Failed:
+            pass
+        finally:
+            current_job.reset(token)
+        return loaded
+
+    def _publish(self, index: int, step: int) -> None:
+        self._board[INDEX], self._board[STEP] = index, step
+        self._board[CALLS] += 1
+
+    def _index(self, order: Order, loaded: Loaded, job: Job) -> tuple[Any, list[Any]]:
+        dataset, indices = self._recipe.dataset, order.indices
+        results: list[Any] = job.results
+        get_list = list_getter(dataset) if self._recipe.batched else None
+        if self._waits:
+            assert self._runner is not None
+            results = self._runner.run(self._gather(order, loaded, job))
+        elif get_list and not order.singly:
+            self._publish(0, SEVERAL)
+            try:
+                return get_list(indices), indices
+            except Exception as error:
+                if self._recipe.policy.errors == "raise" and not self._recipe.policy.retries:
+                    loaded.error = explained_at(error, f"in stage {STAGE!r}, on samples {indices!r}")
+                    raise _Failed from None
+            order.singly = True
+            return self._index(order, loaded, job)
+        else:
+            self._each(
+                (lambda index: get_list([index])[0]) if get_list else dataset.__getitem__, order, loaded, job
+            )
+        if not (order.without or loaded.skips):
+            return results, indices
+        kept = [at for at, result in enumerate(results) if result is not _Failed]
+        return [results[at] for at in kept], [indices[at] for at in kept]
+
+    def _each(self, get: Callable[[Any], Any], order: Order, loaded: Loaded, job: Job) -> None:
+        board, append = self._board, job.results.append
+        troubled = bool(order.without or order.timeouts)
+        tray = Tray(len(order.indices), self._pool) if self._places else None
+        self._publish(0, SAMPLE)
+        for at, index in enumerate(order.indices):
+            board[INDEX] = at
+            if troubled and at in order.without:
+                append(_Failed)
+                continue
+            if troubled and at in order.timeouts:
+                self._redraw(job, order, at, order.timeouts[at])
+            try:
+                sample = get(index)
+            except Exception as error:
+                sample = self._recover(error, get, index, order, at, loaded, job)
+            if tray is not None:
+                sample = tray.place(sample, at)
+                tray = tray if tray.used else None  # Small samples are not worth the look.
+            append(sample)
+
+    def _redraw(self, job: Job, order: Order, at: int, attempt: int) -> None:
+        job.attempt = attempt
+        if self._runner is not None:
+            seed_globals(digest(self._recipe.base_seed, order.epoch, order.number, at, attempt))
+
+    def _recover(
+        self,
+        error: Exception,
+        get: Callable[[Any], Any],
+        index: Any,
+        order: Order,
+        at: int,
+        loaded: Loaded,
+        job: Job,
+    ) -> Any:
+        """The sample from a retry, or `_Failed` in its place if it is skipped."""
+        for _ in range(self._recipe.policy.retries - order.tries.get(at, 0)):
+            loaded.retries += 1
+            job.attempt += 1
+            self._publish(at, SAMPLE)
+            try:
+                return get(index)
+            except (StopIteration, StopAsyncIteration) as again:
+                if self._recipe.iterable:
+                    raise
+                error = again
+            except Exception as again:
+                error = again
+        return self._give_up(error, index, loaded)
+
+    def _give_up(self, error: Exception, index: Any, loaded: Loaded, *, may_skip: bool = True) -> Any:
+        where = f"in stage {STAGE!r}, on sample {index!r}"
+        noted = explained_at(error, where)
+        try:
+            if may_skip and self._recipe.policy.skips(noted):
+                forget_frames(explained_at(noted, where, with_frames=True))
+                loaded.skips.append((index, noted))
+                return _Failed
+        except Exception as policy_error:
+            noted = policy_error
+        loaded.error = loaded.error or noted
+        raise _Failed from None
+
+    def _stream(self, order: Order, loaded: Loaded, job: Job) -> tuple[list[Any], list[int]]:
+        samples, names, wanted = job.results, [], len(order.indices)
+        get: Callable[[Any], Any] = self._next_async if self._waits else next
+        tray = Tray(wanted, self._pool) if self._places else None
+        board, iterator = self._board, self._iterator
+        self._publish(self._read, SAMPLE)
+        try:
+            while len(samples) < wanted and iterator is not None:
+                number = board[INDEX] = self._read
+                self._read += 1
+                try:
+                    sample = get(iterator)
+                except (StopIteration, StopAsyncIteration):
+                    raise
+                except Exception as error:
+                    if not survives_errors(iterator):
+                        self._give_up(error, number, loaded, may_skip=False)
+                    sample = self._recover(error, lambda _: get(iterator), number, order, number, loaded, job)
+                if sample is not _Failed:
+                    if tray is not None:
+                        sample = tray.place(sample, len(samples))
+                        tray = tray if tray.used else None
+                    samples.append(sample)
+                    names.append(number)
+        except (StopIteration, StopAsyncIteration):
+            self._iterator = None
+        if not samples or (len(samples) < wanted and self._recipe.drop_last):
+            loaded.exhausted = True
+            return [], []
+        return samples, names
+
+    def _next_async(self, iterator: Any) -> Any:
+        async def step() -> Any:
+            return await anext(iterator)
+
+        assert self._runner is not None
+        return self._runner.run(step())
+
+    async def _gather(self, order: Order, loaded: Loaded, job: Job) -> list[Any]:
+        places: Iterable[int] = range(len(order.indices))
+        calls = (asyncio.ensure_future(self._await(order, at, loaded, job)) for at in places)
+        self._publish(0, SEVERAL)
+        found = [await call for call in calls] if order.singly else await asyncio.gather(*calls)
+        if loaded.error is not None:
+            raise _Failed
+        return list(found)
+
+    async def _await(self, order: Order, at: int, loaded: Loaded, batch_job: Job) -> Any:
+        policy, index = self._recipe.policy, order.indices[at]
+        if at in order.without or loaded.error is not None:
+            return _Failed
+        for attempt in range(min(order.tries.get(at, 0), policy.retries), policy.retries + 1):
+            loaded.retries += attempt > order.tries.get(at, 0)
+            job = Job(_STEPS, [], batch_job.ids[at : at + 1], batch_job.draws, print)
+            job.step, job.attempt = 0, attempt
+            current_job.set(job)
+            self._publish(at, SAMPLE if order.singly else SEVERAL)
+            call = asyncio.ensure_future(self._recipe.dataset[index])
+            await asyncio.wait([call], timeout=policy.timeout)
+            if not call.done():
+                assert policy.timeout is not None
+                error: Any = timed_out(index, policy.timeout, coroutine_stack(call.get_coro()))
+                call.cancel()
+            elif (error := call.exception()) is None:
+                return call.result()
+        try:
+            return self._give_up(error, index, loaded)
+        except _Failed:
+            return _Failed
+
+
+def timed_out(index: Any, timeout: float, stack: str) -> SampleTimeout:
+    return SampleTimeout(
+        f"sample {index!r} took more than {timeout:g} s. It was at:\n{stack.rstrip()}", index, stack
+    )

@@ -1,0 +1,271 @@
+"""A `DataLoader`'s iterator. torch's base class draws the seed and the sampler, so the order of draws is its own."""
+
+import itertools
+import math
+import os
+import time
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import torch
+from torch.utils.data import IterDataPipe, MapDataPipe
+from torch.utils.data import dataloader as torch_loader
+
+from aioloader.dropin import engines
+from aioloader.dropin.fetcher import Fetcher, Loaded, Order, Recipe
+from aioloader.dropin.lanes import Lane
+from aioloader.dropin.stages import Orders
+from aioloader.dropin.tally import EpochTally
+from aioloader.dropin.worker import DatasetService
+from aioloader.errors import BatchTimeout
+from aioloader.executors.process.launch import launcher
+from aioloader.iteration import Iteration, Nothing
+from aioloader.loader import Loader
+from aioloader.observe.meters import Meters
+from aioloader.tensors.device import Arriving, resolve_device, to_device
+
+if TYPE_CHECKING:
+    from aioloader.dropin.dataloader import DataLoader
+
+_ASYNC_AHEAD = 64  # samples of an async dataset that are under way in this process
+
+
+def _shut(owner: int, loaders: list[Loader[Loaded]], lanes: Sequence[Lane]) -> None:
+    if os.getpid() != owner:  # A forked worker inherits the finalizers of its parent's other iterators.
+        return
+    for lane in lanes:
+        lane.interrupt()
+    for loader in loaders:
+        loader.close()
+    for lane in lanes:
+        lane.close()
+
+
+class BatchIterator(torch_loader._BaseDataLoaderIter):
+    """It keeps a fixed number of orders outstanding, and reads the sampler on the consumer's thread."""
+
+    def __init__(self, loader: "DataLoader[Any]") -> None:
+        super().__init__(loader)
+        self._recipe = Recipe(
+            self._dataset,
+            self._collate_fn,
+            self._auto_collation,
+            self._drop_last,
+            loader._policy(),
+            int(self._base_seed),
+        )
+        self._device = None if loader.device is None else resolve_device(loader.device)
+        self._in_order = loader.in_order
+        self._pool = loader._pool
+        self._record = loader._record
+        self._batch_size = loader.batch_size or 1
+        self._tally = EpochTally(self._record, max(1, self._num_workers))
+        self._orders = Orders()
+        self._epoch = 0
+        self._numbers = itertools.count()
+        self._ahead = 0  # orders to keep outstanding; with none, each is made on demand
+        self._load: Counter[int] = Counter()  # outstanding orders in each lane
+        self._active = [True] * max(1, self._num_workers)
+        self._turns = itertools.cycle(range(len(self._active)))
+        self._inline: Fetcher | None = None
+        self._results: Iteration[Loaded] | None = None
+        self._streams = False  # the engine reads the dataset to its end, without orders
+        self._lanes: list[Lane] = []
+        self._loaders: list[Loader[Loaded]] = []
+        self._shutdown = weakref.finalize(self, _shut, os.getpid(), self._loaders, self._lanes)
+
+    @property
+    def closed(self) -> bool:
+        return not self._shutdown.alive
+
+    def start(self, loader: "DataLoader[Any]", *, waits: bool) -> None:
+        """`waits`: the consumer is async, so the dataset must not run on its thread."""
+        recipe = self._recipe
+        if isinstance(recipe.dataset, IterDataPipe | MapDataPipe) and not self._num_workers:
+            torch.utils.data.graph_settings.apply_sharding(recipe.dataset, self._world_size, self._rank)
+        if self._num_workers:
+            self._start_workers(loader)
+            pipeline = engines.in_workers(self._orders, self._lanes, self._ahead)
+        elif recipe.is_async or recipe.policy.timeout:
+            self._streams = recipe.iterable
+            self._ahead = (
+                max(2, _ASYNC_AHEAD // self._batch_size) if recipe.is_async and not self._streams else 0
+            )
+            pipeline = (
+                engines.streamed(recipe, self._batch_size, self._pool)
+                if self._streams
+                else engines.sample_by_sample(self._orders, recipe, self._pool)
+            )
+        else:
+            fetcher = Fetcher(recipe, self._pool, memoryview(bytearray(64)).cast("q"))
+            if not waits:
+                self._inline = fetcher
+                fetcher.restart()
+                return
+            pipeline = engines.in_a_thread(self._orders, fetcher)
+        measures = not self._num_workers and (recipe.is_async or recipe.policy.timeout)
+        engine = engines.EngineLoader(
+            pipeline,
+            Meters(self._record.meters.stages if measures else None),
+            pins=self._pin_memory,
+            device=self._device,
+            on_skip=self._record.skipped.append,
+            seed=recipe.base_seed,
+            ordered=self._in_order or not self._num_workers,
+            prefetch=max(1, self._ahead) if recipe.is_async or not self._streams else 0,
+        )
+        self._loaders.append(engine)
+        self._top_up()
+        self._results = engine.__aiter__() if waits else iter(engine)
+
+    def _start_workers(self, loader: "DataLoader[Any]") -> None:
+        assert loader.prefetch_factor is not None
+        self._ahead = loader.prefetch_factor * self._num_workers
+        init = loader.worker_init_fn
+        if isinstance(self._dataset, IterDataPipe | MapDataPipe):
+            init = partial(torch_loader._sharding_worker_init_fn, init, self._world_size, self._rank)
+        launch = launcher(loader.multiprocessing_context or torch.multiprocessing)
+        for number in range(self._num_workers):
+            self._lanes.append(Lane(launch, DatasetService(self._recipe, init, number, self._num_workers)))
+        super()._reset(loader, first_iter=True)
+
+    def _reset(self, loader: "DataLoader[Any]", first_iter: bool = False) -> None:
+        """The next epoch of persistent workers. As with torch, they first finish the orders that they have."""
+        super()._reset(loader, first_iter)
+        self._tally = EpochTally(self._record, self._num_workers)
+        self._epoch += 1
+        self._numbers = itertools.count()
+        self._load.clear()
+        self._active = [True] * self._num_workers
+        self._turns = itertools.cycle(range(self._num_workers))
+        self._top_up()
+
+    def _top_up(self) -> None:
+        for _ in range(self._ahead):
+            self._order()
+
+    def _next_order(self) -> Order | None:
+        if not any(self._active):
+            return None
+        try:
+            index = next(self._sampler_iter)
+        except StopIteration:
+            return None
+        share = max(1, self._ahead) // sum(self._active)
+        for lane in itertools.islice(self._turns, len(self._active)):
+            if self._active[lane] and (self._in_order or not self._lanes or self._load[lane] < share):
+                break
+        else:
+            lane = self._active.index(True)
+        indices = (index if isinstance(index, list) else list(index)) if self._auto_collation else [index]
+        return Order(next(self._numbers), self._epoch, indices, lane, self._shared_seed)
+
+    def _order(self) -> None:
+        if order := self._next_order():
+            self._load[order.lane] += 1
+            self._orders.put(order)
+
+    def _expects_more(self) -> bool:
+        if not (self.closed or self._streams or self._ahead or self._load.total()):
+            self._order()
+        return not self.closed and (self._streams or self._load.total() > 0)
+
+    def __next__(self) -> Any:
+        started = time.perf_counter()
+        deadline = time.monotonic() + (self._timeout or math.inf)
+        try:
+            while self._inline is not None and (order := self._next_order()):
+                loaded = self._inline.load(order)
+                if (
+                    batch := self._accept(engines.pin(loaded) if self._pin_memory else loaded)
+                ) is not Nothing:
+                    return batch if self._device is None else to_device(batch, self._device)
+            while self._results is not None and self._expects_more():
+                try:
+                    loaded = self._results.next_by(deadline)
+                except StopIteration:
+                    break
+                if (batch := self._receive(loaded)) is not Nothing:
+                    return batch
+        finally:
+            self._tally.waited(started)
+        if self._ends():
+            self._shutdown()
+        raise StopIteration
+
+    def __aiter__(self) -> "BatchIterator":
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._inline is not None:
+            raise TypeError("this iterator is for `for`: use `async for` or aiter() on the DataLoader itself")
+        started = time.perf_counter()
+        try:
+            while self._results is not None and self._expects_more():
+                loaded: Any = Nothing
+                with anyio.move_on_after(self._timeout or None):
+                    loaded = await anext(self._results, None)
+                if loaded is None:
+                    break
+                if (batch := self._receive(loaded)) is not Nothing:
+                    return batch
+        finally:
+            self._tally.waited(started)
+        if self._ends():
+            await self.aclose()
+        raise StopAsyncIteration
+
+    def _ends(self) -> bool:
+        if error := self._tally.finish():
+            self.close()
+            raise error
+        return not self._persistent_workers
+
+    def close(self) -> None:
+        self._inline = None
+        self._shutdown()
+
+    async def aclose(self) -> None:
+        for loader in self._loaders:
+            await loader.aclose()
+        self.close()
+
+    def _receive(self, loaded: Any) -> Any:
+        if loaded is Nothing:
+            raise self._timeout_error()
+        if loaded.epoch != self._epoch and not loaded.fatal:
+            return Nothing
+        self._load[loaded.lane] -= 1
+        return self._accept(loaded)
+
+    def _accept(self, loaded: Loaded) -> Any:
+        self._active[loaded.lane] &= not loaded.exhausted
+        if self._ahead:
+            self._order()
+        error = self._tally.add(loaded) or loaded.error
+        if error is not None:
+            if loaded.fatal or error is not loaded.error:
+                self.close()
+            loaded.error = None
+            try:
+                raise error
+            finally:
+                del error  # Or this frame and the error would keep each other, and the workers, alive.
+        if not loaded.has_batch:
+            return Nothing
+        self._num_yielded += 1
+        return loaded.batch.receive() if type(loaded.batch) is Arriving else loaded.batch
+
+    def _timeout_error(self) -> BatchTimeout:
+        busy = [lane for lane in self._lanes if lane.busy_since is not None]
+        message = f"DataLoader timed out after {self._timeout} seconds"
+        if not busy:
+            return BatchTimeout(message)
+        lane = min(busy, key=lambda lane: lane.busy_since or 0)
+        (sample, where), remote = lane.whereabouts(), lane.remote
+        stack = remote.stack() if remote else ""
+        return BatchTimeout(f"{message}, waiting for {where}. It was at:\n{stack.rstrip()}", sample, stack)

@@ -1,0 +1,216 @@
+"""A `DataLoader`'s workers. Each has a lane of its own, because torch's batches depend on who makes them."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+
+from aioloader.dropin.fetcher import COLLATE, SAMPLE, SEVERAL, STAGE, Loaded, Order, timed_out
+from aioloader.dropin.worker import DatasetService
+from aioloader.engine.faults import explained_at
+from aioloader.errors import LoaderError, WorkerDied
+from aioloader.executors import shipping
+from aioloader.executors.crew import Crew
+from aioloader.executors.job import Job, Position, Step, Workers
+from aioloader.executors.process.launch import Launch
+from aioloader.executors.process.remote import Died, Lives, Remote
+from aioloader.executors.process.status import CALLS, INDEX, NOWHERE, STEP
+from aioloader.executors.threads import Post, Threads
+
+# A worker times an async dataset's calls itself. It is killed only when its loop is stuck for this much longer.
+_LOOP_SLACK = 0.5
+
+
+class Lane:
+    """One worker. It starts here, on the caller's thread as with torch; its lane's thread drives it."""
+
+    def __init__(self, launch: Launch, service: DatasetService) -> None:
+        self._launch = launch
+        self._service = service
+        self._recipe = service.recipe
+        self._policy = service.recipe.policy
+        self._slack = _LOOP_SLACK if self._recipe.is_async and not self._recipe.iterable else 0.0
+        self._lives = Lives()
+        self._order: Order | None = None
+        self._sighting: tuple[object, float] = (None, 0.0)
+        self._stuck: tuple[int, int, str] | None = None  # where the worker was when we killed it
+        self._stopping = False
+        self._closing = threading.Lock()
+        self.busy_since: float | None = None
+        self.remote: Remote | None = self._start()
+
+    def _start(self) -> Remote:
+        service, recipe = self._service, self._recipe
+        parts = {
+            type(recipe.dataset).__name__: recipe.dataset,
+            "collate_fn": recipe.collate_fn,
+            "worker_init_fn": service.worker_init_fn,
+            "errors": recipe.policy.errors,
+        }
+        return Remote(self._launch, service, lambda error: shipping.unsendable_among(parts, error))
+
+    def interrupt(self) -> None:
+        """From any thread: no more orders, and the current one is cut short."""
+        self._stopping = True
+        if self._order is not None and (remote := self.remote):
+            remote.kill()
+
+    def close(self) -> None:
+        with self._closing:
+            remote, self.remote = self.remote, None
+        if remote is not None:
+            remote.close()
+
+    def whereabouts(self) -> tuple[object, str]:
+        """The sample that the worker is on, and that in words."""
+        remote, order = self.remote, self._order
+        if remote is None or order is None or remote.board[STEP] == NOWHERE:
+            return None, f"the start of worker {self._service.number}"
+        return self._name(order, remote.board[INDEX], remote.board[STEP])
+
+    def _name(self, order: Order, at: int, step: int) -> tuple[object, str]:
+        if self._recipe.iterable:
+            what = (
+                f"sample {at}" if step == SAMPLE else "the collate_fn" if step == COLLATE else "the __iter__"
+            )
+            return at, f"{what} of worker {self._service.number}'s iterable"
+        if step == SAMPLE:
+            index = order.indices[min(at, len(order.indices) - 1)]
+            return index, f"sample {index!r}"
+        return order.indices, f"{'the collate_fn of ' * (step == COLLATE)}samples {order.indices!r}"
+
+    def load(self, order: Order) -> Loaded:
+        """Sees one order through, over as many workers as it takes."""
+        self._order, self.busy_since, earlier = order, time.monotonic(), Loaded(order)
+        try:
+            while not (self._stopping or earlier.error):
+                try:
+                    loaded = self._ask(order)
+                except Died as death:
+                    self._after_death(order, death, earlier)
+                else:
+                    loaded.skips += earlier.skips
+                    loaded.retries += earlier.retries
+                    return loaded
+        except Exception as error:
+            earlier.error, earlier.fatal = error, True
+        finally:
+            self._order = self.busy_since = None
+        earlier.error = earlier.error or LoaderError("the loader was closed")
+        return earlier
+
+    def _ask(self, order: Order) -> Loaded:
+        if self.remote is None:
+            self._service = dataclasses.replace(self._service, generation=self._service.generation + 1)
+            self.remote = self._start()
+        if not self.remote.ready:
+            self.remote.begin(self._look)
+        self._stuck, self._sighting = None, (None, 0.0)
+        every = min(0.25, max(0.002, (self._policy.timeout or 5.0) / 20))
+        loaded: Loaded = self.remote.ask(self.remote.pack(order), self._look, every)
+        self._lives.worked()
+        return loaded
+
+    def _look(self) -> None:
+        remote, timeout = self.remote, self._policy.timeout
+        assert remote is not None
+        if self._stopping:
+            remote.kill()
+        call = at, step, _ = remote.board[INDEX], remote.board[STEP], remote.board[CALLS]
+        if timeout is None or step not in (SAMPLE, SEVERAL) or self._stuck:
+            return
+        if call != self._sighting[0]:
+            self._sighting = (call, time.monotonic())
+        elif time.monotonic() - self._sighting[1] >= timeout + self._slack:
+            self._stuck = (at, step, remote.stack())
+            remote.kill()
+
+    def _after_death(self, order: Order, death: Died, outcome: Loaded) -> None:
+        """Amends the order for the next worker, or gives `outcome` its error."""
+        assert self.remote is not None
+        stuck, self._stuck = self._stuck, None
+        at, step, ready = self.remote.board[INDEX], self.remote.board[STEP], self.remote.ready
+        at, step = stuck[:2] if stuck else (at, step)
+        self.close()
+        if step == NOWHERE:
+            # An iterable's place is lost with its worker, so a replacement would repeat samples.
+            if not self._lives.may_restart(death) or (ready and self._recipe.iterable):
+                raise WorkerDied(
+                    death.message("between two batches" if ready else "while it was starting"),
+                    None,
+                    death.stack,
+                )
+            return
+        sample, where = self._name(order, at, step)
+        error: Exception = WorkerDied(death.message(f"on {where}"), sample, death.stack)
+        if stuck is not None and self._policy.timeout is not None:
+            error = timed_out(sample, self._policy.timeout, stuck[2])
+        if self._recipe.iterable:
+            error.add_note(
+                "A worker's place in an IterableDataset is lost with it, so the epoch cannot go on."
+            )
+            raise error
+        if step == SEVERAL and not order.singly:
+            order.singly = True  # to find out which of them it is
+            return
+        at = at if step == SAMPLE else -1
+        if order.tries.get(at, 0) < self._policy.retries:
+            outcome.retries += 1
+            order.tries[at] = order.tries.get(at, 0) + 1
+            if stuck is not None:
+                order.timeouts[at] = order.tries[at]
+        elif step == SAMPLE and self._policy.skips(explained_at(error, f"in stage {STAGE!r}, on {where}")):
+            order.without.add(at)
+            outcome.skips.append((sample, error))
+        else:
+            outcome.error = error
+
+
+def _load(order: Order, lane: Lane) -> Loaded:
+    return lane.load(order)
+
+
+class Lanes(Workers):
+    """Sends each order to the lane that it names."""
+
+    queued = 0
+    splits = False
+
+    def __init__(self, lanes: Sequence[Lane], crew: Crew, post: Post) -> None:
+        self._threads = {
+            lane: Threads([Step(STAGE, 0, _load, setup=partial(closing, lane))], crew, post) for lane in lanes
+        }
+        self._lanes = lanes
+        self._lane_of: dict[Job, Lane] = {}
+
+    def submit(self, job: Job) -> None:
+        self._threads[self._lanes[job.values[0].lane]].submit(job)
+
+    def resize(self, limit: int) -> None:
+        """There is one worker in each lane."""
+
+    def running(self) -> Sequence[Job]:
+        self._lane_of = {job: lane for lane, thread in self._threads.items() for job in thread.running()}
+        return list(self._lane_of)
+
+    def clock(self) -> float:
+        return time.monotonic()
+
+    def position(self, job: Job) -> Position:
+        return Position(0, 0, self._lane_of[job].whereabouts()[1])
+
+    def stack(self, job: Job) -> str:
+        remote = self._lane_of[job].remote
+        return remote.stack() if remote else ""
+
+    def cancel(self, job: Job) -> None:
+        job.abandon()
+
+    evict = cancel
+
+    async def close(self) -> None:
+        for lane, thread in self._threads.items():
+            lane.interrupt()
+            await thread.close()

@@ -1,0 +1,128 @@
+"""The stages of a `DataLoader`'s pipeline. Its sampler is read by the consumer, as torch's is, and feeds them."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aioloader.dropin.fetcher import STAGE, Loaded, Order
+from aioloader.dropin.lanes import Lane, Lanes
+from aioloader.engine.context import Context, Signal
+from aioloader.engine.faults import Policy
+from aioloader.engine.station import Station
+from aioloader.engine.stream import Backlog, Chunk, Message, Notice, Stream
+from aioloader.engine.team import Team
+from aioloader.engine.tuning import ChunkSizer, Tuner
+from aioloader.executors.job import Step
+from aioloader.observe.meters import Meter
+from aioloader.order.cursors import Groups, Positions
+from aioloader.order.identity import BATCH, NAMED, Identity
+from aioloader.stages.base import Site, Stage, Wrapper
+
+
+def _identity(order: Order) -> Identity:
+    return (BATCH, (NAMED, order.number, next(iter(order.indices), None)), order.number)
+
+
+class Orders:
+    """From the consumer to the engine."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[Order] = deque()
+        self.notify: Callable[[], None] = lambda: None
+
+    def put(self, order: Order) -> None:
+        self.waiting.append(order)
+        self.notify()
+
+
+@dataclass(frozen=True, kw_only=True)
+class FromOrders(Stage):
+    """Gives each order; or with `opened`, each of its indices, and puts the order there."""
+
+    orders: Orders
+    opened: deque[Order] | None = None
+
+    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+        return _Ordering(self, context)
+
+
+class _Ordering:
+    def __init__(self, stage: FromOrders, context: Context) -> None:
+        self.cursor = Positions(None)
+        self._stage = stage
+        self._position = 0
+        self._arrived = Signal()
+        stage.orders.notify = lambda: context.host.post(self._arrived.wake)
+
+    async def pull(self, want: int) -> Message:
+        waiting, opened = self._stage.orders.waiting, self._stage.opened
+        while not waiting:
+            await self._arrived.wait()
+        values: list[Any] = [waiting.popleft() for _ in range(len(waiting))]
+        ids: list[Identity] = [_identity(order) for order in values]
+        if opened is not None:
+            opened.extend(values)
+            values = [index for order in values for index in order.indices]
+            ids = [(NAMED, self._position + at, index) for at, index in enumerate(values)]
+        start, self._position = self._position, self._position + len(values)
+        return Chunk(values, ids, range(start, self._position), 0)
+
+    def close(self) -> None:
+        self._stage.orders.notify = lambda: None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InLanes(Stage):
+    lanes: Sequence[Lane]
+    outstanding: int
+
+    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+        def make() -> Team:
+            workers = Lanes(self.lanes, context.host.crew, context.host.post)
+            # The workers report their own times, and a lane keeps its own timeouts.
+            steps, meters = [Step(STAGE, site.number, print)], [Meter(STAGE)]
+            return Team(
+                steps, [Policy()], meters, workers, Tuner.at(self.outstanding), ChunkSizer(1), tick=1.0
+            )
+
+        team = context.host.resource(site.number, make)
+        return Station(context, site.open_upstream(context, saved), team, ordered=site.ordered)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Regroup(Stage):
+    """From single samples, in order, back to `(order, samples, skips)` for each order."""
+
+    opened: deque[Order]
+
+    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+        return _Regrouping(site.open_upstream(context, saved), self.opened)
+
+
+class _Regrouping(Wrapper):
+    def __init__(self, upstream: Stream, opened: deque[Order]) -> None:
+        super().__init__(upstream, Groups(upstream.cursor))
+        self._opened = opened
+        self._samples = Backlog()
+        self._skips: list[Notice] = []
+
+    async def pull(self, want: int) -> Message:
+        while (
+            not self._opened
+            or (missing := len(self._opened[0].indices) - len(self._skips) - self._samples.count) > 0
+        ):
+            message = await self._upstream.pull(missing if self._opened else 1)
+            if isinstance(message, Chunk):
+                self._samples.add(message)
+            elif isinstance(message, Notice):
+                self._skips.append(message)
+            else:
+                return message
+        order, skips, self._skips = self._opened.popleft(), self._skips, []
+        count = len(order.indices) - len(skips)
+        group = self._samples.take(count) if count else Chunk([], [], [], 0)
+        loaded = Loaded(order)
+        loaded.skips = [(each.skip.sample, each.skip.error) for each in skips if each.skip]
+        keys = [*group.keys, *(key for each in skips for key in each.keys)]
+        return Chunk([(loaded, order.number, group)], [_identity(order)], [keys], group.nbytes)

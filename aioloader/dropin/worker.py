@@ -1,0 +1,79 @@
+"""A `DataLoader`'s worker, set up as torch sets up its own."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe, graph_settings
+from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from aioloader.dropin.fetcher import SEVERAL, STAGE, Fetcher, Loaded, Order, Recipe
+from aioloader.engine.faults import explained_at
+from aioloader.executors import shipping
+from aioloader.executors.process.memory import Lender
+from aioloader.executors.process.status import STEP
+from aioloader.executors.process.steps import seed_globals
+from aioloader.order.permutation import digest
+from aioloader.tensors.collate import Collator
+
+
+@dataclass(frozen=True)
+class DatasetService:
+    recipe: Recipe
+    worker_init_fn: Callable[[int], object] | None
+    number: int
+    count: int
+    generation: int = 0  # how many workers of this number have died
+
+    def open(self, board: "memoryview[int]", pool: Lender, stack: ExitStack) -> Callable[[Order], Loaded]:
+        recipe, seed = self.recipe, self.recipe.base_seed + self.number
+        random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(torch_worker._generate_state(recipe.base_seed, self.number))  # type: ignore[no-untyped-call]
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=self.number, num_workers=self.count, seed=seed, dataset=recipe.dataset
+        )
+        if getattr(default_collate_fn_map[torch.Tensor], "__name__", "") == "collate_tensor_fn":
+            # Called from the user's collate_fn in a worker, torch's own would stack into /dev/shm.
+            default_collate_fn_map[torch.Tensor] = lambda batch, collate_fn_map: Collator(pool).stack(batch)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(self.number)
+        if self.generation:  # or it would repeat the augmentations of the worker that it replaces
+            seed_globals(digest(seed, self.generation))
+        runner = asyncio.Runner()
+        stack.callback(runner.close)
+        fetcher, epoch = Fetcher(recipe, pool, board, runner), None
+
+        def answer(order: Order) -> Loaded:
+            nonlocal epoch
+            try:
+                if order.epoch != epoch:
+                    epoch, board[STEP] = order.epoch, SEVERAL
+                    if isinstance(recipe.dataset, IterDataPipe) and order.shared_seed is not None:
+                        graph_settings.apply_random_seed(
+                            recipe.dataset, torch.Generator().manual_seed(order.shared_seed)
+                        )
+                    fetcher.restart()
+                loaded = fetcher.load(order)
+            except Exception as error:
+                loaded = Loaded(order)
+                loaded.error, loaded.fatal = explained_at(error, f"in stage {STAGE!r}"), True
+            loaded.skips = [(index, shipping.portable_error(error)) for index, error in loaded.skips]
+            loaded.error = loaded.error and shipping.portable_error(loaded.error)
+            return loaded
+
+        return answer
+
+    def salvage(self, loaded: Loaded, error: Exception) -> Any:
+        try:
+            shipping.pack(loaded.batch)
+        except Exception as why:
+            loaded.error = shipping.unsendable("the batch", loaded.batch, why, "back from a worker process")
+            loaded.batch, loaded.has_batch = None, False
+        return shipping.ByValue(loaded)

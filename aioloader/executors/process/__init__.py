@@ -1,0 +1,1 @@
+"""Worker processes: starting, supervising and talking to them."""

@@ -1,0 +1,130 @@
+"""The life of a worker process: one request at a time, until it is told to stop or its parent is gone."""
+
+import ctypes
+import faulthandler
+import gc
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, NoReturn, Protocol
+
+import torch
+
+from aioloader.executors import shipping
+from aioloader.executors.process.channel import receive_descriptor, send_descriptor
+from aioloader.executors.process.memory import Lender
+from aioloader.executors.process.status import NOWHERE, STEP, open_board
+
+# By default it is ignored, so it cannot kill a worker that is still starting; nor do job schedulers use it.
+STACK_SIGNAL = getattr(signal, "SIGURG", None)
+_PR_SET_PDEATHSIG = 1
+
+
+class Service(Protocol):
+    """What a worker is for. It is made in the parent, and sent or inherited."""
+
+    def open(self, board: "memoryview[int]", pool: Lender, stack: ExitStack) -> Callable[[Any], Any]:
+        """Prepares in the worker, and returns the function from a request to its reply."""
+
+    def salvage(self, reply: Any, error: Exception) -> Any:
+        """What to send in place of a reply that cannot be pickled."""
+
+
+def die_with_parent_thread() -> None:
+    """The kernel's way works even while the worker is stuck in C code with the GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -> None:
+    """`tied`: the thread that started this process lives as long as the process is needed."""
+    if tied:
+        die_with_parent_thread()
+    gc.freeze()  # What a fork inherited is not ours to finalize, nor to touch.
+    _take_over_signals()
+    threading.Thread(target=_watch, args=(parent, os.getppid(), os._exit), daemon=True).start()
+    torch.set_num_threads(1)
+    warnings: list[str] = []
+    pool = Lender(warnings.append)
+
+    def send(value: object) -> None:
+        parcel, descriptors = pool.wrap(value)
+        connection.send_bytes(pickle.dumps((parcel, warnings[:1])))
+        for descriptor in descriptors:
+            send_descriptor(connection, descriptor, parent)
+            os.close(descriptor)
+
+    with suppress(EOFError, ConnectionError), ExitStack() as stack:
+        board = _open_board(connection)
+        _dump_stacks_to(receive_descriptor(connection))
+        packed = connection.recv_bytes()
+        try:
+            service = inherited or shipping.unpack(packed)
+            del packed
+            answer = service.open(board, pool, stack)
+        except BaseException as error:
+            send(shipping.portable_error(error))
+            return
+        send(None)
+        while message := connection.recv_bytes():
+            freed, request = shipping.unpack(message)
+            pool.take_back(freed)
+            reply = answer(request)
+            try:
+                send(reply)
+            except ConnectionError:
+                raise
+            except Exception as error:
+                send(service.salvage(reply, error))
+            del reply, request
+
+
+def _open_board(connection: Any) -> "memoryview[int]":
+    descriptor = receive_descriptor(connection)
+    board = open_board(descriptor)
+    os.close(descriptor)
+    board[STEP] = NOWHERE
+    return board
+
+
+def _take_over_signals() -> None:
+    """Ctrl-C reaches the whole process group, and is the parent's to act on."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+
+
+def _dump_stacks_to(descriptor: int) -> None:
+    faulthandler.disable()
+    faulthandler.enable(descriptor, all_threads=False)
+    if STACK_SIGNAL is not None:
+        faulthandler.register(STACK_SIGNAL, descriptor, all_threads=False)
+    leave = os._exit
+
+    def dump_and_leave(status: int) -> NoReturn:
+        faulthandler.dump_traceback(descriptor, all_threads=False)
+        leave(status)
+
+    os._exit = dump_and_leave
+
+
+def _watch(parent: int, starter: int, leave: Callable[[int], object]) -> None:
+    if sys.platform == "win32":
+        import multiprocessing
+
+        multiprocessing.parent_process().join()
+    else:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
+        with suppress(ProcessLookupError):
+            while os.getppid() == starter:
+                os.kill(parent, 0)
+                time.sleep(0.5)
+    leave(1)

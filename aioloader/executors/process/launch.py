@@ -1,0 +1,137 @@
+"""Starting a worker with one of multiprocessing's start methods."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing import reduction, resource_tracker
+from typing import Any, NamedTuple, Protocol
+
+from aioloader.executors import shipping
+from aioloader.executors.crew import OwnThread
+from aioloader.executors.process.child import Service, serve
+
+UNGUARDED = 87  # the exit code of a child that ran the user's script up to a loader
+
+# Held while a child's end of a pipe is open here. Another child that inherited it would hide this one's death.
+starting = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=starting._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    def wait(self, timeout: float) -> int | None:
+        """The exit code, negative for a signal; None if it is still running."""
+
+    def kill(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Launched(NamedTuple):
+    process: Process
+    connection: Any
+    packed: bytes  # the service, unless it was inherited
+
+
+Launch = Callable[[Service, Callable[[Exception], Exception]], Launched]
+"""Starts a worker for a service. The function explains why that service could not be pickled."""
+
+
+def leave_if_importing_main() -> None:
+    """In a spawned child, a script without a `__main__` guard gets here. The parent says so."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        os._exit(UNGUARDED)
+
+
+class _Packer:
+    """Pickles the service while the process is being pickled, when alone a lock or a queue can be.
+
+    The bytes go later, over our own connection: `start()` would wait for ever on a child that died first.
+    """
+
+    def __init__(self, service: Service, explain: Callable[[Exception], Exception]) -> None:
+        self._service = service
+        self._explain = explain
+        self.packed = b""
+
+    def __reduce__(self) -> Any:
+        try:
+            self.packed = self._pack()
+        except Exception as error:
+            raise self._explain(error) from None
+        return type(None), ()
+
+    def _pack(self) -> bytes:
+        if os.path.isfile(getattr(sys.modules["__main__"], "__file__", None) or ""):
+            # The child imports the script, so its classes go by name and find its globals, as with torch.
+            try:
+                return shipping.pack_by_name(bytes(reduction.ForkingPickler.dumps(self._service)))
+            except Exception:
+                pass
+        return shipping.pack(self._service, reduction.ForkingPickler._extra_reducers)  # type: ignore[attr-defined]
+
+
+class _Started:
+    def __init__(self, process: Any) -> None:
+        self._process = process
+        self.pid: int = process.pid
+
+    def wait(self, timeout: float) -> int | None:
+        deadline = time.monotonic() + timeout
+        # Not one join: the worker's own children may hold its sentinel, and another thread may be reaping it.
+        while (code := self._process.exitcode) is None and time.monotonic() < deadline:
+            self._process.join(0.01)
+        return code  # type: ignore[no-any-return]
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        del (
+            self._process
+        )  # Its finalizer closes its descriptors; `close()` would race with `active_children()`.
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A child inherits the mask, so Ctrl-C cannot reach it before it has chosen to ignore that."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def launcher(context: Any) -> Launch:
+    def launch(service: Service, explain: Callable[[Exception], Exception]) -> Launched:
+        leave_if_importing_main()
+        method = context.get_start_method()
+        thread = threading.current_thread()
+        tied = thread is threading.main_thread() or isinstance(thread, OwnThread)
+        packer = _Packer(service, explain)
+        if method != "fork" and sys.platform != "win32":
+            resource_tracker.ensure_running()  # or starting it would undo the mask
+        with starting, _interrupts_held():
+            ours, theirs = context.Pipe()
+            with theirs:
+                arguments = (theirs, os.getpid(), tied, service if method == "fork" else packer)
+                process = context.Process(target=serve, args=arguments, name="aioloader-worker", daemon=True)
+                try:
+                    process.start()
+                except BaseException:
+                    ours.close()
+                    raise
+        return Launched(_Started(process), ours, packer.packed)
+
+    return launch

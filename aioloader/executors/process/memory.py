@@ -1,0 +1,216 @@
+"""Results come back through shared segments that have no name, so that nothing can be left behind.
+
+A worker lends a segment with a reply, and may reuse it once the parent has said that its last view is gone.
+"""
+
+import ctypes
+import io
+import mmap
+import os
+import pickle
+import sys
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Callable
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from aioloader.executors import shipping
+from aioloader.tensors.buffers import BufferPool, Bytes
+
+_SHARED_FROM = 1 << 16
+_IDLE_BYTES = 1 << 30
+_MOST_SEGMENTS = 4096  # for one worker, well under the kernel's limit on a process's mappings
+
+
+def anonymous_file(size: int = 0) -> int:
+    """On Linux it is memory that does not count against /dev/shm, which containers keep small."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("aioloader")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    try:
+        os.ftruncate(descriptor, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+if sys.platform != "win32":
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+    _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+def map_file(descriptor: int, size: int) -> Bytes:
+    """The file as an array, unmapped with its last view. Python's own mmap would keep a descriptor for each."""
+    if sys.platform == "win32":
+        return np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), f"cannot map shared memory: {os.strerror(ctypes.get_errno())}")
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
+    return np.frombuffer(memoryview(memory), np.uint8)
+
+
+class Parcel(NamedTuple):
+    """A pickled reply whose large buffers lie in segments."""
+
+    data: bytes
+    buffers: list[tuple[int, int, int]]  # segment, offset, length
+    new: list[tuple[int, int]]  # the number and size of each segment whose descriptor follows
+    retired: list[int]
+
+
+def _tensor(array: Any, dtype: torch.dtype | None, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor if dtype is None else tensor.view(dtype).view(shape)
+
+
+class _ReplyPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and value.numel():
+            if value.requires_grad or value.is_quantized or value.is_nested or vars(value):
+                return NotImplemented
+            value = value.resolve_conj().resolve_neg().contiguous()
+            try:
+                return _tensor, (value.numpy(), None, ())
+            except TypeError:  # NumPy has no such dtype
+                return _tensor, (value.view(-1).view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
+        if isinstance(value, type) and value in shipping.received:
+            return shipping.sent_class, (shipping.received[value],)
+        if isinstance(value, type | type(_tensor)) and "<" in value.__qualname__:
+            return shipping.unpack, (shipping.pack(value),)
+        return NotImplemented
+
+
+class Lender(BufferPool):
+    """The worker's side."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        super().__init__(_IDLE_BYTES)
+        self._warn = warn
+        self._numbers = count()
+        self._segments: dict[int, tuple[int, int]] = {}  # number: address and size
+        self._loans: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
+        self._with_parent: dict[int, Bytes] = {}
+        self._unsent: dict[int, int] = {}  # number: descriptor
+        self._retired: list[int] = []
+        self._by_address: dict[int, int] = {}
+
+    def wants(self, nbytes: int) -> bool:
+        return nbytes >= _SHARED_FROM
+
+    def take_back(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._with_parent.pop(number, None)
+
+    def wrap(self, value: object) -> tuple[Parcel, list[int]]:
+        """The parcel, and the descriptors to send after it and then close."""
+        buffers: list[tuple[int, int, int]] = []
+        lent: dict[int, Bytes] = {}
+
+        def stays_inline(buffer: pickle.PickleBuffer) -> bool:
+            view = np.frombuffer(buffer.raw(), np.uint8)
+            if not self.wants(view.nbytes):
+                return True
+            found = self._locate(view)
+            if found is None:
+                original, view = view, self._lend(view.nbytes)
+                if (found := self._locate(view)) is None:
+                    return True
+                view[:] = original
+            lent[found[0]] = self._loans[found[0]]
+            buffers.append((*found, view.nbytes))
+            return False
+
+        file = io.BytesIO()
+        _ReplyPickler(file, 5, buffer_callback=stays_inline).dump(value)
+        self._with_parent.update(lent)
+        new = [number for number in lent if number in self._unsent]
+        retired, self._retired = self._retired, []
+        parcel = Parcel(file.getvalue(), buffers, [(each, self._segments[each][1]) for each in new], retired)
+        return parcel, [self._unsent.pop(number) for number in new]
+
+    def _locate(self, view: Bytes) -> tuple[int, int] | None:
+        """The segment and offset of `view`, unless it is elsewhere or the parent already has that segment."""
+        address = view.ctypes.data
+        number = self._by_address.get(address)
+        if number is None:
+            owners = (
+                n for n, (start, size) in self._segments.copy().items() if start <= address < start + size
+            )
+            number = next(owners, None)
+        if number is None or number in self._with_parent:
+            return None
+        return number, address - self._segments[number][0]
+
+    def _lend(self, nbytes: int) -> Bytes:
+        loan = super()._lend(nbytes)
+        if (number := self._by_address.get(loan.ctypes.data)) is not None:
+            self._loans[number] = loan
+        return loan
+
+    def _allocate(self, size: int) -> Bytes:
+        if len(self._segments) >= _MOST_SEGMENTS or len(self._unsent) >= 64:
+            return super()._allocate(size)
+        descriptor = None
+        try:
+            descriptor = anonymous_file(size)
+            block = map_file(descriptor, size)
+        except OSError as error:
+            if descriptor is not None:
+                os.close(descriptor)
+            self._warn(f"there is no shared memory ({error}), so batches are copied through a pipe")
+            return super()._allocate(size)
+        number = self._by_address[block.ctypes.data] = next(self._numbers)
+        self._segments[number], self._unsent[number] = (block.ctypes.data, size), descriptor
+        weakref.finalize(block, self._retire, number).atexit = False
+        return block
+
+    def _retire(self, number: int) -> None:
+        del self._by_address[self._segments.pop(number)[0]]
+        if number in self._unsent:
+            os.close(self._unsent.pop(number))
+        else:
+            self._retired.append(number)
+
+
+class Borrower:
+    """The parent's side. What it has handed out stays valid after the worker is gone."""
+
+    def __init__(self) -> None:
+        self._segments: dict[int, Bytes] = {}
+        self._freed: deque[int] = deque()
+
+    def freed(self) -> list[int]:
+        return [self._freed.popleft() for _ in range(len(self._freed))]
+
+    def refree(self, numbers: list[int]) -> None:
+        """The worker was not told after all."""
+        self._freed.extend(numbers)
+
+    def attach(self, number: int, size: int, descriptor: int) -> None:
+        try:
+            self._segments[number] = map_file(descriptor, size)
+        finally:
+            os.close(descriptor)
+
+    def unwrap(self, parcel: Parcel) -> Any:
+        for number in parcel.retired:
+            self._segments.pop(number, None)
+        loans: dict[int, Bytes] = {}
+        for number, _, _ in parcel.buffers:
+            if number not in loans:
+                loans[number] = np.frombuffer(self._segments[number].data, np.uint8)
+                weakref.finalize(loans[number], self._freed.append, number).atexit = False
+        views = [loans[number][offset : offset + length] for number, offset, length in parcel.buffers]
+        return pickle.loads(parcel.data, buffers=views)

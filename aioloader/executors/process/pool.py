@@ -1,0 +1,167 @@
+"""`on="process"`: each thread of a pool drives one worker process, and replaces it when it dies."""
+
+import multiprocessing
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from aioloader.errors import WorkerDied
+from aioloader.executors import shipping
+from aioloader.executors.crew import Crew
+from aioloader.executors.job import Failure, Job, Position, Redo, Step
+from aioloader.executors.process.launch import Launch, launcher
+from aioloader.executors.process.nursery import Nursery
+from aioloader.executors.process.remote import Died, Lives, Remote
+from aioloader.executors.process.status import INDEX, NOWHERE, STEP, STOP
+from aioloader.executors.process.steps import Reply, Request, StepService
+from aioloader.executors.threads import Post, Threads
+from aioloader.order.identity import describe, name_of
+
+
+class Processes(Threads):
+    splits = False
+
+    def __init__(self, steps: Sequence[Step], crew: Crew, post: Post) -> None:
+        super().__init__(steps, crew, post)
+        self._cpu = 0.0
+        self._nursery = Nursery() if sys.platform == "linux" else None
+        self._drivers: dict[object, _Driver] = {}
+
+    def cpu(self) -> float:
+        return self._cpu
+
+    def position(self, job: Job) -> Position:
+        remote = self._remote(job)
+        index, step = (remote.board[INDEX], remote.board[STEP]) if remote else (0, NOWHERE)
+        return Position(0, None) if step == NOWHERE else Position(index, step)
+
+    def curtail(self, job: Job) -> bool:
+        if remote := self._remote(job):
+            remote.board[STOP] = 1
+        return remote is not None
+
+    def stack(self, job: Job) -> str:
+        driver = self._drivers.get(job.handle)
+        return driver.remote.stack() if driver and driver.remote else ""
+
+    def cancel(self, job: Job) -> None:
+        job.abandon()
+        self.curtail(job)
+
+    def evict(self, job: Job) -> None:
+        job.abandon()
+        if remote := self._remote(job):
+            remote.kill()
+
+    async def close(self) -> None:
+        await super().close()
+        for job in self.running():
+            job.abandon()
+            if (driver := self._drivers.get(job.handle)) and (remote := driver.remote):
+                remote.kill()
+        if self._nursery is not None:
+            self._nursery.interrupt()
+
+    def _remote(self, job: Job) -> Remote | None:
+        driver = self._drivers.get(job.handle)
+        return driver.remote if driver is not None and driver.asked is job else None
+
+    def _open(self, stack: ExitStack) -> Callable[[Job], None]:
+        if self._nursery is None:
+            launch = launcher(multiprocessing.get_context("spawn"))
+        else:
+            launch = stack.enter_context(self._nursery)
+        driver = self._drivers[threading.current_thread()] = _Driver(self._steps, launch)
+        stack.callback(driver.dismiss)
+
+        def run(job: Job) -> None:
+            cpu = driver.run(job)
+            self._cpu += cpu
+
+        return run
+
+
+class _Driver:
+    def __init__(self, steps: Sequence[Step], launch: Launch) -> None:
+        self.remote: Remote | None = None
+        self.asked: Job | None = None  # the job that the worker's board is about
+        self._steps = steps
+        self._launch = launch
+        self._lives = Lives()
+
+    def dismiss(self) -> None:
+        remote, self.remote = self.remote, None
+        if remote is not None:
+            remote.close()
+
+    def run(self, job: Job) -> float:
+        """Fills the job's results, and returns the CPU time that they took."""
+        while not job.abandoned:
+            try:
+                return self._ask(job)
+            except Died as death:
+                asked, self.asked = self.asked, None
+                assert self.remote is not None
+                index, step = self.remote.board[INDEX], self.remote.board[STEP]
+                self.dismiss()
+                if asked is not None and step != NOWHERE:
+                    self._lives.worked()
+                    self._blame(job, index, step, death)
+                    break
+                if not (job.abandoned or self._lives.may_restart(death)):
+                    error = WorkerDied(death.message("before it began a sample"), None, death.stack)
+                    job.fail(Failure(0, error, fatal=True))
+                    break
+            except BaseException as error:
+                self.asked = None
+                self.dismiss()
+                job.fail(Failure(0, error, fatal=True))
+                break
+        return 0.0
+
+    def _ask(self, job: Job) -> float:
+        if self.remote is None:
+            self.remote = Remote(self._launch, StepService(self._steps), self._explain)
+            self.remote.begin()
+        rows = (job.seats[0][1], job.seats[0][0].size) if job.seats else None
+        values = job.values.copy()
+        try:
+            packed = self.remote.pack(Request(values, job.ids, job.draws, job.attempt, rows))
+        except Exception as error:
+            # Singly, the sample that cannot be sent gets the blame.
+            failure = Failure(0, shipping.unsendable("the sample", values[0], error))
+            job.results, job.irregular = [Redo] * len(values) if len(values) > 1 else [failure], True
+            return 0.0
+        self.remote.board[STEP] = NOWHERE
+        self.asked = job
+        reply: Reply = self.remote.ask(packed)
+        self.asked = None
+        self._lives.worked()
+        job.results, job.seconds, job.timings, job.drew = (
+            reply.results,
+            reply.seconds,
+            reply.timings,
+            reply.drew,
+        )
+        job.irregular = True
+        return reply.cpu
+
+    def _blame(self, job: Job, index: int, step: int, death: Died) -> None:
+        identity = job.ids[index]
+        where = f"in stage {self._steps[step].name!r}, on {describe(identity)}"
+        failure = Failure(
+            step, WorkerDied(death.message(where), name_of(identity), death.stack), same_draws=True
+        )
+        job.results = [
+            failure if at == index or self._steps[0].list_size else Redo for at in range(len(job.ids))
+        ]
+        job.irregular = True
+
+    def _explain(self, error: Exception) -> Exception:
+        parts = {
+            f"{step.name}{part}": value
+            for step in self._steps
+            for part, value in (("", step.fn), ("'s setup", step.setup))
+        }
+        return shipping.unsendable_among(parts, error)

@@ -1,0 +1,37 @@
+"""What a parent can see of a worker that does not answer: the call that it is in, and its stack."""
+
+import linecache
+import os
+import re
+import traceback
+
+from aioloader.executors.process.memory import map_file
+from aioloader.executors.stacks import format_entries
+
+# The slots of the board. The worker writes the first three, and the parent the last.
+CALLS, INDEX, STEP, STOP = range(4)
+NOWHERE = -1  # in STEP: the worker is in no call
+BOARD_BYTES = 4096
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+def open_board(descriptor: int) -> "memoryview[int]":
+    return map_file(descriptor, BOARD_BYTES).data.cast("q")
+
+
+def read_dump(descriptor: int, start: int) -> str:
+    """What faulthandler wrote from `start` on."""
+    os.lseek(descriptor, start, os.SEEK_SET)
+    text = os.read(descriptor, 1 << 20).decode(errors="replace")
+    os.lseek(descriptor, 0, os.SEEK_END)  # The worker shares this position.
+    return format_dump(text)
+
+
+def format_dump(text: str) -> str:
+    """The last stack in faulthandler's output, as an ordinary traceback with its lines."""
+    frames = [
+        traceback.FrameSummary(path, int(line), name, line=linecache.getline(path, int(line)))
+        for path, line, name in _FRAME.findall(text.rpartition("most recent call first")[2])
+    ]
+    return format_entries(frames[::-1])

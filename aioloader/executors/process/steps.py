@@ -1,0 +1,95 @@
+"""What a worker of `on="process"` does: a stage's functions, with the global generators seeded for each call."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from aioloader.executors import calls, shipping
+from aioloader.executors.job import Draws, Failure, Job, Step, current_job
+from aioloader.executors.process.memory import Lender
+from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
+from aioloader.order.identity import Identity
+from aioloader.tensors.placement import Seating
+
+
+class Request(NamedTuple):
+    values: list[Any]
+    ids: Sequence[Identity]
+    draws: Draws
+    attempt: int
+    rows: tuple[int, int] | None  # the first sample's row, and the batch size
+
+
+class Reply(NamedTuple):
+    results: list[Any]
+    seconds: float
+    cpu: float
+    timings: Sequence[Sequence[float]]
+    drew: bool
+
+
+def seed_globals(key: int) -> None:
+    random.seed(key)
+    np.random.seed((key >> 64) % 2**32)
+    torch.default_generator.manual_seed(key % 2**63)  # torch.manual_seed takes a hundred times as long
+
+
+@dataclass(frozen=True)
+class StepService:
+    steps: Sequence[Step]
+
+    def open(self, board: "memoryview[int]", pool: Lender, stack: ExitStack) -> Callable[[Request], Reply]:
+        seed_globals(0)  # so that a `setup` builds the same thing in every worker
+        functions = [_published(call, at, board) for at, call in enumerate(calls.enter(self.steps, stack))]
+        epochs = calls.EpochForwarder(self.steps)
+
+        def answer(request: Request) -> Reply:
+            started = time.process_time()
+            job = Job(self.steps, request.values, request.ids, request.draws, print)
+            job.attempt = request.attempt
+            if request.rows is not None:
+                job.seats = Seating(request.rows[1], pool).seats(request.rows[0], len(job.values))
+            if epochs.enter(job):
+                calls.run(job, functions)
+            results = list(map(shipping.portable, job.results)) if job.irregular else job.results
+            return Reply(results, job.seconds, time.process_time() - started, job.timings, job.drew)
+
+        return answer
+
+    def salvage(self, reply: Reply, error: Exception) -> Reply:
+        last, results = len(self.steps) - 1, []
+        for result in reply.results:
+            try:
+                shipping.pack(result)
+            except Exception as why:
+                result = Failure(
+                    last, shipping.unsendable("the result", result, why, "back from a worker process")
+                )
+            results.append(shipping.ByValue(result))
+        return reply._replace(results=results)
+
+
+def _published(call: Callable[[Any], Any], step: int, board: "memoryview[int]") -> Callable[[Any], Any]:
+    def published(value: Any) -> Any:
+        job = current_job.get()
+        assert job is not None
+        index = len(job.results)
+        board[INDEX], board[STEP] = index, step
+        board[CALLS] += 1
+        seed_globals(job.key(index, step) ^ _NOT_RNG)
+        try:
+            return call(value)
+        finally:
+            if board[STOP]:
+                del job.values[index + 1 :]
+
+    return published
+
+
+_NOT_RNG = 0x9E3779B97F4A7C15_F39CC0605CEDC834

@@ -1,0 +1,277 @@
+import asyncio
+import random
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import trio
+from torch.utils.data import IterableDataset, get_worker_info
+
+from aioloader import CollateError, DataLoader, LoaderError, SampleTimeout, WorkerDied, rng
+from tests.faulty import CAUSES, Faulty, Images, Stubborn, go_wrong
+from tests.support import Gauge, Numbers, notes, run_script, until_error
+
+
+def flat(batches):
+    return [n for batch in batches for n in batch.tolist()]
+
+
+@pytest.mark.parametrize("how", ["loop", "c loop"])
+def test_a_crop_that_loops_for_ever_is_named_within_three_seconds(how):
+    started = time.monotonic()
+    batches, error = until_error(DataLoader(Faulty(100, how, 37), 2, num_workers=2, sample_timeout=1))
+    assert time.monotonic() - started < 3
+    assert flat(batches) == list(range(36)) and type(error) is SampleTimeout and error.sample == 37
+    assert "sample 37" in str(error) and "the faulty line" in str(error)
+
+
+class Listed(Faulty):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+class Awaited(Faulty):
+    async def __getitem__(self, index):
+        await asyncio.sleep(60 if (index, self.how) == (self.at, "wait") else 0.001)
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(
+    ("kind", "how", "workers"),
+    [
+        *((kind, how, 2) for kind in (Faulty, Listed, Awaited) for how in ("loop", "segfault", "raise")),
+        *((kind, "raise", 0) for kind in (Faulty, Listed, Awaited)),
+        (Awaited, "wait", 0),
+        (Awaited, "wait", 2),
+    ],
+)
+def test_with_skip_the_other_99_arrive_once_each_in_order(kind, how, workers):
+    timeout = None if how == "raise" else 0.5
+    loader = DataLoader(kind(100, how, 37), 2, num_workers=workers, sample_timeout=timeout, errors="skip")
+    assert flat(loader) == [n for n in range(100) if n != 37]
+    assert [skip.sample for skip in loader.skipped] == [37]
+    stats = loader.stats()
+    assert (stats.skips, stats.batches) == (1, 50) and stats.bottleneck in ("dataset", "collate")
+
+
+@pytest.mark.parametrize("how", ["loop", "raise", "segfault"])
+def test_a_retry_gets_a_fresh_random_draw(how, tmp_path):
+    class Crop(Numbers):
+        def __getitem__(self, index):
+            draw, first = random.random(), tmp_path / "first"
+            if index == 0 and not first.exists():
+                first.write_text(repr(draw))
+                go_wrong(how)
+            return index, draw
+
+    loader = DataLoader(Crop(100), 2, num_workers=2, sample_timeout=1, retries=1, worker_init_fn=random.seed)
+    indices, draws = map(flat, zip(*loader, strict=True))
+    assert indices == list(range(100)) and len({*draws, float((tmp_path / "first").read_text())}) == 101
+    assert loader.stats()["dataset"].retries == 1
+
+
+@pytest.mark.parametrize("consumer", ["for", "async for"])
+async def test_torchs_own_timeout_raises_as_torchs_does_and_names_the_sample(consumer):
+    loader = DataLoader(Faulty(100, "loop", 37), 2, num_workers=2, timeout=1)
+    with pytest.raises(RuntimeError, match=r"DataLoader timed out after 1 seconds.*sample 37") as raised:
+        list(loader) if consumer == "for" else [batch async for batch in loader]
+    assert "the faulty line" in str(raised.value)
+    del raised
+
+
+def test_a_timeout_works_without_workers_too(gate):
+    class Stuck(Numbers):
+        def __getitem__(self, index):
+            return (index == 3 and gate.wait(), index)[1]
+
+    batches = iter(DataLoader(Stuck(6), 2, sample_timeout=0.2, errors="skip"))
+    assert flat([next(batches) for _ in range(3)]) == [0, 1, 2, 4, 5]
+    gate.set()
+
+
+def test_images_and_faults_under_spawn_without_uvloop(tmp_path):
+    (tmp_path / "uvloop.py").write_text("raise ImportError('not installed')")
+    code = """
+        import sys, torch, aioloader
+        sys.path.append(sys.argv[1])
+        from tests.faulty import Images
+
+        def loader(workers, *fault):
+            context = "spawn" if workers else None
+            return aioloader.DataLoader(Images(12, *fault), 4, num_workers=workers, multiprocessing_context=context)
+
+        if __name__ == "__main__":
+            for workers in (0, 2):
+                images, labels = map(torch.stack, zip(*loader(workers)))
+                assert (images.shape, labels.dtype) == ((3, 4, 3, 224, 224), torch.int64)
+                assert labels.flatten().tolist() == images[..., 0, 0, 0].flatten().tolist() == list(range(12))
+            for how in ("raise", "segfault", "exit"):
+                try:
+                    list(loader(2, how, 5))
+                except Exception as error:
+                    print(type(error).__name__, str(error).splitlines()[0], *error.__notes__[:1] if how == "raise" else ())
+            assert "uvloop" not in sys.modules
+    """
+    done = run_script(tmp_path, code, __file__.rpartition("tests")[0])
+    assert done.stderr == ""
+    assert done.stdout.splitlines() == [
+        "Stubborn 7: bad sample aioloader: raised in stage 'dataset', on sample 5",
+        "WorkerDied a worker process was killed by SIGSEGV on sample 5. It was at:",
+        "WorkerDied a worker process exited with code 3 on sample 5. It was at:",
+    ]
+
+
+@pytest.mark.parametrize("how", CAUSES)
+def test_each_fault_names_its_cause(how):
+    batches, error = until_error(DataLoader(Images(12, how, 5), 4, num_workers=2))
+    assert len(batches) == 1 and type(error) is (Stubborn if how == "raise" else WorkerDied)
+    text = str(error) + notes(error)
+    assert CAUSES[how] in text and "sample 5" in text and ("the faulty line" in text) == (how != "killed")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_stop_iteration_in_a_dataset_and_unequal_shapes_are_errors(workers):
+    class Ends(Numbers):
+        def __getitem__(self, index):
+            return next(iter(()))
+
+    with pytest.raises(LoaderError, match=r"StopIteration .* sample 0"):
+        list(DataLoader(Ends(3), num_workers=workers))
+    with pytest.raises(CollateError, match=r"\(1,\) in sample 2 but \(2,\) in sample 1"):
+        list(DataLoader([None, torch.ones(2), torch.ones(1)], 2, sampler=[2, 1], num_workers=workers))
+
+
+def test_a_run_in_which_everything_is_skipped_is_an_error():
+    with pytest.raises(LoaderError, match="all 12 samples"):
+        list(DataLoader({}, sampler=range(12), errors="skip"))
+
+
+@pytest.mark.parametrize("how", ["raise", "segfault"])
+def test_a_fault_in_worker_init_fn_is_one_error(how):
+    loader = DataLoader(
+        range(9), num_workers=2, worker_init_fn=lambda _: go_wrong(how), retries=9, errors="skip"
+    )
+    with pytest.raises((Stubborn, WorkerDied), match=CAUSES[how]):
+        list(loader)
+
+
+def test_a_death_in_an_iterable_dataset_is_fatal_and_named():
+    class Dying(IterableDataset):
+        def __iter__(self):
+            yield from range(5)
+            go_wrong("segfault")
+
+    batches, error = until_error(DataLoader(Dying(), 2, num_workers=1, errors="skip", retries=3))
+    assert flat(batches) == [0, 1, 2, 3] and "SIGSEGV on sample 5 of worker 0's iterable" in str(error)
+
+
+def test_what_spawn_cannot_send_is_named():
+    data = Faulty(3, how=threading.Lock())
+    with pytest.raises(LoaderError, match=r"Faulty\.how \(a lock\)"):
+        iter(DataLoader(data, num_workers=1, multiprocessing_context="spawn"))
+
+
+def test_spawn_without_a_guard_is_told_so_in_one_line(tmp_path):
+    code = "import aioloader\nlist(aioloader.DataLoader(range(4), num_workers=2, multiprocessing_context='spawn'))"
+    errors = run_script(tmp_path, code).stderr
+    assert errors.count("Traceback") == 1 and "if __name__ == '__main__':" in errors.splitlines()[-1]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_notebooks_classes_lambdas_and_shared_values_reach_new_interpreters(method):
+    code = f"""if True:
+        import multiprocessing, aioloader
+        context = multiprocessing.get_context({method!r})
+
+        class Data:
+            reads = None
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                with self.reads.get_lock():
+                    self.reads.value += 1
+                return Data()
+
+        data = Data()
+        data.reads = context.Value("i")
+        loader = aioloader.DataLoader(data, 2, num_workers=1, collate_fn=lambda b: b, multiprocessing_context=context)
+        print([type(each) is Data for batch in loader for each in batch], data.reads.value)
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("[True, True, True, True] 4\n", "")
+
+
+async def test_an_async_dataset_runs_concurrently_on_the_callers_loop():
+    gauge, loop = Gauge(), asyncio.get_running_loop()
+
+    class Remote(Numbers):
+        async def __getitem__(self, index):
+            assert asyncio.get_running_loop() is loop
+            with gauge:
+                await asyncio.sleep(0.01)
+            return index
+
+    loader = DataLoader(Remote(64), batch_sampler=[[0], list(range(1, 60)), [63, 60]], device="cpu")
+    assert [len(batch) async for batch in loader] == [1, 59, 2] and gauge.peak > 8
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_async_iterable_dataset_under_for_and_trio(workers):
+    class Feed(IterableDataset):
+        async def __aiter__(self):
+            info = get_worker_info()
+            for n in range(info.id, 10, 2) if info else range(10):
+                yield n
+
+    async def main():
+        return [batch async for batch in loader]
+
+    loader = DataLoader(Feed(), 2, num_workers=workers)
+    assert sorted(flat(loader)) == sorted(flat(trio.run(main))) == list(range(10))
+
+
+async def test_without_workers_async_for_makes_one_call_at_a_time_off_the_loop():
+    gauge, threads = Gauge(), set()
+
+    class Slow(Numbers):
+        def __getitem__(self, index):
+            with gauge:
+                threads.add(threading.get_ident())
+                time.sleep(0.002)
+            return index
+
+    assert flat([batch async for batch in DataLoader(Slow(30), 4)]) == list(range(30))
+    assert gauge.peak == len(threads - {threading.get_ident()}) == 1
+
+
+def test_rng_does_not_depend_on_the_workers():
+    class Noisy(Numbers):
+        def __getitem__(self, index):
+            return rng().random()
+
+    found = [
+        flat(DataLoader(Noisy(9), 2, num_workers=n, generator=torch.Generator().manual_seed(0)))
+        for n in (0, 2)
+    ]
+    assert found[0] == found[1] and len(set(found[0])) == 9
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_device(workers):
+    assert {
+        batch[0].device.type for batch in DataLoader(Images(4), 2, num_workers=workers, device="meta")
+    } == {"meta"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workers", [0, 2])
+def test_pin_memory_and_cuda(workers):
+    assert all(
+        images.is_pinned() for images, _ in DataLoader(Images(8), 2, num_workers=workers, pin_memory=True)
+    )
+    moved = DataLoader(Images(64), 4, num_workers=workers, pin_memory=True, device="cuda")
+    for (ours, _), (expected, _) in zip(moved, DataLoader(Images(64), 4), strict=True):
+        assert ours.is_cuda and torch.equal(ours.cpu(), expected)

@@ -1,0 +1,329 @@
+import contextlib
+import dataclasses
+import gc
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from itertools import islice
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from aioloader import Loader, LoaderError, SampleTimeout, WorkerDied, rng, source
+from tests.faulty import CAUSES, Faulty, Images, Stubborn, global_draws, go_wrong
+from tests.resume import check_resume
+from tests.support import PATIENCE, Numbers, eventually, load, notes, run_script, until_error
+
+
+def in_shared_memory(tensor):
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "memfd:aioloader" in line]
+    return any(int(start, 16) <= tensor.data_ptr() < int(stop, 16) for start, stop in spans)
+
+
+def test_workers_last_across_epochs_get_the_dataset_once_and_are_not_forks_of_this_process(monkeypatch):
+    monkeypatch.setattr(sys, "mark_of_the_parent", True, raising=False)
+    sent = []
+
+    class Data(Numbers):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __getitem__(self, index):
+            return os.getpid(), self.epoch, torch.get_num_threads(), hasattr(sys, "mark_of_the_parent")
+
+    Data.__getstate__ = lambda self: sent.append(1) or vars(self)
+    with Loader(source(Data(200), on="process", concurrency=2)) as loader:
+        epochs = [set(loader) for _ in range(3)]
+    workers = {pid for epoch in epochs for pid, *_ in epoch}
+    assert os.getpid() not in workers and len(workers) <= len(sent) == 2
+    assert [{tuple(rest) for _, *rest in epoch} for epoch in epochs] == [{(n, 1, False)} for n in range(3)]
+
+
+def test_closures_and_local_classes_go_there_and_come_back_as_themselves():
+    @dataclasses.dataclass
+    class Sample:
+        n: int
+
+        def twice(self):
+            return 2 * self.n
+
+    offset, method = 10, Sample.twice
+    pipeline = source([Sample(n) for n in range(5)]).map(
+        lambda sample: Sample(sample.twice() + offset), on="process"
+    )
+    assert load(pipeline.filter(lambda sample: sample.n > 10, on="process")) == [
+        Sample(n) for n in (12, 14, 16, 18)
+    ]
+    assert Sample.twice is method
+
+
+def test_tensors_and_arrays_of_every_kind_come_back_whole_and_writable():
+    def make(n):
+        big = torch.arange(60_000.0).view(200, 300)
+        tensors = [
+            big,
+            big.T,
+            big[3:5],
+            big.bfloat16(),
+            big.bool(),
+            big.cfloat().conj(),
+            torch.tensor(n),
+            big[:0],
+        ]
+        return [*tensors, big.to_sparse(), big.numpy(), np.asfortranarray(big.numpy()), big.numpy()[::-1]]
+
+    for ours, expected in zip(load(source([1]).map(make, on="process"))[0], make(1), strict=True):
+        assert type(ours) is type(expected) and ours.dtype == expected.dtype
+        if getattr(ours, "is_sparse", False):
+            ours, expected = ours.to_dense(), expected.to_dense()
+        assert ours.tolist() == expected.tolist()
+        ours[...] = 0
+
+
+def test_global_generators_are_seeded_for_each_sample_whatever_the_workers():
+    def epochs(concurrency, seed=0):
+        pipeline = source(range(40)).map(lambda n: global_draws(), on="process", concurrency=concurrency)
+        with Loader(
+            pipeline.map(lambda draws: (*draws, *global_draws(), rng().random()), on="process"), seed=seed
+        ) as loader:
+            return list(loader) + list(loader)
+
+    found = epochs(1)
+    assert found == epochs(3) == epochs("auto")
+    assert len({draw for sample in found + epochs(1, seed=1) for draw in sample}) == 2 * 80 * 7
+
+
+def test_processes_resume_what_threads_began():
+    def build(concurrency):
+        on = "process" if concurrency == 3 else "thread"
+        return (
+            source(range(12))
+            .shuffle()
+            .flat_map(lambda n: [(n, rng().random())] * (n % 3), on=on)
+            .batch(3, collate=list)
+        )
+
+    assert check_resume(build, cuts=[1, 2])
+
+
+def test_large_batches_are_stacked_in_shared_memory_that_is_reused_and_outlives_the_workers():
+    with Loader(source(Images(400), on="process", concurrency=2).batch(8)) as loader:
+        list(islice(loader, 10))
+        addresses, kept = [], []
+        for images, labels in loader:
+            assert torch.equal(images[:, 2, -1, -1].long(), labels)
+            addresses.append(images.data_ptr() if in_shared_memory(images) else None)
+            kept += [(images, labels)] if len(addresses) % 10 == 0 else []
+    assert addresses.count(None) <= 2 and len(set(addresses)) < 35
+    assert all(torch.equal(images[:, 0, 0, 0].long(), labels) for images, labels in kept)
+    del kept, images
+    gc.collect()
+    with open("/proc/self/maps") as maps:
+        assert "memfd:aioloader" not in maps.read()
+
+
+def test_what_cannot_be_sent_is_named_down_to_the_attribute():
+    data, lock = Faulty(3), threading.Lock()
+    data.clients = {"s3": [Faulty(0, how=lock)]}
+    for pipeline, named in [
+        (source(data, on="process"), r"Faulty.clients\['s3'\]\[0\].how \(a lock\)"),
+        (source([1]).map(lambda n: lock.locked(), on="process"), "the variable lock"),
+        (source([1, {"guard": lock}]).map(repr, on="process"), r"the sample\['guard'\]"),
+        (
+            source([1]).map(lambda n: {"rows": (n for n in ())}, on="process"),
+            r"the result\['rows'\] \(a generator\)",
+        ),
+    ]:
+        with pytest.raises(LoaderError, match=named):
+            load(pipeline)
+
+
+@pytest.mark.parametrize("how", CAUSES)
+def test_a_fault_names_its_cause_sample_and_line_after_the_batches_before_it(how):
+    with Loader(source(Faulty(500, how, 301), on="process").batch(100)) as loader:
+        batches, error = until_error(loader)
+    assert torch.cat(batches).tolist() == list(range(300))
+    assert type(error) is (Stubborn if how == "raise" else WorkerDied) and CAUSES[how] in str(error)
+    assert "sample 301" in notes(error) and ("the faulty line" in str(error) + notes(error)) == (
+        how != "killed"
+    )
+
+
+@pytest.mark.parametrize("how", ["loop", "c loop", "segfault"])
+def test_a_stuck_or_dead_worker_is_replaced_and_its_other_samples_are_redone(how):
+    with Loader(
+        source(Faulty(2000, how, 1500), on="process", timeout=0.5, errors="skip", concurrency=1)
+    ) as loader:
+        assert list(loader) == [n for n in range(2000) if n != 1500]
+        (skip,) = loader.skipped
+        assert type(skip.error) is (WorkerDied if how == "segfault" else SampleTimeout)
+        assert skip.error.sample == 1500 and "the faulty line" in skip.error.stack
+        assert len(psutil.Process().children()[-1].children()) == 1
+
+
+def test_unordered_a_stuck_sample_holds_back_nothing_and_its_stall_is_logged(caplog):
+    with Loader(source(Faulty(3000, "c loop", 2500), on="process"), ordered=False, stall_warning=3) as loader:
+        batches = iter(loader)
+        assert sorted(islice(batches, 2999)) == [n for n in range(3000) if n != 2500]
+        assert eventually(lambda: "sample 2500" in caplog.text) and "the faulty line" in caplog.text
+
+
+def test_a_retry_has_fresh_draws_after_a_timeout_and_the_same_after_a_death(tmp_path):
+    def crop(how):
+        draw, first = random.random(), tmp_path / how
+        if not first.exists():
+            first.write_text(repr(draw))
+            go_wrong(how)
+        return repr(draw) == first.read_text()
+
+    assert load(source(["loop", "segfault"]).map(crop, on="process", timeout=0.5, retries=1)) == [False, True]
+
+
+@pytest.mark.parametrize("how", ["segfault", "exit", "killed", "raise"])
+def test_workers_that_die_at_their_start_give_one_error(how):
+    @contextlib.contextmanager
+    def setup():
+        yield go_wrong(how)
+
+    with pytest.raises((WorkerDied, Stubborn), match=CAUSES[how]):
+        load(source(range(99)).map(max, on="process", setup=setup, errors="skip", retries=99))
+
+
+def test_setup_is_left_in_the_worker(tmp_path):
+    @contextlib.contextmanager
+    def setup():
+        yield os.getpid()
+        (tmp_path / str(os.getpid())).touch()
+
+    workers = set(load(source(range(9)).map(lambda n, pid: pid, on="process", setup=setup, concurrency=1)))
+    assert workers == {int(path.name) for path in tmp_path.iterdir()}
+
+
+def test_a_hundred_random_kills_change_nothing():
+    def augment(n):
+        time.sleep(0.002)
+        return np.full((100, 100), n, np.float32), global_draws()
+
+    pipeline = source(range(2000)).shuffle().map(augment, on="process", concurrency=3, retries=20).batch(8)
+    chance, kills, disturbed = random.Random(0), 0, []
+    with Loader(pipeline, memory="4MiB") as loader:
+        for batch in loader:
+            disturbed.append(batch)
+            if kills < 100 and (workers := psutil.Process().children()[-1].children()):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    victim = chance.choice(workers)
+                    kills += victim.status() != psutil.STATUS_ZOMBIE
+                    victim.kill()
+        assert kills == 100 and loader.stats()["augment"].retries > 0
+    torch.testing.assert_close(disturbed, load(pipeline), rtol=0, atol=0)
+
+
+def test_the_process_that_workers_are_forked_from_can_be_killed_too():
+    with Loader(source(Numbers(5000), on="process", retries=2), prefetch=1) as loader:
+        batches = iter(loader)
+        seen = [next(batches)]
+        psutil.Process().children()[-1].kill()
+        assert seen + list(batches) + list(loader) == list(range(5000)) * 2
+
+
+def test_a_script_without_a_guard_works_and_so_does_one_without_a_file(tmp_path):
+    code = (
+        "import aioloader\n"
+        "class Data(list):\n    pass\n"
+        "print(list(aioloader.Loader(aioloader.source(Data([1, 2]), on='process').map(lambda n: Data([n]), on='process'))))"
+    )
+    for done in (
+        run_script(tmp_path, code),
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True),
+    ):
+        assert (done.stdout, done.stderr) == ("[[1], [2]]\n", "")
+
+
+def test_workers_finish_after_the_parent_has_used_the_network(server):
+    assert load(source(server.urls(50)).fetch().map(len, on="process")) == [2] * 10 + [3] * 40
+
+
+LOADERS = {
+    "pipeline": "aioloader.Loader(aioloader.source(Data(), on='process', concurrency=2).batch(2))",
+    "fork": "aioloader.DataLoader(Data(), 2, num_workers=2)",
+    "spawn": "aioloader.DataLoader(Data(), 2, num_workers=2, multiprocessing_context='spawn')",
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_ten_thousand_kept_batches_fit_a_small_descriptor_limit(kind, tmp_path):
+    code = f"""
+        import resource, numpy, aioloader
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+        class Data:
+            def __len__(self):
+                return 20_000
+            def __getitem__(self, index):
+                return numpy.full(10_000, index, numpy.int32)
+
+        if __name__ == "__main__":
+            kept = list({LOADERS[kind]})
+            print([int(batch[1, -1]) for batch in kept] == list(range(1, 20_000, 2)))
+    """
+    done = run_script(tmp_path, code)
+    assert (done.stdout, done.stderr) == ("True\n", "")
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_nothing_is_left_after_kill_or_ctrl_c_even_with_a_worker_stuck_in_c(kind, ending):
+    code = f"""if True:
+        import os, re, signal, numpy, aioloader
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        class Data:
+            def __len__(self):
+                return 1000
+            def __getitem__(self, index):
+                if index == 6:
+                    os.write(1, b"stuck\\n")
+                    re.match("(a+)+b", "a" * 99)
+                return numpy.zeros(100_000)
+
+        for batch in {LOADERS[kind]}:
+            pass
+    """
+    before = set(os.listdir("/dev/shm"))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", code], start_new_session=True, **pipes) as parent:
+        assert parent.stdout.readline() == "stuck\n", parent.stderr.read()
+        family = psutil.Process(parent.pid).children(recursive=True)
+        try:
+            os.killpg(parent.pid, ending) if ending == signal.SIGINT else parent.kill()
+            errors = parent.communicate(timeout=PATIENCE)[1]  # It ends only when no child holds the pipes.
+        finally:
+            for member in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+    assert len(family) >= 2 and set(os.listdir("/dev/shm")) <= before
+    assert (
+        errors.count("Traceback")
+        == errors.splitlines().count("KeyboardInterrupt")
+        == (ending == signal.SIGINT)
+    )
+
+
+def test_without_shared_memory_it_falls_back_with_one_warning(tmp_path):
+    code = """
+        import resource, torch, aioloader
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        data = torch.arange(800_000.0).view(8, -1)
+        print(torch.equal(torch.cat(list(aioloader.DataLoader(data, 2, num_workers=2))), data))
+    """
+    done = run_script(tmp_path, code)
+    assert (
+        done.stdout == "True\n" and len(done.stderr.splitlines()) == 1 and "no shared memory" in done.stderr
+    )
