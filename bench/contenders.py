@@ -4,6 +4,8 @@ import http.client
 import os
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -51,28 +53,38 @@ def dataset_for(work: Workload, server: str) -> Any:
 
 def pipeline_for(work: Workload, server: str) -> aioloader.Pipeline[Any]:
     if work.dataset:
-        return aioloader.source(work.dataset(work.length)).batch(work.batch)
+        return aioloader.source(work.dataset(work.length), on=work.on).batch(work.batch)
     return aioloader.source(work.urls(server)).fetch(field=0).map(work.decode).batch(work.batch)
 
 
 def ours(work: Workload, server: str) -> Epochs:
-    loader = aioloader.Loader(pipeline_for(work, server))
+    loader: Any
+    if work.workers is None:
+        loader = aioloader.Loader(pipeline_for(work, server))
+    else:
+        loader = aioloader.DataLoader(dataset_for(work, server), work.batch, num_workers=work.workers)
     return lambda: loader
 
 
 def dataloader(work: Workload, server: str, workers: int, in_order: bool = True) -> Epochs:
+    persistent = workers > 0 and work.workers is None
     loader = torch.utils.data.DataLoader(
         dataset_for(work, server),
         work.batch,
         num_workers=workers,
-        persistent_workers=workers > 0,
+        persistent_workers=persistent,
         in_order=in_order,
     )
     return lambda: loader
 
 
 def nodes(
-    work: Workload, server: str, threads: int, in_order: bool = True, whole_batches: bool = False
+    work: Workload,
+    server: str,
+    threads: int,
+    in_order: bool = True,
+    whole_batches: bool = False,
+    method: Any = "thread",
 ) -> Epochs:
     from torchdata import nodes
 
@@ -80,7 +92,7 @@ def nodes(
     node: Any = nodes.IterableWrapper(range(work.length))
     if whole_batches:
         node = nodes.ParallelMapper(
-            nodes.Batcher(node, work.batch, drop_last=False), _batch_of(data), threads
+            nodes.Batcher(node, work.batch, drop_last=False), _batch_of(data), threads, method=method
         )
     else:
         node = nodes.ParallelMapper(node, data.__getitem__, threads, in_order=in_order, max_concurrent=None)
@@ -92,7 +104,11 @@ def nodes(
 
 
 def _batch_of(data: Any) -> Callable[[list[int]], Any]:
-    return lambda indices: default_collate([data[index] for index in indices])
+    return partial(_make_batch, data)
+
+
+def _make_batch(data: Any, indices: list[int]) -> Any:
+    return default_collate([data[index] for index in indices])
 
 
 def spdl(
@@ -102,13 +118,16 @@ def spdl(
 
     data, order = dataset_for(work, server), "input" if in_order else "completion"
 
+    pool = ProcessPoolExecutor(concurrency) if how == "processes" else None
+
     def epoch() -> Iterable[Any]:
         builder: Any = PipelineBuilder()
         client, threads = _AsyncClient(work.length), concurrency + 1
-        if how == "whole batches":
+        if how in ("whole batches", "processes"):
             starts = range(0, work.length, work.batch)
             builder.add_source([range(start, min(work.length, start + work.batch)) for start in starts])
-            builder.pipe(_batch_of(data), concurrency=concurrency, output_order=order)
+            at_once = 2 * concurrency if pool else concurrency
+            builder.pipe(_batch_of(data), concurrency=at_once, executor=pool, output_order=order)
         elif how == "threads":
             builder.add_source(range(work.length)).pipe(
                 data.__getitem__, concurrency=concurrency, output_order=order
@@ -172,6 +191,17 @@ def settings(name: str, work: Workload) -> list[Setting]:
     """What to try a contender at. Peers may give up order where that helps them; aioloader keeps it."""
     if name == "aioloader":
         return [{}]
+    if work.workers is not None:
+        return [{"workers": work.workers}] if name == "DataLoader" else []
+    if work.on == "process":
+        return {
+            "DataLoader": [{"workers": count} for count in (2, 3, 4)],
+            "torchdata.nodes": [
+                {"threads": count, "whole_batches": True, "method": "process"} for count in (2, 3)
+            ],
+            "SPDL": [{"concurrency": count, "how": "processes"} for count in (2, 4)],
+            "WebDataset": [{"workers": count} for count in (2, 4)],
+        }[name]
     if work.dataset:
         return {
             "DataLoader": [{"workers": count} for count in (0, 1, 2, 4)],

@@ -1,8 +1,9 @@
-"""The measurements that have a bound in place of a peer: overlap, loop lag and memory."""
+"""The measurements that have a bound in place of a peer: first batch, overlap, loop lag and memory."""
 
 import asyncio
 import dataclasses
 import itertools
+import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import psutil
 
 import aioloader
-from bench.contenders import pipeline_for
+from bench.contenders import CONTENDERS, pipeline_for, settings
 from bench.race import isolated
 from bench.workloads import WORKLOADS
 
@@ -104,4 +105,29 @@ def memory(server: str) -> Iterator[Quality]:
     yield Quality("memory", "% more with ten times the samples", 100 * (tenfold / once - 1), 10, None)
 
 
-QUALITIES = {"overlap": overlap, "loop-lag": loop_lag, "memory": memory}
+def _first_batch(workload: str, contender: str) -> list[float]:
+    work = WORKLOADS[workload]
+    (setting,) = settings(contender, work)
+    epochs, times = CONTENDERS[contender](work, "", **setting), []
+    for _ in range(8):
+        started = time.perf_counter()
+        batches = iter(epochs())
+        next(batches)
+        times.append(time.perf_counter() - started)
+        for _ in itertools.islice(batches, 8):
+            pass
+        del batches
+    return times[1:]
+
+
+def first_batch(server: str) -> Iterator[Quality]:
+    for workload in [name for name, work in WORKLOADS.items() if work.workers is not None]:
+        times: dict[str, list[float]] = {"aioloader": [], "DataLoader": []}
+        for contender in [*times] * 3:
+            times[contender] += isolated(_first_batch, workload, contender)
+        ours, torchs = map(statistics.median, times.values())
+        measure = f"time to a later epoch's first batch, over torch's {1e3 * torchs:.1f} ms"
+        yield Quality(workload, measure, ours / torchs, round(1 / 0.95, 2), None)
+
+
+QUALITIES = {"first-batch": first_batch, "overlap": overlap, "loop-lag": loop_lag, "memory": memory}

@@ -1,5 +1,6 @@
 """Racing contenders on one workload. One process runs at a time."""
 
+import contextlib
 import logging
 import multiprocessing
 import statistics
@@ -9,6 +10,8 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+import psutil
 
 from bench.contenders import CONTENDERS, Setting, settings
 from bench.workloads import WORKLOADS
@@ -46,8 +49,14 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
             raise TimeoutError(f"{function.__name__}{arguments} took more than {_DEADLINE} s")
         return ours.recv()
     finally:
-        process.join(15)
+        family = []
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family = psutil.Process(process.pid).children(recursive=True)
+        process.join(2)  # A peer that was left in mid-epoch may never exit.
         process.kill()
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
 
 
 def _child(pipe: Any, start_method: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:

@@ -36,6 +36,22 @@ class Large:
         return self.image * np.float32(index), index
 
 
+class PurePython:
+    """About 0.8 ms of bytecode for each sample."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        total = index
+        for step in range(12_000):
+            total = (total * 31 + step) % 65521
+        return np.array([total]), index
+
+
 def as_array(sample: tuple[bytes, int]) -> tuple[Any, int]:
     return np.frombuffer(bytearray(sample[0]), np.uint8), sample[1]
 
@@ -56,6 +72,8 @@ class Workload:
     dataset: Callable[[int], Any] | None = None
     path: str = ""
     decode: Callable[[tuple[bytes, int]], Any] = as_array
+    on: str = "thread"
+    workers: int | None = None  # through `aioloader.DataLoader`, against torch's with the same arguments
     steady: bool = True  # part of an epoch shows the rate of a whole one
 
     def urls(self, server: str) -> list[tuple[str, int]]:
@@ -65,9 +83,14 @@ class Workload:
 WORKLOADS = {
     "tiny": Workload(200_000, 256, 2, 4, dataset=Tiny),
     "large": Workload(4_096, 64, 4, 7, dataset=Large),
+    "python": Workload(4_000, 32, 0.95, 1.05, dataset=PurePython, on="process"),
     "remote": Workload(BLOBS, 64, 1.6, 3, path="/slow/{}.bin"),
     "jpeg": Workload(JPEGS, 32, 1.3, 1.5, path="/slow/{}.jpg", decode=decode_jpeg),
     "tail": Workload(6_400, 64, 2.5, 4, path="/tail/{}.bin", steady=False),
+    "drop-in-tiny-0": Workload(200_000, 256, 0.95, 4, dataset=Tiny, workers=0),
+    "drop-in-tiny-2": Workload(200_000, 256, 2, 4, dataset=Tiny, workers=2),
+    "drop-in-large-0": Workload(4_096, 64, 0.95, 4, dataset=Large, workers=0),
+    "drop-in-large-2": Workload(4_096, 64, 2, 4, dataset=Large, workers=2),
 }
 
 

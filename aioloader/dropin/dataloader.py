@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
 import torch
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import ChainDataset, Dataset, Sampler
 
+from aioloader.dropin.fetcher import only_async_iterable
 from aioloader.dropin.iterators import BatchIterator
 from aioloader.dropin.tally import Record
 from aioloader.engine.faults import Errors, Policy
@@ -54,7 +55,9 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         errors: Errors = "raise",
     ) -> None:
         super().__init__(
-            dataset,
+            ChainDataset([])
+            if only_async_iterable(dataset)
+            else dataset,  # any IterableDataset, for its checks
             batch_size,
             shuffle,
             sampler,
@@ -71,6 +74,8 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
         )
+        if only_async_iterable(dataset):
+            vars(self)["dataset"] = dataset
         self.in_order = in_order  # set here, because torch before 2.6 has no such argument
         self.device = None if device is None else resolve_device(device)
         self.sample_timeout = sample_timeout

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from aioloader.engine.faults import Policy, explained_at, forget_frames
 from aioloader.errors import SampleTimeout
@@ -26,6 +26,12 @@ STAGE = "dataset"
 # What a worker's board says in STEP: it is on the sample at INDEX, on several at once, or collating.
 SAMPLE, SEVERAL, COLLATE = range(3)
 _STEPS = (Step(STAGE, 0, print),)
+
+
+def only_async_iterable(dataset: object) -> bool:
+    """It has `__aiter__` and no indices. torch does not know such a dataset: an IterableDataset needs `__iter__`."""
+    indexed = getattr(type(dataset), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
+    return hasattr(dataset, "__aiter__") and not indexed
 
 
 @dataclass
@@ -72,7 +78,7 @@ class Recipe:
 
     @property
     def iterable(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
+        return isinstance(self.dataset, IterableDataset) or only_async_iterable(self.dataset)
 
     @property
     def is_async(self) -> bool:

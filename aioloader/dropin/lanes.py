@@ -88,12 +88,13 @@ class Lane:
             while not (self._stopping or earlier.error):
                 try:
                     loaded = self._ask(order)
-                except Died as death:
-                    self._after_death(order, death, earlier)
+                except Died as died:
+                    death = died.with_traceback(None)
                 else:
                     loaded.skips += earlier.skips
                     loaded.retries += earlier.retries
                     return loaded
+                self._after_death(order, death, earlier)
         except Exception as error:
             earlier.error, earlier.fatal = error, True
         finally:

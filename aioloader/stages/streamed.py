@@ -99,10 +99,8 @@ class _Reading:
         self._again = deque(
             chunk.cut(max(0, start - chunk.keys[0]), len(chunk)) for chunk in self._spool.kept
         )
-        if (
-            start < (self._again[0].keys[0] if self._again else self._spool.position)
-            or start > self._spool.position
-        ):
+        first = self._again[0].keys[0] if self._again else self._spool.position
+        if not context.continues_live and not first <= start <= self._spool.position:
             raise StateError(
                 "this iterator has already been read elsewhere than the state says: use a new one"
             )

@@ -220,7 +220,7 @@ async def test_an_async_dataset_runs_concurrently_on_the_callers_loop():
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_async_iterable_dataset_under_for_and_trio(workers):
-    class Feed(IterableDataset):
+    class Feed:
         async def __aiter__(self):
             info = get_worker_info()
             for n in range(info.id, 10, 2) if info else range(10):

@@ -21,6 +21,10 @@ from tests.resume import check_resume
 from tests.support import PATIENCE, Numbers, eventually, load, notes, run_script, until_error
 
 
+def nursery():
+    return next(child for child in psutil.Process().children() if "nursery" in " ".join(child.cmdline()))
+
+
 def in_shared_memory(tensor):
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if "memfd:aioloader" in line]
@@ -126,7 +130,7 @@ def test_large_batches_are_stacked_in_shared_memory_that_is_reused_and_outlives_
     del kept, images
     gc.collect()
     with open("/proc/self/maps") as maps:
-        assert "memfd:aioloader" not in maps.read()
+        assert not [line for line in maps if "memfd:aioloader" in line]
 
 
 def test_what_cannot_be_sent_is_named_down_to_the_attribute():
@@ -165,7 +169,7 @@ def test_a_stuck_or_dead_worker_is_replaced_and_its_other_samples_are_redone(how
         (skip,) = loader.skipped
         assert type(skip.error) is (WorkerDied if how == "segfault" else SampleTimeout)
         assert skip.error.sample == 1500 and "the faulty line" in skip.error.stack
-        assert len(psutil.Process().children()[-1].children()) == 1
+        assert len(nursery().children()) == 1
 
 
 def test_unordered_a_stuck_sample_holds_back_nothing_and_its_stall_is_logged(caplog):
@@ -216,7 +220,7 @@ def test_a_hundred_random_kills_change_nothing():
     with Loader(pipeline, memory="4MiB") as loader:
         for batch in loader:
             disturbed.append(batch)
-            if kills < 100 and (workers := psutil.Process().children()[-1].children()):
+            if kills < 100 and (workers := nursery().children()):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     victim = chance.choice(workers)
                     kills += victim.status() != psutil.STATUS_ZOMBIE
@@ -229,7 +233,7 @@ def test_the_process_that_workers_are_forked_from_can_be_killed_too():
     with Loader(source(Numbers(5000), on="process", retries=2), prefetch=1) as loader:
         batches = iter(loader)
         seen = [next(batches)]
-        psutil.Process().children()[-1].kill()
+        nursery().kill()
         assert seen + list(batches) + list(loader) == list(range(5000)) * 2
 
 

@@ -45,6 +45,8 @@ def assert_same(ours, theirs):
     assert type(ours) is type(theirs)
     if isinstance(ours, torch.Tensor):
         assert ours.dtype == theirs.dtype and torch.equal(ours, theirs)
+    elif isinstance(ours, np.ndarray):
+        assert_same(torch.tensor(ours), torch.tensor(theirs))
     elif isinstance(ours, collections.abc.Mapping):
         assert_same(list(ours.items()), list(theirs.items()))
     elif isinstance(ours, list | tuple | collections.deque):
