@@ -1,8 +1,8 @@
 """Racing contenders on one workload. One process runs at a time."""
 
 import contextlib
-import logging
 import multiprocessing
+import os
 import statistics
 import time
 import warnings
@@ -76,7 +76,8 @@ def _rate(batches: Iterable[Any], limit: float = float("inf")) -> float:
 
 def _trial(workload: str, server: str, contender: str, setting: Setting) -> float:
     """Part of one epoch, without its start."""
-    logging.disable()  # Peers complain about what is left open in mid-epoch.
+    # Peers complain at length when they are left in mid-epoch. A trial that fails still stops the run.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     work = WORKLOADS[workload]
     batches = iter(CONTENDERS[contender](work, server, **setting)())
     next(batches)

@@ -47,7 +47,7 @@ class PurePython:
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         total = index
-        for step in range(12_000):
+        for step in range(11_000):
             total = (total * 31 + step) % 65521
         return np.array([total]), index
 

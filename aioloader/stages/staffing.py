@@ -7,6 +7,7 @@ from aioloader.engine import limits
 from aioloader.engine.context import Context
 from aioloader.engine.team import Team
 from aioloader.engine.tuning import CHEAP, ChunkSizer, Tuner
+from aioloader.engine.watchdog import TICK
 from aioloader.executors.foreign import Foreign
 from aioloader.executors.job import Step, Workers
 from aioloader.executors.loops import LoopTasks
@@ -33,7 +34,7 @@ def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Se
 
     def make() -> Team:
         workers: Workers
-        sizer, cores = ChunkSizer(), limits.cores()
+        sizer, cores, tick = ChunkSizer(), limits.cores(), TICK
         if portal is not None:
             workers = LoopTasks(steps[0], portal, host.post)
             tuner = tuner_for(first.concurrency, FIRST_TASKS, limits.task_ceiling(), floor=4)
@@ -45,9 +46,8 @@ def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Se
                 sizer = ChunkSizer(largest=1)  # Only then is it known which sample a worker is on.
         elif place == "process":
             workers = Processes(steps, host.crew, host.post)
-            sizer = ChunkSizer(
-                seconds=0.02
-            )  # A round trip to a process costs about ten times one to a thread.
+            # A round trip to a process costs about ten times one to a thread.
+            sizer, tick = ChunkSizer(seconds=0.05), 2.5 * TICK
             tuner = tuner_for(
                 first.concurrency, min(cores, 8), limits.process_ceiling(), floor=min(cores, 8), cheap=0
             )
@@ -59,7 +59,7 @@ def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Se
                 ceiling = min(ceiling, max(8, cores))  # Each thread holds a resource of its own.
             tuner = tuner_for(first.concurrency, max(2, min(cores, 4)), ceiling, floor=2)
         meters = [context.meters.stage(step.number, step.name) for step in steps]
-        return Team(steps, [each.policy for each in options], meters, workers, tuner, sizer)
+        return Team(steps, [each.policy for each in options], meters, workers, tuner, sizer, tick=tick)
 
     team = host.resource(key, make)
     if isinstance(team.workers, LoopTasks) and team.workers.portal is not portal:

@@ -68,6 +68,7 @@ def test_closures_and_local_classes_go_there_and_come_back_as_themselves():
     assert Sample.twice is method
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CS")
 def test_tensors_and_arrays_of_every_kind_come_back_whole_and_writable():
     def make(n):
         big = torch.arange(60_000.0).view(200, 300)
@@ -81,11 +82,19 @@ def test_tensors_and_arrays_of_every_kind_come_back_whole_and_writable():
             torch.tensor(n),
             big[:0],
         ]
-        return [*tensors, big.to_sparse(), big.numpy(), np.asfortranarray(big.numpy()), big.numpy()[::-1]]
+        return [
+            *tensors,
+            big.to_sparse(),
+            big.to_sparse_csr(),
+            big.to_sparse_csc(),
+            big.numpy(),
+            np.asfortranarray(big.numpy()),
+            big.numpy()[::-1],
+        ]
 
     for ours, expected in zip(load(source([1]).map(make, on="process"))[0], make(1), strict=True):
         assert type(ours) is type(expected) and ours.dtype == expected.dtype
-        if getattr(ours, "is_sparse", False):
+        if "sparse" in str(getattr(ours, "layout", "")):
             ours, expected = ours.to_dense(), expected.to_dense()
         assert ours.tolist() == expected.tolist()
         ours[...] = 0

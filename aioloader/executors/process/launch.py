@@ -95,9 +95,10 @@ class _Started:
         self._process.kill()
 
     def close(self) -> None:
-        del (
-            self._process
-        )  # Its finalizer closes its descriptors; `close()` would race with `active_children()`.
+        # Off multiprocessing's list, its finalizer closes its descriptors. Its own `close` would race
+        # with another thread's `active_children()`.
+        self._process.join(0)
+        del self._process
 
 
 @contextmanager

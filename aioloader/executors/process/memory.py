@@ -75,8 +75,32 @@ def _tensor(array: Any, dtype: torch.dtype | None, shape: tuple[int, ...]) -> to
     return tensor if dtype is None else tensor.view(dtype).view(shape)
 
 
+def _sparse(layout: torch.layout, parts: tuple[torch.Tensor, ...], shape: torch.Size, coalesced: bool) -> Any:
+    if layout is torch.sparse_coo:
+        return torch.sparse_coo_tensor(
+            parts[0], parts[1], shape, check_invariants=False, is_coalesced=coalesced
+        )
+    return torch.sparse_compressed_tensor(
+        parts[0], parts[1], parts[2], shape, layout=layout, check_invariants=False
+    )
+
+
+def _reduce_sparse(tensor: torch.Tensor) -> Any:
+    """Unpickled torch's way, a sparse tensor stays on a list that only `torch.load` empties."""
+    parts: tuple[torch.Tensor, ...]
+    if tensor.layout is torch.sparse_coo:
+        parts = (tensor._indices(), tensor._values())
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = (tensor.crow_indices(), tensor.col_indices(), tensor.values())
+    else:
+        parts = (tensor.ccol_indices(), tensor.row_indices(), tensor.values())
+    return _sparse, (tensor.layout, parts, tensor.shape, tensor.is_sparse and tensor.is_coalesced())
+
+
 class _ReplyPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and "sparse" in str(value.layout) and not value.requires_grad:
+            return _reduce_sparse(value)
         if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and value.numel():
             if value.requires_grad or value.is_quantized or value.is_nested or vars(value):
                 return NotImplemented
