@@ -5,11 +5,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 import torch
 
+from aioloader.closing import Closing
 from aioloader.engine.budget import parse_bytes
 from aioloader.engine.host import Host
 from aioloader.engine.run import Run, Settings
@@ -39,7 +40,7 @@ SKIPS_KEPT = 1000
 _SAMPLES_FOR_A_BATCH = 64  # what `prefetch` counts as one, in a pipeline without batches
 
 
-class Loader(Generic[T]):
+class Loader(Closing, Generic[T]):
     """Runs a pipeline. Each `async for` or `for` is the next epoch, and ends the iterator before it."""
 
     def __init__(
@@ -157,18 +158,6 @@ class Loader(Generic[T]):
                     await anyio.sleep(0.001)
         self.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
-
     def _portal(self) -> Portal | None:
         """The way to the loop that is calling, if one is."""
         loop = running_loop()
@@ -282,9 +271,7 @@ def _check_max_skipped(value: MaxSkipped) -> MaxSkipped:
     if value is None or value == "auto" or (isinstance(value, float) and 0 <= value <= 1):
         return value
     if isinstance(value, float | str):
-        raise ValueError(
-            f"max_skipped must be a count, a fraction from 0 to 1, 'auto' or None, not {value!r}"
-        )
+        raise ValueError(f"max_skipped must be a count, a fraction from 0 to 1, 'auto' or None, not {value!r}")
     return options.whole("max_skipped", value, least=0)
 
 

@@ -45,9 +45,7 @@ class Pipeline(Generic[T]):
         self, fn: Callable[[T], Awaitable[U]], *, name: str | None = None, **run: Unpack[RunOptions]
     ) -> "Pipeline[U]": ...
     @overload
-    def map(
-        self, fn: Callable[[T], U], *, name: str | None = None, **run: Unpack[RunOptions]
-    ) -> "Pipeline[U]": ...
+    def map(self, fn: Callable[[T], U], *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[U]": ...
     @overload
     def map(
         self,
@@ -69,9 +67,7 @@ class Pipeline(Generic[T]):
         list_size = None if batch_size is None else options.whole("batch_size", batch_size)
         return self._apply("map", fn, name, run, list_size)
 
-    def filter(
-        self, fn: Callable[..., Any], *, name: str | None = None, **run: Unpack[RunOptions]
-    ) -> "Pipeline[T]":
+    def filter(self, fn: Callable[..., Any], *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[T]":
         """Keeps the samples for which `fn` is true."""
         return self._apply("filter", fn, name, run)
 
@@ -117,9 +113,7 @@ class Pipeline(Generic[T]):
             public_only=public_only,
         ).with_storage(storage or {})
         running = Running.of({"concurrency": concurrency, "errors": errors})
-        return self._then(
-            Fetch(name=name or "fetch", field=field, into=into, running=running, settings=settings)
-        )
+        return self._then(Fetch(name=name or "fetch", field=field, into=into, running=running, settings=settings))
 
     def shuffle(self, *, window: int | None = None, name: str | None = None) -> "Pipeline[T]":
         """Permutes the source anew each epoch. With `window`, also permutes each consecutive block of that
@@ -127,9 +121,7 @@ class Pipeline(Generic[T]):
         first, rest = self._stages[0], self._stages[1:]
         shuffled = permuted(first)
         if isinstance(first, PerEpoch):
-            shuffled = dataclasses.replace(
-                first, permutes=True, must_permute=first.must_permute or window is None
-            )
+            shuffled = dataclasses.replace(first, permutes=True, must_permute=first.must_permute or window is None)
         if window is not None:
             rest += (Window(name=name or "shuffle", size=options.whole("window", window)),)
         elif shuffled is None:
@@ -178,9 +170,7 @@ class Pipeline(Generic[T]):
         checked, running = options.function(f"the argument of {kind}()", fn), Running.of(run)
         running.place(is_async=options.is_async(fn))
         return self._then(
-            Apply(
-                name=options.name_for(fn, name), fn=checked, running=running, kind=kind, list_size=list_size
-            )
+            Apply(name=options.name_for(fn, name), fn=checked, running=running, kind=kind, list_size=list_size)
         )
 
     def _then(self, stage: Stage) -> "Pipeline[Any]":

@@ -14,9 +14,7 @@ from bench.workloads import WORKLOADS, write_files
 def main() -> None:
     known = [*WORKLOADS, *QUALITIES]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument(
-        "workloads", nargs="*", metavar="workload", help=f"of {', '.join(known)}; default: all"
-    )
+    parser.add_argument("workloads", nargs="*", metavar="workload", help=f"of {', '.join(known)}; default: all")
     parser.add_argument("--rounds", type=int, default=3, help="of two timed epochs each (default: 3)")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(known):

@@ -96,9 +96,7 @@ def nodes(
         )
     else:
         node = nodes.ParallelMapper(node, data.__getitem__, threads, in_order=in_order, max_concurrent=None)
-        node = nodes.Prefetcher(
-            nodes.Mapper(nodes.Batcher(node, work.batch, drop_last=False), default_collate), 4
-        )
+        node = nodes.Prefetcher(nodes.Mapper(nodes.Batcher(node, work.batch, drop_last=False), default_collate), 4)
     loader = nodes.Loader(node)
     return lambda: loader
 
@@ -111,9 +109,7 @@ def _make_batch(data: Any, indices: list[int]) -> Any:
     return default_collate([data[index] for index in indices])
 
 
-def spdl(
-    work: Workload, server: str, concurrency: int, how: str = "threads", in_order: bool = True
-) -> Epochs:
+def spdl(work: Workload, server: str, concurrency: int, how: str = "threads", in_order: bool = True) -> Epochs:
     from spdl.pipeline import PipelineBuilder
 
     data, order = dataset_for(work, server), "input" if in_order else "completion"
@@ -129,9 +125,7 @@ def spdl(
             at_once = 2 * concurrency if pool else concurrency
             builder.pipe(_batch_of(data), concurrency=at_once, executor=pool, output_order=order)
         elif how == "threads":
-            builder.add_source(range(work.length)).pipe(
-                data.__getitem__, concurrency=concurrency, output_order=order
-            )
+            builder.add_source(range(work.length)).pipe(data.__getitem__, concurrency=concurrency, output_order=order)
             builder.aggregate(work.batch).pipe(default_collate)
         else:
             threads = 3
@@ -196,29 +190,21 @@ def settings(name: str, work: Workload) -> list[Setting]:
     if work.on == "process":
         return {
             "DataLoader": [{"workers": count} for count in (2, 3, 4)],
-            "torchdata.nodes": [
-                {"threads": count, "whole_batches": True, "method": "process"} for count in (2, 3)
-            ],
+            "torchdata.nodes": [{"threads": count, "whole_batches": True, "method": "process"} for count in (2, 3)],
             "SPDL": [{"concurrency": count, "how": "processes"} for count in (2, 4)],
             "WebDataset": [{"workers": count} for count in (2, 4)],
         }[name]
     if work.dataset:
         return {
             "DataLoader": [{"workers": count} for count in (0, 1, 2, 4)],
-            "torchdata.nodes": [{"threads": count, "whole_batches": True} for count in (1, 2, 4)]
-            + [{"threads": 2}],
+            "torchdata.nodes": [{"threads": count, "whole_batches": True} for count in (1, 2, 4)] + [{"threads": 2}],
             "SPDL": [{"concurrency": count, "how": "whole batches"} for count in (1, 2, 4)],
             "WebDataset": [{"workers": count} for count in (0, 2)],
         }[name]
     levels = (16, 32, 64) if work.path.endswith(".jpg") else (64, 128, 250)
     return {
         "DataLoader": [{"workers": 8, "in_order": False}],
-        "torchdata.nodes": [{"threads": count, "in_order": False} for count in levels]
-        + [{"threads": levels[1]}],
-        "SPDL": [
-            {"concurrency": n, "how": how, "in_order": False}
-            for n in levels
-            for how in ("threads", "aiohttp")
-        ],
+        "torchdata.nodes": [{"threads": count, "in_order": False} for count in levels] + [{"threads": levels[1]}],
+        "SPDL": [{"concurrency": n, "how": how, "in_order": False} for n in levels for how in ("threads", "aiohttp")],
         "WebDataset": [{"workers": 8}],
     }[name]

@@ -45,9 +45,7 @@ def serving(folder: Path) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     config = folder / "nginx.conf"
-    config.write_text(
-        _CONFIG.format(module=f"load_module {modules[0]};" if modules else "", folder=folder, port=port)
-    )
+    config.write_text(_CONFIG.format(module=f"load_module {modules[0]};" if modules else "", folder=folder, port=port))
     server = subprocess.Popen([program, "-c", str(config), "-e", str(folder / "error.log")])
     try:
         deadline = time.monotonic() + 10

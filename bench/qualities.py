@@ -29,9 +29,7 @@ class Quality(NamedTuple):
 
 def _waiting_share(server: str) -> float:
     async def run() -> float:
-        async with aioloader.Loader(
-            pipeline_for(dataclasses.replace(WORKLOADS["jpeg"], batch=8), server)
-        ) as loader:
+        async with aioloader.Loader(pipeline_for(dataclasses.replace(WORKLOADS["jpeg"], batch=8), server)) as loader:
             batches = aiter(loader)
             await anext(batches)
             stepping, started = 0.0, time.perf_counter()

@@ -39,9 +39,7 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["bench.contenders"])
     ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(
-        target=_child, args=(theirs, multiprocessing.get_start_method(), function, arguments)
-    )
+    process = context.Process(target=_child, args=(theirs, multiprocessing.get_start_method(), function, arguments))
     process.start()
     theirs.close()
     try:
@@ -109,9 +107,7 @@ def race(workload: str, server: str, rounds: int) -> list[Result]:
     checksums = {}
     for _ in range(rounds):
         for result in [ours, *(peer for peer in peers if peer.trial >= _CONTENTION * best)]:
-            checksums[result.contender], rates = isolated(
-                _round, workload, server, result.contender, result.setting
-            )
+            checksums[result.contender], rates = isolated(_round, workload, server, result.contender, result.setting)
             result.rates += rates
             if len(set(checksums.values())) > 1:
                 raise SystemExit(f"{workload}: the contenders delivered different samples: {checksums}")

@@ -16,10 +16,9 @@ _MARKS = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.
 def _machine() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    packages = ", ".join(
-        f"{name} {version(name)}" for name in ("torch", "torchdata", "spdl", "webdataset", "aiohttp")
-    )
-    return f"{os.cpu_count()} cores ({model[1] if model else platform.machine()}), Python {platform.python_version()}, {packages}."
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchdata", "spdl", "webdataset", "aiohttp"))
+    cores = f"{os.cpu_count()} cores ({model[1] if model else platform.machine()})"
+    return f"{cores}, Python {platform.python_version()}, {packages}."
 
 
 def _rate(result: Result) -> str:
@@ -50,9 +49,7 @@ def tables(races: dict[str, list[Result]], qualities: list[Quality]) -> str:
     for each in qualities:
         stretch = "" if each.stretch is None else f" ({each.stretch:g})"
         verdict = _verdict(each.value < each.target, each.stretch is not None and each.value < each.stretch)
-        lines.append(
-            f"| {each.name} | {each.measure} | **{each.value:.2f}** | {each.target:g}{stretch} | {verdict} |"
-        )
+        lines.append(f"| {each.name} | {each.measure} | **{each.value:.2f}** | {each.target:g}{stretch} | {verdict} |")
     if races:
         lines += ["", "| Workload | Peer | Its best setting | Samples/s |", "|---" * 4 + "|"]
     for name, (_, *peers) in races.items():
@@ -72,9 +69,7 @@ def write_docs(docs: Path, races: dict[str, list[Result]], qualities: list[Quali
     names = list(reversed(races))
     bars = axes.barh(names, [races[name][0].rate / races[name][1].rate for name in names], color="#3b75af")
     axes.bar_label(bars, fmt="%.2fx", label_type="center", color="white")
-    axes.scatter(
-        [WORKLOADS[name].target for name in names], names, marker="|", s=400, color="#d95f02", label="target"
-    )
+    axes.scatter([WORKLOADS[name].target for name in names], names, marker="|", s=400, color="#d95f02", label="target")
     axes.axvline(1, color="black", linewidth=1, label="best peer")
     axes.set_xlabel("aioloader's samples a second, over the best peer's")
     axes.legend(loc="lower right", markerscale=0.5)

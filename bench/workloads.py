@@ -105,6 +105,4 @@ def write_files(folder: Path) -> None:
     photographs = [Image.fromarray(pixels) for pixels in load_sample_images().images]
     for index in range(JPEGS):
         left, top = int(random.integers(140)), int(random.integers(52))
-        photographs[index % 2].crop((left, top, left + 500, top + 375)).save(
-            folder / f"{index}.jpg", quality=90
-        )
+        photographs[index % 2].crop((left, top, left + 500, top + 375)).save(folder / f"{index}.jpg", quality=90)

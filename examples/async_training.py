@@ -51,9 +51,7 @@ async def main(folder: Path) -> None:
     async with aioloader.Loader(pipeline, device="auto") as loader:
         loader.load_state_dict(torch.load(folder / "last.pt", weights_only=True)["data"])
         losses += [step(batch) async for batch in loader]
-        print(
-            f"{len(losses)} of {len(loader)} batches; the loss fell from {losses[0]:.2f} to {losses[-2]:.2f}"
-        )
+        print(f"{len(losses)} of {len(loader)} batches; the loss fell from {losses[0]:.2f} to {losses[-2]:.2f}")
 
 
 if __name__ == "__main__":

@@ -25,9 +25,7 @@ def main(path: Path) -> None:
     pipeline = (
         aioloader.source(range(1000))
         .shuffle()
-        .map(
-            read_rows, batch_size=100, setup=lambda: contextlib.closing(sqlite3.connect(path)), concurrency=2
-        )
+        .map(read_rows, batch_size=100, setup=lambda: contextlib.closing(sqlite3.connect(path)), concurrency=2)
         .batch(64)
     )
     with aioloader.Loader(pipeline) as loader:

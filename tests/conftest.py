@@ -51,9 +51,7 @@ def leak_check(monkeypatch):
     threads, descriptors, children = set(threading.enumerate()), process.num_fds(), set(process.children())
     portals = []
     portal_to = aioloader.loader.portal_to
-    monkeypatch.setattr(
-        aioloader.loader, "portal_to", lambda loop: portals.append(portal_to(loop)) or portals[-1]
-    )
+    monkeypatch.setattr(aioloader.loader, "portal_to", lambda loop: portals.append(portal_to(loop)) or portals[-1])
     yield
 
     def leaks():

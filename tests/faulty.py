@@ -5,6 +5,7 @@ import os
 import random
 import re
 import signal
+import sys
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ def go_wrong(how):
         os.abort()  # the faulty line
     if how == "exit":
         os._exit(3)  # the faulty line
+    if how == "sys.exit":
+        sys.exit(0)  # the faulty line
     if how == "killed":
         os.kill(os.getpid(), signal.SIGKILL)
     if how == "c loop":
@@ -38,6 +41,7 @@ CAUSES = {
     "segfault": "SIGSEGV",
     "abort": "SIGABRT",
     "exit": "code 3",
+    "sys.exit": "code 0",
     "killed": "SIGKILL",
 }
 

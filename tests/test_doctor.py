@@ -37,6 +37,10 @@ locked = Data()
 locked.guard = threading.Lock()
 ragged = Data(torch.ones)
 alone = Data(lambda index: crash(index) if torch.utils.data.get_worker_info() else 1)
+prepared = torch.utils.data.DataLoader(
+    Data(None), num_workers=1, worker_init_fn=lambda _: setattr(prepared.dataset, "read", float)
+)
+prepared.dataset.count = torch.multiprocessing.Value("i")
 unmovable = Data(lambda index: Unmovable())
 """
 
@@ -73,6 +77,7 @@ def test_a_segfault_is_a_finding_with_a_remedy_and_a_failing_exit(subjects):
     ("name", "step", "status", "says"),
     [
         ("pipeline", "device", "ok", "moved"),
+        ("prepared", "device", "ok", "moved"),
         ("missing", "import", "FAULT", "no attribute 'missing'"),
         ("hangs", "one sample", "FAULT", "the faulty line"),
         ("locked", "send to a worker", "FAULT", "Data.guard"),

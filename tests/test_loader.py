@@ -161,9 +161,7 @@ def test_unordered_a_slow_sample_holds_back_nothing_even_in_its_chunk(slow, kind
             await asyncio.sleep(0.001)
         return n
 
-    with Loader(
-        source(range(100)).map(read if kind == "thread" else read_async).batch(2), ordered=False
-    ) as loader:
+    with Loader(source(range(100)).map(read if kind == "thread" else read_async).batch(2), ordered=False) as loader:
         for _ in range(3):
             list(loader)  # so that chunks have grown
         armed.append(True)
@@ -185,9 +183,7 @@ def test_prefetch_counts_ready_batches():
 @pytest.mark.parametrize("data", [range(99), Numbers(99), Stream(99), AsyncStream(99)])
 def test_prefetch_0_reads_nothing_ahead(data):
     read = []
-    with Loader(
-        source(data).map(lambda n: read.append(n) or n).filter(lambda n: n % 3).batch(2), prefetch=0
-    ) as loader:
+    with Loader(source(data).map(lambda n: read.append(n) or n).filter(lambda n: n % 3).batch(2), prefetch=0) as loader:
         batches = iter(loader)
         assert settled(lambda: len(read), quiet=0.05) == 0
         assert [next(batches).tolist() for _ in range(2)] == [[1, 2], [4, 5]]

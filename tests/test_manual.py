@@ -13,9 +13,7 @@ from tests.support import run_script
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())
-]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
 PRINTS = {
     "async_training.py": r"57 of 57 batches; the loss fell from 2\.\d+ to 0\.\d+",
     "rollouts.py": "the best arm is 2",

@@ -149,12 +149,7 @@ def test_the_same_seed_gives_the_same_batches_whatever_the_concurrency():
         return n, rng().random(), rng().random()
 
     def epochs(concurrency, **options):
-        pipeline = (
-            source(Numbers(100))
-            .shuffle(window=16)
-            .map(jitter, concurrency=concurrency)
-            .batch(8, collate=list)
-        )
+        pipeline = source(Numbers(100)).shuffle(window=16).map(jitter, concurrency=concurrency).batch(8, collate=list)
         with Loader(pipeline, **options) as loader:
             return list(loader), list(loader)
 
@@ -193,9 +188,10 @@ def test_read_ahead_is_bounded_in_bytes(kind):
     with Loader(pipeline.batch(4), memory="32MiB", prefetch=1000) as loader:
         batches = iter(loader)
         for taken in (4, 404):
-            assert 16 <= settled(lambda: len(made)) - (taken - 4) <= 32 + 3 * 4
+            # A live source keeps what it has read until delivery, so each sample counts twice.
+            assert (8 if kind == "iterable" else 16) <= settled(lambda: len(made)) - (taken - 4) <= 32 + 3 * 4
             list(islice(batches, 100))
-        assert 16 * 2**20 < loader.stats().peak_bytes < 48 * 2**20
+        assert 16 * 2**20 < loader.stats().peak_bytes < (64 if kind == "iterable" else 48) * 2**20
 
 
 def test_read_ahead_behind_a_stuck_sample_is_bounded_too(gate):

@@ -117,8 +117,6 @@ def test_a_random_pipeline_resumes(make, length, chosen, options, cut):
     check_resume(lambda c: build(make, length, chosen, c), cuts=[cut], epochs=1, **options)
 
 
-@given(
-    st.sampled_from(SOURCES), st.integers(0, 25), steps([*KINDS[:-2], "window"]), OPTIONS, st.integers(0, 999)
-)
+@given(st.sampled_from(SOURCES), st.integers(0, 25), steps([*KINDS[:-2], "window"]), OPTIONS, st.integers(0, 999))
 def test_a_random_unordered_pipeline_resumes(make, length, chosen, options, cut):
     check_resume(lambda c: build(make, length, chosen, c), ordered=False, cuts=[cut], epochs=1, **options)

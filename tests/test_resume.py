@@ -129,9 +129,7 @@ def test_unordered_state_leaves_exactly_the_straggler(gate):
 @pytest.mark.parametrize("fails_first", [True, False])
 def test_a_fault_on_one_side_of_a_resume_disturbs_no_other_sample_of_the_window(fails_first):
     def loader(fails):
-        return Loader(
-            source(range(30)).map(lambda n: n // (n != 4 or not fails), errors="skip").shuffle(window=10)
-        )
+        return Loader(source(range(30)).map(lambda n: n // (n != 4 or not fails), errors="skip").shuffle(window=10))
 
     with loader(fails_first) as before, loader(not fails_first) as after:
         seen = list(islice(before, 3))
@@ -142,9 +140,7 @@ def test_a_fault_on_one_side_of_a_resume_disturbs_no_other_sample_of_the_window(
 
 def test_resume_does_not_redo_the_past_and_its_state_stays_small():
     calls = []
-    pipeline = (
-        source(range(10**9)).shuffle().map(lambda n: calls.append(n) or n).filter(lambda n: n % 3).batch(100)
-    )
+    pipeline = source(range(10**9)).shuffle().map(lambda n: calls.append(n) or n).filter(lambda n: n % 3).batch(100)
     with Loader(pipeline) as loader:
         delivered = set(torch.cat(list(islice(loader, 200))).tolist())
         state = loader.state_dict()
@@ -181,9 +177,7 @@ def test_state_can_be_taken_from_another_thread():
     pipeline = source(range(3000)).flat_map(lambda n: [n, -n - 1]).shuffle(window=50).repeat(2)
     whole, states, done = load(pipeline), [], threading.Event()
     with Loader(pipeline) as loader:
-        watcher = threading.Thread(
-            target=lambda: [states.append(loader.state_dict()) for _ in iter(done.is_set, True)]
-        )
+        watcher = threading.Thread(target=lambda: [states.append(loader.state_dict()) for _ in iter(done.is_set, True)])
         batches = iter(loader)
         watcher.start()
         list(islice(batches, len(whole)))

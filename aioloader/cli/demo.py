@@ -26,17 +26,13 @@ _CREDIT = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--epochs", type=int, default=5, help="default: 5")
-    parser.add_argument(
-        "--latency", type=float, default=20, help="milliseconds for each request (default: 20)"
-    )
+    parser.add_argument("--latency", type=float, default=20, help="milliseconds for each request (default: 20)")
     parser.add_argument("--device", default="auto", help="cuda, cuda:1, mps, cpu or auto (the default)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     if not all(map(importlib.util.find_spec, ("PIL", "sklearn"))):
-        raise aioloader.LoaderError(
-            "it needs Pillow and scikit-learn: install aioloader with its [demo] extra"
-        )
+        raise aioloader.LoaderError("it needs Pillow and scikit-learn: install aioloader with its [demo] extra")
     try:
         device = resolve_device(arguments.device)
     except ValueError as error:
@@ -44,9 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     jpegs, labels = _digits()
     print(_CREDIT)
     with _serving(jpegs, arguments.latency / 1000) as address:
-        print(
-            f"Serving {len(jpegs):,} JPEGs at {address}, {arguments.latency:g} ms each; training on {device}."
-        )
+        print(f"Serving {len(jpegs):,} JPEGs at {address}, {arguments.latency:g} ms each; training on {device}.")
         samples = [(f"{address}/{number}.jpg", label) for number, label in enumerate(labels)]
         asyncio.run(_train(samples, arguments.epochs, device))
     return 0

@@ -15,9 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a dataset, DataLoader, Pipeline or Loader, or a function without arguments that returns one",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument(
-        "--timeout", type=float, default=30, help="seconds before a step counts as hung (default: 30)"
-    )
+    parser.add_argument("--timeout", type=float, default=30, help="seconds before a step counts as hung (default: 30)")
 
 
 def run(arguments: argparse.Namespace) -> int:

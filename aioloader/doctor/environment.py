@@ -53,9 +53,7 @@ def _torch() -> Check:
     try:
         torch.from_numpy(np.zeros(1))
     except Exception as error:
-        return Check(
-            "torch", "FAULT", f"{versions}: {error}", "install a torch that was built for this NumPy"
-        )
+        return Check("torch", "FAULT", f"{versions}: {error}", "install a torch that was built for this NumPy")
     return Check("torch", "ok", versions)
 
 
@@ -65,9 +63,7 @@ def _driver_version() -> str | None:
         report = subprocess.run(["nvidia-smi", "--query"], capture_output=True, text=True, timeout=10).stdout
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return next(
-        (line.split(":")[1].strip() for line in report.splitlines() if line.startswith("CUDA Version")), None
-    )
+    return next((line.split(":")[1].strip() for line in report.splitlines() if line.startswith("CUDA Version")), None)
 
 
 def cuda_verdict(built_for: str | None, driver: str | None, available: bool) -> Check:
@@ -78,9 +74,7 @@ def cuda_verdict(built_for: str | None, driver: str | None, available: bool) -> 
     if built_for is None:
         return Check("cuda", "warning", detail, "to use the GPU, install a CUDA build of torch")
     if int(built_for.split(".")[0]) > int(driver.split(".")[0]):
-        return Check(
-            "cuda", "FAULT", detail, f"upgrade the driver, or install torch built for CUDA {driver} or older"
-        )
+        return Check("cuda", "FAULT", detail, f"upgrade the driver, or install torch built for CUDA {driver} or older")
     return Check(
         "cuda",
         "warning",

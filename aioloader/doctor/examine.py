@@ -56,10 +56,7 @@ def _tried(target: str, timeout: float) -> Iterator[Check]:
                 if code is None:
                     _ask_for_stacks(child)
                 how = f"no answer within {timeout:g} s" if code is None else f"the process {ending(code)}"
-                where = (
-                    _users_stack(stacks.read_text(errors="replace"))
-                    or output.read_text(errors="replace")[-2000:]
-                )
+                where = _users_stack(stacks.read_text(errors="replace")) or output.read_text(errors="replace")[-2000:]
                 yield Check(
                     step,
                     "FAULT",
@@ -82,9 +79,7 @@ def _users_stack(dump: str) -> str:
     threads = re.split(r"^(?=Thread |Current thread )", dump, flags=re.MULTILINE)
     stacks = [format_dump(thread) for thread in threads]
     library = os.path.dirname(os.__file__)
-    theirs = [
-        stack for stack in stacks if stack and not stack.startswith(f'  File "{library}{os.sep}threading')
-    ]
+    theirs = [stack for stack in stacks if stack and not stack.startswith(f'  File "{library}{os.sep}threading')]
     return "".join(stack for stack in theirs if "aioloader" + os.sep not in stack) or "".join(theirs)
 
 

@@ -26,11 +26,11 @@ Trial = tuple[str, Callable[[], str]]
 
 REMEDIES = {
     "load with 0 workers": "torch itself does not work here: reinstall it in a fresh environment",
-    "load with 2 workers": "processes cannot start here: check the limits on processes and memory, or use num_workers=0",
+    "load with 2 workers": "processes cannot start here: check the limits on processes and memory",
     "device copy": "check that the driver and torch's CUDA agree, or use device='cpu'",
     "import": "give module:name or file.py:name, importable from this folder, with its work under a __main__ guard",
     "one sample": "the fault is in the dataset or a stage's function, not in the loader: mend the line shown",
-    "send to a worker": "make that attribute inside the worker (at first use, in setup= or worker_init_fn), or use threads",
+    "send to a worker": "only fork or threads can share that: make it inside the worker",
     "collate": "give every sample the same fields and shapes, or pass a collate function that pads them",
     "workers": "it works in one process only: open files, connections and CUDA inside the worker, or use 'spawn'",
     "device": "return tensors, in containers or in objects with a .to(device) method, and check the GPU's free memory",
@@ -90,6 +90,8 @@ class _Subject:
         if isinstance(found, torch.utils.data.DataLoader):
             self._torch_options = {"collate_fn": found.collate_fn, "worker_init_fn": found.worker_init_fn}
             self._torch_options.update(_sampling(found))
+            # A dataset that `worker_init_fn` prepares cannot be read without a worker.
+            self._torch_options["num_workers"] = int(bool(found.worker_init_fn and found.num_workers))
             self._context = found.multiprocessing_context
             found = found.dataset
         self._found = found.pipeline if isinstance(found, Loader) else found
@@ -97,14 +99,10 @@ class _Subject:
 
     def _in_threads(self, *, batched: bool) -> Pipeline[Any]:
         """The pipeline without processes, and up to its first `batch` unless `batched`."""
-        stages = list(
-            itertools.takewhile(lambda each: batched or not isinstance(each, Batch), stages_of(self._found))
-        )
+        stages = list(itertools.takewhile(lambda each: batched or not isinstance(each, Batch), stages_of(self._found)))
         for at, stage in enumerate(stages):
             if isinstance(stage, Apply) and stage.running.on == "process":
-                stages[at] = dataclasses.replace(
-                    stage, running=dataclasses.replace(stage.running, on="thread")
-                )
+                stages[at] = dataclasses.replace(stage, running=dataclasses.replace(stage.running, on="thread"))
         return Pipeline(stages)
 
     def _sample(self) -> str:
@@ -121,15 +119,13 @@ class _Subject:
     def _send(self) -> str:
         parts = {type(self._found).__name__: self._found}
         if isinstance(self._found, Pipeline):
-            sent = [
-                each
-                for each in stages_of(self._found)
-                if isinstance(each, Apply) and each.running.on == "process"
-            ]
+            sent = [each for each in stages_of(self._found) if isinstance(each, Apply) and each.running.on == "process"]
             parts = {stage.name: stage.fn for stage in sent}
         try:
             return f"{len(shipping.pack(parts)):,} bytes" if parts else "no stage runs in processes"
         except Exception as error:
+            if "through inheritance" in str(error) and not isinstance(self._found, Pipeline):
+                return "it holds a shared value or lock, which a worker gets as it starts"
             raise shipping.unsendable_among(parts, error) from None
 
     def _collate(self) -> str:
@@ -143,9 +139,8 @@ class _Subject:
         if isinstance(self._found, Pipeline):
             loader: Any = Loader(self._found)
         else:
-            loader = DataLoader(
-                self._found, num_workers=2, multiprocessing_context=self._context, **self._torch_options
-            )
+            options = {**self._torch_options, "num_workers": 2, "multiprocessing_context": self._context}
+            loader = DataLoader(self._found, **options)
         with loader:
             return f"{len(list(itertools.islice(loader, 4)))} batches"
 

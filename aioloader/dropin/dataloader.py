@@ -1,11 +1,12 @@
 """torch's `DataLoader`, with `async for` and workers that cannot hang or crash the job."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import ChainDataset, Dataset, Sampler
 
+from aioloader.closing import Closing
 from aioloader.dropin.fetcher import only_async_iterable
 from aioloader.dropin.iterators import BatchIterator
 from aioloader.dropin.tally import Record
@@ -21,7 +22,7 @@ T = TypeVar("T", covariant=True)
 _IDLE_BYTES = 1 << 30
 
 
-class DataLoader(torch.utils.data.DataLoader[T]):
+class DataLoader(torch.utils.data.DataLoader[T], Closing):
     """Takes torch's arguments and gives torch's batches.
 
     `device` moves each batch there. `sample_timeout` is the seconds that one sample may take before its
@@ -55,9 +56,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         errors: Errors = "raise",
     ) -> None:
         super().__init__(
-            ChainDataset([])
-            if only_async_iterable(dataset)
-            else dataset,  # any IterableDataset, for its checks
+            ChainDataset([]) if only_async_iterable(dataset) else dataset,  # any IterableDataset, for its checks
             batch_size,
             shuffle,
             sampler,
@@ -110,27 +109,13 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             await self._iterator.aclose()
         self.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
-
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts without workers, counts or buffers."""
         return vars(self) | {"_iterator": None, "_record": Record(), "_pool": BufferPool(_IDLE_BYTES)}
 
     def _policy(self) -> Policy:
         timeout = options.seconds("sample_timeout", self.sample_timeout)
-        return Policy(
-            timeout, options.whole("retries", self.retries, least=0), options.check_errors(self.errors)
-        )
+        return Policy(timeout, options.whole("retries", self.retries, least=0), options.check_errors(self.errors))
 
     def _epoch(self, *, waits: bool) -> BatchIterator:
         kept = self._iterator

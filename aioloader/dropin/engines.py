@@ -61,9 +61,7 @@ def streamed(recipe: Recipe, size: int, pool: BufferPool) -> Pipeline[Loaded]:
         group = Chunk(samples, range(len(samples)), (), 0)
         return _collate_group(recipe, pool, (Loaded(Order(0, 0, [])), 0, group))
 
-    data = source(
-        recipe.dataset, timeout=policy.timeout, retries=policy.retries, errors=policy.errors, name=STAGE
-    )
+    data = source(recipe.dataset, timeout=policy.timeout, retries=policy.retries, errors=policy.errors, name=STAGE)
     return data.batch(size, drop_last=recipe.drop_last, collate=collate)
 
 
@@ -103,9 +101,7 @@ class EngineLoader(Loader[Loaded]):
             current = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
             # A new thread would pin through device 0, and make a context there on every rank.
             setup = nullcontext if current is None else partial(torch.cuda.device, current)
-            pipeline = pipeline.map(
-                lambda loaded, _: pin(loaded), setup=setup, concurrency=1, name="pin_memory"
-            )
+            pipeline = pipeline.map(lambda loaded, _: pin(loaded), setup=setup, concurrency=1, name="pin_memory")
         if device is not None:
             pipeline = pipeline.map(send, setup=partial(Transfer, device), concurrency=1, name="device")
         super().__init__(pipeline, memory=_UNBOUNDED, max_skipped=None, on_skip=on_skip, **options)

@@ -12,7 +12,7 @@ from aioloader.engine.faults import Policy, explained_at, forget_frames
 from aioloader.errors import SampleTimeout
 from aioloader.executors.calls import survives_errors
 from aioloader.executors.job import Draws, Job, Step, current_job
-from aioloader.executors.process.status import CALLS, INDEX, STEP
+from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
 from aioloader.executors.process.steps import seed_globals
 from aioloader.executors.stacks import coroutine_stack
 from aioloader.order.permutation import digest
@@ -42,6 +42,7 @@ class Order:
     epoch: int
     indices: list[Any]
     lane: int = 0
+    as_given: Any = None  # the indices, if the batch sampler's own object is not a list
     shared_seed: int | None = None  # torch's, for a DataPipe
     # What earlier tries, whose worker is gone, have found out. Samples are counted by place in `indices`.
     tries: dict[int, int] = field(default_factory=dict)
@@ -119,9 +120,7 @@ class Fetcher:
     def load(self, order: Order) -> Loaded:
         recipe, loaded, started = self._recipe, Loaded(order), perf_counter()
         first = order.number << 32
-        job = Job(
-            _STEPS, [], range(first, first + len(order.indices)), Draws(recipe.base_seed, order.epoch), print
-        )
+        job = Job(_STEPS, [], range(first, first + len(order.indices)), Draws(recipe.base_seed, order.epoch), print)
         job.step = 0
         token = current_job.set(job)
         try:
@@ -157,7 +156,7 @@ class Fetcher:
         elif get_list and not order.singly:
             self._publish(0, SEVERAL)
             try:
-                return get_list(indices), indices
+                return get_list(indices if order.as_given is None else order.as_given), indices
             except Exception as error:
                 if self._recipe.policy.errors == "raise" and not self._recipe.policy.retries:
                     loaded.error = explained_at(error, f"in stage {STAGE!r}, on samples {indices!r}")
@@ -165,21 +164,30 @@ class Fetcher:
             order.singly = True
             return self._index(order, loaded, job)
         else:
-            self._each(
-                (lambda index: get_list([index])[0]) if get_list else dataset.__getitem__, order, loaded, job
-            )
-        if not (order.without or loaded.skips):
+            self._each((lambda index: get_list([index])) if get_list else dataset.__getitem__, order, loaded, job)
+        if order.without or loaded.skips:
+            kept = [at for at, result in enumerate(results) if result is not _Failed]
+            results, indices = [results[at] for at in kept], [indices[at] for at in kept]
+        if get_list is None or self._waits:
             return results, indices
-        kept = [at for at, result in enumerate(results) if result is not _Failed]
-        return [results[at] for at in kept], [indices[at] for at in kept]
+        if all(type(result) is list and len(result) == 1 for result in results):
+            return [result[0] for result in results], indices
+        # It returns whole batches, which only it can join.
+        self._publish(0, COLLATE)
+        try:
+            return get_list(indices), indices
+        except Exception as error:
+            return self._give_up(error, indices, loaded, may_skip=False), indices
 
     def _each(self, get: Callable[[Any], Any], order: Order, loaded: Loaded, job: Job) -> None:
         board, append = self._board, job.results.append
         troubled = bool(order.without or order.timeouts)
-        tray = Tray(len(order.indices), self._pool) if self._places else None
+        tray = Tray(len(order.indices), self._pool) if self._places and not order.singly else None
         self._publish(0, SAMPLE)
         for at, index in enumerate(order.indices):
-            board[INDEX] = at
+            board[INDEX], job.attempt = at, 0
+            if board[STOP]:
+                raise _Failed
             if troubled and at in order.without:
                 append(_Failed)
                 continue
@@ -247,6 +255,8 @@ class Fetcher:
             while len(samples) < wanted and iterator is not None:
                 number = board[INDEX] = self._read
                 self._read += 1
+                if board[STOP]:
+                    raise _Failed
                 try:
                     sample = get(iterator)
                 except (StopIteration, StopAsyncIteration):
@@ -309,6 +319,4 @@ class Fetcher:
 
 
 def timed_out(index: Any, timeout: float, stack: str) -> SampleTimeout:
-    return SampleTimeout(
-        f"sample {index!r} took more than {timeout:g} s. It was at:\n{stack.rstrip()}", index, stack
-    )
+    return SampleTimeout(f"sample {index!r} took more than {timeout:g} s. It was at:\n{stack.rstrip()}", index, stack)

@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -92,9 +92,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             pipeline = engines.in_workers(self._orders, self._lanes, self._ahead)
         elif recipe.is_async or recipe.policy.timeout:
             self._streams = recipe.iterable
-            self._ahead = (
-                max(2, _ASYNC_AHEAD // self._batch_size) if recipe.is_async and not self._streams else 0
-            )
+            self._ahead = max(2, _ASYNC_AHEAD // self._batch_size) if recipe.is_async and not self._streams else 0
             pipeline = (
                 engines.streamed(recipe, self._batch_size, self._pool)
                 if self._streams
@@ -162,7 +160,8 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         else:
             lane = self._active.index(True)
         indices = (index if isinstance(index, list) else list(index)) if self._auto_collation else [index]
-        return Order(next(self._numbers), self._epoch, indices, lane, self._shared_seed)
+        as_given = None if index is indices or not self._auto_collation or isinstance(index, Iterator) else index
+        return Order(next(self._numbers), self._epoch, indices, lane, as_given, self._shared_seed)
 
     def _order(self) -> None:
         if order := self._next_order():
@@ -180,9 +179,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         try:
             while self._inline is not None and (order := self._next_order()):
                 loaded = self._inline.load(order)
-                if (
-                    batch := self._accept(engines.pin(loaded) if self._pin_memory else loaded)
-                ) is not Nothing:
+                if (batch := self._accept(engines.pin(loaded) if self._pin_memory else loaded)) is not Nothing:
                     return batch if self._device is None else to_device(batch, self._device)
             while self._results is not None and self._expects_more():
                 try:

@@ -1,6 +1,7 @@
 """A `DataLoader`'s workers. Each has a lane of its own, because torch's batches depend on who makes them."""
 
 import dataclasses
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -16,11 +17,13 @@ from aioloader.executors.crew import Crew
 from aioloader.executors.job import Job, Position, Step, Workers
 from aioloader.executors.process.launch import Launch
 from aioloader.executors.process.remote import Died, Lives, Remote
-from aioloader.executors.process.status import CALLS, INDEX, NOWHERE, STEP
+from aioloader.executors.process.status import CALLS, INDEX, NOWHERE, STEP, STOP
 from aioloader.executors.threads import Post, Threads
 
 # A worker times an async dataset's calls itself. It is killed only when its loop is stuck for this much longer.
 _LOOP_SLACK = 0.5
+# For a worker to finish its sample as the epoch is left. Killed, it might take a shared lock with it.
+_GRACE = 0.6
 
 
 class Lane:
@@ -36,7 +39,7 @@ class Lane:
         self._order: Order | None = None
         self._sighting: tuple[object, float] = (None, 0.0)
         self._stuck: tuple[int, int, str] | None = None  # where the worker was when we killed it
-        self._stopping = False
+        self._kill_at = math.inf
         self._closing = threading.Lock()
         self.busy_since: float | None = None
         self.remote: Remote | None = self._start()
@@ -52,10 +55,10 @@ class Lane:
         return Remote(self._launch, service, lambda error: shipping.unsendable_among(parts, error))
 
     def interrupt(self) -> None:
-        """From any thread: no more orders, and the current one is cut short."""
-        self._stopping = True
-        if self._order is not None and (remote := self.remote):
-            remote.kill()
+        """From any thread: no more orders, and the current one ends with its current sample."""
+        self._kill_at = min(self._kill_at, time.monotonic() + _GRACE)
+        if remote := self.remote:
+            remote.board[STOP] = 1
 
     def close(self) -> None:
         with self._closing:
@@ -72,9 +75,7 @@ class Lane:
 
     def _name(self, order: Order, at: int, step: int) -> tuple[object, str]:
         if self._recipe.iterable:
-            what = (
-                f"sample {at}" if step == SAMPLE else "the collate_fn" if step == COLLATE else "the __iter__"
-            )
+            what = f"sample {at}" if step == SAMPLE else "the collate_fn" if step == COLLATE else "the __iter__"
             return at, f"{what} of worker {self._service.number}'s iterable"
         if step == SAMPLE:
             index = order.indices[min(at, len(order.indices) - 1)]
@@ -85,7 +86,7 @@ class Lane:
         """Sees one order through, over as many workers as it takes."""
         self._order, self.busy_since, earlier = order, time.monotonic(), Loaded(order)
         try:
-            while not (self._stopping or earlier.error):
+            while self._kill_at == math.inf and earlier.error is None:
                 try:
                     loaded = self._ask(order)
                 except Died as died:
@@ -117,11 +118,13 @@ class Lane:
     def _look(self) -> None:
         remote, timeout = self.remote, self._policy.timeout
         assert remote is not None
-        if self._stopping:
+        if time.monotonic() >= self._kill_at:
             remote.kill()
         call = at, step, _ = remote.board[INDEX], remote.board[STEP], remote.board[CALLS]
         if timeout is None or step not in (SAMPLE, SEVERAL) or self._stuck:
             return
+        if step == SEVERAL and self._order is not None and not self._recipe.is_async:
+            timeout *= len(self._order.indices)  # one call of `__getitems__`
         if call != self._sighting[0]:
             self._sighting = (call, time.monotonic())
         elif time.monotonic() - self._sighting[1] >= timeout + self._slack:
@@ -149,9 +152,7 @@ class Lane:
         if stuck is not None and self._policy.timeout is not None:
             error = timed_out(sample, self._policy.timeout, stuck[2])
         if self._recipe.iterable:
-            error.add_note(
-                "A worker's place in an IterableDataset is lost with it, so the epoch cannot go on."
-            )
+            error.add_note("A worker's place in an IterableDataset is lost with it, so the epoch cannot go on.")
             raise error
         if step == SEVERAL and not order.singly:
             order.singly = True  # to find out which of them it is

@@ -82,9 +82,7 @@ class InLanes(Stage):
             workers = Lanes(self.lanes, context.host.crew, context.host.post)
             # The workers report their own times, and a lane keeps its own timeouts.
             steps, meters = [Step(STAGE, site.number, print)], [Meter(STAGE)]
-            return Team(
-                steps, [Policy()], meters, workers, Tuner.at(self.outstanding), ChunkSizer(1), tick=1.0
-            )
+            return Team(steps, [Policy()], meters, workers, Tuner.at(self.outstanding), ChunkSizer(1), tick=1.0)
 
         team = context.host.resource(site.number, make)
         return Station(context, site.open_upstream(context, saved), team, ordered=site.ordered)
@@ -109,8 +107,7 @@ class _Regrouping(Wrapper):
 
     async def pull(self, want: int) -> Message:
         while (
-            not self._opened
-            or (missing := len(self._opened[0].indices) - len(self._skips) - self._samples.count) > 0
+            not self._opened or (missing := len(self._opened[0].indices) - len(self._skips) - self._samples.count) > 0
         ):
             message = await self._upstream.pull(missing if self._opened else 1)
             if isinstance(message, Chunk):

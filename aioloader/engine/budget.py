@@ -13,14 +13,10 @@ def parse_bytes(option: str, value: object) -> int:
     size = 0.0
     if isinstance(value, int | float) and not isinstance(value, bool):
         size = value
-    elif isinstance(value, str) and (
-        match := re.fullmatch(r"(\d+\.?\d*) *([kmgt]i?|)b?", value.strip().lower())
-    ):
+    elif isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) *([kmgt]i?|)b?", value.strip().lower())):
         size = float(match[1]) * _UNITS[match[2]]
     if not 1 <= size < 2**63:
-        raise ValueError(
-            f"{option} must be a positive number of bytes or a size like '512MiB', not {value!r}"
-        )
+        raise ValueError(f"{option} must be a positive number of bytes or a size like '512MiB', not {value!r}")
     return int(size)
 
 

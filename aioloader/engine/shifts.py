@@ -174,16 +174,12 @@ class Shifts:
             values, chunk = job.results[start:stop], work.chunk
             self.count -= stop - start
             size = self._team.weigh(values)
-            self._outlet.put(
-                work.position + start, Chunk(values, chunk.ids[start:stop], chunk.keys[start:stop], size)
-            )
+            self._outlet.put(work.position + start, Chunk(values, chunk.ids[start:stop], chunk.keys[start:stop], size))
 
     def _failed(self, work: Work, failure: Failure) -> None:
         team, identity = self._team, work.chunk.ids[0]
         policy, meter = team.policies[failure.step], team.meters[failure.step]
-        final = (
-            failure.fatal or isinstance(failure.error, WrongList) or not isinstance(failure.error, Exception)
-        )
+        final = failure.fatal or isinstance(failure.error, WrongList) or not isinstance(failure.error, Exception)
         if not final and work.tries < policy.retries:
             work.tries += 1
             work.attempt += not failure.same_draws
@@ -218,7 +214,8 @@ class Shifts:
             age = now - seen.since
             if call.step is not None and (job.abandoned or call.sample < len(job.values)):
                 timeout = team.policies[call.step].timeout
-                if timeout and age >= timeout:
+                # A dataset's `__getitems__` has the time of all its samples.
+                if timeout and age >= timeout * (1 if job.steps[0].fixed_lists else len(job.ids)):
                     self._time_out(job, call.sample, call.step, timeout)
                     continue
                 usual = cost and cost * (team.list_size or 1)
@@ -279,8 +276,7 @@ class Shifts:
         meter, identity = self._team.meters[step], work.chunk.ids[index]
         meter.record(1, timeout, work.level)
         error = SampleTimeout(
-            f"{describe(identity)} took more than {timeout:g} s in stage {meter.name!r}. "
-            f"It was at:\n{stack.rstrip()}",
+            f"{describe(identity)} took more than {timeout:g} s in stage {meter.name!r}. It was at:\n{stack.rstrip()}",
             name_of(identity),
             stack,
         )

@@ -100,9 +100,7 @@ class Station:
 
     def _job_size(self) -> int:
         team = self._team
-        size = team.list_size or max(
-            1, min(team.sizer.size, self._context.budget.limit // 16 // self._item_size())
-        )
+        size = team.list_size or max(1, min(team.sizer.size, self._context.budget.limit // 16 // self._item_size()))
         rows = self._whole_batch()
         return max(1, size // rows) * rows if rows else size
 
@@ -111,11 +109,7 @@ class Station:
         team = self._team
         if self._seating is None or team.workers.splits or (team.result_size or 0) < PLACED_FROM:
             return 0
-        return (
-            self._seating.size
-            if self._seating.size * self._item_size() <= self._context.budget.limit // 4
-            else 0
-        )
+        return self._seating.size if self._seating.size * self._item_size() <= self._context.budget.limit // 4 else 0
 
     def _places(self) -> int:
         tuner = self._team.tuner
@@ -147,11 +141,7 @@ class Station:
         # One job more than there are places for, so that it shows when places are what is short.
         useful = (self._limit + self._team.workers.queued + 1 - len(self._shifts.jobs)) * self._job_size()
         appetite = min(self._allowance(waiting), useful - waiting)
-        if (
-            list_size
-            and not self._live
-            and (appetite > 0 or (waiting % list_size and self._allowance(0) > 0))
-        ):
+        if list_size and not self._live and (appetite > 0 or (waiting % list_size and self._allowance(0) > 0)):
             appetite = max(appetite, 0)
             appetite += -(waiting + appetite) % list_size
         return appetite
@@ -217,9 +207,7 @@ class Station:
     def _horizon(self) -> float:
         """Work that was taken back starts again only below this position: its samples may have grown."""
         budget, outlet, shifts = self._context.budget, self._outlet, self._shifts
-        if budget.used <= budget.limit or (
-            self._want and not outlet.ordered and len(shifts.jobs) <= shifts.overdue
-        ):
+        if budget.used <= budget.limit or (self._want and not outlet.ordered and len(shifts.jobs) <= shifts.overdue):
             return math.inf
         budget.when_freed(self._advance_soon)
         return outlet.oldest + self._want

@@ -33,9 +33,7 @@ class Chunk:
         return Chunk(self.values[start:stop], self.ids[start:stop], self.keys[start:stop], self.size)
 
     def pick(self, positions: Sequence[int]) -> "Chunk":
-        values, ids, keys = (
-            [column[at] for at in positions] for column in (self.values, self.ids, self.keys)
-        )
+        values, ids, keys = ([column[at] for at in positions] for column in (self.values, self.ids, self.keys))
         return Chunk(values, ids, keys, self.size)
 
 

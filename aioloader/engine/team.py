@@ -27,9 +27,7 @@ class Team:
     result_size: int | None = None
     list_size: int | None = None
     tick: float = TICK  # how often the watchdog looks at its jobs
-    spare: Callable[[], int] = (
-        int  # places beyond the tuned level, for calls that are known to be only waiting
-    )
+    spare: Callable[[], int] = int  # places beyond the tuned level, for calls that are known to be only waiting
 
     def __post_init__(self) -> None:
         self.list_size = self.steps[0].list_size

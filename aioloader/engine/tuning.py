@@ -22,9 +22,7 @@ class ChunkSizer:
     def observe(self, count: int, seconds: float) -> None:
         cost = max(seconds / count, 1e-8)
         # One slow sample moves the estimate by a bounded factor.
-        self.cost = (
-            cost if self.cost is None else 0.7 * min(self.cost, 8 * cost) + 0.3 * min(cost, 8 * self.cost)
-        )
+        self.cost = cost if self.cost is None else 0.7 * min(self.cost, 8 * cost) + 0.3 * min(cost, 8 * self.cost)
         self.size = max(1, min(int(self._seconds / self.cost), max(self.size, 4 * count), self._largest))
 
 

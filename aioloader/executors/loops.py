@@ -120,9 +120,7 @@ class LoopTasks(Workers):
             return
         while len(self._tasks) < self._limit and (job := self._next_job()):
             current = [job]
-            job.handle = self.portal.spawn(
-                partial(self._work, current, self._call), partial(self._exited, current)
-            )
+            job.handle = self.portal.spawn(partial(self._work, current, self._call), partial(self._exited, current))
             self._tasks.add(job.handle)
 
     def _interrupt(self, job: Job) -> None:

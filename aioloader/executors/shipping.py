@@ -81,9 +81,7 @@ def unpack(data: bytes) -> Any:
 def unsendable(name: str, value: object, error: Exception, to: str = "to a worker process") -> LoaderError:
     """An error that names the part of `value` that cannot be pickled."""
     seen = {id(value)}
-    while part := next(
-        (each for each in _parts(name, value) if id(each[1]) not in seen and _fails(each[1])), None
-    ):
+    while part := next((each for each in _parts(name, value) if id(each[1]) not in seen and _fails(each[1])), None):
         name, value = part
         seen.add(id(value))
     return LoaderError(
@@ -141,9 +139,7 @@ class _Carried:
         return _rebuild_error, (type(error), (str(error),) if _fails(error.args) else error.args, state)
 
 
-def _rebuild_error(
-    kind: type[BaseException], arguments: tuple[Any, ...], state: dict[str, Any]
-) -> BaseException:
+def _rebuild_error(kind: type[BaseException], arguments: tuple[Any, ...], state: dict[str, Any]) -> BaseException:
     error = kind.__new__(kind)
     error.args = arguments
     vars(error).update(state)
@@ -165,6 +161,4 @@ def portable_error(error: BaseException) -> Any:
 
 
 def portable(result: Any) -> Any:
-    return (
-        dataclasses.replace(result, error=portable_error(result.error)) if type(result) is Failure else result
-    )
+    return dataclasses.replace(result, error=portable_error(result.error)) if type(result) is Failure else result

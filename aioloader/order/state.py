@@ -34,9 +34,7 @@ class State:
             raise StateError(f"the state was saved with seed={self.seed}, but this loader has seed={seed}")
         for saved, ours in zip_longest(self.stages, stages, fillvalue="nothing"):
             if saved != ours:
-                raise StateError(
-                    f"the state is from another pipeline: it has {saved} where this one has {ours}"
-                )
+                raise StateError(f"the state is from another pipeline: it has {saved} where this one has {ours}")
 
 
 def decode(saved: object, rank: int) -> State:

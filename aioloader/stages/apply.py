@@ -33,9 +33,7 @@ class Apply(Stage):
         return self.kind + (f"(batch_size={self.list_size})" if self.list_size else "")
 
     def step(self, site: Site) -> Step:
-        return Step(
-            self.name, site.number, self.fn, self.kind, is_async(self.fn), self.running.setup, self.list_size
-        )
+        return Step(self.name, site.number, self.fn, self.kind, is_async(self.fn), self.running.setup, self.list_size)
 
     def replays_lists(self, site: Site) -> bool:
         """Whether a resume must rebuild the very same lists, which it can when they do not depend on timing."""

@@ -86,16 +86,10 @@ class Undelivered(Wrapper):
         while True:
             message = await self._upstream.pull(want)
             if isinstance(message, Chunk) and min(message.keys) < self._high:
-                message = message.pick(
-                    [at for at, key in enumerate(message.keys) if key not in self._finished]
-                )
+                message = message.pick([at for at, key in enumerate(message.keys) if key not in self._finished])
                 if not message:
                     continue
-            elif (
-                isinstance(message, Notice)
-                and message.cursor is self.cursor
-                and message.keys[0] in self._finished
-            ):
+            elif isinstance(message, Notice) and message.cursor is self.cursor and message.keys[0] in self._finished:
                 continue
             return message
 

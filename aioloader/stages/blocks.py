@@ -70,9 +70,7 @@ class BlockReader(Wrapper):
         for hole in holes:
             block = Chunk(_insert(block.values, hole), _insert(block.ids, hole), (), block.size)
         order = self._arrange(positions.start, block) if self._arrange else range(size)
-        block = Chunk(
-            [block.values[at] for at in order], [block.ids[at] for at in order], positions, block.size
-        )
+        block = Chunk([block.values[at] for at in order], [block.ids[at] for at in order], positions, block.size)
         if holes:
             self._notice = Notice(self.cursor, [positions[at] for at in range(size) if block.ids[at] is None])
             block = block.pick([at for at in range(size) if block.ids[at] is not None])

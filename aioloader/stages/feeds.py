@@ -165,11 +165,7 @@ class LoopFeed(Feed):
         return self._clock.read()
 
     def stack(self) -> str:
-        return (
-            thread_stack(self._portal.thread)
-            if self._clock.blocked
-            else task_stack(self._task, self._iterator)
-        )
+        return thread_stack(self._portal.thread) if self._clock.blocked else task_stack(self._task, self._iterator)
 
     def stop(self) -> None:
         self._closed = True

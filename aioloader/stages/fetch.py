@@ -55,14 +55,10 @@ class Fetch(Stage):
             tuner = tuner_for(self.running.concurrency, FIRST_TASKS, ceiling, floor=8)
             tick = min(1.0, (context.watchdog.stall or 4.0) / 4)  # The client keeps its own timeouts.
             policies = [self.running.policy]
-            return Team(
-                [step], policies, [meter], workers, tuner, ChunkSizer(1), tick=tick, spare=fetcher.parked
-            )
+            return Team([step], policies, [meter], workers, tuner, ChunkSizer(1), tick=tick, spare=fetcher.parked)
 
         team = context.host.resource(site.number, make)
-        return Station(
-            context, _Labelled(site.open_upstream(context, saved), self), team, ordered=site.ordered
-        )
+        return Station(context, _Labelled(site.open_upstream(context, saved), self), team, ordered=site.ordered)
 
     def location_in(self, sample: Any) -> str:
         value = sample
@@ -70,11 +66,7 @@ class Fetch(Stage):
             try:
                 value = sample[self.field]
             except (LookupError, TypeError):
-                has = (
-                    f"the fields {list(sample)}"
-                    if isinstance(sample, Mapping)
-                    else f"a {type(sample).__name__}"
-                )
+                has = f"the fields {list(sample)}" if isinstance(sample, Mapping) else f"a {type(sample).__name__}"
                 raise FetchError(f"fetch(field={self.field!r}) found no such field in {has}") from None
         if isinstance(value, str):
             return value

@@ -122,9 +122,7 @@ def list_getter(data: Any) -> Callable[..., Any] | None:
     # A Subset always has `__getitems__`, but it is only a loop unless its dataset has one too.
     while isinstance(inner, Subset) and type(inner).__getitems__ is Subset.__getitems__:
         inner = inner.dataset
-    found: Callable[..., Any] | None = (
-        data.__getitems__ if callable(getattr(inner, "__getitems__", None)) else None
-    )
+    found: Callable[..., Any] | None = data.__getitems__ if callable(getattr(inner, "__getitems__", None)) else None
     return found
 
 

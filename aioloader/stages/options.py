@@ -37,9 +37,7 @@ class Running:
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Running":
         for unknown in options.keys() - RunOptions.__annotations__.keys():
-            raise TypeError(
-                f"unknown option {unknown!r}: the options are {', '.join(RunOptions.__annotations__)}"
-            )
+            raise TypeError(f"unknown option {unknown!r}: the options are {', '.join(RunOptions.__annotations__)}")
         on, setup = options.get("on"), options.get("setup")
         if not (on is None or isinstance(on, Executor) or on in _SYNC_PLACES + _ASYNC_PLACES):
             raise ValueError(
@@ -47,9 +45,7 @@ class Running:
                 f"sync function, {_choices(_ASYNC_PLACES)} for an async one"
             )
         if setup is not None and (not callable(setup) or _is_open_manager(setup)):
-            raise TypeError(
-                "setup must be a function that returns a context manager: pass it without calling it"
-            )
+            raise TypeError("setup must be a function that returns a context manager: pass it without calling it")
         policy = Policy(
             seconds("timeout", options.get("timeout")),
             whole("retries", options.get("retries", 0), least=0),
@@ -62,13 +58,9 @@ class Running:
         if self.on is None:
             return "caller" if is_async else "thread"
         if is_async and self.on not in _ASYNC_PLACES:
-            raise ValueError(
-                f"on={self.on!r} is for sync functions: this is async, so use {_choices(_ASYNC_PLACES)}"
-            )
+            raise ValueError(f"on={self.on!r} is for sync functions: this is async, so use {_choices(_ASYNC_PLACES)}")
         if not is_async and self.on in _ASYNC_PLACES:
-            raise ValueError(
-                f"on={self.on!r} is for async functions: this is sync, so use {_choices(_SYNC_PLACES)}"
-            )
+            raise ValueError(f"on={self.on!r} is for async functions: this is sync, so use {_choices(_SYNC_PLACES)}")
         return self.on
 
 
@@ -115,9 +107,7 @@ def check_concurrency(value: object) -> Concurrency:
 
 def check_errors(value: Any) -> Errors:
     if not (value in ("raise", "skip") or (callable(value) and not isinstance(value, type))):
-        raise ValueError(
-            f"errors must be 'raise', 'skip' or a function that returns one of them, not {value!r}"
-        )
+        raise ValueError(f"errors must be 'raise', 'skip' or a function that returns one of them, not {value!r}")
     found: Errors = value
     return found
 

@@ -25,9 +25,7 @@ class Plan:
         self.batched = any(isinstance(stage, Batch) for stage in stages)
         self._stages = stages
         running = [*stages, ToDevice(name="device", device=device)] if device else stages
-        self._last = Site(
-            running, len(running) - 1, len(running) if ordered else _ordered_up_to(stages), self.live
-        )
+        self._last = Site(running, len(running) - 1, len(running) if ordered else _ordered_up_to(stages), self.live)
 
     def length(self) -> Length:
         length: Length = None
@@ -52,9 +50,7 @@ class Plan:
 
 def _counts_its_input(stage: Stage) -> bool:
     """Its cursor means something else when its input is cut up in another way."""
-    return stage.needs_order or (
-        isinstance(stage, Apply) and (stage.kind == "flat_map" or bool(stage.list_size))
-    )
+    return stage.needs_order or (isinstance(stage, Apply) and (stage.kind == "flat_map" or bool(stage.list_size)))
 
 
 def _ordered_up_to(stages: Sequence[Stage]) -> int:

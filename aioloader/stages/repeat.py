@@ -58,9 +58,7 @@ class _Repeating:
             if self._times is None and self._empty >= _MOST_EMPTY:
                 return End(LoaderError("repeat() would never end: the stages before it give no samples"))
             draws = self._context.draws
-            context = dataclasses.replace(
-                self._context, draws=draws._replace(passes=(*draws.passes, self._number))
-            )
+            context = dataclasses.replace(self._context, draws=draws._replace(passes=(*draws.passes, self._number)))
             stream = self._site.open_upstream(context, self._begun.pop(self._number, None))
             self._current, self._given = (self.cursor.open(self._number, stream.cursor), stream), 0
         current, stream = self._current

@@ -142,9 +142,7 @@ class _Deferred:
         self._opened: Stream | None = None
         self._suspect = False  # it is last epoch's iterator, and has given nothing yet
         waits = is_async(stage.make)
-        step = Step(
-            f"{stage.name}(epoch)", -1, partial(_make_async if waits else _make, stage), is_async=waits
-        )
+        step = Step(f"{stage.name}(epoch)", -1, partial(_make_async if waits else _make, stage), is_async=waits)
         on = stage.running.on if waits and stage.running.on == "background" else None
         team = team_for(context, "source function", [step], [Running(on, 1)])
         self._stream: Stream = Station(context, _Epoch(context.epoch), team, ordered=True)
@@ -169,9 +167,7 @@ class _Deferred:
             data, latest = getattr(source, "data", None), self._context.host.resource("latest data", _Latest)
             if latest.data is not data:
                 self._context.host.discard(self._site.number)  # the workers of the previous epoch's data
-            self._suspect = (
-                latest.data is data and isinstance(data, Iterator | AsyncIterator) and self._saved is None
-            )
+            self._suspect = latest.data is data and isinstance(data, Iterator | AsyncIterator) and self._saved is None
             latest.data = data
             site = dataclasses.replace(self._site, stages=[source, *self._site.following])
             self._stream = self._opened = site.open(self._context, self._saved)

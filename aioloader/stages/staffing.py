@@ -18,9 +18,7 @@ from aioloader.stages.options import Concurrency, Running
 FIRST_TASKS = 32
 
 
-def tuner_for(
-    concurrency: Concurrency, start: int, ceiling: int, *, floor: int, cheap: float = CHEAP
-) -> Tuner:
+def tuner_for(concurrency: Concurrency, start: int, ceiling: int, *, floor: int, cheap: float = CHEAP) -> Tuner:
     if concurrency == "auto":
         return Tuner(start, ceiling, floor=floor, cores=limits.cores(), cheap=cheap)
     return Tuner.at(concurrency)
@@ -48,9 +46,7 @@ def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Se
             workers = Processes(steps, host.crew, host.post)
             # A round trip to a process costs about ten times one to a thread.
             sizer, tick = ChunkSizer(seconds=0.05), 2.5 * TICK
-            tuner = tuner_for(
-                first.concurrency, min(cores, 8), limits.process_ceiling(), floor=min(cores, 8), cheap=0
-            )
+            tuner = tuner_for(first.concurrency, min(cores, 8), limits.process_ceiling(), floor=min(cores, 8), cheap=0)
         else:
             workers = Threads(steps, host.crew, host.post)
             sizer = ChunkSizer(seconds=0.004)  # just under the GIL's switch interval

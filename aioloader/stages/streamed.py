@@ -87,23 +87,17 @@ class _Reading:
         self._tries = 0
         self._sighting = (-1, 0.0, False)  # the feed's count, since when, and whether that was reported
         # A queue belongs to its producers' loop, whatever `on` says.
-        self._portal = (
-            context.loop_for(None if stage.is_queue else stage.running.on) if stage.is_async else None
-        )
+        self._portal = context.loop_for(None if stage.is_queue else stage.running.on) if stage.is_async else None
         self._spool = context.host.resource("spool", self._new_spool) if stage.live else self._new_spool()
         feed = self._spool.feed
         if isinstance(feed, LoopFeed) and self._portal is not None:
             feed.move_to(self._portal, own_loop=self._portal is not context.caller)
         self._busy = feed.busy
         self._trim()
-        self._again = deque(
-            chunk.cut(max(0, start - chunk.keys[0]), len(chunk)) for chunk in self._spool.kept
-        )
+        self._again = deque(chunk.cut(max(0, start - chunk.keys[0]), len(chunk)) for chunk in self._spool.kept)
         first = self._again[0].keys[0] if self._again else self._spool.position
         if not context.continues_live and not first <= start <= self._spool.position:
-            raise StateError(
-                "this iterator has already been read elsewhere than the state says: use a new one"
-            )
+            raise StateError("this iterator has already been read elsewhere than the state says: use a new one")
 
     def _new_spool(self) -> _Spool:
         host, stage, start = self._context.host, self._stage, self._start
@@ -185,9 +179,7 @@ class _Reading:
     def _end(self) -> End:
         spool = self._spool
         if spool.feed.count < self._start:
-            return End(
-                StateError(f"the state is at sample {self._start}, but the source has {spool.feed.count}")
-            )
+            return End(StateError(f"the state is at sample {self._start}, but the source has {spool.feed.count}"))
         used_up = spool.position == self._start and (spool.position == 0 or self._context.continues_live)
         if used_up and self._stage.live and not self._stage.is_queue:
             return End(

@@ -28,9 +28,7 @@ class NotPublic(OSError):
 class Resolver(AbstractResolver):
     """Looks names up in threads of our own: the loop's has four, which a few dead name servers would fill."""
 
-    def __init__(
-        self, settings: FetchSettings, blocking: BlockingCalls, allows: Callable[[str], bool] | None
-    ):
+    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, allows: Callable[[str], bool] | None):
         self._custom = settings.resolver
         self._blocking = blocking
         self._allows = allows
@@ -103,9 +101,7 @@ class KeptConnections:
 
 
 class Connections:
-    def __init__(
-        self, settings: FetchSettings, blocking: BlockingCalls, allows: Callable[[str], bool] | None
-    ) -> None:
+    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, allows: Callable[[str], bool] | None) -> None:
         self._settings = settings
         self._blocking = blocking
         self._allows = allows

@@ -57,14 +57,8 @@ class Route:
     async def get(self, connector: aiohttp.BaseConnector, url: URL, headers: str) -> Answer:
         lowered = headers.lower()
         host = "" if "\nhost:" in f"\n{lowered}" else self._host
-        login = (
-            _basic("Authorization", url)
-            if "@" in url.raw_authority and "authorization:" not in lowered
-            else ""
-        )
-        text = (
-            f"GET {self._prefix}{url.raw_path_qs} HTTP/1.1\r\n{host}{login}{self._proxy_login}{headers}\r\n"
-        )
+        login = _basic("Authorization", url) if "@" in url.raw_authority and "authorization:" not in lowered else ""
+        text = f"GET {self._prefix}{url.raw_path_qs} HTTP/1.1\r\n{host}{login}{self._proxy_login}{headers}\r\n"
         while True:
             connection = await connector.connect(self._request, [], _NO_TIMEOUT)
             protocol, transport = connection.protocol, connection.transport
@@ -75,9 +69,7 @@ class Route:
             try:
                 if transport is None or transport.is_closing():
                     raise aiohttp.ServerDisconnectedError
-                protocol.set_response_params(
-                    read_until_eof=True, auto_decompress=False, max_field_size=_LONGEST_HEADER
-                )
+                protocol.set_response_params(read_until_eof=True, auto_decompress=False, max_field_size=_LONGEST_HEADER)
                 transport.write(text.encode())
                 head, body = await protocol.read()
                 while 100 <= head.code < 200 and head.code != 101:
@@ -86,7 +78,5 @@ class Route:
             except BaseException as error:
                 connection.close()
                 # A server may close an idle connection at any moment, which is no failure of this request.
-                if not (
-                    reused and isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)
-                ):
+                if not (reused and isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)):
                     raise

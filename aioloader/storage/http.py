@@ -85,9 +85,7 @@ class HttpClient:
         try:
             url = parse(location)
         except ValueError:
-            raise FetchError(
-                f"cannot fetch {redact(location)}: it is not a valid URL", redact(location)
-            ) from None
+            raise FetchError(f"cannot fetch {redact(location)}: it is not a valid URL", redact(location)) from None
         host, retry = self._host(f"{url.scheme}://{url.raw_host}:{url.port}"), 0
         host.users += 1
         host.requested()
@@ -115,9 +113,7 @@ class HttpClient:
         if host is not None:
             self._hosts.move_to_end(origin)
             return host
-        if len(self._hosts) >= _MOST_HOSTS and (
-            idle := next((h for h in self._hosts.values() if not h.users), None)
-        ):
+        if len(self._hosts) >= _MOST_HOSTS and (idle := next((h for h in self._hosts.values() if not h.users), None)):
             del self._hosts[idle.origin]
         host = self._hosts[origin] = _Host(origin, self._settings.per_host)
         return host
@@ -169,11 +165,7 @@ class HttpClient:
         too_long = (failure.pause or 0) > LONGEST_RETRY_AFTER
         if retry >= self._settings.retries or too_long:
             shown = redact(location)
-            when = (
-                f"and asks for a pause of {failure.pause:.0f} s"
-                if too_long
-                else f"on try {retry + 1}, the last"
-            )
+            when = f"and asks for a pause of {failure.pause:.0f} s" if too_long else f"on try {retry + 1}, the last"
             kind = FetchTimeout if isinstance(failure, _TimedOut) else FetchError
             error = kind(f"cannot fetch {shown}: {failure} {when}", shown)
             error.status = failure.status

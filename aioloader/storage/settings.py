@@ -33,7 +33,5 @@ class FetchSettings:
             raise TypeError("storage['headers'] must map strings to strings")
         for name, text in headers.items():
             if not _HEADER_NAME.fullmatch(name) or re.search(r"[\r\n\0]", text):
-                raise ValueError(
-                    f"the header {name!r} has a line break or another character that HTTP forbids"
-                )
+                raise ValueError(f"the header {name!r} has a line break or another character that HTTP forbids")
         return dataclasses.replace(self, **{**storage, "headers": headers})

@@ -60,9 +60,7 @@ class Transfers:
         headers.update(settings.headers)
         self._headers = header_lines(headers)
         # Any other header may be a credential, so it stays with the origin that it was meant for.
-        self._elsewhere = header_lines(
-            {name: headers[name] for name in headers if name.lower() in _HARMLESS_HEADERS}
-        )
+        self._elsewhere = header_lines({name: headers[name] for name in headers if name.lower() in _HARMLESS_HEADERS})
 
     async def get(self, location: str, url: URL, on_length: Callable[[int], None]) -> bytes:
         """Raises Transient, or FetchError for a failure that is final."""
@@ -86,9 +84,7 @@ class Transfers:
                 headers = headers if upgraded else self._elsewhere
         raise _final(location, f"it redirects more than {MOST_REDIRECTS} times")
 
-    async def _step(
-        self, location: str, url: URL, headers: str, on_length: Callable[[int], None]
-    ) -> bytes | str:
+    async def _step(self, location: str, url: URL, headers: str, on_length: Callable[[int], None]) -> bytes | str:
         """The body, or where it redirects to."""
         try:
             route = self._connections.route(url)
@@ -97,9 +93,7 @@ class Transfers:
             route.requests += 1
             keep = self._kept.acquire(route.origin, time.monotonic(), seen_before=route.requests > 1)
             try:
-                answer = await route.get(
-                    self._connections.connector(keep=keep, proxied=route.proxied), url, headers
-                )
+                answer = await route.get(self._connections.connector(keep=keep, proxied=route.proxied), url, headers)
                 try:
                     return await self._outcome(location, answer, on_length)
                 finally:
@@ -182,6 +176,4 @@ def _meaning(location: str, error: Exception) -> Exception:
     if isinstance(error, ValueError):
         return _final(location, f"it cannot be requested ({type(error).__name__})")
     through = " to the proxy" if isinstance(error, aiohttp.ClientProxyConnectionError) else ""
-    return Transient(
-        f"the connection{through} failed ({getattr(cause, 'strerror', None) or type(cause).__name__})"
-    )
+    return Transient(f"the connection{through} failed ({getattr(cause, 'strerror', None) or type(cause).__name__})")

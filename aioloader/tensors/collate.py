@@ -71,9 +71,7 @@ class Collator:
                     return function(values, collate_fn_map=default_collate_fn_map)
         if isinstance(first, str | bytes):
             return values
-        if isinstance(first, torch.Tensor | Row) or (
-            isinstance(first, np.ndarray) and first.dtype.kind in "biufc"
-        ):
+        if isinstance(first, torch.Tensor | Row) or (isinstance(first, np.ndarray) and first.dtype.kind in "biufc"):
             return self._stack(values, path)
         if isinstance(first, _NUMERIC) and not isinstance(first, np.ndarray | np.timedelta64):
             return self._numbers(values, path)
@@ -97,11 +95,7 @@ class Collator:
             values = [value.array if type(value) is Row else value for value in values]
             kinds = set(map(type, values))
         try:
-            if (
-                kinds <= {np.ndarray, np.memmap}
-                and _same(_dtype, values)
-                and plain_array(values[0]) is not None
-            ):
+            if kinds <= {np.ndarray, np.memmap} and _same(_dtype, values) and plain_array(values[0]) is not None:
                 return self._stack_arrays(values)
             return self._stack_tensors(values if kinds == {torch.Tensor} else list(map(_as_tensor, values)))
         except (TypeError, ValueError, RuntimeError) as error:
@@ -117,9 +111,7 @@ class Collator:
         if first.nbytes >= _NUMPY_UNLOCKS_FROM and nbytes <= _JOINED_UP_TO and not (pool and pool.pinned):
             # NumPy would let go of the GIL for each row, and wait far longer than the copy to get it back.
             with suppress(TypeError):  # not contiguous
-                return torch.from_numpy(
-                    np.frombuffer(bytearray().join(values), first.dtype).reshape(-1, *first.shape)
-                )
+                return torch.from_numpy(np.frombuffer(bytearray().join(values), first.dtype).reshape(-1, *first.shape))
         if self._pool is None or not self._pool.wants(nbytes):
             return torch.from_numpy(np.array(values, first.dtype))
         if not _same(_shape, values):
@@ -234,8 +226,7 @@ class Collator:
     def _mismatch(self, values: Sequence[Any], path: str, position: int) -> NoReturn:
         first, other = (_kind_name(values[at]) for at in (0, position))
         self._fail(
-            f"{_field_name(path)} is {first} in {self._describe(0)} "
-            f"but {other} in {self._describe(position)}",
+            f"{_field_name(path)} is {first} in {self._describe(0)} but {other} in {self._describe(position)}",
             "Give it one type in a map stage, or drop such samples with filter().",
         )
 

@@ -112,7 +112,8 @@ def test_images_and_faults_under_spawn_without_uvloop(tmp_path):
                 try:
                     list(loader(2, how, 5))
                 except Exception as error:
-                    print(type(error).__name__, str(error).splitlines()[0], *error.__notes__[:1] if how == "raise" else ())
+                    note = error.__notes__[:1] if how == "raise" else ()
+                    print(type(error).__name__, str(error).splitlines()[0], *note)
             assert "uvloop" not in sys.modules
     """
     done = run_script(tmp_path, code, __file__.rpartition("tests")[0])
@@ -151,9 +152,7 @@ def test_a_run_in_which_everything_is_skipped_is_an_error():
 
 @pytest.mark.parametrize("how", ["raise", "segfault"])
 def test_a_fault_in_worker_init_fn_is_one_error(how):
-    loader = DataLoader(
-        range(9), num_workers=2, worker_init_fn=lambda _: go_wrong(how), retries=9, errors="skip"
-    )
+    loader = DataLoader(range(9), num_workers=2, worker_init_fn=lambda _: go_wrong(how), retries=9, errors="skip")
     with pytest.raises((Stubborn, WorkerDied), match=CAUSES[how]):
         list(loader)
 
@@ -252,26 +251,28 @@ def test_rng_does_not_depend_on_the_workers():
         def __getitem__(self, index):
             return rng().random()
 
-    found = [
-        flat(DataLoader(Noisy(9), 2, num_workers=n, generator=torch.Generator().manual_seed(0)))
-        for n in (0, 2)
-    ]
+    found = [flat(DataLoader(Noisy(9), 2, num_workers=n, generator=torch.Generator().manual_seed(0))) for n in (0, 2)]
     assert found[0] == found[1] and len(set(found[0])) == 9
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_device(workers):
-    assert {
-        batch[0].device.type for batch in DataLoader(Images(4), 2, num_workers=workers, device="meta")
-    } == {"meta"}
+    assert {batch[0].device.type for batch in DataLoader(Images(4), 2, num_workers=workers, device="meta")} == {"meta"}
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("workers", [0, 2])
-def test_pin_memory_and_cuda(workers):
-    assert all(
-        images.is_pinned() for images, _ in DataLoader(Images(8), 2, num_workers=workers, pin_memory=True)
-    )
-    moved = DataLoader(Images(64), 4, num_workers=workers, pin_memory=True, device="cuda")
-    for (ours, _), (expected, _) in zip(moved, DataLoader(Images(64), 4), strict=True):
-        assert ours.is_cuda and torch.equal(ours.cpu(), expected)
+def test_a_getitems_that_returns_whole_batches_still_does_after_a_skip():
+    class Columns(Faulty):
+        def __getitems__(self, indices):
+            return torch.tensor([self[index] for index in indices]), torch.tensor(indices) + 100
+
+    ((x, y),) = DataLoader(Columns(4, "raise", 2), 4, collate_fn=lambda batch: batch, errors="skip")
+    assert (x.tolist(), y.tolist()) == ([0, 1, 3], [100, 101, 103])
+
+
+def test_getitems_has_the_time_of_all_its_samples():
+    class Slow(Numbers):
+        def __getitems__(self, indices):
+            time.sleep(0.1 * len(indices))
+            return [len(indices)] * len(indices)
+
+    assert flat(DataLoader(Slow(8), 8, num_workers=1, sample_timeout=0.4)) == [8] * 8

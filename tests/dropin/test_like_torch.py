@@ -5,6 +5,7 @@ import os
 import random
 import sqlite3
 import threading
+import time
 from itertools import islice
 
 import numpy as np
@@ -75,11 +76,7 @@ def mark_worker(number):
 
 
 def stack_images(samples):
-    return (
-        data.default_collate([sample["image"] for sample in samples])
-        if isinstance(samples, list)
-        else samples
-    )
+    return data.default_collate([sample["image"] for sample in samples]) if isinstance(samples, list) else samples
 
 
 @st.composite
@@ -192,9 +189,7 @@ def test_keys_need_not_be_numbers_and_getitems_may_return_a_batch():
         def __getitems__(self, indices):
             return {"x": torch.tensor(indices)}
 
-    assert [b.tolist() for b in DataLoader({"a": 1, "b": 2}, 2, sampler=["b", "a"], num_workers=1)] == [
-        [2, 1]
-    ]
+    assert [b.tolist() for b in DataLoader({"a": 1, "b": 2}, 2, sampler=["b", "a"], num_workers=1)] == [[2, 1]]
     assert [b["x"].tolist() for b in DataLoader(Columns(3), 2, collate_fn=lambda b: b, num_workers=1)] == [
         [0, 1],
         [2],
@@ -209,9 +204,7 @@ def test_persistent_workers_stay_and_start_a_whole_epoch_after_break():
     with DataLoader(Workers(20), 2, num_workers=2, persistent_workers=True) as loader:
         first = list(islice(loader, 2))
         indices, workers = map(torch.cat, zip(*loader, strict=True))
-    assert indices.tolist() == list(range(20)) and set(workers.tolist()) == {
-        int(pids[0]) for _, pids in first
-    }
+    assert indices.tolist() == list(range(20)) and set(workers.tolist()) == {int(pids[0]) for _, pids in first}
 
 
 def test_in_order_false_lets_batches_pass_a_slow_one():
@@ -262,9 +255,46 @@ def test_lightning_trains_on_two_ranks_with_our_workers_and_disjoint_samples(tmp
     """
     done = run_script(tmp_path, code, timeout=170)
     assert done.returncode == 0, done.stderr
-    (seen_0, *rest_0), (seen_1, *rest_1) = (
-        json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)
-    )
+    (seen_0, *rest_0), (seen_1, *rest_1) = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert rest_0 == rest_1 == [["aioloader-worker"], 8, 20]
     assert [sorted(a + b) for a, b in zip(seen_0, seen_1, strict=True)] == [list(range(32))] * 2
     assert seen_0[0] != seen_0[1]
+
+
+def test_leaving_an_epoch_does_not_take_a_shared_lock_away():
+    lock = torch.multiprocessing.Lock()
+
+    class Locked(Numbers):
+        def __getitem__(self, index):
+            with lock:
+                time.sleep(0.02)
+            return index
+
+    loader = DataLoader(Locked(16), 2, num_workers=2, timeout=10)
+    for _ in range(3):
+        next(iter(loader))
+    assert len(list(loader)) == 8
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_getitems_gets_the_batch_samplers_own_object_and_the_memory_format_is_kept(workers):
+    class Doubled(Numbers):
+        def __getitems__(self, indices):
+            return (2 * indices).view(-1, 1, 1, 1).expand(-1, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+
+    (batch,) = DataLoader(Doubled(2), batch_sampler=[torch.arange(2)], collate_fn=lambda b: b, num_workers=workers)
+    assert batch[:, 0, 0, 0].tolist() == [0, 2] and batch.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_batch_that_another_loaders_worker_inherited_is_not_overwritten():
+    class Holder(Numbers):
+        def __getitem__(self, index):
+            return self.batch.max()
+
+    first, holder = iter(DataLoader(torch.arange(40.0)[:, None].expand(40, 50_000), num_workers=1)), Holder(1)
+    holder.batch = next(first)
+    with DataLoader(holder, num_workers=1, persistent_workers=True) as second:
+        assert list(second) == [0]
+        holder.batch = None
+        assert sum(1 for _ in first) == 39
+        assert list(second) == [0]

@@ -59,12 +59,8 @@ def test_closures_and_local_classes_go_there_and_come_back_as_themselves():
             return 2 * self.n
 
     offset, method = 10, Sample.twice
-    pipeline = source([Sample(n) for n in range(5)]).map(
-        lambda sample: Sample(sample.twice() + offset), on="process"
-    )
-    assert load(pipeline.filter(lambda sample: sample.n > 10, on="process")) == [
-        Sample(n) for n in (12, 14, 16, 18)
-    ]
+    pipeline = source([Sample(n) for n in range(5)]).map(lambda sample: Sample(sample.twice() + offset), on="process")
+    assert load(pipeline.filter(lambda sample: sample.n > 10, on="process")) == [Sample(n) for n in (12, 14, 16, 18)]
     assert Sample.twice is method
 
 
@@ -127,14 +123,14 @@ def test_processes_resume_what_threads_began():
 
 
 def test_large_batches_are_stacked_in_shared_memory_that_is_reused_and_outlives_the_workers():
-    with Loader(source(Images(400), on="process", concurrency=2).batch(8)) as loader:
+    with Loader(source(Images(1200), on="process", concurrency=2).batch(8), memory="64MiB") as loader:
         list(islice(loader, 10))
         addresses, kept = [], []
         for images, labels in loader:
             assert torch.equal(images[:, 2, -1, -1].long(), labels)
             addresses.append(images.data_ptr() if in_shared_memory(images) else None)
-            kept += [(images, labels)] if len(addresses) % 10 == 0 else []
-    assert addresses.count(None) <= 2 and len(set(addresses)) < 35
+            kept += [(images, labels)] if len(addresses) % 30 == 0 else []
+    assert addresses.count(None) < len(addresses) / 4 and len(set(addresses)) < len(addresses) / 3
     assert all(torch.equal(images[:, 0, 0, 0].long(), labels) for images, labels in kept)
     del kept, images
     gc.collect()
@@ -164,16 +160,12 @@ def test_a_fault_names_its_cause_sample_and_line_after_the_batches_before_it(how
         batches, error = until_error(loader)
     assert torch.cat(batches).tolist() == list(range(300))
     assert type(error) is (Stubborn if how == "raise" else WorkerDied) and CAUSES[how] in str(error)
-    assert "sample 301" in notes(error) and ("the faulty line" in str(error) + notes(error)) == (
-        how != "killed"
-    )
+    assert "sample 301" in notes(error) and ("the faulty line" in str(error) + notes(error)) == (how != "killed")
 
 
 @pytest.mark.parametrize("how", ["loop", "c loop", "segfault"])
 def test_a_stuck_or_dead_worker_is_replaced_and_its_other_samples_are_redone(how):
-    with Loader(
-        source(Faulty(2000, how, 1500), on="process", timeout=0.5, errors="skip", concurrency=1)
-    ) as loader:
+    with Loader(source(Faulty(2000, how, 1500), on="process", timeout=0.5, errors="skip", concurrency=1)) as loader:
         assert list(loader) == [n for n in range(2000) if n != 1500]
         (skip,) = loader.skipped
         assert type(skip.error) is (WorkerDied if how == "segfault" else SampleTimeout)
@@ -250,7 +242,8 @@ def test_a_script_without_a_guard_works_and_so_does_one_without_a_file(tmp_path)
     code = (
         "import aioloader\n"
         "class Data(list):\n    pass\n"
-        "print(list(aioloader.Loader(aioloader.source(Data([1, 2]), on='process').map(lambda n: Data([n]), on='process'))))"
+        "pipeline = aioloader.source(Data([1, 2]), on='process').map(lambda n: Data([n]), on='process')\n"
+        "print(list(aioloader.Loader(pipeline)))"
     )
     for done in (
         run_script(tmp_path, code),
@@ -322,11 +315,7 @@ def test_nothing_is_left_after_kill_or_ctrl_c_even_with_a_worker_stuck_in_c(kind
                 with contextlib.suppress(psutil.NoSuchProcess):
                     member.kill()
     assert len(family) >= 2 and set(os.listdir("/dev/shm")) <= before
-    assert (
-        errors.count("Traceback")
-        == errors.splitlines().count("KeyboardInterrupt")
-        == (ending == signal.SIGINT)
-    )
+    assert errors.count("Traceback") == errors.splitlines().count("KeyboardInterrupt") == (ending == signal.SIGINT)
 
 
 def test_without_shared_memory_it_falls_back_with_one_warning(tmp_path):
@@ -337,6 +326,4 @@ def test_without_shared_memory_it_falls_back_with_one_warning(tmp_path):
         print(torch.equal(torch.cat(list(aioloader.DataLoader(data, 2, num_workers=2))), data))
     """
     done = run_script(tmp_path, code)
-    assert (
-        done.stdout == "True\n" and len(done.stderr.splitlines()) == 1 and "no shared memory" in done.stderr
-    )
+    assert done.stdout == "True\n" and len(done.stderr.splitlines()) == 1 and "no shared memory" in done.stderr

@@ -61,13 +61,9 @@ def test_an_errors_function_chooses():
     def read(n):
         raise [KeyError, Mine][n]
 
-    with Loader(
-        source(range(2)).map(read, errors=lambda e: "skip" if type(e) is KeyError else "raise")
-    ) as loader:
+    with Loader(source(range(2)).map(read, errors=lambda e: "skip" if type(e) is KeyError else "raise")) as loader:
         assert type(until_error(loader)[1]) is Mine
-        assert [(skip.sample, skip.stage, type(skip.error)) for skip in loader.skipped] == [
-            (0, "read", KeyError)
-        ]
+        assert [(skip.sample, skip.stage, type(skip.error)) for skip in loader.skipped] == [(0, "read", KeyError)]
     with pytest.raises(ValueError, match="must return 'raise' or 'skip'"):
         load(source([0]).map(read, errors=lambda e: True))
 
@@ -143,21 +139,13 @@ def test_a_timeout_counts_from_the_samples_own_call_and_not_its_setup():
         yield
 
     assert (
-        len(
-            load(
-                source(range(12)).map(
-                    lambda n, _: time.sleep(0.04), timeout=0.3, concurrency=1, setup=slow_setup
-                )
-            )
-        )
+        len(load(source(range(12)).map(lambda n, _: time.sleep(0.04), timeout=0.3, concurrency=1, setup=slow_setup)))
         == 12
     )
 
 
 def test_stuck_threads_are_replaced_only_up_to_a_limit(gate):
-    with Loader(
-        source(range(99)).map(lambda n: gate.wait(), timeout=0.02, errors="skip", concurrency=8)
-    ) as loader:
+    with Loader(source(range(99)).map(lambda n: gate.wait(), timeout=0.02, errors="skip", concurrency=8)) as loader:
         error = until_error(loader)[1]
         gate.set()
     assert f"more than {STUCK_LIMIT} threads stuck" in str(error)
@@ -188,9 +176,7 @@ def test_a_fixed_concurrency_is_reached_and_never_passed(kind):
         with gauge:
             await (async_barrier.wait() if n < 5 else asyncio.sleep(0.002))
 
-    load(
-        source(range(200)).map(meet if kind == "thread" else meet_async, concurrency=5).batch(2, collate=list)
-    )
+    load(source(range(200)).map(meet if kind == "thread" else meet_async, concurrency=5).batch(2, collate=list))
     assert gauge.peak == 5
 
 
@@ -319,9 +305,7 @@ def test_a_process_pool_gives_the_same_draws_errors_and_timeouts():
             time.sleep(1.5 * (n == 30))
             return n // (n != 7) + offset, rng().random()
 
-        return source(range(40)).map(
-            work, on=on, errors="skip", timeout=0.7, setup=lambda: contextlib.nullcontext(1)
-        )
+        return source(range(40)).map(work, on=on, errors="skip", timeout=0.7, setup=lambda: contextlib.nullcontext(1))
 
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         while len({future.result() for future in [pool.submit(_warm) for _ in range(2)]}) < 2:

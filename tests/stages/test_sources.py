@@ -48,11 +48,7 @@ async def list_of_five(epoch):
 @pytest.mark.parametrize("concurrency", ["auto", 4])
 async def test_each_kind_of_source_gives_its_samples_in_every_epoch(data, concurrency):
     async with Loader(source(data, concurrency=concurrency).batch(5)) as loader:
-        assert (
-            [batch.tolist() async for batch in loader]
-            == [batch.tolist() for batch in loader]
-            == [[0, 1, 2, 3, 4]]
-        )
+        assert [batch.tolist() async for batch in loader] == [batch.tolist() for batch in loader] == [[0, 1, 2, 3, 4]]
 
 
 def test_a_data_frame_gives_rows_by_position_with_their_types():
@@ -114,9 +110,7 @@ async def test_a_new_iteration_continues_a_live_source_and_loses_nothing(kind, o
     for n in range(120):
         queue.put_nowait(n)
     data = {"queue": queue, "iterator": iter(range(120)), "async iterator": aiter(AsyncStream(120))}[kind]
-    pipeline = (
-        source(data).flat_map(lambda n: [n, n + 1000]).shuffle(window=6).map(int).batch(5, collate=list)
-    )
+    pipeline = source(data).flat_map(lambda n: [n, n + 1000]).shuffle(window=6).map(int).batch(5, collate=list)
     seen = []
     async with Loader(pipeline, ordered=ordered) as loader:
         while len(seen) < 240:
@@ -223,9 +217,7 @@ def test_a_window_permutes_each_consecutive_block():
     with Loader(source(Stream(10**9)).shuffle(window=10)) as loader:
         found = list(islice(loader, 30))
     assert found != list(range(30))
-    assert [sorted(found[at : at + 10]) for at in (0, 10, 20)] == [
-        list(range(at, at + 10)) for at in (0, 10, 20)
-    ]
+    assert [sorted(found[at : at + 10]) for at in (0, 10, 20)] == [list(range(at, at + 10)) for at in (0, 10, 20)]
 
 
 def test_a_bounded_queue_that_is_fed_from_another_threads_loop():

@@ -35,9 +35,7 @@ def failure(location, **options):
 
 
 def test_bodies_come_in_order_over_kept_connections(server):
-    assert load(source(server.urls(200)).fetch(concurrency=4, hedge=False)) == [
-        b"/%d" % n for n in range(200)
-    ]
+    assert load(source(server.urls(200)).fetch(concurrency=4, hedge=False)) == [b"/%d" % n for n in range(200)]
     assert server.connections <= 8
 
 
@@ -62,9 +60,7 @@ def test_field_and_into_leave_the_source_unchanged(server):
     assert "field=" in str(failure(record))
 
 
-@pytest.mark.parametrize(
-    "location", ["http://", "http://[bad", "http://127.0.0.1:port/", "ftp://127.0.0.1/a", None]
-)
+@pytest.mark.parametrize("location", ["http://", "http://[bad", "http://127.0.0.1:port/", "ftp://127.0.0.1/a", None])
 def test_what_is_no_url_is_a_fetch_error(location):
     assert failure(location).status is None
 
@@ -97,9 +93,7 @@ def test_credentials_in_a_url_become_basic_authentication(server):
     assert server.requests[0][1]["Authorization"] == "Basic " + base64.b64encode(b"me:p@ss").decode()
 
 
-@pytest.mark.parametrize(
-    ("target", "message"), [("/a", "more than 10 times"), ("file:///etc/hostname", "no HTTP URL")]
-)
+@pytest.mark.parametrize(("target", "message"), [("/a", "more than 10 times"), ("file:///etc/hostname", "no HTTP URL")])
 def test_bad_redirects(server, target, message):
     server.answer = lambda request: request.reply(302, Location=target)
     assert message in str(failure(server.url + "/a"))
@@ -262,9 +256,7 @@ def test_an_unknown_name_is_not_retried_and_is_skipped_by_its_url():
         asked.append(host)
         raise socket.gaierror(socket.EAI_NONAME, "no such name")
 
-    with Loader(
-        source(["http://bücher.test/a?k=1"]).fetch(storage={"resolver": resolver}, errors="skip")
-    ) as loader:
+    with Loader(source(["http://bücher.test/a?k=1"]).fetch(storage={"resolver": resolver}, errors="skip")) as loader:
         assert list(loader) == []
     assert asked == ["xn--bcher-kva.test"] and loader.skipped[0].sample == "http://bücher.test/a"
 
@@ -279,9 +271,7 @@ def test_an_error_in_a_later_stage_names_the_url(server):
 def tls():
     authority, ours = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(ours)
-    authority.issue_cert("127.0.0.1").configure_cert(
-        theirs := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    )
+    authority.issue_cert("127.0.0.1").configure_cert(theirs := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
     with Server(tls=theirs) as running:
         yield running, ours
 
@@ -316,12 +306,9 @@ def test_https_is_tunnelled_through_a_proxy(server, tls):
 
     server.answer = tunnel
     assert (
-        fetch(origin.url + "/a", storage={"ssl": trusting, "proxy": server.url.replace("://", "://me:pass@")})
-        == b"/a"
+        fetch(origin.url + "/a", storage={"ssl": trusting, "proxy": server.url.replace("://", "://me:pass@")}) == b"/a"
     )
-    assert (
-        server.requests[0][0] == f"127.0.0.1:{origin.port}" and server.requests[0][1]["Proxy-Authorization"]
-    )
+    assert server.requests[0][0] == f"127.0.0.1:{origin.port}" and server.requests[0][1]["Proxy-Authorization"]
     assert origin.requests[0][1]["Proxy-Authorization"] is None
 
 

@@ -34,9 +34,7 @@ CONTAINERS = [
 ]  # fmt: skip
 SHAPES = st.recursive(
     st.sampled_from(LEAVES),
-    lambda inner: st.builds(
-        lambda kind, a, b: lambda n: kind((a(n), b(n))), st.sampled_from(CONTAINERS), inner, inner
-    ),
+    lambda inner: st.builds(lambda kind, a, b: lambda n: kind((a(n), b(n))), st.sampled_from(CONTAINERS), inner, inner),
     max_leaves=5,
 )
 
@@ -92,9 +90,7 @@ def test_a_class_can_collate_itself_or_be_registered_with_torch(monkeypatch):
     assert collate([{"g": Graph(2), "c": 1j}, {"g": Graph(3), "c": 1j}]) == {"g": 5, "c": 2}
 
 
-@pytest.mark.parametrize(
-    "value", [uuid.UUID(int=1), datetime.date(2020, 1, 2), decimal.Decimal("1.10"), None]
-)
+@pytest.mark.parametrize("value", [uuid.UUID(int=1), datetime.date(2020, 1, 2), decimal.Decimal("1.10"), None])
 def test_other_values_stay_lists(value):
     assert collate([(value, 1), (value, 2)])[0] == [value, value]
 
@@ -136,8 +132,6 @@ def test_samples_that_do_not_fit_are_named_with_their_field(first, second, messa
 
 
 def test_a_large_sample_is_copied_once_into_a_buffer_that_is_reused():
-    with Loader(
-        source(range(400)).map(lambda n: np.full((100, 100), n, np.float32)).batch(8), memory="4MiB"
-    ) as loader:
+    with Loader(source(range(400)).map(lambda n: np.full((100, 100), n, np.float32)).batch(8), memory="4MiB") as loader:
         addresses = {batch.data_ptr() for batch in loader}
     assert len(addresses) < 25

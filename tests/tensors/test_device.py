@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from aioloader import Loader, LoaderError, collate, source, to_device
+from aioloader import DataLoader, Loader, LoaderError, collate, source, to_device
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.device import CopiesInFlight, tensors_in
 from aioloader.tensors.placement import Seating
+from tests.faulty import Images
 from tests.support import load
 
 Point = collections.namedtuple("Point", "x y")
@@ -132,3 +133,12 @@ def test_gpu_batches_equal_cpu_batches_byte_for_byte(consumer, own_stream):
 def test_batches_for_a_gpu_are_stacked_into_pinned_memory():
     pipeline = source(range(8)).map(nested).batch(4).map(lambda batch: batch["image"].is_pinned())
     assert load(pipeline, device="cuda") == [True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workers", [0, 2])
+def test_pin_memory_and_cuda(workers):
+    assert all(images.is_pinned() for images, _ in DataLoader(Images(8), 2, num_workers=workers, pin_memory=True))
+    moved = DataLoader(Images(64), 4, num_workers=workers, pin_memory=True, device="cuda")
+    for (ours, _), (expected, _) in zip(moved, DataLoader(Images(64), 4), strict=True):
+        assert ours.is_cuda and torch.equal(ours.cpu(), expected)

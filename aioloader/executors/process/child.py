@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, Protocol
@@ -18,11 +19,12 @@ import torch
 from aioloader.executors import shipping
 from aioloader.executors.process.channel import receive_descriptor, send_descriptor
 from aioloader.executors.process.memory import Lender
-from aioloader.executors.process.status import NOWHERE, STEP, open_board
+from aioloader.executors.process.status import NOWHERE, STEP, open_board, write_dump
 
 # By default it is ignored, so it cannot kill a worker that is still starting; nor do job schedulers use it.
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
 _PR_SET_PDEATHSIG = 1
+_exit = os._exit
 
 
 class Service(Protocol):
@@ -33,6 +35,17 @@ class Service(Protocol):
 
     def salvage(self, reply: Any, error: Exception) -> Any:
         """What to send in place of a reply that cannot be pickled."""
+
+
+_last_words: list[int] = []  # the descriptor that stacks are dumped to
+
+
+def exit_as_asked(request: SystemExit) -> NoReturn:
+    """`sys.exit()` in a sample ends its worker, not the user's program, and leaves its stack as a crash does."""
+    if not isinstance(request.code, int | None):
+        print(request.code, file=sys.stderr, flush=True)
+    write_dump(_last_words[0], traceback.extract_tb(request.__traceback__))
+    _exit(request.code or 0 if isinstance(request.code, int | None) else 1)
 
 
 def die_with_parent_thread() -> None:
@@ -47,7 +60,7 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
         die_with_parent_thread()
     gc.freeze()  # What a fork inherited is not ours to finalize, nor to touch.
     _take_over_signals()
-    threading.Thread(target=_watch, args=(parent, os.getppid(), os._exit), daemon=True).start()
+    threading.Thread(target=_watch, args=(parent, os.getppid()), daemon=True).start()
     torch.set_num_threads(1)
     warnings: list[str] = []
     pool = Lender(warnings.append)
@@ -74,7 +87,10 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
         while message := connection.recv_bytes():
             freed, request = shipping.unpack(message)
             pool.take_back(freed)
-            reply = answer(request)
+            try:
+                reply = answer(request)
+            except SystemExit as request_to_exit:
+                exit_as_asked(request_to_exit)
             try:
                 send(reply)
             except ConnectionError:
@@ -107,16 +123,16 @@ def _dump_stacks_to(descriptor: int) -> None:
     faulthandler.enable(descriptor, all_threads=False)
     if STACK_SIGNAL is not None:
         faulthandler.register(STACK_SIGNAL, descriptor, all_threads=False)
-    leave = os._exit
+    _last_words[:] = [descriptor]
 
     def dump_and_leave(status: int) -> NoReturn:
         faulthandler.dump_traceback(descriptor, all_threads=False)
-        leave(status)
+        _exit(status)
 
     os._exit = dump_and_leave
 
 
-def _watch(parent: int, starter: int, leave: Callable[[int], object]) -> None:
+def _watch(parent: int, starter: int) -> None:
     if sys.platform == "win32":
         import multiprocessing
 
@@ -127,4 +143,4 @@ def _watch(parent: int, starter: int, leave: Callable[[int], object]) -> None:
             while os.getppid() == starter:
                 os.kill(parent, 0)
                 time.sleep(0.5)
-    leave(1)
+    _exit(1)

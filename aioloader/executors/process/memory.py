@@ -75,14 +75,14 @@ def _tensor(array: Any, dtype: torch.dtype | None, shape: tuple[int, ...]) -> to
     return tensor if dtype is None else tensor.view(dtype).view(shape)
 
 
+def _permuted(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    return tensor.permute(axes)
+
+
 def _sparse(layout: torch.layout, parts: tuple[torch.Tensor, ...], shape: torch.Size, coalesced: bool) -> Any:
     if layout is torch.sparse_coo:
-        return torch.sparse_coo_tensor(
-            parts[0], parts[1], shape, check_invariants=False, is_coalesced=coalesced
-        )
-    return torch.sparse_compressed_tensor(
-        parts[0], parts[1], parts[2], shape, layout=layout, check_invariants=False
-    )
+        return torch.sparse_coo_tensor(parts[0], parts[1], shape, check_invariants=False, is_coalesced=coalesced)
+    return torch.sparse_compressed_tensor(parts[0], parts[1], parts[2], shape, layout=layout, check_invariants=False)
 
 
 def _reduce_sparse(tensor: torch.Tensor) -> Any:
@@ -104,6 +104,10 @@ class _ReplyPickler(pickle.Pickler):
         if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and value.numel():
             if value.requires_grad or value.is_quantized or value.is_nested or vars(value):
                 return NotImplemented
+            if not value.is_contiguous():
+                order = sorted(range(value.ndim), key=value.stride, reverse=True)
+                if value.permute(order).is_contiguous():  # channels_last, say, which is worth keeping
+                    return _permuted, (value.permute(order), [order.index(axis) for axis in range(value.ndim)])
             value = value.resolve_conj().resolve_neg().contiguous()
             try:
                 return _tensor, (value.numpy(), None, ())
@@ -128,14 +132,22 @@ class Lender(BufferPool):
         self._with_parent: dict[int, Bytes] = {}
         self._unsent: dict[int, int] = {}  # number: descriptor
         self._retired: list[int] = []
+        self._spoilt: set[int] = set()
         self._by_address: dict[int, int] = {}
 
     def wants(self, nbytes: int) -> bool:
         return nbytes >= _SHARED_FROM
 
     def take_back(self, numbers: list[int]) -> None:
+        """`~number` stands for a segment that must never be written again."""
         for number in numbers:
+            if number < 0:
+                self._spoilt.add(number := ~number)
             self._with_parent.pop(number, None)
+
+    def _take_back(self, block: Bytes) -> None:
+        if self._by_address.get(block.ctypes.data) not in self._spoilt:
+            super()._take_back(block)
 
     def wrap(self, value: object) -> tuple[Parcel, list[int]]:
         """The parcel, and the descriptors to send after it and then close."""
@@ -169,9 +181,7 @@ class Lender(BufferPool):
         address = view.ctypes.data
         number = self._by_address.get(address)
         if number is None:
-            owners = (
-                n for n, (start, size) in self._segments.copy().items() if start <= address < start + size
-            )
+            owners = (n for n, (start, size) in self._segments.copy().items() if start <= address < start + size)
             number = next(owners, None)
         if number is None or number in self._with_parent:
             return None
@@ -201,11 +211,22 @@ class Lender(BufferPool):
         return block
 
     def _retire(self, number: int) -> None:
+        self._spoilt.discard(number)
         del self._by_address[self._segments.pop(number)[0]]
         if number in self._unsent:
             os.close(self._unsent.pop(number))
         else:
             self._retired.append(number)
+
+
+_forks: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: _forks.append(None))
+
+
+def _free(freed: deque[int], number: int, forks_before: int) -> None:
+    # A child that was forked meanwhile has inherited the batch, and may still be reading it.
+    freed.append(number if len(_forks) == forks_before else ~number)
 
 
 class Borrower:
@@ -235,6 +256,6 @@ class Borrower:
         for number, _, _ in parcel.buffers:
             if number not in loans:
                 loans[number] = np.frombuffer(self._segments[number].data, np.uint8)
-                weakref.finalize(loans[number], self._freed.append, number).atexit = False
+                weakref.finalize(loans[number], _free, self._freed, number, len(_forks)).atexit = False
         views = [loans[number][offset : offset + length] for number, offset, length in parcel.buffers]
         return pickle.loads(parcel.data, buffers=views)

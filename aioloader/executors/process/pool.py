@@ -150,12 +150,8 @@ class _Driver:
     def _blame(self, job: Job, index: int, step: int, death: Died) -> None:
         identity = job.ids[index]
         where = f"in stage {self._steps[step].name!r}, on {describe(identity)}"
-        failure = Failure(
-            step, WorkerDied(death.message(where), name_of(identity), death.stack), same_draws=True
-        )
-        job.results = [
-            failure if at == index or self._steps[0].list_size else Redo for at in range(len(job.ids))
-        ]
+        failure = Failure(step, WorkerDied(death.message(where), name_of(identity), death.stack), same_draws=True)
+        job.results = [failure if at == index or self._steps[0].list_size else Redo for at in range(len(job.ids))]
         job.irregular = True
 
     def _explain(self, error: Exception) -> Exception:

@@ -34,9 +34,7 @@ class Died(Exception):
 
     def message(self, where: str) -> str:
         if self.code == UNGUARDED:
-            return (
-                "workers import this script when they start: put its work under `if __name__ == '__main__':`"
-            )
+            return "workers import this script when they start: put its work under `if __name__ == '__main__':`"
         stack = f" It was at:\n{self.stack.rstrip()}" if self.stack else ""
         return f"a worker process {ending(self.code)} {where}.{stack}"
 
@@ -120,9 +118,7 @@ class Remote:
         try:
             return self._borrower.unwrap(parcel)
         except Exception as error:
-            raise LoaderError(
-                f"what a worker process returned cannot be unpickled here: {error!r}"
-            ) from error
+            raise LoaderError(f"what a worker process returned cannot be unpickled here: {error!r}") from error
 
     def _death(self) -> Died:
         code = self._process.wait(5.0)

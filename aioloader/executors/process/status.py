@@ -20,6 +20,12 @@ def open_board(descriptor: int) -> "memoryview[int]":
     return map_file(descriptor, BOARD_BYTES).data.cast("q")
 
 
+def write_dump(descriptor: int, frames: list[traceback.FrameSummary]) -> None:
+    """In faulthandler's form."""
+    lines = [f'  File "{frame.filename}", line {frame.lineno} in {frame.name}\n' for frame in reversed(frames)]
+    os.write(descriptor, "".join(["Stack (most recent call first):\n", *lines]).encode())
+
+
 def read_dump(descriptor: int, start: int) -> str:
     """What faulthandler wrote from `start` on."""
     os.lseek(descriptor, start, os.SEEK_SET)

@@ -12,10 +12,13 @@ import torch
 
 from aioloader.executors import calls, shipping
 from aioloader.executors.job import Draws, Failure, Job, Step, current_job
+from aioloader.executors.process.child import exit_as_asked
 from aioloader.executors.process.memory import Lender
 from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
 from aioloader.order.identity import Identity
 from aioloader.tensors.placement import Seating
+
+_NOT_RNG = 0x9E3779B97F4A7C15_F39CC0605CEDC834  # keeps the global generators apart from `rng()`
 
 
 class Request(NamedTuple):
@@ -68,9 +71,7 @@ class StepService:
             try:
                 shipping.pack(result)
             except Exception as why:
-                result = Failure(
-                    last, shipping.unsendable("the result", result, why, "back from a worker process")
-                )
+                result = Failure(last, shipping.unsendable("the result", result, why, "back from a worker process"))
             results.append(shipping.ByValue(result))
         return reply._replace(results=results)
 
@@ -85,11 +86,10 @@ def _published(call: Callable[[Any], Any], step: int, board: "memoryview[int]") 
         seed_globals(job.key(index, step) ^ _NOT_RNG)
         try:
             return call(value)
+        except SystemExit as request:
+            exit_as_asked(request)
         finally:
             if board[STOP]:
                 del job.values[index + 1 :]
 
     return published
-
-
-_NOT_RNG = 0x9E3779B97F4A7C15_F39CC0605CEDC834
