@@ -30,7 +30,7 @@ class Tuner:
     """Climbs to the level past which more concurrency buys no more throughput.
 
     It doubles the level while that pays, then holds it and probes ever more rarely: up when work had to
-    wait for a place and a core is free, down when latency shows that calls are waiting for each other.
+    wait for a place and a core is free, down when none is, or calls are waiting for each other.
     `level` is always between 1 and `ceiling`.
     """
 
@@ -99,13 +99,14 @@ class Tuner:
                 self._climbing &= ratio > 1 and latency < 1.2 * self._best
                 self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest, 32)
                 return
+        busy = cores_used >= max(0.6, self._cores - 0.7)  # less than a whole core is left
         if self.level < self._floor:
             self.level = self._floor
         elif self._rest:
             self._rest -= 1
-        elif self._downwards and self.level > self._floor and latency > 2 * self._best:
+        elif self._downwards and self.level > self._floor and (busy or latency > 2 * self._best):
             self._probe(max(self._floor, self.level * 2 // 3), throughput)
-        elif self._pressed and self.level < self.ceiling and cores_used < 0.8 * self._cores:
+        elif self._pressed and self.level < self.ceiling and not busy:
             step = self.level if self._climbing else max(1, self.level // 2)
             self._probe(min(self.ceiling, self.level + step), throughput)
         else:
