@@ -18,7 +18,9 @@ from bench.workloads import WORKLOADS
 
 _TRIAL_SECONDS = 1.5
 _EPOCHS_A_ROUND = 2
-_CONTENTION = 0.7  # a peer whose trial reaches this share of the best peer's goes on to the rounds
+# Over HTTP, where a slow peer's epoch takes half a minute, a peer goes on to the rounds only if its trial
+# reaches this share of the best peer's.
+_CONTENTION = 0.7
 _DEADLINE = 300
 
 
@@ -103,7 +105,7 @@ def race(workload: str, server: str, rounds: int) -> list[Result]:
         for name in CONTENDERS
         if (tried := settings(name, WORKLOADS[workload]))
     ]
-    best = max(peer.trial for peer in peers)
+    best = 0.0 if WORKLOADS[workload].dataset else max(peer.trial for peer in peers)
     checksums = {}
     for _ in range(rounds):
         for result in [ours, *(peer for peer in peers if peer.trial >= _CONTENTION * best)]:
