@@ -2,7 +2,7 @@
 
 from aioloader.dropin.dataloader import DataLoader
 from aioloader.engine.stream import Skip
-from aioloader.errors import CollateError, FetchError, LoaderError, SampleTimeout, StateError, WorkerDied
+from aioloader.errors import CollateError, FetchError, FormatError, LoaderError, SampleTimeout, StateError, WorkerDied
 from aioloader.executors.job import rng
 from aioloader.loader import Loader
 from aioloader.observe.stats import StageStats, Stats
@@ -16,6 +16,7 @@ __all__ = [
     "CollateError",
     "DataLoader",
     "FetchError",
+    "FormatError",
     "Loader",
     "LoaderError",
     "Pipeline",

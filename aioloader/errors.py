@@ -44,6 +44,20 @@ class FetchTimeout(FetchError, SampleTimeout):
         self.sample = url
 
 
+class NothingMatches(FetchError, FileNotFoundError):
+    """A pattern names no file."""
+
+
+class FormatError(LoaderError, ValueError):
+    """A file or a value is truncated, corrupt or not of its format. `offset` or `line` says where, when known."""
+
+    def __init__(self, message: str, file: str = "", offset: int | None = None, line: int | None = None) -> None:
+        super().__init__(message)
+        self.file = file
+        self.offset = offset
+        self.line = line
+
+
 class CollateError(LoaderError, RuntimeError):
     """Samples do not fit into one batch."""
 

@@ -1,0 +1,72 @@
+"""What every parser is: plain code that is fed a file's bytes, cut anywhere, and gives back its records."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from aioloader.errors import FormatError
+
+# A record, or in its place the error that says why it could not be read.
+Item: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_record_bytes: int = 1 << 30
+    max_depth: int = 200  # of nested lists and maps
+    max_ratio: int = 10_000  # decompressed bytes for each compressed one
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `read` that say what a file's records are."""
+
+    columns: tuple[str, ...] | None = None
+    types: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    skip_rows: int | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    limits: Limits = field(default_factory=Limits)
+
+
+class Mark(NamedTuple):
+    """A place between two records. It is JSON data, and part of the formats of state and of indexes."""
+
+    offset: int = 0
+    line: int | None = None  # how many lines come before it, where the format has lines and that is known
+    context: Any = None  # what was learnt at the start of the file. It never changes after the first item
+
+
+class Parser:
+    """The items do not depend on how the bytes are cut. One made at a mark gives exactly the items after it.
+
+    `feed` and `finish` never raise for bad input. An error that they cannot go on after is their last item,
+    and sets `broken`.
+    """
+
+    def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
+        """`name` is the file as messages show it. The first byte to be fed is the one at `mark.offset`."""
+        self.name = name
+        self.options = options
+        self.broken = False
+        self.starts: list[int] | None = None  # when it is a list, the offset of each item is appended to it
+
+    def feed(self, data: bytes) -> list[Item]:
+        """The items that `data` completes."""
+        raise NotImplementedError
+
+    def finish(self, *, whole: bool = True) -> list[Item]:
+        """The last items. `whole`: the file ends here; otherwise only a range does, just before a record."""
+        raise NotImplementedError
+
+    def mark(self) -> Mark:
+        """Where the next item begins. It takes constant time."""
+        raise NotImplementedError
+
+    def _bad(self, problem: str, *, offset: int | None = None, line: int | None = None) -> FormatError:
+        where = f", line {line}" if line is not None else "" if offset is None else f", offset {offset}"
+        return FormatError(f"{self.name}{where}: {problem}", self.name, offset, line)
+
+    def _break(self, problem: str, *, offset: int | None = None, line: int | None = None) -> FormatError:
+        self.broken = True
+        return self._bad(problem, offset=offset, line=line)
