@@ -1,0 +1,182 @@
+"""CSV and TSV, as people and spreadsheets save them."""
+
+import csv
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+from aioloader.errors import FormatError
+from aioloader.formats.base import Item
+from aioloader.formats.encoding import decode
+from aioloader.formats.fields import convert
+from aioloader.formats.layout import Unclear, find_layout
+from aioloader.formats.text import TextParser
+
+_WINDOW_LINES = 100
+_WINDOW_BYTES = 1 << 20
+_UNCLOSED = "a quote is opened and never closed: the file is truncated, or the quote should be doubled"
+
+
+def _allow_fields_of(size: int) -> None:
+    # The limit is the whole process's, so it is only ever raised, and only when a file needs it.
+    if size > csv.field_size_limit():
+        csv.field_size_limit(2**31 - 1)
+
+
+class CsvParser(TextParser):
+    """The layout is decided from a fixed number of first lines, however they arrive."""
+
+    _preferred = ","
+
+    def _begin(self, lines: list[bytes], final: bool) -> tuple[dict[str, Any], int] | FormatError | None:
+        sizes = list(accumulate(map(len, lines[:_WINDOW_LINES])))
+        count = next((index + 1 for index, size in enumerate(sizes) if index > 4 and size > _WINDOW_BYTES), None)
+        if count is None and len(sizes) < _WINDOW_LINES and not final:
+            return None
+        options, window = self.options, lines[: count or _WINDOW_LINES]
+        if options.delimiter is not None and (len(options.delimiter) != 1 or options.delimiter in '"\r\n'):
+            return self._break(f"delimiter= is one character, not a quote or a line end; got {options.delimiter!r}")
+        if b"\0" in window[0]:
+            return self._break("this is not a table but binary data, or text that needs encoding=")
+        texts, undecodable = self._decode(window)
+        _allow_fields_of(sizes[len(window) - 1])
+        try:
+            layout = find_layout(texts, options.delimiter, self._preferred, titles=options.skip_rows is None)
+        except Unclear as unclear:
+            first, other = self._line or 0, (self._line or 0) + unclear.args[0]
+            problem = f"the header may be this line or line {other + 1}: pass skip_rows={first} or skip_rows={other}"
+            return self._bad_line(problem, 0, breaking=True)
+        if layout is None:
+            if final and not any(line.strip(b",;\t| \r\n") for line in lines[len(window) :]):
+                return None
+            return self._bad_line("there is no header in the first rows: pass skip_rows=", 0, breaking=True)
+        if undecodable and min(undecodable) < layout.end:
+            return self._bad_line(self._not_text(), min(undecodable), breaking=True)
+        *_, last = csv.reader([*texts[: layout.end], ""], delimiter=layout.delimiter, skipinitialspace=layout.spaced)
+        if last:  # the empty line was swallowed by a quote
+            return self._bad_line(_UNCLOSED, 0, breaking=True)
+        names = [name for name in layout.names if name is not None]
+        for column in (*(options.columns or ()), *options.types):
+            if column not in names:
+                return self._break(f"there is no column {column!r}; the columns are {names}")
+        return {"delimiter": layout.delimiter, "spaced": layout.spaced, "names": layout.names}, layout.end
+
+    def _decode(self, lines: list[bytes]) -> tuple[list[str], set[int]]:
+        """The lines as text, and the indexes of those that had to be patched."""
+        encoding = self._line_encoding or "utf-8"
+        try:
+            return [line.decode(encoding) for line in lines], set()
+        except UnicodeError:
+            texts, undecodable = [], set()
+        for index, line in enumerate(lines):
+            try:
+                texts.append(decode(line, self._line_encoding))
+            except UnicodeError:
+                texts.append(line.decode("latin-1"))
+                undecodable.add(index)
+        return texts, undecodable
+
+    def _not_text(self) -> str:
+        return f"the line is not {self._encoding or 'UTF-8 or Windows-1252'} text: pass the file's encoding="
+
+    def _records(self, lines: list[bytes], final: bool) -> tuple[list[Item], list[int], int]:
+        texts, undecodable = self._decode(lines)
+        names, columns, types = self._context["names"], self.options.columns, self.options.types
+        width = len(names)
+        plain = not undecodable and None not in names
+        items: list[Item] = []
+        firsts: list[int] = []
+        used = 0
+        for first, used, row in self._rows(lines, texts, final):  # noqa: B007
+            if isinstance(row, FormatError):
+                item: Item = row
+            elif plain and len(row) == width and (row[0].strip() or "".join(row).strip()):
+                item = dict(zip(names, row))  # noqa: B905 (the keyword alone costs a tenth of the time)
+            elif not "".join(row).strip(" \t\r\n\x1a"):
+                continue
+            elif not undecodable.isdisjoint(range(first, used)):
+                item = self._bad_line(self._not_text(), first)
+            else:
+                item = self._fit(row, first)
+            if (types or columns is not None) and type(item) is dict:
+                if columns is not None:
+                    item = {column: item[column] for column in columns}
+                if problem := convert(item, types, cells=True):
+                    item = self._bad_line(problem, first)
+            items.append(item)
+            firsts.append(first)
+        return items, firsts, used
+
+    def _fit(self, row: list[str], index: int) -> Item:
+        names = self._context["names"]
+        if len(row) < len(names) or "".join(row[len(names) :]).strip():
+            problem = f"the row has {len(row)} fields but the header has {len(names)}"
+            return self._bad_line(f"{problem}: check its quotes, or pass delimiter= or skip_rows=", index)
+        if any(cell.strip() for name, cell in zip(names, row, strict=False) if name is None):
+            return self._bad_line("the row has a value in a column without a name: name it in the header", index)
+        return {name: cell for name, cell in zip(names, row, strict=False) if name is not None}
+
+    def _rows(
+        self, lines: list[bytes], texts: list[str], final: bool
+    ) -> Iterator[tuple[int, int, list[str] | FormatError]]:
+        """Each complete row, after the indexes of its first line and of the line that follows it."""
+        delimiter, spaced, limit = self._context["delimiter"], self._context["spaced"], self.options.limits
+        first = 0
+        while first < len(texts):
+            base = first
+            rest = map(texts.__getitem__, range(base, len(texts))) if base else texts
+            reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+            row: list[str] | None = None
+            problem = ""
+            try:
+                for row in reader:
+                    if (end := base + reader.line_num) > first + 1:
+                        break
+                    yield first, end, row
+                    first = end
+                else:
+                    return
+            except csv.Error as error:
+                row, end, problem = None, base + reader.line_num, str(error)
+            if "field limit" in problem and csv.field_size_limit() < 2**31 - 1:
+                _allow_fields_of(2**31 - 1)
+                continue
+            unclosed = "end of data" in problem
+            if delimiter == "\t":
+                stray = self._stray_quote(texts, first, unclosed or end > first + 1, final)
+                if stray is None and not self._problem:
+                    return
+                if stray:
+                    yield first, first + 1, texts[first].rstrip("\r\n").split("\t")
+                    first += 1
+                    continue
+            if sum(map(len, lines[first:end])) > limit.max_record_bytes:
+                yield first, first, self._bad_line(self._too_long(), first, breaking=True)
+                return
+            if unclosed:
+                if final:
+                    yield first, first, self._bad_line(_UNCLOSED, first, breaking=True)
+                return
+            if row is None:
+                yield first, end, self._bad_line("a quote inside a quoted field is not doubled", first)
+            else:
+                yield first, end, row
+            first = end
+
+    def _stray_quote(self, texts: list[str], index: int, left_open: bool, final: bool) -> bool | None:
+        """Whether a line is from a TSV that never quotes, and its quote is only text. None: the next line tells."""
+        tabs = len(self._context["names"]) - 1
+        if texts[index].count("\t") != tabs:
+            return False
+        if not left_open:
+            return True
+        if not tabs:
+            return False
+        for following in range(index + 1, len(texts)):
+            if texts[following].strip("\r\n"):
+                return texts[following].count("\t") >= tabs
+        return final or None
+
+
+class TsvParser(CsvParser):
+    _preferred = "\t"

@@ -1,0 +1,37 @@
+"""The `types` option: converting the values of a record."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+
+
+def _to_bool(value: Any) -> bool:
+    truth = _TRUTHS.get(str(value).strip().lower())
+    if truth is None:
+        raise ValueError("it is neither true nor false")
+    return truth
+
+
+def _to_int(value: Any) -> int:
+    if isinstance(value, float) and not value.is_integer():
+        raise ValueError("it is not a whole number")
+    return int(value)
+
+
+def convert(record: dict[str, Any], types: Mapping[str, Callable[[Any], Any]], *, cells: bool) -> str | None:
+    """Converts in place, and returns the problem if there is one. `cells`: empty text stands for no value."""
+    for column, kind in types.items():
+        value = record.get(column)
+        if value is None:
+            continue
+        if cells and not value.strip():
+            record[column] = None
+            continue
+        try:
+            record[column] = _to_int(value) if kind is int else _to_bool(value) if kind is bool else kind(value)
+        except Exception as error:  # a user's function may raise anything at a value that it does not like
+            name = getattr(kind, "__name__", "its type")
+            return f"column {column!r} has {reprlib.repr(value)}, which does not convert to {name} ({error!s:.200})"
+    return None

@@ -1,0 +1,205 @@
+"""Tar archives in WebDataset's convention: adjacent members that share a key are one sample."""
+
+import re
+from struct import Struct
+from typing import Any
+from zlib import adler32
+
+from aioloader.errors import FormatError
+from aioloader.formats.base import Item, Mark, Options, Parser
+from aioloader.formats.sniff import impostor
+from aioloader.formats.tarheader import ADLER_SUMS, BLOCK, checksum_fits, number, pax_overrides
+
+_FIELDS = Struct("100s24x12s12x8sB188xB").unpack_from  # name, size, checksum, type, first byte of the prefix
+_ZEROS = bytes(BLOCK)
+_METADATA = re.compile(r"__[^/]*__(?:$|/)").match
+_REGULAR = frozenset(b"07\0")
+_EXTENSIONS = frozenset(b"xXLK")
+_BODILESS = frozenset(b"123456")
+_HARD_LINK, _SPARSE, _LONG_NAME, _LONG_LINK = b"1SLK"
+_MAX_EXTENSION_BYTES = 1 << 24
+_KEYS_KEPT = 1 << 15
+
+
+class TarParser(Parser):
+    """A sample is given only once the next key or the end mark shows that it is complete.
+
+    To notice a key that comes back, it remembers the first keys and the latest ones, not all of them.
+    """
+
+    def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
+        super().__init__(name, options, mark)
+        self._offset = mark.offset if mark else 0  # of the first byte not yet parsed
+        self._start = self._offset  # of the next item
+        self._pieces: list[bytes] = []
+        self._missing = 0  # bytes to come before parsing can go on
+        self._skip = 0  # bytes to come of a member that nobody wants
+        self._zeros = 0  # blocks since the last member
+        self._extended: int | None = None  # where the coming member's extension headers began
+        self._overrides: dict[bytes, bytes] = {}
+        self._key: str | None = None
+        self._sample: dict[str, Any] = {}
+        self._size = 0
+        self._flaw: FormatError | None = None
+        self._first_keys: set[str] = set()
+        self._older_keys: set[str] = set()
+        self._keys: set[str] = set()
+
+    def mark(self) -> Mark:
+        return Mark(self._start)
+
+    def feed(self, data: bytes) -> list[Item]:
+        items: list[Item] = []
+        if self.broken:
+            return items
+        if skipped := min(self._skip, len(data)):
+            self._skip -= skipped
+            self._offset += skipped
+            data = data[skipped:]
+        if data:
+            self._pieces.append(data)
+            self._missing -= len(data)
+            if self._missing <= 0:
+                data = b"".join(self._pieces)
+                self._pieces.clear()
+                self._parse(data, items)
+        return items
+
+    def finish(self, *, whole: bool = True) -> list[Item]:
+        items: list[Item] = []
+        if self.broken:
+            return items
+        rest = b"".join(self._pieces)
+        end = self._offset + len(rest)
+        if self._zeros and rest.strip(b"\0"):
+            self._fail(items, self._no_header(rest, self._offset), self._offset)
+        elif self._zeros or not (whole or rest or self._skip or self._extended is not None):
+            self._close(items, end - len(rest) - self._zeros * BLOCK)
+        elif not end:
+            self._fail(items, "the file is empty, which no tar archive is", 0)
+        elif end < BLOCK and impostor(rest):
+            self._fail(items, self._no_header(rest, 0), 0)
+        else:
+            lost = "" if self._key is None else f", so sample {self._key!r} may be incomplete"
+            self._fail(items, f"the archive is truncated: it stops before its end mark{lost}", end)
+        return items
+
+    def _parse(self, data: bytes, items: list[Item]) -> None:
+        # One long loop, as a call for each member would cost a fifth of the speed.
+        base, length, at, need = self._offset, len(data), 0, BLOCK
+        columns, limit, url = self.options.columns, self.options.limits.max_record_bytes, self.name
+        adler_sum, sample = ADLER_SUMS.get, self._sample
+        while (body := at + BLOCK) <= length:
+            header = data[at:body]
+            raw_name, raw_size, checksum, kind, prefixed = _FIELDS(header)
+            if adler32(header) & 0xFFFF != adler_sum(checksum):
+                if header == _ZEROS:
+                    self._zeros += 1
+                    if self._zeros == 2:
+                        self._close(items, base + at - BLOCK)
+                        self._first_keys, self._older_keys, self._keys = set(), set(), set()
+                    at = body
+                    continue
+                if not checksum_fits(header):
+                    return self._fail(items, self._no_header(header, base + at), base + at)
+            if self._zeros:
+                if self._zeros == 1:
+                    return self._fail(items, "the archive is corrupt: a header is all zeros", base + at - BLOCK)
+                self._zeros = 0
+            try:
+                size = int(raw_size[:11], 8) if raw_size[0] == 48 and not raw_size[11] else number(raw_size)
+                if kind in _EXTENSIONS:
+                    if size > _MAX_EXTENSION_BYTES:
+                        raise ValueError(f"an extension header claims {size:,} bytes")
+                    if (end := body + (size + 511 & -512)) > length:
+                        need = end - at
+                        break
+                    if kind == _LONG_NAME:
+                        self._overrides[b"path"] = data[body : body + size].partition(b"\0")[0]
+                    elif kind != _LONG_LINK:
+                        self._overrides |= pax_overrides(data[body : body + size])
+                    if self._extended is None:
+                        self._extended = base + at
+                    at = end
+                    continue
+                raw_name = raw_name.partition(b"\0")[0]
+                if prefixed and header[257:263] == b"ustar\0":
+                    raw_name = header[345:500].partition(b"\0")[0] + b"/" + raw_name
+                if overrides := self._overrides:
+                    raw_name = overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or raw_name
+                    size = int(overrides.get(b"size", size))
+                    if b"GNU.sparse.size" in overrides or b"GNU.sparse.major" in overrides:
+                        kind = _SPARSE
+            except ValueError as error:
+                return self._fail(items, f"the archive is corrupt: {error}", base + at)
+
+            name = raw_name.decode("utf-8", "surrogateescape")
+            base_name = name.rfind("/") + 1
+            dot = name.find(".", base_name)
+            wanted = dot > base_name and not (name[0] == "_" and _METADATA(name))
+            if kind not in _REGULAR:
+                wanted = wanted and kind in (_HARD_LINK, _SPARSE)
+                size = 0 if kind in _BODILESS else size
+            end = body + (size + 511 & -512)
+            if wanted:
+                key, field = name[:dot], name[dot + 1 :].lower()
+                if key != self._key:
+                    self._close(items, self._extended if self._extended is not None else base + at)
+                    if key in self._keys or key in self._older_keys or key in self._first_keys:
+                        problem = f"the members of key {key!r} are not adjacent: sort the archive (tar --sort=name)"
+                        return self._fail(items, problem, base + at)
+                    self._key = key
+                    sample = self._sample = {"__key__": key, "__url__": url}
+                wanted = columns is None or field in columns
+            if kind == _SPARSE:
+                return self._fail(items, f"{name!r} is a sparse member: pack it without --sparse", base + at)
+            if wanted:
+                if (total := self._size + size) > limit:
+                    problem = f"sample {key!r} claims {total:,} bytes, over the limit of {limit:,}"
+                    return self._fail(items, f"{problem}: raise max_record_bytes= if that is right", base + at)
+                if end > length:
+                    need = end - at
+                    break
+                if field in sample:
+                    self._flaw = self._bad(f"{name!r} is a duplicate of field {field!r}", offset=base + at)
+                elif kind == _HARD_LINK:
+                    problem = f"{name!r} is a hard link, without data: pack it with tar --hard-dereference"
+                    self._flaw = self._bad(problem, offset=base + at)
+                sample[field] = data[body : body + size]
+                self._size = total
+            if overrides:
+                self._overrides = {}
+            self._extended = None
+            at = end
+        if at < length:
+            self._pieces.append(data[at:])
+        self._skip = max(at - length, 0)
+        self._missing = need - max(length - at, 0)
+        self._offset = base + min(at, length)
+
+    def _close(self, items: list[Item], following: int) -> None:
+        """Gives the open sample, if any. The next item begins at `following`."""
+        if (key := self._key) is not None:
+            items.append(self._flaw or self._sample)
+            if self.starts is not None:
+                self.starts.append(self._start)
+            self._keys.add(key)
+            if len(self._keys) == _KEYS_KEPT:
+                self._first_keys = self._first_keys or self._keys
+                self._older_keys, self._keys = self._keys, set()
+            self._key = self._flaw = None
+            self._size = 0
+        self._start = following
+
+    def _no_header(self, block: bytes, offset: int) -> str:
+        if self._zeros > 1:
+            return "there is data after the archive's end mark, and it is not another archive"
+        if offset:
+            return "the archive is corrupt: a header's checksum is wrong"
+        what = impostor(block)
+        return f"this is not a tar archive but {what}" if what else "this is not a tar archive, or a corrupt one"
+
+    def _fail(self, items: list[Item], problem: str, offset: int) -> None:
+        items.append(self._break(problem, offset=offset))
+        if self.starts is not None:
+            self.starts.append(self._start)
