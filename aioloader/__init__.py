@@ -4,11 +4,14 @@ from aioloader.dropin.dataloader import DataLoader
 from aioloader.engine.stream import Skip
 from aioloader.errors import CollateError, FetchError, FormatError, LoaderError, SampleTimeout, StateError, WorkerDied
 from aioloader.executors.job import rng
+from aioloader.formats.decode import decode
 from aioloader.loader import Loader
 from aioloader.observe.stats import StageStats, Stats
 from aioloader.pipeline import Pipeline, source
+from aioloader.tensors.codec import dumps, loads
 from aioloader.tensors.collate import collate
 from aioloader.tensors.device import to_device
+from aioloader.writing.writer import Writer
 
 __version__ = "0.1.0"
 
@@ -26,7 +29,11 @@ __all__ = [
     "StateError",
     "Stats",
     "WorkerDied",
+    "Writer",
     "collate",
+    "decode",
+    "dumps",
+    "loads",
     "rng",
     "source",
     "to_device",

@@ -1,0 +1,1 @@
+"""Sharded output files that can be resumed."""

@@ -1,0 +1,153 @@
+"""The files of one pattern, changed so that a kill at any instant leaves them as before or as after.
+
+Shards are staged under hidden names. Replacing the journal is the one step that counts: it lists the staged
+shards, which are renamed afterwards, by this writer or else by the next. Staged files that it does not list
+are rubbish.
+"""
+
+import os
+import re
+import string
+from dataclasses import replace
+from pathlib import Path
+
+import filelock
+
+from aioloader.errors import LoaderError, StateError
+from aioloader.writing.journal import Journal
+
+
+class Pattern:
+    def __init__(self, pattern: str | os.PathLike[str]) -> None:
+        text = os.fspath(pattern)
+        if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
+            raise ValueError(
+                f"Writer takes a local path, not a {text.partition(':')[0]}:// URL: upload the shards after"
+            )
+        path = Path(text).expanduser().absolute()
+        self.folder, self._template = path.parent, path.name
+        try:
+            parts = list(string.Formatter().parse(path.name))
+            numbers = "".join(re.escape(literal) + r" *(\d+) *" * (hole is not None) for literal, hole, _, _ in parts)
+            self._names = re.compile(numbers)
+            usable = self._names.groups == 1 and all(self.number(self.name(n)) == n for n in (0, 1234))
+        except (ValueError, LookupError, AttributeError, TypeError):
+            usable = False
+        if not usable:
+            raise ValueError(f"the file name needs one place for a number, like 'out-{{:05d}}.msgpack', not {text!r}")
+
+    def name(self, number: int) -> str:
+        return self._template.format(number)
+
+    def number(self, name: str) -> int | None:
+        match = self._names.fullmatch(name)
+        return int(match[1]) if match and self.name(int(match[1])) == name else None
+
+
+class Folder:
+    def __init__(self, pattern: Pattern) -> None:
+        self._pattern = pattern
+        # Named after the first shard, so that two spellings of one pattern meet at the same lock.
+        self._prefix = f".{pattern.name(0)}."
+        self.journal_path = self._hidden("commit")
+        pattern.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(self._hidden("lock"), thread_local=False)
+        try:
+            self._lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise LoaderError(
+                f"another Writer is writing {self._shard(0)} and the shards after it: give each rank its own pattern"
+            ) from None
+        try:
+            self.journal = self._read_journal()
+            self._finish_publishing()
+            self._drop_staged()
+            self._next = self._first_free(self.journal.next_number)
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def staged(self, position: int) -> Path:
+        return self._hidden(f"{position}.part")
+
+    def numbers(self) -> list[int]:
+        found = map(self._pattern.number, os.listdir(self._pattern.folder))
+        return [number for number in found if number is not None]
+
+    def reserve(self, count: int) -> list[int]:
+        numbers: list[int] = []
+        while len(numbers) < count:
+            if not os.path.lexists(self._shard(self._next)):
+                numbers.append(self._next)
+            self._next += 1
+        return numbers
+
+    def publish(self, journal: Journal) -> None:
+        self._sync()  # the staged names must outlast a power cut if the journal does
+        self._write_journal(replace(journal, next_number=self._next))
+        self._finish_publishing()
+
+    def withdraw(self, ranges: list[tuple[int, int]]) -> None:
+        """Deletes loose shards, and frees their numbers if no shard comes after them."""
+        for start, stop in ranges:
+            for number in range(start, stop):
+                self._shard(number).unlink(missing_ok=True)
+        self._next = self._first_free(ranges[0][0])
+
+    def close(self) -> None:
+        try:
+            # After a failure in mid-publish, only the journal on disk knows whether the staged shards count.
+            if not self._read_journal().arriving:
+                self._drop_staged()
+        finally:
+            self._lock.release()
+
+    def _hidden(self, suffix: str) -> Path:
+        return self._pattern.folder / (self._prefix + suffix)
+
+    def _shard(self, number: int) -> Path:
+        return self._pattern.folder / self._pattern.name(number)
+
+    def _first_free(self, at_least: int) -> int:
+        return max(at_least, max(self.numbers(), default=-1) + 1)
+
+    def _read_journal(self) -> Journal:
+        try:
+            return Journal.decode(self.journal_path.read_bytes(), str(self.journal_path))
+        except FileNotFoundError:
+            return Journal()
+
+    def _write_journal(self, journal: Journal) -> None:
+        draft = self._hidden("draft")
+        with draft.open("wb") as file:
+            file.write(journal.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.journal_path)
+        self._sync()
+        self.journal = journal
+
+    def _finish_publishing(self) -> None:
+        if not self.journal.arriving:
+            return
+        for position, number in enumerate(self.journal.arriving):
+            if self.staged(position).exists():
+                if os.path.lexists(self._shard(number)):
+                    raise StateError(f"{self._shard(number)} is in the way of a committed shard: move it away")
+                self.staged(position).rename(self._shard(number))
+        self._sync()
+        # The staged names are about to be used again, for shards that do not count yet.
+        self._write_journal(replace(self.journal, arriving=[]))
+
+    def _drop_staged(self) -> None:
+        rubbish = re.compile(re.escape(self._prefix) + r"(\d+\.part|draft)")
+        for name in filter(rubbish.fullmatch, os.listdir(self._pattern.folder)):
+            (self._pattern.folder / name).unlink()
+
+    def _sync(self) -> None:
+        if os.name == "posix":
+            descriptor = os.open(self._pattern.folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
