@@ -1,7 +1,8 @@
 """CSV and TSV, as people and spreadsheets save them."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -14,6 +15,7 @@ from aioloader.formats.text import TextParser
 
 _WINDOW_LINES = 100
 _WINDOW_BYTES = 1 << 20
+_QUOTE_LINES = 20
 _UNCLOSED = "a quote is opened and never closed: the file is truncated, or the quote should be doubled"
 
 
@@ -47,7 +49,7 @@ class CsvParser(TextParser):
             problem = f"the header may be this line or line {other + 1}: pass skip_rows={first} or skip_rows={other}"
             return self._bad_line(problem, 0, breaking=True)
         if layout is None:
-            if final and not any(line.strip(b",;\t| \r\n") for line in lines[len(window) :]):
+            if count is None and len(window) < _WINDOW_LINES:
                 return None
             return self._bad_line("there is no header in the first rows: pass skip_rows=", 0, breaking=True)
         if undecodable and min(undecodable) < layout.end:
@@ -84,10 +86,11 @@ class CsvParser(TextParser):
         names, columns, types = self._context["names"], self.options.columns, self.options.types
         width = len(names)
         plain = not undecodable and None not in names
-        items: list[Item] = []
-        firsts: list[int] = []
-        used = 0
-        for first, used, row in self._rows(lines, texts, final):  # noqa: B007
+        reshape = columns is not None or bool(types)
+        items: list[Item] = self._plain_records(texts) if plain and not reshape else []
+        used = done = len(items)
+        firsts = list(range(done))
+        for first, used, row in self._rows(lines, texts, done, final):
             if isinstance(row, FormatError):
                 item: Item = row
             elif plain and len(row) == width and (row[0].strip() or "".join(row).strip()):
@@ -98,7 +101,7 @@ class CsvParser(TextParser):
                 item = self._bad_line(self._not_text(), first)
             else:
                 item = self._fit(row, first)
-            if (types or columns is not None) and type(item) is dict:
+            if reshape and type(item) is dict:
                 if columns is not None:
                     item = {column: item[column] for column in columns}
                 if problem := convert(item, types, cells=True):
@@ -107,25 +110,37 @@ class CsvParser(TextParser):
             firsts.append(first)
         return items, firsts, used
 
+    def _plain_records(self, texts: list[str]) -> list[Item]:
+        """The quick way through most files: the records before the first row that needs a closer look."""
+        names, records = self._context["names"], []
+        width, reader = len(names), self._reader(texts)
+        with suppress(csv.Error):
+            for number, row in enumerate(reader, 1):
+                if len(row) != width or reader.line_num != number or not row[0].strip():
+                    break
+                records.append(dict(zip(names, row)))  # noqa: B905
+        return records
+
+    def _reader(self, texts: Iterable[str]) -> Any:
+        context = self._context
+        return csv.reader(texts, delimiter=context["delimiter"], skipinitialspace=context["spaced"], strict=True)
+
     def _fit(self, row: list[str], index: int) -> Item:
         names = self._context["names"]
         if len(row) < len(names) or "".join(row[len(names) :]).strip():
-            problem = f"the row has {len(row)} fields but the header has {len(names)}"
+            problem = f"the header has {len(names)} fields but this row has {len(row)}, {row[:3]!s:.80}"
             return self._bad_line(f"{problem}: check its quotes, or pass delimiter= or skip_rows=", index)
         if any(cell.strip() for name, cell in zip(names, row, strict=False) if name is None):
             return self._bad_line("the row has a value in a column without a name: name it in the header", index)
         return {name: cell for name, cell in zip(names, row, strict=False) if name is not None}
 
     def _rows(
-        self, lines: list[bytes], texts: list[str], final: bool
+        self, lines: list[bytes], texts: list[str], first: int, final: bool
     ) -> Iterator[tuple[int, int, list[str] | FormatError]]:
         """Each complete row, after the indexes of its first line and of the line that follows it."""
-        delimiter, spaced, limit = self._context["delimiter"], self._context["spaced"], self.options.limits
-        first = 0
         while first < len(texts):
             base = first
-            rest = map(texts.__getitem__, range(base, len(texts))) if base else texts
-            reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+            reader = self._reader(map(texts.__getitem__, range(base, len(texts))))
             row: list[str] | None = None
             problem = ""
             try:
@@ -142,15 +157,17 @@ class CsvParser(TextParser):
                 _allow_fields_of(2**31 - 1)
                 continue
             unclosed = "end of data" in problem
-            if delimiter == "\t":
-                stray = self._stray_quote(texts, first, unclosed or end > first + 1, final)
+            # In a single column any line would do as a row, so there only a quote that cannot be read is text.
+            unreadable = row is None and (final or not unclosed)
+            if self._context["delimiter"] == "\t" and (len(self._context["names"]) > 1 or unreadable):
+                stray = self._stray_quote(texts[first : min(end, first + _QUOTE_LINES)], unclosed and not final)
                 if stray is None and not self._problem:
                     return
                 if stray:
                     yield first, first + 1, texts[first].rstrip("\r\n").split("\t")
                     first += 1
                     continue
-            if sum(map(len, lines[first:end])) > limit.max_record_bytes:
+            if sum(map(len, lines[first:end])) > self.options.limits.max_record_bytes:
                 yield first, first, self._bad_line(self._too_long(), first, breaking=True)
                 return
             if unclosed:
@@ -163,19 +180,15 @@ class CsvParser(TextParser):
                 yield first, end, row
             first = end
 
-    def _stray_quote(self, texts: list[str], index: int, left_open: bool, final: bool) -> bool | None:
-        """Whether a line is from a TSV that never quotes, and its quote is only text. None: the next line tells."""
+    def _stray_quote(self, spanned: list[str], undecided: bool) -> bool | None:
+        """Whether a quote is only text, in a TSV that never quotes: each line it would span is a row as it stands.
+
+        None: it takes more lines to tell.
+        """
         tabs = len(self._context["names"]) - 1
-        if texts[index].count("\t") != tabs:
+        if any(text.count("\t") != tabs for text in spanned if text.strip("\r\n")):
             return False
-        if not left_open:
-            return True
-        if not tabs:
-            return False
-        for following in range(index + 1, len(texts)):
-            if texts[following].strip("\r\n"):
-                return texts[following].count("\t") >= tabs
-        return final or None
+        return None if undecided and len(spanned) < _QUOTE_LINES else True
 
 
 class TsvParser(CsvParser):

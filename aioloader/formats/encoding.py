@@ -8,6 +8,7 @@ WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # in this order, as
 # Any bytes are nearly valid Windows-1252, so these signs of something else keep it from being misread.
 _NOT_WESTERN = re.compile(
     rb"[\xc0-\xff]{4}|[\x80-\xff]{6}"  # a word in another alphabet
+    rb"|[\x82\x83].[\x82\x83]|[\x81-\x9f][\\^`{}~@][\x80-\xff]"  # Shift JIS
     rb"|[\xc2\xc3][\x80-\xbf]|[a-z][\xc2\xc3]|\xe2\x80"  # UTF-8, damaged or mixed with something
     rb"|[a-z][\x82-\x84\x87-\x8c\x8e\x9f]"  # an accent from a DOS or Mac code page
 ).search

@@ -20,7 +20,21 @@ _LONG_INTEGER = re.compile(rb"(?<![.0])0{19}").search
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _STEPS = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 _NOT_BRACKETS = bytes(set(range(256)) - set(_STEPS))
-_BLANK = object()
+_LONG_LINE = 400  # from here on, a look at the values is quicker than one at every byte
+_BLANK, _UNREAD = object(), object()
+
+
+def _is_plain(value: Any, depth: int) -> bool:
+    """Whether a short look shows that a container is shallow enough and has no float that was an integer."""
+    if type(value) not in (dict, list) or len(value) > 32 or depth < 1:
+        return False
+    for each in value.values() if type(value) is dict else value:
+        kind = type(each)
+        if kind is float and abs(each) > 9e18:
+            return False
+        if (kind is dict or kind is list) and not _is_plain(each, min(depth - 1, 8)):
+            return False
+    return True
 
 
 def _nests_deeper(line: bytes, depth: int) -> bool:
@@ -58,17 +72,17 @@ class JsonlParser(TextParser):
         utf8 = self._line_encoding in (None, "utf-8")
         reshape = self.options.columns is not None or bool(self.options.types)
         for index, line in enumerate(lines):
-            shape = line.translate(_SHAPE)
             try:
+                item = loads(line) if utf8 else _UNREAD
+            except orjson.JSONDecodeError:
+                item = _UNREAD
+            if len(line) < _LONG_LINE or not _is_plain(item, depth):
+                shape = line.translate(_SHAPE)
                 if len(line) > depth and shape.count(b"[") > depth and _nests_deeper(line, depth):
                     problem = f"the record nests over the limit of {depth}: raise max_depth= if that is right"
                     item = self._bad_line(problem, index)
-                elif utf8 and (shape.find(_DIGITS) < 0 or not _LONG_INTEGER(shape)):
-                    item = loads(line)
-                else:
+                elif item is _UNREAD or (shape.find(_DIGITS) >= 0 and _LONG_INTEGER(shape)):
                     item = self._load(line, index)
-            except orjson.JSONDecodeError:
-                item = self._load(line, index)
             if item is not _BLANK:
                 items.append(self._reshape(item, index) if reshape else item)
                 firsts.append(index)

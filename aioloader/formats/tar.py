@@ -8,17 +8,19 @@ from zlib import adler32
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item, Mark, Options, Parser
 from aioloader.formats.sniff import impostor
-from aioloader.formats.tarheader import ADLER_SUMS, BLOCK, checksum_fits, number, pax_overrides
+from aioloader.formats.tarheader import ADLER_SUMS, BLOCK, PAX_MATTERS, checksum_fits, number, pax_records
 
 _FIELDS = Struct("100s24x12s12x8sB188xB").unpack_from  # name, size, checksum, type, first byte of the prefix
 _ZEROS = bytes(BLOCK)
 _METADATA = re.compile(r"__[^/]*__(?:$|/)").match
+_PLAIN = re.compile(rb"(?!__)[ -~]+(?<!/)").fullmatch
 _REGULAR = frozenset(b"07\0")
 _EXTENSIONS = frozenset(b"xXLK")
 _BODILESS = frozenset(b"123456")
 _HARD_LINK, _SPARSE, _LONG_NAME, _LONG_LINK = b"1SLK"
 _MAX_EXTENSION_BYTES = 1 << 24
 _KEYS_KEPT = 1 << 15
+_MEMOS_KEPT = 1 << 10
 
 
 class TarParser(Parser):
@@ -44,6 +46,8 @@ class TarParser(Parser):
         self._first_keys: set[str] = set()
         self._older_keys: set[str] = set()
         self._keys: set[str] = set()
+        self._sizes: dict[bytes, int] = {}
+        self._fields: dict[bytes, str] = {}
 
     def mark(self) -> Mark:
         return Mark(self._start)
@@ -88,7 +92,8 @@ class TarParser(Parser):
         # One long loop, as a call for each member would cost a fifth of the speed.
         base, length, at, need = self._offset, len(data), 0, BLOCK
         columns, limit, url = self.options.columns, self.options.limits.max_record_bytes, self.name
-        adler_sum, sample = ADLER_SUMS.get, self._sample
+        adler_sum, known_size, known_field = ADLER_SUMS.get, self._sizes.get, self._fields.get
+        sample, overrides, plain = self._sample, self._overrides, None
         while (body := at + BLOCK) <= length:
             header = data[at:body]
             raw_name, raw_size, checksum, kind, prefixed = _FIELDS(header)
@@ -107,7 +112,7 @@ class TarParser(Parser):
                     return self._fail(items, "the archive is corrupt: a header is all zeros", base + at - BLOCK)
                 self._zeros = 0
             try:
-                size = int(raw_size[:11], 8) if raw_size[0] == 48 and not raw_size[11] else number(raw_size)
+                size = known_size(raw_size) or self._size_of(raw_size)
                 if kind in _EXTENSIONS:
                     if size > _MAX_EXTENSION_BYTES:
                         raise ValueError(f"an extension header claims {size:,} bytes")
@@ -115,17 +120,16 @@ class TarParser(Parser):
                         need = end - at
                         break
                     if kind == _LONG_NAME:
-                        self._overrides[b"path"] = data[body : body + size].partition(b"\0")[0]
-                    elif kind != _LONG_LINK:
-                        self._overrides |= pax_overrides(data[body : body + size])
+                        overrides[b"path"] = data[body : body + size].partition(b"\0")[0]
+                    elif kind != _LONG_LINK and PAX_MATTERS(data, body, body + size):
+                        overrides |= pax_records(data[body : body + size])
                     if self._extended is None:
                         self._extended = base + at
                     at = end
                     continue
-                raw_name = raw_name.partition(b"\0")[0]
                 if prefixed and header[257:263] == b"ustar\0":
                     raw_name = header[345:500].partition(b"\0")[0] + b"/" + raw_name
-                if overrides := self._overrides:
+                if overrides:
                     raw_name = overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or raw_name
                     size = int(overrides.get(b"size", size))
                     if b"GNU.sparse.size" in overrides or b"GNU.sparse.major" in overrides:
@@ -133,27 +137,29 @@ class TarParser(Parser):
             except ValueError as error:
                 return self._fail(items, f"the archive is corrupt: {error}", base + at)
 
-            name = raw_name.decode("utf-8", "surrogateescape")
-            base_name = name.rfind("/") + 1
-            dot = name.find(".", base_name)
-            wanted = dot > base_name and not (name[0] == "_" and _METADATA(name))
+            # Most names are a plain key and an extension that has been seen before.
+            stem, _, extension = raw_name.partition(b".")
+            if (field := known_field(extension)) and (stem == plain or stem.isalnum() or _PLAIN(stem)):
+                key, plain = stem.decode(), stem
+            else:
+                key, field = self._split(raw_name)
             if kind not in _REGULAR:
-                wanted = wanted and kind in (_HARD_LINK, _SPARSE)
                 size = 0 if kind in _BODILESS else size
+                if kind == _SPARSE:
+                    if key != self._key and field is not None:
+                        self._close(items, base + at if self._extended is None else self._extended)
+                    return self._fail(items, f"{key!r} has a sparse member: pack it without --sparse", base + at)
+                if kind != _HARD_LINK:
+                    field = None
             end = body + (size + 511 & -512)
-            if wanted:
-                key, field = name[:dot], name[dot + 1 :].lower()
-                if key != self._key:
-                    self._close(items, self._extended if self._extended is not None else base + at)
-                    if key in self._keys or key in self._older_keys or key in self._first_keys:
-                        problem = f"the members of key {key!r} are not adjacent: sort the archive (tar --sort=name)"
-                        return self._fail(items, problem, base + at)
-                    self._key = key
-                    sample = self._sample = {"__key__": key, "__url__": url}
-                wanted = columns is None or field in columns
-            if kind == _SPARSE:
-                return self._fail(items, f"{name!r} is a sparse member: pack it without --sparse", base + at)
-            if wanted:
+            if key != self._key and field is not None:
+                self._close(items, base + at if self._extended is None else self._extended)
+                if key in self._keys or key in self._older_keys or key in self._first_keys:
+                    problem = f"the members of key {key!r} are not adjacent: sort the archive (tar --sort=name)"
+                    return self._fail(items, problem, base + at)
+                self._key = key
+                sample = self._sample = {"__key__": key, "__url__": url}
+            if field is not None and (columns is None or field in columns):
                 if (total := self._size + size) > limit:
                     problem = f"sample {key!r} claims {total:,} bytes, over the limit of {limit:,}"
                     return self._fail(items, f"{problem}: raise max_record_bytes= if that is right", base + at)
@@ -161,14 +167,14 @@ class TarParser(Parser):
                     need = end - at
                     break
                 if field in sample:
-                    self._flaw = self._bad(f"{name!r} is a duplicate of field {field!r}", offset=base + at)
+                    self._flaw = self._bad(f"sample {key!r} has a duplicate of field {field!r}", offset=base + at)
                 elif kind == _HARD_LINK:
-                    problem = f"{name!r} is a hard link, without data: pack it with tar --hard-dereference"
+                    problem = f"field {field!r} of {key!r} is a hard link: pack it with tar --hard-dereference"
                     self._flaw = self._bad(problem, offset=base + at)
                 sample[field] = data[body : body + size]
                 self._size = total
             if overrides:
-                self._overrides = {}
+                overrides.clear()
             self._extended = None
             at = end
         if at < length:
@@ -176,6 +182,24 @@ class TarParser(Parser):
         self._skip = max(at - length, 0)
         self._missing = need - max(length - at, 0)
         self._offset = base + min(at, length)
+
+    def _size_of(self, raw: bytes) -> int:
+        size = int(raw[:11], 8) if raw[:11].isdigit() and not raw[11] else number(raw)
+        if len(self._sizes) < _MEMOS_KEPT:
+            self._sizes[raw] = size
+        return size
+
+    def _split(self, raw: bytes) -> tuple[str, str | None]:
+        """A member's key and field. One that belongs to no sample has no field."""
+        name = raw.partition(b"\0")[0].decode("utf-8", "surrogateescape")
+        base_name = name.rfind("/") + 1
+        dot = name.find(".", base_name)
+        if dot <= base_name or (name[0] == "_" and _METADATA(name)):
+            return name, None
+        key, field = name[:dot], name[dot + 1 :].lower()
+        if "." not in key and len(raw) < BLOCK and len(self._fields) < _MEMOS_KEPT:
+            self._fields[raw.partition(b".")[2]] = field
+        return key, field
 
     def _close(self, items: list[Item], following: int) -> None:
         """Gives the open sample, if any. The next item begins at `following`."""

@@ -5,7 +5,8 @@ import re
 BLOCK = 512
 
 _OCTAL = re.compile(rb" *([0-7]*)[ \0]*")
-_PAX_MATTERS = re.compile(rb" (?:path=|size=|GNU\.sparse\.)").search
+# Most pax headers only hold times, and need no parsing.
+PAX_MATTERS = re.compile(rb" (?:path=|size=|GNU\.sparse\.)").search
 
 # For a checksum field, the low half of adler32 over a header that it fits: the byte sum, far quicker than sum().
 ADLER_SUMS: dict[bytes, int] = {}
@@ -36,11 +37,8 @@ def checksum_fits(header: bytes) -> bool:
     return claimed == total - 256 * sum(byte > 127 for byte in rest)
 
 
-def pax_overrides(body: bytes) -> dict[bytes, bytes]:
-    """The records of a pax header, or none if they would not change how the member is read."""
+def pax_records(body: bytes) -> dict[bytes, bytes]:
     records: dict[bytes, bytes] = {}
-    if not _PAX_MATTERS(body):
-        return records
     at = 0
     while at < len(body) and body[at]:
         space = body.index(b" ", at)

@@ -145,11 +145,12 @@ class TextParser(Parser):
         return list(map(len, lines))
 
     def _drop(self, count: int) -> None:
-        self._offset += sum(self._sizes(self._lines[:count]))
+        kept = sum(map(len, self._lines[count:]))
+        self._offset += sum(self._sizes(self._lines[:count]) if self._wide else map(len, self._lines[:count]))
         if self._line is not None:
             self._line += count
         del self._lines[:count]
-        self._held = sum(map(len, self._lines))
+        self._held = kept
 
     def _stop(self, error: FormatError) -> FormatError:
         if self.starts is not None:

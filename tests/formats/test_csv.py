@@ -1,0 +1,187 @@
+import csv
+import io
+import json
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from aioloader.formats.base import Limits, Options
+from aioloader.formats.csv import CsvParser, TsvParser
+from tests.formats.parsing import check_protocol, is_error, only_error, parse
+
+PUBLIC = Path(__file__).parents[3] / "shared" / "public" / "csv-spectrum"
+PEOPLE = [{"id": "1", "name": "Zoë"}, {"id": "2", "name": "Al"}]
+# More rows than the layout is decided from, so that what follows is streamed.
+FILLER = 110
+
+
+@pytest.fixture(autouse=True)
+def field_size_limit():
+    before = csv.field_size_limit()
+    yield before
+    csv.field_size_limit(before)
+
+
+@given(
+    st.lists(st.lists(st.text('a,;\t|"\r\n é€', max_size=5), min_size=2, max_size=2), max_size=8),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]),
+    st.sampled_from([0, FILLER]),
+    st.integers(1, 200),
+)
+def test_rows_are_the_same_however_saved_and_read(drawn, delimiter, encoding, filler, size):
+    # Quoted lines with just a row's count of tabs cannot be told from rows with stray quotes.
+    assume(delimiter != "\t" or not any("\t" in "".join(row) and {*"\r\n"} & {*"".join(row)} for row in drawn))
+    rows = [["a", "b", "n"], *[["x", "y", "0"]] * filler, *([*row, "1"] for row in drawn)]
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    items = check_protocol(CsvParser, text.getvalue().encode(encoding), size)
+    assert items == [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
+
+
+@given(st.text('a1,\t"\r\n é', max_size=40), st.sampled_from(",\t"), st.sampled_from([0, FILLER]), st.integers(1, 30))
+def test_bad_input_does_not_depend_on_the_cuts(text, delimiter, filler, size):
+    data = (f"a{delimiter}b\n" * filler + text).encode("cp1252")
+    items = check_protocol(CsvParser, data, size, limits=Limits(max_record_bytes=20))
+    assert all(is_error(item) or type(item) is dict for item in items)
+
+
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public files are absent")
+def test_csv_spectrum():
+    paths = sorted(PUBLIC.glob("*.csv"))
+    assert paths
+    for path in paths:
+        data = path.read_bytes()
+        if path.stem.endswith("_crlf") and b"\r" not in data:  # a checkout may have normalised the line ends
+            data = data.replace(b"\n", b"\r\n")
+        assert check_protocol(CsvParser, data, 3) == json.loads(path.with_suffix(".json").read_bytes())
+
+
+@pytest.mark.parametrize("kind", [CsvParser, TsvParser])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,name\r1,Zoë\r2,Al",
+        "id\tname\r\n1\tZoë\r\n2\tAl\r\n\x1a",
+        "sep=;\nid;name\n1;Zoë\n2;Al\n",
+        "\n,\nid,name\n\n1,Zoë\n,\n  \n2,Al\n,,,\n",
+        "id,name,,\n1,Zoë,,\n2,Al\n",
+        "id,name\n1,Zoë,\n2,Al,\n",
+        ",id,name\n,1,Zoë\n,2,Al\n",
+        'id, name\n1, "Zoë"\n2, Al\n',
+        "Staff list\nid,name\n1,Zoë\n2,Al\n",
+        "Staff, all of it;\n;\nid;name\n1;Zoë\n2;Al\n",
+    ],
+)
+def test_tables_as_people_save_them(kind, encoding, text):
+    assert check_protocol(kind, text.encode(encoding), 5) == PEOPLE
+
+
+def test_text_stays_as_typed():
+    assert parse(CsvParser, b"a,b,c,d,e\n,NA,null,007, x ") == [
+        {"a": "", "b": "NA", "c": "null", "d": "007", "e": " x "}
+    ]
+
+
+@pytest.mark.parametrize("data", [b"", b"\xef\xbb\xbf", b"\n\n", b",,\n", b"a,b\n"])
+def test_no_rows_no_records(data):
+    assert parse(CsvParser, data) == []
+
+
+def test_the_delimiter_is_the_one_that_fits_then_the_extensions():
+    assert parse(CsvParser, b"a;b\n1,5;2,5\n") == [{"a": "1,5", "b": "2,5"}]
+    assert parse(CsvParser, b"a,b\tc\n1,2\t3\n") == [{"a": "1", "b\tc": "2\t3"}]
+    assert parse(TsvParser, b"a,b\tc\n1,2\t3\n") == [{"a,b": "1,2", "c": "3"}]
+    assert parse(CsvParser, b"a:b,c\n1:2,3\n", delimiter=":") == [{"a": "1", "b,c": "2,3"}]
+    assert parse(CsvParser, b"text\na;b\nc\nd\n") == [{"text": "a;b"}, {"text": "c"}, {"text": "d"}]
+
+
+def test_an_unclear_header_names_skip_rows():
+    data = b"words\nred,blue\nup,down\n"
+    assert "skip_rows=0 or skip_rows=1" in only_error(CsvParser, data)
+    assert check_protocol(CsvParser, data, 2, skip_rows=1) == [{"red": "up", "blue": "down"}]
+    assert parse(TsvParser, data, skip_rows=0) == [{"words": "red,blue"}, {"words": "up,down"}]
+
+
+def test_every_column_gets_a_name_of_its_own():
+    [record] = parse(CsvParser, b",a,a,a_2,a\n0,1,2,3,4\n")
+    assert record == {"column_1": "0", "a": "1", "a_3": "2", "a_2": "3", "a_4": "4"}
+
+
+def test_a_bad_row_is_named_and_reading_goes_on():
+    items = check_protocol(CsvParser, b'a,b\n"1\n",2\n3\n4,5,6\n"7"x,8\n9,0\n', 3)
+    assert [item.line if is_error(item) else item["a"] for item in items] == ["1\n", 4, 5, 6, "9"]
+
+
+def test_a_cut_inside_quotes_is_an_error_with_its_line():
+    data = b'a,b\n1,2\n3,"four\nand more"\n'
+    for cut in range(data.index(b'"') + 1, data.rindex(b'"') + 1):
+        good, error = parse(CsvParser, data[:cut])
+        assert good == {"a": "1", "b": "2"} and error.line == 3 and "never closed" in str(error)
+    assert "never closed" in only_error(CsvParser, b'a,"b\n1,2\n')
+
+
+@pytest.mark.parametrize("filler", [0, FILLER])
+def test_stray_quotes_in_a_tsv_are_text(filler):
+    texts = ["x"] * filler + ['"Hi" he said', '"never closed', '5"', '"open', "plain", '"last']
+    data = "n\ttext\n" + "".join(f"1\t{text}\n" for text in texts)
+    assert [item["text"] for item in check_protocol(TsvParser, data.encode(), 4)] == texts
+
+
+def test_a_tsv_may_still_quote_its_newlines():
+    assert parse(TsvParser, b'n\ttext\n1\t"a\n\nb ""c"""\n') == [{"n": "1", "text": 'a\n\nb "c"'}]
+
+
+def test_a_tsv_may_quote_indented_code():
+    code = "if x:\n\treturn\nend"
+    assert check_protocol(TsvParser, f'n\ttext\n1\t"{code}"\n'.encode(), 3) == [{"n": "1", "text": code}]
+
+
+def test_windows_1252_is_read_wherever_it_first_shows():
+    data = ("a,b\n" + "x,y\n" * FILLER + "Köln,“5 €”\n").encode("cp1252")
+    assert check_protocol(CsvParser, data, 50)[-1] == {"a": "Köln", "b": "“5 €”"}
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("привет", "cp1251"), ("日本語", "shift_jis"), ("café", "mac_roman")])
+def test_other_encodings_are_asked_for(word, encoding):
+    data = f"a,b\n1,{word}\n".encode(encoding)
+    assert "encoding=" in only_error(CsvParser, data)
+    assert parse(CsvParser, data, encoding=encoding) == [{"a": "1", "b": word}]
+
+
+def test_types_convert_and_a_bad_value_is_named():
+    data = b"n,x,ok,s\n007,1.5,false,a\n,,0,b\n1,2,TRUE,c\nten,2,1,d\n1,2,maybe,e\n"
+    items = parse(CsvParser, data, types={"n": int, "x": float, "ok": bool, "s": str.upper})
+    assert [list(item.values()) for item in items[:3]] == [
+        *([7, 1.5, False, "A"], [None, None, False, "B"], [1, 2.0, True, "C"])
+    ]
+    assert "line 5: column 'n' has 'ten'" in str(items[3]) and "line 6: column 'ok' has 'maybe'" in str(items[4])
+
+
+def test_columns_select_and_an_unknown_one_lists_the_rest():
+    assert parse(CsvParser, b"a,b\n1,2\n", columns=("b",), types={"a": int}) == [{"b": "2"}]
+    assert "['a', 'b']" in only_error(CsvParser, b"a,b\n1,2\n", columns=("c",))
+    assert "['a', 'b']" in only_error(CsvParser, b"a,b\n1,2\n", types={"c": int})
+
+
+@pytest.mark.parametrize(("data", "called"), [(b"<!doctype html>\n<p>", "HTML"), (b"PK\x03\x04\x14", ".xlsx")])
+def test_another_kind_of_file_is_called_what_it_is(data, called):
+    assert called in only_error(CsvParser, data)
+
+
+@pytest.mark.parametrize("filler", [0, FILLER])
+def test_a_long_field_is_read_in_linear_time(filler, field_size_limit):
+    text, began = "some words\n" * 300_000, time.process_time()
+    data = "a,b\n" + "x,y\n" * filler + f'1,"{text}"\n'
+    assert parse(CsvParser, data.encode(), 500)[-1] == {"a": "1", "b": text}
+    assert time.process_time() - began < 10 and csv.field_size_limit() >= field_size_limit
+
+
+def test_an_endless_quote_is_refused_before_the_file_ends():
+    parser = CsvParser("file", Options(limits=Limits(max_record_bytes=1000)))
+    [error] = parser.feed(b'a,b\n1,"' + b"more\n" * 300)
+    assert error.line == 2 and "max_record_bytes=" in str(error) and parser.broken
