@@ -17,6 +17,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 PRINTS = {
     "async_training.py": r"57 of 57 batches; the loss fell from 2\.\d+ to 0\.\d+",
     "rollouts.py": "the best arm is 2",
+    "batch_inference.py": "1000 results for 1000 samples",
     "database_rows.py": "the values add up to 249750",
 }
 
