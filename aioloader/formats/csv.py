@@ -65,11 +65,10 @@ class CsvParser(TextParser):
 
     def _decode(self, lines: list[bytes]) -> tuple[list[str], set[int]]:
         """The lines as text, and the indexes of those that had to be patched."""
-        encoding = self._line_encoding or "utf-8"
-        try:
-            return [line.decode(encoding) for line in lines], set()
-        except UnicodeError:
-            texts, undecodable = [], set()
+        if self._line_encoding in (None, "utf-8"):
+            with suppress(UnicodeError):
+                return list(map(bytes.decode, lines)), set()
+        texts, undecodable = [], set()
         for index, line in enumerate(lines):
             try:
                 texts.append(decode(line, self._line_encoding))

@@ -113,6 +113,7 @@ class TextParser(Parser):
             if max(sizes) > limit:
                 del lines[next(index for index, each in enumerate(sizes) if each > limit) :]
                 self._problem = self._too_long()
+                size = sum(map(len, lines)) + self._tail_size
         self._lines += lines
         self._held += size - self._tail_size
 
@@ -146,7 +147,7 @@ class TextParser(Parser):
 
     def _drop(self, count: int) -> None:
         kept = sum(map(len, self._lines[count:]))
-        self._offset += sum(self._sizes(self._lines[:count]) if self._wide else map(len, self._lines[:count]))
+        self._offset += sum(self._sizes(self._lines[:count])) if self._wide else self._held - kept
         if self._line is not None:
             self._line += count
         del self._lines[:count]
