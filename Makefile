@@ -4,12 +4,12 @@ BIN = $(VENV)/bin
 # Users get a range of torch versions; development and the published figures use this one.
 TORCH = torch==2.13.0
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench servers
 
 demo: $(VENV)/.has-demo
 	$(BIN)/aioloader demo
 
-test: $(VENV)/.has-dev
+test: $(VENV)/.has-dev servers
 	$(BIN)/python -m pytest -q -rs
 
 lint: $(VENV)/.has-dev
@@ -17,8 +17,14 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench servers
 	$(BIN)/python -m bench
+
+# The tests that need a server which could not be fetched are skipped, and listed.
+servers: | $(BIN)/pip
+	-test -x $(VENV)/servers/bin/weed || micromamba create -q -y -p $(abspath $(VENV))/servers -c conda-forge seaweedfs=4.18
+	-test -x $(VENV)/servers/bin/nginx || test -x /usr/sbin/nginx || command -v nginx \
+		|| micromamba install -q -y -p $(abspath $(VENV))/servers -c conda-forge nginx
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -8,6 +8,7 @@ from aioloader.formats.decode import decode
 from aioloader.loader import Loader
 from aioloader.observe.stats import StageStats, Stats
 from aioloader.pipeline import Pipeline, source
+from aioloader.sources import files, read
 from aioloader.tensors.codec import dumps, loads
 from aioloader.tensors.collate import collate
 from aioloader.tensors.device import to_device
@@ -33,7 +34,9 @@ __all__ = [
     "collate",
     "decode",
     "dumps",
+    "files",
     "loads",
+    "read",
     "rng",
     "source",
     "to_device",

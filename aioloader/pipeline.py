@@ -11,13 +11,14 @@ from aioloader.stages.apply import Apply
 from aioloader.stages.base import Stage
 from aioloader.stages.batch import Batch
 from aioloader.stages.fetch import Fetch
+from aioloader.stages.indexed import Listed, Listing
 from aioloader.stages.options import Concurrency, Running, RunOptions
 from aioloader.stages.plan import is_live
 from aioloader.stages.repeat import Repeat
 from aioloader.stages.shuffle import Window
 from aioloader.stages.source import NEEDS_WINDOW, PerEpoch, permuted, source_for
 from aioloader.stages.take import Take
-from aioloader.storage.settings import FetchSettings
+from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -39,6 +40,17 @@ class Pipeline(Generic[T]):
 
     def __repr__(self) -> str:
         return f"<Pipeline {' -> '.join(stage.name for stage in self._stages)}>"
+
+    @property
+    def classes(self) -> list[str]:
+        """After `files(labels="folder")`: the folders' names, by class index."""
+        if self._listing is None or self._listing.classes is None:
+            raise AttributeError('only a pipeline that starts with files(..., labels="folder") has classes')
+        return list(self._listing.classes)
+
+    @property
+    def _listing(self) -> Listing | None:
+        return self._stages[0].listing if isinstance(self._stages[0], Listed) else None
 
     @overload
     def map(
@@ -95,12 +107,14 @@ class Pipeline(Generic[T]):
         public_only: bool = False,
         errors: Errors = "raise",
         storage: Mapping[str, Any] | None = None,
+        cache: Folder | None = None,
+        cache_size: int | str = CACHE_SIZE,
         name: str | None = None,
     ) -> "Pipeline[Any]":
         """Replaces a URL or a path by its bytes.
 
         With `field`, that key or index of the sample holds the URL, and the bytes replace it or go `into`
-        another. `timeout` is for each try. `storage` takes `headers`, `proxy`, `ssl` and `resolver`.
+        another. `timeout` is for each try. `storage` defaults to what `files` was given.
         """
         if into is not None and field is None:
             raise ValueError("into= needs field=, the key or index of the sample that holds the URL")
@@ -111,7 +125,13 @@ class Pipeline(Generic[T]):
             max_bytes=None if max_bytes is None else parse_bytes("max_bytes", max_bytes),
             hedge=hedge,
             public_only=public_only,
-        ).with_storage(storage or {})
+        ).with_cache(cache, parse_bytes("cache_size", cache_size))
+        if storage is None and (listing := self._listing):
+            # A function may have put in other URLs, which the headers were not meant for.
+            same = all(getattr(stage, "kind", "filter") == "filter" for stage in self._stages)
+            settings = settings.with_storage(listing.storage | ({} if same else {"headers": None}), any_key=True)
+        else:
+            settings = settings.with_storage(storage)
         running = Running.of({"concurrency": concurrency, "errors": errors})
         return self._then(Fetch(name=name or "fetch", field=field, into=into, running=running, settings=settings))
 

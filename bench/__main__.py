@@ -3,12 +3,24 @@
 import argparse
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from bench import nginx, report
+from bench import nginx, report, s3
 from bench.qualities import QUALITIES
 from bench.race import race
-from bench.workloads import WORKLOADS, write_files
+from bench.workloads import OBJECTS, WORKLOADS, Site, write_files
+
+
+@contextmanager
+def _objects(site: Site) -> Iterator[Site]:
+    """The S3 server runs only for its own workload, because it is never quite idle."""
+    with tempfile.TemporaryDirectory() as folder, s3.serving(Path(folder)) as storage:
+        store = s3.bucket(storage)
+        for index in range(OBJECTS):
+            store.put(f"{index}.bin", (site.folder / f"{index}.bin").read_bytes())
+        yield site._replace(storage=storage)
 
 
 def main() -> None:
@@ -22,10 +34,12 @@ def main() -> None:
     races, qualities = {}, []
     with tempfile.TemporaryDirectory() as folder:
         write_files(Path(folder) / "data")
-        with nginx.serving(Path(folder)) as server:
+        with nginx.serving(Path(folder)) as url:
+            server = Site(url, Path(folder) / "data", {})
             for name in arguments.workloads or known:
                 if name in WORKLOADS:
-                    ours, best, *_ = races[name] = race(name, server, arguments.rounds)
+                    with _objects(server) if name == "s3" else nullcontext(server) as site:
+                        ours, best, *_ = races[name] = race(name, site, arguments.rounds)
                     print(f"{name}: {ours.rate / best.rate:.2f}x {best.contender}", file=sys.stderr)
                 else:
                     qualities += QUALITIES[name](server)

@@ -1,43 +1,20 @@
 """Each loader on a workload, and the settings to try it at. A contender is a function that gives one epoch."""
 
-import http.client
-import os
-import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
 import torch
 from torch.utils.data import default_collate
 
 import aioloader
-from bench.workloads import Workload
-
-Epochs = Callable[[], Iterable[Any]]
-Setting = dict[str, Any]
-
-_connections = threading.local()
-
-
-def download(sample: tuple[str, int]) -> tuple[bytes, int]:
-    """The quickest blocking client there is: the standard library's, with a kept connection for each thread."""
-    url = urlsplit(sample[0])
-    if getattr(_connections, "owner", None) != os.getpid():
-        _connections.owner, _connections.http = os.getpid(), http.client.HTTPConnection(url.netloc)
-    try:
-        _connections.http.request("GET", url.path)
-        response = _connections.http.getresponse()
-    except ConnectionError:  # The server closed it while other contenders ran.
-        _connections.http.close()
-        _connections.http.request("GET", url.path)
-        response = _connections.http.getresponse()
-    return response.read(), sample[1]
+from bench import streams
+from bench.workloads import Epochs, Setting, Site, Workload, download
 
 
 class Remote:
-    def __init__(self, work: Workload, server: str) -> None:
+    def __init__(self, work: Workload, server: Site) -> None:
         self.urls, self.decode = work.urls(server), work.decode
 
     def __len__(self) -> int:
@@ -47,17 +24,19 @@ class Remote:
         return self.decode(download(self.urls[index]))
 
 
-def dataset_for(work: Workload, server: str) -> Any:
+def dataset_for(work: Workload, server: Site) -> Any:
     return work.dataset(work.length) if work.dataset else Remote(work, server)
 
 
-def pipeline_for(work: Workload, server: str) -> aioloader.Pipeline[Any]:
+def pipeline_for(work: Workload, server: Site) -> aioloader.Pipeline[Any]:
+    if work.format:
+        return streams.pipeline_for(work, server)
     if work.dataset:
         return aioloader.source(work.dataset(work.length), on=work.on).batch(work.batch)
     return aioloader.source(work.urls(server)).fetch(field=0).map(work.decode).batch(work.batch)
 
 
-def ours(work: Workload, server: str) -> Epochs:
+def ours(work: Workload, server: Site) -> Epochs:
     loader: Any
     if work.workers is None:
         loader = aioloader.Loader(pipeline_for(work, server))
@@ -66,7 +45,7 @@ def ours(work: Workload, server: str) -> Epochs:
     return lambda: loader
 
 
-def dataloader(work: Workload, server: str, workers: int, in_order: bool = True) -> Epochs:
+def dataloader(work: Workload, server: Site, workers: int, in_order: bool = True) -> Epochs:
     persistent = workers > 0 and work.workers is None
     loader = torch.utils.data.DataLoader(
         dataset_for(work, server),
@@ -80,7 +59,7 @@ def dataloader(work: Workload, server: str, workers: int, in_order: bool = True)
 
 def nodes(
     work: Workload,
-    server: str,
+    server: Site,
     threads: int,
     in_order: bool = True,
     whole_batches: bool = False,
@@ -109,7 +88,7 @@ def _make_batch(data: Any, indices: list[int]) -> Any:
     return default_collate([data[index] for index in indices])
 
 
-def spdl(work: Workload, server: str, concurrency: int, how: str = "threads", in_order: bool = True) -> Epochs:
+def spdl(work: Workload, server: Site, concurrency: int, how: str = "threads", in_order: bool = True) -> Epochs:
     from spdl.pipeline import PipelineBuilder
 
     data, order = dataset_for(work, server), "input" if in_order else "completion"
@@ -162,7 +141,7 @@ class _AsyncClient:
         return body, sample[1]
 
 
-def webdataset(work: Workload, server: str, workers: int) -> Epochs:
+def webdataset(work: Workload, server: Site, workers: int) -> Epochs:
     import webdataset as wds
 
     data = dataset_for(work, server)
@@ -181,8 +160,14 @@ CONTENDERS: dict[str, Callable[..., Epochs]] = {
 }
 
 
+def contenders(work: Workload) -> dict[str, Callable[..., Epochs]]:
+    return {name: streams.CONTENDERS[name] for name in ("aioloader", *work.peers)} if work.format else CONTENDERS
+
+
 def settings(name: str, work: Workload) -> list[Setting]:
     """What to try a contender at. Peers may give up order where that helps them; aioloader keeps it."""
+    if work.format:
+        return streams.SETTINGS[name]
     if name == "aioloader":
         return [{}]
     if work.workers is not None:

@@ -14,7 +14,7 @@ import psutil
 import aioloader
 from bench.contenders import CONTENDERS, pipeline_for, settings
 from bench.race import isolated
-from bench.workloads import WORKLOADS
+from bench.workloads import SHARDS, WORKLOADS, Site, decode_member
 
 _BUDGET = 256 * 2**20
 
@@ -27,7 +27,7 @@ class Quality(NamedTuple):
     stretch: float | None
 
 
-def _waiting_share(server: str) -> float:
+def _waiting_share(server: Site) -> float:
     async def run() -> float:
         async with aioloader.Loader(pipeline_for(dataclasses.replace(WORKLOADS["jpeg"], batch=8), server)) as loader:
             batches = aiter(loader)
@@ -43,12 +43,12 @@ def _waiting_share(server: str) -> float:
     return asyncio.run(run())
 
 
-def overlap(server: str) -> Iterator[Quality]:
+def overlap(server: Site) -> Iterator[Quality]:
     share = isolated(_waiting_share, server)
     yield Quality("overlap", "% of the time that a 50 ms step waits", 100 * share, 3, 1)
 
 
-def _lag(workload: str, server: str) -> float:
+def _lag(workload: str, server: Site) -> float:
     lags = []
 
     async def tick() -> None:
@@ -69,7 +69,7 @@ def _lag(workload: str, server: str) -> float:
     return sorted(lags)[len(lags) * 99 // 100] / sys.getswitchinterval()
 
 
-def loop_lag(server: str) -> Iterator[Quality]:
+def loop_lag(server: Site) -> Iterator[Quality]:
     for workload in ("remote", "jpeg"):
         yield Quality(
             "loop lag",
@@ -80,10 +80,10 @@ def loop_lag(server: str) -> Iterator[Quality]:
         )
 
 
-def _growth(scale: int) -> float:
+def _growth(scale: int, server: Site) -> float:
     """The peak growth of resident memory. `prefetch` is out of the way, so that `memory` is what binds."""
     large = WORKLOADS["large"]
-    pipeline = pipeline_for(dataclasses.replace(large, length=scale * large.length), "")
+    pipeline = pipeline_for(dataclasses.replace(large, length=scale * large.length), server)
     process = psutil.Process()
     peak = before = process.memory_info().rss
     with aioloader.Loader(pipeline, memory=_BUDGET, prefetch=1000) as loader:
@@ -97,8 +97,8 @@ def _growth(scale: int) -> float:
     return float(peak - before)
 
 
-def memory(server: str) -> Iterator[Quality]:
-    once, tenfold = isolated(_growth, 1), isolated(_growth, 10)
+def memory(server: Site) -> Iterator[Quality]:
+    once, tenfold = isolated(_growth, 1, server), isolated(_growth, 10, server)
     yield Quality("memory", "growth with a stalled consumer, in budgets of 256 MiB", once / _BUDGET, 1.5, 1.2)
     yield Quality("memory", "% more with ten times the samples", 100 * (tenfold / once - 1), 10, None)
 
@@ -118,7 +118,7 @@ def _first_batch(workload: str, contender: str) -> list[float]:
     return times[1:]
 
 
-def first_batch(server: str) -> Iterator[Quality]:
+def first_batch(server: Site) -> Iterator[Quality]:
     for workload in [name for name, work in WORKLOADS.items() if work.workers is not None]:
         times: dict[str, list[float]] = {"aioloader": [], "DataLoader": []}
         for contender in [*times] * 3:
@@ -128,4 +128,24 @@ def first_batch(server: str) -> Iterator[Quality]:
         yield Quality(workload, measure, ours / torchs, round(1 / 0.95, 2), None)
 
 
-QUALITIES = {"first-batch": first_batch, "overlap": overlap, "loop-lag": loop_lag, "memory": memory}
+def _stream_cost(scale: int, server: Site) -> tuple[float, float]:
+    """The peak resident memory, and the seconds, of a second epoch."""
+    urls = [f"{server.url}/now/{number:02}.tar" for number in range(SHARDS)] * scale
+    process, peak = psutil.Process(), 0
+    with aioloader.Loader(aioloader.read(urls).map(decode_member).batch(256)) as loader:
+        for _ in itertools.islice(loader, 100):
+            pass
+        started = time.perf_counter()
+        for _ in loader:
+            peak = max(peak, process.memory_info().rss)
+    return peak, time.perf_counter() - started
+
+
+def scaling(server: Site) -> Iterator[Quality]:
+    runs = [(isolated(_stream_cost, 1, server), isolated(_stream_cost, 10, server)) for _ in range(3)]
+    memory, seconds = (statistics.median(tenfold[at] / once[at] for once, tenfold in runs) for at in (0, 1))
+    yield Quality("scaling", "% more resident memory with ten times the tar shards", 100 * (memory - 1), 10, None)
+    yield Quality("scaling", "time with ten times the tar shards, over ten times the time", seconds / 10, 1.2, None)
+
+
+QUALITIES = {"scaling": scaling, "first-batch": first_batch, "overlap": overlap, "loop-lag": loop_lag, "memory": memory}

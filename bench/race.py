@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
-from bench.contenders import CONTENDERS, Setting, settings
-from bench.workloads import WORKLOADS
+from bench.contenders import contenders, settings
+from bench.workloads import WORKLOADS, Setting, Site
 
 _TRIAL_SECONDS = 1.5
 _EPOCHS_A_ROUND = 2
@@ -74,19 +74,23 @@ def _rate(batches: Iterable[Any], limit: float = float("inf")) -> float:
     return count / (time.perf_counter() - started)
 
 
-def _trial(workload: str, server: str, contender: str, setting: Setting) -> float:
-    """Part of one epoch, without its start."""
+def _trial(workload: str, server: Site, contender: str, setting: Setting) -> float:
+    """Part of one epoch, without its start; or of files of records, a second epoch."""
     # Peers complain at length when they are left in mid-epoch. A trial that fails still stops the run.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     work = WORKLOADS[workload]
-    batches = iter(CONTENDERS[contender](work, server, **setting)())
+    epochs = contenders(work)[contender](work, server, **setting)
+    if work.format:  # Some read a whole file before their first batch.
+        _rate(epochs(), _TRIAL_SECONDS)
+        return _rate(epochs())
+    batches = iter(epochs())
     next(batches)
     return _rate(batches, _TRIAL_SECONDS if work.steady else 3 * _TRIAL_SECONDS)
 
 
-def _round(workload: str, server: str, contender: str, setting: Setting) -> tuple[int, list[float]]:
+def _round(workload: str, server: Site, contender: str, setting: Setting) -> tuple[int, list[float]]:
     """A warm-up epoch that also sums up every sample, then timed ones."""
-    epochs = CONTENDERS[contender](WORKLOADS[workload], server, **setting)
+    epochs = contenders(WORKLOADS[workload])[contender](WORKLOADS[workload], server, **setting)
     checksum = sum(
         zlib.crc32(row, index)
         for data, indices in epochs()
@@ -95,14 +99,14 @@ def _round(workload: str, server: str, contender: str, setting: Setting) -> tupl
     return checksum, [_rate(epochs()) for _ in range(_EPOCHS_A_ROUND)]
 
 
-def race(workload: str, server: str, rounds: int) -> list[Result]:
+def race(workload: str, server: Site, rounds: int) -> list[Result]:
     """Our result, then each peer's at its best setting, the quickest first."""
     ours, *peers = [
         max(
             (Result(name, setting, isolated(_trial, workload, server, name, setting)) for setting in tried),
             key=lambda result: result.trial,
         )
-        for name in CONTENDERS
+        for name in contenders(WORKLOADS[workload])
         if (tried := settings(name, WORKLOADS[workload]))
     ]
     best = 0.0 if WORKLOADS[workload].dataset else max(peer.trial for peer in peers)

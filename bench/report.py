@@ -1,5 +1,6 @@
 """Writing the figures into the docs: a table between two marks, and a chart."""
 
+import math
 import os
 import platform
 import re
@@ -16,7 +17,10 @@ _MARKS = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.
 def _machine() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchdata", "spdl", "webdataset", "aiohttp"))
+    packages = ", ".join(
+        f"{name} {version(name)}"
+        for name in ("torch", "torchdata", "spdl", "webdataset", "datasets", "aiohttp", "obstore")
+    )
     cores = f"{os.cpu_count()} cores ({model[1] if model else platform.machine()})"
     return f"{cores}, Python {platform.python_version()}, {packages}."
 
@@ -40,10 +44,11 @@ def tables(races: dict[str, list[Result]], qualities: list[Quality]) -> str:
         ]
     for name, (ours, best, *_) in races.items():
         work, ratio = WORKLOADS[name], ours.rate / best.rate
-        lines.append(
-            f"| {name} | {_rate(ours)} | {best.contender}: {_rate(best)} | **{ratio:.2f}x** "
-            f"| {work.target:g}x ({work.stretch:g}x) | {_verdict(ratio >= work.target, ratio >= work.stretch)} |"
-        )
+        goal = "none |"
+        if work.target is not None:
+            stretch = "" if work.stretch is None else f" ({work.stretch:g}x)"
+            goal = f"{work.target:g}x{stretch} | {_verdict(ratio >= work.target, ratio >= (work.stretch or math.inf))}"
+        lines.append(f"| {name} | {_rate(ours)} | {best.contender}: {_rate(best)} | **{ratio:.2f}x** | {goal} |")
     if qualities:
         lines += ["", "| Workload | Measure | Result | Under (stretch) | |", "|---" * 5 + "|"]
     for each in qualities:
@@ -69,7 +74,14 @@ def write_docs(docs: Path, races: dict[str, list[Result]], qualities: list[Quali
     names = list(reversed(races))
     bars = axes.barh(names, [races[name][0].rate / races[name][1].rate for name in names], color="#3b75af")
     axes.bar_label(bars, fmt="%.2fx", label_type="center", color="white")
-    axes.scatter([WORKLOADS[name].target for name in names], names, marker="|", s=400, color="#d95f02", label="target")
+    axes.scatter(
+        [WORKLOADS[name].target or math.nan for name in names],
+        names,
+        marker="|",
+        s=400,
+        color="#d95f02",
+        label="target",
+    )
     axes.axvline(1, color="black", linewidth=1, label="best peer")
     axes.set_xlabel("aioloader's samples a second, over the best peer's")
     axes.legend(loc="lower right", markerscale=0.5)

@@ -22,6 +22,7 @@ def infer(folder: Path, fail_at: int | None = None) -> None:
     with aioloader.Writer(folder / "scores-{:05d}.jsonl") as writer, aioloader.Loader(pipeline) as loader:
         if writer.state is not None:
             loader.load_state_dict(writer.state)
+        loader.set_epoch(0)  # A finished job has nothing left, where training would go on to the next epoch.
         for step, batch in enumerate(loader, 1):
             with torch.inference_mode():
                 scores = model(batch["x"])
@@ -29,9 +30,9 @@ def infer(folder: Path, fail_at: int | None = None) -> None:
                 writer.write({"id": number, "scores": row})
             if step == fail_at:
                 raise InterruptedError
-            # Commit inside the loop: a state taken after it points at the next epoch, which a rerun would score.
-            if step % 10 == 0 or batch["id"][-1] == 999:
+            if step % 10 == 0:
                 writer.commit(loader.state_dict())
+        writer.commit(loader.state_dict())
 
 
 def report(folder: Path) -> None:

@@ -1,6 +1,7 @@
-"""A leak check around every test, and the loopback server."""
+"""A leak check around every test, and the loopback servers."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import threading
@@ -12,6 +13,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import aioloader
+import bench.nginx
+import bench.s3
+from bench.servers import Missing
 from tests.server import Server
 from tests.support import eventually
 
@@ -33,12 +37,28 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
 
+def _start_obstore():
+    """So does its runtime. No test may find this machine's own credentials, or look for them."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+        del os.environ[name]
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true")
+    with contextlib.suppress(ImportError):  # The GPU tests need none of the extras.
+        from obstore.store import MemoryStore
+
+        async def put():
+            await MemoryStore().put_async("a", b"")
+
+        asyncio.run(put())
+        MemoryStore().put("a", b"")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def warmed_up():
     """The first event loop and the first use of a GPU open descriptors that stay for the process's life."""
     with aioloader.Loader(aioloader.source([1]).batch(1), device="auto") as loader:
         list(loader)
     resource_tracker.ensure_running()
+    _start_obstore()
     gc.freeze()  # so that each test's collection need not walk through torch
 
 
@@ -83,3 +103,28 @@ def gate():
     event = threading.Event()
     yield event
     event.set()
+
+
+def _started(serving):
+    try:
+        with serving as address:
+            yield address
+    except Missing as missing:
+        if os.environ.get("AIOLOADER_REQUIRE_SERVERS"):
+            raise
+        pytest.skip(str(missing))
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """The `storage=` of a real S3 server."""
+    yield from _started(bench.s3.serving(tmp_path_factory.mktemp("s3")))
+
+
+@pytest.fixture(scope="session")
+def nginx(tmp_path_factory):
+    """A folder, and the URL that nginx serves it at."""
+    folder = tmp_path_factory.mktemp("nginx")
+    (folder / "data").mkdir()
+    for url in _started(bench.nginx.serving(folder, delays=False)):
+        yield folder / "data", f"{url}/now"

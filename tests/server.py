@@ -17,7 +17,7 @@ class Request(BaseHTTPRequestHandler):
             self.number = self.server.counts[self.path] = self.server.counts.get(self.path, 0) + 1
         self.server.answer(self)
 
-    do_CONNECT = do_GET
+    do_CONNECT = do_HEAD = do_GET
 
     def reply(self, status=200, body=b"", length=None, **headers):
         self.send_response(status)
@@ -25,7 +25,7 @@ class Request(BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def echo(self):
         self.reply(body=self.path.encode())

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 import aioloader
-from aioloader.cli import demo, doctor
+from aioloader.cli import demo, doctor, index, peek
 
-_COMMANDS = {"demo": demo, "doctor": doctor}
+_COMMANDS = {"demo": demo, "doctor": doctor, "index": index, "peek": peek}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         status: int = _COMMANDS[arguments.command].run(arguments)
-    except aioloader.LoaderError as error:
+    except (aioloader.LoaderError, ValueError, ImportError) as error:
         print(f"aioloader {arguments.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -87,6 +87,8 @@ class Run:
             return None
         message = self._messages[0]
         if isinstance(message, End):
+            # Once raised, an error refers to the loader through its traceback, and would keep it from being dropped.
+            self._messages[0] = End()
             return message
         found: tuple[Any, Any] | Notice
         if isinstance(message, Notice):

@@ -12,6 +12,7 @@ CHILD = "child"  # detail: its number among what `flat_map` returned
 PASS = "pass"  # detail: the pass of `repeat`
 BATCH = "batch"  # inner: the first sample; detail: the batch's number
 NAMED = "named"  # inner: its position; detail: the index or key that a sampler asked for
+RECORD = "record"  # inner: its number in its file; detail: the file's number and name
 LABEL = "label"  # detail: something whose `str()` a person would know it by, such as its URL
 
 
@@ -22,11 +23,11 @@ def essence(identity: Identity) -> Identity:
     tag, inner, detail = identity
     if tag in (LABEL, NAMED):
         return essence(inner)
-    return (tag, essence(inner), 0 if tag == BATCH else detail)
+    return (tag, essence(inner), 0 if tag == BATCH else detail[0] if tag == RECORD else detail)
 
 
 def index_of(identity: Identity) -> int:
-    """The index in the source of the sample that this came from."""
+    """The index in the source, or in its file, of the sample that this came from."""
     return identity if isinstance(identity, int) else index_of(identity[1])
 
 
@@ -39,6 +40,8 @@ def name_of(identity: Identity) -> Any:
         return f"batch {detail}"
     if tag == NAMED:
         return detail
+    if tag == RECORD:
+        return describe(identity)
     return str(detail) if tag == LABEL else name_of(inner)
 
 
@@ -50,6 +53,8 @@ def describe(identity: Identity) -> str:
         return f"batch {detail} (from {describe(inner)})"
     if tag == NAMED:
         return f"sample {detail!r}"
+    if tag == RECORD:
+        return f"record {inner} of {detail[1]}"
     if tag == CHILD:
         return f"item {detail} of {describe(inner)}"
     if tag == PASS:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
@@ -55,6 +55,10 @@ class Site:
 
     def at(self, number: int) -> "Site":
         return Site(self.stages, number, self.ordered_up_to, self.live)
+
+    def with_source(self, source: Stage) -> "Site":
+        """For a source that finds out only as it runs which other it stands for."""
+        return replace(self, stages=[source, *self.stages[1:]])
 
     def open(self, context: Context, saved: Any) -> Stream:
         return self.stage.open(self, context, saved)

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Hashable, Mapping, MutableMapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from aioloader.engine import limits
@@ -22,8 +23,11 @@ from aioloader.stages.options import Running
 from aioloader.stages.staffing import FIRST_TASKS, tuner_for
 from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.blocking import BlockingCalls
+from aioloader.storage.cache import Cache
 from aioloader.storage.local import path_of, read_file
 from aioloader.storage.settings import FetchSettings
+from aioloader.storage.store import final
+from aioloader.storage.stores import HTTP, LOCAL
 
 _MOST_PARKED = 2048
 _QUEUED = 64
@@ -97,37 +101,46 @@ class Fetch(Stage):
 class _Fetcher:
     def __init__(self, stage: Fetch, context: Context, meter: Meter) -> None:
         # aiohttp takes a fifth of a second to import, which worker processes and local data need not pay.
-        from aioloader.storage.http import HttpClient
+        from aioloader.storage.client import Client
 
         asked = stage.running.concurrency
         self.connections = limits.task_ceiling() if asked == "auto" else asked + max(1, asked // 16)
         self._stage = stage
         # A lookup or a read that has timed out keeps its thread, and must not make others wait for one.
         self._blocking = BlockingCalls(context.host.crew, 2 * self.connections + _SPARE_THREADS)
-        self._http = HttpClient(stage.settings, self._blocking, meter, self.connections)
+        self._client = Client(stage.settings, self._blocking, meter, self.connections)
+        self._cache = stage.settings.open_cache()
 
     def parked(self) -> int:
-        return min(self._http.parked, _MOST_PARKED)
+        return min(self._client.parked, _MOST_PARKED)
 
     async def fetch(self, sample: Any) -> Any:
         stage = self._stage
         location = stage.location_in(sample)
         scheme = scheme_of(location.lstrip())
-        if scheme in ("http", "https"):
-            body = await self._http.get(location.strip())
-        elif stage.settings.public_only or scheme not in ("", "file"):
-            allowed = "public_only=True allows only HTTP(S) URLs" if stage.settings.public_only else _SCHEMES
-            raise FetchError(f"cannot fetch {redact(location)}: {allowed}", redact(location))
-        else:
+        if stage.settings.public_only and scheme not in HTTP:
+            raise final(location, "public_only=True allows only HTTP(S) URLs")
+        if scheme in LOCAL:
             body = await read_file(path_of(location) if scheme else location, stage.settings, self._blocking)
+        elif self._cache is None:
+            body = await self._client.get(location.strip())
+        else:
+            body = await self._through(self._cache, location.strip())
         return body if stage.field is None else stage.with_bytes(sample, body)
 
+    async def _through(self, cache: Cache, location: str) -> bytes:
+        settings = self._stage.settings
+        key, doing = settings.cache_key("fetch", location), f"using the cache {settings.cache}"
+        kept = await self._blocking.run(partial(cache.get, key, settings.max_bytes), doing)
+        if kept is not None and await self._client.stat(location, kept[1]) == kept[1]:
+            return kept[0]
+        body, info = await self._client.get_with_info(location)
+        await self._blocking.run(partial(cache.put, key, info, body), doing)
+        return body
+
     async def close(self) -> None:
-        await self._http.close()
+        await self._client.close()
         self._blocking.close()
-
-
-_SCHEMES = "fetch reads HTTP(S) URLs, file:// URLs and paths"
 
 
 class _Shown:

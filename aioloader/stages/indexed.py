@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
 
@@ -52,18 +52,28 @@ def open_indices(length: int, permuted: bool, context: Context, saved: Any) -> S
     return undelivered(Indices(length, key, Ledger(saved).low, Positions(saved)), holes)
 
 
+class Listing(NamedTuple):
+    """What `files` knows about its samples."""
+
+    fingerprint: str
+    classes: list[str] | None
+    storage: dict[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Listed(Stage):
     """A list, tuple or range: indexing one cannot block or fail, so it needs no worker."""
 
     data: Sequence[Any]
     permuted: bool = False
+    listing: Listing | None = field(default=None, repr=False)
 
     def length(self, upstream: Length) -> Length:
         return len(self.data)
 
     def signature(self) -> str:
-        return _signature(self.data, self.permuted)
+        files = "" if self.listing is None else f" (file list {self.listing.fingerprint})"
+        return _signature(self.data, self.permuted) + files
 
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
         indices = open_indices(len(self.data), self.permuted, context, saved)

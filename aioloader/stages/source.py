@@ -57,7 +57,7 @@ def source_for(data: Any, name: str | None, running: Running) -> Stage:
 
 def permuted(source: Stage) -> Stage | None:
     """The source in a new order each epoch, or None if it can only be read from the start."""
-    return dataclasses.replace(source, permuted=True) if isinstance(source, Listed | Indexed) else None
+    return dataclasses.replace(source, permuted=True) if hasattr(source, "permuted") else None  # type: ignore[call-arg]
 
 
 def forward_epoch(source: Stage, epoch: int) -> None:
@@ -169,8 +169,7 @@ class _Deferred:
                 self._context.host.discard(self._site.number)  # the workers of the previous epoch's data
             self._suspect = latest.data is data and isinstance(data, Iterator | AsyncIterator) and self._saved is None
             latest.data = data
-            site = dataclasses.replace(self._site, stages=[source, *self._site.following])
-            self._stream = self._opened = site.open(self._context, self._saved)
+            self._stream = self._opened = self._site.with_source(source).open(self._context, self._saved)
         message = await self._opened.pull(want)
         if self._suspect and isinstance(message, End) and not message.error:
             return End(LoaderError("the source's function returned a used-up iterator: make a new one"))

@@ -1,4 +1,4 @@
-"""Sending one GET on aiohttp's connector, and getting its answer from aiohttp's parser.
+"""Sending one request on aiohttp's connector, and getting its answer from aiohttp's parser.
 
 `ClientSession` is left out: cookies, traces and its request and response objects take more than half of the
 time for a small body, and all of it under the GIL. This file alone knows aiohttp's lower layer.
@@ -15,6 +15,8 @@ from aiohttp.connector import Connection
 from aiohttp.http import RawResponseMessage
 from yarl import URL
 
+from aioloader.storage.store import PIECE
+
 _NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
 _LONGEST_HEADER = 1 << 16
 
@@ -25,6 +27,13 @@ class Answer(NamedTuple):
     head: RawResponseMessage
     body: aiohttp.StreamReader
     connection: Connection
+
+
+def unread(body: aiohttp.StreamReader) -> bytes:
+    """What arrived before the connection broke. aiohttp's own reads raise without giving it."""
+    rest = b"".join(body._buffer)
+    body._buffer.clear()
+    return rest
 
 
 def header_lines(headers: Mapping[str, str]) -> str:
@@ -54,11 +63,11 @@ class Route:
         self._proxy_login = _basic("Proxy-Authorization", proxy) if proxy is not None and relayed else ""
         self._used: WeakSet[object] = WeakSet()
 
-    async def get(self, connector: aiohttp.BaseConnector, url: URL, headers: str) -> Answer:
+    async def get(self, connector: aiohttp.BaseConnector, url: URL, headers: str, method: str = "GET") -> Answer:
         lowered = headers.lower()
         host = "" if "\nhost:" in f"\n{lowered}" else self._host
         login = _basic("Authorization", url) if "@" in url.raw_authority and "authorization:" not in lowered else ""
-        text = f"GET {self._prefix}{url.raw_path_qs} HTTP/1.1\r\n{host}{login}{self._proxy_login}{headers}\r\n"
+        text = f"{method} {self._prefix}{url.raw_path_qs} HTTP/1.1\r\n{host}{login}{self._proxy_login}{headers}\r\n"
         while True:
             connection = await connector.connect(self._request, [], _NO_TIMEOUT)
             protocol, transport = connection.protocol, connection.transport
@@ -69,7 +78,13 @@ class Route:
             try:
                 if transport is None or transport.is_closing():
                     raise aiohttp.ServerDisconnectedError
-                protocol.set_response_params(read_until_eof=True, auto_decompress=False, max_field_size=_LONGEST_HEADER)
+                protocol.set_response_params(
+                    read_until_eof=True,
+                    auto_decompress=False,
+                    max_field_size=_LONGEST_HEADER,
+                    skip_payload=method == "HEAD",
+                    read_bufsize=PIECE,
+                )
                 transport.write(text.encode())
                 head, body = await protocol.read()
                 while 100 <= head.code < 200 and head.code != 101:

@@ -8,10 +8,11 @@ from urllib.request import url2pathname
 from aioloader.errors import FetchError, FetchTimeout
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.settings import FetchSettings
+from aioloader.storage.store import too_large
 
 
-def too_large(shown: str, limit: int) -> FetchError:
-    return FetchError(f"{shown} is larger than max_bytes={limit:,}", shown)
+def cannot_read(path: str, error: Exception) -> FetchError:
+    return FetchError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}", path)
 
 
 def path_of(url: str) -> str:
@@ -28,7 +29,7 @@ async def read_file(path: str, settings: FetchSettings, blocking: BlockingCalls)
     except (OSError, ValueError) as error:
         if limit.expired():
             raise FetchTimeout(f"reading {path} took more than {settings.timeout:g} s", path) from None
-        raise FetchError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}", path) from error
+        raise cannot_read(path, error) from error
 
 
 def _read(path: str, limit: int | None) -> bytes:

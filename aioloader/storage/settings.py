@@ -1,12 +1,21 @@
-"""The options of `fetch`, once checked."""
+"""The storage options of `fetch`, `files` and `read`, once checked."""
 
 import dataclasses
+import difflib
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from ssl import SSLContext
 from typing import Any
 
+from aioloader.storage import buckets
+from aioloader.storage.addresses import scheme_of
+from aioloader.storage.cache import Cache
+
+Folder = str | os.PathLike[str]
+
+CACHE_SIZE = "10GiB"
 _STORAGE_KEYS = ("headers", "proxy", "ssl", "resolver")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
@@ -23,15 +32,49 @@ class FetchSettings:
     proxy: str | None = dataclasses.field(default=None, repr=False)  # None: the environment's; "": none
     ssl: SSLContext | bool = True
     resolver: Callable[[str], Sequence[str]] | None = None  # from a host name to its addresses
+    store_options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)  # obstore's or fsspec's
+    cache: str | None = None
+    cache_size: int = 0
 
-    def with_storage(self, storage: Mapping[str, Any]) -> "FetchSettings":
-        for key in storage:
-            if key not in _STORAGE_KEYS:
-                raise ValueError(f"storage has no option {key!r}: the options are {', '.join(_STORAGE_KEYS)}")
+    def with_cache(self, folder: Folder | None, size: int) -> "FetchSettings":
+        if folder is None:
+            return self
+        if not isinstance(folder, str | os.PathLike) or scheme_of(os.fspath(folder)):
+            raise TypeError(f"cache must be a local folder or None, not {folder!r}")
+        path = os.path.abspath(os.path.expanduser(folder))
+        if os.path.isfile(path):
+            raise ValueError(f"cache must be a folder, but {path} is a file")
+        return dataclasses.replace(self, cache=path, cache_size=size)
+
+    def without_cache(self) -> "FetchSettings":
+        return dataclasses.replace(self, cache=None)
+
+    def open_cache(self) -> Cache | None:
+        return None if self.cache is None else Cache(self.cache, self.cache_size)
+
+    def cache_key(self, use: str, location: str) -> str:
+        """Two endpoints may have buckets of one name."""
+        in_bucket = scheme_of(location) in buckets.SCHEMES
+        return f"{use} {buckets.endpoint(self.store_options) if in_bucket else ''} {location}"
+
+    def with_storage(self, storage: Mapping[str, Any] | None, *, any_key: bool = False) -> "FetchSettings":
+        """`any_key`: they are for fsspec, whose options cannot be checked."""
+        storage = {} if storage is None else storage
+        if not isinstance(storage, Mapping):
+            raise TypeError(f"storage must be a dict of options, not a {type(storage).__name__}")
+        others = {key: value for key, value in storage.items() if key not in _STORAGE_KEYS}
+        for key, value in others.items():
+            for_scheme = isinstance(value, Mapping) and not difflib.get_close_matches(key, _STORAGE_KEYS)
+            if not (any_key or for_scheme or buckets.is_option(key)):
+                raise ValueError(
+                    f"storage has no option {key!r}: the options are {', '.join(_STORAGE_KEYS)} for HTTP, and "
+                    "obstore's (endpoint, region, access_key_id, secret_access_key, skip_signature...) for buckets"
+                )
         headers = dict(storage.get("headers") or {})
         if not all(isinstance(text, str) for pair in headers.items() for text in pair):
             raise TypeError("storage['headers'] must map strings to strings")
         for name, text in headers.items():
             if not _HEADER_NAME.fullmatch(name) or re.search(r"[\r\n\0]", text):
                 raise ValueError(f"the header {name!r} has a line break or another character that HTTP forbids")
-        return dataclasses.replace(self, **{**storage, "headers": headers})
+        own = {key: storage[key] for key in _STORAGE_KEYS if key in storage}
+        return dataclasses.replace(self, **{**own, "headers": headers}, store_options=others)

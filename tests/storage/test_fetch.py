@@ -16,7 +16,7 @@ from aioloader import FetchError, Loader, SampleTimeout, source
 from aioloader.executors.crew import Crew
 from aioloader.observe.meters import Meter
 from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.http import HttpClient
+from aioloader.storage.client import Client
 from aioloader.storage.settings import FetchSettings
 from tests.server import Server
 from tests.support import PATIENCE, Gauge, load, notes, run_script
@@ -60,7 +60,7 @@ def test_field_and_into_leave_the_source_unchanged(server):
     assert "field=" in str(failure(record))
 
 
-@pytest.mark.parametrize("location", ["http://", "http://[bad", "http://127.0.0.1:port/", "ftp://127.0.0.1/a", None])
+@pytest.mark.parametrize("location", ["http://", "http://[bad", "http://127.0.0.1:port/", "nosuch://a", None])
 def test_what_is_no_url_is_a_fetch_error(location):
     assert failure(location).status is None
 
@@ -333,7 +333,7 @@ async def test_public_only_holds_across_a_redirect(server, target):
     addresses = {"outside.test": ["127.0.0.1"], "inside.test": ["127.0.0.1", "127.0.0.2"]}
     settings = FetchSettings(public_only=True, resolver=addresses.get)
     with contextlib.closing(BlockingCalls(Crew(), 1)) as blocking:
-        client = HttpClient(settings, blocking, Meter("fetch"), 4, allows="127.0.0.1".__eq__)
+        client = Client(settings, blocking, Meter("fetch"), 4, allows="127.0.0.1".__eq__)
         with pytest.raises(FetchError, match="not at a public address"):
             await asyncio.wait_for(client.get(f"http://outside.test:{server.port}/a"), PATIENCE)
         await client.close()

@@ -3,23 +3,34 @@
 import asyncio
 import random
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
-from yarl import URL
-
-from aioloader.errors import FetchError, FetchTimeout
+from aioloader.errors import FetchError
 from aioloader.observe.meters import Meter
-from aioloader.storage.addresses import is_public, redact
+from aioloader.storage.addresses import is_public, scheme_of
 from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.connections import Connections
+from aioloader.storage.objects import split
 from aioloader.storage.pacing import LONGEST_RETRY_AFTER, MOST_HEDGES, HostPace, backoff
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.transfer import Transfers, Transient, parse
+from aioloader.storage.store import Info, TimedOut, Transient
+from aioloader.storage.stores import HTTP, Stores
+from aioloader.storage.web import url_of
+
+# One request. It is given a function to call with the body's length, and returns the body and more about it.
+Request = Callable[[Callable[[int], None]], Awaitable[tuple[bytes, Any]]]
 
 _SWEEP = 0.01
 _MOST_HOSTS = 4096
+
+
+def _origin(location: str) -> str:
+    if scheme_of(location) not in HTTP:
+        return split(location)[0]
+    url = url_of(location)
+    return f"{url.scheme}://{url.raw_host}:{url.port}"
 
 
 class _Host(HostPace):
@@ -33,32 +44,27 @@ class _Host(HostPace):
 class _Try:
     """One try at a URL. It runs in the caller's own task; a winning hedge or the timeout interrupts that."""
 
-    __slots__ = ("hedges", "host", "length", "location", "outcome", "sent", "started", "task", "url")
+    __slots__ = ("hedges", "host", "length", "outcome", "request", "sent", "started", "task")
 
-    def __init__(self, location: str, url: URL, host: _Host, task: "asyncio.Task[Any]") -> None:
-        self.location = location
-        self.url = url
+    def __init__(self, request: Request, host: _Host, task: "asyncio.Task[Any]") -> None:
+        self.request = request
         self.host = host
         self.task = task
         self.started = self.sent = monotonic()
         self.length = 0
         self.hedges: list[asyncio.Task[None]] = []
-        self.outcome: bytes | Transient | None = None
+        self.outcome: tuple[bytes, Any] | Transient | None = None
 
     def expect(self, length: int) -> None:
         self.length = length
 
-    def interrupt(self, outcome: bytes | Transient) -> None:
+    def interrupt(self, outcome: tuple[bytes, Any] | Transient) -> None:
         if self.outcome is None:
             self.outcome = outcome
             self.task.cancel()
 
 
-class _TimedOut(Transient):
-    pass
-
-
-class HttpClient:
+class Client:
     """No more than `connections` requests are under way, hedges included."""
 
     def __init__(
@@ -72,8 +78,7 @@ class HttpClient:
         self.parked = 0  # fetches that are waiting for their host or for a retry, and use no connection
         self._settings = settings
         self._meter = meter
-        self._connections = Connections(settings, blocking, allows if settings.public_only else None)
-        self._transfers = Transfers(settings, self._connections, connections)
+        self._stores = Stores(settings, blocking, connections, allows)
         self._free = connections
         self._starved: deque[_Host] = deque()
         self._hosts: OrderedDict[str, _Host] = OrderedDict()
@@ -82,11 +87,24 @@ class HttpClient:
         self._jitter = random.Random()
 
     async def get(self, location: str) -> bytes:
-        try:
-            url = parse(location)
-        except ValueError:
-            raise FetchError(f"cannot fetch {redact(location)}: it is not a valid URL", redact(location)) from None
-        host, retry = self._host(f"{url.scheme}://{url.raw_host}:{url.port}"), 0
+        if scheme_of(location) not in HTTP:
+            return (await self.get_with_info(location))[0]
+        url = url_of(location)
+        request = partial(self._stores.web.transfers.get, location, url)
+        return (await self._call(location, f"{url.scheme}://{url.raw_host}:{url.port}", request))[0]
+
+    async def get_with_info(self, location: str) -> tuple[bytes, Info]:
+        return await self._call(location, _origin(location), partial(self._stores.of(location).get, location))
+
+    async def stat(self, location: str, known: Info) -> Info:
+        async def request(_: object) -> tuple[bytes, Info]:
+            return b"", await self._stores.of(location).stat(location, known)
+
+        info: Info = (await self._call(location, _origin(location), request))[1]
+        return info
+
+    async def _call(self, location: str, origin: str, request: Request) -> tuple[bytes, Any]:
+        host, retry = self._host(origin), 0
         host.users += 1
         host.requested()
         try:
@@ -96,7 +114,7 @@ class HttpClient:
                 else:
                     self._occupy(host)
                 try:
-                    return await self._try(location, url, host)
+                    return await self._try(request, host)
                 except Transient as transient:
                     await self._before_retry(location, transient, retry)
                 retry += 1
@@ -106,7 +124,7 @@ class HttpClient:
     async def close(self) -> None:
         if self._sweeper is not None:
             self._sweeper.cancel()
-        await self._connections.close()
+        await self._stores.close()
 
     def _host(self, origin: str) -> _Host:
         host = self._hosts.get(origin)
@@ -162,14 +180,7 @@ class HttpClient:
             self._admit(host)
 
     async def _before_retry(self, location: str, failure: Transient, retry: int) -> None:
-        too_long = (failure.pause or 0) > LONGEST_RETRY_AFTER
-        if retry >= self._settings.retries or too_long:
-            shown = redact(location)
-            when = f"and asks for a pause of {failure.pause:.0f} s" if too_long else f"on try {retry + 1}, the last"
-            kind = FetchTimeout if isinstance(failure, _TimedOut) else FetchError
-            error = kind(f"cannot fetch {shown}: {failure} {when}", shown)
-            error.status = failure.status
-            raise error from None
+        failure.check_retry(location, retry, self._settings.retries)
         self._meter.retries += 1
         self.parked += 1
         try:
@@ -177,10 +188,10 @@ class HttpClient:
         finally:
             self.parked -= 1
 
-    async def _try(self, location: str, url: URL, host: _Host) -> bytes:
+    async def _try(self, request: Request, host: _Host) -> tuple[bytes, Any]:
         task = asyncio.current_task()
         assert task is not None
-        attempt = _Try(location, url, host, task)
+        attempt = _Try(request, host, task)
         self._tries[attempt] = None
         if self._sweeper is None:
             self._schedule_sweep()
@@ -198,10 +209,10 @@ class HttpClient:
             raise attempt.outcome
         return attempt.outcome
 
-    async def _request(self, attempt: _Try) -> bytes:
+    async def _request(self, attempt: _Try) -> tuple[bytes, Any]:
         host, started = attempt.host, monotonic()
         try:
-            body = await self._transfers.get(attempt.location, attempt.url, attempt.expect)
+            found = await attempt.request(attempt.expect)
         except Transient as failure:
             if failure.status in (429, 503):
                 pause = failure.pause if (failure.pause or 0) <= LONGEST_RETRY_AFTER else None
@@ -209,16 +220,16 @@ class HttpClient:
                 if pause:
                     self._end_pause(host)
             raise
-        host.succeeded(monotonic() - started, len(body))
-        return body
+        host.succeeded(monotonic() - started, len(found[0]))
+        return found
 
     async def _hedge(self, attempt: _Try) -> None:
         try:
-            body = await self._request(attempt)
+            found = await self._request(attempt)
         except (Transient, FetchError):
             return  # The first request is still under way, and may do better.
         if attempt in self._tries:
-            attempt.interrupt(body)
+            attempt.interrupt(found)
 
     def _schedule_sweep(self) -> None:
         self._sweeper = asyncio.get_running_loop().call_later(_SWEEP, self._sweep, monotonic() + _SWEEP)
@@ -233,7 +244,7 @@ class HttpClient:
             if waited < _SWEEP:
                 break
             if timeout is not None and waited >= timeout:
-                attempt.interrupt(_TimedOut(f"no whole answer within {timeout:g} s"))
+                attempt.interrupt(TimedOut(f"no whole answer within {timeout:g} s"))
             elif (
                 hedging
                 and self._free

@@ -1,0 +1,32 @@
+"""Write a sidecar of offsets beside each file, for read(indexed=True)."""
+
+import argparse
+from contextlib import closing
+
+from aioloader.cli import records
+from aioloader.formats.base import Limits
+from aioloader.formats.registry import PARQUET
+from aioloader.reading.collection import Collection
+from aioloader.reading.index import own_index, write_sidecar
+from aioloader.reading.records import contents_of
+from aioloader.sources import record_options, storage_settings
+from aioloader.storage.access import temporary_access
+from aioloader.storage.file import File
+
+add_arguments = records.add_arguments
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = storage_settings(arguments.pattern, dict(arguments.storage))
+    options = record_options(None, None, arguments.skip_rows, arguments.delimiter, arguments.encoding, Limits())
+    collection = Collection.of(arguments.pattern, arguments.format, options, settings)
+    with temporary_access(settings) as access:
+        for number, format in enumerate(collection.formats):
+            with closing(File(access, collection.files[number].location)) as file:
+                if format == PARQUET or own_index(file, format) is not None:
+                    count, remark = contents_of(access, collection, number).length, " (it needs no sidecar)"
+                else:
+                    count, bad = write_sidecar(access, file, format, options)
+                    remark = f" ({bad} of them bad)" if bad else ""
+            print(f"{file.name}: {count} records{remark}", flush=True)
+    return 0

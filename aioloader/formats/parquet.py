@@ -1,0 +1,154 @@
+"""Parquet through pyarrow: one row group at a time, and only the bytes of the columns that are wanted."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import repeat
+from typing import Any
+
+from aioloader.errors import FormatError, LoaderError
+from aioloader.extras import require
+from aioloader.formats.base import Item, Options
+from aioloader.formats.fields import convert
+from aioloader.formats.sniff import HEAD_BYTES, impostor
+
+ReadRange = Callable[[int, int], bytes]
+
+_GAP = 4096  # Columns that lie this close are read in one request.
+_ROWS = 1024
+_BATCH_BYTES = 1 << 20
+_ANY_RATIO_UP_TO = 64 << 20
+
+
+class _Ranges(io.RawIOBase):
+    """A file for pyarrow. It answers from `held` where it can."""
+
+    def __init__(self, read_range: ReadRange, size: int) -> None:
+        self.held: list[tuple[int, bytes]] = []
+        self._read_range = read_range
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        stop = self._position = self._size if size < 0 else min(self._size, start + size)
+        for at, data in self.held:
+            if at <= start and stop <= at + len(data):
+                return data[start - at : stop - at]
+        return self._read_range(start, stop)
+
+
+class Parquet:
+    """For one thread at a time. Its methods raise FormatError."""
+
+    def __init__(self, name: str, read_range: ReadRange, size: int, options: Options) -> None:
+        self._arrow = require("pyarrow", "tables", "reading Parquet")
+        self._name = name
+        self._options = options
+        self._read_range = read_range
+        self._ranges = _Ranges(read_range, size)
+        try:
+            with self._explained("its footer", max(0, size - 8)):
+                self._file = require("pyarrow.parquet", "tables", "reading Parquet").ParquetFile(
+                    self._ranges, pre_buffer=False, page_checksum_verification=True
+                )
+                groups = [self._file.metadata.row_group(at) for at in range(self._file.num_row_groups)]
+                names = self._file.schema_arrow.names
+        except FormatError as error:
+            head = read_range(0, min(size, HEAD_BYTES))
+            if head.startswith(b"PAR1"):
+                raise self._bad("it is cut short, or its footer is damaged", error.offset) from error
+            what = impostor(head) or ("something else" if head else "empty")
+            raise self._bad(f"it is not a Parquet file: it is {what}", 0) from error
+        self._groups = groups
+        self.counts: list[int] = [group.num_rows for group in groups]
+        self._columns = None if options.columns is None else list(options.columns)
+        for column in {*(self._columns or ()), *options.types} - {*names}:
+            raise self._bad(f"it has no column {column!r}; it has {', '.join(map(repr, names))}", None)
+
+    def extent(self, group: int) -> tuple[int, int]:
+        """Where the wanted columns of a row group begin and end."""
+        spans = [_span(chunk) for chunk in self._chunks(group)] or [(0, 0)]
+        return min(spans)[0], max(spans)[1]
+
+    def batches(self, group: int) -> Iterator[Any]:
+        with self._explained(f"row group {group}", self.extent(group)[0]):
+            chunks = self._chunks(group)
+            row_bytes = self._checked_size(group, chunks) // max(1, self.counts[group])
+            rows = max(1, min(_ROWS, _BATCH_BYTES // max(1, row_bytes)))
+            self._ranges.held = [(start, self._read_range(start, stop)) for start, stop in _joined(chunks)]
+            try:
+                yield from self._file.iter_batches(rows, [group], self._columns, use_threads=False)
+            finally:
+                self._ranges.held = []
+
+    def records(self, batch: Any, group: int) -> list[Item]:
+        with self._explained(f"row group {group}", None):
+            names, columns = batch.schema.names, list(map(self._values, batch.columns))
+        found: list[Item] = list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
+        for at, record in enumerate(found if self._options.types else ()):
+            if problem := convert(record, self._options.types, cells=False):
+                found[at] = self._bad(f"in row group {group}, {problem}", None)
+        return found
+
+    def _values(self, column: Any) -> Any:
+        """As `to_pylist`, which makes an Arrow scalar for each value on the way."""
+        kinds, kind = self._arrow.types, column.type
+        number = kinds.is_integer(kind) or kinds.is_float64(kind) or kinds.is_float32(kind) or kinds.is_boolean(kind)
+        if kinds.is_string(kind) or kinds.is_binary(kind) or (number and not column.null_count):
+            return column.to_numpy(zero_copy_only=False).tolist()
+        return column.to_pylist()
+
+    def _chunks(self, group: int) -> list[Any]:
+        chunks = [self._groups[group].column(at) for at in range(self._groups[group].num_columns)]
+        if self._columns is None:
+            return chunks
+        wanted = tuple(f"{column}." for column in self._columns)
+        return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(wanted)]
+
+    def _checked_size(self, group: int, chunks: list[Any]) -> int:
+        limits, offset = self._options.limits, self.extent(group)[0]
+        size: int = sum(chunk.total_uncompressed_size for chunk in chunks)
+        if size > limits.max_record_bytes * max(1, self.counts[group]):
+            raise self._bad(f"row group {group} has rows over max_record_bytes={limits.max_record_bytes:,}", offset)
+        if size > max(_ANY_RATIO_UP_TO, limits.max_ratio * sum(chunk.total_compressed_size for chunk in chunks)):
+            raise self._bad(f"row group {group} expands by more than max_ratio={limits.max_ratio:,}", offset)
+        return size
+
+    def _bad(self, problem: str, offset: int | None) -> FormatError:
+        where = "" if offset is None else f", offset {offset}"
+        return FormatError(f"{self._name}{where}: {problem}", self._name, offset)
+
+    @contextmanager
+    def _explained(self, part: str, offset: int | None) -> Iterator[None]:
+        try:
+            yield
+        except LoaderError:
+            raise
+        except (self._arrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            raise self._bad(f"{part} cannot be read: {str(error).strip()}", offset) from error
+
+
+def _span(chunk: Any) -> tuple[int, int]:
+    start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+    return start, start + chunk.total_compressed_size
+
+
+def _joined(chunks: list[Any]) -> list[tuple[int, int]]:
+    spans: list[tuple[int, int]] = []
+    for start, stop in sorted(map(_span, chunks)):
+        if spans and start <= spans[-1][1] + _GAP:
+            spans[-1] = (spans[-1][0], max(stop, spans[-1][1]))
+        else:
+            spans.append((start, stop))
+    return spans

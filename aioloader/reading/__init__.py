@@ -1,0 +1,1 @@
+"""Storage and formats put together: from files to records."""

@@ -1,0 +1,72 @@
+"""The files that one `read` names, and how they are to be read."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from aioloader.formats.base import Options
+from aioloader.formats.registry import FORMATS, extension_of, format_named
+from aioloader.storage.access import temporary_access
+from aioloader.storage.addresses import redact
+from aioloader.storage.listing import Found, find, fingerprint
+from aioloader.storage.settings import FetchSettings
+
+T = TypeVar("T")
+
+_AT_ONCE = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Collection:
+    files: Sequence[Found]
+    formats: Sequence[str]
+    options: Options
+    settings: FetchSettings
+
+    @classmethod
+    def of(cls, names: list[str], format: str | None, options: Options, settings: FetchSettings) -> "Collection":
+        chosen = None if format is None else format_named(str(format))
+        if format is not None and chosen is None:
+            raise ValueError(f"format={format!r} is unknown: the formats are {', '.join(FORMATS)}")
+        with temporary_access(settings) as access:
+            files = find(access, names, lambda inside: _data_files(inside, chosen))
+        return cls(files, [chosen or _format_of(file.location) for file in files], options, settings)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.files)
+
+
+def for_each(call: Callable[[int], T], numbers: Iterable[int]) -> list[T]:
+    """For calls that mostly wait on storage. Interrupt their `Access` to end those that outlive an error."""
+    pool = ThreadPoolExecutor(_AT_ONCE, "aioloader-files")
+    try:
+        found = list(pool.map(call, numbers))
+    except BaseException:
+        pool.shutdown(wait=False, cancel_futures=True)
+        raise
+    pool.shutdown()
+    return found
+
+
+def _extension(location: str) -> str:
+    return extension_of(redact(location))
+
+
+def _format_of(location: str) -> str:
+    if found := format_named(_extension(location)):
+        return found
+    raise ValueError(
+        f"the name of {redact(location)} does not tell its format: pass format=, one of {', '.join(FORMATS)}. "
+        "To read whole files, such as images, use files(...).fetch()"
+    )
+
+
+def _data_files(inside: list[Found], chosen: str | None) -> list[Found]:
+    """A folder of shards often also has a README, or a .json that describes them."""
+    visible = [file for file in inside if not file.location.rpartition("/")[2].startswith("_")]
+    formats = [(file, format_named(_extension(file.location))) for file in visible]
+    known = [file for file, format in formats if format is not None and chosen in (None, format)]
+    return [file for file in known if _extension(file.location) != "json"] or known or visible

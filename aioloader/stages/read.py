@@ -1,0 +1,209 @@
+"""`read` as a stream: the records of several files at once, in an order that timing has no part in."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aioloader.engine.context import Context, Signal
+from aioloader.engine.faults import Policy, explained, forget_frames
+from aioloader.engine.stream import Chunk, End, Message, Notice, Skip, Stream, Tally
+from aioloader.errors import StateError
+from aioloader.executors.stacks import thread_stack
+from aioloader.observe.meters import Meter
+from aioloader.order.identity import index_of, name_of
+from aioloader.order.interleave import Interleaved, Layout, Place, Span, Stretch, share_of, stretch_at
+from aioloader.order.permutation import Permutation, digest
+from aioloader.reading.collection import Collection
+from aioloader.stages.base import Length, Site, Stage, undelivered
+from aioloader.stages.readers import Portion, Reader
+from aioloader.storage.access import Access, Network
+
+SHUFFLED_WIDTH = 8  # part of the state format: it decides the order
+_FILES_AHEAD = 3
+_SMALL_FILES_AHEAD = 15
+_MOST_AHEAD = 4 << 20  # for each file
+
+
+@dataclass(frozen=True, kw_only=True)
+class Read(Stage):
+    collection: Collection
+    policy: Policy
+    permuted: bool = False
+
+    def length(self, upstream: Length) -> Length:
+        return None
+
+    def signature(self) -> str:
+        count, names = len(self.collection.files), self.collection.fingerprint
+        return f"{count} {'shuffled ' * self.permuted}files as its source (file list {names})"
+
+    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+        count = len(self.collection.files)
+        order = Permutation(count, digest("files", *context.draws)).slice(0, count) if self.permuted else range(count)
+        stream = _Interleaving(self, site, context, order, Interleaved(saved))
+        return undelivered(stream, saved[0] if saved and len(saved[0]) > 1 else None)
+
+
+def network_for(site: Site, context: Context, collection: Collection, meter: Meter) -> Network:
+    host = context.host
+
+    def count_retry() -> None:
+        meter.retries += 1
+
+    return host.resource(
+        (site.number, "network"), lambda: Network(collection.settings, host.crew, lambda: host.loop, count_retry)
+    )
+
+
+class _Slot:
+    def __init__(self, number: int, reader: Reader, place: Place) -> None:
+        self.number = number
+        self.reader = reader
+        self.stretch: Stretch = stretch_at(place)
+        self.at = 0
+        self.portion: Portion | None = None
+
+    def load(self) -> Portion | None:
+        """The portion that its next record is in, if that has been read."""
+        if self.portion is None and self.reader.portions:
+            self.portion = self.reader.portions[0]
+        return self.portion
+
+    def mark(self) -> tuple[int, Stretch, int]:
+        if self.portion is not None and self.stretch is not self.portion.stretch:
+            self.stretch, self.at = self.portion.stretch, 0
+        return self.number, self.stretch, self.at
+
+    @property
+    def offset(self) -> int:
+        return self.at if self.portion is not None and self.stretch is self.portion.stretch else 0
+
+    def advance(self, count: int) -> None:
+        assert self.portion is not None
+        self.at += count
+        if self.at == len(self.portion.values):
+            self.portion = None
+            self.reader.pop()
+
+
+class _Interleaving:
+    def __init__(self, stage: Read, site: Site, context: Context, order: Sequence[int], cursor: Interleaved) -> None:
+        self.cursor = cursor
+        self._stage = stage
+        self._context = context
+        self._order = order
+        self._meter = context.meters.stage(site.number, stage.name)
+        self._tally = context.tallies.setdefault(site.number, Tally())
+        self._access = Access(network_for(site, context, stage.collection, self._meter))
+        self._width = width = min(len(order), SHUFFLED_WIDTH if stage.permuted else 1)
+        self._room = min(_MOST_AHEAD, context.budget.limit // 4 // (width + _FILES_AHEAD)) * context.reads_ahead
+        self._files_ahead = _FILES_AHEAD
+        self._position = cursor.ledger.low
+        self._layout = cursor.layout(self._position) or Layout([(number, Place()) for number in range(width)], width)
+        self._opened = self._layout.opened
+        self._slots: deque[_Slot] | None = None
+        self._ahead: deque[_Slot] = deque()
+        self._arrived = Signal()
+        self._waiting: tuple[Reader, float] | None = None
+
+    async def pull(self, want: int) -> Message:
+        if self._slots is None:
+            self._slots = deque(self._open(number, place) for number, place in self._layout.slots)
+        slots = self._slots
+        while slots:
+            reader = slots[0].reader
+            ended = reader.ended
+            if portion := slots[0].load():
+                message = self._take(want) if portion.error is None else self._failed(portion, portion.error)
+                self._look_ahead()
+                return message
+            if ended:
+                slots.popleft()
+                self._files_ahead = _SMALL_FILES_AHEAD if reader.made < self._room // 4 else _FILES_AHEAD
+                if self._opened < len(self._order):
+                    slots.appendleft(self._ahead.popleft() if self._ahead else self._open(self._opened, Place()))
+                    self._opened += 1
+                continue
+            reader.on_portion = self._arrived.wake
+            if not (reader.portions or reader.ended):
+                self._waiting = (reader, time.monotonic())
+                self._context.watchdog.watch(self, (self._context.watchdog.stall or 8.0) / 8)
+                await self._arrived.wait()
+                self._waiting = None
+        return End()
+
+    def close(self) -> None:
+        self._context.watchdog.forget(self)
+        self._context.budget.report(self, 0)
+        for slot in (*(self._slots or ()), *self._ahead):
+            slot.reader.stop()
+        self._access.interrupt()
+
+    def inspect(self, cpu_is_idle: bool) -> float | None:
+        stall = self._context.watchdog.stall
+        if self._waiting is None or stall is None:
+            return None
+        reader, since = self._waiting
+        if time.monotonic() - since < stall:
+            return stall / 8
+        problem = f"stuck in stage {self._stage.name!r}, reading {reader.file.name}"
+        self._context.watchdog.warn(problem, lambda: thread_stack(reader.thread.ident))
+        return None
+
+    def _open(self, number: int, place: Place) -> _Slot:
+        host, collection = self._context.host, self._stage.collection
+        return _Slot(number, Reader(host, self._access, collection, self._order[number], place, self._room), place)
+
+    def _look_ahead(self) -> None:
+        ahead = self._ahead
+        while self._room and len(ahead) < min(self._files_ahead, len(self._order) - self._opened):
+            ahead.append(self._open(self._opened + len(ahead), Place()))
+        readers = [slot.reader for slot in (*(self._slots or ()), *ahead)]
+        self._context.budget.report(self, sum(reader.made - reader.taken for reader in readers))
+
+    def _take(self, want: int) -> Chunk:
+        """As many records as come before a slot has none at hand."""
+        assert self._slots is not None
+        width, count = len(self._slots), max(want, 256) if self._room else want
+        for turn, slot in enumerate(self._slots):
+            portion = slot.load()
+            at_hand = 0 if portion is None or portion.error is not None else len(portion.values) - slot.offset
+            count = min(count, at_hand * width + turn)
+        return self._deal(count)
+
+    def _deal(self, count: int) -> Chunk:
+        assert self._slots is not None
+        slots, width, start = self._slots, len(self._slots), self._position
+        self._position += count
+        marks = [
+            slot.mark() if turn < count else (slot.number, slot.stretch, slot.at) for turn, slot in enumerate(slots)
+        ]
+        self.cursor.note(Span(start, self._position, marks, self._opened))
+        values: list[Any] = [None] * count
+        ids: list[Any] = [None] * count
+        nbytes, seconds = 0, 0.0
+        for turn, slot in zip(range(count), slots, strict=False):
+            portion, at, share = slot.portion, slot.at, share_of(count, turn, width)
+            assert portion is not None
+            values[turn::width] = portion.values[at : at + share]
+            ids[turn::width] = portion.ids[at : at + share]
+            nbytes += share * portion.size
+            seconds += portion.seconds * share / len(portion.values)
+            slot.advance(share)
+        slots.rotate(-(count % width))
+        self._tally.seen += count
+        self._meter.record(count, seconds)
+        return Chunk(values, ids, range(start, self._position), nbytes // count)
+
+    def _failed(self, portion: Portion, error: Exception) -> Message:
+        identity = portion.ids[0]
+        noted = explained(error, self._stage.name, identity)
+        if isinstance(error, StateError | ImportError) or not self._stage.policy.skips(noted):
+            return End(noted)
+        keys = self._deal(1).keys
+        self._tally.skipped += 1
+        forget_frames(noted)
+        skip = Skip(name_of(identity), self._stage.name, noted, index=index_of(identity))
+        return Notice(self.cursor, keys, skip, self._meter, self._tally, self._tally.seen)

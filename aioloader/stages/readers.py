@@ -1,0 +1,148 @@
+"""A thread that reads and parses one file, a bounded distance ahead."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from itertools import pairwise, repeat
+from operator import itemgetter
+from time import thread_time
+from typing import Any, NamedTuple
+
+from aioloader.engine.host import Host
+from aioloader.errors import FormatError, StateError
+from aioloader.executors.crew import OwnThread
+from aioloader.order.identity import LABEL, RECORD, Identity
+from aioloader.order.interleave import ENDED, Place, Stretch
+from aioloader.order.permutation import digest
+from aioloader.reading.collection import Collection
+from aioloader.reading.scan import Run, scan
+from aioloader.storage.access import Access, Interrupted
+from aioloader.storage.file import File
+from aioloader.tensors.sizing import mean_size
+
+_key = itemgetter("__key__")
+
+
+class Portion(NamedTuple):
+    """Good records, or one error."""
+
+    values: list[Any]
+    ids: list[Identity]
+    size: int
+    seconds: float
+    stretch: Stretch
+    error: Exception | None = None
+
+
+class Reader:
+    """Its thread only appends to `portions` and adds to `made`; the engine only pops, and adds to `taken`."""
+
+    def __init__(self, host: Host, access: Access, collection: Collection, number: int, place: Place, room: int):
+        self.portions: deque[Portion] = deque()
+        self.ended = place.record == ENDED
+        self.made = self.taken = 0  # bytes
+        self.on_portion: Callable[[Any], None] | None = None  # posted once, when there is something new
+        self.file = File(access, collection.files[number].location)
+        self.thread = OwnThread("read", self._run)
+        self._host = host
+        self._format = collection.formats[number]
+        self._options = collection.options
+        self._named = (number, self.file.name)
+        self._place = place
+        self._record = place.marked  # the number of the next item that is parsed
+        self._room = room
+        self._space = threading.Event()
+        self._stopped = False
+        self._clock = 0.0
+        if not self.ended:
+            host.crew.start(self.thread)
+
+    def pop(self) -> None:
+        portion = self.portions.popleft()
+        self.taken += portion.size * len(portion.values)
+        if self.made - self.taken <= self._room // 2:
+            self._space.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._space.set()
+        self.portions.clear()
+
+    def _run(self) -> None:
+        self.thread.doing = lambda: f"reading {self.file.name}"
+        try:
+            with (
+                closing(self.file),
+                closing(scan(self.file, self._format, self._options, self._place.bookmark)) as runs,
+            ):
+                for run in runs:
+                    self._add(run)
+                    del run
+                    self._space.clear()
+                    if self.made - self.taken > self._room and not self._stopped:
+                        self._space.wait()
+                    if self._stopped:
+                        return
+            self._check()
+        except Interrupted:
+            return
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self.ended, self.thread.doing = True, None
+            self._notify()
+
+    def _fail(self, error: Exception) -> None:
+        number = max(self._record, self._place.record)
+        try:
+            self._check()
+        except StateError as cause:
+            error = cause
+        stretch = Stretch([number, ENDED], *self._place[1:3], (self._place.done,) * 2, self._place.check)
+        self._put(Portion([None], [(RECORD, number, self._named)], 0, 0.0, stretch, error))
+
+    def _check(self) -> Any:
+        """What tells this content from another. An offset that was saved means nothing in another."""
+        if self.file.info is None:
+            return self._place.check
+        size, version = self.file.info
+        check = [size, version and digest(version) % 2**32]
+        if any(None not in pair and pair[0] != pair[1] for pair in zip(check, self._place.check or (), strict=False)):
+            raise StateError(f"{self.file.name} has changed since the state was saved")
+        return check
+
+    def _add(self, run: Run) -> None:
+        first, items, check = self._record, run.items, self._check()
+        self._record += len(items)
+        numbers: Sequence[int] = range(max(first, self._place.record), self._record)
+        values = items[len(items) - len(numbers) :]
+        cuts = [0, len(values)]
+        if FormatError in map(type, values):
+            bad = [at for at, value in enumerate(values) if type(value) is FormatError]
+            cuts = sorted({*cuts, *bad, *(at + 1 for at in bad)})
+        low, high = run.extent
+        for start, stop in pairwise(cuts):
+            if start < stop:
+                own = [*numbers[start:stop], numbers[stop - 1] + 1]
+                begins, ends = (low + (high - low) * (number - first) // len(items) for number in (own[0], own[-1]))
+                self._put(self._portion(values[start:stop], Stretch(own, run.bookmark, first, (begins, ends), check)))
+
+    def _portion(self, values: list[Any], stretch: Stretch) -> Portion:
+        ids: list[Identity] = list(zip(repeat(RECORD), stretch.numbers[:-1], repeat(self._named)))
+        if type(values[0]) is FormatError:
+            return Portion(values, ids, 256, 0.0, stretch, values[0])
+        if self._format == "tar":
+            ids = list(zip(repeat(LABEL), ids, map(_key, values)))
+        before, self._clock = self._clock, thread_time()
+        return Portion(values, ids, mean_size(values), self._clock - before, stretch)
+
+    def _put(self, portion: Portion) -> None:
+        self.made += portion.size * len(portion.values)
+        self.portions.append(portion)
+        self._notify()
+
+    def _notify(self) -> None:
+        callback, self.on_portion = self.on_portion, None
+        if callback is not None:
+            self._host.post(callback)

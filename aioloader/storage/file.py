@@ -1,0 +1,169 @@
+"""One file, wherever it is: its bytes from some offset on, or a range of them. Calls block."""
+
+import os
+import tempfile
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from typing import BinaryIO
+
+from aioloader.errors import FetchError
+from aioloader.storage.access import Access
+from aioloader.storage.addresses import redact, scheme_of
+from aioloader.storage.cache import Cached
+from aioloader.storage.local import cannot_read, path_of
+from aioloader.storage.store import PIECE, Info, changed
+from aioloader.storage.stores import LOCAL
+
+
+def local_path(location: str) -> str | None:
+    scheme = scheme_of(location)
+    return None if scheme not in LOCAL else path_of(location) if scheme else location
+
+
+class File:
+    """All that it gives is from one version of the file. `range` may be called from several threads."""
+
+    def __init__(self, access: Access, location: str, info: Info | None = None) -> None:
+        self.location = location
+        self.name = redact(location)
+        self.info = info  # known once anything has been read
+        self._access = access
+        self._path = local_path(location)
+        self._copy: Cached | None = None  # the file itself if it is local; else in the cache, or a temporary one
+        self._looked = self._fetched = False
+        self._lock = threading.RLock()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._copy is not None:
+                self._copy.file.close()
+            self._copy, self._looked, self._fetched = None, False, False
+
+    def stat(self) -> Info:
+        self._look()
+        if self.info is None:
+            self.info = self._access.stat(self.location)
+        return self.info
+
+    def size(self) -> int:
+        size = self.stat().size
+        if size is None:
+            self._spool()
+        return self._copy.length if self._copy is not None else size or 0
+
+    def pieces(self, start: int = 0) -> Generator[bytes, None, None]:
+        self._look()
+        if self._copy is None:
+            yield from self._stream(start)
+            return
+        while piece := self._from_copy(start, PIECE):
+            start += len(piece)
+            yield piece
+        if self._path is not None and start < self._copy.length:
+            raise changed(self.location)
+
+    def range(self, start: int, stop: int) -> bytes:
+        """Shorter where the file ends. With a cache, the whole file is fetched into it first."""
+        self._look()
+        if self._access.cache is not None and not self._fetched:
+            self._fetch_into_cache()
+        if start >= stop:
+            return b""
+        if self._copy is not None:
+            return self._from_copy(start, min(stop, max(start, self._copy.length)) - start)
+        with self._access.download(self.location, start, stop, self.info) as download:
+            data = b"".join(iter(lambda: self._access.read(download), b""))
+        self.info = download.info
+        if download.ignores_ranges:  # Every further range would be read from the start again.
+            self._spool()
+        return data
+
+    def _look(self) -> None:
+        """Opens a local file, or an entry of the cache that is still valid."""
+        with self._lock:
+            if self._looked:
+                return
+            if self._path is not None:
+                with self._explained():
+                    file = open(self._path, "rb")  # noqa: SIM115
+                    status = os.fstat(file.fileno())
+                found = Cached(file, 0, status.st_size, Info(status.st_size, None))
+                if self.info not in (None, found.info):
+                    file.close()
+                    raise changed(self.location)
+                self._copy, self.info = found, found.info
+            elif self._access.cache is not None and (entry := self._access.cache.find(self._key)):
+                try:
+                    self.info = self.info or self._access.stat(self.location, entry.info)
+                    self._copy = entry if entry.info == self.info else None
+                finally:
+                    if self._copy is None:
+                        entry.file.close()
+            self._looked = True
+
+    @property
+    def _key(self) -> str:
+        return self._access.settings.cache_key("read", self.location)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except FetchError:
+            raise
+        except (OSError, ValueError) as error:
+            raise cannot_read(self.name, error) from error
+
+    def _from_copy(self, start: int, length: int) -> bytes:
+        self._access.check()
+        with self._lock, self._explained():
+            assert self._copy is not None
+            file = self._copy.file
+            if file.seekable():  # A pipe can still be read once, from its start.
+                file.seek(self._copy.start + start)
+            return file.read(length)
+
+    def _stream(self, start: int, *, only_for_cache: bool = False) -> Generator[bytes, None, None]:
+        cache, draft = None if start else self._access.cache, None
+        with self._access.download(self.location, start, None, self.info) as download:
+            try:
+                while True:
+                    piece = self._access.read(download)
+                    self.info = download.info
+                    if cache is not None and self.info is not None:
+                        draft = draft or cache.begin(self._key, self.info, self.info.size)
+                        draft.write(piece)
+                        if not piece:
+                            draft.publish()
+                        elif only_for_cache and not draft.alive:
+                            return
+                    if not piece:
+                        return
+                    yield piece
+            finally:
+                if draft is not None:
+                    draft.discard()
+
+    def _fetch_into_cache(self) -> None:
+        with self._lock:
+            if self._copy is None and not self._fetched:
+                for _ in self._stream(0, only_for_cache=True):
+                    pass
+                self._looked = False
+                self._look()
+            self._fetched = True
+
+    def _spool(self) -> None:
+        with self._lock:
+            if self._copy is not None:
+                return
+            with self._explained():
+                file: BinaryIO = tempfile.TemporaryFile()  # noqa: SIM115
+                try:
+                    with closing(self._stream(0)) as pieces:
+                        file.writelines(pieces)
+                except BaseException:
+                    file.close()
+                    raise
+            self._copy = Cached(file, 0, file.tell(), self.info or Info(None, None))

@@ -1,0 +1,133 @@
+"""From a pattern to the files that it names."""
+
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from aioloader.errors import FetchError, NothingMatches
+from aioloader.order.permutation import digest
+from aioloader.storage import patterns
+from aioloader.storage.access import Access
+from aioloader.storage.addresses import redact, scheme_of
+from aioloader.storage.file import local_path
+from aioloader.storage.local import cannot_read
+from aioloader.storage.stores import HTTP
+
+SIDECAR = ".aioidx"
+_CLUTTER = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "_SUCCESS"})
+
+Pattern = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+class Found(NamedTuple):
+    location: str
+    size: int | None = None
+    below: str | None = None  # its path inside the folder that was named, if one was
+
+
+def names_in(pattern: Any) -> list[str]:
+    given: list[Any] = [*pattern] if isinstance(pattern, Iterable) and not isinstance(pattern, str) else [pattern]
+    if not all(isinstance(each, str | os.PathLike) for each in given):
+        raise TypeError(f"a pattern is a path, a URL or a list of them, not {pattern!r:.100}")
+    return [os.fspath(each) for each in given]
+
+
+def find(access: Access, names: list[str], pick: Callable[[list[Found]], list[Found]] = list) -> list[Found]:
+    """Sorted. `pick` chooses among a folder's files. Only a name that is written twice is there twice."""
+    written: list[Found] = []
+    matched: dict[str, Found] = {}
+    for name in names:
+        path = local_path(name)
+        each = [name] if path is not None and os.path.lexists(path) else patterns.expand(name)
+        listings = [_listed(access, one, pick, alone=len(names) == len(each) == 1) for one in each]
+        if all(listed == [] for listed in listings):
+            raise _nothing(name)
+        written += [Found(one) for one, listed in zip(each, listings, strict=True) if listed is None]
+        matched.update((found.location, found) for listed in listings for found in listed or ())
+    for found in written:
+        matched.pop(found.location, None)
+    paths = (local_path(found.location) for found in written)
+    if not matched and not any(path is None or os.path.exists(path) for path in paths):
+        raise _nothing(names[0] if names else "an empty list")
+    return sorted([*written, *matched.values()], key=lambda found: found.location)
+
+
+def fingerprint(files: Sequence[Found]) -> str:
+    """Of their names without the folder that they share, so that a copy of them elsewhere has the same."""
+    names = [redact(file.location).replace("\\", "/") for file in files]
+    cut = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071
+    return f"{digest(*(name[cut:] for name in names)):032x}"[:12]
+
+
+def _nothing(name: str) -> NothingMatches:
+    where = "" if scheme_of(name) or os.path.isabs(name) else f" (from {os.getcwd()})"
+    return NothingMatches(f"no files match {redact(name)}{where}", redact(name), 404)
+
+
+def _listed(access: Access, name: str, pick: Callable[[list[Found]], list[Found]], alone: bool) -> list[Found] | None:
+    """The files in a folder or of a glob. None if `name` is a file's own."""
+    path = local_path(name)
+    if path is not None:
+        as_url = (lambda each: Path(each).as_uri()) if scheme_of(name) else str
+        if os.path.isdir(path):
+            return pick([Found(as_url(os.path.join(path, below)), None, below) for below in _walk(path, "", ())])
+        if not scheme_of(name) and path.startswith("~") and not os.path.lexists(path):
+            expanded = os.path.expanduser(path)
+            return None if expanded == path else _listed(access, expanded, pick, alone) or _itself(expanded)
+        if os.path.lexists(path) or not patterns.is_glob(path):
+            return None
+        found = glob.glob(path, recursive=True)
+        return [Found(as_url(each)) for each in found if os.path.isfile(each) and not _is_clutter(Path(each).parts)]
+    if scheme_of(name) in HTTP:
+        plain = name.partition("?")[0]
+        return [Found(*entry) for entry in access.list(name)] if "*" in plain or plain.endswith("/") else None
+    is_glob = patterns.is_glob(name)
+    if not is_glob and not name.endswith("/") and (not alone or _exists(access, name)):
+        return None
+    folder, steps = patterns.split_glob(name) if is_glob else (name.rstrip("/") + "/", ["**"])
+    listed = [
+        Found(location, size, None if is_glob else location[len(folder) :])
+        for location, size in access.list(folder)
+        if location == name
+        or (patterns.matches(steps, parts := location[len(folder) :].split("/")) and not _is_clutter(parts))
+    ]
+    return listed if is_glob else pick(listed)
+
+
+def _itself(path: str) -> list[Found]:
+    return [Found(path)] if os.path.isfile(path) else []
+
+
+def _exists(access: Access, name: str) -> bool:
+    """Without an extension it may as well be a folder, and a store may answer for the folder's marker."""
+    if "/" not in name.partition("://")[2]:
+        return False
+    try:
+        return bool(access.stat(name).size) or "." in name.rpartition("/")[2]
+    except FetchError as error:
+        if error.status != 404:
+            raise
+    return False
+
+
+def _is_clutter(parts: Iterable[str]) -> bool:
+    return any(part in _CLUTTER or part.endswith(SIDECAR) for part in parts)
+
+
+def _walk(root: str, below: str, above: tuple[str, ...]) -> Iterator[str]:
+    """Follows links, but not round in a circle."""
+    folder = os.path.join(root, below)
+    if (real := os.path.realpath(folder)) in above:
+        return
+    try:
+        with os.scandir(folder) as scan:
+            entries = [entry for entry in scan if not entry.name.startswith(".") and not _is_clutter([entry.name])]
+    except OSError as error:
+        raise cannot_read(folder, error) from error
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(root, f"{below}{entry.name}/", (*above, real))
+        else:
+            yield below + entry.name

@@ -1,0 +1,116 @@
+"""`cache=`, for `read` and `fetch`."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from aioloader import Loader, files, read, source
+from aioloader.storage.cache import Cache
+from aioloader.storage.store import Info
+from tests.shards import Files, numbers, write_shards
+from tests.support import eventually, load, run_script
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.glob("*/entries/*"))
+
+
+@pytest.mark.parametrize("kind", [{}, {"versions": False}, {"head": False}], ids=str)
+@pytest.mark.parametrize("extension", ["tar", "jsonl.gz", "parquet"])
+def test_a_second_epoch_downloads_no_bodies_and_a_changed_file_is_fetched_again(extension, kind, server, tmp_path):
+    url = f"{server.url}/{write_shards(tmp_path, extension, [200, 200], padding=1000)}"
+    served = server.answer = Files(tmp_path, **kind)
+    with Loader(read(url, cache=tmp_path / "cache")) as loader:
+        assert numbers(loader) == list(range(400))
+        served.sent.clear()
+        assert numbers(loader) == list(range(400)) and not served.sent
+        write_shards(tmp_path, extension, [200, 100], padding=1000)
+        assert numbers(loader) == list(range(300))
+    assert {name for name, _, _ in served.sent} == {f"part-001.{extension}"}
+
+
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+def test_fetch_caches_too(scheme, server, tmp_path):
+    (tmp_path / "a").write_text("old")
+    served = server.answer = Files(tmp_path)
+    url, storage = (
+        f"{server.url if scheme == 'http' else 's3://bucket'}/a",
+        {"endpoint": server.url, "skip_signature": True},
+    )
+    with Loader(source([url]).fetch(cache=tmp_path / "cache", storage=storage)) as loader:
+        assert list(loader) == list(loader) == [b"old"] and len(served.sent) == 1
+        (tmp_path / "a").write_text("new")
+        assert list(loader) == [b"new"]
+
+
+def test_the_least_recently_used_goes_first_and_nothing_else_is_touched(server, tmp_path):
+    for name in "abcd":
+        (tmp_path / name).write_text(name * 1000)
+    (tmp_path / "huge").write_text("h" * 5000)
+    served = server.answer = Files(tmp_path)
+
+    def downloads(name):
+        served.sent.clear()
+        pipeline = files(f"{server.url}/{name}").fetch(cache=tmp_path, cache_size=3500)
+        assert load(pipeline) == [(tmp_path / name).read_bytes()] and size_of(tmp_path) <= 3500
+        return len(served.sent)
+
+    assert list(map(downloads, ["a", "b", "c", "a", "d", "huge", "a", "c", "d", "b"])) == [1, 1, 1, 0, 1, 1, 0, 0, 0, 1]
+
+
+def test_a_stream_that_is_left_or_an_entry_that_is_cut_is_never_served(server, tmp_path):
+    url, cache = f"{server.url}/{write_shards(tmp_path, 'jsonl', [2000], padding=2000)}", tmp_path / "cache"
+    server.answer = Files(tmp_path)
+    assert numbers(load(read(url, cache=cache).take(1), prefetch=0)) == [0] and size_of(cache) == 0
+    assert numbers(load(read(url, cache=cache))) == list(range(2000))
+    (entry,) = cache.glob("*/entries/*")
+    entry.write_bytes(entry.read_bytes()[:-5000])
+    assert numbers(load(read(url, cache=cache))) == list(range(2000))
+
+
+READER = """
+import sys, aioloader
+pipeline = aioloader.read(sys.argv[1], cache=sys.argv[2], cache_size=int(sys.argv[3])).shuffle()
+with aioloader.Loader(pipeline, seed=int(sys.argv[4])) as loader:
+    print(*(sum(int(record["n"]) for record in loader) for epoch in range(3)))
+"""
+
+
+def test_a_kill_in_mid_write_leaves_no_bad_entry(server, tmp_path):
+    url, cache = f"{server.url}/{write_shards(tmp_path, 'tar', [300], padding=2000)}", tmp_path / "cache"
+    size = (tmp_path / "part-000.tar").stat().st_size
+    server.answer = Files(tmp_path, fault=lambda request: size // 2 if request.number == 1 else "stall")
+    with subprocess.Popen([sys.executable, "-c", READER, url, cache, str(size + 500), "0"]) as child:
+        assert eventually(lambda: len(server.requests) == 2 and size_of(cache), timeout=60)
+        child.kill()
+    server.answer = Files(tmp_path)
+    assert numbers(load(read(url, cache=cache, cache_size=size + 500))) == list(range(300))
+    assert [path.suffix for path in cache.glob("*/entries/*")] == [""]
+
+
+def test_processes_share_a_cache_that_is_too_small(server, tmp_path):
+    url, cache = f"{server.url}/{write_shards(tmp_path, 'jsonl', [50] * 20, padding=500)}", tmp_path / "cache"
+    server.answer = Files(tmp_path)
+    commands = [[sys.executable, "-c", READER, url, cache, "600000", str(seed)] for seed in range(3)]
+    children = [
+        subprocess.Popen(each, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for each in commands
+    ]
+    assert [child.communicate(timeout=90)[0] for child in children] == ["499500 499500 499500\n"] * 3
+    assert 0 < size_of(cache) <= 600_000
+
+
+def test_a_full_disk_costs_one_warning_and_no_records(server, tmp_path):
+    url, cache = f"{server.url}/{write_shards(tmp_path, 'jsonl', [100] * 2, padding=2000)}", tmp_path / "cache"
+    server.answer = Files(tmp_path)
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
+    done = run_script(tmp_path, limit + READER, url, cache, 10**9, 0)
+    assert done.stdout == "19900 19900 19900\n" and done.stderr.count("not kept in the cache") == 1
+    assert size_of(cache) == 0
+
+
+def test_the_golden_cache_opens(tmp_path):
+    shutil.copytree(Path(__file__).parent.parent / "golden" / "cache_v1", tmp_path / "cache")
+    assert Cache(str(tmp_path / "cache"), 1000).get("fetch  http://127.0.0.1/a", None) == (b"kept", Info(4, '"v1"'))
