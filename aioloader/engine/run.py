@@ -21,6 +21,7 @@ from aioloader.order.cursors import Cursor
 from aioloader.tensors.buffers import BufferPool
 
 _MOST_NOTICES = 1024
+_TURN = 0.002
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class Run:
         self._check_stall()
 
     async def _drive(self, stream: Stream) -> None:
-        size = None
+        size, turn = None, time.perf_counter()
         while True:
             # Set before the counters are read, so that a batch taken in between still wakes us.
             self._driver_idle = True
@@ -160,6 +161,9 @@ class Run:
                 self._made_notices += 1
             self._send(message)
             del message
+            if time.perf_counter() - turn > _TURN:  # A pull need not suspend, and a stop must get through.
+                await asyncio.sleep(0)
+                turn = time.perf_counter()
 
     def _want(self, size: int | None) -> int:
         budget, ahead = self._context.budget, self._settings.ahead

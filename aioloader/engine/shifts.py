@@ -18,6 +18,7 @@ from aioloader.executors.job import Failure, Job, Position, Redo, whereabouts
 from aioloader.order.cursors import Cursor
 from aioloader.order.identity import describe, index_of, name_of
 from aioloader.tensors.placement import Seat
+from aioloader.tensors.stacking import Stacker
 
 # Seconds in one call before the rest of a process's job is given to others.
 _STRAGGLING = 0.05
@@ -54,7 +55,13 @@ class Shifts:
     """Every input position that is started here gets exactly one outcome in the outlet."""
 
     def __init__(
-        self, context: Context, team: Team, outlet: Outlet, cursor: Cursor, changed: Callable[[], None]
+        self,
+        context: Context,
+        team: Team,
+        outlet: Outlet,
+        cursor: Cursor,
+        changed: Callable[[], None],
+        stacker: Stacker | None,
     ) -> None:
         self.jobs: dict[Job, Work] = {}
         self.again: deque[Work] = deque()  # to be started before any new input
@@ -66,6 +73,7 @@ class Shifts:
         self._outlet = outlet
         self._cursor = cursor
         self._changed = changed
+        self._stacker = stacker
         self._sightings: dict[Job, _Sighting] = {}
         timeouts = [policy.timeout for policy in team.policies if policy.timeout]
         self._tick = max(0.002, min([team.tick] + [timeout / 20 for timeout in timeouts]))
@@ -92,6 +100,8 @@ class Shifts:
         job = Job(team.steps, work.chunk.values.copy(), work.chunk.ids, self._context.draws, self._done)
         job.attempt, job.seats = work.attempt, work.seats
         job.timed = team.sizer.cost is None or team.sizer.cost >= CHEAP
+        if self._stacker is not None:
+            job.stacking = (self._stacker, self._stacker.size + -work.position % self._stacker.size)
         work.level = team.tuner.level
         self.jobs[job] = work
         team.workers.submit(job)

@@ -10,6 +10,7 @@ from aioloader.engine.shifts import Shifts, Work
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Stream, Tally
 from aioloader.engine.team import UNSEEN_SIZE, Team
 from aioloader.tensors.placement import PLACED_FROM, Seating
+from aioloader.tensors.stacking import Stacker
 
 # No sample starts further than this past the oldest unfinished one, which bounds a saved state.
 MAX_DISTANCE = 1 << 16
@@ -29,6 +30,7 @@ class Station:
         live: bool = False,
         reads_ahead: bool = True,
         seating: Seating | None = None,
+        stacker: Stacker | None = None,
     ) -> None:
         self.cursor = upstream.cursor
         self._context = context
@@ -38,7 +40,8 @@ class Station:
         self._reads_ahead = reads_ahead and context.reads_ahead
         self._seating = seating
         self._outlet = Outlet(context.tallies.setdefault(team.steps[0].number, Tally()), ordered=ordered)
-        self._shifts = Shifts(context, team, self._outlet, upstream.cursor, self._advance_soon)
+        self._shifts = Shifts(context, team, self._outlet, upstream.cursor, self._advance_soon, stacker)
+        self._stacker = stacker
         self._backlog = Backlog()
         self._input_size = 0
         self._started = 0  # the position of the next input to start
@@ -105,8 +108,12 @@ class Station:
         return max(1, size // rows) * rows if rows else size
 
     def _whole_batch(self) -> int:
-        """The batch size, if a job should be whole batches: a process can fill only buffers of its own."""
+        """The batch size, if a job should be whole batches: a worker can stack only what it has made itself."""
         team = self._team
+        if self._stacker is not None and 2 * team.sizer.size >= self._stacker.size:
+            return (
+                self._stacker.size if self._stacker.size * self._item_size() <= self._context.budget.limit // 16 else 0
+            )
         if self._seating is None or team.workers.splits or (team.result_size or 0) < PLACED_FROM:
             return 0
         return self._seating.size if self._seating.size * self._item_size() <= self._context.budget.limit // 4 else 0
@@ -190,7 +197,10 @@ class Station:
                 if count < (team.list_size or 0) and not (self._exhausted or self._live):
                     break
                 if rows := self._whole_batch():
-                    count = min(count, size - (self._started - shifts.skipped) % rows)
+                    begun = (self._started - shifts.skipped) % rows
+                    count = min(count, size - begun)
+                    if self._stacker is not None and not self._exhausted and begun + count > rows:
+                        count -= (begun + count) % rows
                 if count == backlog.count < size and self._lingers(count):
                     break
                 self._start(count)

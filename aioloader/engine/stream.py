@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Cursor
+from aioloader.order.deferred import DeferredIds
 from aioloader.order.identity import Identity
 
 
@@ -107,6 +108,8 @@ def _join(columns: list[Sequence[Any]]) -> Sequence[Any]:
             stop = column.stop
         else:
             return range(first.start, stop)
+    if all(type(column) is DeferredIds for column in columns):
+        return DeferredIds.join(columns)  # type: ignore[arg-type]
     return list(chain.from_iterable(columns))
 
 

@@ -1,8 +1,10 @@
 """The loops that call a stage's functions on a job's samples, wherever the worker is."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
+from itertools import islice
 from time import perf_counter
 from types import CoroutineType
 from typing import Any
@@ -108,13 +110,20 @@ def run(job: Job, calls: Calls) -> None:
 
 
 def _run_bare(job: Job, call: Callable[[Any], Any]) -> None:
-    append = job.results.append
-    for value in job.values:
-        try:
-            append(call(value))
-        except BaseException as error:
-            job.irregular = True
-            append(Failure(0, error))
+    results, append, values = job.results, job.results.append, iter(job.values)
+    stacker, due = job.stacking or (None, sys.maxsize)
+    while True:
+        for value in islice(values, due - len(results)):
+            try:
+                append(call(value))
+            except BaseException as error:
+                job.irregular = True
+                append(Failure(0, error))
+        if stacker is None or len(results) < due:
+            return
+        if not job.irregular:
+            stacker.stack_last(results)
+        due += stacker.size
 
 
 def _run_each(job: Job, calls: Calls) -> None:

@@ -1,6 +1,7 @@
 """A chunk of samples, the functions to call on each, and the record of how that went."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from aioloader.errors import LoaderError
 from aioloader.order.identity import Identity, describe, essence
 from aioloader.order.permutation import digest
 from aioloader.tensors.placement import Seat
+from aioloader.tensors.stacking import Stacker
 
 
 class Dropped:
@@ -72,7 +74,7 @@ class Job:
 
     __slots__ = (
         "_generator", "abandoned", "attempt", "draws", "drew", "handle", "ids", "irregular", "on_done", "results",
-        "seats", "seconds", "step", "steps", "timed", "timings", "values",
+        "seats", "seconds", "stacking", "step", "steps", "timed", "timings", "values",
     )  # fmt: skip
 
     def __init__(
@@ -90,6 +92,7 @@ class Job:
         self.on_done = on_done  # runs on the engine's thread
         self.attempt = 0  # of the first step: a stage with retries is never fused behind another
         self.seats: Sequence[Seat] | None = None
+        self.stacking: tuple[Stacker, int] | None = None  # and how many results there are when a batch is first whole
         self.timed = True  # time each call, not only the whole job
         self.results: list[Any] = []
         self.step: int | None = None  # None while queued or in `setup`
@@ -122,6 +125,13 @@ class Job:
             self._generator = (call, np.random.Generator(np.random.PCG64(self.key(*call))))
         self.drew = True
         return self._generator[1]
+
+
+def next_wanted(queue: deque[Job]) -> Job | None:
+    while queue:
+        if not (job := queue.popleft()).abandoned:
+            return job
+    return None
 
 
 current_job: ContextVar[Job | None] = ContextVar("aioloader_job", default=None)

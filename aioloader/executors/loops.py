@@ -12,7 +12,7 @@ import anyio
 from aioloader.errors import LoaderError
 from aioloader.executors import calls
 from aioloader.executors.crew import log
-from aioloader.executors.job import Failure, Job, Step, Workers
+from aioloader.executors.job import Failure, Job, Step, Workers, next_wanted
 from aioloader.executors.portals import Portal, Task, task_stack
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.threads import Post
@@ -118,7 +118,7 @@ class LoopTasks(Workers):
             if self._holder is None and any(not job.abandoned for job in self._inbox.copy()):
                 self._holder = self.portal.spawn(self._hold, self._left)
             return
-        while len(self._tasks) < self._limit and (job := self._next_job()):
+        while len(self._tasks) < self._limit and (job := next_wanted(self._inbox)):
             current = [job]
             job.handle = self.portal.spawn(partial(self._work, current, self._call), partial(self._exited, current))
             self._tasks.add(job.handle)
@@ -128,13 +128,6 @@ class LoopTasks(Workers):
             task.cancel()
             self._tasks.discard(task)  # It may ignore that, and must not keep its place.
             self._start()
-
-    def _next_job(self) -> Job | None:
-        while self._inbox:
-            job = self._inbox.popleft()
-            if not job.abandoned:
-                return job
-        return None
 
     async def _work(self, current: list[Job], call: Callable[[Any], Any]) -> None:
         while current:
@@ -146,7 +139,7 @@ class LoopTasks(Workers):
                 self.queued
                 and len(self._tasks) <= self._limit
                 and not job.abandoned
-                and (following := self._next_job())
+                and (following := next_wanted(self._inbox))
             ):
                 following.handle = job.handle
                 current.append(following)

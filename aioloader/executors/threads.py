@@ -12,7 +12,7 @@ from typing import Any
 from aioloader.errors import LoaderError
 from aioloader.executors import calls
 from aioloader.executors.crew import Crew, OwnThread, log
-from aioloader.executors.job import Job, Step, Workers, whereabouts
+from aioloader.executors.job import Job, Step, Workers, next_wanted, whereabouts
 from aioloader.executors.stacks import thread_stack
 
 Post = Callable[[Callable[[Any], None], Any], None]
@@ -91,7 +91,7 @@ class Threads(Workers):
 
     def _dispatch(self) -> None:
         with self._lock:
-            while len(self._running) < self._limit and (job := self._next_job()):
+            while len(self._running) < self._limit and (job := next_wanted(self._queue)):
                 if self._idle:
                     worker = self._idle.pop()
                 else:
@@ -99,13 +99,6 @@ class Threads(Workers):
                     self._crew.start(worker)
                 job.handle, self._running[worker] = worker, job
                 worker.inbox.put(job)
-
-    def _next_job(self) -> Job | None:
-        while self._queue:
-            job = self._queue.popleft()
-            if not job.abandoned:
-                return job
-        return None
 
     def _open(self, stack: ExitStack) -> Callable[[Job], None]:
         """On a new worker's thread: what it does with each job."""
@@ -137,7 +130,7 @@ class Threads(Workers):
             self._running.pop(worker, None)
             if worker.given_up or self._closed:
                 worker.inbox.put(None)
-            elif len(self._running) < self._limit and (following := self._next_job()):
+            elif len(self._running) < self._limit and (following := next_wanted(self._queue)):
                 following.handle, self._running[worker] = worker, following
                 worker.inbox.put(following)
             else:

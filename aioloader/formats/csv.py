@@ -3,13 +3,13 @@
 import csv
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item
 from aioloader.formats.encoding import decode
-from aioloader.formats.fields import convert
+from aioloader.formats.fields import convert, convert_cells
 from aioloader.formats.layout import Unclear, find_layout
 from aioloader.formats.text import TextParser
 
@@ -86,7 +86,7 @@ class CsvParser(TextParser):
         width = len(names)
         plain = not undecodable and None not in names
         reshape = columns is not None or bool(types)
-        items: list[Item] = self._plain_records(texts) if plain and not reshape else []
+        items: list[Item] = self._plain_records(texts) if plain else []
         used = done = len(items)
         firsts = list(range(done))
         for first, used, row in self._rows(lines, texts, done, final):
@@ -111,14 +111,22 @@ class CsvParser(TextParser):
 
     def _plain_records(self, texts: list[str]) -> list[Item]:
         """The quick way through most files: the records before the first row that needs a closer look."""
-        names, records = self._context["names"], []
+        names: list[str] = self._context["names"]
+        cells: list[str] = []  # in one list, because a list for each row would set off the garbage collector
         width, reader = len(names), self._reader(texts)
         with suppress(csv.Error):
             for number, row in enumerate(reader, 1):
                 if len(row) != width or reader.line_num != number or not row[0].strip():
                     break
-                records.append(dict(zip(names, row)))  # noqa: B905
-        return records
+                cells += row
+        wanted, types = self.options.columns or names, self.options.types
+        columns = [cells[names.index(name) :: width] for name in wanted]
+        columns = [
+            convert_cells(each, types[name]) if name in types else each
+            for name, each in zip(wanted, columns, strict=True)
+        ]
+        # The rows stop before a cell that did not convert.
+        return list(map(dict, map(zip, repeat(wanted), zip(*columns, strict=False))))
 
     def _reader(self, texts: Iterable[str]) -> Any:
         context = self._context

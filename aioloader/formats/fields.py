@@ -1,7 +1,8 @@
 """The `types` option: converting the values of a record."""
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
@@ -35,3 +36,14 @@ def convert(record: dict[str, Any], types: Mapping[str, Callable[[Any], Any]], *
             name = getattr(kind, "__name__", "its type")
             return f"column {column!r} has {reprlib.repr(value)}, which does not convert to {name} ({error!s:.200})"
     return None
+
+
+def convert_cells(cells: Sequence[str], kind: Callable[[Any], Any]) -> list[Any]:
+    """A column of text, converted as far as the first cell that does not convert."""
+    if kind is int or kind is float:
+        with suppress(ValueError):
+            return list(map(kind, cells))
+    values: list[Any] = []
+    with suppress(Exception):
+        values.extend((_to_bool if kind is bool else kind)(cell) if cell.strip() else None for cell in cells)
+    return values

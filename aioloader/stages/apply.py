@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from aioloader.engine.context import Context
+from aioloader.engine.faults import Policy
 from aioloader.engine.station import Station
 from aioloader.engine.stream import Stream
 from aioloader.executors.job import Step
@@ -15,6 +16,7 @@ from aioloader.stages.blocks import BlockReader, finished_in
 from aioloader.stages.options import Running, is_async
 from aioloader.stages.reshape import Sieve, Spread
 from aioloader.stages.staffing import team_for
+from aioloader.tensors.stacking import Stacker
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +57,11 @@ class Apply(Stage):
             stream = BlockReader(context, stream, self.list_size, own)
         drops = any(stage.kind != "map" for stage in stages)
         seating = None if drops or steps[0].is_async or team.list_size else seating_after(site, context)
-        stream = Station(context, stream, team, ordered=site.ordered, live=site.live, seating=seating)
+        stacker = None
+        exact = site.ordered and not site.live and all(stage.running.policy == Policy() for stage in stages)
+        if seating is not None and seating.size > 1 and exact and self.running.place(is_async=False) == "thread":
+            stacker = Stacker(seating.size, context.pool)
+        stream = Station(context, stream, team, ordered=site.ordered, live=site.live, seating=seating, stacker=stacker)
         if self.replays_lists(site):
             return undelivered(stream, finished_in(own))
         if drops:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from aioloader.engine.context import Context
 from aioloader.engine.station import Station
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.executors.job import Step
+from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Counted, Groups, unpack
 from aioloader.order.identity import BATCH, Identity, describe
 from aioloader.stages.base import ENDLESS, Length, Site, Stage, Wrapper
@@ -19,6 +21,7 @@ from aioloader.stages.staffing import team_for
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator, collate
 from aioloader.tensors.placement import Seating
+from aioloader.tensors.stacking import is_quick, stacked_among
 
 Members = tuple[list[Any], Sequence[Identity], int]  # samples, who they are, and the batch's number
 
@@ -56,7 +59,8 @@ class Batch(Stage):
             step = Step(self.name, site.number, partial(_call_collate, self.collate))
         team = team_for(context, site.number, [step], [Running()])
         # `prefetch` counts batches, so only as many are collated as are asked for.
-        return Station(context, gathering, team, ordered=site.ordered, reads_ahead=False)
+        station = partial(Station, context, gathering, team, ordered=site.ordered, reads_ahead=False)
+        return _Collating(gathering, station, step, team.meters[0]) if self.stacks else station()
 
 
 def seating_after(site: Site, context: Context) -> Seating | None:
@@ -69,6 +73,8 @@ def seating_after(site: Site, context: Context) -> Seating | None:
 
 def _stack(pool: BufferPool, members: Members) -> Any:
     samples, ids, number = members
+    if stacked := stacked_among(samples):
+        return stacked.batch
     return Collator(pool, lambda at: describe(ids[at]), f" (batch {number})").batch(samples)
 
 
@@ -80,12 +86,46 @@ async def _await_collate(fn: Callable[[list[Any]], Any], members: Members) -> An
     return await fn(members[0])
 
 
+class _Collating:
+    """Collates on the spot for as long as that is quicker than handing a batch to a thread."""
+
+    def __init__(self, gathering: "_Gathering", station: Callable[[], Stream], step: Step, meter: Meter) -> None:
+        self.cursor = gathering.cursor
+        self._gathering = gathering
+        self._open_station = station
+        self._station: Stream | None = None
+        self._collate = step.fn
+        self._meter = meter
+
+    async def pull(self, want: int) -> Message:
+        if self._station is None:
+            asked = time.perf_counter()
+            message = await self._gathering.pull(want)
+            started = time.perf_counter()
+            self._meter.waiting += started - asked
+            if not isinstance(message, Chunk):
+                return message
+            if all(is_quick(samples) for samples, _, _ in message.values):
+                with suppress(Exception):  # The station meets the same fault, and reports it in its place.
+                    message.values = list(map(self._collate, message.values))
+                    self._meter.record(len(message), time.perf_counter() - started)
+                    return message
+            self._gathering.returned = message
+            self._station = self._open_station()
+            del message
+        return await self._station.pull(want)
+
+    def close(self) -> None:
+        (self._station or self._gathering).close()
+
+
 class _Gathering(Wrapper):
     def __init__(self, stage: Batch, context: Context, upstream: Stream, number: int) -> None:
         super().__init__(upstream, Counted(Groups(upstream.cursor), number))
         self._stage = stage
         self._context = context
         self._number = number
+        self.returned: Chunk | None = None  # to be given again
         self._backlog = Backlog()
         self._oldest = 0.0  # when the first sample of the open batch came
         self._pulling: asyncio.Task[Message] | None = None
@@ -93,6 +133,9 @@ class _Gathering(Wrapper):
 
     async def pull(self, want: int) -> Message:
         size, backlog = self._stage.size, self._backlog
+        if self.returned is not None:
+            returned, self.returned = self.returned, None
+            return returned
         while backlog.count < size:
             if self._end is not None:
                 if self._end.error is not None or not backlog.count:

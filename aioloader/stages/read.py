@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from aioloader.engine.context import Context, Signal
@@ -12,7 +13,8 @@ from aioloader.engine.stream import Chunk, End, Message, Notice, Skip, Stream, T
 from aioloader.errors import StateError
 from aioloader.executors.stacks import thread_stack
 from aioloader.observe.meters import Meter
-from aioloader.order.identity import index_of, name_of
+from aioloader.order.deferred import DeferredIds
+from aioloader.order.identity import Identity, index_of, name_of
 from aioloader.order.interleave import Interleaved, Layout, Place, Span, Stretch, share_of, stretch_at
 from aioloader.order.permutation import Permutation, digest
 from aioloader.reading.collection import Collection
@@ -55,6 +57,11 @@ def network_for(site: Site, context: Context, collection: Collection, meter: Met
     return host.resource(
         (site.number, "network"), lambda: Network(collection.settings, host.crew, lambda: host.loop, count_retry)
     )
+
+
+def _identity(namers: list[tuple[Callable[[int], Identity], int]], width: int, at: int) -> Identity:
+    identity, first = namers[at % width]
+    return identity(first + at // width)
 
 
 class _Slot:
@@ -182,23 +189,24 @@ class _Interleaving:
         ]
         self.cursor.note(Span(start, self._position, marks, self._opened))
         values: list[Any] = [None] * count
-        ids: list[Any] = [None] * count
+        namers = []
         nbytes, seconds = 0, 0.0
         for turn, slot in zip(range(count), slots, strict=False):
             portion, at, share = slot.portion, slot.at, share_of(count, turn, width)
             assert portion is not None
             values[turn::width] = portion.values[at : at + share]
-            ids[turn::width] = portion.ids[at : at + share]
+            namers.append((portion.identity, at))
             nbytes += share * portion.size
             seconds += portion.seconds * share / len(portion.values)
             slot.advance(share)
         slots.rotate(-(count % width))
         self._tally.seen += count
         self._meter.record(count, seconds)
+        ids = DeferredIds([(partial(_identity, namers, width), range(count))])
         return Chunk(values, ids, range(start, self._position), nbytes // count)
 
     def _failed(self, portion: Portion, error: Exception) -> Message:
-        identity = portion.ids[0]
+        identity = portion.identity(0)
         noted = explained(error, self._stage.name, identity)
         if isinstance(error, StateError | ImportError) or not self._stage.policy.skips(noted):
             return End(noted)

@@ -4,7 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from itertools import pairwise, repeat
+from functools import partial
+from itertools import pairwise
 from operator import itemgetter
 from time import thread_time
 from typing import Any, NamedTuple
@@ -24,11 +25,16 @@ from aioloader.tensors.sizing import mean_size
 _key = itemgetter("__key__")
 
 
+def _identity(file: tuple[int, str], numbers: Sequence[int], keys: list[str] | None, at: int) -> Identity:
+    record = (RECORD, numbers[at], file)
+    return record if keys is None else (LABEL, record, keys[at])
+
+
 class Portion(NamedTuple):
     """Good records, or one error."""
 
     values: list[Any]
-    ids: list[Identity]
+    identity: Callable[[int], Identity]  # from a place in `values`
     size: int
     seconds: float
     stretch: Stretch
@@ -100,7 +106,7 @@ class Reader:
         except StateError as cause:
             error = cause
         stretch = Stretch([number, ENDED], *self._place[1:3], (self._place.done,) * 2, self._place.check)
-        self._put(Portion([None], [(RECORD, number, self._named)], 0, 0.0, stretch, error))
+        self._put(Portion([None], partial(_identity, self._named, [number], None), 0, 0.0, stretch, error))
 
     def _check(self) -> Any:
         """What tells this content from another. An offset that was saved means nothing in another."""
@@ -124,18 +130,16 @@ class Reader:
         low, high = run.extent
         for start, stop in pairwise(cuts):
             if start < stop:
-                own = [*numbers[start:stop], numbers[stop - 1] + 1]
+                own = range(numbers[start], numbers[start] + stop - start + 1)
                 begins, ends = (low + (high - low) * (number - first) // len(items) for number in (own[0], own[-1]))
                 self._put(self._portion(values[start:stop], Stretch(own, run.bookmark, first, (begins, ends), check)))
 
     def _portion(self, values: list[Any], stretch: Stretch) -> Portion:
-        ids: list[Identity] = list(zip(repeat(RECORD), stretch.numbers[:-1], repeat(self._named)))
-        if type(values[0]) is FormatError:
-            return Portion(values, ids, 256, 0.0, stretch, values[0])
-        if self._format == "tar":
-            ids = list(zip(repeat(LABEL), ids, map(_key, values)))
+        error = values[0] if type(values[0]) is FormatError else None
+        keys = list(map(_key, values)) if self._format == "tar" and error is None else None
+        identity = partial(_identity, self._named, stretch.numbers, keys)
         before, self._clock = self._clock, thread_time()
-        return Portion(values, ids, mean_size(values), self._clock - before, stretch)
+        return Portion(values, identity, mean_size(values), self._clock - before, stretch, error)
 
     def _put(self, portion: Portion) -> None:
         self.made += portion.size * len(portion.values)

@@ -5,7 +5,7 @@ import dataclasses
 import numbers
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import suppress
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -31,6 +31,11 @@ def collate(samples: Sequence[Any]) -> Any:
     other values (UUIDs, dates, decimals) stay lists. The result shares no array memory with `samples`.
     """
     return Collator().batch(samples)
+
+
+def has_custom_types() -> bool:
+    """Whether the user has registered a function of their own with torch's `default_collate`."""
+    return not _TORCH_OWN.issuperset(default_collate_fn_map)
 
 
 class Collator:
@@ -65,7 +70,7 @@ class Collator:
         kind = type(first)
         if hasattr(kind, "__collate__"):
             return kind.__collate__(list(values))
-        if not _TORCH_OWN.issuperset(default_collate_fn_map):
+        if has_custom_types():
             for registered, function in default_collate_fn_map.items():
                 if registered not in _TORCH_OWN and isinstance(first, registered):
                     return function(values, collate_fn_map=default_collate_fn_map)
@@ -157,7 +162,7 @@ class Collator:
         fields = {}
         for key in first:
             try:
-                column = [value[key] for value in values]
+                column = list(map(itemgetter(key), values))
             except (KeyError, TypeError, IndexError):
                 self._check_kinds(values, path, (Mapping,))
                 missing = next(at for at, value in enumerate(values) if key not in value)

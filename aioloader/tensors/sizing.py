@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 _OBJECT = 64  # about what any Python object costs
@@ -31,6 +32,10 @@ def size_of(value: Any, depth: int = 0) -> int:
         return _OBJECT // 2
     if kind is tuple or kind is list:
         return _OBJECT + len(value) * mean_size(value, _FIELDS, depth + 1)
+    if kind is dict and len(value) <= _FIELDS:
+        return _OBJECT + sum([size_of(item, depth + 1) for item in value.values()])
+    if kind is np.ndarray:
+        return _OBJECT + int(value.nbytes)
     if isinstance(value, torch.Tensor):
         return _OBJECT + (value.nbytes if value.layout is torch.strided else 0)
     try:
