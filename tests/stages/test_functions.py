@@ -326,3 +326,22 @@ def test_an_executor_that_was_shut_down_is_an_error():
         pass
     with pytest.raises(RuntimeError, match="shutdown"):
         load(source([1]).map(abs, on=pool))
+
+
+@pytest.mark.parametrize("size", [2, 7, 256])
+def test_batches_that_a_worker_stacks_itself_are_the_same_batches(size):
+    pause = threading.Event()
+
+    def sample(n):
+        if n % 4999 == 0:
+            pause.wait(0.03)  # so that the rest of its job is taken away in mid-batch
+        return {"n": n, "pair": (float(n), str(n))}
+
+    batches = load(source(range(20_003)).map(sample).batch(size))
+    assert [batch["n"].tolist() for batch in batches] == [
+        list(range(at, min(at + size, 20_003))) for at in range(0, 20_003, size)
+    ]
+    assert [text for batch in batches for text in batch["pair"][1]] == list(map(str, range(20_003)))
+    with Loader(source(range(20_003)).map(lambda n: [n] * (1 + (n == 15_001))).batch(size)) as loader:
+        found, error = until_error(loader)
+    assert len(found) == 15_001 // size and "sample 15001" in str(error)
