@@ -94,6 +94,7 @@ class Parquet:
 
     def records(self, batch: Any, group: int) -> list[Item]:
         with self._explained(f"row group {group}", None):
+            batch = batch if self._columns is None else batch.select(self._columns)
             names, columns = batch.schema.names, list(map(self._values, batch.columns))
         found: list[Item] = list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
         for at, record in enumerate(found if self._options.types else ()):

@@ -66,7 +66,13 @@ def _format_of(location: str) -> str:
 
 def _data_files(inside: list[Found], chosen: str | None) -> list[Found]:
     """A folder of shards often also has a README, or a .json that describes them."""
-    visible = [file for file in inside if not file.location.rpartition("/")[2].startswith("_")]
-    formats = [(file, format_named(_extension(file.location))) for file in visible]
-    known = [file for file, format in formats if format is not None and chosen in (None, format)]
-    return [file for file in known if _extension(file.location) != "json"] or known or visible
+    # Spark and Delta keep unfinished and bookkeeping files under names like these.
+    visible = [file for file in inside if "/_" not in f"/{file.below}"]
+    formats = {file: format_named(_extension(file.location)) for file in visible}
+    if chosen is not None:
+        return [file for file in visible if formats[file] == chosen] or visible
+    known = [file for file in visible if formats[file] is not None]
+    found = [file for file in known if _extension(file.location) != "json"] or known
+    if len(kinds := {formats[file]: redact(file.location) for file in found}) > 1:
+        raise ValueError(f"the folder mixes formats ({', '.join(kinds.values())}): choose with format= or a glob")
+    return found or visible

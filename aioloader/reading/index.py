@@ -8,6 +8,7 @@ import os
 import zlib
 from contextlib import closing
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from aioloader.storage.stores import HTTP
 VERSION = 1
 _MAGIC = b"aioloader index "
 _ENDS = 1 << 16
+_WHOLE_UP_TO = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def write_sidecar(access: Access, file: File, format: str, options: Options) -> 
         bad += sum(type(item) is FormatError for item in run.items)
     bounds = np.array([*parser.starts, file.size()], "<u8")
     head = _describe(file, format, options) | {"count": len(bounds) - 1, "first": int(bounds[0])}
-    head |= {"context": parser.mark().context, "version": _version(file), "ends": _ends(file)}
+    head |= {"context": parser.mark().context, "version": _version(file), "ends": _ends(file), "whole": _whole(file)}
     data = b"%s%d\n%s\n" % (_MAGIC, VERSION, json.dumps(head).encode()) + zlib.compress(np.diff(bounds).tobytes())
     _publish(access, _beside(file.location), data)
     return len(bounds) - 1, bad
@@ -72,14 +74,21 @@ def read_sidecar(access: Access, file: File, format: str, options: Options) -> I
     for key, ours in _describe(file, format, options).items():
         if key != "size" and ours is not None and head.get(key) != ours:
             raise FormatError(f"{sidecar.name} was not made with {key}={ours!r}: run `aioloader index` again so")
-    # A copy has another version, and is as good as the original if its ends are the same.
-    if head["size"] != file.size() or (head["version"] != _version(file) and head["ends"] != _ends(file)):
+    if head["size"] != file.size():
         raise stale(file.name)
+    if head["version"] != _version(file):  # So it is in a copy, which is as good as the original.
+        whole = head.get("whole") and _whole(file)
+        if head["ends"] != _ends(file) or (whole and whole != head["whole"]):
+            raise stale(file.name)
     return index
 
 
+class StaleIndex(FormatError):
+    """No record can be trusted, so it is never skipped."""
+
+
 def stale(name: str) -> FormatError:
-    return FormatError(f"the index of {name} is stale, because the file has changed: run `aioloader index` again", name)
+    return StaleIndex(f"the index of {name} is stale, because the file has changed: run `aioloader index` again", name)
 
 
 def _decode(data: bytes, name: str) -> tuple[dict[str, Any], Index]:
@@ -112,6 +121,13 @@ def _version(file: File) -> str | None:
 def _ends(file: File) -> int:
     size = file.size()
     return zlib.crc32(file.range(max(0, size - _ENDS), size), zlib.crc32(file.range(0, min(size, _ENDS))))
+
+
+def _whole(file: File) -> int | None:
+    """The checksum of all of it, where that takes no time."""
+    if local_path(file.location) is None or file.size() > _WHOLE_UP_TO:
+        return None
+    return reduce(lambda checksum, piece: zlib.crc32(piece, checksum), file.pieces(), 0)
 
 
 def _check_seekable(file: File) -> None:

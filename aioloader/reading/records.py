@@ -78,7 +78,7 @@ class Records:
         at, offsets = index - self._firsts[number], self._contents[number].offsets
         with self._using(number) as opened:
             item = self._row(number, opened, at) if offsets is None else self._parse(number, opened.file, offsets, at)
-        if type(item) is FormatError:
+        if isinstance(item, FormatError):
             raise item
         return item
 

@@ -3,12 +3,15 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from aioloader.engine import limits
 from aioloader.engine.context import Context
+from aioloader.engine.faults import Policy
 from aioloader.engine.stream import Stream
 from aioloader.reading.collection import Collection
+from aioloader.reading.index import StaleIndex
 from aioloader.reading.records import Contents, Records
 from aioloader.stages.base import Length, Site, Stage
 from aioloader.stages.indexed import Indexed
@@ -39,8 +42,15 @@ class ReadIndexed(Stage):
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
         network = network_for(site, context, self.collection, context.meters.stage(site.number, self.name))
         kept = context.host.resource((site.number, "records"), lambda: _Kept(self, Access(network), context))
-        source = dataclasses.replace(Indexed.of(kept.records, self.name, self.running), permuted=self.permuted)
+        running = self.running
+        if running.policy.errors != "raise":
+            running = Running(policy=Policy(errors=partial(_unless_stale, running.policy)))
+        source = dataclasses.replace(Indexed.of(kept.records, self.name, running), permuted=self.permuted)
         return site.with_source(source).open(context, saved)
+
+
+def _unless_stale(policy: Policy, error: Exception) -> str:
+    return "skip" if not isinstance(error, StaleIndex) and policy.skips(error) else "raise"
 
 
 class _Kept:

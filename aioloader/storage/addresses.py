@@ -22,7 +22,9 @@ def redact(location: str) -> str:
     """A URL without its credentials and query, which may hold secrets. A path is shown whole."""
     if not scheme_of(location.lstrip()):
         return location
-    return re.split(r"[?#]", _CREDENTIALS.sub("", location, count=1), maxsplit=1)[0]
+    # In a store's key these signs are ordinary, unless they look like a query.
+    query = r"[?#]" if scheme_of(location.lstrip()) in ("http", "https") else r"\?(?=[^/]*=)"
+    return re.split(query, _CREDENTIALS.sub("", location, count=1), maxsplit=1)[0]
 
 
 def sendable(url: str) -> str:

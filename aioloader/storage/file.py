@@ -1,8 +1,10 @@
 """One file, wherever it is: its bytes from some offset on, or a range of them. Calls block."""
 
 import os
+import stat
 import tempfile
 import threading
+import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import BinaryIO
@@ -15,10 +17,19 @@ from aioloader.storage.local import cannot_read, path_of
 from aioloader.storage.store import PIECE, Info, changed
 from aioloader.storage.stores import LOCAL
 
+_END = 8192
+
 
 def local_path(location: str) -> str | None:
     scheme = scheme_of(location)
     return None if scheme not in LOCAL else path_of(location) if scheme else location
+
+
+def _ends(file: BinaryIO, size: int) -> str:
+    """Stands for a local file's version. Unlike its time, this is the same in a copy."""
+    head = file.read(_END)
+    file.seek(max(0, size - _END))
+    return str(zlib.crc32(head + file.read(_END)))
 
 
 class File:
@@ -31,6 +42,7 @@ class File:
         self._access = access
         self._path = local_path(location)
         self._copy: Cached | None = None  # the file itself if it is local; else in the cache, or a temporary one
+        self._modified: int | None = None  # of a local file, as it was opened
         self._looked = self._fetched = False
         self._lock = threading.RLock()
 
@@ -88,7 +100,9 @@ class File:
                 with self._explained():
                     file = open(self._path, "rb")  # noqa: SIM115
                     status = os.fstat(file.fileno())
-                found = Cached(file, 0, status.st_size, Info(status.st_size, None))
+                    regular = stat.S_ISREG(status.st_mode)
+                    info = Info(status.st_size, _ends(file, status.st_size) if regular else None)
+                found, self._modified = Cached(file, 0, status.st_size, info), status.st_mtime_ns if regular else None
                 if self.info not in (None, found.info):
                     file.close()
                     raise changed(self.location)
@@ -122,7 +136,10 @@ class File:
             file = self._copy.file
             if file.seekable():  # A pipe can still be read once, from its start.
                 file.seek(self._copy.start + start)
-            return file.read(length)
+            data = file.read(length)
+            if self._modified is not None and os.fstat(file.fileno()).st_mtime_ns != self._modified:
+                raise changed(self.location)
+            return data
 
     def _stream(self, start: int, *, only_for_cache: bool = False) -> Generator[bytes, None, None]:
         cache, draft = None if start else self._access.cache, None

@@ -44,10 +44,12 @@ def find(access: Access, names: list[str], pick: Callable[[list[Found]], list[Fo
         listings = [_listed(access, one, pick, alone=len(names) == len(each) == 1) for one in each]
         if all(listed == [] for listed in listings):
             raise _nothing(name)
+        if [] in listings and patterns.has_range(name):  # Of `*.{jpg,png}` one may be missing; of a range, none.
+            raise _nothing(each[listings.index([])])
         written += [Found(one) for one, listed in zip(each, listings, strict=True) if listed is None]
-        matched.update((found.location, found) for listed in listings for found in listed or ())
+        matched.update((_same(found), found) for listed in listings for found in listed or ())
     for found in written:
-        matched.pop(found.location, None)
+        matched.pop(_same(found), None)
     paths = (local_path(found.location) for found in written)
     if not matched and not any(path is None or os.path.exists(path) for path in paths):
         raise _nothing(names[0] if names else "an empty list")
@@ -59,6 +61,10 @@ def fingerprint(files: Sequence[Found]) -> str:
     names = [redact(file.location).replace("\\", "/") for file in files]
     cut = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071
     return f"{digest(*(name[cut:] for name in names)):032x}"[:12]
+
+
+def _same(found: Found) -> str:
+    return found.location if scheme_of(found.location) else os.path.abspath(found.location)
 
 
 def _nothing(name: str) -> NothingMatches:

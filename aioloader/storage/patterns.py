@@ -33,6 +33,10 @@ def expand(pattern: str) -> list[str]:
     return [pattern]
 
 
+def has_range(pattern: str) -> bool:
+    return any(map(_RANGE.fullmatch, _BRACES.findall(pattern)))
+
+
 def is_glob(pattern: str) -> bool:
     return _WILD.search(pattern) is not None
 

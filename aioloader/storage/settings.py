@@ -53,9 +53,10 @@ class FetchSettings:
         return None if self.cache is None else Cache(self.cache, self.cache_size)
 
     def cache_key(self, use: str, location: str) -> str:
-        """Two endpoints may have buckets of one name."""
+        """Two endpoints may have buckets of one name, and a server may answer by the headers."""
         in_bucket = scheme_of(location) in buckets.SCHEMES
-        return f"{use} {buckets.endpoint(self.store_options) if in_bucket else ''} {location}"
+        asked = buckets.endpoint(self.store_options) if in_bucket else sorted(self.headers.items()) or ""
+        return f"{use} {asked} {location}"
 
     def with_storage(self, storage: Mapping[str, Any] | None, *, any_key: bool = False) -> "FetchSettings":
         """`any_key`: they are for fsspec, whose options cannot be checked."""
@@ -70,8 +71,9 @@ class FetchSettings:
                     f"storage has no option {key!r}: the options are {', '.join(_STORAGE_KEYS)} for HTTP, and "
                     "obstore's (endpoint, region, access_key_id, secret_access_key, skip_signature...) for buckets"
                 )
-        headers = dict(storage.get("headers") or {})
-        if not all(isinstance(text, str) for pair in headers.items() for text in pair):
+        given = storage.get("headers") or {}
+        headers = {} if isinstance(given, str) else dict(given)
+        if isinstance(given, str) or not all(isinstance(text, str) for pair in headers.items() for text in pair):
             raise TypeError("storage['headers'] must map strings to strings")
         for name, text in headers.items():
             if not _HEADER_NAME.fullmatch(name) or re.search(r"[\r\n\0]", text):

@@ -39,8 +39,8 @@ class Web:
         url = url_of(location)
         head, _, connection = await self.transfers.open(location, url, method="HEAD")
         connection.release()
-        # A signed URL allows only GET, and some servers have no HEAD at all.
-        if head.code in (400, 401, 403, 405, 501):
+        # A signed URL allows only GET, and some servers have no HEAD, or one that tells no length.
+        if head.code in (400, 401, 403, 404, 405, 501) or (head.code == 200 and _info(head).size == 0):
             headers = {"Range": "bytes=0-0"}
             if known is not None and known.version:
                 headers["If-None-Match" if '"' in known.version else "If-Modified-Since"] = known.version

@@ -62,7 +62,7 @@ def test_a_stale_sidecar_is_detected_and_a_copy_is_not_stale(tmp_path):
         path.write_bytes(changed)
         os.utime(path, (1, 1))
         with pytest.raises(FormatError, match="stale"):
-            load(read(pattern, indexed=True))
+            read(pattern, indexed=True)
 
 
 def test_a_damaged_or_newer_sidecar_is_refused(tmp_path):

@@ -212,3 +212,30 @@ def test_a_stuck_file_is_named(tmp_path, caplog):
     assert load(read(tmp_path / "a.jsonl"), stall_warning=0.2) == [{"n": 1}]
     writer.join()
     assert "no progress" in caplog.text and "a.jsonl" in caplog.text
+
+
+def test_a_folder_gives_one_format_and_none_of_its_bookkeeping(tmp_path):
+    for folder in ("year=1", "_temporary/0", "_delta_log"):
+        write_shards(tmp_path / folder, "jsonl", [2])
+    (tmp_path / "more.json").write_text('{"n": 7}')
+    assert numbers(load(read(tmp_path))) == [0, 1] and numbers(load(read(tmp_path, format="jsonl"))) == [7, 0, 1]
+    write_shards(tmp_path, "csv", [1])
+    with pytest.raises(ValueError, match="mixes formats"):
+        read(tmp_path)
+    with pytest.raises(FetchError, match="no files match .*year=2"):
+        read(tmp_path / "year={1..2}/*.jsonl")
+
+
+def test_a_local_file_that_is_rewritten_at_the_same_size_is_never_spliced(tmp_path):
+    path = tmp_path / "part-000.jsonl"
+    write_shards(tmp_path, "jsonl", [3000], padding=500)
+    with Loader(read(path), prefetch=0) as loader:
+        records = iter(loader)
+        next(records)
+        state = loader.state_dict()
+        path.write_bytes(path.read_bytes().replace(b"a", b"b"))
+        found, error = until_error(records)
+        assert "changed while" in str(error) and found == rows(range(1, len(found) + 1), 500)
+        loader.load_state_dict(state)
+        with pytest.raises(StateError, match="has changed"):
+            list(loader)

@@ -114,3 +114,14 @@ def test_a_full_disk_costs_one_warning_and_no_records(server, tmp_path):
 def test_the_golden_cache_opens(tmp_path):
     shutil.copytree(Path(__file__).parent.parent / "golden" / "cache_v1", tmp_path / "cache")
     assert Cache(str(tmp_path / "cache"), 1000).get("fetch  http://127.0.0.1/a", None) == (b"kept", Info(4, '"v1"'))
+
+
+@pytest.mark.parametrize("head", [200, 404])
+def test_an_entry_belongs_to_its_headers_and_a_useless_head_is_worked_round(head, server, tmp_path):
+    server.answer = lambda request: (
+        request.reply(head)
+        if request.command == "HEAD"
+        else request.reply(body=b'{"n": %d}' % int(request.headers["N"]))
+    )
+    for n in "121":
+        assert load(read(f"{server.url}/a.jsonl", cache=tmp_path, storage={"headers": {"N": n}})) == [{"n": int(n)}]

@@ -112,6 +112,8 @@ def test_any_other_scheme_goes_through_fsspec(extension, tmp_path):
     memory = fsspec.filesystem("memory")
     for path in tmp_path.iterdir():
         memory.pipe_file(f"/{extension}/in/{path.name}", path.read_bytes())
+        memory.pipe_file(f"/odd-{extension}/#?{path.name}", path.read_bytes())
+    assert len(load(read(f"memory://odd-{extension}/"))) == 303
     root = f"memory://{extension}"
     for each in (f"{root}/in/{pattern}", f"{root}/*/*.{extension}", root):
         assert numbers(load(read(each))) == list(range(303))
