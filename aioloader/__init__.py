@@ -7,7 +7,7 @@ from aioloader.executors.job import rng
 from aioloader.formats.decode import decode
 from aioloader.loader import Loader
 from aioloader.observe.stats import StageStats, Stats
-from aioloader.pipeline import Pipeline, source
+from aioloader.pipeline import Pipeline, mix, source
 from aioloader.sources import files, read
 from aioloader.tensors.codec import dumps, loads
 from aioloader.tensors.collate import collate
@@ -36,6 +36,7 @@ __all__ = [
     "dumps",
     "files",
     "loads",
+    "mix",
     "read",
     "rng",
     "source",

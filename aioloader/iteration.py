@@ -36,7 +36,7 @@ class Epoch:
         draws: int,
         saved: Any,
         *,
-        start: Callable[["Epoch", Portal | None], Run],
+        start: Callable[[Portal | None], Run],
         meters: Meters,
         limit: SkipLimit,
         on_skip: Callable[[Skip], object],
@@ -47,7 +47,7 @@ class Epoch:
         self.finished = False  # it reached its end
         self.over = False  # for that reason or any other
         self.bar: ProgressBar | None = None
-        self._start: Callable[[Epoch, Portal | None], Run] | None = start
+        self._start: Callable[[Portal | None], Run] | None = start
         self._meters = meters
         self._limit = limit
         self._on_skip = on_skip
@@ -67,7 +67,7 @@ class Epoch:
         start, self._start = self._start, None
         if start is not None and not self.over:
             self._began = time.perf_counter()
-            self._run = start(self, caller)
+            self._run = start(caller)
 
     def stop(self) -> None:
         if not self.over:

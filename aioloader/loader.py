@@ -1,9 +1,9 @@
 """Running a pipeline: epochs, state and closing."""
 
-import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -17,15 +17,17 @@ from aioloader.engine.run import Run, Settings
 from aioloader.engine.skips import MaxSkipped, SkipLimit
 from aioloader.engine.stream import Skip
 from aioloader.errors import LoaderError
-from aioloader.executors.crew import CALL_GRACE, EXIT_GRACE
+from aioloader.executors.crew import CALL_GRACE, EXIT_GRACE, log
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal, portal_to, running_loop
 from aioloader.iteration import Epoch, Iteration
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
 from aioloader.observe.stats import Stats, snapshot
-from aioloader.order.state import State, decode
+from aioloader.order.deal import DONE, Deal
+from aioloader.order.state import State, decode, decode_world, ranks_in
 from aioloader.pipeline import Pipeline, stages_of
+from aioloader.ranks.world import Meeting, Shard, own_rank
 from aioloader.stages import options
 from aioloader.stages.base import ENDLESS
 from aioloader.stages.plan import Plan
@@ -79,6 +81,8 @@ class Loader(Closing, Generic[T]):
         self._parts = _Parts(BufferPool(self._settings.memory, pinned=str(self.device).startswith("cuda")))
         self._finalizer = weakref.finalize(self, self._parts.close)
         self._loaded: State | None = None
+        self._started: State  # what the latest epoch began with
+        self._warned = False
         self._chosen: int | None = None  # by `set_epoch`, for the next iteration
         self._caller: Portal | None = None
 
@@ -122,19 +126,32 @@ class Loader(Closing, Generic[T]):
         """Makes the next iteration that epoch."""
         self._chosen = options.whole("epoch", epoch, least=0)
 
-    def state_dict(self) -> dict[str, str]:
-        """The position after the last batch that was delivered. Read-ahead is not in it."""
-        epoch = self._parts.epoch
+    def state_dict(self, *, all_ranks: bool = False) -> dict[str, str]:
+        """The position after the last batch that was delivered. Read-ahead is not in it.
+
+        With `all_ranks`, which every rank must then ask for, it has the positions of them all.
+        """
+        epoch, shard = self._parts.epoch, self._plan.shard or Shard()
         if self._loaded is None and epoch is not None and (self._chosen is None or not epoch.over):
-            return self._state(epoch.number, epoch.draws, epoch.dump(), epoch.finished).encode(_rank())
-        return self._upcoming()[0].encode(_rank())
+            state = replace(self._started, cursor=epoch.dump(), finished=epoch.finished)
+        else:
+            state = self._upcoming()[0]
+        own = state.encode(shard.deal().rank)
+        return shard.gather(own) if all_ranks else own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iteration go on from `state`, and ends the current one."""
-        loaded = decode(state, _rank())
+        """Makes the next iteration go on from `state`, and ends the current one.
+
+        Given the merged states of all ranks of another world size, it takes its part of what they had left.
+        """
+        deal, ranks = self._plan.deal(), ranks_in(state)
+        rank = deal.rank if deal else own_rank()
+        loaded = decode(state, rank if rank in ranks or deal is None else ranks[0])
         loaded.check_fits(self._seed, self._plan.signature())
-        source = self._plan.source
-        if isinstance(source, Streamed) and source.is_queue:
+        if deal is not None:
+            same = loaded.world == deal.world
+            loaded = decode(state, rank) if same else self._redealt(decode_world(state, loaded.world or 1), deal)
+        if any(isinstance(source, Streamed) and source.is_queue for source in self._plan.sources):
             # What a queue gave cannot be read again, so all that it holds now is new.
             loaded = self._state(loaded.epoch, loaded.draws + 1, None, loaded.finished)
         if self._parts.epoch is not None:
@@ -166,7 +183,32 @@ class Loader(Closing, Generic[T]):
         return None if loop is None else self._caller
 
     def _state(self, epoch: int, draws: int, cursor: Any, finished: bool = False) -> State:
-        return State(self._seed, self._plan.signature(), epoch, draws, finished, cursor)
+        deal = self._plan.deal()
+        return State(self._seed, self._plan.signature(), epoch, draws, finished, cursor, deal and deal.world)
+
+    def _redealt(self, states: list[State], deal: Deal) -> State:
+        for state in states:
+            state.check_fits(self._seed, self._plan.signature())
+        dumps = [DONE if state.finished and not self._plan.live else state.cursor for state in states]
+        cursor, finished = self._plan.redeal(dumps, deal) if any(dumps) else None, all(each.finished for each in states)
+        return replace(states[0], cursor=cursor, finished=finished, world=deal.world, redealt=cursor is not None)
+
+    def _meeting(self, state: State) -> Meeting | None:
+        """Ranks whose parts have a known length end together without a word."""
+        shard, length = self._plan.shard, self._plan.length()
+        if shard is None or shard.even is None or state.world == 1 or length == ENDLESS:
+            return None
+        if length is not None and not state.redealt:
+            return None
+        meeting = shard.meet(state.seed, state.stages, state.epoch)
+        if meeting is None and length is None and not self._warned:
+            self._warned = True
+            log.warning(
+                "the ranks may end at different steps: the length is not known beforehand, and shard(even=%r) can "
+                "agree on it only among the ranks of torch.distributed or of group=. Pass even=None to accept that",
+                shard.even,
+            )
+        return meeting
 
     def _upcoming(self) -> tuple[State, bool]:
         """Where the next iteration starts, and whether that is a live stream going on in a new epoch."""
@@ -193,15 +235,27 @@ class Loader(Closing, Generic[T]):
         if parts.epoch is not None:
             parts.epoch.stop()
         state, continues_live = self._upcoming()
-        forward_epoch(self._plan.source, state.epoch)
+        for source in self._plan.sources:
+            forward_epoch(source, state.epoch)
+        self._started = state
         self._loaded = self._chosen = None
         self._skipped.clear()
-        start = partial(_start, parts, self._plan, self._settings, self._meters, self._seed, continues_live)
+        run = partial(
+            Run,
+            settings=self._settings,
+            meters=self._meters,
+            epoch=state.epoch,
+            draws=Draws(self._seed, state.draws),
+            continues_live=continues_live,
+            deal=self._plan.deal(),
+            meeting=self._meeting(state),
+            open_stream=partial(self._plan.open, saved=state.cursor),
+        )
         epoch = parts.epoch = Epoch(
             state.epoch,
             state.draws,
             state.cursor,
-            start=start,
+            start=partial(_start, parts, run),
             meters=self._meters,
             limit=SkipLimit(self._max_skipped),
             on_skip=partial(_report_skip, self._skipped, self._on_skip),
@@ -237,28 +291,9 @@ class _Parts:
         self.pool.close()
 
 
-def _start(
-    parts: _Parts,
-    plan: Plan,
-    settings: Settings,
-    meters: Meters,
-    seed: int,
-    continues_live: bool,
-    epoch: Epoch,
-    caller: Portal | None,
-) -> Run:
+def _start(parts: _Parts, run: Callable[..., Run], caller: Portal | None) -> Run:
     parts.host = parts.host or Host()
-    return Run(
-        parts.host,
-        settings,
-        meters,
-        parts.pool,
-        caller=caller,
-        epoch=epoch.number,
-        draws=Draws(seed, epoch.draws),
-        continues_live=continues_live,
-        open_stream=partial(plan.open, saved=epoch.saved),
-    )
+    return run(parts.host, pool=parts.pool, caller=caller)
 
 
 def _report_skip(kept: deque[Skip], on_skip: Callable[[Skip], object] | None, skip: Skip) -> None:
@@ -273,9 +308,3 @@ def _check_max_skipped(value: MaxSkipped) -> MaxSkipped:
     if isinstance(value, float | str):
         raise ValueError(f"max_skipped must be a count, a fraction from 0 to 1, 'auto' or None, not {value!r}")
     return options.whole("max_skipped", value, least=0)
-
-
-def _rank() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank()
-    return int(os.environ.get("RANK") or 0)

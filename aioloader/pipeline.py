@@ -1,22 +1,29 @@
 """The immutable description of what to load."""
 
 import dataclasses
+import math
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar, Unpack, overload
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar, Unpack, overload
 
 from aioloader.engine.budget import parse_bytes
 from aioloader.engine.faults import Errors
+from aioloader.order.deal import Even
+from aioloader.ranks.world import TIMEOUT, Shard
 from aioloader.stages import options
 from aioloader.stages.apply import Apply
-from aioloader.stages.base import Stage
+from aioloader.stages.base import Stage, is_live
 from aioloader.stages.batch import Batch
+from aioloader.stages.bucket import Bucket, measure
 from aioloader.stages.fetch import Fetch
 from aioloader.stages.indexed import Listed, Listing
+from aioloader.stages.mix import Mix
 from aioloader.stages.options import Concurrency, Running, RunOptions
-from aioloader.stages.plan import is_live
+from aioloader.stages.pack import Pack
+from aioloader.stages.read import Read
 from aioloader.stages.repeat import Repeat
 from aioloader.stages.shuffle import Window
-from aioloader.stages.source import NEEDS_WINDOW, PerEpoch, permuted, source_for
+from aioloader.stages.source import NEEDS_WINDOW, permuted, source_for
 from aioloader.stages.take import Take
 from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
 
@@ -28,6 +35,29 @@ def source(data: Any, *, name: str | None = None, **run: Unpack[RunOptions]) -> 
     """Starts a pipeline from a dataset, a DataFrame, an `asyncio.Queue`, an iterable (sync or async),
     or a function that takes the epoch and returns one of these."""
     return Pipeline((source_for(data, name, Running.of(run)),))
+
+
+def mix(
+    pipelines: Iterable["Pipeline[T]"],
+    weights: Iterable[float] | None = None,
+    *,
+    until: Literal["first", "last"] = "first",
+    name: str | None = None,
+) -> "Pipeline[T]":
+    """Draws each item from one of `pipelines`, by weight, until the first or the last of them runs out."""
+    given = [] if isinstance(pipelines, Pipeline) else list(pipelines)
+    if not given or not all(isinstance(each, Pipeline) for each in given):
+        raise TypeError("mix() takes a list of one or more pipelines, such as [source(a), read(b)]")
+    shares = [1.0] * len(given) if weights is None else list(map(float, weights))
+    if len(shares) != len(given) or not all(0 <= share < math.inf for share in shares) or not any(shares):
+        raise ValueError(f"weights must be {len(given)} numbers, none negative and not all zero, not {shares}")
+    if until not in ("first", "last"):
+        raise ValueError(f"until must be 'first' or 'last', not {until!r}")
+    parts = [each._stages for each in given]
+    if any(part[0].shard != parts[0][0].shard for part in parts):
+        raise ValueError("the pipelines of a mix must be sharded alike: shard none of them, and write mix(...).shard()")
+    shares = [share / sum(shares) for share in shares]
+    return Pipeline((Mix(name=name or "mix", parts=parts, weights=shares, until=until, shard=parts[0][0].shard),))
 
 
 class Pipeline(Generic[T]):
@@ -139,14 +169,82 @@ class Pipeline(Generic[T]):
         """Permutes the source anew each epoch. With `window`, also permutes each consecutive block of that
         many samples at this point."""
         first, rest = self._stages[0], self._stages[1:]
-        shuffled = permuted(first)
-        if isinstance(first, PerEpoch):
-            shuffled = dataclasses.replace(first, permutes=True, must_permute=first.must_permute or window is None)
+        shuffled = permuted(first, must=window is None)
         if window is not None:
             rest += (Window(name=name or "shuffle", size=options.whole("window", window)),)
         elif shuffled is None:
             raise ValueError(NEEDS_WINDOW)
         return Pipeline((shuffled or first, *rest))
+
+    def shard(
+        self,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        even: Even = "pad",
+        timeout: float | None = TIMEOUT,
+        name: str | None = None,
+    ) -> "Pipeline[T]":
+        """Keeps this rank's part of the source, after its permutation. Defaults come from `torch.distributed`,
+        or from torchrun.
+
+        With `even="pad"` or `"drop"` all ranks take the same number of steps; `None` gives each sample exactly
+        once. `timeout` is the seconds that another rank may be silent.
+        """
+        first, rest = self._stages[0], self._stages[1:]
+        if first.shard is not None:
+            raise ValueError("this pipeline is sharded already")
+        for stage in rest:
+            if not isinstance(stage, Window):
+                raise ValueError(f"shard() splits the source before anything is read: write it before {stage.name!r}")
+        if even not in ("pad", "drop", None):
+            raise ValueError(f"even must be 'pad', 'drop' or None, not {even!r}")
+        if (rank is None) != (world_size is None):
+            raise ValueError("give shard() both rank and world_size, or neither")
+        if rank is not None:
+            rank, world_size = options.whole("rank", rank, least=0), options.whole("world_size", world_size)
+            if rank >= world_size:
+                raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
+        for each in first.sources():
+            if isinstance(each, Read):
+                _ = each.collection.sizes  # Asked for now, because the engine's thread must not block.
+        shard = Shard(rank, world_size, group, even, options.seconds("timeout", timeout))
+        return Pipeline((dataclasses.replace(first, shard=shard), *rest))
+
+    def bucket(
+        self,
+        length_fn: Callable[[T], int],
+        max_tokens: int,
+        *,
+        window: int = 1000,
+        collate: Callable[[list[T]], Any] | None = None,
+        pad: float = 0,
+        name: str | None = None,
+    ) -> "Pipeline[Any]":
+        """Sorts each `window` samples by length into batches whose size times their longest is within `max_tokens`.
+
+        By default arrays and lists of numbers are padded with `pad`, and the lengths are added.
+        """
+        if options.is_async(options.function("length_fn", length_fn)):
+            raise TypeError("length_fn must be a plain function")
+        max_tokens, window = options.whole("max_tokens", max_tokens), options.whole("window", window)
+        collate = None if collate is None else options.function("collate", collate)
+        measured = self.map(partial(measure, length_fn, max_tokens), name=options.name_for(length_fn, None))
+        return measured._then(
+            Bucket(name=name or "bucket", max_tokens=max_tokens, window=window, pad=pad, collate=collate)
+        )
+
+    def pack(
+        self, row_length: int, *, eos: int | None = None, pad: int | None = None, name: str | None = None
+    ) -> "Pipeline[dict[str, Any]]":
+        """Lays sequences of tokens end to end, each followed by `eos`, in rows of `input_ids`, `position_ids`
+        and `attention_mask`. The last row is filled with `pad` (default: `eos`, or 0), where its mask is 0."""
+        eos = None if eos is None else options.whole("eos", eos, least=-(2**63))
+        pad = eos or 0 if pad is None else options.whole("pad", pad, least=-(2**63))
+        return self._then(
+            Pack(name=name or "pack", row_length=options.whole("row_length", row_length), eos=eos, pad=pad)
+        )
 
     def batch(
         self,

@@ -223,3 +223,49 @@ def test_a_state_of_format_1_still_opens():
     with Loader(golden_pipeline(), seed=3) as loader:
         loader.load_state_dict(golden["state"])
         assert list(loader) == golden["rest"]
+
+
+class Counting:
+    """An iterable that knows its own place. Its state holds a tensor."""
+
+    def __init__(self, length):
+        self.length, self.place, self.made = length, 0, []
+
+    def __iter__(self):
+        while self.place < self.length:
+            self.place += 1
+            self.made.append(self.place - 1)
+            yield self.place - 1
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": torch.tensor(self.place)}
+
+    def load_state_dict(self, state):
+        self.place = int(state["place"])
+
+
+class AsyncCounting(Counting):
+    async def __aiter__(self):
+        for number in Counting.__iter__(self):
+            yield number
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("kind", [Counting, AsyncCounting])
+def test_an_iterable_is_resumed_through_its_own_state(kind, shard):
+    def build(data):
+        return (source(data).shard(rank=0, world_size=2, even=None) if shard else source(data)).shuffle(window=4)
+
+    check_resume(lambda c: build(kind(N)).map(draw, concurrency=c), epochs=1)
+    with Loader(build(kind(500))) as first, Loader(build(data := kind(500))) as second:
+        seen = list(islice(first, 102))
+        second.load_state_dict(first.state_dict())
+        assert sorted(seen + list(second)) == list(range(0, 500, 1 + shard))
+    assert data.made[0] == (199 if shard else 100)
+
+
+def test_a_state_that_cannot_be_saved_falls_back_to_a_replay(caplog):
+    odd = type("Odd", (Counting,), {"state_dict": lambda self: object()})
+    assert check_resume(lambda c: source(odd(5)), epochs=1) == list(range(5))
+    assert "will replay it" in caplog.text

@@ -12,6 +12,8 @@ from aioloader.engine.watchdog import Watchdog
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal
 from aioloader.observe.meters import Meters
+from aioloader.order.deal import Deal
+from aioloader.ranks.world import Meeting
 from aioloader.tensors.buffers import BufferPool
 
 
@@ -28,6 +30,9 @@ class Context:
     pool: BufferPool
     watchdog: Watchdog
     fail: Callable[[BaseException], None]  # ends the run at once, for a fault of our own
+    deal: Deal | None = None  # of a sharded pipeline
+    meeting: Meeting | None = None  # where its ranks agree on the last step, if they must
+    inherits: bool = False  # what comes before `batch` is opened several times, for old ranks
     tallies: dict[Hashable, Tally] = field(default_factory=dict)
 
     def loop_for(self, on: object) -> Portal:

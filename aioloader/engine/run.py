@@ -18,6 +18,8 @@ from aioloader.executors.portals import Portal
 from aioloader.executors.stacks import thread_stack
 from aioloader.observe.meters import Meters
 from aioloader.order.cursors import Cursor
+from aioloader.order.deal import Deal
+from aioloader.ranks.world import Meeting
 from aioloader.tensors.buffers import BufferPool
 
 _MOST_NOTICES = 1024
@@ -46,6 +48,8 @@ class Run:
         epoch: int,
         draws: Draws,
         continues_live: bool,
+        deal: Deal | None,
+        meeting: Meeting | None,
         open_stream: Callable[[Context], Stream],
     ) -> None:
         self.cursor: Cursor | None = None  # set before the first message
@@ -77,6 +81,8 @@ class Run:
             pool=pool,
             watchdog=Watchdog(host.loop, settings.stall, self._fail),
             fail=self._fail,
+            deal=deal,
+            meeting=meeting,
         )
         host.post(self._begin, open_stream)
 

@@ -37,7 +37,7 @@ class Step:
     """What a worker needs to know about one stage."""
 
     name: str
-    number: int  # its place in the pipeline, which keys its random draws
+    number: float  # its place in the pipeline, which keys its random draws
     fn: Callable[..., Any]
     kind: Literal["map", "filter", "flat_map"] = "map"
     is_async: bool = False

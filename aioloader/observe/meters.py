@@ -1,7 +1,9 @@
 """The counters behind `stats()`. Each has one writing thread; readers take what is there."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from typing import Literal
 
 _PER_OCTAVE = 8
 
@@ -63,11 +65,15 @@ class Meters:
         self.consumer_wait = 0.0
         self.elapsed = 0.0
         self.peak_bytes = 0
+        self.evening: Counter[str] = Counter()
 
     def stage(self, place: float, name: str) -> Meter:
         if place not in self.stages:
             self.stages[place] = Meter(name)
         return self.stages[place]
+
+    def evened(self, how: Literal["padded", "dropped"], count: int, *, batches: bool = False) -> None:
+        self.evening[f"{how}_batches" if batches else how] += count
 
     def saw_buffered(self, nbytes: int) -> None:
         self.peak_bytes = max(self.peak_bytes, nbytes)

@@ -36,6 +36,10 @@ class Stats:
     elapsed: float
     consumer_wait: float
     peak_bytes: int
+    padded: int = 0  # samples that this rank repeated or left out, so that all ranks have as many
+    dropped: int = 0
+    padded_batches: int = 0  # and whole batches, once the ranks had agreed on the last step
+    dropped_batches: int = 0
 
     @property
     def skips(self) -> int:
@@ -74,9 +78,11 @@ class Stats:
         Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
         share = self.consumer_wait / self.elapsed if self.elapsed else 0.0
         verdict = "but the loader keeps up" if share < _KEEPS_UP else "so make it cheaper or more concurrent"
+        counts = {name: getattr(self, name) for name in ("padded", "dropped", "padded_batches", "dropped_batches")}
+        evened = "".join(f"{name.replace('_', ' ')} to even the ranks: {n:,}\n" for name, n in counts.items() if n)
         return (
             f"{text.getvalue()}{self.batches:,} batches in {_duration(self.elapsed)}; the consumer waited "
-            f"{_duration(self.consumer_wait)} ({share:.0%}); peak buffered {self.peak_bytes / 2**20:.1f} MiB\n"
+            f"{_duration(self.consumer_wait)} ({share:.0%}); peak buffered {self.peak_bytes / 2**20:.1f} MiB\n{evened}"
             f"bottleneck: {self.bottleneck}, {verdict}"
         )
 
@@ -98,6 +104,7 @@ def snapshot(meters: Meters, running_for: float) -> Stats:
         elapsed=elapsed,
         consumer_wait=meters.consumer_wait,
         peak_bytes=meters.peak_bytes,
+        **meters.evening.copy(),
     )
 
 

@@ -4,6 +4,9 @@ Every item carries a key that only the cursor of the stage that made it understa
 receives an item, its key is *settled*: each cursor turns it into keys of the stage before and settles
 those. So a cursor never counts what was only read ahead, and delivery may be in any order.
 
+A half-delivered block is read again on a resume. Its input is not settled but *touched*, which tells a sharded
+source how far it must go for that block to be finished on another rank.
+
 Only the consumer settles and dumps. A dump is JSON data without samples, or None when nothing is settled.
 """
 
@@ -17,6 +20,8 @@ from aioloader.order.ledger import Ledger
 
 class Cursor(Protocol):
     def settle(self, keys: Sequence[Any]) -> None: ...
+
+    def touch(self, keys: Sequence[Any]) -> None: ...
 
     def dump(self) -> Any: ...
 
@@ -40,6 +45,9 @@ class Positions:
     def settle(self, keys: Sequence[int]) -> None:
         self.ledger.add(keys)
 
+    def touch(self, keys: Sequence[int]) -> None:
+        """It is not dealt out, so it has no horizon."""
+
     def dump(self) -> Any:
         return self.ledger.dump()
 
@@ -52,6 +60,9 @@ class Groups:
 
     def settle(self, keys: Sequence[Sequence[Any]]) -> None:
         self._upstream.settle(keys[0] if len(keys) == 1 else list(chain.from_iterable(keys)))
+
+    def touch(self, keys: Sequence[Sequence[Any]]) -> None:
+        self._upstream.touch(list(chain.from_iterable(keys)))
 
     def dump(self) -> Any:
         return self._upstream.dump()
@@ -68,6 +79,9 @@ class Counted:
         self._count += len(keys)
         self._upstream.settle(keys)
 
+    def touch(self, keys: Sequence[Any]) -> None:
+        self._upstream.touch(keys)
+
     def dump(self) -> Any:
         return _pack(self._count, self._upstream)
 
@@ -82,6 +96,7 @@ class Blocks:
         self._sizes: deque[int] = deque(sizes)  # of the blocks from `start` on
         self._inputs: deque[Sequence[Any]] = deque()
         self._restored = len(sizes)
+        self._touched = start  # the end of the blocks whose input has been touched
         self._ledger = Ledger(finished)
 
     def open(self, size: int, upstream_keys: Sequence[Any]) -> None:
@@ -98,8 +113,17 @@ class Blocks:
             self.start += self._sizes.popleft()
             self._upstream.settle(self._inputs.popleft())
 
+    def touch(self, keys: Sequence[int]) -> None:
+        start, last = self.start, max(keys, default=-1)
+        for size, inputs in zip(self._sizes.copy(), self._inputs.copy(), strict=False):
+            if self._touched <= start <= last:
+                self._upstream.touch(inputs)
+                self._touched = start + size
+            start += size
+
     def dump(self) -> Any:
         begun, end, high = [], self.start, self._ledger.high
+        self.touch([high - 1])
         for size in self._sizes.copy():
             if end >= high:
                 break
@@ -138,8 +162,12 @@ class Families:
                 complete.append(family.key)
             else:
                 self._begun[family.name] = ledger
+                self._upstream.touch([family.key])
         if complete:
             self._upstream.settle(complete)
+
+    def touch(self, keys: Sequence[tuple[Family, int]]) -> None:
+        self._upstream.touch([family.key for family in dict(keys)])
 
     def dump(self) -> Any:
         return _pack({name: ledger.dump() for name, ledger in self._begun.items()}, self._upstream)
@@ -157,8 +185,16 @@ class Pass:
         self.total: int | None = None
 
 
+def _by_pass(keys: Sequence[tuple[Pass | None, Any]]) -> dict[Pass, list[Any]]:
+    found: dict[Pass, list[Any]] = {}
+    for owner, key in keys:
+        if owner is not None:
+            found.setdefault(owner, []).append(key)
+    return found
+
+
 class Passes:
-    """A key is (pass, upstream key), and each pass ends with the key (pass, None)."""
+    """A key is (pass, upstream key), and each pass ends with the key (pass, None). (None, None) belongs to no pass."""
 
     def __init__(self, saved: Any) -> None:
         finished, begun = unpack(saved)
@@ -170,11 +206,12 @@ class Passes:
         opened = self._open[number] = Pass(number, cursor)
         return opened
 
-    def settle(self, keys: Sequence[tuple[Pass, Any]]) -> None:
-        by_pass: dict[Pass, list[Any]] = {}
-        for owner, key in keys:
-            by_pass.setdefault(owner, []).append(key)
-        for owner, inner in by_pass.items():
+    def touch(self, keys: Sequence[tuple[Pass, Any]]) -> None:
+        for owner, inner in _by_pass(keys).items():
+            owner.cursor.touch(inner)
+
+    def settle(self, keys: Sequence[tuple[Pass | None, Any]]) -> None:
+        for owner, inner in _by_pass(keys).items():
             if items := [key for key in inner if key is not None]:
                 owner.cursor.settle(items)
             owner.settled += len(inner)

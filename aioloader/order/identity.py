@@ -12,6 +12,7 @@ CHILD = "child"  # detail: its number among what `flat_map` returned
 PASS = "pass"  # detail: the pass of `repeat`
 BATCH = "batch"  # inner: the first sample; detail: the batch's number
 NAMED = "named"  # inner: its position; detail: the index or key that a sampler asked for
+MIXED = "mixed"  # detail: which pipeline of a `mix`
 RECORD = "record"  # inner: its number in its file; detail: the file's number and name
 LABEL = "label"  # detail: something whose `str()` a person would know it by, such as its URL
 
@@ -57,6 +58,8 @@ def describe(identity: Identity) -> str:
         return f"record {inner} of {detail[1]}"
     if tag == CHILD:
         return f"item {detail} of {describe(inner)}"
+    if tag == MIXED:
+        return f"{describe(inner)} of the mix's pipeline {detail}"
     if tag == PASS:
         return f"{describe(inner)} in pass {detail}"
     return f"{describe(inner)} ({detail})"

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from aioloader.order.deal import DONE
 from aioloader.order.ledger import Ledger
 
 ENDED = -1
@@ -74,9 +75,15 @@ class Span(NamedTuple):
 
 
 class Interleaved:
-    """The cursor. A key is a position in the interleaved order, and a dump is [ledger, layout at its low end]."""
+    """The cursor. A key is a position in the interleaved order, and a dump is [ledger, layout at its low end].
 
-    def __init__(self, saved: Any) -> None:
+    For a rank's part, it goes on with: horizon, layout at the horizon, earlier deals, and the files' total size.
+    """
+
+    def __init__(self, saved: Any, *, dealt: bool = False) -> None:
+        more: Any = saved[2:] if saved and dealt else (0, None, [], None)
+        self.horizon, self._beyond, self.earlier, self.size = more
+        self._dealt = dealt
         self.ledger = Ledger(saved[0] if saved else None)
         self._saved = Layout.load(saved[1]) if saved and saved[1] else None
         self._spans: deque[Span] = deque()
@@ -97,4 +104,20 @@ class Interleaved:
 
     def dump(self) -> Any:
         finished = self.ledger.dump()
-        return finished and [finished, self.layout(self.ledger.low)]
+        if not self._dealt:
+            return finished and [finished, self.layout(self.ledger.low)]
+        self.touch([self.ledger.high - 1])
+        if not (self.horizon or self.earlier):
+            return None
+        return [finished, self.layout(self.ledger.low), self.horizon, self._beyond, self.earlier, self.size]
+
+    def touch(self, keys: Sequence[int]) -> None:
+        if self._dealt and (horizon := max(keys, default=-1) + 1) > self.horizon:
+            self.horizon, self._beyond = horizon, self.layout(horizon)
+
+    @staticmethod
+    def redeal(dumps: Sequence[Any]) -> Any:
+        layouts = [DONE if dump == DONE else dump and dump[3] for dump in dumps]
+        begun: list[Any] = [dump[4:] for dump in dumps if dump and dump != DONE]
+        earlier, size = [*begun, ([], None)][0]
+        return [None, None, 0, None, [*earlier, layouts], size]

@@ -26,6 +26,12 @@ def _mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return words ^ (words >> np.uint64(31))
 
 
+def uniform(key: int, start: int, stop: int) -> NDArray[np.float64]:
+    """A slice of an endless sequence of numbers between 0 and 1, fixed by `key`."""
+    words = _mix(_mix(np.arange(start, stop, dtype=np.uint64) + np.uint64(key % 2**64)) ^ np.uint64(key >> 64))
+    return ((words >> np.uint64(12)).astype(np.float64) + 0.5) / 2**52
+
+
 class Permutation:
     """A bijection on `range(length)`, fixed by `key`. Any slice costs only its own length."""
 
@@ -42,12 +48,14 @@ class Permutation:
         """The values at positions `start` to `stop`."""
         if start < self._page_start or stop > self._page_start + len(self._page):
             self._page_start = start
-            self._page = self._walk(start, min(self._length, max(stop, start + _PAGE)))
+            self._page = self.at(np.arange(start, min(self._length, max(stop, start + _PAGE))))
         return self._page[start - self._page_start : stop - self._page_start]
 
-    def _walk(self, start: int, stop: int) -> list[int]:
+    def at(self, positions: NDArray[np.int64]) -> list[int]:
+        if self._length <= _SORTED_UP_TO:
+            return [self._page[position] for position in positions.tolist()]
         # The network permutes the next power of two; applying it again leads back into the range.
-        values = self._feistel(np.arange(start, stop, dtype=np.uint64))
+        values = self._feistel(positions.astype(np.uint64))
         outside = np.flatnonzero(values >= self._length)
         while outside.size:
             values[outside] = self._feistel(values[outside])

@@ -1,17 +1,19 @@
-"""The saved form of a loader's position: `{"aioloader_rank_0": "<version>:<base64 of zlib of JSON>"}`."""
+"""The saved form of a loader's position: `{"aioloader_rank_0": "<version>:<base64 of zlib of JSON>"}`.
+
+Format 2 adds `world`, and the cursors of files, shards and stateful iterables. Format 1 is a subset of it.
+"""
 
 import base64
-import dataclasses
 import json
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 from aioloader.errors import StateError
 
-VERSION = 1
+VERSION = 2
 _KEY = "aioloader_rank_"
 _MAX_JSON_BYTES = 1 << 26
 
@@ -24,9 +26,11 @@ class State:
     draws: int  # the epoch that random draws are keyed by; it stays put while a live stream goes on
     finished: bool
     cursor: Any
+    world: int | None = None  # of a sharded pipeline
+    redealt: bool = False  # the world size changed in this epoch, so the ranks' parts may differ in length
 
     def encode(self, rank: int) -> dict[str, str]:
-        text = json.dumps(dataclasses.asdict(self), separators=(",", ":"))
+        text = json.dumps(vars(self), separators=(",", ":"))
         return {f"{_KEY}{rank}": f"{VERSION}:{base64.b64encode(zlib.compress(text.encode())).decode()}"}
 
     def check_fits(self, seed: int, stages: list[str]) -> None:
@@ -37,18 +41,22 @@ class State:
                 raise StateError(f"the state is from another pipeline: it has {saved} where this one has {ours}")
 
 
-def decode(saved: object, rank: int) -> State:
-    keys = [key for key in saved if str(key).startswith(_KEY)] if isinstance(saved, Mapping) else []
-    if not keys or not isinstance(saved, Mapping):
-        raise StateError(f"this is not a loader's state: expected a dict with the key '{_KEY}{rank}'")
-    if f"{_KEY}{rank}" not in keys:
-        ranks = ", ".join(key.removeprefix(_KEY) for key in keys)
-        raise StateError(f"the state was saved by rank {ranks}, but this is rank {rank}")
+def ranks_in(saved: object) -> list[int]:
+    keys = [str(key) for key in saved] if isinstance(saved, Mapping) else []
+    ranks = sorted(int(key[len(_KEY) :]) for key in keys if key.startswith(_KEY) and key[len(_KEY) :].isdecimal())
+    if not ranks:
+        raise StateError(f"this is not a loader's state: expected a dict with a key such as '{_KEY}0'")
+    return ranks
+
+
+def decode(saved: Any, rank: int) -> State:
+    if rank not in (ranks := ranks_in(saved)):
+        raise StateError(f"the state was saved by rank {', '.join(map(str, ranks))}, but this is rank {rank}")
     version, _, body = str(saved[f"{_KEY}{rank}"]).partition(":")
     if version.isdecimal() and int(version) > VERSION:
         raise StateError(f"the state has format {version}, newer than format {VERSION}: upgrade aioloader")
     try:
-        if version != str(VERSION):
+        if version not in ("1", "2"):
             raise ValueError("it has no format version")
         inflater = zlib.decompressobj()
         text = inflater.decompress(base64.b64decode(body, validate=True), _MAX_JSON_BYTES)
@@ -57,3 +65,22 @@ def decode(saved: object, rank: int) -> State:
         return State(**json.loads(text))
     except (ValueError, TypeError, zlib.error) as error:
         raise StateError(f"the state is damaged: {error}") from error
+
+
+def decode_world(saved: Any, world: int) -> list[State]:
+    """The state of each of `world` ranks, all in one epoch."""
+    ranks = ranks_in(saved)
+    if missing := [str(rank) for rank in range(world) if rank not in ranks]:
+        raise StateError(
+            f"the state is from a world size of {world}, and another needs every old rank's, but rank "
+            f"{', '.join(missing)} is missing: merge them with |, or save state_dict(all_ranks=True)"
+        )
+    states = [decode(saved, rank) for rank in ranks]
+    epoch = max(state.epoch for state in states)
+    for at, state in enumerate(states):
+        if state.finished and state.epoch == epoch - 1:
+            states[at] = replace(state, epoch=epoch, draws=epoch, finished=False, cursor=None, redealt=False)
+    for what, found in (("world sizes", {each.world for each in states}), ("epochs", {each.epoch for each in states})):
+        if len(found) > 1:
+            raise StateError(f"the ranks' states are not from one moment: they have the {what} {found}")
+    return states

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
+from aioloader.errors import FetchError
 from aioloader.formats.base import Options
 from aioloader.formats.registry import FORMATS, extension_of, format_named
 from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import redact
+from aioloader.storage.file import File
 from aioloader.storage.listing import Found, find, fingerprint
 from aioloader.storage.settings import FetchSettings
 
@@ -37,6 +40,25 @@ class Collection:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.files)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """Every rank must get the same answer, so a store that fails is an error. Only a missing file counts as 0."""
+
+        def size(number: int) -> int | None:
+            found = self.files[number]
+            try:
+                with closing(File(access, found.location)) as file:
+                    return file.stat().size if found.size is None else found.size
+            except FetchError as error:
+                if error.status in (403, 404) or isinstance(error.__cause__, FileNotFoundError):
+                    return 0
+                raise
+
+        with temporary_access(self.settings.without_cache()) as access:
+            sizes = for_each(size, range(len(self.files)))
+        usual = max(filter(None, sizes), default=1)
+        return [usual if size is None else size for size in sizes]
 
 
 def for_each(call: Callable[[int], T], numbers: Iterable[int]) -> list[T]:

@@ -35,11 +35,14 @@ class Apply(Stage):
         return self.kind + (f"(batch_size={self.list_size})" if self.list_size else "")
 
     def step(self, site: Site) -> Step:
-        return Step(self.name, site.number, self.fn, self.kind, is_async(self.fn), self.running.setup, self.list_size)
+        return Step(self.name, site.key, self.fn, self.kind, is_async(self.fn), self.running.setup, self.list_size)
 
     def replays_lists(self, site: Site) -> bool:
         """Whether a resume must rebuild the very same lists, which it can when they do not depend on timing."""
         return self.list_size is not None and site.ordered and not site.live
+
+    def layers(self, site: Site) -> int:
+        return int(self.kind == "flat_map" or self.replays_lists(site))
 
     def open_input(self, site: Site, context: Context, saved: Any) -> Stream:
         return site.open_upstream(context, saved)
@@ -48,9 +51,9 @@ class Apply(Stage):
         sites = _fused_with(site)
         stages = [each.stage for each in sites if isinstance(each.stage, Apply)]
         steps = [stage.step(each) for stage, each in zip(stages, sites, strict=True)]
-        team = team_for(context, site.number, steps, [stage.running for stage in stages])
+        team = team_for(context, site.key, steps, [stage.running for stage in stages])
         own = None
-        if self.kind == "flat_map" or self.replays_lists(site):
+        if self.layers(site):
             own, saved = unpack(saved)
         stream = stages[0].open_input(sites[0], context, saved)
         if self.list_size and self.replays_lists(site):
@@ -58,7 +61,11 @@ class Apply(Stage):
         drops = any(stage.kind != "map" for stage in stages)
         seating = None if drops or steps[0].is_async or team.list_size else seating_after(site, context)
         stacker = None
-        exact = site.ordered and not site.live and all(stage.running.policy == Policy() for stage in stages)
+        exact = (
+            site.ordered
+            and not (site.live or context.inherits)
+            and all(stage.running.policy == Policy() for stage in stages)
+        )
         if seating is not None and seating.size > 1 and exact and self.running.place(is_async=False) == "thread":
             stacker = Stacker(seating.size, context.pool)
         stream = Station(context, stream, team, ordered=site.ordered, live=site.live, seating=seating, stacker=stacker)

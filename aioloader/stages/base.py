@@ -3,12 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
 from aioloader.engine.stream import Chunk, Message, Notice, Stream
-from aioloader.order.cursors import Cursor
+from aioloader.order.cursors import Cursor, unpack
+from aioloader.order.deal import DONE, Deal, Dealt
 from aioloader.order.ledger import Ledger
+from aioloader.ranks.world import Shard
+from aioloader.stages.inherit import Inheriting, hand_over
 
 ENDLESS = math.inf
 Length = float | None  # a count, ENDLESS, or None when it cannot be known before running
@@ -17,11 +21,25 @@ Length = float | None  # a count, ENDLESS, or None when it cannot be known befor
 @dataclass(frozen=True, kw_only=True)
 class Stage:
     name: str
+    shard: Shard | None = None  # only on a pipeline's source
 
     needs_order: ClassVar[bool] = False  # `ordered=False` applies only after the last such stage
 
     def length(self, upstream: Length) -> Length:
         return upstream
+
+    def own_length(self, deal: Deal | None) -> Length:
+        """Of a source, for one rank."""
+        length = self.length(None)
+        return length if deal is None or length is None else deal.count(int(length))
+
+    def sources(self) -> Sequence["Stage"]:
+        return [self]
+
+    @property
+    def live(self) -> bool:
+        """A source that cannot be read again, so that a new iteration goes on where the last one stopped."""
+        return False
 
     def signature(self) -> str:
         """Whatever about this stage gives a saved cursor its meaning."""
@@ -30,6 +48,32 @@ class Stage:
     def open(self, site: "Site", context: Context, saved: Any) -> Stream:
         """Starts at `saved`, a dump of the stream's cursor. Runs on the engine's thread and must not block."""
         raise NotImplementedError
+
+    def layers(self, site: "Site") -> int:
+        """How many times its dump wraps its upstream's, as [its own part, the rest]."""
+        return 0
+
+    def redeal(self, site: "Site", dumps: Sequence[Any], deal: Deal) -> Any:
+        """From the dumps of all ranks of another world size, where `deal` starts on what none of them has begun."""
+        if not site.number:
+            return Dealt.redeal(dumps)
+        for _ in range(self.layers(site)):
+            dumps = [DONE if dump == DONE else unpack(dump)[1] for dump in dumps]
+        saved = site.at(site.number - 1).redeal(dumps, deal)
+        for _ in range(self.layers(site)):
+            saved = [None, saved]
+        return saved
+
+
+def is_live(stages: Sequence[Stage]) -> bool:
+    return any(source.live for source in stages[0].sources())
+
+
+def length_of(stages: Sequence[Stage], deal: Deal | None) -> Length:
+    length = stages[0].own_length(deal)
+    for stage in stages[1:]:
+        length = stage.length(length)
+    return length
 
 
 @dataclass(frozen=True)
@@ -40,6 +84,14 @@ class Site:
     number: int
     ordered_up_to: int  # stages with a lower number must release in order
     live: bool
+    joint: int = -1  # the stage after which old ranks' blocks join in
+    origin: float = 0  # the parts of a `mix` have keys in the gap before its own
+    spacing: float = 1
+
+    @property
+    def key(self) -> float:
+        """Tells it from every other stage of the loader, and sorts as the stages run."""
+        return self.origin + self.number * self.spacing
 
     @property
     def stage(self) -> Stage:
@@ -54,14 +106,26 @@ class Site:
         return self.stages[self.number + 1 :]
 
     def at(self, number: int) -> "Site":
-        return Site(self.stages, number, self.ordered_up_to, self.live)
+        return replace(self, number=number)
+
+    def within(self, part: Sequence[Stage], at: int, parts: int) -> "Site":
+        """The end of one of the pipelines that this stage mixes."""
+        spacing = self.spacing / parts / (len(part) + 2)
+        origin = self.key - self.spacing * (parts - at) / parts + 1.5 * spacing
+        return Site(part, len(part) - 1, len(part), is_live(part), origin=origin, spacing=spacing)
 
     def with_source(self, source: Stage) -> "Site":
         """For a source that finds out only as it runs which other it stands for."""
         return replace(self, stages=[source, *self.stages[1:]])
 
     def open(self, context: Context, saved: Any) -> Stream:
+        if isinstance(saved, dict):
+            return Inheriting(partial(self.stage.open, self), context, saved)
         return self.stage.open(self, context, saved)
+
+    def redeal(self, dumps: Sequence[Any], deal: Deal) -> Any:
+        own = partial(self.stage.redeal, self, deal=deal)
+        return hand_over(dumps, deal, own) if self.number == self.joint else own(dumps)
 
     def open_upstream(self, context: Context, saved: Any) -> Stream:
         return self.at(self.number - 1).open(context, saved)
@@ -96,6 +160,11 @@ class Undelivered(Wrapper):
             elif isinstance(message, Notice) and message.cursor is self.cursor and message.keys[0] in self._finished:
                 continue
             return message
+
+
+def holes_in(finished: Sequence[int] | None) -> Sequence[int] | None:
+    """A ledger's dump, if it has more than the run from zero that a source jumps over."""
+    return finished if finished and len(finished) > 1 else None
 
 
 def undelivered(upstream: Stream, finished: Sequence[int] | None) -> Stream:

@@ -47,17 +47,20 @@ class Batch(Stage):
     def signature(self) -> str:
         return "batch"
 
+    def layers(self, site: Site) -> int:
+        return 1
+
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
         number, before = unpack(saved)
         number = 0 if context.continues_live else number or 0
         gathering = _Gathering(self, context, site.open_upstream(context, before), number)
         if self.collate is None or self.stacks:
-            step = Step(self.name, site.number, partial(_stack, context.pool))
+            step = Step(self.name, site.key, partial(_stack, context.pool))
         elif is_async(self.collate):
-            step = Step(self.name, site.number, partial(_await_collate, self.collate), is_async=True)
+            step = Step(self.name, site.key, partial(_await_collate, self.collate), is_async=True)
         else:
-            step = Step(self.name, site.number, partial(_call_collate, self.collate))
-        team = team_for(context, site.number, [step], [Running()])
+            step = Step(self.name, site.key, partial(_call_collate, self.collate))
+        team = team_for(context, site.key, [step], [Running()])
         # `prefetch` counts batches, so only as many are collated as are asked for.
         station = partial(Station, context, gathering, team, ordered=site.ordered, reads_ahead=False)
         return _Collating(gathering, station, step, team.meters[0]) if self.stacks else station()
@@ -69,6 +72,17 @@ def seating_after(site: Site, context: Context) -> Seating | None:
     if isinstance(following, Batch) and following.stacks and following.max_wait is None:
         return Seating(following.size, context.pool)
     return None
+
+
+def batches_of(groups: list[Chunk], first: int) -> Chunk:
+    """An item of `Members` for each group, numbered from `first`."""
+    numbered = list(enumerate(groups, first))
+    return Chunk(
+        [(group.values, group.ids, number) for number, group in numbered],
+        [(BATCH, group.ids[0], number) for number, group in numbered],
+        [group.keys for group in groups],
+        max(group.nbytes for group in groups),
+    )
 
 
 def _stack(pool: BufferPool, members: Members) -> Any:
@@ -175,15 +189,9 @@ class _Gathering(Wrapper):
 
     def _batches(self, count: int, size: int) -> Chunk:
         groups = [self._backlog.take(size) for _ in range(count)]
-        numbered = list(enumerate(groups, self._number))
         self._number += count
         self._context.budget.report(self, self._backlog.nbytes)
-        return Chunk(
-            [(group.values, group.ids, number) for number, group in numbered],
-            [(BATCH, group.ids[0], number) for number, group in numbered],
-            [group.keys for group in groups],
-            max(group.nbytes for group in groups),
-        )
+        return batches_of(groups, self._number - count)
 
     def close(self) -> None:
         if self._pulling is not None:

@@ -11,11 +11,13 @@ from typing import Any
 import anyio
 
 from aioloader.engine.host import Host
+from aioloader.errors import StateError
 from aioloader.executors.calls import survives_errors
 from aioloader.executors.crew import OwnThread
 from aioloader.executors.loops import LoopClock, loop_gone
 from aioloader.executors.portals import Portal, Task, task_stack
 from aioloader.executors.stacks import thread_stack
+from aioloader.stages.snapshots import Snapshots
 
 _POLL = 0.002
 _TURN = 0.002  # how long an iterator that never suspends may keep its loop
@@ -35,9 +37,10 @@ class Feed:
     What it takes from the source is in `items` before it can be interrupted, so stopping loses nothing.
     """
 
-    def __init__(self, host: Host, data: Any, discard: int) -> None:
+    def __init__(self, host: Host, data: Any, discard: int, snapshots: Snapshots) -> None:
         self.items: deque[Any] = deque()
-        self.count = 0
+        self.snapshots = snapshots
+        self.count = snapshots.start
         self.target = 0
         self.ended = False
         self.reading = False
@@ -63,7 +66,17 @@ class Feed:
     def stop(self) -> None:
         raise NotImplementedError
 
+    def _begin(self, make: Callable[[Any], Any]) -> Any:
+        """The iterator, at the place of the saved snapshot."""
+        self.snapshots.attach(self._data)
+        self.snapshots.attach(iterator := make(self._data))
+        if self.snapshots.start and self.snapshots.owner is None:
+            raise StateError("the state holds the source's own state, but this source has no load_state_dict")
+        return iterator
+
     def _put(self, item: Any) -> None:
+        if self.snapshots.owner is not None and self.count >= self._discard - 1:
+            self.snapshots.take(self.count + 1)
         if self.count >= self._discard or (type(item) is Raised and item.last):
             self.items.append(item)
         self.count += 1
@@ -85,8 +98,8 @@ class Feed:
 class ThreadFeed(Feed):
     """One thread makes the iterator and reads all of it, as thread-bound handles need."""
 
-    def __init__(self, host: Host, data: Any, discard: int, name: str) -> None:
-        super().__init__(host, data, discard)
+    def __init__(self, host: Host, data: Any, discard: int, snapshots: Snapshots, name: str) -> None:
+        super().__init__(host, data, discard, snapshots)
         self._name = name
         self._asked = threading.Event()
         self._thread = OwnThread(name, self._read)
@@ -113,7 +126,7 @@ class ThreadFeed(Feed):
                     return
                 self._thread.doing = lambda: f"in stage {self._name!r}, on sample {self.count}"
                 self.reading, started = True, perf_counter()
-                iterator = iter(self._data) if iterator is None else iterator
+                iterator = self._begin(iter) if iterator is None else iterator
                 self._read_some(iterator)
                 self.busy += perf_counter() - started
                 self.reading, self._thread.doing = False, None
@@ -139,8 +152,10 @@ class ThreadFeed(Feed):
 class LoopFeed(Feed):
     """One task reads the whole iterator, as task groups and cancel scopes inside it need."""
 
-    def __init__(self, host: Host, data: Any, discard: int, portal: Portal, *, own_loop: bool) -> None:
-        super().__init__(host, data, discard)
+    def __init__(
+        self, host: Host, data: Any, discard: int, snapshots: Snapshots, portal: Portal, *, own_loop: bool
+    ) -> None:
+        super().__init__(host, data, discard, snapshots)
         self._iterator: AsyncIterator[Any] | None = None
         self._asked: anyio.Event | None = None
         self._task: Task | None = None
@@ -191,7 +206,7 @@ class LoopFeed(Feed):
         if isinstance(self._data, asyncio.Queue):
             iterator: AsyncIterator[Any] = _QueueReader(self._data, polls=self._own_loop)
         else:
-            iterator = self._iterator = self._iterator or aiter(self._data)
+            iterator = self._iterator = self._iterator or self._begin(aiter)
         try:
             while await self._read_some(iterator):
                 self._asked = anyio.Event()

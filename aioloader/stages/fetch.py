@@ -48,11 +48,11 @@ class Fetch(Stage):
         return "fetch"
 
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
-        meter = context.meters.stage(site.number, self.name)
-        fetcher = context.host.resource((site.number, "client"), lambda: _Fetcher(self, context, meter))
+        meter = context.meters.stage(site.key, self.name)
+        fetcher = context.host.resource((site.key, "client"), lambda: _Fetcher(self, context, meter))
 
         def make() -> Team:
-            step = Step(self.name, site.number, fetcher.fetch, is_async=True)
+            step = Step(self.name, site.key, fetcher.fetch, is_async=True)
             workers = LoopTasks(step, context.host.portal, context.host.post, _QUEUED)
             # The last sixteenth of the connections is left for hedges.
             ceiling = fetcher.connections - fetcher.connections // 16
@@ -61,7 +61,7 @@ class Fetch(Stage):
             policies = [self.running.policy]
             return Team([step], policies, [meter], workers, tuner, ChunkSizer(1), tick=tick, spare=fetcher.parked)
 
-        team = context.host.resource(site.number, make)
+        team = context.host.resource(site.key, make)
         return Station(context, _Labelled(site.open_upstream(context, saved), self), team, ordered=site.ordered)
 
     def location_in(self, sample: Any) -> str:

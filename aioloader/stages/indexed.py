@@ -11,17 +11,19 @@ from torch.utils.data import Subset
 from aioloader.engine.context import Context
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.executors.job import Step
-from aioloader.observe.meters import Meter
+from aioloader.observe.meters import Meter, Meters
 from aioloader.order.cursors import Positions
+from aioloader.order.deal import Deal, Dealt, Hand
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
 from aioloader.stages.apply import Apply
-from aioloader.stages.base import Length, Site, Stage, undelivered
+from aioloader.stages.base import Length, Site, Stage, holes_in, undelivered
 from aioloader.stages.batch import Batch
 from aioloader.stages.options import Running
 from aioloader.tensors.sizing import mean_size
 
 _LARGEST_PULL = 1 << 14
+_PAGE = 2048
 _LIST_WITHOUT_BATCH = 64
 
 
@@ -46,10 +48,44 @@ class Indices:
         pass
 
 
+class _DealtIndices:
+    """One rank's indices."""
+
+    def __init__(self, length: int, key: int | None, deal: Deal, meters: Meters, saved: Any) -> None:
+        self.cursor = Dealt(saved)
+        self._hand = Hand(deal, length, self.cursor.earlier)
+        self._permutation = None if key is None else Permutation(length, key)
+        self._meters = meters
+        self._place = self.cursor.ledger.low
+        self._stop = self.cursor.horizon if deal.finishing else self._hand.count
+        self._dropped = 0 if deal.finishing else max(0, self._hand.own - self._hand.count)
+        self._page: list[int] = []  # the indices from `_place` on
+
+    async def pull(self, want: int) -> Message:
+        start = self._place
+        if start >= self._stop:
+            self._meters.evened("dropped", self._dropped)
+            self._dropped = 0
+            return End()
+        if not self._page:
+            positions = self._hand.positions(start, min(self._stop, start + max(min(want, _LARGEST_PULL), _PAGE)))
+            self._page = positions.tolist() if self._permutation is None else self._permutation.at(positions)
+        indices, self._page = self._page[:want], self._page[want:]
+        self._place += len(indices)
+        self._meters.evened("padded", max(0, self._place - max(start, self._hand.own)))
+        return Chunk(indices.copy(), indices, range(start, self._place), 0)
+
+    def close(self) -> None:
+        pass
+
+
 def open_indices(length: int, permuted: bool, context: Context, saved: Any) -> Stream:
     key = digest("source", *context.draws) if permuted else None
-    holes = saved if saved and len(saved) > 1 else None
-    return undelivered(Indices(length, key, Ledger(saved).low, Positions(saved)), holes)
+    if context.deal is not None:
+        return undelivered(
+            _DealtIndices(length, key, context.deal, context.meters, saved), holes_in(saved and saved[0])
+        )
+    return undelivered(Indices(length, key, Ledger(saved).low, Positions(saved)), holes_in(saved))
 
 
 class Listing(NamedTuple):
@@ -77,7 +113,7 @@ class Listed(Stage):
 
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
         indices = open_indices(len(self.data), self.permuted, context, saved)
-        return _Lookup(indices, self.data, context.meters.stage(site.number, self.name))
+        return _Lookup(indices, self.data, context.meters.stage(site.key, self.name))
 
 
 class _Lookup:

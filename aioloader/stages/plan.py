@@ -7,50 +7,83 @@ import torch
 
 from aioloader.engine.context import Context
 from aioloader.engine.stream import Stream
+from aioloader.order.deal import Deal
 from aioloader.stages.apply import Apply
-from aioloader.stages.base import Length, Site, Stage
+from aioloader.stages.base import Length, Site, Stage, is_live, length_of
 from aioloader.stages.batch import Batch
-from aioloader.stages.streamed import Streamed
+from aioloader.stages.bucket import Bucket
+from aioloader.stages.even import EvenOut
+from aioloader.stages.mix import Mix
+from aioloader.stages.repeat import Repeat
+from aioloader.stages.take import Take
 from aioloader.stages.transfer import ToDevice
-
-
-def is_live(stages: Sequence[Stage]) -> bool:
-    return isinstance(stages[0], Streamed) and stages[0].live
 
 
 class Plan:
     def __init__(self, stages: Sequence[Stage], *, ordered: bool, device: torch.device | None) -> None:
-        self.source = stages[0]
+        self.sources = stages[0].sources()
+        self.shard = stages[0].shard
         self.live = is_live(stages)
-        self.batched = any(isinstance(stage, Batch) for stage in stages)
+        self.batched = _is_batched(stages)
         self._stages = stages
-        running = [*stages, ToDevice(name="device", device=device)] if device else stages
-        self._last = Site(running, len(running) - 1, len(running) if ordered else _ordered_up_to(stages), self.live)
+        running = [*stages, EvenOut(name="shard", batched=self.batched)] if self.shard else list(stages)
+        running += [ToDevice(name="device", device=device)] if device else []
+        ordered_up_to = len(running) if ordered else _ordered_up_to(stages)
+        self._last = Site(running, len(running) - 1, ordered_up_to, self.live, _joint(stages))
+
+    def deal(self) -> Deal | None:
+        return self.shard.deal() if self.shard else None
 
     def length(self) -> Length:
-        length: Length = None
-        for stage in self._stages:
-            length = stage.length(length)
-        return length
+        return length_of(self._stages, self.deal())
 
     def signature(self) -> list[str]:
-        found = []
-        for number, stage in enumerate(self._stages):
-            site, text = self._last.at(number), stage.signature()
-            if isinstance(stage, Batch) and any(map(_counts_its_input, self._stages[number + 1 :])):
-                text += f"({stage.size})"
-            if isinstance(stage, Apply) and stage.replays_lists(site):
-                text += " in order"
-            found.append(text)
-        return found
+        found = signature_of(self._stages, self._last)
+        return [*found, f"shard(even={self.shard.even!r})"] if self.shard else found
 
     def open(self, context: Context, saved: Any) -> Stream:
         return self._last.open(context, saved)
+
+    def redeal(self, dumps: Sequence[Any], deal: Deal) -> Any:
+        return self._last.redeal(dumps, deal)
+
+
+def signature_of(stages: Sequence[Stage], last: Site | None = None) -> list[str]:
+    """Without `last`, as a part of a `mix`, which counts what each part gives."""
+    found = []
+    for number, stage in enumerate(stages):
+        site, text = (last or Site(stages, 0, len(stages), is_live(stages))).at(number), stage.signature()
+        if isinstance(stage, Batch | Bucket) and (last is None or any(map(_counts_its_input, stages[number + 1 :]))):
+            text += f"({stage.size if isinstance(stage, Batch) else stage.max_tokens})"
+        if isinstance(stage, Apply) and stage.replays_lists(site):
+            text += " in order"
+        found.append(text)
+        for at, part in enumerate(stage.parts if isinstance(stage, Mix) else ()):
+            found += [f"{text} in the mix's pipeline {at}" for text in signature_of(part)]
+    return found
+
+
+def _is_batched(stages: Sequence[Stage]) -> bool:
+    in_parts = isinstance(stages[0], Mix) and any(map(_is_batched, stages[0].parts))
+    return in_parts or any(isinstance(stage, Batch | Bucket) for stage in stages)
 
 
 def _counts_its_input(stage: Stage) -> bool:
     """Its cursor means something else when its input is cut up in another way."""
     return stage.needs_order or (isinstance(stage, Apply) and (stage.kind == "flat_map" or bool(stage.list_size)))
+
+
+def _joint(stages: Sequence[Stage]) -> int:
+    """Where old ranks' blocks join this rank's own samples: after every block, and if it can be, before `batch`."""
+    blocks = max(
+        (at for at, each in enumerate(stages) if _counts_its_input(each) and not isinstance(each, Take)), default=0
+    )
+    return (
+        next(
+            (at for at in range(blocks + 1, len(stages)) if isinstance(stages[at], Batch | Take | Repeat)), len(stages)
+        )
+        - 1
+    )
 
 
 def _ordered_up_to(stages: Sequence[Stage]) -> int:

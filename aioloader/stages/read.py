@@ -1,5 +1,6 @@
 """`read` as a stream: the records of several files at once, in an order that timing has no part in."""
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,12 +14,14 @@ from aioloader.engine.stream import Chunk, End, Message, Notice, Skip, Stream, T
 from aioloader.errors import StateError
 from aioloader.executors.stacks import thread_stack
 from aioloader.observe.meters import Meter
+from aioloader.order.deal import Deal
 from aioloader.order.deferred import DeferredIds
 from aioloader.order.identity import Identity, index_of, name_of
 from aioloader.order.interleave import Interleaved, Layout, Place, Span, Stretch, share_of, stretch_at
 from aioloader.order.permutation import Permutation, digest
+from aioloader.order.pieces import Piece, hand_of
 from aioloader.reading.collection import Collection
-from aioloader.stages.base import Length, Site, Stage, undelivered
+from aioloader.stages.base import Length, Site, Stage, holes_in, undelivered
 from aioloader.stages.readers import Portion, Reader
 from aioloader.storage.access import Access, Network
 
@@ -44,8 +47,19 @@ class Read(Stage):
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
         count = len(self.collection.files)
         order = Permutation(count, digest("files", *context.draws)).slice(0, count) if self.permuted else range(count)
-        stream = _Interleaving(self, site, context, order, Interleaved(saved))
-        return undelivered(stream, saved[0] if saved and len(saved[0]) > 1 else None)
+        cursor, deal = Interleaved(saved, dealt=context.deal is not None), context.deal
+        if deal is None:
+            pieces = [Piece(file) for file in order]
+        else:
+            sizes = self.collection.sizes
+            if cursor.size not in (None, sum(sizes)):
+                raise StateError("the files' sizes have changed since the state was saved, and they decide the deal")
+            cursor.size = sum(sizes)
+            pieces = hand_of(order, sizes, cursor.earlier, deal.rank, deal.world)
+        return undelivered(_Interleaving(self, site, context, pieces, cursor), holes_in(saved and saved[0]))
+
+    def redeal(self, site: Site, dumps: Sequence[Any], deal: Deal) -> Any:
+        return Interleaved.redeal(dumps)
 
 
 def network_for(site: Site, context: Context, collection: Collection, meter: Meter) -> Network:
@@ -55,7 +69,7 @@ def network_for(site: Site, context: Context, collection: Collection, meter: Met
         meter.retries += 1
 
     return host.resource(
-        (site.number, "network"), lambda: Network(collection.settings, host.crew, lambda: host.loop, count_retry)
+        (site.key, "network"), lambda: Network(collection.settings, host.crew, lambda: host.loop, count_retry)
     )
 
 
@@ -96,19 +110,20 @@ class _Slot:
 
 
 class _Interleaving:
-    def __init__(self, stage: Read, site: Site, context: Context, order: Sequence[int], cursor: Interleaved) -> None:
+    def __init__(self, stage: Read, site: Site, context: Context, pieces: Sequence[Piece], cursor: Interleaved) -> None:
         self.cursor = cursor
         self._stage = stage
         self._context = context
-        self._order = order
-        self._meter = context.meters.stage(site.number, stage.name)
-        self._tally = context.tallies.setdefault(site.number, Tally())
+        self._pieces = pieces
+        self._stop = cursor.horizon if context.deal is not None and context.deal.finishing else sys.maxsize
+        self._meter = context.meters.stage(site.key, stage.name)
+        self._tally = context.tallies.setdefault(site.key, Tally())
         self._access = Access(network_for(site, context, stage.collection, self._meter))
-        self._width = width = min(len(order), SHUFFLED_WIDTH if stage.permuted else 1)
+        self._width = width = min(len(pieces), SHUFFLED_WIDTH if stage.permuted else 1)
         self._room = min(_MOST_AHEAD, context.budget.limit // 4 // (width + _FILES_AHEAD)) * context.reads_ahead
         self._files_ahead = _FILES_AHEAD
         self._position = cursor.ledger.low
-        self._layout = cursor.layout(self._position) or Layout([(number, Place()) for number in range(width)], width)
+        self._layout = cursor.layout(self._position) or Layout([(at, pieces[at].place) for at in range(width)], width)
         self._opened = self._layout.opened
         self._slots: deque[_Slot] | None = None
         self._ahead: deque[_Slot] = deque()
@@ -116,6 +131,8 @@ class _Interleaving:
         self._waiting: tuple[Reader, float] | None = None
 
     async def pull(self, want: int) -> Message:
+        if self._position >= self._stop:
+            return End()
         if self._slots is None:
             self._slots = deque(self._open(number, place) for number, place in self._layout.slots)
         slots = self._slots
@@ -129,8 +146,8 @@ class _Interleaving:
             if ended:
                 slots.popleft()
                 self._files_ahead = _SMALL_FILES_AHEAD if reader.made < self._room // 4 else _FILES_AHEAD
-                if self._opened < len(self._order):
-                    slots.appendleft(self._ahead.popleft() if self._ahead else self._open(self._opened, Place()))
+                if self._opened < len(self._pieces):
+                    slots.appendleft(self._ahead.popleft() if self._ahead else self._open(self._opened))
                     self._opened += 1
                 continue
             reader.on_portion = self._arrived.wake
@@ -159,21 +176,22 @@ class _Interleaving:
         self._context.watchdog.warn(problem, lambda: thread_stack(reader.thread.ident))
         return None
 
-    def _open(self, number: int, place: Place) -> _Slot:
-        host, collection = self._context.host, self._stage.collection
-        return _Slot(number, Reader(host, self._access, collection, self._order[number], place, self._room), place)
+    def _open(self, number: int, place: Place | None = None) -> _Slot:
+        piece = self._pieces[number] if place is None else self._pieces[number]._replace(place=place)
+        reader = Reader(self._context.host, self._access, self._stage.collection, piece, self._room)
+        return _Slot(number, reader, piece.place)
 
     def _look_ahead(self) -> None:
         ahead = self._ahead
-        while self._room and len(ahead) < min(self._files_ahead, len(self._order) - self._opened):
-            ahead.append(self._open(self._opened + len(ahead), Place()))
+        while self._room and len(ahead) < min(self._files_ahead, len(self._pieces) - self._opened):
+            ahead.append(self._open(self._opened + len(ahead)))
         readers = [slot.reader for slot in (*(self._slots or ()), *ahead)]
         self._context.budget.report(self, sum(reader.made - reader.taken for reader in readers))
 
     def _take(self, want: int) -> Chunk:
         """As many records as come before a slot has none at hand."""
         assert self._slots is not None
-        width, count = len(self._slots), max(want, 256) if self._room else want
+        width, count = len(self._slots), min(max(want, 256) if self._room else want, self._stop - self._position)
         for turn, slot in enumerate(self._slots):
             portion = slot.load()
             at_hand = 0 if portion is None or portion.error is not None else len(portion.values) - slot.offset

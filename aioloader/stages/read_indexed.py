@@ -40,8 +40,8 @@ class ReadIndexed(Stage):
         )
 
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
-        network = network_for(site, context, self.collection, context.meters.stage(site.number, self.name))
-        kept = context.host.resource((site.number, "records"), lambda: _Kept(self, Access(network), context))
+        network = network_for(site, context, self.collection, context.meters.stage(site.key, self.name))
+        kept = context.host.resource((site.key, "records"), lambda: _Kept(self, Access(network), context))
         running = self.running
         if running.policy.errors != "raise":
             running = Running(policy=Policy(errors=partial(_unless_stale, running.policy)))

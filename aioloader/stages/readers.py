@@ -14,8 +14,9 @@ from aioloader.engine.host import Host
 from aioloader.errors import FormatError, StateError
 from aioloader.executors.crew import OwnThread
 from aioloader.order.identity import LABEL, RECORD, Identity
-from aioloader.order.interleave import ENDED, Place, Stretch
+from aioloader.order.interleave import ENDED, Stretch
 from aioloader.order.permutation import digest
+from aioloader.order.pieces import Piece
 from aioloader.reading.collection import Collection
 from aioloader.reading.scan import Run, scan
 from aioloader.storage.access import Access, Interrupted
@@ -44,7 +45,9 @@ class Portion(NamedTuple):
 class Reader:
     """Its thread only appends to `portions` and adds to `made`; the engine only pops, and adds to `taken`."""
 
-    def __init__(self, host: Host, access: Access, collection: Collection, number: int, place: Place, room: int):
+    def __init__(self, host: Host, access: Access, collection: Collection, piece: Piece, room: int):
+        number, place = piece.file, piece.place
+        self._keep = piece.keep
         self.portions: deque[Portion] = deque()
         self.ended = place.record == ENDED
         self.made = self.taken = 0  # bytes
@@ -121,8 +124,8 @@ class Reader:
     def _add(self, run: Run) -> None:
         first, items, check = self._record, run.items, self._check()
         self._record += len(items)
-        numbers: Sequence[int] = range(max(first, self._place.record), self._record)
-        values = items[len(items) - len(numbers) :]
+        numbers = self._keep(range(max(first, self._place.record), self._record))
+        values = items[len(items) - len(numbers) :] if type(numbers) is range else [items[at - first] for at in numbers]
         cuts = [0, len(values)]
         if FormatError in map(type, values):
             bad = [at for at, value in enumerate(values) if type(value) is FormatError]
@@ -130,7 +133,8 @@ class Reader:
         low, high = run.extent
         for start, stop in pairwise(cuts):
             if start < stop:
-                own = range(numbers[start], numbers[start] + stop - start + 1)
+                after = numbers[stop - 1] + 1
+                own = range(numbers[start], after + 1) if type(numbers) is range else [*numbers[start:stop], after]
                 begins, ends = (low + (high - low) * (number - first) // len(items) for number in (own[0], own[-1]))
                 self._put(self._portion(values[start:stop], Stretch(own, run.bookmark, first, (begins, ends), check)))
 

@@ -23,9 +23,12 @@ class Window(Stage):
     def signature(self) -> str:
         return f"shuffle(window={self.size})"
 
+    def layers(self, site: Site) -> int:
+        return 1
+
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
         own, before = unpack(saved)
-        meter = context.meters.stage(site.number, self.name)
+        meter = context.meters.stage(site.key, self.name)
 
         def arrange(start: int, block: Chunk) -> Sequence[int]:
             if block.nbytes > context.budget.limit and not meter.warned:

@@ -18,6 +18,7 @@ from aioloader.executors.job import Step
 from aioloader.order.cursors import Positions
 from aioloader.stages.base import Length, Site, Stage
 from aioloader.stages.indexed import Indexed, Indices, Listed
+from aioloader.stages.mix import Mix
 from aioloader.stages.options import Running, is_async
 from aioloader.stages.staffing import team_for
 from aioloader.stages.streamed import Streamed
@@ -55,8 +56,14 @@ def source_for(data: Any, name: str | None, running: Running) -> Stage:
     )
 
 
-def permuted(source: Stage) -> Stage | None:
+def permuted(source: Stage, *, must: bool = False) -> Stage | None:
     """The source in a new order each epoch, or None if it can only be read from the start."""
+    if isinstance(source, PerEpoch):
+        return dataclasses.replace(source, permutes=True, must_permute=source.must_permute or must)
+    if isinstance(source, Mix):
+        firsts = [permuted(part[0], must=must) for part in source.parts]
+        parts = [(first or part[0], *part[1:]) for first, part in zip(firsts, source.parts, strict=True)]
+        return None if must and None in firsts else dataclasses.replace(source, parts=parts)
     return dataclasses.replace(source, permuted=True) if hasattr(source, "permuted") else None  # type: ignore[call-arg]
 
 
@@ -144,7 +151,7 @@ class _Deferred:
         waits = is_async(stage.make)
         step = Step(f"{stage.name}(epoch)", -1, partial(_make_async if waits else _make, stage), is_async=waits)
         on = stage.running.on if waits and stage.running.on == "background" else None
-        team = team_for(context, "source function", [step], [Running(on, 1)])
+        team = team_for(context, (site.key, "function"), [step], [Running(on, 1)])
         self._stream: Stream = Station(context, _Epoch(context.epoch), team, ordered=True)
 
     @property
@@ -153,6 +160,9 @@ class _Deferred:
 
     def settle(self, keys: Any) -> None:
         self._stream.cursor.settle(keys)
+
+    def touch(self, keys: Any) -> None:
+        self._stream.cursor.touch(keys)
 
     def dump(self) -> Any:
         return self._saved if self._opened is None else self._opened.cursor.dump()
@@ -164,10 +174,15 @@ class _Deferred:
                 return made
             self._stream.close()
             source: Stage = made.values[0]
-            data, latest = getattr(source, "data", None), self._context.host.resource("latest data", _Latest)
+            data, latest = getattr(source, "data", None), self._context.host.resource((self._site.key, "data"), _Latest)
             if latest.data is not data:
-                self._context.host.discard(self._site.number)  # the workers of the previous epoch's data
-            self._suspect = latest.data is data and isinstance(data, Iterator | AsyncIterator) and self._saved is None
+                self._context.host.discard(self._site.key)  # the workers of the previous epoch's data
+            self._suspect = (
+                latest.data is data
+                and isinstance(data, Iterator | AsyncIterator)
+                and self._saved is None
+                and not self._context.inherits
+            )
             latest.data = data
             self._stream = self._opened = self._site.with_source(source).open(self._context, self._saved)
         message = await self._opened.pull(want)

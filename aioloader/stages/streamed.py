@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from aioloader.engine.context import Context, Signal
@@ -11,10 +12,12 @@ from aioloader.engine.faults import explained
 from aioloader.engine.stream import Chunk, End, Message, Notice, Skip, Stream, Tally
 from aioloader.engine.watchdog import TICK
 from aioloader.errors import LoaderError, SampleTimeout, StateError
-from aioloader.order.cursors import Positions
-from aioloader.stages.base import Length, Site, Stage, undelivered
+from aioloader.order.deal import Deal
+from aioloader.stages.base import Length, Site, Stage, holes_in, undelivered
 from aioloader.stages.feeds import Feed, LoopFeed, Raised, ThreadFeed
 from aioloader.stages.options import Running
+from aioloader.stages.snapshots import SnapshotPositions, ledger_in
+from aioloader.stages.strided import Strided
 from aioloader.tensors.sizing import mean_size
 
 
@@ -34,7 +37,6 @@ class Streamed(Stage):
 
     @property
     def live(self) -> bool:
-        """It cannot be read again, so a new iteration goes on where the last one stopped."""
         return not self.fresh and (self.is_queue or isinstance(self.data, Iterator | AsyncIterator))
 
     def check(self) -> None:
@@ -53,11 +55,19 @@ class Streamed(Stage):
         except (TypeError, NotImplementedError):
             return None
 
+    def own_length(self, deal: Deal | None) -> Length:
+        """A stream is not evened out at its source, but by the ranks' agreement."""
+        length = super().own_length(deal and deal._replace(even=None))
+        return length if deal is None or deal.even is None or deal.world == 1 else None
+
     def signature(self) -> str:
         return "a stream as its source"
 
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
-        return undelivered(_Reading(self, site, context, saved), saved if saved and len(saved) > 1 else None)
+        reading = partial(_Reading, self, site, context)
+        if context.deal is None:
+            return undelivered(reading(saved), holes_in(ledger_in(saved)))
+        return undelivered(Strided(reading, context.deal, saved), holes_in(saved and saved[0]))
 
 
 class _Spool:
@@ -76,11 +86,11 @@ class _Spool:
 
 class _Reading:
     def __init__(self, stage: Streamed, site: Site, context: Context, saved: Any) -> None:
-        self.cursor = Positions(saved)
+        self.cursor = SnapshotPositions(saved)
         self._stage = stage
         self._context = context
-        self._meter = context.meters.stage(site.number, stage.name)
-        self._tally = context.tallies.setdefault(site.number, Tally())
+        self._meter = context.meters.stage(site.key, stage.name)
+        self._tally = context.tallies.setdefault(site.key, Tally())
         self._arrived = Signal()
         self._start = start = self.cursor.ledger.low
         self._failure: BaseException | None = None
@@ -88,8 +98,9 @@ class _Reading:
         self._sighting = (-1, 0.0, False)  # the feed's count, since when, and whether that was reported
         # A queue belongs to its producers' loop, whatever `on` says.
         self._portal = context.loop_for(None if stage.is_queue else stage.running.on) if stage.is_async else None
-        self._spool = context.host.resource("spool", self._new_spool) if stage.live else self._new_spool()
+        self._spool = context.host.resource((site.key, "spool"), self._new_spool) if stage.live else self._new_spool()
         feed = self._spool.feed
+        self.cursor.snapshots = feed.snapshots
         if isinstance(feed, LoopFeed) and self._portal is not None:
             feed.move_to(self._portal, own_loop=self._portal is not context.caller)
         self._busy = feed.busy
@@ -102,9 +113,9 @@ class _Reading:
     def _new_spool(self) -> _Spool:
         host, stage, start = self._context.host, self._stage, self._start
         if self._portal is None:
-            return _Spool(ThreadFeed(host, stage.data, start, stage.name), start)
+            return _Spool(ThreadFeed(host, stage.data, start, self.cursor.snapshots, stage.name), start)
         own_loop = self._portal is not self._context.caller
-        return _Spool(LoopFeed(host, stage.data, start, self._portal, own_loop=own_loop), start)
+        return _Spool(LoopFeed(host, stage.data, start, self.cursor.snapshots, self._portal, own_loop=own_loop), start)
 
     async def pull(self, want: int) -> Message:
         if self._again:

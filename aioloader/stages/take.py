@@ -1,5 +1,6 @@
 """`take`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -7,6 +8,7 @@ from aioloader.engine.context import Context
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Counted, unpack
+from aioloader.order.deal import DONE, Deal
 from aioloader.stages.base import Length, Site, Stage, Wrapper
 
 
@@ -22,11 +24,16 @@ class Take(Stage):
     def signature(self) -> str:
         return f"take({self.count})"
 
+    def redeal(self, site: Site, dumps: Sequence[Any], deal: Deal) -> Any:
+        pairs = [(self.count, DONE) if dump == DONE else unpack(dump) for dump in dumps]
+        before = site.at(site.number - 1).redeal([before for _, before in pairs], deal)
+        return [max(taken or 0 for taken, _ in pairs), before]
+
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
         taken, before = unpack(saved)
         taken = 0 if context.continues_live else taken or 0
         upstream = site.open_upstream(context, before)
-        return _Taking(upstream, taken, self.count - taken, context.meters.stage(site.number, self.name))
+        return _Taking(upstream, taken, self.count - taken, context.meters.stage(site.key, self.name))
 
 
 class _Taking(Wrapper):

@@ -19,6 +19,7 @@ class BlockingCalls:
         self._most = most
         self._threads = 0
         self._unfinished = 0
+        self._closed = False
         self._calls: SimpleQueue[_Call | None] = SimpleQueue()
 
     def run(self, call: Callable[[], T], doing: str) -> "asyncio.Future[T]":
@@ -28,11 +29,14 @@ class BlockingCalls:
         if self._threads < min(self._unfinished, self._most):
             self._threads += 1
             self._crew.start(OwnThread("io", self._work))
+        if self._closed:  # Something is being cleaned up late, and its thread must end too.
+            self.close()
         return future
 
     def close(self) -> None:
         for _ in range(self._threads):
             self._calls.put(None)
+        self._threads, self._closed = 0, True
 
     def _work(self) -> None:
         while entry := self._calls.get():

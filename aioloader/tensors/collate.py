@@ -102,7 +102,7 @@ class Collator:
         try:
             if kinds <= {np.ndarray, np.memmap} and _same(_dtype, values) and plain_array(values[0]) is not None:
                 return self._stack_arrays(values)
-            return self._stack_tensors(values if kinds == {torch.Tensor} else list(map(_as_tensor, values)))
+            return self._stack_tensors(values if kinds == {torch.Tensor} else list(map(as_tensor, values)))
         except (TypeError, ValueError, RuntimeError) as error:
             self._check_kinds(values, path, _NUMERIC)
             self._check_equal([tuple(np.shape(value)) for value in values], path, "shape")
@@ -253,7 +253,7 @@ def _same(aspect: Callable[[Any], object], values: Sequence[Any]) -> bool:
     return found.count(found[0]) == len(found)
 
 
-def _as_tensor(value: Any) -> torch.Tensor:
+def as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, np.ndarray):
         # torch refuses reversed and byte-swapped arrays, and warns about read-only ones.
         return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))

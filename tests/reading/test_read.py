@@ -222,7 +222,7 @@ def test_a_folder_gives_one_format_and_none_of_its_bookkeeping(tmp_path):
     write_shards(tmp_path, "csv", [1])
     with pytest.raises(ValueError, match="mixes formats"):
         read(tmp_path)
-    with pytest.raises(FetchError, match="no files match .*year=2"):
+    with pytest.raises(FetchError, match=r"no files match .*year=2"):
         read(tmp_path / "year={1..2}/*.jsonl")
 
 

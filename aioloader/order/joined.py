@@ -1,0 +1,75 @@
+"""The cursors of `mix` and `pack`. See `cursors` for what a cursor is."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from aioloader.order.cursors import Cursor, unpack
+from aioloader.order.ledger import Ledger
+
+
+class Mixed:
+    """A key is (draw, source, that source's key). A dump is [finished draws, each source's dump]."""
+
+    def __init__(self, sources: Sequence[Cursor], finished: Sequence[int] | None) -> None:
+        self._sources = sources
+        self._ledger = Ledger(finished)
+
+    def _by_source(self, keys: Sequence[tuple[int, int, Any]]) -> Iterator[tuple[Cursor, list[Any]]]:
+        found: dict[int, list[Any]] = {}
+        for _, source, key in keys:
+            found.setdefault(source, []).append(key)
+        return ((self._sources[source], inner) for source, inner in found.items())
+
+    def settle(self, keys: Sequence[tuple[int, int, Any]]) -> None:
+        self._ledger.add([key[0] for key in keys])
+        for cursor, inner in self._by_source(keys):
+            cursor.settle(inner)
+
+    def touch(self, keys: Sequence[tuple[int, int, Any]]) -> None:
+        for cursor, inner in self._by_source(keys):
+            cursor.touch(inner)
+
+    def dump(self) -> Any:
+        dumps = [source.dump() for source in self._sources]
+        return [self._ledger.dump(), dumps] if any(dumps) else None
+
+
+class Row(NamedTuple):
+    whole: list[Any]  # the keys of the documents that end in it
+    open: list[Any]  # and of the one that goes on in the next row, if one does
+    rest: tuple[str, int] | None  # that one's name, and how many of its tokens are used
+
+
+class Rows:
+    """A key is a row's number. A dump is [[finished rows, the half-used document after those in order], upstream]."""
+
+    def __init__(self, upstream: Cursor, saved: Any) -> None:
+        finished, self._rest = unpack(saved)
+        self._upstream = upstream
+        self._ledger = Ledger(finished)
+        self._first = self._ledger.low
+        self._rows: deque[Row] = deque()  # from `_first` on
+        self._open: list[Any] = []
+
+    def note(self, row: Row) -> None:
+        self._rows.append(row)
+
+    def settle(self, keys: Sequence[int]) -> None:
+        self._ledger.add(keys)
+        whole: list[Any] = []
+        while self._first < self._ledger.low:
+            ended, self._open, self._rest = self._rows.popleft()
+            whole += ended
+            self._first += 1
+        if whole:
+            self._upstream.settle(whole)
+
+    def touch(self, keys: Sequence[int]) -> None:
+        rows = list(self._rows.copy())[: max(0, max(keys, default=-1) + 1 - self._first)]
+        self._upstream.touch([key for row in rows for key in (*row.whole, *row.open)] + self._open)
+
+    def dump(self) -> Any:
+        self.touch([self._ledger.high - 1])
+        finished, before = self._ledger.dump(), self._upstream.dump()
+        return [finished and [finished, self._rest], before] if finished or before else None

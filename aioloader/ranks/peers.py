@@ -1,0 +1,124 @@
+"""A thread that tells the other ranks how far this one has got, and listens to them when that matters."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal
+
+from aioloader.errors import LoaderError
+from aioloader.ranks.agreement import Status, Verdict, awaited, verdict
+from aioloader.ranks.world import POLL, Meeting, attempt
+
+_BEAT = 1.0
+_SLOWEST_POLL = 0.05
+
+
+class Peers:
+    """The engine writes `own` and `waiting`, and reads `verdict`, `error` and `over`. `changed` is for any thread."""
+
+    def __init__(self, meeting: Meeting, even: Literal["pad", "drop"], count: int, changed: Callable[[], None]):
+        self.own = Status(count, attempt=attempt())
+        self.verdict = Verdict(0, False)
+        self.error: LoaderError | None = None
+        self.waiting = False
+        self.awaited: list[int] = []
+        self.over = False
+        self._meeting = meeting
+        self._even = even
+        self._changed = changed
+        self._statuses = [Status()] * meeting.world
+        self._seen: dict[int, bytes] = {}
+        self._heard_at = [time.monotonic()] * meeting.world
+        self._posted: Status | None = None
+        self._nudged = threading.Event()
+        self._stopped = False
+
+    def report(self, count: int, *, ended: bool = False) -> None:
+        self.own = self.own._replace(count=count, ended=ended)
+        self._nudged.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._nudged.set()
+
+    def run(self) -> None:
+        try:
+            self._talk()
+        except LoaderError as error:
+            self.error = error
+        except Exception as error:
+            if not self.verdict.last:
+                self.error = LoaderError(f"the store of torch.distributed failed, so a rank has probably died: {error}")
+        finally:
+            if self._posted is not None and not self._posted.gone:
+                with suppress(Exception):
+                    self._post(gone=True)
+            self.over = True
+            self._changed()
+
+    def _talk(self) -> None:
+        pause = POLL
+        while not self._stopped:
+            self._nudged.clear()
+            own = self._post(gone=False)
+            # To pad, a rank needs nobody's word until its own data has ended.
+            if listens := own.ended or self._even == "drop":
+                self._statuses[self._meeting.rank] = own
+                self._listen([rank for rank in awaited(self._statuses, self._even) if rank != self._meeting.rank])
+                before, self.verdict = self.verdict, verdict(self._statuses, self._even)
+                if self.verdict != before:
+                    pause = POLL
+                    self._changed()
+                if self.verdict.last:
+                    return self._part()
+                self.awaited = [rank for rank in awaited(self._statuses, self._even) if rank != self._meeting.rank]
+                self._check(self.awaited if self.waiting and self.verdict == before else [])
+            time.sleep(POLL)
+            if self._nudged.wait(pause if listens and (own.ended or own.count > self.verdict.sure) else _BEAT):
+                pause = POLL
+            else:
+                pause = min(1.2 * pause, _SLOWEST_POLL)
+
+    def _post(self, *, gone: bool) -> Status:
+        own = self.own._replace(gone=gone, beat=int(time.monotonic() / min(_BEAT, (self._meeting.timeout or 9) / 4)))
+        if own != self._posted:
+            self._meeting.store.set(self._meeting.key(self._meeting.rank), own.encode())
+            self._posted = own
+        return own
+
+    def _listen(self, ranks: list[int]) -> None:
+        for rank, data in self._meeting.read(ranks).items():
+            if data != self._seen.get(rank):
+                status = Status.decode(data)
+                if rank in self._seen or status.attempt == self.own.attempt:  # Else it may be from before a restart.
+                    self._statuses[rank], self._heard_at[rank] = status, time.monotonic()
+                self._seen[rank] = data
+
+    def _check(self, ranks: list[int]) -> None:
+        timeout = self._meeting.timeout
+        for rank in ranks:
+            if self._statuses[rank].gone:
+                raise LoaderError(
+                    f"rank {rank} left the epoch after {self._statuses[rank].count} steps, by an error or a break, "
+                    "so the ranks cannot end together. For ranks that go their own ways, use shard(even=None)"
+                )
+            if timeout is not None and time.monotonic() - self._heard_at[rank] > timeout:
+                raise LoaderError(
+                    f"rank {rank} has been silent for {timeout:g} s: it has died, or is not in this epoch of this "
+                    "pipeline. Every rank must iterate equally often; for ranks that do not, use shard(even=None)"
+                )
+
+    def _part(self) -> None:
+        """Rank 0 stays until the others know too, because the store may live in its process."""
+        self._post(gone=True)
+        timeout = self._meeting.timeout or float("inf")
+        while not (self._meeting.rank or self._stopped):
+            self.awaited = [rank for rank, each in enumerate(self._statuses) if rank and not each.gone]
+            if not self.awaited:
+                return self._meeting.clear()
+            self._listen(self.awaited)
+            if all(time.monotonic() - self._heard_at[rank] > timeout for rank in self.awaited):
+                return None
+            time.sleep(POLL)
+        return None

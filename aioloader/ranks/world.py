@@ -1,0 +1,117 @@
+"""Which rank this is, and its way to the others: the key-value store of `torch.distributed`."""
+
+import os
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from aioloader.errors import LoaderError
+from aioloader.order.deal import Deal, Even
+from aioloader.order.permutation import digest
+
+TIMEOUT = 300.0
+POLL = 0.002
+
+_meetings: Counter[int] = Counter()
+
+
+def _distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Keys in the store for one exchange among some ranks. No call on the store waits for another rank."""
+
+    store: Any
+    name: str
+    rank: int
+    world: int
+    timeout: float | None
+
+    def key(self, rank: int | str) -> str:
+        return f"aioloader/{self.name}/{rank}"
+
+    def read(self, ranks: list[int]) -> dict[int, bytes]:
+        """What those of `ranks` have posted that have."""
+        if ranks and not self.store.check([self.key(rank) for rank in ranks]):
+            ranks = [rank for rank in ranks if self.store.check([self.key(rank)])]
+        return dict(zip(ranks, self.store.multi_get(list(map(self.key, ranks))), strict=True)) if ranks else {}
+
+    def clear(self, *more: str) -> None:
+        for rank in (*range(self.world), *more):
+            self.store.delete_key(self.key(rank))
+
+    def gather(self, text: str) -> list[str]:
+        """Every rank's text. Rank 0 returns last, because the store may live in its process."""
+        self.store.set(self.key(self.rank), text)
+        found: dict[int, bytes] = {}
+        deadline = time.monotonic() + (self.timeout or float("inf"))
+        while missing := [rank for rank in range(self.world) if rank not in found]:
+            if time.monotonic() > deadline:
+                raise LoaderError(
+                    f"rank {', '.join(map(str, missing))} did not call state_dict(all_ranks=True) within "
+                    f"{self.timeout:g} s: every rank must call it, also those that write no checkpoint"
+                )
+            found |= self.read(missing)
+            time.sleep(POLL * (len(found) < self.world))
+        served = self.store.add(self.key("served"), 1)
+        while not self.rank and served < self.world and time.monotonic() < deadline:
+            time.sleep(POLL)
+            served = self.store.add(self.key("served"), 0)
+        if not self.rank:
+            self.clear("served")
+        return [found[rank].decode() for rank in range(self.world)]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The options of `shard`. What is left open is looked up at each use, because a group may be made later."""
+
+    rank: int | None = None
+    world_size: int | None = None
+    group: Any = None
+    even: Even = "pad"
+    timeout: float | None = TIMEOUT
+
+    def deal(self) -> Deal:
+        if self.group is not None or _distributed():
+            rank, world = dist.get_rank(self.group), dist.get_world_size(self.group)
+            if rank < 0:
+                raise ValueError("this rank is not in the group that was given to shard()")
+        else:
+            rank, world = int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+        return Deal(rank if self.rank is None else self.rank, self.world_size or world, self.even)
+
+    def meet(self, *about: object) -> Meeting | None:
+        """None if the ranks are not those of a process group. Ranks meet at their n-th call with the same `about`."""
+        rank, world = self.deal()[:2]
+        if world == 1 or not _distributed() or (rank, world) != Shard(group=self.group).deal()[:2]:
+            return None
+        members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
+        name = digest(members, os.environ.get("TORCHELASTIC_RUN_ID"), *about)
+        _meetings[name] += 1
+        store = dist.distributed_c10d._get_default_store()
+        return Meeting(store, f"{name:x}/{_meetings[name]}", rank, world, self.timeout)
+
+    def gather(self, state: dict[str, str], *about: object) -> dict[str, str]:
+        """Every rank's state, merged."""
+        meeting, world = self.meet("state", attempt(), *about), self.deal().world
+        if meeting is None and world > 1:
+            raise LoaderError(
+                "all_ranks=True needs the ranks to be those of torch.distributed, or of shard(group=). "
+                "Without that, merge their states yourself with |"
+            )
+        texts = meeting.gather("=".join(*state.items())) if meeting else []
+        return state | {key: value for key, _, value in (text.partition("=") for text in texts)}
+
+
+def attempt() -> str:
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+
+
+def own_rank() -> int:
+    return Shard().deal().rank
