@@ -1,18 +1,24 @@
 """torch's `DataLoader`, with `async for` and workers that cannot hang or crash the job."""
 
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import ChainDataset, Dataset, Sampler
 
 from aioloader.closing import Closing
-from aioloader.dropin.fetcher import only_async_iterable
+from aioloader.dropin import lightning
+from aioloader.dropin.history import History, Saved
 from aioloader.dropin.iterators import BatchIterator
+from aioloader.dropin.orders import only_async_iterable
 from aioloader.dropin.tally import Record
 from aioloader.engine.faults import Errors, Policy
 from aioloader.engine.stream import Skip
+from aioloader.errors import StateError
+from aioloader.loader import _rank
 from aioloader.observe.stats import Stats, snapshot
+from aioloader.order.state import decode
 from aioloader.stages import options
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.device import resolve_device
@@ -82,6 +88,8 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         self.errors = errors
         self._policy()
         self._record = Record()
+        self._history = History()
+        self._latest: weakref.ref[BatchIterator] | None = None
         self._pool = BufferPool(_IDLE_BYTES)
 
     def __iter__(self) -> BatchIterator:
@@ -98,6 +106,24 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
     def stats(self) -> Stats:
         return snapshot(self._record.meters, 0.0)
 
+    def state_dict(self, all_ranks: bool = False) -> dict[str, str]:
+        """The position after the last batch that was delivered. Read-ahead is not in it."""
+        if all_ranks:
+            raise NotImplementedError
+        return self._history.save(self).encode(_rank())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iteration go on from `state`, and ends the current one."""
+
+        def parse() -> Saved:
+            return Saved.parse(decode(state, _rank()), self)
+
+        loop = lightning.restoring_loop()
+        if saved := parse() if loop is None else lightning.in_step_with(loop, parse):
+            if self._latest and (iterator := self._latest()) is not None:
+                iterator.close()
+            self._history.load(self, saved)
+
     def close(self) -> None:
         """Ends persistent workers now. Others end with their iterator, and all with the loader."""
         kept, self._iterator = self._iterator, None
@@ -110,12 +136,23 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts without workers, counts or buffers."""
-        return vars(self) | {"_iterator": None, "_record": Record(), "_pool": BufferPool(_IDLE_BYTES)}
+        """A copy starts without workers, counts, buffers or a position."""
+        fresh = {"_record": Record(), "_pool": BufferPool(_IDLE_BYTES), "_history": History()}
+        return vars(self) | fresh | {"_iterator": None, "_latest": None}
 
     def _policy(self) -> Policy:
         timeout = options.seconds("sample_timeout", self.sample_timeout)
         return Policy(timeout, options.whole("retries", self.retries, least=0), options.check_errors(self.errors))
+
+    def _new_iterator(self) -> BatchIterator:
+        optional = self._history.optional
+        try:
+            return BatchIterator(self, self._history.begin(self, same_workers=False))
+        except StateError as error:
+            if not optional:
+                raise
+            lightning.warn_afresh(error)
+        return self._new_iterator()
 
     def _epoch(self, *, waits: bool) -> BatchIterator:
         kept = self._iterator
@@ -124,7 +161,8 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
             return kept
         if self.timeout and not self.num_workers:
             raise ValueError("timeout= needs num_workers > 0; sample_timeout= works without workers")
-        iterator = BatchIterator(self)
+        iterator = self._new_iterator()
+        self._latest = weakref.ref(iterator)
         try:
             iterator.start(self, waits=waits)
         except BaseException:

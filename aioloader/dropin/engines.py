@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from aioloader.dropin.fetcher import STAGE, Fetcher, Loaded, Order, Recipe
+from aioloader.dropin.fetcher import STAGE
 from aioloader.dropin.lanes import Lane
+from aioloader.dropin.orders import Loaded, Order, Recipe
+from aioloader.dropin.places import AsyncPlaced, Place, SyncPlaced, is_stateful
+from aioloader.dropin.reader import Reader
 from aioloader.dropin.stages import FromOrders, InLanes, Orders, Regroup
 from aioloader.engine.stream import Chunk
 from aioloader.loader import Loader
@@ -31,11 +34,15 @@ def in_workers(orders: Orders, lanes: Sequence[Lane], outstanding: int) -> Pipel
     )
 
 
-def in_a_thread(orders: Orders, fetcher: Fetcher) -> Pipeline[Loaded]:
+def in_a_thread(orders: Orders, reader: Reader, place: Place | None) -> Pipeline[Loaded]:
+    started = False
+
     def load(order: Order) -> Loaded:
-        if not order.number:
-            fetcher.restart()
-        return fetcher.load(order)
+        nonlocal started
+        if not started:
+            started = True
+            reader.restart(order.epoch, place)
+        return reader.load(order)
 
     return Pipeline((FromOrders(name="sampler", orders=orders),)).map(load, concurrency=1, name=STAGE)
 
@@ -53,15 +60,19 @@ def sample_by_sample(orders: Orders, recipe: Recipe, pool: BufferPool) -> Pipeli
     return Pipeline(stages).map(partial(_collate_group, recipe, pool), concurrency=1, name="collate")
 
 
-def streamed(recipe: Recipe, size: int, pool: BufferPool) -> Pipeline[Loaded]:
+def streamed(recipe: Recipe, pool: BufferPool, start: Place | None) -> Pipeline[Loaded]:
     """As `sample_by_sample`, for an iterable dataset. It needs no orders."""
-    policy = recipe.policy
+    policy, dataset, size = recipe.policy, recipe.dataset, recipe.batch_size
+    if placed := is_stateful(dataset):
+        dataset = (AsyncPlaced if recipe.is_async else SyncPlaced)(dataset, size, start, 0)
 
     def collate(samples: list[Any]) -> Loaded:
-        group = Chunk(samples, range(len(samples)), (), 0)
-        return _collate_group(recipe, pool, (Loaded(Order(0, 0, [])), 0, group))
+        loaded = Loaded(Order(0, 0, []))
+        if placed:
+            samples, loaded.place = [sample for sample, _ in samples], samples[-1][1]
+        return _collate_group(recipe, pool, (loaded, 0, Chunk(samples, range(len(samples)), (), 0)))
 
-    data = source(recipe.dataset, timeout=policy.timeout, retries=policy.retries, errors=policy.errors, name=STAGE)
+    data = source(dataset, timeout=policy.timeout, retries=policy.retries, errors=policy.errors, name=STAGE)
     return data.batch(size, drop_last=recipe.drop_last, collate=collate)
 
 

@@ -1,14 +1,14 @@
 """Making one batch as torch does, in a worker or in this process, with retries and skips for each sample."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import default_collate
 
-from aioloader.engine.faults import Policy, explained_at, forget_frames
+from aioloader.dropin.orders import Loaded, Order, Recipe
+from aioloader.engine.faults import explained_at, forget_frames
 from aioloader.errors import SampleTimeout
 from aioloader.executors.calls import survives_errors
 from aioloader.executors.job import Draws, Job, Step, current_job
@@ -17,80 +17,13 @@ from aioloader.executors.process.steps import seed_globals
 from aioloader.executors.stacks import coroutine_stack
 from aioloader.order.permutation import digest
 from aioloader.stages.indexed import list_getter
-from aioloader.stages.options import is_async
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.collate import Collator
 from aioloader.tensors.placement import Tray
 
 STAGE = "dataset"
 # What a worker's board says in STEP: it is on the sample at INDEX, on several at once, or collating.
 SAMPLE, SEVERAL, COLLATE = range(3)
 _STEPS = (Step(STAGE, 0, print),)
-
-
-def only_async_iterable(dataset: object) -> bool:
-    """It has `__aiter__` and no indices. torch does not know such a dataset: an IterableDataset needs `__iter__`."""
-    indexed = getattr(type(dataset), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
-    return hasattr(dataset, "__aiter__") and not indexed
-
-
-@dataclass
-class Order:
-    """One batch to make. For an iterable dataset only the number of indices matters."""
-
-    number: int
-    epoch: int
-    indices: list[Any]
-    lane: int = 0
-    as_given: Any = None  # the indices, if the batch sampler's own object is not a list
-    shared_seed: int | None = None  # torch's, for a DataPipe
-    # What earlier tries, whose worker is gone, have found out. Samples are counted by place in `indices`.
-    tries: dict[int, int] = field(default_factory=dict)
-    timeouts: dict[int, int] = field(default_factory=dict)
-    without: set[int] = field(default_factory=set)
-    singly: bool = False
-
-
-class Loaded:
-    """What became of an order. An error is data here, because torch's iterator can go on after one."""
-
-    def __init__(self, order: Order) -> None:
-        self.epoch = order.epoch
-        self.lane = order.lane
-        self.batch: Any = None
-        self.has_batch = False
-        self.exhausted = False  # the worker's iterable has ended
-        self.error: Any = None
-        self.fatal = False
-        self.skips: list[tuple[Any, Any]] = []  # each sample's index, and its error
-        self.retries = 0
-        self.count = 0
-        self.seconds = (0.0, 0.0)  # in the dataset, and collating
-
-
-@dataclass(frozen=True)
-class Recipe:
-    dataset: Any
-    collate_fn: Callable[[Any], Any]
-    batched: bool
-    drop_last: bool
-    policy: Policy
-    base_seed: int
-
-    @property
-    def iterable(self) -> bool:
-        return isinstance(self.dataset, IterableDataset) or only_async_iterable(self.dataset)
-
-    @property
-    def is_async(self) -> bool:
-        if self.iterable:
-            return hasattr(self.dataset, "__aiter__")
-        return is_async(self.dataset.__getitem__) if hasattr(self.dataset, "__getitem__") else False
-
-    def collate(self, samples: Any, names: Sequence[Any], number: int, pool: BufferPool) -> Any:
-        if self.collate_fn is not default_collate or not isinstance(samples, list | tuple):
-            return self.collate_fn(samples)
-        return Collator(pool, lambda at: f"sample {names[at]!r}", f" (batch {number})").batch(samples)
 
 
 class _Failed(Exception):
@@ -109,17 +42,21 @@ class Fetcher:
         self._runner = runner
         self._waits = recipe.is_async
         self._iterator: Any = None
-        self._read = 0  # samples of an iterable so far
+        self.read = 0  # samples of an iterable so far
         self._places = recipe.batched and recipe.collate_fn is default_collate
 
-    def restart(self) -> None:
-        """Begins an epoch of an iterable dataset."""
-        if self._recipe.iterable:
-            self._iterator, self._read = (aiter if self._waits else iter)(self._recipe.dataset), 0
+    @property
+    def ended(self) -> bool:
+        return self._iterator is None
 
-    def load(self, order: Order) -> Loaded:
+    def restart(self, read: int) -> None:
+        """Begins to iterate over an iterable dataset, which is `read` samples into its epoch."""
+        self._iterator, self.read = (aiter if self._waits else iter)(self._recipe.dataset), read
+
+    def load(self, order: Order, key: int) -> Loaded:
+        """`key` fixes the draws of `rng()`."""
         recipe, loaded, started = self._recipe, Loaded(order), perf_counter()
-        first = order.number << 32
+        first = key << 32
         job = Job(_STEPS, [], range(first, first + len(order.indices)), Draws(recipe.base_seed, order.epoch), print)
         job.step = 0
         token = current_job.set(job)
@@ -250,11 +187,11 @@ class Fetcher:
         get: Callable[[Any], Any] = self._next_async if self._waits else next
         tray = Tray(wanted, self._pool) if self._places else None
         board, iterator = self._board, self._iterator
-        self._publish(self._read, SAMPLE)
+        self._publish(self.read, SAMPLE)
         try:
             while len(samples) < wanted and iterator is not None:
-                number = board[INDEX] = self._read
-                self._read += 1
+                number = board[INDEX] = self.read
+                self.read += 1
                 if board[STOP]:
                     raise _Failed
                 try:

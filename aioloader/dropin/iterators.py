@@ -16,8 +16,12 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data import dataloader as torch_loader
 
 from aioloader.dropin import engines
-from aioloader.dropin.fetcher import Fetcher, Loaded, Order, Recipe
+from aioloader.dropin.fetcher import Fetcher
+from aioloader.dropin.journal import Journal
 from aioloader.dropin.lanes import Lane
+from aioloader.dropin.orders import Loaded, Order, Recipe
+from aioloader.dropin.places import is_stateful
+from aioloader.dropin.reader import Reader
 from aioloader.dropin.stages import Orders
 from aioloader.dropin.tally import EpochTally
 from aioloader.dropin.worker import DatasetService
@@ -48,35 +52,47 @@ def _shut(owner: int, loaders: list[Loader[Loaded]], lanes: Sequence[Lane]) -> N
 class BatchIterator(torch_loader._BaseDataLoaderIter):
     """It keeps a fixed number of orders outstanding, and reads the sampler on the consumer's thread."""
 
-    def __init__(self, loader: "DataLoader[Any]") -> None:
-        super().__init__(loader)
+    def __init__(self, loader: "DataLoader[Any]", journal: Journal) -> None:
+        progress = journal.progress
+        with journal.opening():
+            super().__init__(loader)
+            if progress.number:  # Persistent workers drew their seed in an epoch before the state was saved.
+                journal.reopen()
+            else:
+                progress.seed = int(self._base_seed)
+            if progress.workers or progress.number:
+                super()._reset(loader, first_iter=True)
         self._recipe = Recipe(
             self._dataset,
             self._collate_fn,
             self._auto_collation,
             self._drop_last,
             loader._policy(),
-            int(self._base_seed),
+            progress.seed,
+            loader.batch_size or 1,
         )
         self._device = None if loader.device is None else resolve_device(loader.device)
         self._in_order = loader.in_order
         self._pool = loader._pool
         self._record = loader._record
-        self._batch_size = loader.batch_size or 1
-        self._tally = EpochTally(self._record, max(1, self._num_workers))
         self._orders = Orders()
-        self._epoch = 0
-        self._numbers = itertools.count()
         self._ahead = 0  # orders to keep outstanding; with none, each is made on demand
-        self._load: Counter[int] = Counter()  # outstanding orders in each lane
-        self._active = [True] * max(1, self._num_workers)
-        self._turns = itertools.cycle(range(len(self._active)))
-        self._inline: Fetcher | None = None
+        self._inline: Reader | None = None
         self._results: Iteration[Loaded] | None = None
         self._streams = False  # the engine reads the dataset to its end, without orders
         self._lanes: list[Lane] = []
         self._loaders: list[Loader[Loaded]] = []
         self._shutdown = weakref.finalize(self, _shut, os.getpid(), self._loaders, self._lanes)
+        self._begin(journal)
+
+    def _begin(self, journal: Journal) -> None:
+        progress, lanes = journal.progress, max(1, self._num_workers)
+        self._journal, self._epoch = journal, progress.number
+        self._tally = EpochTally(self._record, lanes, progress.delivered)
+        self._load: Counter[int] = Counter()  # outstanding orders in each lane
+        self._active = [True] * lanes
+        self._turns = itertools.islice(itertools.cycle(range(lanes)), progress.turn, None)
+        journal.replay(self._read_sampler)
 
     @property
     def closed(self) -> bool:
@@ -92,19 +108,19 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             pipeline = engines.in_workers(self._orders, self._lanes, self._ahead)
         elif recipe.is_async or recipe.policy.timeout:
             self._streams = recipe.iterable
-            self._ahead = max(2, _ASYNC_AHEAD // self._batch_size) if recipe.is_async and not self._streams else 0
+            self._ahead = max(2, _ASYNC_AHEAD // recipe.batch_size) if recipe.is_async and not self._streams else 0
             pipeline = (
-                engines.streamed(recipe, self._batch_size, self._pool)
+                engines.streamed(recipe, self._pool, self._journal.start_of(0))
                 if self._streams
                 else engines.sample_by_sample(self._orders, recipe, self._pool)
             )
         else:
-            fetcher = Fetcher(recipe, self._pool, memoryview(bytearray(64)).cast("q"))
+            reader = Reader(Fetcher(recipe, self._pool, memoryview(bytearray(64)).cast("q")), recipe)
             if not waits:
-                self._inline = fetcher
-                fetcher.restart()
+                self._inline = reader
+                self._journal.restart(reader)
                 return
-            pipeline = engines.in_a_thread(self._orders, fetcher)
+            pipeline = engines.in_a_thread(self._orders, reader, self._journal.start_of(0))
         measures = not self._num_workers and (recipe.is_async or recipe.policy.timeout)
         engine = engines.EngineLoader(
             pipeline,
@@ -117,6 +133,8 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             prefetch=max(1, self._ahead) if recipe.is_async or not self._streams else 0,
         )
         self._loaders.append(engine)
+        if self._streams and not is_stateful(recipe.dataset):
+            self._journal.follow(engine)
         self._top_up()
         self._results = engine.__aiter__() if waits else iter(engine)
 
@@ -127,31 +145,36 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             init = partial(torch_loader._sharding_worker_init_fn, init, self._world_size, self._rank)
         launch = launcher(loader.multiprocessing_context or torch.multiprocessing)
-        for number in range(self._num_workers):
-            self._lanes.append(Lane(launch, DatasetService(self._recipe, init, number, self._num_workers)))
-        super()._reset(loader, first_iter=True)
+        progress, count = self._journal.progress, self._num_workers
+        # Workers that have no saved generators to go on from must not repeat the first draws.
+        generation = 0 if progress.places else progress.number << 32 | progress.delivered
+        for number in range(count):
+            service = DatasetService(self._recipe, init, number, count, generation, self._journal.start_of(number))
+            self._lanes.append(Lane(launch, service))
 
     def _reset(self, loader: "DataLoader[Any]", first_iter: bool = False) -> None:
         """The next epoch of persistent workers. As with torch, they first finish the orders that they have."""
-        super()._reset(loader, first_iter)
-        self._tally = EpochTally(self._record, self._num_workers)
-        self._epoch += 1
-        self._numbers = itertools.count()
-        self._load.clear()
-        self._active = [True] * self._num_workers
-        self._turns = itertools.cycle(range(self._num_workers))
+        journal = loader._history.begin(loader, same_workers=True)
+        with journal.opening():
+            super()._reset(loader, first_iter)
+        self._begin(journal)
         self._top_up()
 
     def _top_up(self) -> None:
         for _ in range(self._ahead):
             self._order()
 
-    def _next_order(self) -> Order | None:
-        if not any(self._active):
-            return None
+    def _read_sampler(self) -> Order | None:
         try:
             index = next(self._sampler_iter)
         except StopIteration:
+            return None
+        indices = (index if isinstance(index, list) else list(index)) if self._auto_collation else [index]
+        as_given = None if index is indices or not self._auto_collation or isinstance(index, Iterator) else index
+        return Order(0, self._epoch, indices, 0, as_given, self._shared_seed)
+
+    def _next_order(self) -> Order | None:
+        if not any(self._active) or not (order := self._journal.draw(self._read_sampler)):
             return None
         share = max(1, self._ahead) // sum(self._active)
         for lane in itertools.islice(self._turns, len(self._active)):
@@ -159,9 +182,8 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
                 break
         else:
             lane = self._active.index(True)
-        indices = (index if isinstance(index, list) else list(index)) if self._auto_collation else [index]
-        as_given = None if index is indices or not self._auto_collation or isinstance(index, Iterator) else index
-        return Order(next(self._numbers), self._epoch, indices, lane, as_given, self._shared_seed)
+        order.lane = lane
+        return order
 
     def _order(self) -> None:
         if order := self._next_order():
@@ -178,7 +200,8 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         deadline = time.monotonic() + (self._timeout or math.inf)
         try:
             while self._inline is not None and (order := self._next_order()):
-                loaded = self._inline.load(order)
+                with self._journal.drawing():
+                    loaded = self._inline.load(order)
                 if (batch := self._accept(engines.pin(loaded) if self._pin_memory else loaded)) is not Nothing:
                     return batch if self._device is None else to_device(batch, self._device)
             while self._results is not None and self._expects_more():
@@ -217,6 +240,8 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         raise StopAsyncIteration
 
     def _ends(self) -> bool:
+        if not self.closed:
+            self._journal.finish(unseen=self._streams)
         if error := self._tally.finish():
             self.close()
             raise error
@@ -235,11 +260,14 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         if loaded is Nothing:
             raise self._timeout_error()
         if loaded.epoch != self._epoch and not loaded.fatal:
+            self._journal.commit(loaded)
             return Nothing
         self._load[loaded.lane] -= 1
         return self._accept(loaded)
 
     def _accept(self, loaded: Loaded) -> Any:
+        if not loaded.fatal:
+            self._journal.commit(loaded)
         self._active[loaded.lane] &= not loaded.exhausted
         if self._ahead:
             self._order()

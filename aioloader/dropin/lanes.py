@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
-from aioloader.dropin.fetcher import COLLATE, SAMPLE, SEVERAL, STAGE, Loaded, Order, timed_out
+from aioloader.dropin.fetcher import COLLATE, SAMPLE, SEVERAL, STAGE, timed_out
+from aioloader.dropin.orders import Loaded, Order
 from aioloader.dropin.worker import DatasetService
 from aioloader.engine.faults import explained_at
 from aioloader.errors import LoaderError, WorkerDied
@@ -105,7 +106,7 @@ class Lane:
 
     def _ask(self, order: Order) -> Loaded:
         if self.remote is None:
-            self._service = dataclasses.replace(self._service, generation=self._service.generation + 1)
+            self._service = dataclasses.replace(self._service, generation=self._service.generation + 1, place=None)
             self.remote = self._start()
         if not self.remote.ready:
             self.remote.begin(self._look)

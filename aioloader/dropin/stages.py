@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from aioloader.dropin.fetcher import STAGE, Loaded, Order
+from aioloader.dropin.fetcher import STAGE
 from aioloader.dropin.lanes import Lane, Lanes
+from aioloader.dropin.orders import Loaded, Order
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.faults import Policy
 from aioloader.engine.station import Station
@@ -63,8 +64,8 @@ class _Ordering:
         ids: list[Identity] = [_identity(order) for order in values]
         if opened is not None:
             opened.extend(values)
+            ids = [(NAMED, at, index) for order in values for at, index in enumerate(order.indices, order.start)]
             values = [index for order in values for index in order.indices]
-            ids = [(NAMED, self._position + at, index) for at, index in enumerate(values)]
         start, self._position = self._position, self._position + len(values)
         return Chunk(values, ids, range(start, self._position), 0)
 

@@ -4,7 +4,8 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from aioloader.dropin.fetcher import STAGE, Loaded
+from aioloader.dropin.fetcher import STAGE
+from aioloader.dropin.orders import Loaded
 from aioloader.engine.skips import SkipLimit
 from aioloader.engine.stream import Notice, Skip, Tally
 from aioloader.errors import LoaderError
@@ -20,12 +21,13 @@ class Record:
 
 
 class EpochTally:
-    def __init__(self, record: Record, workers: int) -> None:
+    def __init__(self, record: Record, workers: int, delivered: int) -> None:
         record.skipped.clear()
         self._record = record
         self._workers = workers
         self._limit = SkipLimit("auto")
         self._tally = Tally()
+        self._tally.seen = delivered  # so that a bad end of a resumed epoch is not taken for all of it
         self._counted_to = time.perf_counter()
 
     def add(self, loaded: Loaded) -> LoaderError | None:

@@ -13,7 +13,10 @@ from torch.utils.data import IterDataPipe, graph_settings
 from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from aioloader.dropin.fetcher import SEVERAL, STAGE, Fetcher, Loaded, Order, Recipe
+from aioloader.dropin.fetcher import SEVERAL, STAGE, Fetcher
+from aioloader.dropin.orders import Loaded, Order, Recipe
+from aioloader.dropin.places import Place
+from aioloader.dropin.reader import Reader
 from aioloader.engine.faults import explained_at
 from aioloader.executors import shipping
 from aioloader.executors.process.memory import Lender
@@ -30,6 +33,7 @@ class DatasetService:
     number: int
     count: int
     generation: int = 0  # how many workers of this number have died
+    place: Place | None = None  # to resume from
 
     def open(self, board: "memoryview[int]", pool: Lender, stack: ExitStack) -> Callable[[Order], Loaded]:
         recipe, seed = self.recipe, self.recipe.base_seed + self.number
@@ -44,14 +48,15 @@ class DatasetService:
             default_collate_fn_map[torch.Tensor] = lambda batch, collate_fn_map: Collator(pool).stack(batch)
         if self.worker_init_fn is not None:
             self.worker_init_fn(self.number)
-        if self.generation:  # or it would repeat the augmentations of the worker that it replaces
-            seed_globals(digest(seed, self.generation))
         runner = asyncio.Runner()
         stack.callback(runner.close)
-        fetcher, epoch = Fetcher(recipe, pool, board, runner), None
+        reader = Reader(Fetcher(recipe, pool, board, runner), recipe, self.number)
+        if self.generation:  # or it would repeat the augmentations of the worker that it replaces
+            seed_globals(digest(seed, self.generation))
+        epoch, place = None, self.place
 
         def answer(order: Order) -> Loaded:
-            nonlocal epoch
+            nonlocal epoch, place
             try:
                 if order.epoch != epoch:
                     epoch, board[STEP] = order.epoch, SEVERAL
@@ -59,8 +64,9 @@ class DatasetService:
                         graph_settings.apply_random_seed(
                             recipe.dataset, torch.Generator().manual_seed(order.shared_seed)
                         )
-                    fetcher.restart()
-                loaded = fetcher.load(order)
+                    reader.restart(order.epoch, place)
+                    place = None
+                loaded = reader.load(order)
             except Exception as error:
                 loaded = Loaded(order)
                 loaded.error, loaded.fatal = explained_at(error, f"in stage {STAGE!r}"), True

@@ -1,0 +1,84 @@
+"""Reading and setting the state of random generators, as bytes."""
+
+import base64
+import json
+import random
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+Generators = Mapping[str, Any]
+Snapshot = dict[str, bytes]
+
+GLOBALS: Generators = {"torch": torch.default_generator, "random": random, "numpy": np.random}
+KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+_PYTHON = struct.Struct("<625I?d")
+_NUMPY = struct.Struct("<i?d")
+
+
+def _get(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if generator is random or isinstance(generator, random.Random):
+        _, words, gauss = generator.getstate()
+        return _PYTHON.pack(*words, gauss is not None, gauss or 0.0)
+    modern = isinstance(generator, np.random.Generator)
+    state = generator.bit_generator.state if modern else generator.get_state(legacy=False)
+    if modern or state["bit_generator"] != "MT19937":
+        return b"J" + json.dumps(state, default=np.ndarray.tolist).encode()
+    key: bytes = state["state"]["key"].tobytes()
+    return b"M" + key + _NUMPY.pack(state["state"]["pos"], state["has_gauss"], state["gauss"])
+
+
+def _set(generator: Any, state: bytes) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif generator is random or isinstance(generator, random.Random):
+        *words, has_gauss, gauss = _PYTHON.unpack(state)
+        generator.setstate((3, tuple(words), gauss if has_gauss else None))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = json.loads(state[1:])
+    elif state.startswith(b"J"):
+        generator.set_state(json.loads(state[1:]))
+    else:
+        key = np.frombuffer(state[1 : -_NUMPY.size], np.uint32)
+        generator.set_state(("MT19937", key, *_NUMPY.unpack(state[-_NUMPY.size :])))
+
+
+def capture(generators: Generators) -> Snapshot:
+    return {name: _get(generator) for name, generator in generators.items()}
+
+
+def restore(generators: Generators, snapshot: Snapshot) -> None:
+    for name in generators.keys() & snapshot.keys():
+        _set(generators[name], snapshot[name])
+
+
+def changed_since(before: Snapshot) -> Snapshot:
+    return {name: state for name, state in capture(GLOBALS).items() if state != before[name]}
+
+
+@contextmanager
+def drawing_from(copies: Snapshot) -> Iterator[None]:
+    """Meanwhile the global generators that `copies` names draw from it, and advance it. Then they are as before."""
+    swapped = {name: generator for name, generator in GLOBALS.items() if name in copies}
+    real = capture(swapped)
+    try:
+        restore(swapped, copies)
+        yield
+    finally:
+        copies.update(capture(swapped))
+        restore(swapped, real)
+
+
+def to_text(snapshot: Snapshot) -> dict[str, str]:
+    return {name: base64.b64encode(state).decode() for name, state in snapshot.items()}
+
+
+def from_text(saved: Mapping[str, str]) -> Snapshot:
+    return {name: base64.b64decode(text, validate=True) for name, text in saved.items()}

@@ -1,0 +1,78 @@
+"""How far an epoch of a `DataLoader` has come, and its saved form."""
+
+import operator
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from aioloader.dropin.generators import Snapshot, from_text, to_text
+from aioloader.dropin.places import Place
+from aioloader.order.ledger import Ledger
+
+_PRIME = 2**61 - 1
+_COUNTS = ("number", "seed", "workers", "drawn", "checksum", "delivered", "turn")
+_FLAGS = ("persistent", "drained", "finished")
+
+
+@dataclass
+class Progress:
+    """`ledger`, `checksum` and `places` count only what the consumer has received."""
+
+    workers: int
+    persistent: bool
+    number: int = 0  # among the epochs of the same persistent workers
+    seed: int = 0  # torch's base seed
+    sampler_epochs: dict[str, int] = field(default_factory=dict)
+    opening: Snapshot = field(default_factory=dict)  # the generators before the iterator was made
+    first: Snapshot = field(default_factory=dict)  # and before the sampler was first read, which may be much later
+    drawn: int = 0  # batches of indices, read-ahead included
+    drained: bool = False  # the sampler has ended
+    ledger: Ledger = field(default_factory=Ledger)
+    checksum: int = 0
+    delivered: int = 0
+    turn: int = 0  # the worker whose batch is next
+    places: dict[int, Place] = field(default_factory=dict)
+    stream: dict[str, str] | None = None  # the engine's state, where it reads an iterable by itself
+    finished: bool = False
+
+    def dump(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*_COUNTS, *_FLAGS, "sampler_epochs", "stream")} | {
+            "ledger": self.ledger.dump(),
+            "places": [[lane, place.dump()] for lane, place in sorted(self.places.items())],
+            "opening": to_text(self.opening),
+            "first": to_text(self.first),
+        }
+
+    @classmethod
+    def parse(cls, saved: dict[str, Any]) -> "Progress":
+        plain: dict[str, Any] = {name: int(saved[name]) for name in _COUNTS}
+        plain |= {name: bool(saved[name]) for name in _FLAGS}
+        return cls(
+            **plain,
+            sampler_epochs=dict(saved["sampler_epochs"]),
+            stream=saved["stream"],
+            ledger=Ledger(saved["ledger"]),
+            places={int(lane): Place.parse(place) for lane, place in saved["places"]},
+            opening=from_text(saved["opening"]),
+            first=from_text(saved["first"]),
+        )
+
+
+def fingerprint(number: int, indices: list[Any]) -> int:
+    """Of one batch. Sums of these do not depend on the order of delivery."""
+    value = _number_for(indices[0]) if indices else 0
+    mixed = (value * 0x9E3779B97F4A7C15 + number * 0xBF58476D1CE4E5B9 + len(indices)) % _PRIME
+    return mixed * mixed * mixed % _PRIME
+
+
+def _number_for(index: Any) -> int:
+    if type(index) is int:
+        return index
+    if isinstance(index, str):
+        return zlib.crc32(index.encode(errors="replace"))
+    if isinstance(index, tuple | list):
+        return _number_for(index[0]) if index else 0
+    try:
+        return operator.index(index)
+    except TypeError:
+        return 0  # Its hash or repr may differ from one process to the next.
