@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from bench import nginx, report, s3
-from bench.qualities import QUALITIES
+from bench import nginx, qualities, report, s3
 from bench.race import race
+from bench.resume import resume
 from bench.workloads import OBJECTS, WORKLOADS, Site, write_files
+
+QUALITIES = qualities.QUALITIES | {"resume": resume}
 
 
 @contextmanager
@@ -31,7 +33,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(known):
         parser.error(f"unknown workload {unknown.pop()!r}")
-    races, qualities = {}, []
+    races, measured = {}, []
     with tempfile.TemporaryDirectory() as folder:
         write_files(Path(folder) / "data")
         with nginx.serving(Path(folder)) as url:
@@ -42,10 +44,10 @@ def main() -> None:
                         ours, best, *_ = races[name] = race(name, site, arguments.rounds)
                     print(f"{name}: {ours.rate / best.rate:.2f}x {best.contender}", file=sys.stderr)
                 else:
-                    qualities += QUALITIES[name](server)
-    print(report.tables(races, qualities))
+                    measured += QUALITIES[name](server)
+    print(report.tables(races, measured))
     if not arguments.workloads:
-        report.write_docs(Path(__file__).parent.parent / "docs", races, qualities)
+        report.write_docs(Path(__file__).parent.parent / "docs", races, measured)
 
 
 if __name__ == "__main__":

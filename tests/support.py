@@ -1,10 +1,13 @@
 """What several test files share."""
 
+import os
 import subprocess
 import sys
 import textwrap
 import threading
 import time
+
+import pytest
 
 import aioloader
 
@@ -57,6 +60,14 @@ def run_script(folder, code, *arguments, timeout=90):
     script.write_text(textwrap.dedent(code))
     command = [sys.executable, str(script), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=folder)
+
+
+def need_model(name):
+    """Skips the test where Hugging Face cannot be reached, unless that is to be a failure."""
+    code = f"import huggingface_hub; huggingface_hub.hf_hub_download({name!r}, 'config.json')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    if done.returncode:
+        (pytest.fail if os.environ.get("AIOLOADER_REQUIRE_SERVERS") else pytest.skip)(f"cannot download {name}")
 
 
 class Gauge:

@@ -9,13 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import run_script
+from tests.support import need_model, run_script
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
 PRINTS = {
     "async_training.py": r"57 of 57 batches; the loss fell from 2\.\d+ to 0\.\d+",
+    "preemptible_training.py": r"rank 0 finished at step 87 with weights \w+",
+    "pretraining.py": r"40 steps; the loss fell from 1\d\.\d to [4-7]\.\d",
     "rollouts.py": "the best arm is 2",
     "batch_inference.py": "1000 results for 1000 samples",
     "database_rows.py": "the values add up to 249750",
@@ -30,6 +32,8 @@ def test_the_code_on_a_page_runs(page, tmp_path):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example_prints_what_it_should(example, tmp_path):
+    if model := re.search(r'from_pretrained\("(.*?)"', example.read_text()):
+        need_model(model[1])
     done = run_script(tmp_path, example.read_text())
     assert re.search(PRINTS[example.name], done.stdout) and not done.stderr, done.stdout + done.stderr
 

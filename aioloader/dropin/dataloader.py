@@ -16,9 +16,9 @@ from aioloader.dropin.tally import Record
 from aioloader.engine.faults import Errors, Policy
 from aioloader.engine.stream import Skip
 from aioloader.errors import StateError
-from aioloader.loader import _rank
 from aioloader.observe.stats import Stats, snapshot
 from aioloader.order.state import decode
+from aioloader.ranks.world import Shard, own_rank
 from aioloader.stages import options
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.device import resolve_device
@@ -108,15 +108,14 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
 
     def state_dict(self, all_ranks: bool = False) -> dict[str, str]:
         """The position after the last batch that was delivered. Read-ahead is not in it."""
-        if all_ranks:
-            raise NotImplementedError
-        return self._history.save(self).encode(_rank())
+        own = self._history.save(self).encode(own_rank())
+        return Shard().gather(own) if all_ranks else own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from `state`, and ends the current one."""
 
         def parse() -> Saved:
-            return Saved.parse(decode(state, _rank()), self)
+            return Saved.parse(decode(state, own_rank()), self)
 
         loop = lightning.restoring_loop()
         if saved := parse() if loop is None else lightning.in_step_with(loop, parse):

@@ -97,9 +97,9 @@ class Shard:
         store = dist.distributed_c10d._get_default_store()
         return Meeting(store, f"{name:x}/{_meetings[name]}", rank, world, self.timeout)
 
-    def gather(self, state: dict[str, str], *about: object) -> dict[str, str]:
+    def gather(self, state: dict[str, str]) -> dict[str, str]:
         """Every rank's state, merged."""
-        meeting, world = self.meet("state", attempt(), *about), self.deal().world
+        meeting, world = self.meet("state", attempt()), self.deal().world
         if meeting is None and world > 1:
             raise LoaderError(
                 "all_ranks=True needs the ranks to be those of torch.distributed, or of shard(group=). "

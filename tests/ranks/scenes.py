@@ -1,0 +1,163 @@
+"""Run by each of three ranks of a real process group. Each scene's result goes into a JSON file."""
+
+import json
+import sys
+from itertools import islice
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from aioloader import DataLoader, Loader, LoaderError, rng, source
+from tests.support import Stream
+
+RANK, PORT, FOLDER = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+SCENES = []
+scene = SCENES.append
+
+
+def uneven(data=range(60), **options):
+    """Ranks 0, 1 and 2 keep 20, 10 and 5 samples."""
+    kept = source(data).shard(**options).filter(lambda n: n // 3 % 2 ** (n % 3) == 0)
+    return kept.map(lambda n: [n, rng().random()]).batch(2, collate=list)
+
+
+def train(batches, group=None):
+    """With a collective in each step, which would hang if the ranks differed."""
+    found = []
+    for batch in batches:
+        dist.all_reduce(torch.ones(1), group=group)
+        found.append(batch)
+    return found
+
+
+def evened(pipeline, group=None, **options):
+    with Loader(pipeline, **options) as loader:
+        batches, stats = train(loader, group), loader.stats()
+        assert len(train(loader, group)) == len(batches)
+        return {"batches": batches, "padded": stats.padded_batches, "dropped": stats.dropped_batches}
+
+
+@scene
+def evening():
+    return {
+        f"{even} {prefetch}": evened(uneven(even=even), prefetch=prefetch)
+        for even in ("pad", "drop")
+        for prefetch in (0, 4)
+    }
+
+
+@scene
+def nothing_of_its_own():
+    def pipeline(even):
+        return source(Stream(9)).shard(even=even).map(lambda n: n // (n % 3 > 0), errors="skip")
+
+    with Loader(pipeline("pad")) as padding, Loader(pipeline("drop")) as dropping:
+        return [train(padding), padding.stats().skips, padding.stats().padded, train(dropping)]
+
+
+@scene
+def live():
+    with Loader(source(iter(range(7))).shard()) as loader:
+        return train(loader)
+
+
+@scene
+def subgroup():
+    group = dist.new_group([0, 2])
+    if RANK != 1:
+        with Loader(source(Stream(5)).shard(group=group)) as loader:
+            return [train(loader, group), list(loader.state_dict(all_ranks=True))]
+
+
+@scene
+def resumed_at_every_step():
+    with Loader(uneven()) as unbroken:
+        whole, states = [], []
+        for batch in unbroken:
+            whole.append(batch)
+            states.append(unbroken.state_dict())
+    rests = []
+    for state in states:
+        with Loader(uneven()) as loader:
+            loader.load_state_dict(state)
+            rests.append(train(loader))
+    return [rest == whole[at + 1 :] for at, rest in enumerate(rests)]
+
+
+@scene
+def checkpointers():
+    with Loader(uneven()) as first, Loader(uneven()) as second, Loader(uneven()) as third:
+        batches = iter(first)
+        train(islice(batches, 4))
+        dcp.save({"data": first}, checkpoint_id=FOLDER / "dcp")
+        everyone = first.state_dict(all_ranks=True)
+        if RANK == 0:
+            torch.save(everyone, FOLDER / "all.pt")
+        rest = train(batches)
+        dcp.load({"data": second}, checkpoint_id=FOLDER / "dcp")
+        third.load_state_dict(torch.load(FOLDER / "all.pt", weights_only=True))
+        return [
+            len(rest),
+            train(second) == rest,
+            train(third) == rest,
+            list(DataLoader([1]).state_dict(all_ranks=True)),
+        ]
+
+
+@scene
+def from_five_ranks():
+    def pipeline(**options):
+        return source(range(200)).shuffle(window=12).shard(**options).batch(4, collate=list)
+
+    state, before = {}, []
+    for rank in range(5):
+        with Loader(pipeline(rank=rank, world_size=5)) as old:
+            before += islice(old, 4)
+            state |= old.state_dict()
+    with Loader(pipeline()) as loader:
+        loader.load_state_dict(state)
+        return [before, train(loader)]
+
+
+def failure(action):
+    try:
+        action()
+    except LoaderError as error:
+        return str(error)
+
+
+@scene
+def silent_and_leaving_peers():
+    with Loader(uneven(timeout=0.5), seed=1) as silent, Loader(uneven(), seed=2, prefetch=0) as leaving:
+        found = [failure(lambda: list(silent)), failure(lambda: silent.state_dict(all_ranks=True))] if RANK == 2 else []
+        dist.barrier()
+        return [*found, failure(lambda: list(islice(leaving, 2 if RANK == 0 else None)))]
+
+
+@scene
+def alone_without_evening():
+    keys = dist.distributed_c10d._get_default_store().num_keys
+    dist.barrier()
+    before = keys()
+    found = [len(list(Loader(uneven(even=None)))), len(list(Loader(source(range(7)).shard())))] if RANK else []
+    grown = keys() - before
+    dist.barrier()
+    return [found, grown]
+
+
+@scene
+def rank_0_exits_with_the_store():
+    with Loader(uneven(range(600))) as loader:
+        return len(list(loader))
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{PORT}", rank=RANK, world_size=3)
+    results = {}
+    for each in SCENES:
+        dist.barrier()
+        results[each.__name__] = each()
+    (FOLDER / f"{RANK}.json").write_text(json.dumps(results))
+    dist.destroy_process_group()
