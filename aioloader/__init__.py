@@ -8,6 +8,8 @@ from aioloader.formats.decode import decode
 from aioloader.loader import Loader
 from aioloader.observe.stats import StageStats, Stats
 from aioloader.pipeline import Pipeline, mix, source
+from aioloader.service.client import connect
+from aioloader.service.server import Server
 from aioloader.sources import files, read
 from aioloader.tensors.codec import dumps, loads
 from aioloader.tensors.collate import collate
@@ -25,6 +27,7 @@ __all__ = [
     "LoaderError",
     "Pipeline",
     "SampleTimeout",
+    "Server",
     "Skip",
     "StageStats",
     "StateError",
@@ -32,6 +35,7 @@ __all__ = [
     "WorkerDied",
     "Writer",
     "collate",
+    "connect",
     "decode",
     "dumps",
     "files",

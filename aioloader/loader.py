@@ -201,7 +201,7 @@ class Loader(Closing, Generic[T]):
         if length is not None and not state.redealt:
             return None
         meeting = shard.meet(state.seed, state.stages, state.epoch)
-        if meeting is None and length is None and not self._warned:
+        if meeting is None and not self._warned:
             self._warned = True
             log.warning(
                 "the ranks may end at different steps: the length is not known beforehand, and shard(even=%r) can "

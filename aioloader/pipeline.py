@@ -207,6 +207,8 @@ class Pipeline(Generic[T]):
             if rank >= world_size:
                 raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
         for each in first.sources():
+            if each.cannot_shard:
+                raise ValueError(f"shard() does not apply here: {each.cannot_shard}")
             if isinstance(each, Read):
                 _ = each.collection.sizes  # Asked for now, because the engine's thread must not block.
         shard = Shard(rank, world_size, group, even, options.seconds("timeout", timeout))

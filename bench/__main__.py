@@ -9,10 +9,12 @@ from pathlib import Path
 
 from bench import nginx, qualities, report, s3
 from bench.race import race
+from bench.batcher import batcher
 from bench.resume import resume
+from bench.service import service
 from bench.workloads import OBJECTS, WORKLOADS, Site, write_files
 
-QUALITIES = qualities.QUALITIES | {"resume": resume}
+QUALITIES = qualities.QUALITIES | {"resume": resume, "service": service, "batcher": batcher}
 
 
 @contextmanager

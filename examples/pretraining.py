@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer
 from torch import nn
+from transformers import AutoTokenizer
 
 import aioloader
 
@@ -25,11 +25,11 @@ def write_corpora(folder: Path) -> None:
 
 
 def main(folder: Path) -> None:
-    tokenizer = Tokenizer.from_pretrained("openai-community/gpt2")
-    eos, vocabulary = tokenizer.token_to_id("<|endoftext|>"), tokenizer.get_vocab_size()
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    eos, vocabulary = tokenizer.eos_token_id, len(tokenizer)
 
     def tokenize(records: list[dict]) -> list[list[int]]:
-        return [each.ids for each in tokenizer.encode_batch([record["text"] for record in records])]
+        return tokenizer([record["text"] for record in records], verbose=False)["input_ids"]
 
     def rows(name: str) -> aioloader.Pipeline:
         documents = aioloader.read(folder / f"{name}-*.jsonl").shuffle(window=500).shard()

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 import aioloader
-from aioloader.cli import demo, doctor, index, peek
+from aioloader.cli import demo, doctor, index, peek, serve
 
-_COMMANDS = {"demo": demo, "doctor": doctor, "index": index, "peek": peek}
+_COMMANDS = {"demo": demo, "doctor": doctor, "index": index, "peek": peek, "serve": serve}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,11 +2,8 @@
 
 import dataclasses
 import faulthandler
-import importlib
 import itertools
 import json
-import os
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +18,7 @@ from aioloader.executors.stacks import raised_at
 from aioloader.pipeline import stages_of
 from aioloader.stages.apply import Apply
 from aioloader.stages.batch import Batch
+from aioloader.targets import resolve
 
 Trial = tuple[str, Callable[[], str]]
 
@@ -76,16 +74,7 @@ class _Subject:
         yield "device", self._device
 
     def _import(self) -> str:
-        module, _, name = self._target.rpartition(":")
-        if not (module and name):
-            raise ValueError(f"{self._target!r} is not of the form module:name")
-        folder, module = os.path.split(module.removesuffix(".py"))
-        sys.path.insert(0, os.path.abspath(folder))
-        found: Any = importlib.import_module(module)
-        for part in name.split("."):
-            found = getattr(found, part)
-        if isinstance(found, type) or (callable(found) and not hasattr(found, "__getitem__")):
-            found = found()
+        found = resolve(self._target)
         kind = type(found).__name__
         if isinstance(found, torch.utils.data.DataLoader):
             self._torch_options = {"collate_fn": found.collate_fn, "worker_init_fn": found.worker_init_fn}

@@ -33,6 +33,7 @@ class Context:
     deal: Deal | None = None  # of a sharded pipeline
     meeting: Meeting | None = None  # where its ranks agree on the last step, if they must
     inherits: bool = False  # what comes before `batch` is opened several times, for old ranks
+    on_ask: list[Callable[[], None]] = field(default_factory=list)  # on the consumer's thread, as it asks for more
     tallies: dict[Hashable, Tally] = field(default_factory=dict)
 
     def loop_for(self, on: object) -> Portal:

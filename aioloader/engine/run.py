@@ -90,6 +90,8 @@ class Run:
 
     def poll(self) -> tuple[Any, Any] | Notice | End | None:
         """The next item with its keys, or a notice, or the end; None when nothing is ready."""
+        for hook in self._context.on_ask:
+            hook()
         if not self._messages:
             return None
         message = self._messages[0]

@@ -13,6 +13,7 @@ from aioloader.order.deal import DONE, Deal, Dealt
 from aioloader.order.ledger import Ledger
 from aioloader.ranks.world import Shard
 from aioloader.stages.inherit import Inheriting, hand_over
+from aioloader.stages.snapshots import earliest
 
 ENDLESS = math.inf
 Length = float | None  # a count, ENDLESS, or None when it cannot be known before running
@@ -24,6 +25,8 @@ class Stage:
     shard: Shard | None = None  # only on a pipeline's source
 
     needs_order: ClassVar[bool] = False  # `ordered=False` applies only after the last such stage
+    makes_batches: ClassVar[bool] = False
+    cannot_shard: ClassVar[str] = ""  # why, for a source that cannot be
 
     def length(self, upstream: Length) -> Length:
         return upstream
@@ -56,7 +59,8 @@ class Stage:
     def redeal(self, site: "Site", dumps: Sequence[Any], deal: Deal) -> Any:
         """From the dumps of all ranks of another world size, where `deal` starts on what none of them has begun."""
         if not site.number:
-            return Dealt.redeal(dumps)
+            streams = [dump[3] if dump and dump[3:] else None for dump in dumps if dump != DONE]
+            return [*Dealt.redeal(dumps), earliest(streams)]
         for _ in range(self.layers(site)):
             dumps = [DONE if dump == DONE else unpack(dump)[1] for dump in dumps]
         saved = site.at(site.number - 1).redeal(dumps, deal)
@@ -157,7 +161,11 @@ class Undelivered(Wrapper):
                 message = message.pick([at for at, key in enumerate(message.keys) if key not in self._finished])
                 if not message:
                     continue
-            elif isinstance(message, Notice) and message.cursor is self.cursor and message.keys[0] in self._finished:
+            elif (
+                isinstance(message, Notice)
+                and message.cursor is self.cursor
+                and message.keys[0] in self._finished
+            ):
                 continue
             return message
 

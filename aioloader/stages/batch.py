@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
 from aioloader.engine.station import Station
@@ -32,6 +32,8 @@ class Batch(Stage):
     drop_last: bool
     collate: Callable[[list[Any]], Any] | None
     max_wait: float | None
+
+    makes_batches: ClassVar[bool] = True
 
     @property
     def stacks(self) -> bool:

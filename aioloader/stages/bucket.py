@@ -52,6 +52,7 @@ class Bucket(Stage):
     collate: Callable[[list[Any]], Any] | None
 
     needs_order: ClassVar[bool] = True
+    makes_batches: ClassVar[bool] = True
 
     def length(self, upstream: Length) -> Length:
         return upstream if upstream in (0, ENDLESS) else None

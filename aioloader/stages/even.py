@@ -29,7 +29,7 @@ class EvenOut(Stage):
 
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
         if context.continues_live:
-            saved = [None, dump_of_passes({0: own})] if (own := _own(saved)) != DONE else None
+            saved = [None, unpack(saved)[1]]
         return _Evening(self, site, context, saved)
 
     def redeal(self, site: Site, dumps: Sequence[Any], deal: Deal) -> Any:
@@ -46,6 +46,12 @@ class _Padding(InPasses):
         super().__init__(saved)
         self._site = site
         self._context = context
+
+    async def pull(self, want: int) -> Message:
+        message = await super().pull(want)
+        if self._site.live and isinstance(message, Notice) and message.cursor is self.passes:
+            return Notice(self.passes, [])  # The next iteration goes on from this pass's cursor, so it stays open.
+        return message
 
     def open_pass(self, number: int, saved: Any) -> Stream | End:
         context, deal = self._context, self._context.deal

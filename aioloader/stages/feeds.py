@@ -102,15 +102,15 @@ class ThreadFeed(Feed):
         super().__init__(host, data, discard, snapshots)
         self._name = name
         self._asked = threading.Event()
-        self._thread = OwnThread(name, self._read)
-        host.crew.start(self._thread)
+        self.thread = OwnThread(name, self._read)
+        host.crew.start(self.thread)
 
     def ask(self, target: int) -> None:
         self.target = max(self.target, target)
         self._asked.set()
 
     def stack(self) -> str:
-        return thread_stack(self._thread.ident)
+        return thread_stack(self.thread.ident)
 
     def stop(self) -> None:
         self._closed, self.target = True, 0
@@ -124,16 +124,16 @@ class ThreadFeed(Feed):
                 self._asked.clear()
                 if self._closed:
                     return
-                self._thread.doing = lambda: f"in stage {self._name!r}, on sample {self.count}"
+                self.thread.doing = lambda: f"in stage {self._name!r}, on sample {self.count}"
                 self.reading, started = True, perf_counter()
                 iterator = self._begin(iter) if iterator is None else iterator
                 self._read_some(iterator)
                 self.busy += perf_counter() - started
-                self.reading, self._thread.doing = False, None
+                self.reading, self.thread.doing = False, None
         except BaseException as error:
             self._finish(error)
         finally:
-            self._thread.doing = None
+            self.thread.doing = None
 
     def _read_some(self, iterator: Iterator[Any]) -> None:
         while self.count < self.target:

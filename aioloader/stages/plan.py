@@ -65,7 +65,7 @@ def signature_of(stages: Sequence[Stage], last: Site | None = None) -> list[str]
 
 def _is_batched(stages: Sequence[Stage]) -> bool:
     in_parts = isinstance(stages[0], Mix) and any(map(_is_batched, stages[0].parts))
-    return in_parts or any(isinstance(stage, Batch | Bucket) for stage in stages)
+    return in_parts or any(stage.makes_batches for stage in stages)
 
 
 def _counts_its_input(stage: Stage) -> bool:

@@ -1,6 +1,7 @@
 """Resuming a user's iterable through its own `state_dict` and `load_state_dict`."""
 
 import base64
+import threading
 from collections import deque
 from collections.abc import Sequence
 from time import perf_counter
@@ -12,6 +13,10 @@ from aioloader.tensors.codec import dumps, loads
 
 _CHEAP = 200e-6  # seconds for each sample that its state may always cost
 _SHARE = 0.1  # beyond that, of the time
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
 
 def _is_stateful(value: object) -> bool:
@@ -29,6 +34,8 @@ class Snapshots:
         self.start: int = self._saved["at"] if self._saved else 0  # where the iterable stands once it is restored
         self.taken: deque[tuple[int, bytes]] = deque()
         self.owner: Any = None
+        self.previous: threading.Thread | None = None  # that read the same object, and may be in its last call
+        self._first: str | None = self._saved["first"] if self._saved else None  # its state at the epoch's start
         self._credit = 0.1
         self._clock = perf_counter()
         if self._saved:
@@ -38,8 +45,16 @@ class Snapshots:
         """Called with the iterable before it is iterated, and then with its iterator."""
         if self.owner is None and _is_stateful(candidate):
             self.owner = candidate
+            if self.previous is not None:
+                self.previous.join()
             if self._saved:
-                self.owner.load_state_dict(loads(base64.b64decode(self._saved["own"])))
+                self.owner.load_state_dict(loads(self.taken[0][1]))
+            else:
+                self.take(0)
+                self._first = _text(self.taken[0][1]) if self.taken else None
+
+    def dump(self) -> dict[str, Any]:
+        return {"at": self.taken[0][0], "own": _text(self.taken[0][1]), "first": self._first}
 
     def take(self, position: int) -> None:
         started = perf_counter()
@@ -70,9 +85,15 @@ class SnapshotPositions(Positions):
 
     def dump(self) -> Any:
         finished, taken = self.ledger.dump(), self.snapshots.taken
-        if not (finished and taken and taken[0][0] <= self.ledger.low):
-            return finished
-        return [*finished, {"at": taken[0][0], "own": base64.b64encode(taken[0][1]).decode()}]
+        return [*(finished or [0]), self.snapshots.dump()] if taken and taken[0][0] <= self.ledger.low else finished
+
+
+def earliest(dumps: Sequence[Any]) -> Any:
+    """Of several ranks' dumps on one stream, where to start so as to miss nothing that any has left."""
+    if all(dumps):
+        return min(dumps, key=lambda dump: dump[0], default=None)
+    first = next((dump[-1]["first"] for dump in dumps if dump and isinstance(dump[-1], dict)), None)
+    return first and [0, {"at": 0, "own": first, "first": first}]
 
 
 def ledger_in(saved: Any) -> list[int] | None:

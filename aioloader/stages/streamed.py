@@ -1,6 +1,7 @@
 """Sources that are read from the start to the end: iterables, iterators and queues."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sized
 from dataclasses import dataclass
@@ -19,6 +20,12 @@ from aioloader.stages.options import Running
 from aioloader.stages.snapshots import SnapshotPositions, ledger_in
 from aioloader.stages.strided import Strided
 from aioloader.tensors.sizing import mean_size
+
+_REMEDY = "Pass a function that makes a new iterator: source(lambda epoch: ...)"
+
+
+def _used_up() -> End:
+    return End(LoaderError(f"the source is an iterator that is used up, so this epoch would be empty. {_REMEDY}"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +74,8 @@ class Streamed(Stage):
         reading = partial(_Reading, self, site, context)
         if context.deal is None:
             return undelivered(reading(saved), holes_in(ledger_in(saved)))
-        return undelivered(Strided(reading, context.deal, saved), holes_in(saved and saved[0]))
+        empty = _used_up() if context.continues_live and self.live and not self.is_queue else End()
+        return undelivered(Strided(reading, context.deal, saved, empty), holes_in(saved and saved[0]))
 
 
 class _Spool:
@@ -84,10 +92,18 @@ class _Spool:
         self.kept.clear()
 
 
+class _Latest:
+    thread: threading.Thread | None = None
+
+    async def close(self) -> None:
+        pass
+
+
 class _Reading:
     def __init__(self, stage: Streamed, site: Site, context: Context, saved: Any) -> None:
         self.cursor = SnapshotPositions(saved)
         self._stage = stage
+        self._key = site.key
         self._context = context
         self._meter = context.meters.stage(site.key, stage.name)
         self._tally = context.tallies.setdefault(site.key, Tally())
@@ -108,12 +124,18 @@ class _Reading:
         self._again = deque(chunk.cut(max(0, start - chunk.keys[0]), len(chunk)) for chunk in self._spool.kept)
         first = self._again[0].keys[0] if self._again else self._spool.position
         if not context.continues_live and not first <= start <= self._spool.position:
+            if context.inherits:
+                raise StateError(f"half-delivered blocks of another world size need the source read again. {_REMEDY}")
             raise StateError("this iterator has already been read elsewhere than the state says: use a new one")
 
     def _new_spool(self) -> _Spool:
         host, stage, start = self._context.host, self._stage, self._start
         if self._portal is None:
-            return _Spool(ThreadFeed(host, stage.data, start, self.cursor.snapshots, stage.name), start)
+            latest = host.resource((self._key, "reader"), _Latest)
+            self.cursor.snapshots.previous = latest.thread
+            feed = ThreadFeed(host, stage.data, start, self.cursor.snapshots, stage.name)
+            latest.thread = feed.thread
+            return _Spool(feed, start)
         own_loop = self._portal is not self._context.caller
         return _Spool(LoopFeed(host, stage.data, start, self.cursor.snapshots, self._portal, own_loop=own_loop), start)
 
@@ -193,12 +215,7 @@ class _Reading:
             return End(StateError(f"the state is at sample {self._start}, but the source has {spool.feed.count}"))
         used_up = spool.position == self._start and (spool.position == 0 or self._context.continues_live)
         if used_up and self._stage.live and not self._stage.is_queue:
-            return End(
-                LoaderError(
-                    "the source is an iterator that is used up, so this epoch would be empty. For several "
-                    "epochs, pass a function that makes a new one: source(lambda epoch: ...)"
-                )
-            )
+            return _used_up()
         return End()
 
     def inspect(self, cpu_is_idle: bool) -> float | None:

@@ -33,7 +33,8 @@ class _Cursor(Dealt):
 
 
 class Strided:
-    def __init__(self, open_stream: Callable[[Any], Stream], deal: Deal, saved: Any) -> None:
+    def __init__(self, open_stream: Callable[[Any], Stream], deal: Deal, saved: Any, if_empty: End) -> None:
+        self._end = if_empty
         self.cursor = self._cursor = _Cursor(saved, deal)
         self._open_stream = open_stream
         self._opened: Stream | None = None
@@ -46,12 +47,15 @@ class Strided:
             if self._opened is None:  # Not sooner: an old rank with nothing to finish must not use an iterator up.
                 self._opened = self._open_stream(self._cursor.before)
                 self._cursor.inner = self._opened.cursor
-            message = await self._opened.pull((want - 1) * self._world + 1)
+            message = await self._opened.pull((min(want, self._stop - self._place) - 1) * self._world + 1)
+            if isinstance(message, End) and message.error is None:
+                return self._end
             if isinstance(message, End):
                 culprit = message.culprit and self._own(message.culprit.keys)
                 return End(message.error, Notice(self.cursor, range(self._place, self._place + 1)) if culprit else None)
             own, first = self._own(message.keys), self._place
             self._place += len(own)
+            self._end = End() if own else self._end
             if own and isinstance(message, Notice):
                 return Notice(self.cursor, [first], message.skip, message.meter, message.tally, message.seen)
             if own and isinstance(message, Chunk):

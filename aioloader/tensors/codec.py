@@ -39,7 +39,7 @@ def dumps(value: Any, file: None = None) -> bytes: ...
 def dumps(value: Any, file: Writable) -> None: ...
 def dumps(value: Any, file: Writable | None = None) -> bytes | None:
     """`value` as msgpack bytes, which are returned, or written to `file`. An unsupported type is a TypeError."""
-    data: bytes = msgpack.packb(value, default=_simplify, strict_types=True)
+    data: bytes = msgpack.packb(value, default=simplify, strict_types=True)
     if file is None:
         return data
     if isinstance(file, io.RawIOBase):
@@ -64,17 +64,17 @@ def loads(data: Bytes | Readable, *, max_bytes: int | None = None, max_depth: in
     if max_bytes is not None and len(data) > max_bytes:
         raise FormatError(f"the value is larger than max_bytes={max_bytes}")
     try:
-        return _unpack(data, _TRUSTED_LENGTH, max_depth)
+        return unpack(data, _TRUSTED_LENGTH, max_depth)
     except FormatError:
         _check_complete(data, max_depth)
-    return _unpack(data, len(data), max_depth)
+    return unpack(data, len(data), max_depth)
 
 
 def too_deep(max_depth: int) -> str:
     return f"the value nests over the limit of {min(max_depth, 1024)}: raise max_depth= (up to 1024) if that is right"
 
 
-def _simplify(value: Any) -> Any:
+def simplify(value: Any) -> Any:
     # NumPy comes first because some of its scalars are also floats, strings or bytes.
     if isinstance(value, np.generic):
         return _tagged(_SCALAR, describe_array(np.asarray(value)))
@@ -120,11 +120,11 @@ _BUILDERS: dict[Any, Callable[[list[Any]], Any]] = {
 }
 
 
-def _ext(code: int, data: bytes) -> Any:
+def plain_ext(code: int, data: bytes) -> Any:
     return msgpack.ExtType._make((code, data))  # the constructor refuses the negative, reserved codes
 
 
-def _unpack(data: Bytes, max_length: int, max_depth: int) -> Any:
+def unpack(data: Bytes, max_length: int, max_depth: int, on_ext: Callable[[int, bytes], Any] = plain_ext) -> Any:
     containers = 0
 
     def on_map(pairs: dict[Any, Any]) -> Any:
@@ -141,7 +141,7 @@ def _unpack(data: Bytes, max_length: int, max_depth: int) -> Any:
 
     try:
         value = msgpack.unpackb(
-            data, strict_map_key=False, ext_hook=_ext, list_hook=on_list, object_hook=on_map, max_array_len=max_length
+            data, strict_map_key=False, ext_hook=on_ext, list_hook=on_list, object_hook=on_map, max_array_len=max_length
         )
     except MemoryError:
         raise

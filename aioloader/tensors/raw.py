@@ -44,12 +44,23 @@ def describe_tensor(tensor: torch.Tensor) -> Raw:
 
 def build_tensor(dtype: Any, shape: Any, pieces: Sequence[Bytes]) -> torch.Tensor:
     """A new tensor, whose bytes are those of `pieces` one after another."""
+    element = _tensor_element(dtype, shape, pieces)
+    tensor = torch.empty(shape, dtype=element, device="cpu")
+    _fill(_tensor_bytes(tensor), pieces)
+    return tensor
+
+
+def view_tensor(dtype: Any, shape: Any, buffer: NDArray[np.uint8]) -> torch.Tensor:
+    """A tensor in the memory of `buffer`."""
+    element = _tensor_element(dtype, shape, [buffer.data])
+    return torch.from_numpy(buffer).view(element).view(shape) if buffer.size else torch.empty(shape, dtype=element)
+
+
+def _tensor_element(dtype: Any, shape: Any, pieces: Sequence[Bytes]) -> torch.dtype:
     if not isinstance(dtype, str) or dtype not in _TORCH_DTYPES:
         raise ValueError(f"torch {torch.__version__} has no dtype {dtype!r:.40}")
     _check_size(shape, _TORCH_DTYPES[dtype].itemsize, pieces)
-    tensor = torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device="cpu")
-    _fill(_tensor_bytes(tensor), pieces)
-    return tensor
+    return _TORCH_DTYPES[dtype]
 
 
 def describe_array(array: NDArray[Any]) -> Raw:
@@ -62,14 +73,25 @@ def describe_array(array: NDArray[Any]) -> Raw:
 
 def build_array(dtype: Any, shape: Any, pieces: Sequence[Bytes]) -> NDArray[Any]:
     """A new array, whose bytes are those of `pieces` one after another."""
+    element = _array_element(dtype, shape, pieces)
+    array = np.empty(shape, element)
+    _fill(_array_bytes(array), pieces)
+    return array
+
+
+def view_array(dtype: Any, shape: Any, buffer: NDArray[np.uint8]) -> NDArray[Any]:
+    """An array in the memory of `buffer`."""
+    element = _array_element(dtype, shape, [buffer.data])
+    return buffer.view(element).reshape(shape) if buffer.size else np.empty(shape, element)
+
+
+def _array_element(dtype: Any, shape: Any, pieces: Sequence[Bytes]) -> np.dtype[Any]:
     element = _build_dtype(dtype)
     # NumPy would widen an empty string type, and so allocate whatever the shape claims.
     if element.subdtype or (element.kind in "SU" and not element.itemsize):
         raise ValueError(f"no array has the dtype {element}")
     _check_size(shape, element.itemsize, pieces)
-    array = np.empty(shape, element)
-    _fill(_array_bytes(array), pieces)
-    return array
+    return element
 
 
 def _tensor_bytes(dense: torch.Tensor) -> memoryview:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aioloader import Loader, StateError, files, mix, read, rng, source
+from aioloader import Loader, LoaderError, StateError, files, mix, read, rng, source
 from aioloader.cli.main import main
 from aioloader.order.deal import Deal, Hand
 from aioloader.order.pieces import Piece, deal_pieces
@@ -167,3 +167,11 @@ def test_pieces_cover_each_record_once_and_weigh_about_the_same(sizes, world):
     kept = Counter((piece.file, record) for hand in hands for piece in hand for record in piece.keep(range(150)))
     assert len(kept) == kept.total() == 150 * len(sizes)
     assert all(0.89 < sum(piece.weight for piece in hand) * world / sum(sizes) < 1.11 for hand in hands)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_sharded_iterator_goes_on_and_is_then_used_up(world):
+    with Loader(source(iter(range(6))).shard(rank=0, world_size=world, even=None)) as loader:
+        assert [next(iter(loader)), *loader] == list(range(0, 6, world))
+        with pytest.raises(LoaderError, match="used up"):
+            list(loader)

@@ -14,6 +14,7 @@ from tests.resume import through_json
 from tests.shards import number, write_shards
 from tests.support import AsyncStream, ListedNumbers, Numbers, Stream, load
 from tests.test_reference import reference, stage
+from tests.test_resume import AsyncCounting, Counting
 
 GOLDEN = Path(__file__).parent.parent / "golden"
 
@@ -154,3 +155,12 @@ def test_the_golden_state_of_format_2_still_opens(world):
             loader.load_state_dict(golden["state"])
             assert list(loader) == golden[f"rest on {world}"][rank]
     assert load(golden_pipeline(0, 4), seed=5)[:2] == golden["start"]
+
+
+@pytest.mark.parametrize("steps", [0, 1, 5])
+@pytest.mark.parametrize("kind", [Counting, AsyncCounting])
+def test_an_iterable_with_its_own_state_changes_world_size(kind, steps):
+    def build(shard, leg):
+        return source(kind(300)).shard(**shard).shuffle(window=4).batch(1, collate=list)
+
+    assert sorted(samples(run_worlds(build, [(2, steps), (3, 2), (2, None)]))) == list(range(300))

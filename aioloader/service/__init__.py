@@ -1,0 +1,1 @@
+"""Serving a pipeline over a socket, and reading from one."""

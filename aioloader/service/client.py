@@ -1,0 +1,225 @@
+"""`connect`: a source whose items come from a server."""
+
+import ssl as tls
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from aioloader.engine.context import Context, Signal
+from aioloader.engine.stream import Chunk, End, Message, Notice, Skip, Stream, Tally
+from aioloader.errors import FormatError, LoaderError
+from aioloader.executors.crew import log
+from aioloader.order.cursors import Positions, unpack
+from aioloader.order.permutation import digest
+from aioloader.pipeline import Pipeline
+from aioloader.service import payload
+from aioloader.service.address import Address, token_bytes
+from aioloader.service.line import Line, Target
+from aioloader.service.protocol import Frame, ProtocolError, frame
+from aioloader.stages import options
+from aioloader.stages.apply import Apply
+from aioloader.stages.base import Length, Site, Stage, holes_in, undelivered
+from aioloader.stages.fetch import Fetch
+from aioloader.stages.transfer import ToDevice
+
+
+def connect(
+    address: str,
+    *,
+    job: str | None = None,
+    token: str | None = None,
+    ssl: tls.SSLContext | None = None,
+    timeout: float | None = 30.0,
+    name: str | None = None,
+) -> Pipeline[Any]:
+    """What `aioloader serve` produces, for the loader's seed and epoch. Clients with one `job` split each epoch.
+
+    `token` defaults to AIOLOADER_TOKEN. `timeout` is the seconds for which a server may be out of reach.
+    """
+    parsed = Address.parse(address)
+    if job is not None and not (isinstance(job, str) and 0 < len(job) <= 256):
+        raise ValueError(f"job must be a name of up to 256 characters, or None, not {job!r:.40}")
+    context = ssl or (tls.create_default_context() if parsed.tls else None)
+    target = Target(parsed, job, token_bytes(token), context, options.seconds("timeout", timeout))
+    return Pipeline((Connect(name=name or "connect", target=target),))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Connect(Stage):
+    target: Target
+
+    makes_batches: ClassVar[bool] = True
+    cannot_shard: ClassVar[str] = "the clients of a server split an epoch by naming one job, connect(job=...)"
+
+    def length(self, upstream: Length) -> Length:
+        return None
+
+    def signature(self) -> str:
+        return f"a server as its source, {'without' if self.target.job is None else 'in'} a job"
+
+    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+        return undelivered(_Receiving(self, site, context, saved), holes_in(unpack(saved)[0]))
+
+
+class _Heard(Positions):
+    """The cursor of skips, which may overtake the batch that they came with. A key is that batch's number."""
+
+    def __init__(self, below: int) -> None:
+        self.below = below
+
+    def settle(self, keys: Sequence[int]) -> None:
+        self.below = keys[0] + 1
+
+
+class _Received(Positions):
+    """A key is a batch's number. A dump is [ledger, the server's state at its low end, heard]; in a job, nothing."""
+
+    def __init__(self, saved: Any) -> None:
+        finished, self._state = unpack(saved)
+        super().__init__(finished)
+        self.heard = _Heard(saved[2] if saved else 0)
+        self.states: deque[tuple[int, Any]] = deque()
+
+    def settle(self, keys: Sequence[int]) -> None:
+        self.ledger.add(keys)
+        while self.states and self.states[0][0] < self.ledger.low:
+            self._state = self.states.popleft()[1]
+
+    def dump(self) -> Any:
+        finished = self.ledger.dump()
+        return [finished, self._state, self.heard.below] if finished and (self._state or self.states) else None
+
+
+def _passes_each_on(stage: Stage) -> bool:
+    return isinstance(stage, Fetch | ToDevice) or (
+        isinstance(stage, Apply) and stage.kind == "map" and not stage.list_size
+    )
+
+
+class _Receiving:
+    def __init__(self, stage: Connect, site: Site, context: Context, saved: Any) -> None:
+        self.cursor = _Received(saved)
+        self._context = context
+        self._target = stage.target
+        self._meter = meter = context.meters.stage(site.key, stage.name)
+        self._state = unpack(saved)[1]  # after the latest batch that was received
+        self._received = self._taken = self._credit = self.cursor.ledger.low
+        self._run: str | None = None  # names the epoch of a job
+        self._ready: deque[Message] = deque()
+        self._nbytes = 0
+        self._arrived = Signal()
+        self._tallies: dict[str, Tally] = {}
+        self._whole = self._begun = self._closed = False
+        self._done: list[int] = []
+        # A stage that holds batches back until the end would wait for a server that waits for those very batches.
+        self._early = site.spacing != 1 or not all(map(_passes_each_on, site.following))
+
+        def count_retry() -> None:
+            meter.retries += 1
+
+        self._line = context.host.resource((site.key, "line"), lambda: Line(stage.target, context.pool, count_retry))
+
+    async def pull(self, want: int) -> Message:
+        if not self._ready or self._context.reads_ahead:
+            self._grant(self._taken + want + self._context.reads_ahead)
+        while not self._ready:
+            await self._arrived.wait()
+        message = self._ready[0] if isinstance(self._ready[0], End) else self._ready.popleft()
+        if isinstance(message, Chunk):
+            self._taken += 1
+            self._nbytes -= message.size
+            self._context.budget.report(self, self._nbytes)
+            if self._early:
+                self._acknowledge([self._taken])
+        return message
+
+    def close(self) -> None:
+        if self._begun and not self._closed:
+            self._done = self._done if self._early else self.cursor.ledger.dump() or []
+            self._line.finish(whole=self._whole and (not self._run or self._done == [self._received]))
+        self._closed = True
+        self._context.budget.report(self, 0)
+
+    def request(self, kind: str) -> Frame:
+        message = frame(kind, credit=self._credit, done=self._done)
+        if kind == "start":
+            seed, epoch, passes = self._context.draws
+            epoch = digest(epoch, passes) % 2**62 if passes else epoch
+            message.fields.update(seed=seed, epoch=epoch, received=self._received, state=self._state)
+        return message
+
+    def receive(self, message: Frame) -> None:
+        if message.kind == "started":
+            return self._started(message.get("run", str | None))
+        try:
+            if self._received >= self.cursor.heard.below:
+                self._ready.extend(self._skip(*skip) for skip in message.fields.get("skips", ()))
+            if message.kind == "batch":
+                self._batch(message)
+            elif message.kind == "error":
+                error = payload.build_error(message.fields["error"])
+                error.add_note(f"aioloader: this came from the server {self._target.address.shown}")
+                self.fail(error)
+            else:
+                self._end(message)
+        except (FormatError, LookupError, TypeError, ValueError) as error:
+            raise ProtocolError(f"a {message.kind!r:.40} message cannot be read: {error}") from error
+        self._arrived.wake()
+
+    def fail(self, error: Exception) -> None:
+        self._ready.append(End(error))
+        self._arrived.wake()
+
+    def _grant(self, credit: int) -> None:
+        grew, self._credit = credit > self._credit, max(credit, self._credit)
+        if not self._begun:
+            self._begun = True
+            self._line.begin(self)
+        elif grew and not self._whole:
+            self._line.tell("credit")
+
+    def _started(self, run: str | None) -> None:
+        if self._run not in (None, run) and self._received:
+            problem = "has restarted, or has forgotten this job, so going on would repeat the epoch's batches"
+            self.fail(LoaderError(f"{self._target.address.shown} {problem}"))
+        elif run is not None and self._run is None and not self._early:
+            self._context.on_ask.append(self._consumer_asks)
+        self._run = run
+
+    def _consumer_asks(self) -> None:
+        """On the consumer's thread. It has finished its step on everything that it was given."""
+        if (done := self.cursor.ledger.dump()) and done != self._done:
+            self._context.host.post(self._acknowledge, done)
+
+    def _acknowledge(self, done: list[int]) -> None:
+        if self._run is not None and done != self._done and not self._closed:
+            self._done = done
+            self._line.tell("credit")
+
+    def _batch(self, message: Frame) -> None:
+        value, number = payload.unpack(message.fields["value"], message.buffers), self._received
+        self._received += 1
+        if (state := message.fields.get("state")) is not None:
+            self._state = state
+            self.cursor.states.append((number, state))
+        self._meter.count += 1
+        self._nbytes += message.nbytes
+        self._context.budget.report(self, self._nbytes)
+        self._ready.append(Chunk([value], [number], [number], message.nbytes))
+
+    def _skip(self, sample: Any, stage: str, index: int, seen: int, error: dict[str, Any]) -> Notice:
+        tally = self._tallies.setdefault(stage, Tally())
+        tally.seen = max(seen, tally.seen + 2)  # The server judges streaks; here no two skips are neighbours.
+        skip = Skip(sample, stage, payload.build_error(error), index=index)
+        return Notice(self.cursor.heard, [self._received], skip, self._meter, tally, tally.seen)
+
+    def _end(self, message: Frame) -> None:
+        if message.kind != "end":
+            raise ValueError("a server sends no such message")
+        if count := message.fields.get("unacknowledged"):
+            log.warning("the epoch ends here while other clients of the job still hold %d of its batches", count)
+        elif self._run is not None and not self._received:
+            log.warning("job %r had no batch left in this epoch. A new run needs a new name", self._target.job)
+        self._whole = True
+        self._ready.append(End())

@@ -1,0 +1,143 @@
+"""Clients that split each epoch among themselves."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Container
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aioloader.executors.crew import log
+from aioloader.service.claims import Claims
+from aioloader.service.protocol import Frame, frame
+from aioloader.service.supply import Supply
+
+_MOST_HELD = 4096
+
+
+@dataclass(frozen=True)
+class Patience:
+    """In seconds."""
+
+    reconnect: float = 5.0  # for a client whose connection dropped, before its batches go to the others
+    stragglers: float = 30.0  # at the end of an epoch, for the others to acknowledge theirs
+    job: float = 60.0  # for a job without clients, before it is forgotten
+
+
+class SharedEpoch:
+    def __init__(self, supply: Supply | None, patience: Patience, memory: int) -> None:
+        self.name = secrets.token_hex(8)
+        self.claims: Claims[Frame] = Claims()
+        self.supply = supply
+        self.last: Frame | None = None if supply else frame("end")
+        self._patience = patience
+        self._memory = memory
+        self._turn = asyncio.Lock()
+        self._changed = asyncio.Event()
+
+    def changed(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def acknowledge(self, client: str, numbers: Container[int]) -> None:
+        self.claims.acknowledge(client, numbers)
+        self.changed()
+
+    async def next_frame(self, client: str, number: int) -> Frame:
+        held = self.claims.held[client]
+        while len(held) >= _MOST_HELD or sum(each.nbytes for each in held.values()) >= self._memory:
+            await self._changed.wait()
+        while not self.claims.returned:
+            if self.last is not None:
+                if ending := await self._ending(client, self.last):
+                    return ending
+                continue
+            async with self._turn:
+                if self.last is None and self.supply is not None and not self.claims.returned:
+                    made = await self.supply.next_frame(with_state=False)
+                    if made.kind == "batch":
+                        self.claims.returned.append(made)
+                    else:
+                        self.last = made
+        self.claims.give(client, number, batch := self.claims.returned.popleft())
+        return batch
+
+    async def _ending(self, client: str, last: Frame) -> Frame | None:
+        """None if a batch has come back meanwhile: somebody must be there to take it."""
+        with suppress(TimeoutError):
+            while last.kind == "end" and self.claims.held_by_others(client) and not self.claims.returned:
+                async with asyncio.timeout(self._patience.stragglers):
+                    await self._changed.wait()
+        if self.claims.returned:
+            return None
+        skips = last.fields.pop("skips", [])  # One client hears of them.
+        return Frame(last.fields | {"skips": skips, "unacknowledged": self.claims.held_by_others(client)})
+
+
+class Job:
+    """An epoch lasts while a client is in it, or no later one has begun. After that it is empty for a latecomer."""
+
+    def __init__(
+        self, name: str, make: Callable[[], Supply], retire: Callable[[Supply], None], patience: Patience, memory: int
+    ) -> None:
+        self.name = name
+        self.epochs: dict[int, SharedEpoch] = {}
+        self._make = make
+        self._retire = retire
+        self._patience = patience
+        self._memory = memory
+        self._over: set[int] = set()
+        self._away: dict[str, asyncio.TimerHandle] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(epoch.claims.held for epoch in self.epochs.values())
+
+    def join(self, client: str, number: int, received: int) -> SharedEpoch:
+        self.leave(client, but=number)
+        if number not in self.epochs:
+            supply = None if number in self._over else self._reused() or self._make()
+            self.epochs[number] = SharedEpoch(supply, self._patience, self._memory)
+            if supply is not None:
+                supply.begin(number)
+        epoch = self.epochs[number]
+        epoch.claims.join(client, received)
+        epoch.changed()
+        for earlier in [at for at, each in self.epochs.items() if at < number and not each.claims.held]:
+            self._end(earlier)
+        return epoch
+
+    def dropped(self, client: str) -> None:
+        self._away[client] = asyncio.get_running_loop().call_later(self._patience.reconnect, self.leave, client)
+
+    def leave(self, client: str, *, but: int | None = None) -> None:
+        if timer := self._away.pop(client, None):
+            timer.cancel()
+        for number, epoch in self.epochs.items():
+            if number != but:
+                epoch.claims.leave(client)
+                epoch.changed()
+
+    def close(self) -> None:
+        for timer in self._away.values():
+            timer.cancel()
+        for number in list(self.epochs):
+            self._end(number)
+
+    def _reused(self) -> Supply | None:
+        """The loader of an epoch that needs it no more, with its workers and, on a live source, its place."""
+        for epoch in self.epochs.values():
+            if epoch.supply is not None and (epoch.last is not None or not epoch.claims.held):
+                supply, epoch.supply, epoch.last = epoch.supply, None, epoch.last or frame("end")
+                return supply
+        return None
+
+    def _end(self, number: int) -> None:
+        epoch = self.epochs.pop(number)
+        self._over.add(number)
+        if epoch.claims.returned:
+            count = len(epoch.claims.returned)
+            log.warning(
+                "job %r left epoch %d with %d batches that came back and found no client", self.name, number, count
+            )
+        if epoch.supply is not None:
+            self._retire(epoch.supply)

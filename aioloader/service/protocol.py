@@ -1,0 +1,114 @@
+"""The wire format, without I/O. docs/service.md describes the messages.
+
+Each side first sends `PREAMBLE`. A frame is then a 4-byte big-endian length, a msgpack map of that length, and
+the raw buffers whose sizes the map lists under "buffers".
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
+
+import msgpack
+
+from aioloader.errors import FormatError, LoaderError
+from aioloader.tensors.codec import loads
+
+VERSION = 1
+_MAGIC = b"AIOLOAD"
+PREAMBLE = _MAGIC + bytes([VERSION])
+
+HELLO_BYTES = 4096  # for a peer that has not shown its token
+REQUEST_BYTES = 1 << 24
+BATCH_BYTES = (1 << 32) - 1
+PING = 2.0
+
+
+class ProtocolError(LoaderError):
+    """The peer does not speak this protocol."""
+
+
+class Frame(NamedTuple):
+    fields: dict[str, Any]
+    buffers: Sequence[Any] = ()
+
+    @property
+    def kind(self) -> str:
+        kind: str = self.fields["type"]
+        return kind
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.fields.get("value", b"")) + sum(map(len, self.buffers))
+
+    def get(self, name: str, kind: Any) -> Any:
+        value = self.fields.get(name)
+        if not isinstance(value, kind):
+            raise ProtocolError(f"a {self.kind!r} message has a bad {name!r}")
+        return value
+
+    def encode(self) -> list[Any]:
+        """The pieces to send. The buffers are not copied."""
+        sizes = {"buffers": list(map(len, self.buffers))} if self.buffers else {}
+        head = msgpack.packb(self.fields | sizes, unicode_errors="backslashreplace")
+        if len(head) + sum(map(len, self.buffers)) > BATCH_BYTES:
+            raise ProtocolError("a batch of 4 GiB or more cannot be served")
+        return [len(head).to_bytes(4) + head, *self.buffers]
+
+
+def frame(kind: str, **fields: Any) -> Frame:
+    return Frame({"type": kind, **fields})
+
+
+class Decoder:
+    """It names the very memory that the next bytes belong in. Nothing is allocated beyond `limit` for a frame."""
+
+    def __init__(self, limit: int, allocate: Callable[[int], Any] | None = None) -> None:
+        self.limit = limit
+        self._allocate = allocate
+        self._done: list[Frame] = []
+        self._steps = self._read()
+        self.space = next(self._steps)
+
+    def advance(self, count: int) -> list[Frame]:
+        """`count` bytes were put at the start of `space`. Returns the frame that this completes, if any."""
+        self.space = self.space[count:]
+        while not self.space:
+            self.space = next(self._steps)
+        done, self._done = self._done, []
+        return done
+
+    def _read(self) -> Generator[memoryview, None, None]:
+        for expected in _MAGIC:  # byte by byte, so that garbage is refused at its first
+            yield memoryview(found := bytearray(1))
+            if found[0] != expected:
+                raise ProtocolError("it does not speak aioloader's protocol (or only one side uses TLS)")
+        yield memoryview(found := bytearray(1))
+        if found[0] != VERSION:
+            raise ProtocolError(f"one side speaks version {found[0]} of the protocol, and the other {VERSION}")
+        while True:
+            yield from self._frame()
+
+    def _frame(self) -> Generator[memoryview, None, None]:
+        yield memoryview(prefix := bytearray(4))
+        length = self._within(int.from_bytes(prefix))
+        yield memoryview(head := bytearray(length))
+        try:
+            fields = loads(head, max_depth=16)
+        except FormatError as error:
+            raise ProtocolError(f"a frame is not valid: {error}") from None
+        if not isinstance(fields, dict) or not isinstance(fields.get("type"), str):
+            raise ProtocolError("a frame is not a map with a type")
+        sizes, buffers = fields.pop("buffers", []), []
+        if not isinstance(sizes, list) or not all(type(size) is int and size >= 0 for size in sizes):
+            raise ProtocolError("a frame's buffers are not a list of sizes")
+        self._within(length + sum(sizes))
+        for size in sizes:
+            if self._allocate is None:
+                raise ProtocolError("only a server sends buffers")
+            buffers.append(self._allocate(size))
+            yield memoryview(buffers[-1])
+        self._done.append(Frame(fields, buffers))
+
+    def _within(self, size: int) -> int:
+        if size > self.limit:
+            raise ProtocolError(f"a frame of {size:,} bytes is over the limit of {self.limit:,}")
+        return size

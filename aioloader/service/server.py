@@ -1,0 +1,204 @@
+"""`Server`: listening, on a thread and a loop of its own."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+import stat
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from ssl import SSLContext
+from typing import Any, Self
+
+import anyio
+
+from aioloader.closing import Closing
+from aioloader.engine.budget import parse_bytes
+from aioloader.errors import LoaderError
+from aioloader.executors.crew import OwnThread
+from aioloader.executors.portals import Portal, new_loop, portal_to, running_loop, wind_up
+from aioloader.pipeline import Pipeline, stages_of
+from aioloader.service.address import token_bytes
+from aioloader.service.hub import Hub, Limits
+from aioloader.service.metrics import serve_metrics
+from aioloader.service.session import Session
+from aioloader.service.supply import Supply
+from aioloader.stages import options
+from aioloader.stages.base import is_live
+
+PORT = 7700
+
+
+class Server(Closing):
+    """Serves a pipeline to `connect`, inside `async with` or `with`. `address` is then where it listens.
+
+    `memory`, `prefetch` and `ordered` are for each client's or job's loader. Closing gives running epochs `drain`
+    seconds to end.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline[Any] | Callable[[], Pipeline[Any]],
+        *,
+        host: str = "127.0.0.1",
+        port: int = PORT,
+        unix: str | os.PathLike[str] | None = None,
+        token: str | None = None,
+        insecure: bool = False,
+        ssl: SSLContext | None = None,
+        metrics_port: int | None = None,
+        max_clients: int = 64,
+        memory: int | str = "512MiB",
+        prefetch: int = 4,
+        ordered: bool = True,
+        drain: float = 5.0,
+    ) -> None:
+        made = pipeline() if callable(pipeline) else pipeline
+        if not isinstance(made, Pipeline):
+            raise TypeError(f"a server takes a Pipeline, or a function that returns one, not a {type(made).__name__}")
+        if options.whole("port", port, least=0) > 65535:
+            raise ValueError(f"port must be at most 65535, not {port}")
+        self._token = token_bytes(token)
+        if unix is None and self._token is None and not insecure and not _is_loopback(host):
+            raise ValueError(
+                f"{host or 'every interface'} can be reached from other machines, so it needs a token (--token-file, "
+                "AIOLOADER_TOKEN or token=), or else --insecure"
+            )
+        self.address = ""
+        self.metrics_address: str | None = None
+        self.limits = Limits(options.whole("max_clients", max_clients), parse_bytes("memory", memory))
+        self._pipeline = made
+        self._options = {"memory": memory, "prefetch": options.whole("prefetch", prefetch, least=0), "ordered": ordered}
+        self._place = (host, port, None if unix is None else os.path.abspath(unix))
+        self._ssl = ssl
+        self._metrics_port = metrics_port
+        self._drain = options.seconds("drain", drain, zero=True) or 0.0
+        self._thread: OwnThread | None = None
+        self._listening: Future[None] = Future()
+        self._stop: Future[None] = Future()
+        self._stopped: Future[None] = Future()
+
+    def __repr__(self) -> str:
+        return f"<Server of {self._pipeline!r} at {self.address or 'no address yet'}>"
+
+    def __enter__(self) -> Self:
+        self._start(None)
+        try:
+            self._listening.result()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def __aenter__(self) -> Self:
+        self._start(home := portal_to(running_loop()))
+        try:
+            await _until(self._listening, home)
+            self._listening.result()
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    def close(self) -> None:
+        if self._ask_to_stop() and self._thread is not None:
+            self._thread.join()
+
+    async def aclose(self) -> None:
+        if self._ask_to_stop():
+            with anyio.CancelScope(shield=True):
+                await _until(self._stopped, portal_to(running_loop()))
+            self.close()
+
+    def _ask_to_stop(self) -> bool:
+        if self._thread is not None and not self._stop.done():
+            self._stop.set_result(None)
+        return self._thread is not None
+
+    def _start(self, home: Portal | None) -> None:
+        if self._thread is not None:
+            raise LoaderError("this server has been started already: make a new one")
+        self._thread = OwnThread("server", partial(self._run, home))
+        self._thread.start()
+
+    def _run(self, home: Portal | None) -> None:
+        loop = new_loop()
+        try:
+            loop.run_until_complete(self._serve(home))
+        except Exception as error:
+            if self._listening.done():
+                raise
+            self._listening.set_exception(error)
+        finally:
+            wind_up(loop, grace=0.2)
+            self._stopped.set_result(None)
+
+    async def _serve(self, home: Portal | None) -> None:
+        supply = partial(Supply, self._pipeline, home, options=self._options)
+        hub = Hub(supply, self.limits, self._token, live=is_live(stages_of(self._pipeline)))
+        host, port, path = self._place
+        async with AsyncExitStack() as stack:
+            try:
+                if self._metrics_port is not None:
+                    number, stop = await serve_metrics(hub, host, self._metrics_port)
+                    stack.push_async_callback(stop)
+                    self.metrics_address = _url("http", host, number)
+                stack.push_async_callback(hub.close, self._drain)
+                await self._listen(hub, stack)
+            except OSError as error:
+                raise LoaderError(f"cannot listen on {path or _url('tcp', host, port)}: {error}") from error
+            self._listening.set_result(None)
+            await asyncio.wrap_future(self._stop)
+
+    async def _listen(self, hub: Hub, stack: AsyncExitStack) -> None:
+        (host, port, path), loop = self._place, asyncio.get_running_loop()
+        tls: dict[str, Any] = {"ssl": self._ssl, "ssl_handshake_timeout": self.limits.hello} if self._ssl else {}
+        if path is None:
+            family, *_, address = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)[0]
+            bound = socket.create_server(address, family=family, backlog=256)
+            self.address = _url("tls" if self._ssl else "tcp", *bound.getsockname()[:2])
+            listener = await loop.create_server(partial(Session, hub), sock=bound, backlog=256, **tls)
+        else:
+            bound, self.address = _bind_unix(path), f"unix://{path}"
+            stack.callback(_unlink, path)
+            listener = await loop.create_unix_server(partial(Session, hub), sock=bound, backlog=256, **tls)
+        stack.callback(listener.close)
+
+
+async def _until(future: Future[None], portal: Portal) -> None:
+    done = anyio.Event()
+    future.add_done_callback(lambda _: portal.call(done.set))
+    await done.wait()
+
+
+def _url(scheme: str, host: str, port: int) -> str:
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _unlink(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
+
+
+def _bind_unix(path: str) -> socket.socket:
+    """For its owner alone. A socket that a killed server left is replaced, and nothing else is."""
+    with socket.socket(socket.AF_UNIX) as probe, suppress(FileNotFoundError):
+        if stat.S_ISSOCK(os.stat(path).st_mode) and probe.connect_ex(path):
+            os.unlink(path)
+    bound = socket.socket(socket.AF_UNIX)
+    try:
+        bound.bind(path)
+        os.chmod(path, 0o600)
+    except OSError:
+        bound.close()
+        raise
+    return bound
