@@ -1,8 +1,18 @@
 """An asyncio streaming data loader for PyTorch: `async for batch in loader`."""
 
+from aioloader.batching.batcher import Batcher
 from aioloader.dropin.dataloader import DataLoader
 from aioloader.engine.stream import Skip
-from aioloader.errors import CollateError, FetchError, FormatError, LoaderError, SampleTimeout, StateError, WorkerDied
+from aioloader.errors import (
+    CollateError,
+    FetchError,
+    FormatError,
+    LoaderError,
+    Overloaded,
+    SampleTimeout,
+    StateError,
+    WorkerDied,
+)
 from aioloader.executors.job import rng
 from aioloader.formats.decode import decode
 from aioloader.loader import Loader
@@ -19,12 +29,14 @@ from aioloader.writing.writer import Writer
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batcher",
     "CollateError",
     "DataLoader",
     "FetchError",
     "FormatError",
     "Loader",
     "LoaderError",
+    "Overloaded",
     "Pipeline",
     "SampleTimeout",
     "Server",

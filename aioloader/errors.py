@@ -64,3 +64,7 @@ class CollateError(LoaderError, RuntimeError):
 
 class StateError(LoaderError):
     """A saved state is damaged, or belongs to another loader."""
+
+
+class Overloaded(LoaderError):
+    """A queue is full, so the request was refused without being run. It may be tried again later."""

@@ -21,6 +21,7 @@ PRINTS = {
     "rollouts.py": "the best arm is 2",
     "batch_inference.py": "1000 results for 1000 samples",
     "database_rows.py": "the values add up to 249750",
+    "serving_app.py": r"64 requests in [1-3]?\d batches; nearest to .A cat naps on the sofa.: .A kitten sleeps",
 }
 
 

@@ -1,0 +1,1 @@
+"""Batching the requests of a serving app."""

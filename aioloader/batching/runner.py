@@ -1,0 +1,176 @@
+"""Collating a batch, calling the user's function, and finding the sample that made either fail."""
+
+import contextlib
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from aioloader.batching.requests import Request, Requests
+from aioloader.batching.rows import split
+from aioloader.errors import LoaderError
+from aioloader.executors.portals import Portal, Task
+from aioloader.executors.stacks import coroutine_stack, thread_stack
+from aioloader.stages.options import name_for
+from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.collate import Collator
+from aioloader.tensors.device import Arriving, Transfer
+
+_IDLE_PINNED_BYTES = 256 * 2**20
+_LOOP_CHECK = 0.1  # a loop that is closed under a task tells nobody
+
+
+@dataclass(eq=False)
+class Call:
+    """A call into the user's code, which may never return."""
+
+    what: str
+    thread: int = field(default_factory=threading.get_ident)
+    started: float = field(default_factory=time.monotonic)
+    awaited: object = None
+    warnings: int = 0
+
+    def stack(self) -> str:
+        return coroutine_stack(self.awaited) or thread_stack(self.thread)
+
+
+@dataclass
+class _Batch:
+    requests: list[Request]
+    inputs: Any = None
+    error: BaseException | None = None
+
+
+class Runner:
+    """`form` and `run` each take a thread, and end when `requests` is closed and drained."""
+
+    def __init__(
+        self,
+        requests: Requests,
+        fn: Callable[[Any], Any],
+        collate: Callable[[list[Any]], Any] | None,
+        device: torch.device | None,
+    ) -> None:
+        self.calls: dict[int, Call] = {}  # by thread
+        self.abandoned = False
+        self._requests = requests
+        self._fn = fn
+        self._name = name_for(fn, None)
+        pool = BufferPool(_IDLE_PINNED_BYTES, pinned=True) if device and device.type == "cuda" else None
+        self._collate = Collator(pool).batch if collate is None else collate
+        self._transfer = None if device is None else Transfer(device)
+        self._collating = threading.Lock()  # retries collate on the other thread, and tokenizers are not thread-safe
+        self._ready: SimpleQueue[_Batch | None] = SimpleQueue()
+
+    def form(self) -> None:
+        while requests := self._requests.take():
+            self._ready.put(self._prepare(requests))
+            del requests  # or an idle batcher would keep its last samples and rows alive
+        self._ready.put(None)
+
+    def run(self) -> None:
+        with self._transfer or contextlib.nullcontext():
+            while batch := self._ready.get():
+                self._serve(batch)
+                del batch
+                self._requests.batch_done()
+
+    def _prepare(self, requests: list[Request]) -> _Batch:
+        try:
+            with self._collating, self._calling("collate", requests):
+                inputs = self._collate([request.sample for request in requests])
+                return _Batch(requests, inputs if self._transfer is None else self._transfer(inputs))
+        except BaseException as error:
+            return _Batch(requests, error=_deliverable(error, "collate"))
+
+    def _serve(self, batch: _Batch) -> None:
+        """A batch that fails is tried in halves: only a sample that fails alone is known to be at fault."""
+        if batch.error is None:
+            batch.error = self._attempt(batch)
+        if (error := batch.error) is None:
+            return
+        requests, batch.inputs, batch.error = batch.requests, None, None
+        if len(requests) == 1:
+            self._requests.fail(requests, [error].pop)
+            return
+        del error  # Its frames hold the batch's memory, and the failure may have been a lack of that.
+        for half in (requests[: len(requests) // 2], requests[len(requests) // 2 :]):
+            if waiting := self._requests.still_open(half):
+                self._serve(self._prepare(waiting))
+
+    def _attempt(self, batch: _Batch) -> BaseException | None:
+        if not (waiting := self._requests.still_open(batch.requests)):
+            return None
+        with self._calling(self._name, batch.requests) as call:
+            try:
+                inputs = batch.inputs.receive() if isinstance(batch.inputs, Arriving) else batch.inputs
+                with torch.inference_mode():
+                    result = self._fn(inputs)
+                if inspect.isawaitable(result):
+                    call.awaited = result
+                    result = self._await(result, waiting[0].portal)
+            except BaseException as error:
+                return _deliverable(error, self._name)
+            self._deliver(batch.requests, result)
+        return None
+
+    def _deliver(self, requests: list[Request], result: Any) -> None:
+        try:
+            rows = split(result, len(requests))
+        except BaseException as error:
+            # No halving: at some smaller size a wrong length could match by chance, and mix up the callers' rows.
+            problem = f"cannot give each caller its row of what {self._name} returned: {error}"
+            self._requests.fail(requests, lambda: LoaderError(problem))
+        else:
+            self._requests.answer(requests, rows)
+
+    def _await(self, awaitable: Awaitable[Any], portal: Portal) -> Any:
+        ended: Future[BaseException | None] = Future()
+        results: list[Any] = []
+        tasks: list[Task] = []
+
+        async def work() -> None:
+            results.append(await awaitable)
+
+        def exited(error: BaseException | None) -> None:
+            if inspect.iscoroutine(awaitable):
+                awaitable.close()  # It may have been cancelled before it began.
+            ended.set_result(error)
+
+        reachable = portal.call(lambda: tasks.append(portal.spawn(work, exited)))
+        while reachable and not self.abandoned:
+            if wait([ended], _LOOP_CHECK).done:
+                if (error := ended.result()) is not None:
+                    raise error
+                return results.pop()
+            reachable = portal.call(lambda: None)
+        if not portal.call(lambda: tasks[0].cancel()) and not tasks and inspect.iscoroutine(awaitable):
+            awaitable.close()
+        raise LoaderError(f"the event loop that ran {self._name} was closed")
+
+    @contextlib.contextmanager
+    def _calling(self, name: str, requests: list[Request]) -> Iterator[Call]:
+        call = Call(f"{name}, on a batch of {len(requests)}")
+        self.calls[call.thread] = call
+        try:
+            yield call
+        finally:
+            del self.calls[call.thread]
+
+
+def _deliverable(error: BaseException, name: str) -> BaseException:
+    """Raised in a caller as they are, these would end its loop, or pass for its own cancellation or end."""
+    if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
+        cause, error = error, RuntimeError(f"{name} raised {error!r}")
+        error.__cause__ = cause
+    note = f"raised in a Batcher by {name}, with this sample alone in its batch"
+    with contextlib.suppress(AttributeError, TypeError):  # a frozen exception
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+    return error
