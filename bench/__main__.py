@@ -8,8 +8,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from bench import nginx, qualities, report, s3
-from bench.race import race
 from bench.batcher import batcher
+from bench.race import race
 from bench.resume import resume
 from bench.service import service
 from bench.workloads import OBJECTS, WORKLOADS, Site, write_files

@@ -403,3 +403,10 @@ def test_the_serving_app_answers_concurrent_requests_as_it_would_each_alone(tmp_
     """
     done = run_script(tmp_path, code, Path(__file__).parent.parent / "examples" / "serving_app.py")
     assert done.returncode == 0, done.stderr
+
+
+async def test_a_sample_with_other_keys_or_types_changes_nobody_elses_result():
+    samples = [{"a": torch.tensor(0.5)}, {"a": torch.tensor(2**24 + 1)}, {"a": torch.tensor(1), "b": 2}, {"a": 1}]
+    async with Batcher(lambda batch: batch["a"] + batch.get("b", 1), 4, None) as batcher:
+        rows = await asyncio.gather(*map(batcher.submit, samples))
+    assert [row.item() for row in rows] == [1.5, 2**24 + 2, 3, 2]

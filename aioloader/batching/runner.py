@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from aioloader.batching.alike import StrictCollator
 from aioloader.batching.requests import Request, Requests
 from aioloader.batching.rows import split
 from aioloader.errors import LoaderError
@@ -19,7 +20,6 @@ from aioloader.executors.portals import Portal, Task
 from aioloader.executors.stacks import coroutine_stack, thread_stack
 from aioloader.stages.options import name_for
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.collate import Collator
 from aioloader.tensors.device import Arriving, Transfer
 
 _IDLE_PINNED_BYTES = 256 * 2**20
@@ -63,7 +63,7 @@ class Runner:
         self._fn = fn
         self._name = name_for(fn, None)
         pool = BufferPool(_IDLE_PINNED_BYTES, pinned=True) if device and device.type == "cuda" else None
-        self._collate = Collator(pool).batch if collate is None else collate
+        self._collate = StrictCollator(pool).batch if collate is None else collate
         self._transfer = None if device is None else Transfer(device)
         self._collating = threading.Lock()  # retries collate on the other thread, and tokenizers are not thread-safe
         self._ready: SimpleQueue[_Batch | None] = SimpleQueue()

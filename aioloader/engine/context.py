@@ -1,6 +1,7 @@
 """What the stages of one epoch share."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,7 @@ class Context:
     meeting: Meeting | None = None  # where its ranks agree on the last step, if they must
     inherits: bool = False  # what comes before `batch` is opened several times, for old ranks
     on_ask: list[Callable[[], None]] = field(default_factory=list)  # on the consumer's thread, as it asks for more
+    on_stop: list[Callable[[], None]] = field(default_factory=list)  # on the engine's, once the consumer has left
     tallies: dict[Hashable, Tally] = field(default_factory=dict)
 
     def loop_for(self, on: object) -> Portal:
@@ -66,3 +68,31 @@ class Signal:
         future, self._future = self._future, None
         if future is not None and not future.done():
             future.set_result(None)
+
+
+class WatchedSignal(Signal):
+    """Logs a wait that lasts too long. `describe` gives what it is for, and a stack if there is one."""
+
+    __slots__ = ("_describe", "_since", "_watchdog")
+
+    def __init__(self, watchdog: Watchdog, describe: Callable[[], tuple[str, str]]) -> None:
+        super().__init__()
+        self._watchdog = watchdog
+        self._describe = describe
+        self._since = 0.0
+
+    def wait(self) -> "asyncio.Future[None]":
+        self._since = time.monotonic()
+        if self._watchdog.stall is not None:
+            self._watchdog.watch(self, self._watchdog.stall / 8)
+        return super().wait()
+
+    def inspect(self, cpu_is_idle: bool) -> float | None:
+        stall = self._watchdog.stall
+        if stall is None or self._future is None or self._future.done():
+            return None
+        if time.monotonic() - self._since < stall:
+            return stall / 8
+        problem, stack = self._describe()
+        self._watchdog.warn(problem, lambda: stack)
+        return None

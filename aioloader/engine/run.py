@@ -134,7 +134,7 @@ class Run:
 
     def stop(self) -> None:
         """From any thread, finalizers included: so it takes no lock."""
-        self._host.post(self._end, End())
+        self._host.post(self._stopped)
 
     # The engine's side.
 
@@ -193,6 +193,11 @@ class Run:
             waiters, self._waiters = self._waiters, {}
         for wake in waiters.copy():
             wake()
+
+    def _stopped(self, _: object) -> None:
+        self._end(End())
+        while self._context.on_stop:
+            self._context.on_stop.pop()()
 
     def _fail(self, error: BaseException) -> None:
         self._end(End(error))

@@ -8,7 +8,15 @@ from zlib import adler32
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item, Mark, Options, Parser
 from aioloader.formats.sniff import impostor
-from aioloader.formats.tarheader import ADLER_SUMS, BLOCK, PAX_MATTERS, checksum_fits, number, pax_records
+from aioloader.formats.tarheader import (
+    ADLER_SUMS,
+    BLOCK,
+    PAX_MATTERS,
+    checksum_fits,
+    number,
+    pax_records,
+    plain_members,
+)
 
 _FIELDS = Struct("100s24x12s12x8sB188xB").unpack_from  # name, size, checksum, type, first byte of the prefix
 _ZEROS = bytes(BLOCK)
@@ -20,6 +28,7 @@ _BODILESS = frozenset(b"123456")
 _HARD_LINK, _SPARSE, _LONG_NAME, _LONG_LINK = b"1SLK"
 _MAX_EXTENSION_BYTES = 1 << 24
 _KEYS_KEPT = 1 << 15
+_QUICK_FROM = 1 << 15
 _MEMOS_KEPT = 1 << 10
 
 
@@ -94,7 +103,18 @@ class TarParser(Parser):
         columns, limit, url = self.options.columns, self.options.limits.max_record_bytes, self.name
         adler_sum, known_size, known_field = ADLER_SUMS.get, self._sizes.get, self._fields.get
         sample, overrides, plain = self._sample, self._overrides, None
+        quick = length >= _QUICK_FROM and columns is None and self.starts is None
         while (body := at + BLOCK) <= length:
+            if (
+                quick
+                and at
+                and self._fields
+                and not (overrides or self._zeros or self._extended is not None or self._flaw)
+            ):
+                quick = False
+                if data[at + 156] == ord("0"):
+                    at, sample = self._parse_plain(data, at, items), self._sample
+                    continue
             header = data[at:body]
             raw_name, raw_size, checksum, kind, prefixed = _FIELDS(header)
             if adler32(header) & 0xFFFF != adler_sum(checksum):
@@ -183,6 +203,35 @@ class TarParser(Parser):
         self._missing = need - max(length - at, 0)
         self._offset = base + min(at, length)
 
+    def _parse_plain(self, data: bytes, at: int, items: list[Item]) -> int:
+        """The quick way through most archives. It stops at the first member that needs a closer look."""
+        if self._key is None or len(data) + self._size > self.options.limits.max_record_bytes:
+            return at
+        key, sample, url, known_field = self._key, self._sample, self.name, self._fields.get
+        keys, earlier, room = self._keys, self._first_keys or self._older_keys, _KEYS_KEPT - 1
+        last, begun, done = None, None, None
+        for name, body, end in zip(*plain_members(data, at), strict=True):
+            stem, _, extension = name.partition(b".")
+            if not (field := known_field(extension)):
+                break
+            if stem != last:
+                if not (stem.isalnum() or _PLAIN(stem)):
+                    break
+                last, new = stem, stem.decode()
+                if new != key:
+                    if new in keys or len(keys) >= room or (earlier and (new in earlier or new in self._older_keys)):
+                        break
+                    keys.add(key)
+                    items.append(sample)
+                    key, sample, begun = new, {"__key__": new, "__url__": url}, body
+            if field in sample:
+                break
+            sample[field], done = data[body:end], end
+        if begun is not None:
+            self._key, self._sample, self._start = key, sample, self._offset + begun - BLOCK
+        self._size = sum(len(value) for value in sample.values() if type(value) is bytes)
+        return at if done is None else at + (done - at + 511 & -512)
+
     def _size_of(self, raw: bytes) -> int:
         size = int(raw[:11], 8) if raw[:11].isdigit() and not raw[11] else number(raw)
         if len(self._sizes) < _MEMOS_KEPT:
@@ -198,7 +247,8 @@ class TarParser(Parser):
             return name, None
         key, field = name[:dot], name[dot + 1 :].lower()
         if "." not in key and len(raw) < BLOCK and len(self._fields) < _MEMOS_KEPT:
-            self._fields[raw.partition(b".")[2]] = field
+            extension = raw.partition(b".")[2]
+            self._fields[extension] = self._fields[extension.rstrip(b"\0")] = field
         return key, field
 
     def _close(self, items: list[Item], following: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from aioloader.engine.context import Context, Signal
+from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.stream import Chunk, End, Message, Notice, Skip, Stream, Tally
 from aioloader.errors import FormatError, LoaderError
 from aioloader.executors.crew import log
@@ -108,7 +108,8 @@ class _Receiving:
         self._run: str | None = None  # names the epoch of a job
         self._ready: deque[Message] = deque()
         self._nbytes = 0
-        self._arrived = Signal()
+        waiting = f"waiting for the server {stage.target.address.shown}, whose own log names a stage that is stuck"
+        self._arrived = WatchedSignal(context.watchdog, lambda: (waiting, ""))
         self._tallies: dict[str, Tally] = {}
         self._whole = self._begun = self._closed = False
         self._done: list[int] = []
@@ -135,11 +136,17 @@ class _Receiving:
         return message
 
     def close(self) -> None:
+        self._context.budget.report(self, 0)
+        if self._early:
+            self._finish()
+        else:  # Batches may still be waiting for the consumer, and stay this client's until it has left.
+            self._context.on_stop.append(self._finish)
+
+    def _finish(self) -> None:
         if self._begun and not self._closed:
             self._done = self._done if self._early else self.cursor.ledger.dump() or []
             self._line.finish(whole=self._whole and (not self._run or self._done == [self._received]))
         self._closed = True
-        self._context.budget.report(self, 0)
 
     def request(self, kind: str) -> Frame:
         message = frame(kind, credit=self._credit, done=self._done)
@@ -220,6 +227,9 @@ class _Receiving:
         if count := message.fields.get("unacknowledged"):
             log.warning("the epoch ends here while other clients of the job still hold %d of its batches", count)
         elif self._run is not None and not self._received:
-            log.warning("job %r had no batch left in this epoch. A new run needs a new name", self._target.job)
+            log.warning(
+                "job %r had no batch left in this epoch: its other clients, or an earlier run, were there first",
+                self._target.job,
+            )
         self._whole = True
         self._ready.append(End())

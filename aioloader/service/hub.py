@@ -73,7 +73,7 @@ class Hub:
                     raise LoaderError(f"the server has its limit of {self.limits.clients} jobs (--max-clients)")
                 self._forget(next(iter(self._idle_since)))
             self.jobs[name] = Job(
-                name, partial(self.supply, seed), self.retire, self.limits.patience, self.limits.memory
+                name, partial(self.supply, seed), self.retire, self.limits.patience, self.limits.memory, live=self._live
             )
         self._idle_since.pop(name, None)
         return self.jobs[name]

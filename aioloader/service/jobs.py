@@ -12,6 +12,9 @@ from aioloader.service.protocol import Frame, frame
 from aioloader.service.supply import Supply
 
 _MOST_HELD = 4096
+# Unfinished epochs without a client, each with its loader: before the slowest client's, and after it.
+_KEPT_BEHIND = 2
+_KEPT_AHEAD = 16
 
 
 @dataclass(frozen=True)
@@ -74,11 +77,19 @@ class SharedEpoch:
 
 
 class Job:
-    """An epoch lasts while a client is in it, or no later one has begun. After that it is empty for a latecomer."""
+    """An epoch that everyone has left is kept for slower clients, as long as few are. Then it is empty for them."""
 
     def __init__(
-        self, name: str, make: Callable[[], Supply], retire: Callable[[Supply], None], patience: Patience, memory: int
+        self,
+        name: str,
+        make: Callable[[], Supply],
+        retire: Callable[[Supply], None],
+        patience: Patience,
+        memory: int,
+        *,
+        live: bool,
     ) -> None:
+        self._live = live
         self.name = name
         self.epochs: dict[int, SharedEpoch] = {}
         self._make = make
@@ -97,13 +108,21 @@ class Job:
         if number not in self.epochs:
             supply = None if number in self._over else self._reused() or self._make()
             self.epochs[number] = SharedEpoch(supply, self._patience, self._memory)
+            for earlier in self.epochs.values() if self._live else ():  # The stream goes on with what came back.
+                if earlier is not self.epochs[number]:
+                    self.epochs[number].claims.returned += earlier.claims.returned
+                    earlier.claims.returned.clear()
             if supply is not None:
                 supply.begin(number)
         epoch = self.epochs[number]
         epoch.claims.join(client, received)
         epoch.changed()
-        for earlier in [at for at, each in self.epochs.items() if at < number and not each.claims.held]:
-            self._end(earlier)
+        slowest = min(at for at, each in self.epochs.items() if each.claims.held)
+        left = sorted(at for at, each in self.epochs.items() if not each.claims.held)
+        spent = {at for at in left if self.epochs[at].supply is None and not self.epochs[at].claims.returned}
+        passed = [at for at in left if at < slowest and at not in spent]
+        for at in spent | {*passed[:-_KEPT_BEHIND], *[at for at in left if at > slowest][_KEPT_AHEAD:]}:
+            self._end(at)
         return epoch
 
     def dropped(self, client: str) -> None:
@@ -126,7 +145,7 @@ class Job:
     def _reused(self) -> Supply | None:
         """The loader of an epoch that needs it no more, with its workers and, on a live source, its place."""
         for epoch in self.epochs.values():
-            if epoch.supply is not None and (epoch.last is not None or not epoch.claims.held):
+            if epoch.supply is not None and (epoch.last is not None or self._live):
                 supply, epoch.supply, epoch.last = epoch.supply, None, epoch.last or frame("end")
                 return supply
         return None

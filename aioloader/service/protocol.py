@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from aioloader.errors import FormatError, LoaderError
-from aioloader.tensors.codec import loads
+from aioloader.tensors.codec import loads, simplify
 
 VERSION = 1
 _MAGIC = b"AIOLOAD"
@@ -48,7 +48,7 @@ class Frame(NamedTuple):
     def encode(self) -> list[Any]:
         """The pieces to send. The buffers are not copied."""
         sizes = {"buffers": list(map(len, self.buffers))} if self.buffers else {}
-        head = msgpack.packb(self.fields | sizes, unicode_errors="backslashreplace")
+        head = msgpack.packb(self.fields | sizes, default=simplify, unicode_errors="backslashreplace")
         if len(head) + sum(map(len, self.buffers)) > BATCH_BYTES:
             raise ProtocolError("a batch of 4 GiB or more cannot be served")
         return [len(head).to_bytes(4) + head, *self.buffers]

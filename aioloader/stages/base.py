@@ -161,11 +161,7 @@ class Undelivered(Wrapper):
                 message = message.pick([at for at, key in enumerate(message.keys) if key not in self._finished])
                 if not message:
                     continue
-            elif (
-                isinstance(message, Notice)
-                and message.cursor is self.cursor
-                and message.keys[0] in self._finished
-            ):
+            elif isinstance(message, Notice) and message.cursor is self.cursor and message.keys[0] in self._finished:
                 continue
             return message
 

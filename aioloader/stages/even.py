@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from aioloader.engine.context import Context, Signal
+from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.errors import LoaderError
 from aioloader.executors.crew import OwnThread
@@ -76,8 +76,7 @@ class _Evening:
         self._held = Backlog()  # made, but not yet agreed on
         self._surplus = Backlog()  # padding that is not yet known to be needed
         self._spare: Chunk | None = None  # a live source cannot start again, so its first item is kept
-        self._changed = Signal()
-        self._since: float | None = None
+        self._changed = WatchedSignal(context.watchdog, self._stuck)
         self._peers: Peers | None = None
         self._pads = context.deal.even == "pad"
         if context.meeting is not None and context.deal.even is not None:
@@ -111,28 +110,20 @@ class _Evening:
                 await self._wait(peers)
 
     def close(self) -> None:
-        self._context.watchdog.forget(self)
         self._passes.close()
         if self._peers is not None:
             self._peers.stop()
 
-    def inspect(self, cpu_is_idle: bool) -> float | None:
-        watchdog = self._context.watchdog
-        if self._since is None or self._peers is None or watchdog.stall is None:
-            return None
-        if time.monotonic() - self._since < watchdog.stall:
-            return watchdog.stall / 8
-        watchdog.warn(f"waiting for rank {', '.join(map(str, self._peers.awaited))} to say if it has another batch")
-        return None
+    def _stuck(self) -> tuple[str, str]:
+        assert self._peers is not None
+        return f"waiting for rank {', '.join(map(str, self._peers.awaited))} to say if it has another batch", ""
 
     def _wake(self) -> None:
         self._context.host.post(self._changed.wake)
 
     async def _wait(self, peers: Peers) -> None:
-        peers.waiting, self._since = True, time.monotonic()
-        self._context.watchdog.watch(self, (self._context.watchdog.stall or 8.0) / 8)
-        await self._changed.wait()
-        peers.waiting, self._since = False, None
+        peers.waiting, await self._changed.wait()
+        (peers.waiting,)
 
     def _hold(self, chunk: Chunk, peers: Peers) -> None:
         if self._live and self._pads and self._spare is None:

@@ -1,16 +1,15 @@
 """`read` as a stream: the records of several files at once, in an order that timing has no part in."""
 
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from aioloader.engine.context import Context, Signal
+from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.faults import Policy, explained, forget_frames
-from aioloader.engine.stream import Chunk, End, Message, Notice, Skip, Stream, Tally
+from aioloader.engine.stream import Chunk, End, Message, Notice, Skip, Stream, Tally, merge
 from aioloader.errors import StateError
 from aioloader.executors.stacks import thread_stack
 from aioloader.observe.meters import Meter
@@ -26,6 +25,7 @@ from aioloader.stages.readers import Portion, Reader
 from aioloader.storage.access import Access, Network
 
 SHUFFLED_WIDTH = 8  # part of the state format: it decides the order
+_LEAST_TAKEN = 256
 _FILES_AHEAD = 3
 _SMALL_FILES_AHEAD = 15
 _MOST_AHEAD = 4 << 20  # for each file
@@ -127,8 +127,7 @@ class _Interleaving:
         self._opened = self._layout.opened
         self._slots: deque[_Slot] | None = None
         self._ahead: deque[_Slot] = deque()
-        self._arrived = Signal()
-        self._waiting: tuple[Reader, float] | None = None
+        self._arrived = WatchedSignal(context.watchdog, self._stuck)
 
     async def pull(self, want: int) -> Message:
         if self._position >= self._stop:
@@ -140,7 +139,7 @@ class _Interleaving:
             reader = slots[0].reader
             ended = reader.ended
             if portion := slots[0].load():
-                message = self._take(want) if portion.error is None else self._failed(portion, portion.error)
+                message = self._gather(want) if portion.error is None else self._failed(portion, portion.error)
                 self._look_ahead()
                 return message
             if ended:
@@ -152,29 +151,19 @@ class _Interleaving:
                 continue
             reader.on_portion = self._arrived.wake
             if not (reader.portions or reader.ended):
-                self._waiting = (reader, time.monotonic())
-                self._context.watchdog.watch(self, (self._context.watchdog.stall or 8.0) / 8)
                 await self._arrived.wait()
-                self._waiting = None
         return End()
 
     def close(self) -> None:
-        self._context.watchdog.forget(self)
         self._context.budget.report(self, 0)
         for slot in (*(self._slots or ()), *self._ahead):
             slot.reader.stop()
         self._access.interrupt()
 
-    def inspect(self, cpu_is_idle: bool) -> float | None:
-        stall = self._context.watchdog.stall
-        if self._waiting is None or stall is None:
-            return None
-        reader, since = self._waiting
-        if time.monotonic() - since < stall:
-            return stall / 8
-        problem = f"stuck in stage {self._stage.name!r}, reading {reader.file.name}"
-        self._context.watchdog.warn(problem, lambda: thread_stack(reader.thread.ident))
-        return None
+    def _stuck(self) -> tuple[str, str]:
+        assert self._slots is not None
+        reader = self._slots[0].reader
+        return f"stuck in stage {self._stage.name!r}, reading {reader.file.name}", thread_stack(reader.thread.ident)
 
     def _open(self, number: int, place: Place | None = None) -> _Slot:
         piece = self._pieces[number] if place is None else self._pieces[number]._replace(place=place)
@@ -188,10 +177,18 @@ class _Interleaving:
         readers = [slot.reader for slot in (*(self._slots or ()), *ahead)]
         self._context.budget.report(self, sum(reader.made - reader.taken for reader in readers))
 
+    def _gather(self, want: int) -> Chunk:
+        assert self._slots is not None
+        want = max(want, _LEAST_TAKEN) if self._room else want
+        stop, parts = min(self._stop, self._position + want), [self._take(want)]
+        while self._position < stop and (portion := self._slots[0].load()) and portion.error is None:
+            parts.append(self._take(stop - self._position))
+        return parts[0] if len(parts) == 1 else merge(parts)
+
     def _take(self, want: int) -> Chunk:
         """As many records as come before a slot has none at hand."""
         assert self._slots is not None
-        width, count = len(self._slots), min(max(want, 256) if self._room else want, self._stop - self._position)
+        width, count = len(self._slots), min(want, self._stop - self._position)
         for turn, slot in enumerate(self._slots):
             portion = slot.load()
             at_hand = 0 if portion is None or portion.error is not None else len(portion.values) - slot.offset

@@ -16,7 +16,7 @@ from aioloader.errors import CollateError
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.placement import Row, plain_array
 
-_TORCH_OWN = frozenset({torch.Tensor, np.ndarray, np.bool_, np.number, np.object_, float, int, str, bytes})
+_TORCH_OWN = frozenset({torch.Tensor, np.ndarray, (np.bool_, np.number, np.object_), float, int, str, bytes})
 _NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float, Row)
 _NUMPY_UNLOCKS_FROM = 500
 _JOINED_UP_TO = 1 << 20

@@ -13,6 +13,7 @@ from aioloader.formats import tar
 from aioloader.formats.base import Limits, Mark, Options
 from aioloader.formats.tar import TarParser
 from tests.formats.parsing import check_protocol, is_error, only_error, parse
+from tests.shards import tar_of
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "public" / "webdataset"
 DIALECTS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
@@ -215,3 +216,31 @@ def test_a_large_member_in_small_pieces_takes_linear_time():
     data, began = member("a.x", bytes(32 << 20)) + END, time.process_time()
     assert len(parse(TarParser, data, 1024)[0]["x"]) == 32 << 20
     assert time.process_time() - began < 5
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["a", "B.c", "a", "x", "", "l" * 120]), st.integers(0, 3000), st.integers(0, 40)),
+        min_size=40,
+        max_size=80,
+    ),
+    st.integers(0, 10**6),
+    st.booleans(),
+)
+def test_large_pieces_take_the_quick_way_to_the_same_items(members, place, damaged):
+    inner = tar_of([("inner.txt", b"a header inside a body")])
+    names = [
+        f"{at // 2 if odd else 0}.{field}" if odd != 1 else f"._{at}" for at, (field, _, odd) in enumerate(members)
+    ]
+    data = bytearray(tar_of((name, inner[:size]) for name, (_, size, _) in zip(names, members, strict=True)))
+    data[place % len(data)] ^= damaged
+
+    def parsed(step):
+        parser, found = TarParser("a.tar", Options()), []
+        for at in range(0, len(data), 40_000):
+            for start in range(at, min(at + 40_000, len(data)), step):
+                found += map(str, parser.feed(bytes(data[start : start + step])))
+            found.append(parser.broken or parser.mark())
+        return found + list(map(str, parser.finish()))
+
+    assert parsed(40_000) == parsed(4000)

@@ -289,3 +289,25 @@ def test_metrics_and_health():
         with urllib.request.urlopen(f"{server.metrics_address}/health") as page:
             assert page.read() == b"ok\n"
     assert "aioloader_batches_sent_total 100.0" in text and "aioloader_epochs_total 1.0" in text
+
+
+def test_batches_that_wait_for_a_slow_consumer_at_the_end_stay_its_own():
+    with serving(source(range(10))) as server, Loader(connect(server.address, job="j"), prefetch=20) as slow:
+        batches = iter(slow)
+        first = next(batches)
+        assert settled(lambda: slow.stats()["connect"].count) == 10
+        assert [first, *batches] == list(range(10)) and load(connect(server.address, job="j")) == []
+
+
+def test_a_client_that_breaks_out_of_epochs_leaves_them_to_a_slower_one():
+    with serving(source(range(20))) as server:
+        hasty, slow = (Loader(connect(server.address, job="j")) for _ in range(2))
+        with hasty, slow:
+            assert [next(iter(hasty)) for _ in range(3)] == [0, 0, 0]
+            assert [sorted(slow) for _ in range(3)] == [list(range(1, 20))] * 3
+
+
+def test_a_stuck_server_is_named_at_the_client_whatever_the_seed(gate, caplog):
+    caplog.handler.addFilter(lambda record: "waiting for the server" not in record.getMessage() or not gate.set())
+    with serving(source([1]).map(lambda n: gate.wait(20))) as server:
+        assert load(connect(server.address), stall_warning=0.2, seed=2**70) == [True]

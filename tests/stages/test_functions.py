@@ -7,7 +7,9 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import torch
 
 from aioloader import Loader, LoaderError, SampleTimeout, rng, source
 from aioloader.executors.threads import STUCK_LIMIT
@@ -326,6 +328,12 @@ def test_an_executor_that_was_shut_down_is_an_error():
         pass
     with pytest.raises(RuntimeError, match="shutdown"):
         load(source([1]).map(abs, on=pool))
+
+
+def test_small_batches_need_no_thread_of_their_own():
+    with Loader(source(range(5000)).map(lambda n: (n, np.float32(n))).batch(50)) as loader:
+        assert torch.cat([floats for _, floats in loader]).tolist() == list(range(5000))
+        assert "aioloader-batch" not in [thread.name for thread in threading.enumerate()]
 
 
 @pytest.mark.parametrize("size", [2, 7, 256])
