@@ -74,7 +74,7 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
 
     with suppress(EOFError, ConnectionError), ExitStack() as stack:
         board = _open_board(connection)
-        _dump_stacks_to(receive_descriptor(connection))
+        dump_stacks_to(receive_descriptor(connection))
         packed = connection.recv_bytes()
         try:
             service = inherited or shipping.unpack(packed)
@@ -118,7 +118,7 @@ def _take_over_signals() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
 
-def _dump_stacks_to(descriptor: int) -> None:
+def dump_stacks_to(descriptor: int) -> None:
     faulthandler.disable()
     faulthandler.enable(descriptor, all_threads=False)
     if STACK_SIGNAL is not None:

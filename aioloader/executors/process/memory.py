@@ -97,7 +97,7 @@ def _reduce_sparse(tensor: torch.Tensor) -> Any:
     return _sparse, (tensor.layout, parts, tensor.shape, tensor.is_sparse and tensor.is_coalesced())
 
 
-class _ReplyPickler(pickle.Pickler):
+class ReplyPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and "sparse" in str(value.layout) and not value.requires_grad:
             return _reduce_sparse(value)
@@ -169,7 +169,7 @@ class Lender(BufferPool):
             return False
 
         file = io.BytesIO()
-        _ReplyPickler(file, 5, buffer_callback=stays_inline).dump(value)
+        ReplyPickler(file, 5, buffer_callback=stays_inline).dump(value)
         self._with_parent.update(lent)
         new = [number for number in lent if number in self._unsent]
         retired, self._retired = self._retired, []

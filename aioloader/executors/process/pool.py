@@ -5,12 +5,14 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
+from typing import Any, Protocol
 
 from aioloader.errors import WorkerDied
 from aioloader.executors import shipping
 from aioloader.executors.crew import Crew
 from aioloader.executors.job import Failure, Job, Position, Redo, Step
-from aioloader.executors.process.launch import Launch, launcher
+from aioloader.executors.process.launch import launcher
 from aioloader.executors.process.nursery import Nursery
 from aioloader.executors.process.remote import Died, Lives, Remote
 from aioloader.executors.process.status import INDEX, NOWHERE, STEP, STOP
@@ -19,13 +21,35 @@ from aioloader.executors.threads import Post, Threads
 from aioloader.order.identity import describe, name_of
 
 
-class Processes(Threads):
+class Handle(Protocol):
+    """One worker that can die, as `Remote` describes it."""
+
+    board: "memoryview[int]"
+
+    def begin(self) -> None: ...
+
+    def pack(self, request: object) -> bytes: ...
+
+    def ask(self, packed: bytes) -> Any: ...
+
+    def stack(self) -> str: ...
+
+    def kill(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+Hire = Callable[[StepService, Callable[[Exception], Exception]], Handle]
+
+
+class Driven(Threads):
+    """Workers outside this process, with a thread here for each."""
+
     splits = False
 
     def __init__(self, steps: Sequence[Step], crew: Crew, post: Post) -> None:
         super().__init__(steps, crew, post)
         self._cpu = 0.0
-        self._nursery = Nursery() if sys.platform == "linux" else None
         self._drivers: dict[object, _Driver] = {}
 
     def cpu(self) -> float:
@@ -60,19 +84,17 @@ class Processes(Threads):
             job.abandon()
             if (driver := self._drivers.get(job.handle)) and (remote := driver.remote):
                 remote.kill()
-        if self._nursery is not None:
-            self._nursery.interrupt()
 
-    def _remote(self, job: Job) -> Remote | None:
+    def _remote(self, job: Job) -> Handle | None:
         driver = self._drivers.get(job.handle)
         return driver.remote if driver is not None and driver.asked is job else None
 
+    def _hiring(self, stack: ExitStack) -> Hire:
+        """On a new thread: how it gets a worker."""
+        raise NotImplementedError
+
     def _open(self, stack: ExitStack) -> Callable[[Job], None]:
-        if self._nursery is None:
-            launch = launcher(multiprocessing.get_context("spawn"))
-        else:
-            launch = stack.enter_context(self._nursery)
-        driver = self._drivers[threading.current_thread()] = _Driver(self._steps, launch)
+        driver = self._drivers[threading.current_thread()] = _Driver(self._steps, self._hiring(stack))
         stack.callback(driver.dismiss)
 
         def run(job: Job) -> None:
@@ -82,12 +104,28 @@ class Processes(Threads):
         return run
 
 
+class Processes(Driven):
+    def __init__(self, steps: Sequence[Step], crew: Crew, post: Post) -> None:
+        super().__init__(steps, crew, post)
+        self._nursery = Nursery() if sys.platform == "linux" else None
+
+    async def close(self) -> None:
+        await super().close()
+        if self._nursery is not None:
+            self._nursery.interrupt()
+
+    def _hiring(self, stack: ExitStack) -> Hire:
+        if self._nursery is None:
+            return partial(Remote, launcher(multiprocessing.get_context("spawn")))
+        return partial(Remote, stack.enter_context(self._nursery))
+
+
 class _Driver:
-    def __init__(self, steps: Sequence[Step], launch: Launch) -> None:
-        self.remote: Remote | None = None
+    def __init__(self, steps: Sequence[Step], hire: Hire) -> None:
+        self.remote: Handle | None = None
         self.asked: Job | None = None  # the job that the worker's board is about
         self._steps = steps
-        self._launch = launch
+        self._hire = hire
         self._lives = Lives()
 
     def dismiss(self) -> None:
@@ -122,7 +160,7 @@ class _Driver:
 
     def _ask(self, job: Job) -> float:
         if self.remote is None:
-            self.remote = Remote(self._launch, StepService(self._steps), self._explain)
+            self.remote = self._hire(StepService(self._steps), self._explain)
             self.remote.begin()
         rows = (job.seats[0][1], job.seats[0][0].size) if job.seats else None
         values = job.values.copy()

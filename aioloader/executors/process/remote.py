@@ -31,6 +31,7 @@ class Died(Exception):
         super().__init__(code, stack)
         self.code = code
         self.stack = stack
+        self.restarts = _KILLS_IN_A_ROW if code in _OUTSIDE else 0  # how many such deaths in a row are forgiven
 
     def message(self, where: str) -> str:
         if self.code == UNGUARDED:
@@ -57,7 +58,7 @@ class Lives:
 
     def may_restart(self, death: Died) -> bool:
         self._in_a_row += 1
-        return death.code in _OUTSIDE and self._in_a_row <= _KILLS_IN_A_ROW
+        return self._in_a_row <= death.restarts
 
 
 class Remote:

@@ -13,9 +13,9 @@ import torch
 from aioloader.executors import calls, shipping
 from aioloader.executors.job import Draws, Failure, Job, Step, current_job
 from aioloader.executors.process.child import exit_as_asked
-from aioloader.executors.process.memory import Lender
 from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
 from aioloader.order.identity import Identity
+from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.placement import Seating
 
 _NOT_RNG = 0x9E3779B97F4A7C15_F39CC0605CEDC834  # keeps the global generators apart from `rng()`
@@ -47,7 +47,7 @@ def seed_globals(key: int) -> None:
 class StepService:
     steps: Sequence[Step]
 
-    def open(self, board: "memoryview[int]", pool: Lender, stack: ExitStack) -> Callable[[Request], Reply]:
+    def open(self, board: "memoryview[int]", pool: BufferPool, stack: ExitStack) -> Callable[[Request], Reply]:
         seed_globals(0)  # so that a `setup` builds the same thing in every worker
         functions = [_published(call, at, board) for at, call in enumerate(calls.enter(self.steps, stack))]
         epochs = calls.EpochForwarder(self.steps)
