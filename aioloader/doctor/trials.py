@@ -22,6 +22,7 @@ from aioloader.targets import resolve
 
 Trial = tuple[str, Callable[[], str]]
 
+_ELSEWHERE = ("process", "ray")
 REMEDIES = {
     "load with 0 workers": "torch itself does not work here: reinstall it in a fresh environment",
     "load with 2 workers": "processes cannot start here: check the limits on processes and memory",
@@ -90,7 +91,7 @@ class _Subject:
         """The pipeline without processes, and up to its first `batch` unless `batched`."""
         stages = list(itertools.takewhile(lambda each: batched or not isinstance(each, Batch), stages_of(self._found)))
         for at, stage in enumerate(stages):
-            if isinstance(stage, Apply) and stage.running.on == "process":
+            if isinstance(stage, Apply) and stage.running.on in _ELSEWHERE:
                 stages[at] = dataclasses.replace(stage, running=dataclasses.replace(stage.running, on="thread"))
         return Pipeline(stages)
 
@@ -108,7 +109,9 @@ class _Subject:
     def _send(self) -> str:
         parts = {type(self._found).__name__: self._found}
         if isinstance(self._found, Pipeline):
-            sent = [each for each in stages_of(self._found) if isinstance(each, Apply) and each.running.on == "process"]
+            sent = [
+                each for each in stages_of(self._found) if isinstance(each, Apply) and each.running.on in _ELSEWHERE
+            ]
             parts = {stage.name: stage.fn for stage in sent}
         try:
             return f"{len(shipping.pack(parts)):,} bytes" if parts else "no stage runs in processes"

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from aioloader.engine.faults import Errors, Policy
+from aioloader.executors.ray.connection import check_installed
 
 Concurrency = int | Literal["auto"]
 
-_SYNC_PLACES = ("thread", "process")
+_SYNC_PLACES = ("thread", "process", "ray")
 _ASYNC_PLACES = ("caller", "background")
 
 
@@ -44,6 +45,8 @@ class Running:
                 f"on={on!r} is unknown: use {_choices(_SYNC_PLACES)} or a concurrent.futures.Executor for a "
                 f"sync function, {_choices(_ASYNC_PLACES)} for an async one"
             )
+        if on == "ray":
+            check_installed()
         if setup is not None and (not callable(setup) or _is_open_manager(setup)):
             raise TypeError("setup must be a function that returns a context manager: pass it without calling it")
         policy = Policy(

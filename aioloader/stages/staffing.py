@@ -1,7 +1,9 @@
 """Choosing the workers for a stage's functions."""
 
+import math
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Executor
+from functools import partial
 
 from aioloader.engine import limits
 from aioloader.engine.context import Context
@@ -12,6 +14,7 @@ from aioloader.executors.foreign import Foreign
 from aioloader.executors.job import Step, Workers
 from aioloader.executors.loops import LoopTasks
 from aioloader.executors.process.pool import Processes
+from aioloader.executors.ray.pool import Actors
 from aioloader.executors.threads import Threads
 from aioloader.stages.options import Concurrency, Running
 
@@ -22,6 +25,10 @@ def tuner_for(concurrency: Concurrency, start: int, ceiling: int, *, floor: int,
     if concurrency == "auto":
         return Tuner(start, ceiling, floor=floor, cores=limits.cores(), cheap=cheap)
     return Tuner.at(concurrency)
+
+
+def _hold_at(tuner: Tuner, level: int) -> None:
+    tuner.level = tuner.ceiling = level
 
 
 def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Sequence[Running]) -> Team:
@@ -47,6 +54,14 @@ def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Se
             # A round trip to a process costs about ten times one to a thread.
             sizer, tick = ChunkSizer(seconds=0.05), 2.5 * TICK
             tuner = tuner_for(first.concurrency, min(cores, 8), limits.process_ceiling(), floor=min(cores, 8), cheap=0)
+        elif place == "ray":
+            # An actor takes seconds to start, which would drown a tuner's probes.
+            tuner = Tuner.at(1 if first.concurrency == "auto" else first.concurrency)
+            deadlines = [each.policy.timeout for each in options] + [context.watchdog.stall]
+            patience = min(filter(None, deadlines), default=math.inf)
+            follow = partial(_hold_at, tuner) if first.concurrency == "auto" else None
+            workers = Actors(steps, host.crew, host.post, patience, follow)
+            sizer, tick = ChunkSizer(seconds=0.05), 2.5 * TICK
         else:
             workers = Threads(steps, host.crew, host.post)
             sizer = ChunkSizer(seconds=0.004)  # just under the GIL's switch interval

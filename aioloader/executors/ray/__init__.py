@@ -1,0 +1,1 @@
+"""Running a stage on the actors of a Ray cluster."""

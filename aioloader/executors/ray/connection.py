@@ -1,0 +1,89 @@
+"""This process's connection to Ray: the user's if there is one, and otherwise `ray.init()`."""
+
+import atexit
+import importlib.util
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from typing import Any
+
+from aioloader.errors import LoaderError
+from aioloader.extras import require
+
+_EXIT_WAIT = 2.0
+
+
+def _import_ray() -> Any:
+    return require("ray", "ray", 'on="ray"')
+
+
+def check_installed() -> None:
+    """Without the import, which is slow."""
+    with suppress(ImportError, ValueError):
+        if importlib.util.find_spec("ray") is not None:
+            return
+    _import_ray()
+
+
+class Connection:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._requests: SimpleQueue[Future[None]] | None = None
+        self._attempt: Future[None] | None = None
+        self._ray: Any = None
+        self._callers = 0
+        self._exiting = False
+
+    def open(self) -> "Future[None]":
+        """Done once Ray can be used."""
+        ray = _import_ray()
+        with self._changed:
+            if self._ray is None:
+                self._ray = ray
+                atexit.register(self._exit)  # It is later than Ray's own, so it runs first.
+            if self._attempt is None or self._attempt.done():
+                self._attempt = Future()
+                if self._exiting or ray.is_initialized():
+                    self._attempt.set_result(None)
+                else:
+                    if self._requests is None:
+                        self._requests = SimpleQueue()
+                        threading.Thread(target=self._keep, args=[self._requests], name="ray-init", daemon=True).start()
+                    self._requests.put(self._attempt)
+            return self._attempt
+
+    def _keep(self, requests: "SimpleQueue[Future[None]]") -> None:
+        # This thread never ends: on Linux a local Ray dies with the thread that started it.
+        while True:
+            attempt = requests.get()
+            try:
+                self._ray.init(ignore_reinit_error=True)
+            except BaseException as error:
+                error.add_note('raised by ray.init(), for on="ray"')
+                attempt.set_exception(error)
+            else:
+                attempt.set_result(None)
+
+    @contextmanager
+    def calling(self) -> Iterator[Any]:
+        """Gives the `ray` module. A call after its shutdown would start a new cluster, and one during it can crash."""
+        with self._changed:
+            if self._exiting or self._ray is None or not self._ray.is_initialized():
+                raise LoaderError("Ray was shut down while a loader was using it: close the loader first")
+            self._callers += 1
+        try:
+            yield self._ray
+        finally:
+            with self._changed:
+                self._callers -= 1
+                self._changed.notify_all()
+
+    def _exit(self) -> None:
+        with self._changed:
+            self._exiting = True
+            self._changed.wait_for(lambda: not self._callers, _EXIT_WAIT)
+
+
+connection = Connection()
