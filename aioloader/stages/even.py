@@ -122,8 +122,9 @@ class _Evening:
         self._context.host.post(self._changed.wake)
 
     async def _wait(self, peers: Peers) -> None:
-        peers.waiting, await self._changed.wait()
-        (peers.waiting,)
+        peers.waiting = True
+        await self._changed.wait()
+        peers.waiting = False
 
     def _hold(self, chunk: Chunk, peers: Peers) -> None:
         if self._live and self._pads and self._spare is None:

@@ -15,7 +15,7 @@ from aiohttp.connector import Connection
 from aiohttp.http import RawResponseMessage
 from yarl import URL
 
-from aioloader.storage.store import PIECE
+from aioloader.storage.store import NETWORK_PIECE
 
 _NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
 _LONGEST_HEADER = 1 << 16
@@ -83,7 +83,7 @@ class Route:
                     auto_decompress=False,
                     max_field_size=_LONGEST_HEADER,
                     skip_payload=method == "HEAD",
-                    read_bufsize=PIECE,
+                    read_bufsize=NETWORK_PIECE,
                 )
                 transport.write(text.encode())
                 head, body = await protocol.read()

@@ -13,7 +13,7 @@ from aioloader.storage.addresses import redact
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.buckets import open_bucket
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import PIECE, Body, Entry, Info, Transient, final, is_transient, too_large
+from aioloader.storage.store import NETWORK_PIECE, Body, Entry, Info, Transient, final, is_transient, too_large
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _PAGE = 1000
@@ -32,7 +32,7 @@ class Objects:
         self._settings = settings
         self._blocking = blocking
         self._buckets: dict[str, asyncio.Future[Any]] = {}
-        self._least_piece = PIECE
+        self._least_piece = NETWORK_PIECE
 
     async def _find(self, location: str) -> tuple[Any, str]:
         url, key = split(location)

@@ -8,6 +8,7 @@ from aioloader.storage.addresses import redact
 from aioloader.storage.pacing import LONGEST_RETRY_AFTER
 
 PIECE = 1 << 18  # the bytes that are read, and so parsed, at a time
+NETWORK_PIECE = 1 << 20  # more, because each piece costs a hand-over between threads
 
 
 class Info(NamedTuple):

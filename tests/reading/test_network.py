@@ -107,7 +107,7 @@ def test_several_files_are_read_at_once_and_timing_does_not_change_the_order(ser
 
 @pytest.mark.parametrize("extension", ["tar", "csv", "parquet", "msgpack", "jsonl.gz"])
 def test_a_resume_seeks_or_rereads_one_compressed_file(extension, server, tmp_path):
-    url = f"{server.url}/{write_shards(tmp_path, extension, [2000] * 3, padding=1000)}"
+    url = f"{server.url}/{write_shards(tmp_path, extension, [2000] * 3, padding=3000)}"
     server.answer = Files(tmp_path)
     with Loader(read(url).take(5800)) as first, Loader(read(url).take(5800)) as second:
         for _ in zip(range(5700), first, strict=False):
