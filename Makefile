@@ -15,7 +15,8 @@ test: $(VENV)/.has-dev servers
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy aioloader
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.has-bench servers
 	$(BIN)/python -m bench

@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar, Unpack, overload
+
+from torch.utils.data import Dataset
 
 from aioloader.engine.budget import parse_bytes
 from aioloader.engine.faults import Errors
@@ -22,6 +24,7 @@ from aioloader.stages.options import Concurrency, Running, RunOptions
 from aioloader.stages.pack import Pack
 from aioloader.stages.read import Read
 from aioloader.stages.repeat import Repeat
+from aioloader.stages.showing import show
 from aioloader.stages.shuffle import Window
 from aioloader.stages.source import NEEDS_WINDOW, permuted, source_for
 from aioloader.stages.take import Take
@@ -31,6 +34,15 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
+@overload
+def source(
+    data: Sequence[T] | Dataset[T] | Iterator[T] | AsyncIterable[T],
+    *,
+    name: str | None = None,
+    **run: Unpack[RunOptions],
+) -> "Pipeline[T]": ...
+@overload
+def source(data: Any, *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[Any]": ...
 def source(data: Any, *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[Any]":
     """Starts a pipeline from a dataset, a DataFrame, an `asyncio.Queue`, an iterable (sync or async),
     or a function that takes the epoch and returns one of these."""
@@ -69,7 +81,7 @@ class Pipeline(Generic[T]):
         self._stages = tuple(stages)
 
     def __repr__(self) -> str:
-        return f"<Pipeline {' -> '.join(stage.name for stage in self._stages)}>"
+        return f"<Pipeline {show(self._stages)}>"
 
     @property
     def classes(self) -> list[str]:

@@ -254,3 +254,14 @@ def test_progress_draws_a_bar_on_standard_error(capsys):
 def test_bad_use_fails_at_the_call_and_says_what_to_do(use, message):
     with pytest.raises((TypeError, ValueError), match=message):
         use()
+
+
+def test_repr_shows_the_stages_and_their_options_but_no_secret():
+    shards = aioloader.read("http://127.0.0.1:1/{0..2}.tar?key=secret").shuffle(window=9)
+    numbers = source(range(5)).map(abs, on="process", errors=print).batch(2)
+    assert repr(Loader(aioloader.mix([shards, numbers], [3, 1]).take(4), seed=1)) == (
+        "<Loader of <Pipeline mix("
+        "0.75 x [read(http://127.0.0.1:1/0.tar and 2 more) -> shuffle() -> shuffle(window=9)], "
+        "0.25 x [source(range) -> map(abs, on='process', errors=...) -> batch(2)]"
+        ") -> take(4)>, device=None, seed=1>"
+    )

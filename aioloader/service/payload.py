@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from aioloader import errors
+import aioloader.errors as errors
 from aioloader.tensors import codec
 from aioloader.tensors.raw import describe_array, describe_tensor, view_array, view_tensor
 

@@ -65,8 +65,8 @@ class FetchSettings:
             raise TypeError(f"storage must be a dict of options, not a {type(storage).__name__}")
         others = {key: value for key, value in storage.items() if key not in _STORAGE_KEYS}
         for key, value in others.items():
-            for_scheme = isinstance(value, Mapping) and not difflib.get_close_matches(key, _STORAGE_KEYS)
-            if not (any_key or for_scheme or buckets.is_option(key)):
+            typo = difflib.get_close_matches(key, _STORAGE_KEYS, cutoff=0.8)
+            if not any_key and (typo or not (isinstance(value, Mapping) or buckets.is_option(key))):
                 raise ValueError(
                     f"storage has no option {key!r}: the options are {', '.join(_STORAGE_KEYS)} for HTTP, and "
                     "obstore's (endpoint, region, access_key_id, secret_access_key, skip_signature...) for buckets"
