@@ -1,4 +1,4 @@
-"""`python -m bench.soak [seconds]`: epochs over a failing network, with crashing workers, while resources are counted."""
+"""`python -m bench.soak [seconds]`: counts resources over epochs with a failing network and crashing workers."""
 
 import os
 import random
@@ -52,8 +52,8 @@ def main(seconds: float) -> None:
                 loader.load_state_dict(loader.state_dict())
                 skipped = loader.skipped
                 found += [number for batch in loader for number in batch.tolist()]
-                found += [int(skip.sample) for skip in skipped + loader.skipped]
-                if set(found) != set(range(_RECORDS)) or len(found) > _RECORDS + len(skipped):
+                reported = {int(skip.sample) for skip in skipped + loader.skipped}
+                if len(found) != len(set(found)) or {*found, *reported} != set(range(_RECORDS)):
                     raise SystemExit(f"epoch {len(usage)} lost or repeated samples")
                 server.requests.clear()
                 server.answer.sent.clear()
