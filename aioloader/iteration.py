@@ -142,7 +142,7 @@ class Epoch:
             yield self._run.when_ready(wake)
         finally:
             self._run.stop_waiting(wake)
-            self._meters.consumer_wait += time.perf_counter() - started
+            self._meters.waited(started, time.perf_counter(), first=not self._meters.batches)
 
 
 class Owner(Protocol):

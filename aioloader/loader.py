@@ -1,8 +1,10 @@
 """Running a pipeline: epochs, state and closing."""
 
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -121,6 +123,10 @@ class Loader(Closing, Generic[T]):
     def stats(self) -> Stats:
         epoch = self._parts.epoch
         return snapshot(self._meters, epoch.running_for if epoch else 0.0)
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Records a timeline inside the `with` block, and writes it to `path` as JSON that Perfetto opens."""
+        return self._meters.tap.writing(path)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iteration that epoch."""

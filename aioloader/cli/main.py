@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 import aioloader
-from aioloader.cli import demo, doctor, index, peek, serve
+from aioloader.cli import demo, doctor, index, peek, profile, serve
 
-_COMMANDS = {"demo": demo, "doctor": doctor, "index": index, "peek": peek, "serve": serve}
+_COMMANDS = {"demo": demo, "doctor": doctor, "index": index, "peek": peek, "profile": profile, "serve": serve}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

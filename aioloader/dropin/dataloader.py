@@ -1,7 +1,9 @@
 """torch's `DataLoader`, with `async for` and workers that cannot hang or crash the job."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -105,6 +107,10 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
 
     def stats(self) -> Stats:
         return snapshot(self._record.meters, 0.0)
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Records a timeline inside the `with` block, and writes it to `path` as JSON that Perfetto opens."""
+        return self._record.meters.tap.writing(path)
 
     def state_dict(self, all_ranks: bool = False) -> dict[str, str]:
         """The position after the last batch that was delivered. Read-ahead is not in it."""

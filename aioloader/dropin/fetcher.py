@@ -72,7 +72,7 @@ class Fetcher:
                     loaded.has_batch = True
                 except Exception as error:
                     loaded.error = explained_at(error, f"in collate_fn, on batch {order.number}")
-            loaded.seconds = (fetched - started, perf_counter() - fetched)
+            loaded.began, loaded.seconds = started, (fetched - started, perf_counter() - fetched)
         except _Failed:
             pass
         finally:

@@ -88,7 +88,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
     def _begin(self, journal: Journal) -> None:
         progress, lanes = journal.progress, max(1, self._num_workers)
         self._journal, self._epoch = journal, progress.number
-        self._tally = EpochTally(self._record, lanes, progress.delivered)
+        self._tally = EpochTally(self._record, self._num_workers, progress.delivered, ordered=self._in_order)
         self._load: Counter[int] = Counter()  # outstanding orders in each lane
         self._active = [True] * lanes
         self._turns = itertools.islice(itertools.cycle(range(lanes)), progress.turn, None)
@@ -122,9 +122,12 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
                 return
             pipeline = engines.in_a_thread(self._orders, reader, self._journal.start_of(0))
         measures = not self._num_workers and (recipe.is_async or recipe.policy.timeout)
+        meters = self._record.meters
+        # A thread that calls the dataset reports its own times, which must not be traced twice.
+        tap = meters.tap if measures or self._num_workers else None
         engine = engines.EngineLoader(
             pipeline,
-            Meters(self._record.meters.stages if measures else None),
+            Meters(meters.stages if measures else None, tap),
             pins=self._pin_memory,
             device=self._device,
             on_skip=self._record.skipped.append,

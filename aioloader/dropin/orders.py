@@ -53,6 +53,7 @@ class Loaded:
         self.skips: list[tuple[Any, Any]] = []  # each sample's index, and its error
         self.retries = 0
         self.count = 0
+        self.began = 0.0  # by `perf_counter`, which the processes of one machine share
         self.seconds = (0.0, 0.0)  # in the dataset, and collating
 
 

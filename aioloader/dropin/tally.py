@@ -21,10 +21,13 @@ class Record:
 
 
 class EpochTally:
-    def __init__(self, record: Record, workers: int, delivered: int) -> None:
+    def __init__(self, record: Record, workers: int, delivered: int, *, ordered: bool) -> None:
         record.skipped.clear()
         self._record = record
-        self._workers = workers
+        record.meters.num_workers = workers
+        self._workers = max(1, workers)
+        self._keeps_order = ordered and workers > 1
+        self._first = not record.meters.batches
         self._limit = SkipLimit("auto")
         self._tally = Tally()
         self._tally.seen = delivered  # so that a bad end of a resumed epoch is not taken for all of it
@@ -37,8 +40,12 @@ class EpochTally:
         meters.batches += loaded.has_batch
         dataset.retries += loaded.retries
         if loaded.seconds[0]:
-            dataset.record(loaded.count, loaded.seconds[0], self._workers)
-            meters.stage(3, "collate").record(loaded.has_batch, loaded.seconds[1], self._workers)
+            fetching, collating = loaded.seconds
+            fetched = loaded.began + fetching
+            if self._keeps_order and dataset.count and dataset.is_straggler(fetching, loaded.count):
+                dataset.straggled(fetching, time.perf_counter(), "a batch")
+            dataset.record(loaded.count, fetching, self._workers, began=loaded.began)
+            meters.stage(3, "collate").record(loaded.has_batch, collating, self._workers, began=fetched)
         tally.seen += loaded.count
         for index, error in loaded.skips:
             skip = Skip(index, STAGE, error, index=index)
@@ -57,6 +64,7 @@ class EpochTally:
 
     def waited(self, since: float) -> None:
         meters, now = self._record.meters, time.perf_counter()
-        meters.consumer_wait += now - since
+        meters.waited(since, now, first=self._first)
+        self._first = False
         meters.elapsed += now - self._counted_to
         self._counted_to = now

@@ -38,6 +38,10 @@ class Outlet:
     def notices_held(self) -> int:
         return len(self._notices)
 
+    def held_up_by(self, position: int) -> bool:
+        """Whether the reader has nothing, while later results wait for this position."""
+        return self.ordered and not self.ready and self.nbytes > 0 and position == self.oldest
+
     def put(self, position: int, outcome: Message) -> None:
         """A chunk covers as many positions as it has items; a skip or an error covers one."""
         length = 1

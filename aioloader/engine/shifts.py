@@ -15,13 +15,11 @@ from aioloader.engine.watchdog import TICK
 from aioloader.errors import SampleTimeout
 from aioloader.executors.calls import WrongList
 from aioloader.executors.job import Failure, Job, Position, Redo, whereabouts
+from aioloader.observe.meters import STRAGGLING
 from aioloader.order.cursors import Cursor
 from aioloader.order.identity import describe, index_of, name_of
 from aioloader.tensors.placement import Seat
 from aioloader.tensors.stacking import Stacker
-
-# Seconds in one call before the rest of a process's job is given to others.
-_STRAGGLING = 0.05
 
 
 @dataclass(slots=True)
@@ -131,11 +129,9 @@ class Shifts:
 
     def _measure(self, job: Job, work: Work, count: int) -> None:
         team = self._team
-        if job.timings:
-            for meter, each in zip(team.meters, job.timings, strict=True):
-                meter.record(len(each), sum(each), work.level, each)
-        elif job.seconds:
-            team.meters[0].record(count, job.seconds, work.level)
+        team.record(job, count, work.level)
+        if job.seconds >= STRAGGLING and work.read < count and self._outlet.held_up_by(work.position + work.read):
+            team.record_delay(job, count, work.chunk.ids[work.read])
         if job.seconds:
             team.sizer.observe(count, job.seconds)
             calls = 1 if team.list_size else count
@@ -215,6 +211,7 @@ class Shifts:
     def inspect(self, cpu_is_idle: bool) -> float | None:
         team, watchdog = self._team, self._context.watchdog
         now, cost = team.workers.clock(), team.sizer.cost
+        team.meters[0].loop_blocked += team.workers.blocked()
         sightings, overdue = {}, 0
         for job in team.workers.running():
             call = team.workers.position(job)
@@ -233,7 +230,7 @@ class Shifts:
                     if now - seen.first_seen >= TICK / 2:
                         self._split(job)
                     overdue += age >= TICK / 2 and (age >= 8 * usual if usual else cpu_is_idle)
-                elif usual and age >= max(_STRAGGLING, 8 * usual):
+                elif usual and age >= max(STRAGGLING, 8 * usual):
                     self._isolate(job, call.sample)
                     overdue += 1
             if watchdog.stall and age >= watchdog.stall and not seen.warned:

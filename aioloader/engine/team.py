@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
 
 from aioloader.engine.faults import Policy
 from aioloader.engine.tuning import ChunkSizer, Tuner
 from aioloader.engine.watchdog import TICK
-from aioloader.executors.job import Step, Workers
+from aioloader.executors.job import Job, Step, Workers
 from aioloader.observe.meters import Meter
+from aioloader.order.identity import Identity, describe
 from aioloader.tensors.sizing import mean_size
 
 # What a result is assumed to weigh until one has been seen.
@@ -38,6 +40,34 @@ class Team:
         known = self.result_size
         self.result_size = size if known is None or size > known else (7 * known + size) // 8
         return size
+
+    def record(self, job: Job, count: int, level: int) -> None:
+        """Counts a finished job. Fused stages share it by their time, as if one had run after the other."""
+        busiest, most = self.meters[0], 0.0
+        if job.timings:
+            began = job.began or perf_counter() - job.seconds
+            for meter, each in zip(self.meters, job.timings, strict=True):
+                seconds = sum(each)
+                meter.record(len(each), seconds, level, each, began)
+                began += seconds
+                if seconds > most:
+                    busiest, most = meter, seconds
+        elif job.seconds:
+            busiest.record(count, job.seconds, level, began=job.began)
+        busiest.cpu += job.cpu
+        if job.gil_taken is not None:
+            busiest.gil_probes += 1
+            busiest.gil_taken += job.gil_taken
+
+    def record_delay(self, job: Job, count: int, first: Identity) -> None:
+        """Later results have waited for this job. That is a fault only if one call was far slower than usual."""
+        meter, seconds = self.meters[0], job.seconds
+        if job.timings:
+            longest = [max(each, default=0.0) for each in job.timings]
+            seconds = max(longest)
+            meter = self.meters[longest.index(seconds)]
+        if meter.is_straggler(seconds, 1 if job.timings else count):
+            meter.straggled(seconds, perf_counter(), describe(first))
 
     async def close(self) -> None:
         await self.workers.close()

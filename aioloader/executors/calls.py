@@ -94,7 +94,7 @@ def run(job: Job, calls: Calls) -> None:
     """Calls sync functions on each sample that the job still has."""
     token = current_job.set(job)
     job.step = 0
-    started = perf_counter()
+    started = job.began = perf_counter()
     if job.steps[0].list_size:
         count = len(job.values)
         try:
@@ -170,7 +170,7 @@ async def run_async(job: Job, call: Callable[[Any], Any]) -> None:
     current_job.set(job)
     job.step = 0
     step, results = job.steps[0], job.results
-    started = perf_counter()
+    started = job.began = perf_counter()
     if step.list_size:
         count = len(job.values)
         try:

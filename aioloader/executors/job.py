@@ -73,8 +73,8 @@ class Job:
     """
 
     __slots__ = (
-        "_generator", "abandoned", "attempt", "draws", "drew", "handle", "ids", "irregular", "on_done", "results",
-        "seats", "seconds", "stacking", "step", "steps", "timed", "timings", "values",
+        "_generator", "abandoned", "attempt", "began", "cpu", "draws", "drew", "gil_taken", "handle", "ids", "irregular",
+        "on_done", "results", "seats", "seconds", "stacking", "step", "steps", "timed", "timings", "values",
     )  # fmt: skip
 
     def __init__(
@@ -97,7 +97,10 @@ class Job:
         self.results: list[Any] = []
         self.step: int | None = None  # None while queued or in `setup`
         self.irregular = False  # `results` may hold a Failure or Redo
+        self.began = 0.0  # by `perf_counter`, if it ran in this process
         self.seconds = 0.0
+        self.cpu = 0.0  # if it ran in one of our threads
+        self.gil_taken: bool | None = None  # what a probe after it found, if there was one
         self.timings: Sequence[Sequence[float]] = ()  # for each step, the seconds of each call
         self.drew = False  # `rng()` was called
         self.abandoned = False
@@ -171,6 +174,10 @@ class Workers(Protocol):
     def cpu(self) -> float:
         """CPU seconds used by the process or processes that the workers are in."""
         return time.process_time()
+
+    def blocked(self) -> float:
+        """Seconds, since this was last asked, in which the workers' event loop did not answer."""
+        return 0.0
 
     def position(self, job: Job) -> Position:
         return Position(len(job.results), job.step)

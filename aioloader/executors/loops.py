@@ -17,6 +17,8 @@ from aioloader.executors.portals import Portal, Task, task_stack
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.threads import Post
 
+_LATE = 0.01  # A quicker answer says more about the scheduler than about the loop.
+
 
 def loop_gone() -> LoaderError:
     return LoaderError(
@@ -32,7 +34,9 @@ class LoopClock:
         self._portal = portal
         self._elapsed = 0.0
         self._answered_at: float | None = time.monotonic()
+        self._asked_at = 0.0
         self.alive = True
+        self.unanswered = 0.0  # seconds, summed over the late answers
 
     @property
     def blocked(self) -> bool:
@@ -42,7 +46,10 @@ class LoopClock:
         if self._answered_at is None:
             self.alive = not getattr(self._portal.loop, "is_closed", bool)()
         else:
-            self._elapsed += time.monotonic() - self._answered_at
+            if self._asked_at and (delay := self._answered_at - self._asked_at) >= _LATE:
+                self.unanswered += delay
+            self._asked_at = time.monotonic()
+            self._elapsed += self._asked_at - self._answered_at
             self._answered_at = None
             self.alive = self._portal.call(self._answer)
         return self._elapsed
@@ -95,6 +102,10 @@ class LoopTasks(Workers):
         if not self._clock.alive:
             self._fail_all(Failure(0, loop_gone(), fatal=True))
         return now
+
+    def blocked(self) -> float:
+        seconds, self._clock.unanswered = self._clock.unanswered, 0.0
+        return seconds
 
     def stack(self, job: Job) -> str:
         task = job.handle or self._holder

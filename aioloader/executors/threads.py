@@ -14,6 +14,7 @@ from aioloader.executors import calls
 from aioloader.executors.crew import Crew, OwnThread, log
 from aioloader.executors.job import Job, Step, Workers, next_wanted, whereabouts
 from aioloader.executors.stacks import thread_stack
+from aioloader.observe.gil import GilProbe
 
 Post = Callable[[Callable[[Any], None], Any], None]
 
@@ -48,6 +49,7 @@ class Threads(Workers):
         self._idle: list[_Worker] = []
         self._stuck: list[_Worker] = []
         self._closed = False
+        self._gil = GilProbe()
 
     def submit(self, job: Job) -> None:
         self._queue.append(job)
@@ -102,7 +104,14 @@ class Threads(Workers):
 
     def _open(self, stack: ExitStack) -> Callable[[Job], None]:
         """On a new worker's thread: what it does with each job."""
-        return partial(calls.run, calls=calls.enter(self._steps, stack))
+        return partial(self._call, calls.enter(self._steps, stack))
+
+    def _call(self, functions: calls.Calls, job: Job) -> None:
+        before = time.thread_time()
+        calls.run(job, functions)
+        job.cpu = time.thread_time() - before
+        if len(self._running) > 1 and self._gil.due(job.began, job.cpu):
+            job.gil_taken = self._gil.taken()
 
     def _describe(self, job: Job) -> str:
         return whereabouts(job, self.position(job))

@@ -3,9 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Literal
 
+from aioloader.observe.trace import CONSUMER, Tap
+
 _PER_OCTAVE = 8
+STRAGGLING = 0.05  # Seconds before a call counts as slow: a shorter one may only have lost its core.
+
+# Where a stage's work is done, which decides what a user can change about it.
+Kind = Literal[
+    "other", "thread", "process", "ray", "executor", "caller", "background",
+    "fetch", "read", "indexed", "stream", "connect", "collate", "device",
+]  # fmt: skip
 
 
 class Latencies:
@@ -31,8 +41,20 @@ class Latencies:
 class Meter:
     """One stage."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, kind: Kind = "other", tap: Tap | None = None, place: float = 0) -> None:
         self.name = name
+        self.kind = kind
+        self.fixed = False  # the user chose its concurrency
+        self.cpu = 0.0  # of its threads
+        self.gil_probes = 0
+        self.gil_taken = 0  # probes that had to wait for the GIL
+        self.throttled = 0  # answers of 429 or 503
+        self.loop_blocked = 0.0  # while it had calls under way
+        self.held_up = 0.0  # how long finished samples waited behind a straggler
+        self.straggler = (0.0, "")  # the worst one's seconds, and which it was
+        self._held_until = 0.0
+        self._tap = tap or Tap()
+        self._track = (place, name)
         self.count = 0
         self.busy = 0.0
         self.load = 0.0  # busy time divided by the concurrency: how long it would have taken alone
@@ -44,7 +66,10 @@ class Meter:
         self.warned = False  # for a stage that has something to say once
         self.latencies = Latencies()
 
-    def record(self, count: int, seconds: float, level: int = 1, each: Sequence[float] = ()) -> None:
+    def record(self, count: int, seconds: float, level: int = 1, each: Sequence[float] = (), began: float = 0) -> None:
+        """Without `began`, the work is taken to have ended just now."""
+        if (trace := self._tap.trace) is not None:
+            trace.add(self._track, began or perf_counter() - seconds, seconds, count)
         self.count += count
         self.busy += seconds
         self.load += seconds / level
@@ -55,22 +80,43 @@ class Meter:
         elif count:
             self.latencies.add(seconds / count, count)
 
+    def is_straggler(self, seconds: float, samples: int = 1) -> bool:
+        return seconds >= STRAGGLING and seconds >= 8 * samples * self.latencies.percentile(0.5)
+
+    def straggled(self, seconds: float, now: float, which: str) -> None:
+        """Stragglers that overlap hold up the order only once."""
+        self.held_up += min(seconds, now - self._held_until)
+        self._held_until = now
+        self.straggler = max(self.straggler, (seconds, which))
+
 
 class Meters:
     """One loader, over all its epochs."""
 
-    def __init__(self, stages: dict[float, Meter] | None = None) -> None:
+    def __init__(self, stages: dict[float, Meter] | None = None, tap: Tap | None = None) -> None:
+        """With another's `tap`, its stages are traced there, and its consumer is not the user."""
         self.stages = {} if stages is None else stages
+        self.tap = tap or Tap()
+        self._traces_waits = tap is None
+        self.num_workers: int | None = None  # of a `DataLoader`
+        self.first_wait = 0.0  # the part of `consumer_wait` before the first batch
         self.batches = 0
         self.consumer_wait = 0.0
         self.elapsed = 0.0
         self.peak_bytes = 0
         self.evening: Counter[str] = Counter()
 
-    def stage(self, place: float, name: str) -> Meter:
+    def stage(self, place: float, name: str, kind: Kind = "other") -> Meter:
         if place not in self.stages:
-            self.stages[place] = Meter(name)
+            self.stages[place] = Meter(name, kind, self.tap, place)
         return self.stages[place]
+
+    def waited(self, since: float, now: float, *, first: bool) -> None:
+        self.consumer_wait += now - since
+        if first:
+            self.first_wait += now - since
+        if (trace := self.tap.trace) is not None and self._traces_waits:
+            trace.add(CONSUMER, since, now - since, 0)
 
     def evened(self, how: Literal["padded", "dropped"], count: int, *, batches: bool = False) -> None:
         self.evening[f"{how}_batches" if batches else how] += count

@@ -2,10 +2,16 @@
 
 import io
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from aioloader.observe.advice import Cause, diagnose
 from aioloader.observe.meters import Meter, Meters
+from aioloader.observe.units import duration
 
-_KEEPS_UP = 0.05
+if TYPE_CHECKING:
+    from rich.table import Table
+
+COLUMNS = ("count", "per s", "p50", "p90", "p99", "busy", "waiting", "at once", "retries/hedges/skips")
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,14 @@ class StageStats:
     retries: int
     hedges: int
     skips: int
+    load: float = 0.0  # the share of the run in which its workers were busy
+    throttled: int = 0
+
+    def cells(self) -> tuple[str, ...]:
+        """Its figures as text, in the order of `COLUMNS`."""
+        times = map(duration, (self.p50, self.p90, self.p99, self.busy, self.waiting))
+        faults = f"{self.retries}/{self.hedges}/{self.skips}"
+        return (f"{self.count:,}", f"{self.rate:,.0f}", *times, str(self.concurrency), faults)
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,8 @@ class Stats:
     dropped: int = 0
     padded_batches: int = 0  # and whole batches, once the ranks had agreed on the last step
     dropped_batches: int = 0
+    advice: str = ""  # what limits the loader, and the one change that would help
+    cause: Cause | None = None  # the same in a word, for programs
 
     @property
     def skips(self) -> int:
@@ -53,50 +69,43 @@ class Stats:
         raise KeyError(f"no stage {name!r}; there are {[stage.name for stage in self.stages]}")
 
     def __str__(self) -> str:
-        from rich import box
         from rich.console import Console
-        from rich.table import Table
-        from rich.text import Text
 
         if self.bottleneck is None:
             return "Nothing has been loaded yet."
-        table = Table("stage", box=box.MARKDOWN, show_edge=False, pad_edge=False)
-        for title in ("count", "per s", "p50", "p90", "p99", "busy", "waiting", "at once"):
-            table.add_column(title, justify="right")
-        table.add_column("retries/hedges/skips", justify="right")
-        for stage in self.stages:
-            times = (stage.p50, stage.p90, stage.p99, stage.busy, stage.waiting)
-            table.add_row(
-                Text(stage.name),
-                f"{stage.count:,}",
-                f"{stage.rate:,.0f}",
-                *map(_duration, times),
-                str(stage.concurrency),
-                f"{stage.retries}/{stage.hedges}/{stage.skips}",
-            )
         text = io.StringIO()
-        Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
-        share = self.consumer_wait / self.elapsed if self.elapsed else 0.0
-        verdict = "but the loader keeps up" if share < _KEEPS_UP else "so make it cheaper or more concurrent"
+        Console(file=text, width=400, color_system=None, force_jupyter=False).print(table(self))
         counts = {name: getattr(self, name) for name in ("padded", "dropped", "padded_batches", "dropped_batches")}
         evened = "".join(f"{name.replace('_', ' ')} to even the ranks: {n:,}\n" for name, n in counts.items() if n)
-        return (
-            f"{text.getvalue()}{self.batches:,} batches in {_duration(self.elapsed)}; the consumer waited "
-            f"{_duration(self.consumer_wait)} ({share:.0%}); peak buffered {self.peak_bytes / 2**20:.1f} MiB\n{evened}"
-            f"bottleneck: {self.bottleneck}, {verdict}"
-        )
+        return f"{text.getvalue()}{totals(self)}\n{evened}bottleneck: {self.bottleneck}\n{self.advice}"
 
 
-def _duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.1f} s"
-    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+def table(stats: Stats) -> "Table":
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    made = Table("stage", box=box.MARKDOWN, show_edge=False, pad_edge=False)
+    for title in COLUMNS:
+        made.add_column(title, justify="right")
+    for stage in stats.stages:
+        made.add_row(Text(stage.name), *stage.cells())
+    return made
+
+
+def totals(stats: Stats) -> str:
+    share = stats.consumer_wait / stats.elapsed if stats.elapsed else 0.0
+    return (
+        f"{stats.batches:,} batches in {duration(stats.elapsed)}; the consumer waited "
+        f"{duration(stats.consumer_wait)} ({share:.0%}); peak buffered {stats.peak_bytes / 2**20:.1f} MiB"
+    )
 
 
 def snapshot(meters: Meters, running_for: float) -> Stats:
     elapsed = meters.elapsed + running_for
     stages = [meter for _, meter in sorted(meters.stages.copy().items())]
     slowest = max((meter for meter in stages if meter.count), key=lambda meter: meter.load, default=None)
+    cause, advice = diagnose(meters, elapsed) if slowest else (None, "")
     return Stats(
         stages=tuple(_stage(meter, elapsed) for meter in stages),
         bottleneck=slowest.name if slowest else None,
@@ -104,6 +113,8 @@ def snapshot(meters: Meters, running_for: float) -> Stats:
         elapsed=elapsed,
         consumer_wait=meters.consumer_wait,
         peak_bytes=meters.peak_bytes,
+        advice=advice,
+        cause=cause,
         **meters.evening.copy(),
     )
 
@@ -122,4 +133,6 @@ def _stage(meter: Meter, elapsed: float) -> StageStats:
         retries=meter.retries,
         hedges=meter.hedges,
         skips=meter.skips,
+        load=min(1.0, meter.load / elapsed) if elapsed else 0.0,
+        throttled=meter.throttled,
     )

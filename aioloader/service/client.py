@@ -102,7 +102,7 @@ class _Receiving:
         self.cursor = _Received(saved)
         self._context = context
         self._target = stage.target
-        self._meter = meter = context.meters.stage(site.key, stage.name)
+        self._meter = meter = context.meters.stage(site.key, stage.name, "connect")
         self._state = unpack(saved)[1]  # after the latest batch that was received
         self._received = self._taken = self._credit = self.cursor.ledger.low
         self._run: str | None = None  # names the epoch of a job

@@ -62,10 +62,11 @@ class Batch(Stage):
             step = Step(self.name, site.key, partial(_await_collate, self.collate), is_async=True)
         else:
             step = Step(self.name, site.key, partial(_call_collate, self.collate))
+        meter = context.meters.stage(site.key, self.name, "collate")
         team = team_for(context, site.key, [step], [Running()])
         # `prefetch` counts batches, so only as many are collated as are asked for.
         station = partial(Station, context, gathering, team, ordered=site.ordered, reads_ahead=False)
-        return _Collating(gathering, station, step, team.meters[0]) if self.stacks else station()
+        return _Collating(gathering, station, step, meter) if self.stacks else station()
 
 
 def seating_after(site: Site, context: Context) -> Seating | None:

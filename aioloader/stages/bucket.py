@@ -72,6 +72,7 @@ class Bucket(Stage):
         step = Step(
             self.name, site.key, partial(_await_collate if waits else _collate, self, context.pool), is_async=waits
         )
+        context.meters.stage(site.key, self.name, "collate")
         team = team_for(context, site.key, [step], [Running()])
         return Station(context, sorting, team, ordered=site.ordered, reads_ahead=False)
 

@@ -48,7 +48,8 @@ class Fetch(Stage):
         return "fetch"
 
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
-        meter = context.meters.stage(site.key, self.name)
+        meter = context.meters.stage(site.key, self.name, "fetch")
+        meter.fixed = self.running.concurrency != "auto"
         fetcher = context.host.resource((site.key, "client"), lambda: _Fetcher(self, context, meter))
 
         def make() -> Team:

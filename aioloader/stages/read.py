@@ -23,6 +23,7 @@ from aioloader.reading.collection import Collection
 from aioloader.stages.base import Length, Site, Stage, holes_in, undelivered
 from aioloader.stages.readers import Portion, Reader
 from aioloader.storage.access import Access, Network
+from aioloader.storage.store import Transient
 
 SHUFFLED_WIDTH = 8  # part of the state format: it decides the order
 _LEAST_TAKEN = 256
@@ -65,8 +66,9 @@ class Read(Stage):
 def network_for(site: Site, context: Context, collection: Collection, meter: Meter) -> Network:
     host = context.host
 
-    def count_retry() -> None:
+    def count_retry(failure: Transient) -> None:
         meter.retries += 1
+        meter.throttled += failure.throttles
 
     return host.resource(
         (site.key, "network"), lambda: Network(collection.settings, host.crew, lambda: host.loop, count_retry)
@@ -116,7 +118,7 @@ class _Interleaving:
         self._context = context
         self._pieces = pieces
         self._stop = cursor.horizon if context.deal is not None and context.deal.finishing else sys.maxsize
-        self._meter = context.meters.stage(site.key, stage.name)
+        self._meter = context.meters.stage(site.key, stage.name, "read")
         self._tally = context.tallies.setdefault(site.key, Tally())
         self._access = Access(network_for(site, context, stage.collection, self._meter))
         self._width = width = min(len(pieces), SHUFFLED_WIDTH if stage.permuted else 1)

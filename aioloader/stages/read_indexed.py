@@ -40,7 +40,7 @@ class ReadIndexed(Stage):
         )
 
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
-        network = network_for(site, context, self.collection, context.meters.stage(site.key, self.name))
+        network = network_for(site, context, self.collection, context.meters.stage(site.key, self.name, "indexed"))
         kept = context.host.resource((site.key, "records"), lambda: _Kept(self, Access(network), context))
         running = self.running
         if running.policy.errors != "raise":

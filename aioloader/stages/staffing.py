@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from typing import cast
 
 from aioloader.engine import limits
 from aioloader.engine.context import Context
@@ -16,6 +17,7 @@ from aioloader.executors.loops import LoopTasks
 from aioloader.executors.process.pool import Processes
 from aioloader.executors.ray.pool import Actors
 from aioloader.executors.threads import Threads
+from aioloader.observe.meters import Kind
 from aioloader.stages.options import Concurrency, Running
 
 FIRST_TASKS = 32
@@ -69,7 +71,12 @@ def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Se
             if any(step.setup for step in steps):
                 ceiling = min(ceiling, max(8, cores))  # Each thread holds a resource of its own.
             tuner = tuner_for(first.concurrency, max(2, min(cores, 4)), ceiling, floor=2)
-        meters = [context.meters.stage(step.number, step.name) for step in steps]
+        kind = cast(Kind, place) if isinstance(place, str) else "executor"
+        if portal is not None:
+            kind = "caller" if portal is context.caller else "background"
+        meters = [context.meters.stage(step.number, step.name, kind) for step in steps]
+        for meter in meters:
+            meter.fixed = first.concurrency != "auto"
         return Team(steps, [each.policy for each in options], meters, workers, tuner, sizer, tick=tick)
 
     team = host.resource(key, make)

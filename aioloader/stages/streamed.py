@@ -105,7 +105,7 @@ class _Reading:
         self._stage = stage
         self._key = site.key
         self._context = context
-        self._meter = context.meters.stage(site.key, stage.name)
+        self._meter = context.meters.stage(site.key, stage.name, "stream")
         self._tally = context.tallies.setdefault(site.key, Tally())
         self._arrived = Signal()
         self._start = start = self.cursor.ledger.low

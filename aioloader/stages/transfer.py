@@ -22,6 +22,7 @@ class ToDevice(Stage):
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
         # As the worker's `setup`, the transfer waits for its last copies on that worker's thread.
         step = Step(self.name, site.key, _send, setup=lambda: Transfer(self.device))
+        context.meters.stage(site.key, self.name, "device")
         team = team_for(context, site.key, [step], [Running(concurrency=1)])
         return Station(context, site.open_upstream(context, saved), team, ordered=True, reads_ahead=False)
 

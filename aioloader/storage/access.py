@@ -13,7 +13,7 @@ from aioloader.executors.portals import BackgroundLoop
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.download import Download, Retrier
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import Entry, Info, Store
+from aioloader.storage.store import Entry, Info, Store, Transient
 from aioloader.storage.stores import Stores
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Network:
         settings: FetchSettings,
         crew: Crew,
         loop: Callable[[], asyncio.AbstractEventLoop],
-        on_retry: Callable[[], None] = lambda: None,
+        on_retry: Callable[[Transient], None] = lambda _: None,
     ) -> None:
         self.settings = settings
         self.cache = settings.open_cache()

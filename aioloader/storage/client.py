@@ -214,7 +214,8 @@ class Client:
         try:
             found = await attempt.request(attempt.expect)
         except Transient as failure:
-            if failure.status in (429, 503):
+            if failure.throttles:
+                self._meter.throttled += 1
                 pause = failure.pause if (failure.pause or 0) <= LONGEST_RETRY_AFTER else None
                 host.throttled(started, monotonic(), pause)
                 if pause:

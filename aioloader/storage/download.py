@@ -19,7 +19,7 @@ _OVERLAP = 1 << 16
 class Retrier:
     """`timeout` is for one wait, and `retries` for failures in a row."""
 
-    def __init__(self, settings: FetchSettings, on_retry: Callable[[], None]) -> None:
+    def __init__(self, settings: FetchSettings, on_retry: Callable[[Transient], None]) -> None:
         self._settings = settings
         self._on_retry = on_retry
         self._jitter = random.Random()
@@ -33,7 +33,7 @@ class Retrier:
             except Transient as transient:
                 failure = transient
             failure.check_retry(location, retry, self._settings.retries)
-            self._on_retry()
+            self._on_retry(failure)
             await asyncio.sleep((failure.pause or 0) + backoff(retry, self._jitter))
             retry += 1
 

@@ -59,6 +59,10 @@ class Transient(Exception):
         self.status = status
         self.pause = pause
 
+    @property
+    def throttles(self) -> bool:
+        return self.status in (429, 503)
+
     def check_retry(self, location: str, retry: int, retries: int) -> None:
         """Raises the final error, unless there is to be retry number `retry`."""
         too_long = (self.pause or 0) > LONGEST_RETRY_AFTER
