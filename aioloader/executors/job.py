@@ -73,8 +73,9 @@ class Job:
     """
 
     __slots__ = (
-        "_generator", "abandoned", "attempt", "began", "cpu", "draws", "drew", "gil_taken", "handle", "ids", "irregular",
-        "on_done", "results", "seats", "seconds", "stacking", "step", "steps", "timed", "timings", "values",
+        "_generator", "abandoned", "attempt", "began", "cpu", "draws", "drew", "gil_taken", "handle", "ids",
+        "irregular", "on_done", "results", "seats", "seconds", "stacking", "step", "steps", "timed", "timings",
+        "values",
     )  # fmt: skip
 
     def __init__(

@@ -104,6 +104,7 @@ class Threads(Workers):
 
     def _open(self, stack: ExitStack) -> Callable[[Job], None]:
         """On a new worker's thread: what it does with each job."""
+        self._gil.enrol()
         return partial(self._call, calls.enter(self._steps, stack))
 
     def _call(self, functions: calls.Calls, job: Job) -> None:

@@ -130,7 +130,7 @@ def _slow(meter: Meter) -> Diagnosis:
         return "concurrency", f'{found} Raise its concurrency=, or leave that at "auto".'
     if meter.kind in _REMEDIES:
         remedy = _REMEDIES[meter.kind]
-    elif meter.cpu < 0.1 * meter.load:
+    elif meter.cpu < min(0.1 * meter.busy, 0.5 * meter.load):
         remedy = "It mostly waits: ask for several samples in one call with batch_size=, or set a higher concurrency=."
     elif meter.gil_probes >= _FEWEST_PROBES:
         remedy = "It computes, mostly outside the GIL, so processes would gain little: make it cheaper, or add cores."

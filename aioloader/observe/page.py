@@ -13,7 +13,7 @@ _STYLE = """
 :root { color-scheme: light dark; --work: #3b7dd8; --hot: #d9730d; --wait: #c94a5a; --faint: #8882 }
 body { font: 14px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 24px auto; padding: 0 16px }
 h1 { font-size: 20px; margin: 0 } h2 { font-size: 16px; margin: 20px 0 6px }
-h1, th, .advice, .timeline div { overflow-wrap: anywhere }
+h1, th:first-child, .advice, .timeline div { overflow-wrap: anywhere }
 .advice { border-left: 4px solid var(--hot); background: var(--faint); padding: 10px 14px; font-size: 16px }
 .stages { overflow-x: auto } table { border-collapse: collapse; width: 100% }
 th, td { padding: 3px 8px; text-align: right; border-bottom: 1px solid var(--faint) }
@@ -54,9 +54,8 @@ def _timeline(trace: Trace, bottleneck: str | None) -> Iterator[str]:
     length = max(1e-6, max((row[-1].start + row[-1].seconds for row in every), default=0.0) - start)
     for track, rows in tracks.items():
         shown = rows[:_MOST_ROWS]
-        label, style = (
-            ("your loop waits", "wait") if track == CONSUMER else (track[1], "hot" * (track[1] == bottleneck))
-        )
+        label = "your loop waits" if track == CONSUMER else track[1]
+        style = "wait" if track == CONSUMER else "hot" * (label == bottleneck)
         more = f" ({len(shown)} of {len(rows)} workers)" if len(rows) > len(shown) else ""
         outline = "".join(
             f"M{left} {10 * number + 1}h{right - left}v8H{left}z"
