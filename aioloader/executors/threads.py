@@ -104,7 +104,6 @@ class Threads(Workers):
 
     def _open(self, stack: ExitStack) -> Callable[[Job], None]:
         """On a new worker's thread: what it does with each job."""
-        self._gil.enrol()
         return partial(self._call, calls.enter(self._steps, stack))
 
     def _call(self, functions: calls.Calls, job: Job) -> None:
@@ -112,7 +111,10 @@ class Threads(Workers):
         calls.run(job, functions)
         job.cpu = time.thread_time() - before
         if len(self._running) > 1 and self._gil.due(job.began, job.cpu):
-            job.gil_taken = self._gil.taken()
+            job.gil_taken = self._gil.taken(self._mid_job)
+
+    def _mid_job(self) -> list[int | None]:
+        return [worker.ident for worker, job in self._running.copy().items() if job.began and not job.seconds]
 
     def _describe(self, job: Job) -> str:
         return whereabouts(job, self.position(job))

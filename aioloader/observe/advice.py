@@ -132,7 +132,7 @@ def _slow(meter: Meter) -> Diagnosis:
         remedy = _REMEDIES[meter.kind]
     elif meter.cpu < min(0.1 * meter.busy, 0.5 * meter.load):
         remedy = "It mostly waits: ask for several samples in one call with batch_size=, or set a higher concurrency=."
-    elif meter.gil_probes >= _FEWEST_PROBES:
+    elif meter.gil_probes >= _FEWEST_PROBES and meter.gil_taken < 0.2 * meter.gil_probes:
         remedy = "It computes, mostly outside the GIL, so processes would gain little: make it cheaper, or add cores."
     else:
         remedy = 'It computes: make it cheaper, or try on="process" if it is mostly Python code.'

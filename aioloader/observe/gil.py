@@ -1,61 +1,52 @@
-"""Finding out whether a stage's workers hold the GIL. Only Linux has the counters for it."""
+"""Finding out whether a stage's workers hold the GIL. Only Linux has the counter for it."""
 
-import contextlib
-import ctypes
+import opcode
 import sys
-import threading
 import time
+from collections.abc import Callable, Collection
 
 _NAP = 0.0005
 _COMPUTES = 0.0005  # CPU seconds in one job, below which its function only waits
 _EARLY_PROBES = 32
+# No code releases the GIL at these instructions: a thread that stands at one has had it taken away.
+_INTERRUPTED = {code for name, code in opcode.opmap.items() if "JUMP_BACKWARD" in name or name == "RESUME"}
 
 
 class GilProbe:
-    """Now and then a worker naps twice between two jobs, to see whether the others need the GIL and keep it.
+    """Now and then a worker naps between two jobs, and sees whether it must wait for the GIL, and why.
 
-    In the first nap it keeps the GIL: workers that compute outside it go on, and the rest stand still. In the
-    second it lets go, and counts how often its thread blocks. The nap is once, and any more is a wait for the GIL.
-    Waiting for a core is not blocking, so a busy machine does not add to that count, as it would to a time.
+    The nap blocks its thread once, and any more is a wait for the GIL: waiting for a core is not blocking.
+    On a busy machine even a brief holder may lose its core and cause such a wait. So it counts only if the
+    others turn out not to be inside calls that may have released the GIL, or have computed for long meanwhile.
     """
 
     def __init__(self) -> None:
         self._next = 0.0
         self._count = 0
-        self._clocks: list[int] = []
-
-    def enrol(self) -> None:
-        """On each worker's own thread."""
-        if sys.platform == "linux":
-            self._clocks.append(time.pthread_getcpuclockid(threading.get_ident()))
 
     def due(self, now: float, cpu: float) -> bool:
-        if now < self._next or cpu < _COMPUTES or not self._clocks:
+        if now < self._next or cpu < _COMPUTES:
             return False
         self._count += 1
         self._next = now + (0.05 if self._count < _EARLY_PROBES else 1.0)
         return True
 
-    def taken(self) -> bool:
+    def taken(self, mid_job: Callable[[], Collection[int | None]]) -> bool | None:
+        """`mid_job` gives the threads that are in the stage's function. None where the system does not say."""
         if sys.platform != "linux":
-            return False
+            return None
         import resource
 
-        usleep = ctypes.PyDLL(None).usleep  # A call through PyDLL does not release the GIL.
-        before = self._others_cpu()
-        usleep(round(2 * _NAP * 1e6))
-        if self._others_cpu() - before > _NAP / 4:
-            return False
-        blocks, started = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, time.perf_counter()
+        before = _stops(mid_job())
+        blocks, cpu = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, time.process_time()
         time.sleep(_NAP)
-        blocks = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - blocks
-        # Code that is about to release the GIL anyway keeps a thread waiting only briefly.
-        return blocks > 1 and time.perf_counter() - started > 4 * _NAP
+        if resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - blocks < 2:
+            return False
+        turns = (time.process_time() - cpu) / sys.getswitchinterval()
+        stops = before | _stops(mid_job())
+        return turns > 2 or (not stops.isdisjoint(_INTERRUPTED) if stops else turns > 0.5)
 
-    def _others_cpu(self) -> float:
-        total = -time.thread_time()
-        if sys.platform == "linux":
-            for clock in self._clocks:
-                with contextlib.suppress(OSError):  # Its thread has ended.
-                    total += time.clock_gettime(clock)
-        return total
+
+def _stops(threads: Collection[int | None]) -> set[int]:
+    """The instructions that those threads stand at."""
+    return {frame.f_code.co_code[frame.f_lasti] for thread, frame in sys._current_frames().items() if thread in threads}
