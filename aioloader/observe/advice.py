@@ -14,7 +14,7 @@ Diagnosis = tuple[Cause, str]
 
 _KEEPS_UP = 0.05  # of the run, spent waiting for batches
 _MATTERS = 0.2  # of the run, lost to one fault
-_FEWEST_PROBES = 5
+_FEWEST_PROBES = 8
 _FEWEST_REFUSALS = 3
 
 _REMEDIES: dict[Kind, str] = {
@@ -103,7 +103,7 @@ def _straggler(stages: Sequence[Meter], running: float, remedy: str) -> Diagnosi
 def _gil(stages: Sequence[Meter]) -> Diagnosis | None:
     # Every stage's probes meet the GIL of the one that holds it.
     meter = max(stages, key=lambda meter: meter.cpu)
-    if meter.kind != "thread" or meter.gil_probes < _FEWEST_PROBES or meter.gil_taken < 0.5 * meter.gil_probes:
+    if meter.kind != "thread" or meter.gil_probes < _FEWEST_PROBES or meter.gil_taken < 0.4 * meter.gil_probes:
         return None
     return "gil", f'The function of {meter.name!r} holds the GIL, so its threads take turns. Pass it on="process".'
 

@@ -14,7 +14,7 @@ from aioloader.observe.advice import diagnose
 from aioloader.observe.meters import Meters
 from tests.support import Gauge, Numbers
 
-BLOCK = bytes(4 << 20)
+BLOCK = bytes(1 << 20)
 needs_probe = pytest.mark.skipif(
     sys.platform != "linux" or not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="needs Linux and a GIL"
 )
@@ -42,7 +42,7 @@ def run(pipeline, batches=None, step=0.0, **options):
 
 @needs_probe
 def test_python_code_is_sent_to_processes():
-    stats = run(source(range(600)).map(in_python).batch(8))
+    stats = run(source(range(800)).map(in_python).batch(8))
     assert stats.cause == "gil" and "'in_python'" in stats.advice and 'on="process"' in stats.advice
     assert str(stats).endswith(f"bottleneck: in_python\n{stats.advice}")
     assert run(source(range(200)).map(in_python, on="process", concurrency=2).batch(8)).cause != "gil"
@@ -51,7 +51,7 @@ def test_python_code_is_sent_to_processes():
 def test_computing_on_a_busy_machine_is_not_taken_for_the_gil():
     hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
     try:
-        stats = run(source(range(200)).map(outside_the_gil).batch(8))
+        stats = run(source(range(1200)).map(outside_the_gil).batch(8))
     finally:
         for hog in hogs:
             hog.kill()
