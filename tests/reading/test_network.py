@@ -54,16 +54,16 @@ def test_a_dropped_connection_resumes_at_its_byte(server, tmp_path):
 @pytest.mark.parametrize("versions", [True, False])
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_plain_server_is_read_on_and_a_changed_file_is_never_spliced(ranges, versions, remote, server, tmp_path):
-    pattern, path = write_shards(tmp_path, "jsonl", [900], padding=500), tmp_path / "part-000.jsonl"
+    pattern, path = write_shards(tmp_path, "jsonl", [3000], padding=500), tmp_path / "part-000.jsonl"
     change = False
 
     def fault(request):
         if files.sent and change:
             path.write_bytes(path.read_bytes().replace(b"a", b"b"))
-        return None if files.sent else 600_000
+        return None if files.sent else 2_500_000
 
     files = server.answer = Files(tmp_path, ranges=ranges, versions=versions, fault=fault)
-    assert load(remote(pattern)) == rows(range(900), 500)
+    assert load(remote(pattern)) == rows(range(3000), 500)
     change, files.sent = True, []
     found, error = until_error(Loader(remote(pattern)))
     assert isinstance(error, FetchError) and "changed while it was being read" in str(error)

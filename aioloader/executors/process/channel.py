@@ -1,6 +1,11 @@
-"""Sending a file descriptor over a multiprocessing connection."""
+"""Sending a file descriptor over a multiprocessing connection.
+
+multiprocessing's own way waits for the receiver to answer, on macOS and from Python 3.14 everywhere. A worker that
+is still starting would then hold up its parent, and every worker after it.
+"""
 
 import os
+import socket
 import sys
 from multiprocessing import reduction
 from typing import Any
@@ -10,15 +15,28 @@ def send_descriptor(connection: Any, descriptor: int, pid: int) -> None:
     if sys.platform == "win32":
         import msvcrt
 
-        descriptor = msvcrt.get_osfhandle(descriptor)
-    reduction.send_handle(connection, descriptor, pid)
+        reduction.send_handle(connection, msvcrt.get_osfhandle(descriptor), pid)
+        return
+    with _socket_of(connection) as channel:
+        socket.send_fds(channel, [b"\1"], [descriptor])
 
 
 def receive_descriptor(connection: Any) -> int:
-    handle: int = reduction.recv_handle(connection)
     if sys.platform == "win32":
         import msvcrt
 
-        return msvcrt.open_osfhandle(handle, os.O_RDWR)
-    os.set_inheritable(handle, False)
-    return handle
+        return msvcrt.open_osfhandle(reduction.recv_handle(connection), os.O_RDWR)
+    with _socket_of(connection) as channel:
+        message, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
+    if not message:
+        raise EOFError
+    if not descriptors:
+        raise RuntimeError("a file descriptor did not arrive: too many may be open (see `ulimit -n`)")
+    os.set_inheritable(descriptors[0], False)
+    return descriptors[0]
+
+
+def _socket_of(connection: Any) -> socket.socket:
+    channel = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+    channel.setblocking(True)  # A default timeout would have made the connection itself non-blocking.
+    return channel
