@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import sys
 import threading
 from multiprocessing import resource_tracker
 
@@ -76,6 +77,8 @@ def leak_check(monkeypatch):
 
     def leaks():
         gc.collect()
+        if stores := sys.modules.get("obstore.store"):
+            stores.MemoryStore()  # On a busy machine, its threads may have let go of a connection only after closing.
         return [
             *(set(threading.enumerate()) - threads),
             *["a descriptor"] * (process.num_fds() - descriptors),

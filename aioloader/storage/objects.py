@@ -17,6 +17,7 @@ from aioloader.storage.store import NETWORK_PIECE, Body, Entry, Info, Transient,
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _PAGE = 1000
+_LETTING_GO = 0.01
 
 
 def split(location: str) -> tuple[str, str]:
@@ -103,6 +104,9 @@ class Objects:
 
     async def close(self) -> None:
         self._buckets.clear()
+        # What obstore's own threads let go of, such as a listing with its connection, is freed only at its next call.
+        await asyncio.sleep(_LETTING_GO)
+        self._obstore.store.MemoryStore()
 
 
 def _info(meta: Any) -> Info:
