@@ -69,20 +69,21 @@ def write_docs(docs: Path, races: dict[str, list[Result]], qualities: list[Quali
 
     page = docs / "benchmarks.md"
     page.write_text(_MARKS.sub(lambda _: tables(races, qualities), page.read_text()))
-    figure = Figure(figsize=(7, 0.45 * len(races) + 1.2), layout="constrained")
+    figure = Figure(figsize=(7, 0.3 * len(races) + 1.2), layout="constrained")
     axes = figure.subplots()
     names = list(reversed(races))
-    bars = axes.barh(names, [races[name][0].rate / races[name][1].rate for name in names], color="#3b75af")
-    axes.bar_label(bars, fmt="%.2fx", label_type="center", color="white")
+    ratios = [races[name][0].rate / races[name][1].rate for name in names]
+    labels = [f"{name}  {ratio:.2f}x" for name, ratio in zip(names, ratios, strict=True)]
+    axes.barh(labels, ratios, color="#3b75af")
     axes.scatter(
         [WORKLOADS[name].target or math.nan for name in names],
-        names,
+        labels,
         marker="|",
-        s=400,
+        s=250,
         color="#d95f02",
         label="target",
     )
     axes.axvline(1, color="black", linewidth=1, label="best peer")
     axes.set_xlabel("aioloader's samples a second, over the best peer's")
-    axes.legend(loc="lower right", markerscale=0.5)
+    axes.legend(loc="upper right", markerscale=0.5)
     figure.savefig(docs / "benchmarks.png", dpi=110)
