@@ -201,10 +201,11 @@ class Loader(Closing, Generic[T]):
 
     def _meeting(self, state: State) -> Meeting | None:
         """Ranks whose parts have a known length end together without a word."""
-        shard, length = self._plan.shard, self._plan.length()
-        if shard is None or shard.even is None or state.world == 1 or length == ENDLESS:
+        shard = self._plan.shard
+        if shard is None or shard.even is None or state.world == 1:
             return None
-        if length is not None and not state.redealt:
+        length = self._plan.length()
+        if length == ENDLESS or (length is not None and not state.redealt):
             return None
         meeting = shard.meet(state.seed, state.stages, state.epoch)
         if meeting is None and not self._warned:

@@ -19,6 +19,15 @@ class Resource(Protocol):
 R = TypeVar("R", bound=Resource)
 
 
+class Latest:
+    """A resource that only remembers something from one epoch to the next."""
+
+    value: Any = None
+
+    async def close(self) -> None:
+        self.value = None
+
+
 class Host:
     """It holds no reference to its loader, so that dropping the loader can close it."""
 

@@ -75,15 +75,11 @@ def _counts_its_input(stage: Stage) -> bool:
 
 def _joint(stages: Sequence[Stage]) -> int:
     """Where old ranks' blocks join this rank's own samples: after every block, and if it can be, before `batch`."""
-    blocks = max(
-        (at for at, each in enumerate(stages) if _counts_its_input(each) and not isinstance(each, Take)), default=0
-    )
-    return (
-        next(
-            (at for at in range(blocks + 1, len(stages)) if isinstance(stages[at], Batch | Take | Repeat)), len(stages)
-        )
-        - 1
-    )
+    blocks = [at for at, stage in enumerate(stages) if _counts_its_input(stage) and not isinstance(stage, Take)]
+    for at in range(max(blocks, default=0) + 1, len(stages)):
+        if isinstance(stages[at], Batch | Take | Repeat):
+            return at - 1
+    return len(stages) - 1
 
 
 def _ordered_up_to(stages: Sequence[Stage]) -> int:

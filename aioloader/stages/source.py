@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from aioloader.engine.context import Context
+from aioloader.engine.host import Latest
 from aioloader.engine.station import Station
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.errors import LoaderError
@@ -174,16 +175,16 @@ class _Deferred:
                 return made
             self._stream.close()
             source: Stage = made.values[0]
-            data, latest = getattr(source, "data", None), self._context.host.resource((self._site.key, "data"), _Latest)
-            if latest.data is not data:
+            data, latest = getattr(source, "data", None), self._context.host.resource((self._site.key, "data"), Latest)
+            if latest.value is not data:
                 self._context.host.discard(self._site.key)  # the workers of the previous epoch's data
             self._suspect = (
-                latest.data is data
+                latest.value is data
                 and isinstance(data, Iterator | AsyncIterator)
                 and self._saved is None
                 and not self._context.inherits
             )
-            latest.data = data
+            latest.value = data
             self._stream = self._opened = self._site.with_source(source).open(self._context, self._saved)
         message = await self._opened.pull(want)
         if self._suspect and isinstance(message, End) and not message.error:
@@ -193,10 +194,3 @@ class _Deferred:
 
     def close(self) -> None:
         self._stream.close()
-
-
-class _Latest:
-    data: object = None
-
-    async def close(self) -> None:
-        self.data = None

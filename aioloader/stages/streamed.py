@@ -1,7 +1,6 @@
 """Sources that are read from the start to the end: iterables, iterators and queues."""
 
 import asyncio
-import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sized
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.faults import explained
+from aioloader.engine.host import Latest
 from aioloader.engine.stream import Chunk, End, Message, Notice, Skip, Stream, Tally
 from aioloader.engine.watchdog import TICK
 from aioloader.errors import LoaderError, SampleTimeout, StateError
@@ -92,13 +92,6 @@ class _Spool:
         self.kept.clear()
 
 
-class _Latest:
-    thread: threading.Thread | None = None
-
-    async def close(self) -> None:
-        pass
-
-
 class _Reading:
     def __init__(self, stage: Streamed, site: Site, context: Context, saved: Any) -> None:
         self.cursor = SnapshotPositions(saved)
@@ -131,10 +124,10 @@ class _Reading:
     def _new_spool(self) -> _Spool:
         host, stage, start = self._context.host, self._stage, self._start
         if self._portal is None:
-            latest = host.resource((self._key, "reader"), _Latest)
-            self.cursor.snapshots.previous = latest.thread
+            latest = host.resource((self._key, "reader"), Latest)
+            self.cursor.snapshots.previous = latest.value
             feed = ThreadFeed(host, stage.data, start, self.cursor.snapshots, stage.name)
-            latest.thread = feed.thread
+            latest.value = feed.thread
             return _Spool(feed, start)
         own_loop = self._portal is not self._context.caller
         return _Spool(LoopFeed(host, stage.data, start, self.cursor.snapshots, self._portal, own_loop=own_loop), start)

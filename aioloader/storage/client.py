@@ -8,6 +8,8 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from yarl import URL
+
 from aioloader.errors import FetchError
 from aioloader.observe.meters import Meter
 from aioloader.storage.addresses import is_public, scheme_of
@@ -27,9 +29,10 @@ _MOST_HOSTS = 4096
 
 
 def _origin(location: str) -> str:
-    if scheme_of(location) not in HTTP:
-        return split(location)[0]
-    url = url_of(location)
+    return _web_origin(url_of(location)) if scheme_of(location) in HTTP else split(location)[0]
+
+
+def _web_origin(url: URL) -> str:
     return f"{url.scheme}://{url.raw_host}:{url.port}"
 
 
@@ -91,7 +94,7 @@ class Client:
             return (await self.get_with_info(location))[0]
         url = url_of(location)
         request = partial(self._stores.web.transfers.get, location, url)
-        return (await self._call(location, f"{url.scheme}://{url.raw_host}:{url.port}", request))[0]
+        return (await self._call(location, _web_origin(url), request))[0]
 
     async def get_with_info(self, location: str) -> tuple[bytes, Info]:
         return await self._call(location, _origin(location), partial(self._stores.of(location).get, location))

@@ -9,7 +9,6 @@ from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
 
 from aioloader.errors import FetchError
-from aioloader.storage.addresses import is_public
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.connections import Connections
 from aioloader.storage.exchange import Answer, unread
@@ -26,7 +25,7 @@ class Web:
         settings: FetchSettings,
         blocking: BlockingCalls,
         connections: int,
-        allows: Callable[[str], bool] = is_public,
+        allows: Callable[[str], bool],
     ) -> None:
         self._connections = Connections(settings, blocking, allows if settings.public_only else None)
         self.transfers = Transfers(settings, self._connections, connections)

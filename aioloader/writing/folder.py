@@ -14,13 +14,14 @@ from pathlib import Path
 import filelock
 
 from aioloader.errors import LoaderError, StateError
+from aioloader.storage.addresses import scheme_of
 from aioloader.writing.journal import Journal
 
 
 class Pattern:
     def __init__(self, pattern: str | os.PathLike[str]) -> None:
         text = os.fspath(pattern)
-        if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
+        if scheme_of(text):
             raise ValueError(
                 f"Writer takes a local path, not a {text.partition(':')[0]}:// URL: upload the shards after"
             )
