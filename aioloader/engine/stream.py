@@ -10,10 +10,14 @@ from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Cursor
 from aioloader.order.deferred import DeferredIds
 from aioloader.order.identity import Identity
+from aioloader.tensors.table import joined, picked
 
 
 class Chunk:
-    """Items in columns: the values, who they are, and the keys that settle them. `size` is bytes each."""
+    """Items in columns: the values, who they are, and the keys that settle them. `size` is bytes each.
+
+    `values` is a list, except between `read` and a `batch` that follows it directly, where it may be a `Table`.
+    """
 
     __slots__ = ("ids", "keys", "size", "values")
 
@@ -33,8 +37,8 @@ class Chunk:
     def cut(self, start: int, stop: int) -> "Chunk":
         return Chunk(self.values[start:stop], self.ids[start:stop], self.keys[start:stop], self.size)
 
-    def pick(self, positions: Sequence[int]) -> "Chunk":
-        values, ids, keys = ([column[at] for at in positions] for column in (self.values, self.ids, self.keys))
+    def pick(self, positions: list[int]) -> "Chunk":
+        values, ids, keys = (picked(column, positions) for column in (self.values, self.ids, self.keys))
         return Chunk(values, ids, keys, self.size)
 
 
@@ -140,8 +144,8 @@ class Backlog:
                 self._chunks.popleft()
                 self._offset = 0
             else:
-                # What has left must not be kept alive by what stays.
-                head.values[start : start + taken] = [None] * taken
+                if type(head.values) is list:  # What has left must not be kept alive by what stays.
+                    head.values[start : start + taken] = [None] * taken
                 self._offset += taken
             self.nbytes -= taken * head.size
             count -= taken
@@ -149,6 +153,6 @@ class Backlog:
 
 
 def merge(parts: list[Chunk]) -> Chunk:
-    values = list(chain.from_iterable([part.values for part in parts]))
+    values = joined([part.values for part in parts])
     size = sum([part.nbytes for part in parts]) // len(values)
     return Chunk(values, _join([part.ids for part in parts]), _join([part.keys for part in parts]), size)

@@ -1,6 +1,6 @@
 """What every parser is: plain code that is fed a file's bytes, cut anywhere, and gives back its records."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -51,11 +51,11 @@ class Parser:
         self.broken = False
         self.starts: list[int] | None = None  # when it is a list, the offset of each item is appended to it
 
-    def feed(self, data: bytes) -> list[Item]:
+    def feed(self, data: bytes) -> Sequence[Item]:
         """The items that `data` completes."""
         raise NotImplementedError
 
-    def finish(self, *, whole: bool = True) -> list[Item]:
+    def finish(self, *, whole: bool = True) -> Sequence[Item]:
         """The last items. `whole`: the file ends here; otherwise only a range does, just before a record."""
         raise NotImplementedError
 

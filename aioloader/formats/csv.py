@@ -1,9 +1,9 @@
 """CSV and TSV, as people and spreadsheets save them."""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, repeat
+from itertools import accumulate
 from typing import Any
 
 from aioloader.errors import FormatError
@@ -12,10 +12,12 @@ from aioloader.formats.encoding import decode
 from aioloader.formats.fields import convert, convert_cells
 from aioloader.formats.layout import Unclear, find_layout
 from aioloader.formats.text import TextParser
+from aioloader.tensors.table import Table
 
 _WINDOW_LINES = 100
 _WINDOW_BYTES = 1 << 20
 _QUOTE_LINES = 20
+_ORDINARY = bytes(set(range(256)) - set(b'"\r\n\x1a'))
 _UNCLOSED = "a quote is opened and never closed: the file is truncated, or the quote should be doubled"
 
 
@@ -80,13 +82,19 @@ class CsvParser(TextParser):
     def _not_text(self) -> str:
         return f"the line is not {self._encoding or 'UTF-8 or Windows-1252'} text: pass the file's encoding="
 
-    def _records(self, lines: list[bytes], final: bool) -> tuple[list[Item], list[int], int]:
+    def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
+        cells = self._unquoted_cells(lines)
+        if cells is not None and len(table := self._table(cells)) == len(lines):
+            return table, range(len(lines)), len(lines)
         texts, undecodable = self._decode(lines)
         names, columns, types = self._context["names"], self.options.columns, self.options.types
         width = len(names)
         plain = not undecodable and None not in names
         reshape = columns is not None or bool(types)
-        items: list[Item] = self._plain_records(texts) if plain else []
+        regular = self._table(self._regular_cells(texts)) if plain else []
+        if len(regular) == len(lines):
+            return regular, range(len(lines)), len(lines)
+        items: list[Item] = list(regular)
         used = done = len(items)
         firsts = list(range(done))
         for first, used, row in self._rows(lines, texts, done, final):
@@ -109,8 +117,25 @@ class CsvParser(TextParser):
             firsts.append(first)
         return items, firsts, used
 
-    def _plain_records(self, texts: list[str]) -> list[Item]:
-        """The quick way through most files: the records before the first row that needs a closer look."""
+    def _unquoted_cells(self, lines: list[bytes]) -> list[str] | None:
+        """The cells, row after row, if splitting finds them: no quotes, and each line has the header's width."""
+        names, delimiter = self._context["names"], self._context["delimiter"]
+        if not lines or None in names or self._context["spaced"] or self._line_encoding not in (None, "utf-8"):
+            return None
+        data, between = b"".join(lines), delimiter.encode()
+        end = b"\r\n" if data.endswith(b"\r\n") else b"\n"
+        skeleton = data.translate(None, _ORDINARY.replace(between, b"")) if len(between) == 1 else None
+        if skeleton != (between * (len(names) - 1) + end) * len(lines):
+            return None
+        try:
+            cells = data.replace(b"\r", b"").replace(b"\n", between).decode().split(delimiter)
+        except UnicodeError:
+            return None
+        cells.pop()
+        return cells if all(map(str.strip, cells[:: len(names)])) else None
+
+    def _regular_cells(self, texts: list[str]) -> list[str]:
+        """The cells of the rows before the first that needs a closer look."""
         names: list[str] = self._context["names"]
         cells: list[str] = []  # in one list, because a list for each row would set off the garbage collector
         width, reader = len(names), self._reader(texts)
@@ -119,14 +144,15 @@ class CsvParser(TextParser):
                 if len(row) != width or reader.line_num != number or not row[0].strip():
                     break
                 cells += row
-        wanted, types = self.options.columns or names, self.options.types
-        columns = [cells[names.index(name) :: width] for name in wanted]
-        columns = [
-            convert_cells(each, types[name]) if name in types else each
-            for name, each in zip(wanted, columns, strict=True)
-        ]
-        # The rows stop before a cell that did not convert.
-        return list(map(dict, map(zip, repeat(wanted), zip(*columns, strict=False))))
+        return cells
+
+    def _table(self, cells: list[str]) -> Table:
+        """Its rows stop before a cell that does not convert."""
+        names, types = self._context["names"], self.options.types
+        texts = {name: cells[names.index(name) :: len(names)] for name in self.options.columns or names}
+        columns = {name: convert_cells(each, types[name]) if name in types else each for name, each in texts.items()}
+        count = min(map(len, columns.values()))
+        return Table({name: each if len(each) == count else each[:count] for name, each in columns.items()})
 
     def _reader(self, texts: Iterable[str]) -> Any:
         context = self._context

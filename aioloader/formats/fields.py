@@ -5,6 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
+from aioloader.tensors.table import Column
+
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
 
@@ -38,11 +42,11 @@ def convert(record: dict[str, Any], types: Mapping[str, Callable[[Any], Any]], *
     return None
 
 
-def convert_cells(cells: Sequence[str], kind: Callable[[Any], Any]) -> list[Any]:
+def convert_cells(cells: Sequence[str], kind: Callable[[Any], Any]) -> Column:
     """A column of text, converted as far as the first cell that does not convert."""
     if kind is int or kind is float:
-        with suppress(ValueError):
-            return list(map(kind, cells))
+        with suppress(ValueError, OverflowError):
+            return np.fromiter(map(kind, cells), np.int64 if kind is int else np.float64, len(cells))
     values: list[Any] = []
     with suppress(Exception):
         values.extend((_to_bool if kind is bool else kind)(cell) if cell.strip() else None for cell in cells)

@@ -2,9 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import accumulate, islice
 from typing import Any
 
+import numpy as np
 import orjson
 
 from aioloader.errors import FormatError
@@ -20,21 +23,24 @@ _LONG_INTEGER = re.compile(rb"(?<![.0])0{19}").search
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _STEPS = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 _NOT_BRACKETS = bytes(set(range(256)) - set(_STEPS))
-_LONG_LINE = 400  # from here on, a look at the values is quicker than one at every byte
+_SIFTED_FROM = 1 << 13  # bytes; with fewer, a look at every line is quicker than NumPy
 _BLANK, _UNREAD = object(), object()
 
 
-def _is_plain(value: Any, depth: int) -> bool:
-    """Whether a short look shows that a container is shallow enough and has no float that was an integer."""
-    if type(value) not in (dict, list) or len(value) > 32 or depth < 1:
-        return False
-    for each in value.values() if type(value) is dict else value:
-        kind = type(each)
-        if kind is float and abs(each) > 9e18:
-            return False
-        if (kind is dict or kind is list) and not _is_plain(each, min(depth - 1, 8)):
-            return False
-    return True
+def _suspects(lines: list[bytes], depth: int) -> Iterable[int]:
+    """The lines with more brackets than `depth`, or a long run of digits. There may be others among them."""
+    data = np.frombuffer(b"".join(lines), np.uint8)
+    if len(data) < _SIFTED_FROM:
+        return range(len(lines))
+    # Any 19 digits in a row cover four aligned groups of four.
+    groups = (data[: len(data) // 4 * 4] - ord("0") < 10).view(np.uint32) == 0x01010101
+    pairs = groups[1:] & groups[:-1]
+    digits = 4 * np.flatnonzero(pairs[2:] & pairs[:-2])
+    if not len(digits) and max(map(len, lines)) <= depth:
+        return ()
+    ends = np.cumsum(np.fromiter(map(len, lines), np.int64, len(lines)))
+    brackets = np.bincount(ends.searchsorted(np.flatnonzero(data | 32 == ord("{")), "right"))
+    return {*ends.searchsorted(digits, "right").tolist(), *np.flatnonzero(brackets > depth).tolist()}
 
 
 def _nests_deeper(line: bytes, depth: int) -> bool:
@@ -65,27 +71,30 @@ class JsonlParser(TextParser):
         problem = f"this is {what}, not JSONL with a record on each line: convert it with jq -c '{fix}'"
         return self._bad_line(problem, 0, breaking=True)
 
-    def _records(self, lines: list[bytes], final: bool) -> tuple[list[Item], list[int], int]:
+    def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
         items: list[Item] = []
-        firsts: list[int] = []
-        loads, depth = orjson.loads, self.options.limits.max_depth
-        utf8 = self._line_encoding in (None, "utf-8")
-        reshape = self.options.columns is not None or bool(self.options.types)
-        for index, line in enumerate(lines):
-            try:
-                item = loads(line) if utf8 else _UNREAD
-            except orjson.JSONDecodeError:
-                item = _UNREAD
-            if len(line) < _LONG_LINE or not _is_plain(item, depth):
-                shape = line.translate(_SHAPE)
-                if len(line) > depth and shape.count(b"[") > depth and _nests_deeper(line, depth):
-                    problem = f"the record nests over the limit of {depth}: raise max_depth= if that is right"
-                    item = self._bad_line(problem, index)
-                elif item is _UNREAD or (shape.find(_DIGITS) >= 0 and _LONG_INTEGER(shape)):
-                    item = self._load(line, index)
-            if item is not _BLANK:
-                items.append(self._reshape(item, index) if reshape else item)
-                firsts.append(index)
+        unread, depth = [], self.options.limits.max_depth
+        values = map(orjson.loads, lines if self._line_encoding in (None, "utf-8") else ())
+        while len(items) < len(lines):
+            with suppress(orjson.JSONDecodeError):
+                items.extend(values)
+            if len(items) < len(lines):
+                unread.append(len(items))
+                items.append(_UNREAD)
+        for index in {*unread, *_suspects(lines, depth)}:
+            line = lines[index]
+            shape = line.translate(_SHAPE)
+            if len(line) > depth and shape.count(b"[") > depth and _nests_deeper(line, depth):
+                problem = f"the record nests over the limit of {depth}: raise max_depth= if that is right"
+                items[index] = self._bad_line(problem, index)
+            elif items[index] is _UNREAD or (shape.find(_DIGITS) >= 0 and _LONG_INTEGER(shape)):
+                items[index] = self._load(line, index)
+        firsts: Sequence[int] = range(len(lines))
+        if unread:
+            firsts = [index for index in firsts if items[index] is not _BLANK]
+            items = [items[index] for index in firsts]
+        if self.options.columns is not None or self.options.types:
+            items = list(map(self._reshape, items, firsts))
         return items, firsts, len(lines)
 
     def _load(self, line: bytes, index: int) -> Item:

@@ -1,9 +1,8 @@
 """Parquet through pyarrow: one row group at a time, and only the bytes of the columns that are wanted."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
 from typing import Any
 
 from aioloader.errors import FormatError, LoaderError
@@ -11,13 +10,16 @@ from aioloader.extras import require
 from aioloader.formats.base import Item, Options
 from aioloader.formats.fields import convert
 from aioloader.formats.sniff import HEAD_BYTES, impostor
+from aioloader.tensors.table import Table
 
 ReadRange = Callable[[int, int], bytes]
 
 _GAP = 4096  # Columns that lie this close are read in one request.
-_ROWS = 1024
+_ROWS = 4096
 _BATCH_BYTES = 1 << 20
 _ANY_RATIO_UP_TO = 64 << 20
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
+_WIDENED = dict.fromkeys(_INTEGERS, "int64") | {"float": "float64", "double": "float64", "bool": "bool"}
 
 
 class _Ranges(io.RawIOBase):
@@ -92,21 +94,24 @@ class Parquet:
             finally:
                 self._ranges.held = []
 
-    def records(self, batch: Any, group: int) -> list[Item]:
+    def records(self, batch: Any, group: int) -> Sequence[Item]:
         with self._explained(f"row group {group}", None):
             batch = batch if self._columns is None else batch.select(self._columns)
-            names, columns = batch.schema.names, list(map(self._values, batch.columns))
-        found: list[Item] = list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
-        for at, record in enumerate(found if self._options.types else ()):
+            columns = dict(zip(batch.schema.names, map(self._values, batch.columns), strict=True))
+        if not (columns and self._options.types):
+            return Table(columns) if columns else []
+        found: list[Item] = list(Table(columns))
+        for at, record in enumerate(found):
             if problem := convert(record, self._options.types, cells=False):
                 found[at] = self._bad(f"in row group {group}, {problem}", None)
         return found
 
     def _values(self, column: Any) -> Any:
-        """As `to_pylist`, which makes an Arrow scalar for each value on the way."""
+        """The values of `to_pylist`, which makes an Arrow scalar for each value on the way."""
         kinds, kind = self._arrow.types, column.type
-        number = kinds.is_integer(kind) or kinds.is_float64(kind) or kinds.is_float32(kind) or kinds.is_boolean(kind)
-        if kinds.is_string(kind) or kinds.is_binary(kind) or (number and not column.null_count):
+        if (wide := _WIDENED.get(str(kind))) and not column.null_count:
+            return column.to_numpy(zero_copy_only=False).astype(wide, copy=False)
+        if kinds.is_string(kind) or kinds.is_binary(kind):
             return column.to_numpy(zero_copy_only=False).tolist()
         return column.to_pylist()
 

@@ -115,7 +115,7 @@ class Records:
         parser = kind(file.name, self._collection.options, Mark(start, None, index.context))
         items = parser.feed(file.range(start, stop))
         if not parser.broken:
-            items += parser.finish(whole=False)
+            items = [*items, *parser.finish(whole=False)]
         if len(items) == 1:
             return items[0]
         damaged = FormatError(f"{file.name}, offset {start}: its index does not fit its records", file.name, start)

@@ -1,6 +1,6 @@
 """One file's records in order, from its start or from a bookmark."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ MAGIC_BYTES = 16
 class Run(NamedTuple):
     """Consecutive items. `bookmark` is JSON data that leads back to the first, and `extent` is about where they are."""
 
-    items: list[Item]
+    items: Sequence[Item]
     bookmark: Any
     extent: tuple[int, int]
 
@@ -51,7 +51,7 @@ def parsed(file: File, parser: Parser, offset: int = 0, codec: str | None = None
             items = parser.finish() if piece is None else parser.feed(piece)
             ended = piece is None or parser.broken
             if parser.broken or (failure and items):
-                last = items.pop()  # At a break in the compression, it may be only a part of a record.
+                *items, last = items  # At a break in the compression, it may be only a part of a record.
                 failure = failure or last
             if items:
                 yield Run(items, [*mark, codec] if mark.offset else None, (start, counter.position))

@@ -69,12 +69,15 @@ class Batch(Stage):
         return _Collating(gathering, station, step, meter) if self.stacks else station()
 
 
-def seating_after(site: Site, context: Context) -> Seating | None:
-    """Rows for this stage's results, if they go straight into default batches."""
+def stacking_after(site: Site) -> Batch | None:
+    """The next stage, if this one's results go straight into default batches."""
     following = site.following[0] if site.following else None
-    if isinstance(following, Batch) and following.stacks and following.max_wait is None:
-        return Seating(following.size, context.pool)
-    return None
+    return following if isinstance(following, Batch) and following.stacks else None
+
+
+def seating_after(site: Site, context: Context) -> Seating | None:
+    batch = stacking_after(site)
+    return Seating(batch.size, context.pool) if batch is not None and batch.max_wait is None else None
 
 
 def batches_of(groups: list[Chunk], first: int) -> Chunk:

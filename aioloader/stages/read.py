@@ -21,9 +21,11 @@ from aioloader.order.permutation import Permutation, digest
 from aioloader.order.pieces import Piece, hand_of
 from aioloader.reading.collection import Collection
 from aioloader.stages.base import Length, Site, Stage, holes_in, undelivered
+from aioloader.stages.batch import stacking_after
 from aioloader.stages.readers import Portion, Reader
 from aioloader.storage.access import Access, Network
 from aioloader.storage.store import Transient
+from aioloader.tensors.table import woven
 
 SHUFFLED_WIDTH = 8  # part of the state format: it decides the order
 _LEAST_TAKEN = 256
@@ -123,6 +125,7 @@ class _Interleaving:
         self._access = Access(network_for(site, context, stage.collection, self._meter))
         self._width = width = min(len(pieces), SHUFFLED_WIDTH if stage.permuted else 1)
         self._room = min(_MOST_AHEAD, context.budget.limit // 4 // (width + _FILES_AHEAD)) * context.reads_ahead
+        self._tables = stacking_after(site) is not None and not context.inherits
         self._files_ahead = _FILES_AHEAD
         self._position = cursor.ledger.low
         self._layout = cursor.layout(self._position) or Layout([(at, pieces[at].place) for at in range(width)], width)
@@ -169,7 +172,7 @@ class _Interleaving:
 
     def _open(self, number: int, place: Place | None = None) -> _Slot:
         piece = self._pieces[number] if place is None else self._pieces[number]._replace(place=place)
-        reader = Reader(self._context.host, self._access, self._stage.collection, piece, self._room)
+        reader = Reader(self._context.host, self._access, self._stage.collection, piece, self._room, self._tables)
         return _Slot(number, reader, piece.place)
 
     def _look_ahead(self) -> None:
@@ -182,7 +185,7 @@ class _Interleaving:
     def _gather(self, want: int) -> Chunk:
         assert self._slots is not None
         want = max(want, _LEAST_TAKEN) if self._room else want
-        stop, parts = min(self._stop, self._position + want), [self._take(want)]
+        stop, parts = min(self._stop, self._position + min(want, _LEAST_TAKEN)), [self._take(want)]
         while self._position < stop and (portion := self._slots[0].load()) and portion.error is None:
             parts.append(self._take(stop - self._position))
         return parts[0] if len(parts) == 1 else merge(parts)
@@ -205,13 +208,12 @@ class _Interleaving:
             slot.mark() if turn < count else (slot.number, slot.stretch, slot.at) for turn, slot in enumerate(slots)
         ]
         self.cursor.note(Span(start, self._position, marks, self._opened))
-        values: list[Any] = [None] * count
-        namers = []
+        shares, namers = [], []
         nbytes, seconds = 0, 0.0
         for turn, slot in zip(range(count), slots, strict=False):
             portion, at, share = slot.portion, slot.at, share_of(count, turn, width)
             assert portion is not None
-            values[turn::width] = portion.values[at : at + share]
+            shares.append(portion.values[at : at + share])
             namers.append((portion.identity, at))
             nbytes += share * portion.size
             seconds += portion.seconds * share / len(portion.values)
@@ -220,7 +222,7 @@ class _Interleaving:
         self._tally.seen += count
         self._meter.record(count, seconds)
         ids = DeferredIds([(partial(_identity, namers, width), range(count))])
-        return Chunk(values, ids, range(start, self._position), nbytes // count)
+        return Chunk(woven(shares), ids, range(start, self._position), nbytes // count)
 
     def _failed(self, portion: Portion, error: Exception) -> Message:
         identity = portion.identity(0)

@@ -22,6 +22,7 @@ from aioloader.reading.scan import Run, scan
 from aioloader.storage.access import Access, Interrupted
 from aioloader.storage.file import File
 from aioloader.tensors.sizing import mean_size
+from aioloader.tensors.table import Table, picked
 
 _key = itemgetter("__key__")
 
@@ -34,7 +35,7 @@ def _identity(file: tuple[int, str], numbers: Sequence[int], keys: list[str] | N
 class Portion(NamedTuple):
     """Good records, or one error."""
 
-    values: list[Any]
+    values: Sequence[Any]
     identity: Callable[[int], Identity]  # from a place in `values`
     size: int
     seconds: float
@@ -45,7 +46,7 @@ class Portion(NamedTuple):
 class Reader:
     """Its thread only appends to `portions` and adds to `made`; the engine only pops, and adds to `taken`."""
 
-    def __init__(self, host: Host, access: Access, collection: Collection, piece: Piece, room: int):
+    def __init__(self, host: Host, access: Access, collection: Collection, piece: Piece, room: int, tables: bool):
         number, place = piece.file, piece.place
         self._keep = piece.keep
         self.portions: deque[Portion] = deque()
@@ -61,6 +62,7 @@ class Reader:
         self._place = place
         self._record = place.marked  # the number of the next item that is parsed
         self._room = room
+        self._tables = tables  # whether records may stay in columns
         self._space = threading.Event()
         self._stopped = False
         self._clock = 0.0
@@ -125,9 +127,14 @@ class Reader:
         first, items, check = self._record, run.items, self._check()
         self._record += len(items)
         numbers = self._keep(range(max(first, self._place.record), self._record))
-        values = items[len(items) - len(numbers) :] if type(numbers) is range else [items[at - first] for at in numbers]
+        if type(numbers) is range:
+            values = items[len(items) - len(numbers) :]
+        else:
+            values = picked(items, [at - first for at in numbers])
         cuts = [0, len(values)]
-        if FormatError in map(type, values):
+        if type(values) is Table:
+            values = values if self._tables else list(values)
+        elif FormatError in map(type, values):
             bad = [at for at, value in enumerate(values) if type(value) is FormatError]
             cuts = sorted({*cuts, *bad, *(at + 1 for at in bad)})
         low, high = run.extent
@@ -138,7 +145,7 @@ class Reader:
                 begins, ends = (low + (high - low) * (number - first) // len(items) for number in (own[0], own[-1]))
                 self._put(self._portion(values[start:stop], Stretch(own, run.bookmark, first, (begins, ends), check)))
 
-    def _portion(self, values: list[Any], stretch: Stretch) -> Portion:
+    def _portion(self, values: Sequence[Any], stretch: Stretch) -> Portion:
         error = values[0] if type(values[0]) is FormatError else None
         keys = list(map(_key, values)) if self._format == "tar" and error is None else None
         identity = partial(_identity, self._named, stretch.numbers, keys)

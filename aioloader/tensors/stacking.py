@@ -29,6 +29,8 @@ class Stacked:
 
 
 def stacked_among(samples: list[Any]) -> Stacked | None:
+    if type(samples) is not list:
+        return None
     if type(samples[-1]) is not Stacked and Stacked not in map(type, samples):
         return None
     found: Stacked = next(sample for sample in reversed(samples) if type(sample) is Stacked)

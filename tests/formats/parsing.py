@@ -11,7 +11,7 @@ def parse(kind, data, size=None, mark=None, whole=True, **options):
     parser = kind("file", Options(**options), mark)
     size = size or len(data) or 1
     items = [item for at in range(0, len(data), size) for item in parser.feed(data[at : at + size])]
-    return items + parser.finish(whole=whole)
+    return [*items, *parser.finish(whole=whole)]
 
 
 def is_error(item):

@@ -104,3 +104,13 @@ def test_an_endless_line_is_refused_before_it_ends():
     parser = JsonlParser("file", Options(limits=Limits(max_record_bytes=1000)))
     good, error = parser.feed(b"{}\n" + b"x" * 1001)
     assert good == {} and error.line == 2 and "max_record_bytes=" in str(error) and parser.broken
+
+
+@given(st.integers(0, 7), st.integers(0, 300), st.sampled_from([str(2**64), str(-(2**63) - 1), "[" * 9 + "]" * 9, "x"]))
+def test_an_odd_line_is_noticed_among_many_wherever_it_lies(indent, at, value):
+    lines = [b'{"n": 1, "text": "an ordinary line of the file"}\n'] * 300
+    lines.insert(at, b'%s{"n":%s}\n' % (b" " * indent, value.encode()))
+    data, limits = b"".join(lines), Limits(max_depth=8)
+    items = parse(JsonlParser, data, limits=limits)
+    assert shown(items) == shown(parse(JsonlParser, data, 100, limits=limits))
+    assert items[at] == {"n": int(value)} if value[-1].isdigit() else is_error(items[at])
