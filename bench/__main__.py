@@ -9,12 +9,13 @@ from pathlib import Path
 
 from bench import nginx, qualities, report, s3
 from bench.batcher import batcher
+from bench.gpu import gpu
 from bench.race import race
 from bench.resume import resume
 from bench.service import service
 from bench.workloads import OBJECTS, WORKLOADS, Site, write_files
 
-QUALITIES = qualities.QUALITIES | {"resume": resume, "service": service, "batcher": batcher}
+QUALITIES = qualities.QUALITIES | {"resume": resume, "service": service, "batcher": batcher, "gpu": gpu}
 
 
 @contextmanager
@@ -43,8 +44,8 @@ def main() -> None:
             for name in arguments.workloads or known:
                 if name in WORKLOADS:
                     with _objects(server) if name == "s3" else nullcontext(server) as site:
-                        ours, best, *_ = races[name] = race(name, site, arguments.rounds)
-                    print(f"{name}: {ours.rate / best.rate:.2f}x {best.contender}", file=sys.stderr)
+                        found = races[name] = race(name, site, arguments.rounds)
+                    print(f"{name}: {found.ratio:.2f}x {found.peers[0].contender}", file=sys.stderr)
                 else:
                     measured += QUALITIES[name](server)
     print(report.tables(races, measured))

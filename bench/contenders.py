@@ -28,21 +28,22 @@ def dataset_for(work: Workload, server: Site) -> Any:
     return work.dataset(work.length) if work.dataset else Remote(work, server)
 
 
-def pipeline_for(work: Workload, server: Site) -> aioloader.Pipeline[Any]:
+def pipeline_for(work: Workload, server: Site, connections: Any = "auto", **run: Any) -> aioloader.Pipeline[Any]:
     if work.format:
-        return streams.pipeline_for(work, server)
+        return streams.pipeline_for(work, server, connections, **run)
     if work.dataset:
-        return aioloader.source(work.dataset(work.length), on=work.on).batch(work.batch)
-    return aioloader.source(work.urls(server)).fetch(field=0).map(work.decode).batch(work.batch)
+        return aioloader.source(work.dataset(work.length), **{"on": work.on, **run}).batch(work.batch)
+    fetched = aioloader.source(work.urls(server)).fetch(field=0, concurrency=connections)
+    return fetched.map(work.decode, **run).batch(work.batch)
 
 
-def ours(work: Workload, server: Site) -> Epochs:
+def ours(work: Workload, server: Site, prefetch: int | None = None, **tuning: Any) -> Epochs:
     loader: Any
     if work.workers is None:
-        loader = aioloader.Loader(pipeline_for(work, server))
+        loader = aioloader.Loader(pipeline_for(work, server, **tuning), **{"prefetch": prefetch} if prefetch else {})
     else:
         loader = aioloader.DataLoader(dataset_for(work, server), work.batch, num_workers=work.workers)
-    return lambda: loader
+    return lambda: streams.pairs(loader) if work.format in streams.TABLES else loader
 
 
 def dataloader(work: Workload, server: Site, workers: int, in_order: bool = True) -> Epochs:
@@ -151,8 +152,8 @@ def webdataset(work: Workload, server: Site, workers: int) -> Epochs:
     return lambda: loader
 
 
-CONTENDERS: dict[str, Callable[..., Epochs]] = {
-    "aioloader": ours,
+HAND_TUNED = "hand-tuned"
+PEERS: dict[str, Callable[..., Epochs]] = {
     "DataLoader": dataloader,
     "torchdata.nodes": nodes,
     "SPDL": spdl,
@@ -161,15 +162,33 @@ CONTENDERS: dict[str, Callable[..., Epochs]] = {
 
 
 def contenders(work: Workload) -> dict[str, Callable[..., Epochs]]:
-    return {name: streams.CONTENDERS[name] for name in ("aioloader", *work.peers)} if work.format else CONTENDERS
+    peers = {name: streams.CONTENDERS[name] for name in work.peers} if work.format else PEERS
+    return {"aioloader": ours, HAND_TUNED: ours, **peers}
+
+
+def _by_hand(work: Workload) -> list[Setting]:
+    """What a user who tuned aioloader would try, keeping the order. A drop-in's arguments are given."""
+    if work.workers is not None or "datasets" in work.peers:
+        return []
+    if work.format in streams.TABLES:
+        return [{"prefetch": count} for count in (2, 16, 64)]
+    if work.on == "process":
+        return [{"concurrency": count} for count in (2, 3, 4)] + [{"concurrency": 2, "prefetch": 16}]
+    places: list[Setting] = [{"concurrency": count} for count in (1, 2, 4)] + [{"on": "process"}, {"prefetch": 16}]
+    if work.dataset or work.format == "tar":
+        return places
+    if work.path.endswith(".jpg"):
+        return [{"connections": 32, **place} for place in places[1:]] + [{"connections": 16, "concurrency": 2}]
+    counts = (8, 32, 128) if work.format else (128, 180, 240)
+    return [{"connections": count} for count in counts] + [{"connections": counts[-1], "prefetch": 16}]
 
 
 def settings(name: str, work: Workload) -> list[Setting]:
     """What to try a contender at. Peers may give up order where that helps them; aioloader keeps it."""
+    if name in ("aioloader", HAND_TUNED):
+        return _by_hand(work) if name == HAND_TUNED else [{}]
     if work.format:
         return streams.SETTINGS[name]
-    if name == "aioloader":
-        return [{}]
     if work.workers is not None:
         return [{"workers": work.workers}] if name == "DataLoader" else []
     if work.on == "process":

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psutil
 
 import aioloader
-from bench.contenders import CONTENDERS, pipeline_for, settings
+from bench.contenders import contenders, pipeline_for, settings
 from bench.race import isolated
 from bench.workloads import SHARDS, WORKLOADS, Site, decode_member
 
@@ -106,7 +106,7 @@ def memory(server: Site) -> Iterator[Quality]:
 def _first_batch(workload: str, contender: str) -> list[float]:
     work = WORKLOADS[workload]
     (setting,) = settings(contender, work)
-    epochs, times = CONTENDERS[contender](work, "", **setting), []
+    epochs, times = contenders(work)[contender](work, "", **setting), []
     for _ in range(8):
         started = time.perf_counter()
         batches = iter(epochs())

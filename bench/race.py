@@ -9,11 +9,11 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
-from bench.contenders import contenders, settings
+from bench.contenders import HAND_TUNED, contenders, settings
 from bench.workloads import WORKLOADS, Setting, Site
 
 _TRIAL_SECONDS = 1.5
@@ -34,6 +34,16 @@ class Result:
     @property
     def rate(self) -> float:
         return statistics.median(self.rates or [self.trial])
+
+
+class Race(NamedTuple):
+    ours: Result
+    tuned: Result | None  # ours at the best setting that was found by hand
+    peers: list[Result]  # each at its best setting, the quickest first
+
+    @property
+    def ratio(self) -> float:
+        return self.ours.rate / self.peers[0].rate
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -99,8 +109,7 @@ def _round(workload: str, server: Site, contender: str, setting: Setting) -> tup
     return checksum, [_rate(epochs()) for _ in range(_EPOCHS_A_ROUND)]
 
 
-def race(workload: str, server: Site, rounds: int) -> list[Result]:
-    """Our result, then each peer's at its best setting, the quickest first."""
+def race(workload: str, server: Site, rounds: int) -> Race:
     ours, *peers = [
         max(
             (Result(name, setting, isolated(_trial, workload, server, name, setting)) for setting in tried),
@@ -109,12 +118,13 @@ def race(workload: str, server: Site, rounds: int) -> list[Result]:
         for name in contenders(WORKLOADS[workload])
         if (tried := settings(name, WORKLOADS[workload]))
     ]
+    tuned = peers.pop(0) if peers[0].contender == HAND_TUNED else None
     best = 0.0 if WORKLOADS[workload].dataset else max(peer.trial for peer in peers)
     checksums = {}
     for _ in range(rounds):
-        for result in [ours, *(peer for peer in peers if peer.trial >= _CONTENTION * best)]:
+        for result in [ours, *filter(None, [tuned]), *(peer for peer in peers if peer.trial >= _CONTENTION * best)]:
             checksums[result.contender], rates = isolated(_round, workload, server, result.contender, result.setting)
             result.rates += rates
             if len(set(checksums.values())) > 1:
                 raise SystemExit(f"{workload}: the contenders delivered different samples: {checksums}")
-    return [ours, *sorted(peers, key=lambda peer: (bool(peer.rates), peer.rate), reverse=True)]
+    return Race(ours, tuned, sorted(peers, key=lambda peer: (bool(peer.rates), peer.rate), reverse=True))

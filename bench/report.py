@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from bench.qualities import Quality
-from bench.race import Result
+from bench.race import Race, Result
 from bench.workloads import WORKLOADS
 
 _MARKS = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)
@@ -30,11 +30,15 @@ def _rate(result: Result) -> str:
     return f"{result.rate:,.0f} ({spread})"
 
 
+def _setting(result: Result) -> str:
+    return ", ".join(f"{key}={value}" for key, value in result.setting.items())
+
+
 def _verdict(target: bool, stretch: bool) -> str:
     return "stretch met" if stretch else "met" if target else "**missed**"
 
 
-def tables(races: dict[str, list[Result]], qualities: list[Quality]) -> str:
+def tables(races: dict[str, Race], qualities: list[Quality]) -> str:
     lines = [_machine()]
     if races:
         lines += [
@@ -42,8 +46,8 @@ def tables(races: dict[str, list[Result]], qualities: list[Quality]) -> str:
             "| Workload | aioloader, samples/s | Best peer | Ratio | Target (stretch) | |",
             "|---" * 6 + "|",
         ]
-    for name, (ours, best, *_) in races.items():
-        work, ratio = WORKLOADS[name], ours.rate / best.rate
+    for name, (ours, _, (best, *_)) in races.items():
+        work, ratio = WORKLOADS[name], races[name].ratio
         goal = "none |"
         if work.target is not None:
             stretch = "" if work.stretch is None else f" ({work.stretch:g}x)"
@@ -55,16 +59,22 @@ def tables(races: dict[str, list[Result]], qualities: list[Quality]) -> str:
         stretch = "" if each.stretch is None else f" ({each.stretch:g})"
         verdict = _verdict(each.value < each.target, each.stretch is not None and each.value < each.stretch)
         lines.append(f"| {each.name} | {each.measure} | **{each.value:.2f}** | {each.target:g}{stretch} | {verdict} |")
+    if any(race.tuned for race in races.values()):
+        lines += ["", "| Workload | Our best setting by hand | Samples/s | Defaults reach (target 85%) | |"]
+        lines.append("|---" * 5 + "|")
+    for name, (ours, tuned, _) in races.items():
+        if tuned is not None:
+            share = ours.rate / tuned.rate
+            verdict = _verdict(share >= 0.85, False)
+            lines.append(f"| {name} | {_setting(tuned)} | {_rate(tuned)} | **{share:.0%}** | {verdict} |")
     if races:
         lines += ["", "| Workload | Peer | Its best setting | Samples/s |", "|---" * 4 + "|"]
-    for name, (_, *peers) in races.items():
-        for peer in peers:
-            setting = ", ".join(f"{key}={value}" for key, value in peer.setting.items())
-            lines.append(f"| {name} | {peer.contender} | {setting} | {_rate(peer)} |")
+    for name, race in races.items():
+        lines += [f"| {name} | {peer.contender} | {_setting(peer)} | {_rate(peer)} |" for peer in race.peers]
     return "\n".join(lines) + "\n"
 
 
-def write_docs(docs: Path, races: dict[str, list[Result]], qualities: list[Quality]) -> None:
+def write_docs(docs: Path, races: dict[str, Race], qualities: list[Quality]) -> None:
     from matplotlib.figure import Figure
 
     page = docs / "benchmarks.md"
@@ -72,7 +82,7 @@ def write_docs(docs: Path, races: dict[str, list[Result]], qualities: list[Quali
     figure = Figure(figsize=(7, 0.3 * len(races) + 1.2), layout="constrained")
     axes = figure.subplots()
     names = list(reversed(races))
-    ratios = [races[name][0].rate / races[name][1].rate for name in names]
+    ratios = [races[name].ratio for name in names]
     labels = [f"{name}  {ratio:.2f}x" for name, ratio in zip(names, ratios, strict=True)]
     axes.barh(labels, ratios, color="#3b75af")
     axes.scatter(

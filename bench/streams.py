@@ -17,6 +17,7 @@ import aioloader
 from bench import s3
 from bench.workloads import SHARDS, Epochs, Setting, Site, Workload, as_array, decode_member, download
 
+TABLES = ("jsonl", "csv", "parquet")
 _TYPES = {"id": int, "score": float}
 
 
@@ -25,7 +26,7 @@ def _shards(work: Workload, site: Site) -> list[str]:
     return [f"{root}/{number:02}.{work.format}" for number in range(SHARDS if work.format == "tar" else 1)]
 
 
-def _pairs(batches: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+def pairs(batches: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     """Batches of a table, as the race takes them."""
     for batch in batches:
         assert len(batch["text"]) == len(batch["id"])
@@ -38,18 +39,14 @@ def _groups(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
         yield group
 
 
-def pipeline_for(work: Workload, site: Site) -> aioloader.Pipeline[Any]:
+def pipeline_for(work: Workload, site: Site, connections: Any, **run: Any) -> aioloader.Pipeline[Any]:
     if work.format == "tar":
-        return aioloader.read(_shards(work, site)).map(decode_member).batch(work.batch)
+        return aioloader.read(_shards(work, site)).map(decode_member, **run).batch(work.batch)
     if work.format == "s3":
         keys = [(f"s3://data/{index}.bin", index) for index in range(work.length)]
-        return aioloader.source(keys).fetch(field=0, storage=site.storage).map(as_array).batch(work.batch)
+        fetched = aioloader.source(keys).fetch(field=0, concurrency=connections, storage=site.storage)
+        return fetched.map(as_array, **run).batch(work.batch)
     return aioloader.read(_shards(work, site), types=_TYPES if work.format == "csv" else None).batch(work.batch)
-
-
-def ours(work: Workload, site: Site) -> Epochs:
-    loader = aioloader.Loader(pipeline_for(work, site))
-    return lambda: loader if work.format in ("tar", "s3") else _pairs(loader)
 
 
 def _samples(members: Iterable[tuple[str, bytes]]) -> Iterator[Any]:
@@ -135,7 +132,7 @@ def bare_loop(work: Workload, site: Site) -> Epochs:
                 row["id"], row["score"] = int(row["id"]), float(row["score"])
                 yield row
 
-    return lambda: _pairs(
+    return lambda: pairs(
         {key: [row[key] for row in group] for key in group[0]} for group in _groups(rows(), work.batch)
     )
 
@@ -147,8 +144,8 @@ def datasets(work: Workload, site: Site, how: str) -> Epochs:
     builder = "json" if work.format == "jsonl" else work.format
     data = datasets.load_dataset(builder, data_files=_shards(work, site), split="train", streaming=True)
     if how == "DataLoader":
-        return lambda: _pairs(torch.utils.data.DataLoader(data, work.batch))
-    return lambda: _pairs(data.with_format({"lists": None}.get(how, how)).iter(work.batch))
+        return lambda: pairs(torch.utils.data.DataLoader(data, work.batch))
+    return lambda: pairs(data.with_format({"lists": None}.get(how, how)).iter(work.batch))
 
 
 def bare_obstore(work: Workload, site: Site, concurrency: int) -> Epochs:
@@ -174,7 +171,6 @@ def bare_obstore(work: Workload, site: Site, concurrency: int) -> Epochs:
 
 
 CONTENDERS: dict[str, Callable[..., Epochs]] = {
-    "aioloader": ours,
     "SPDL": spdl,
     "WebDataset": webdataset,
     "DataLoader": dataloader,
@@ -183,7 +179,6 @@ CONTENDERS: dict[str, Callable[..., Epochs]] = {
     "bare obstore": bare_obstore,
 }
 SETTINGS: dict[str, list[Setting]] = {
-    "aioloader": [{}],
     "SPDL": [{"concurrency": count, "whole_batches": whole} for count in (1, 2, 4) for whole in (True, False)],
     "WebDataset": [{"workers": count} for count in (0, 2, 4)],
     "DataLoader": [{"workers": count} for count in (2, 4)],
