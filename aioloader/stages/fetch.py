@@ -85,7 +85,10 @@ class Fetch(Stage):
     def with_bytes(self, sample: Any, body: bytes) -> Any:
         """A copy of the sample: the source's own must still hold its URL in the next epoch."""
         where: Any = self.field if self.into is None else self.into
-        if isinstance(sample, Mapping):
+        kind = type(sample)
+        if kind is dict:
+            return {**sample, where: body}
+        if kind is not tuple and isinstance(sample, Mapping):
             clone = copy.copy(sample) if isinstance(sample, MutableMapping) else dict(sample)
             clone[where] = body
             return clone
@@ -94,7 +97,7 @@ class Fetch(Stage):
             items.append(body)
         else:
             items[where] = body
-        if hasattr(sample, "_make") and len(items) == len(sample):
+        if kind is not tuple and hasattr(sample, "_make") and len(items) == len(sample):
             return sample._make(items)
         return tuple(items) if isinstance(sample, tuple) else items
 

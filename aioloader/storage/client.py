@@ -8,8 +8,6 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from yarl import URL
-
 from aioloader.errors import FetchError
 from aioloader.observe.meters import Meter
 from aioloader.storage.addresses import is_public, scheme_of
@@ -29,11 +27,7 @@ _MOST_HOSTS = 4096
 
 
 def _origin(location: str) -> str:
-    return _web_origin(url_of(location)) if scheme_of(location) in HTTP else split(location)[0]
-
-
-def _web_origin(url: URL) -> str:
-    return f"{url.scheme}://{url.raw_host}:{url.port}"
+    return url_of(location).origin.name if scheme_of(location) in HTTP else split(location)[0]
 
 
 class _Host(HostPace):
@@ -94,7 +88,7 @@ class Client:
             return (await self.get_with_info(location))[0]
         url = url_of(location)
         request = partial(self._stores.web.transfers.get, location, url)
-        return (await self._call(location, _web_origin(url), request))[0]
+        return (await self._call(location, url.origin.name, request))[0]
 
     async def get_with_info(self, location: str) -> tuple[bytes, Info]:
         return await self._call(location, _origin(location), partial(self._stores.of(location).get, location))

@@ -1,20 +1,22 @@
-"""The connections behind `fetch`: name lookup, proxies, the address guard and the pool's bound."""
+"""The connections behind `fetch`: name lookup, proxies and the address guard."""
 
+import asyncio
 import socket
+import time
 import urllib.request
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
+from aiohttp.connector import Connection
 from yarl import URL
 
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.exchange import Route
+from aioloader.storage.pool import KEEP_ALIVE, Pool
 from aioloader.storage.settings import FetchSettings
 
-KEEP_ALIVE = 15.0
 _MOST_ROUTES = 1024
 
 
@@ -56,57 +58,17 @@ class Resolver(AbstractResolver):
         pass
 
 
-class KeptConnections:
-    """Shares out the right to keep a connection open. The rights never add up to more than `most`.
-
-    aiohttp bounds the connections in use, but not the idle ones, and thousands of hosts would each leave one.
-    """
-
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._total = 0
-        self._hosts: OrderedDict[str, list[float]] = OrderedDict()  # rights, those in use, when last used
-
-    def acquire(self, origin: str, now: float, *, seen_before: bool) -> bool:
-        entry = self._hosts.get(origin)
-        if entry is None or entry[1] == entry[0]:
-            self._expire(now)
-            # Half are reserved for hosts that come up again.
-            if self._total >= (self._most if seen_before else self._most // 2):
-                return False
-            entry = self._hosts.setdefault(origin, [0, 0, now])
-            entry[0] += 1
-            self._total += 1
-        entry[1] += 1
-        return True
-
-    def release(self, origin: str, now: float) -> None:
-        self._hosts[origin][1] -= 1
-        self._touch(origin, now)
-
-    def _touch(self, origin: str, now: float) -> None:
-        self._hosts[origin][2] = now
-        self._hosts.move_to_end(origin)
-
-    def _expire(self, now: float) -> None:
-        while self._hosts:
-            origin, (rights, in_use, used_at) = next(iter(self._hosts.items()))
-            if now - used_at < 2 * KEEP_ALIVE:  # aiohttp sweeps once in each period
-                return
-            if in_use:
-                self._touch(origin, now)
-            else:
-                self._total -= int(rights)
-                del self._hosts[origin]
-
-
 class Connections:
-    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, allows: Callable[[str], bool] | None) -> None:
+    def __init__(
+        self, settings: FetchSettings, blocking: BlockingCalls, allows: Callable[[str], bool] | None, most: int
+    ) -> None:
         self._settings = settings
         self._blocking = blocking
         self._allows = allows
-        self._connectors: dict[tuple[bool, bool], aiohttp.TCPConnector] = {}
+        self._connectors: dict[bool, aiohttp.TCPConnector] = {}
         self._routes: dict[tuple[str, str], Route] = {}
+        self._pool: Pool[Connection] = Pool(most)
+        self._sweeper: asyncio.TimerHandle | None = None
         self._proxies = urllib.request.getproxies() if settings.proxy is None else {"all": settings.proxy}
 
     def route(self, url: URL) -> Route:
@@ -114,7 +76,10 @@ class Connections:
         if key not in self._routes:
             if len(self._routes) >= _MOST_ROUTES:
                 del self._routes[next(iter(self._routes))]
-            self._routes[key] = Route(url, self._proxy_for(url))
+            proxy = self._proxy_for(url)
+            self._routes[key] = Route(url, proxy, self._connector(proxied=proxy is not None), self._pool)
+            if self._sweeper is None:
+                self._sweep()
         return self._routes[key]
 
     def _proxy_for(self, url: URL) -> URL | None:
@@ -133,19 +98,22 @@ class Connections:
             raise NotPublic
         await Resolver(self._settings, self._blocking, self._allows).resolve(host)
 
-    def connector(self, *, keep: bool, proxied: bool) -> aiohttp.TCPConnector:
-        if (keep, proxied) not in self._connectors:
+    def _connector(self, *, proxied: bool) -> aiohttp.TCPConnector:
+        if proxied not in self._connectors:
             allows = None if proxied else self._allows
-            lifetime: dict[str, Any] = {"keepalive_timeout": KEEP_ALIVE} if keep else {"force_close": True}
-            self._connectors[keep, proxied] = aiohttp.TCPConnector(
+            self._connectors[proxied] = aiohttp.TCPConnector(
                 limit=0,
                 ssl=self._settings.ssl,
                 resolver=Resolver(self._settings, self._blocking, allows),
                 ttl_dns_cache=60,
                 socket_factory=None if allows is None else self._guarded_socket,
-                **lifetime,
+                force_close=True,
             )
-        return self._connectors[keep, proxied]
+        return self._connectors[proxied]
+
+    def _sweep(self) -> None:
+        left = self._pool.expire(time.monotonic())
+        self._sweeper = asyncio.get_running_loop().call_later(max(1.0, left or KEEP_ALIVE), self._sweep)
 
     def _guarded_socket(self, target: Any) -> socket.socket:
         """Judges the very address that is about to be dialled, however it was written or found."""
@@ -155,5 +123,8 @@ class Connections:
         return socket.socket(family, kind, protocol)
 
     async def close(self) -> None:
+        if self._sweeper is not None:
+            self._sweeper.cancel()
+        self._pool.close()
         for connector in self._connectors.values():
             await connector.close()

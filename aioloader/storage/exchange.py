@@ -1,39 +1,54 @@
-"""Sending one request on aiohttp's connector, and getting its answer from aiohttp's parser.
+"""Sending one request on a connection that aiohttp's connector made, and getting its answer from aiohttp's parser.
 
-`ClientSession` is left out: cookies, traces and its request and response objects take more than half of the
-time for a small body, and all of it under the GIL. This file alone knows aiohttp's lower layer.
+`ClientSession` and the connector's pool are left out: for a small body they take most of the time, and all of it
+under the GIL. This file alone knows aiohttp's lower layer.
 """
 
 import asyncio
 import base64
 from collections.abc import Mapping
-from typing import NamedTuple
-from weakref import WeakSet
+from time import monotonic
 
 import aiohttp
 from aiohttp.connector import Connection
 from aiohttp.http import RawResponseMessage
 from yarl import URL
 
+from aioloader.storage.pool import Pool
 from aioloader.storage.store import NETWORK_PIECE
 
 _NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
 _LONGEST_HEADER = 1 << 16
 
 
-class Answer(NamedTuple):
-    """Release the connection afterwards. It goes back to the pool only if the whole body has arrived."""
+class Answer:
+    """Release it afterwards. Its connection is used again only if the whole body has arrived."""
 
-    head: RawResponseMessage
-    body: aiohttp.StreamReader
-    connection: Connection
+    __slots__ = ("_connection", "_route", "body", "head")
 
+    def __init__(self, head: RawResponseMessage, body: aiohttp.StreamReader, route: "Route", connection: Connection):
+        self.head = head
+        self.body = body
+        self._route = route
+        self._connection: Connection | None = connection
 
-def unread(body: aiohttp.StreamReader) -> bytes:
-    """What arrived before the connection broke. aiohttp's own reads raise without giving it."""
-    rest = b"".join(body._buffer)
-    body._buffer.clear()
-    return rest
+    def release(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            self._route.release(connection)
+
+    def arrived(self) -> bytes | None:
+        """The body, if it is all here, and too small to have paused the connection."""
+        body = self.body
+        if body.is_eof() and not self.head.chunked and 0 < body.total_bytes < NETWORK_PIECE:
+            return self.unread()
+        return None
+
+    def unread(self) -> bytes:
+        """What has arrived, even if the connection then broke. aiohttp's own reads raise without giving it."""
+        rest = b"".join(self.body._buffer)
+        self.body._buffer.clear()
+        return rest
 
 
 def header_lines(headers: Mapping[str, str]) -> str:
@@ -50,33 +65,42 @@ def _basic(header: str, url: URL) -> str:
 class Route:
     """The way to one origin, worked out once."""
 
-    def __init__(self, url: URL, proxy: URL | None) -> None:
+    def __init__(self, url: URL, proxy: URL | None, connector: aiohttp.BaseConnector, pool: Pool[Connection]) -> None:
         self.proxied = proxy is not None
         origin = url.origin()
-        self.origin = str(origin)
-        self.requests = 0
+        self._connector = connector
+        self._pool = pool
         self._request = aiohttp.ClientRequest("GET", origin, loop=asyncio.get_running_loop(), proxy=proxy)
         self._host = f"Host: {self._request.headers['Host']}\r\n"
+        self._login = _basic("Authorization", url)
         # HTTPS goes through a tunnel; plain HTTP is addressed to the proxy itself.
         relayed = proxy is not None and url.scheme == "http"
         self._prefix = str(origin) if relayed else ""
         self._proxy_login = _basic("Proxy-Authorization", proxy) if proxy is not None and relayed else ""
-        self._used: WeakSet[object] = WeakSet()
+        self._headers: str | None = None  # the latest that were given
+        self._ending = ""  # what follows the path, with those
 
-    async def get(self, connector: aiohttp.BaseConnector, url: URL, headers: str, method: str = "GET") -> Answer:
-        lowered = headers.lower()
-        host = "" if "\nhost:" in f"\n{lowered}" else self._host
-        login = _basic("Authorization", url) if "@" in url.raw_authority and "authorization:" not in lowered else ""
-        text = f"{method} {self._prefix}{url.raw_path_qs} HTTP/1.1\r\n{host}{login}{self._proxy_login}{headers}\r\n"
+    def release(self, connection: Connection | None) -> None:
+        if connection is not None and ((protocol := connection.protocol) is None or protocol.should_close):
+            connection.close()
+            connection = None
+        self._pool.give(self, connection, monotonic())
+
+    async def ask(self, method: str, path: str, headers: str) -> Answer:
+        if headers != self._headers:
+            given = f"\n{headers.lower()}"
+            host = "" if "\nhost:" in given else self._host
+            login = "" if "\nauthorization:" in given else self._login
+            self._headers, self._ending = headers, f" HTTP/1.1\r\n{host}{login}{self._proxy_login}{headers}\r\n"
+        request = f"{method} {self._prefix}{path}{self._ending}".encode()
         while True:
-            connection = await connector.connect(self._request, [], _NO_TIMEOUT)
-            protocol, transport = connection.protocol, connection.transport
-            assert protocol is not None
-            reused = protocol in self._used
-            if not reused:
-                self._used.add(protocol)
+            connection = kept = self._pool.take(self)
             try:
-                if transport is None or transport.is_closing():
+                connection = kept or await self._connector.connect(self._request, [], _NO_TIMEOUT)
+                protocol = connection.protocol
+                assert protocol is not None
+                transport = protocol.transport
+                if transport is None or transport.is_closing() or (kept and protocol.should_close):
                     raise aiohttp.ServerDisconnectedError
                 protocol.set_response_params(
                     read_until_eof=True,
@@ -85,13 +109,15 @@ class Route:
                     skip_payload=method == "HEAD",
                     read_bufsize=NETWORK_PIECE,
                 )
-                transport.write(text.encode())
+                transport.write(request)
                 head, body = await protocol.read()
                 while 100 <= head.code < 200 and head.code != 101:
                     head, body = await protocol.read()
-                return Answer(head, body, connection)
+                return Answer(head, body, self, connection)
             except BaseException as error:
-                connection.close()
+                if connection is not None:
+                    connection.close()
+                self.release(None)
                 # A server may close an idle connection at any moment, which is no failure of this request.
-                if not (reused and isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)):
+                if not (kept and isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)):
                     raise

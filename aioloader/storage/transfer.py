@@ -6,18 +6,18 @@ import time
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
 
 import aiohttp
 from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
 
-from aioloader.storage.addresses import redact, sendable
-from aioloader.storage.connections import Connections, KeptConnections, NotPublic
+from aioloader.storage.addresses import redact
+from aioloader.storage.connections import Connections, NotPublic
 from aioloader.storage.exchange import Answer, header_lines
 from aioloader.storage.pacing import retry_after
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import Transient, final, is_transient, too_large
+from aioloader.storage.urls import Target, redirected
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 MOST_REDIRECTS = 10
@@ -27,24 +27,9 @@ _DEFAULT_HEADERS = {"User-Agent": "aioloader", "Accept": "*/*", "Accept-Encoding
 _HARMLESS_HEADERS = frozenset({"user-agent", "accept", "accept-language", "accept-encoding", "range"})
 
 
-def parse(location: str, base: URL | None = None) -> URL:
-    """The URL exactly as written, apart from characters that cannot be sent. Raises ValueError."""
-    url = URL(sendable(location), encoded=True)
-    if not location.isascii() and url.raw_host and "%" in url.raw_host:
-        url = url.with_host(URL(location).host or "")
-    if base is not None and not url.absolute and location.startswith("/"):
-        url = URL(f"{base.scheme}://{base.raw_authority}{sendable(location)}", encoded=True)
-    elif base is not None and not url.scheme:
-        url = base.join(url)
-    if url.scheme not in ("http", "https") or not url.raw_host or url.port is None:
-        raise ValueError("it is not an HTTP URL")
-    return url
-
-
 class Transfers:
-    def __init__(self, settings: FetchSettings, connections: Connections, most_kept: int) -> None:
+    def __init__(self, settings: FetchSettings, connections: Connections) -> None:
         self._limit = settings.max_bytes or 1 << 62
-        self._kept = KeptConnections(most_kept)
         self._connections = connections
         given = {name.lower() for name in settings.headers}
         self._ranged = "range" in given
@@ -54,81 +39,74 @@ class Transfers:
         # Any other header may be a credential, so it stays with the origin that it was meant for.
         self._elsewhere = header_lines({name: headers[name] for name in headers if name.lower() in _HARMLESS_HEADERS})
 
-    async def get(self, location: str, url: URL, on_length: Callable[[int], None]) -> tuple[bytes, RawResponseMessage]:
+    async def get(
+        self, location: str, target: Target, on_length: Callable[[int], None]
+    ) -> tuple[bytes, RawResponseMessage]:
         """Raises Transient, or FetchError for a failure that is final."""
-        answer = await self.open(location, url)
+        answer = await self.open(location, target)
         try:
-            check_status(location, answer.head, ranged=self._ranged)
-            return await self._whole(location, answer, on_length), answer.head
+            head = answer.head
+            check_status(location, head, ranged=self._ranged)
+            data = answer.arrived() or await self._whole(answer, on_length)
+            if data is not None and head.compression and len(data) <= self._limit:
+                data = _inflated(location, data, head.compression, self._limit)
+            if data is None or len(data) > self._limit:
+                raise too_large(redact(location), self._limit)
+            return data, head
         except _FAILURES as error:
             failure = _meaning(location, error)
         finally:
-            answer.connection.release()
+            answer.release()
         raise failure
 
     async def open(
-        self, location: str, url: URL, more: Mapping[str, str] | None = None, *, method: str = "GET"
+        self, location: str, target: Target, more: Mapping[str, str] | None = None, *, method: str = "GET"
     ) -> Answer:
         """The answer after any redirects, whatever its status, with its body unread."""
-        first, headers, extra = url, self._headers, header_lines(more) if more else ""
+        first, headers, extra = target.origin, self._headers, header_lines(more) if more else ""
         for _ in range(MOST_REDIRECTS + 1):
-            answer = await self._ask(location, url, headers + extra, method)
-            if answer.head.code not in _REDIRECTS or not (target := answer.head.headers.get("Location")):
+            try:
+                route = self._connections.route(target.origin.url)
+                if route.proxied:
+                    await self._connections.check_behind_proxy(target.origin.url)
+                answer = await route.ask(method, target.path, headers + extra)
+            except _FAILURES as error:
+                failure = _meaning(location, error)
+                break
+            if answer.head.code not in _REDIRECTS or not (following := answer.head.headers.get("Location")):
                 return answer
-            answer.connection.release()
-            try:
-                url = parse(target, url)
-            except ValueError:
-                shown = redact(target.partition("?")[0])
-                raise final(location, f"it redirects to {shown}, which is no HTTP URL") from None
-            if (url.scheme, url.raw_host, url.port) != (first.scheme, first.raw_host, first.port):
-                upgraded = url.raw_host == first.raw_host and (first.port, url.port, url.scheme) == (80, 443, "https")
-                headers = headers if upgraded else self._elsewhere
-        raise final(location, f"it redirects more than {MOST_REDIRECTS} times")
-
-    async def _ask(self, location: str, url: URL, headers: str, method: str) -> Answer:
-        try:
-            route = self._connections.route(url)
-            if route.proxied:
-                await self._connections.check_behind_proxy(url)
-            route.requests += 1
-            keep = self._kept.acquire(route.origin, time.monotonic(), seen_before=route.requests > 1)
-            try:
-                connector = self._connections.connector(keep=keep, proxied=route.proxied)
-                answer = await route.get(connector, url, headers, method)
-            except BaseException:
-                if keep:
-                    self._release(route.origin)
-                raise
-            if keep and answer.body.is_eof():
-                self._release(route.origin)
-            elif keep:
-                answer.connection.add_callback(partial(self._release, route.origin))
-            return answer
-        except _FAILURES as error:
-            failure = _meaning(location, error)
+            answer.release()
+            target = _following(location, target, following)
+            if target.origin.name != first.name and not _is_upgrade(first.url, target.origin.url):
+                headers = self._elsewhere
+        else:
+            failure = final(location, f"it redirects more than {MOST_REDIRECTS} times")
         # Raised out here, because aiohttp's error may show a secret and must not become the context.
         raise failure
 
-    def _release(self, origin: str) -> None:
-        self._kept.release(origin, time.monotonic())
-
-    async def _whole(self, location: str, answer: Answer, on_length: Callable[[int], None]) -> bytes:
-        head, body, _ = answer
-        length = 0 if body.is_eof() else int(head.headers.get("Content-Length", 0))
+    async def _whole(self, answer: Answer, on_length: Callable[[int], None]) -> bytes | None:
+        """None for a body over the limit."""
+        length = 0 if answer.body.is_eof() else int(answer.head.headers.get("Content-Length", 0))
         on_length(length)
         pieces: list[bytes] = []
         size = 0
         while max(size, length) <= self._limit:
-            if not (piece := await body.readany()):
-                data = b"".join(pieces)
-                data = _inflated(location, data, head.compression, self._limit) if head.compression else data
-                if len(data) > self._limit:
-                    break
-                return data
+            if not (piece := await answer.body.readany()):
+                return b"".join(pieces)
             pieces.append(piece)
             size += len(piece)
-        raise too_large(redact(location), self._limit)
+        return None
+
+
+def _following(location: str, target: Target, header: str) -> Target:
+    try:
+        return redirected(target, header)
+    except ValueError:
+        raise final(location, f"it redirects to {redact(header.partition('?')[0])}, which is no HTTP URL") from None
+
+
+def _is_upgrade(old: URL, new: URL) -> bool:
+    return new.raw_host == old.raw_host and (old.port, new.port, new.scheme) == (80, 443, "https")
 
 
 def check_status(location: str, head: RawResponseMessage, *, ranged: bool) -> None:

@@ -6,15 +6,15 @@ from functools import partial
 
 import aiohttp
 from aiohttp.http import HttpProcessingError, RawResponseMessage
-from yarl import URL
 
 from aioloader.errors import FetchError
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.connections import Connections
-from aioloader.storage.exchange import Answer, unread
+from aioloader.storage.exchange import Answer
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import Body, Entry, Info, Transient, final
-from aioloader.storage.transfer import CUT_SHORT, Transfers, check_status, parse
+from aioloader.storage.transfer import CUT_SHORT, Transfers, check_status
+from aioloader.storage.urls import Target, target_of
 
 _RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 
@@ -27,29 +27,31 @@ class Web:
         connections: int,
         allows: Callable[[str], bool],
     ) -> None:
-        self._connections = Connections(settings, blocking, allows if settings.public_only else None)
-        self.transfers = Transfers(settings, self._connections, connections)
+        self._connections = Connections(settings, blocking, allows if settings.public_only else None, connections)
+        self.transfers = Transfers(settings, self._connections)
 
     async def get(self, location: str, on_length: Callable[[int], None]) -> tuple[bytes, Info]:
         data, head = await self.transfers.get(location, url_of(location), on_length)
         return data, _info(head)
 
     async def stat(self, location: str, known: Info | None = None) -> Info:
-        url = url_of(location)
-        head, _, connection = await self.transfers.open(location, url, method="HEAD")
-        connection.release()
+        head = await self._head(location, None, "HEAD")
         # A signed URL allows only GET, and some servers have no HEAD, or one that tells no length.
         if head.code in (400, 401, 403, 404, 405, 501) or (head.code == 200 and _info(head).size == 0):
             headers = {"Range": "bytes=0-0"}
             if known is not None and known.version:
                 headers["If-None-Match" if '"' in known.version else "If-Modified-Since"] = known.version
-            head, _, connection = await self.transfers.open(location, url, headers)
-            connection.release()
+            head = await self._head(location, headers, "GET")
             if head.code == 304 and known is not None:
                 return known
         if head.code != 416:
             check_status(location, head, ranged=True)
         return _info(head)
+
+    async def _head(self, location: str, headers: Mapping[str, str] | None, method: str) -> RawResponseMessage:
+        answer = await self.transfers.open(location, url_of(location), headers, method=method)
+        answer.release()
+        return answer.head
 
     async def open(self, location: str, start: int, stop: int | None) -> Body:
         wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
@@ -58,15 +60,15 @@ class Web:
             head = answer.head
             if head.code == 416 and wanted:  # There is nothing from `start` on.
                 size = _info(head).size
-                return Body(Info(size, None), start, _nothing, answer.connection.release)
+                return Body(Info(size, None), start, _nothing, answer.release)
             check_status(location, head, ranged=bool(wanted))
             given = _RANGE.fullmatch(head.headers.get("Content-Range", ""))
             if head.code == 206 and not (given and given[1] and int(given[1]) <= start):
                 raise final(location, "the server sent another range than the one asked for")
             begins = int(given[1]) if given and head.code == 206 else 0
-            return Body(_info(head), begins, partial(_read, answer), answer.connection.release)
+            return Body(_info(head), begins, partial(_read, answer), answer.release)
         except BaseException:
-            answer.connection.release()
+            answer.release()
             raise
 
     async def list(self, folder: str, on_page: Callable[[], None]) -> list[Entry]:
@@ -79,9 +81,9 @@ class Web:
         await self._connections.close()
 
 
-def url_of(location: str) -> URL:
+def url_of(location: str) -> Target:
     try:
-        return parse(location)
+        return target_of(location)
     except ValueError:
         error: FetchError = final(location, "it is not a valid URL")
     raise error
@@ -103,7 +105,7 @@ async def _read(answer: Answer) -> bytes:
     try:
         return await answer.body.readany()
     except (aiohttp.ClientError, HttpProcessingError, OSError):
-        rest = unread(answer.body)
+        rest = answer.unread()
     if rest:
         return rest
     raise Transient(CUT_SHORT)

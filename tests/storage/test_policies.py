@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader.storage.addresses import is_public, redact
-from aioloader.storage.connections import KeptConnections
 from aioloader.storage.pacing import HostPace, backoff, retry_after
+from aioloader.storage.pool import KEEP_ALIVE, Pool
+from aioloader.storage.urls import redirected, target_of
 
 
 @pytest.mark.parametrize(
@@ -100,10 +101,52 @@ def test_one_burst_of_refusals_cuts_the_window_once_and_it_recovers():
     assert pace.window == 50
 
 
-def test_rights_to_keep_connections_are_bounded_and_expire():
-    kept = KeptConnections(4)
-    assert [kept.acquire(host, 0, seen_before=False) for host in "abc"] == [True, True, False]
-    assert [kept.acquire("c", 0, seen_before=True) for _ in range(3)] == [True, True, False]
-    kept.release("a", 1)
-    assert not kept.acquire("d", 2, seen_before=True)
-    assert kept.acquire("d", 100, seen_before=True)
+class Wire:
+    def __init__(self, route):
+        self.route, self.closed = route, False
+
+    def close(self):
+        assert not self.closed
+        self.closed = True
+
+
+@given(st.lists(st.sampled_from(["a", "b", "c", "give", "drop"]), max_size=60), st.integers(1, 5))
+def test_the_pool_lends_only_a_routes_own_open_connections_and_keeps_its_bound(steps, most):
+    pool, made, lent = Pool(most), [], []
+    for now, step in enumerate(steps):
+        if step in "abc":
+            if (wire := pool.take(step)) is None:
+                made.append(wire := Wire(step))
+            assert wire.route == step and not wire.closed and wire not in lent
+            lent.append(wire)
+        elif lent:
+            wire = lent.pop(0)
+            wire.closed = step == "drop"
+            pool.give(wire.route, None if wire.closed else wire, now)
+        assert sum(not wire.closed for wire in made) <= max(most, len(lent))
+    pool.close()
+    assert [wire for wire in made if not wire.closed] == [wire for wire in made if wire in lent]
+
+
+def test_an_idle_connection_is_reused_until_it_expires():
+    pool, old, new = Pool(4), Wire("a"), Wire("a")
+    assert pool.take("a") is pool.take("a") is None
+    pool.give("a", old, 0)
+    pool.give("a", new, 10)
+    assert pool.expire(KEEP_ALIVE) == 10 and old.closed
+    assert pool.take("a") is new and pool.expire(100) is None
+
+
+@pytest.mark.parametrize(
+    ("header", "origin", "path"),
+    [
+        ("/c d?e=%2F#f", "http://u:p@host:81", "/c%20d?e=%2F"),
+        ("c", "http://u:p@host:81", "/a/c"),
+        ("?y", "http://u:p@host:81", "/a/b?y"),
+        ("//other/c", "http://other", "/c"),
+        ("HTTPS://other?x", "https://other", "/?x"),
+    ],
+)
+def test_a_redirect_is_read_against_the_url_that_gave_it(header, origin, path):
+    target = redirected(target_of("http://u:p@host:81/a/b?x"), header)
+    assert (str(target.origin.url), target.path) == (origin, path)
