@@ -63,19 +63,22 @@ class TarParser(Parser):
 
     def feed(self, data: bytes) -> list[Item]:
         items: list[Item] = []
-        if self.broken:
-            return items
-        if skipped := min(self._skip, len(data)):
-            self._skip -= skipped
-            self._offset += skipped
-            data = data[skipped:]
-        if data:
-            self._pieces.append(data)
-            self._missing -= len(data)
-            if self._missing <= 0:
-                data = b"".join(self._pieces)
-                self._pieces.clear()
-                self._parse(data, items)
+        at = 0
+        while at < len(data) and not self.broken:
+            step = min(self._skip or self._missing, len(data) - at)
+            if self._skip:
+                self._skip -= step
+                self._offset += step
+            elif self._pieces:  # Only the member that was cut is put together; the rest is parsed where it lies.
+                self._pieces.append(data[at : at + step])
+                self._missing -= step
+                if not self._missing:
+                    whole, self._pieces = b"".join(self._pieces), []
+                    self._parse(whole, 0, items)
+            else:
+                self._parse(data, at, items)
+                break
+            at += step
         return items
 
     def finish(self, *, whole: bool = True) -> list[Item]:
@@ -97,23 +100,19 @@ class TarParser(Parser):
             self._fail(items, f"the archive is truncated: it stops before its end mark{lost}", end)
         return items
 
-    def _parse(self, data: bytes, items: list[Item]) -> None:
+    def _parse(self, data: bytes, at: int, items: list[Item]) -> None:
         # One long loop, as a call for each member would cost a fifth of the speed.
-        base, length, at, need = self._offset, len(data), 0, BLOCK
+        base, length, need = self._offset - at, len(data), BLOCK
         columns, limit, url = self.options.columns, self.options.limits.max_record_bytes, self.name
         adler_sum, known_size, known_field = ADLER_SUMS.get, self._sizes.get, self._fields.get
         sample, overrides, plain = self._sample, self._overrides, None
-        quick = length >= _QUICK_FROM and columns is None and self.starts is None
+        quick = length - at >= _QUICK_FROM and columns is None and self.starts is None
         while (body := at + BLOCK) <= length:
-            if (
-                quick
-                and at
-                and self._fields
-                and not (overrides or self._zeros or self._extended is not None or self._flaw)
-            ):
+            # Once a sample is complete, its fields are known.
+            if quick and self._keys and not (overrides or self._zeros or self._extended is not None or self._flaw):
                 quick = False
                 if data[at + 156] == ord("0"):
-                    at, sample = self._parse_plain(data, at, items), self._sample
+                    at, sample = self._parse_plain(data, at, base, items), self._sample
                     continue
             header = data[at:body]
             raw_name, raw_size, checksum, kind, prefixed = _FIELDS(header)
@@ -203,7 +202,7 @@ class TarParser(Parser):
         self._missing = need - max(length - at, 0)
         self._offset = base + min(at, length)
 
-    def _parse_plain(self, data: bytes, at: int, items: list[Item]) -> int:
+    def _parse_plain(self, data: bytes, at: int, base: int, items: list[Item]) -> int:
         """The quick way through most archives. It stops at the first member that needs a closer look."""
         if self._key is None or len(data) + self._size > self.options.limits.max_record_bytes:
             return at
@@ -228,7 +227,7 @@ class TarParser(Parser):
                 break
             sample[field], done = data[body:end], end
         if begun is not None:
-            self._key, self._sample, self._start = key, sample, self._offset + begun - BLOCK
+            self._key, self._sample, self._start = key, sample, base + begun - BLOCK
         self._size = sum(len(value) for value in sample.values() if type(value) is bytes)
         return at if done is None else at + (done - at + 511 & -512)
 

@@ -193,7 +193,7 @@ class Collator:
     def _sequence(self, values: Sequence[Any], path: str) -> Any:
         first = values[0]
         try:
-            columns = list(zip(*values, strict=True))
+            columns = _transposed(values)
         except (TypeError, ValueError):
             self._check_kinds(values, path, (Sequence, np.ndarray, torch.Tensor))
             self._check_equal([len(value) for value in values], path, "length")
@@ -256,9 +256,16 @@ class Collator:
         raise CollateError(f"{problem}{self._where}. {remedy}") from None
 
 
-def _same(aspect: Callable[[Any], object], values: Sequence[Any]) -> bool:
+def _same(aspect: Callable[..., object], values: Sequence[Any]) -> bool:
     found = list(map(aspect, values))
     return found.count(found[0]) == len(found)
+
+
+def _transposed(rows: Sequence[Any]) -> list[tuple[Any, ...]]:
+    if type(rows[0]) is tuple and len(rows[0]) < len(rows) and _same(type, rows) and _same(len, rows):
+        # `zip` makes an iterator for each row, which is enough to set off the garbage collector.
+        return [tuple(map(itemgetter(at), rows)) for at in range(len(rows[0]))]
+    return list(zip(*rows, strict=True))
 
 
 def as_tensor(value: Any) -> torch.Tensor:
