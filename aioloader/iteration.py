@@ -12,9 +12,11 @@ import anyio
 from aioloader.engine.run import Run
 from aioloader.engine.skips import SkipLimit
 from aioloader.engine.stream import End, Notice, Skip
+from aioloader.executors.crew import log
 from aioloader.executors.portals import Portal
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
+from aioloader.order.state import State
 from aioloader.tensors.device import Arriving
 
 T = TypeVar("T")
@@ -32,22 +34,19 @@ class Epoch:
 
     def __init__(
         self,
-        number: int,
-        draws: int,
-        saved: Any,
+        start: State,
         *,
-        start: Callable[[Portal | None], Run],
+        open_run: Callable[[Portal | None], Run],
         meters: Meters,
         limit: SkipLimit,
         on_skip: Callable[[Skip], object],
     ) -> None:
-        self.number = number
-        self.draws = draws
-        self.saved = saved
+        self.start = start
         self.finished = False  # it reached its end
         self.over = False  # for that reason or any other
+        self.displaced = False  # a new iteration cut it short
         self.bar: ProgressBar | None = None
-        self._start: Callable[[Portal | None], Run] | None = start
+        self._open_run: Callable[[Portal | None], Run] | None = open_run
         self._meters = meters
         self._limit = limit
         self._on_skip = on_skip
@@ -61,17 +60,17 @@ class Epoch:
 
     def dump(self) -> Any:
         with self._lock:
-            return self.saved if self._run is None or self._run.cursor is None else self._run.cursor.dump()
+            return self.start.cursor if self._run is None or self._run.cursor is None else self._run.cursor.dump()
 
     def begin(self, caller: Portal | None) -> None:
-        start, self._start = self._start, None
-        if start is not None and not self.over:
+        open_run, self._open_run = self._open_run, None
+        if open_run is not None and not self.over:
             self._began = time.perf_counter()
-            self._run = start(caller)
+            self._run = open_run(caller)
 
     def stop(self) -> None:
         if not self.over:
-            self.over, self._start = True, None
+            self.over, self._open_run = True, None
             self._meters.elapsed += self.running_for
             self._began = None
             if self._run is not None:
@@ -104,6 +103,13 @@ class Epoch:
                 self._on_skip(found.skip)
                 if error := self._limit.add(found):
                     self._end(error)
+        if self.displaced:
+            self.displaced = False
+            log.warning(
+                "epoch %d ends early, because a new iteration over the same loader began. To look at a batch in "
+                "mid-epoch, as with next(iter(loader)), use a second Loader",
+                self.start.epoch,
+            )
         return Nothing
 
     def _deliver(self, batch: Any) -> Any:

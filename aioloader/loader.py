@@ -76,14 +76,13 @@ class Loader(Closing, Generic[T]):
         self._max_skipped = _check_max_skipped(max_skipped)
         if on_skip is not None and options.is_async(options.function("on_skip", on_skip)):
             raise TypeError("on_skip must be a plain function: it is called between batches, and not awaited")
-        self._on_skip = on_skip
+        self._on_skip = _FirstSkip() if on_skip is None else on_skip
         self._progress = progress
         self._meters = Meters()
         self._skipped: deque[Skip] = deque(maxlen=SKIPS_KEPT)
         self._parts = _Parts(BufferPool(self._settings.memory, pinned=str(self.device).startswith("cuda")))
         self._finalizer = weakref.finalize(self, self._parts.close)
         self._loaded: State | None = None
-        self._started: State  # what the latest epoch began with
         self._warned = False
         self._chosen: int | None = None  # by `set_epoch`, for the next iteration
         self._caller: Portal | None = None
@@ -106,10 +105,7 @@ class Loader(Closing, Generic[T]):
         """How many batches a whole epoch has. TypeError if that cannot be known beforehand."""
         length = self._plan.length()
         if length is None or length == ENDLESS:
-            raise TypeError(
-                "this loader has no len(): its source is endless or has no length, or a filter, flat_map, "
-                "errors='skip' or max_wait decides the number as it runs"
-            )
+            raise TypeError(f"this loader has no len(): {self._plan.why_no_length()}")
         return int(length)
 
     def __bool__(self) -> bool:
@@ -139,7 +135,7 @@ class Loader(Closing, Generic[T]):
         """
         epoch, shard = self._parts.epoch, self._plan.shard or Shard()
         if self._loaded is None and epoch is not None and (self._chosen is None or not epoch.over):
-            state = replace(self._started, cursor=epoch.dump(), finished=epoch.finished)
+            state = replace(epoch.start, cursor=epoch.dump(), finished=epoch.finished)
         else:
             state = self._upcoming()[0]
         own = state.encode(shard.deal().rank)
@@ -225,7 +221,7 @@ class Loader(Closing, Generic[T]):
                 return loaded, False
             number, draws, cursor = loaded.epoch, loaded.draws, loaded.cursor
         elif latest is not None:
-            number, draws, cursor = latest.number, latest.draws, latest.dump() if self._plan.live else None
+            number, draws, cursor = latest.start.epoch, latest.start.draws, latest.dump() if self._plan.live else None
         else:
             return self._state(chosen or 0, chosen or 0, None), False
         number = number + 1 if chosen is None else chosen
@@ -240,11 +236,11 @@ class Loader(Closing, Generic[T]):
         if parts.host is not None and parts.host.forked:
             raise LoaderError("this loader was started before the process forked: make a new one here")
         if parts.epoch is not None:
+            parts.epoch.displaced = not (parts.epoch.over or self._plan.live)
             parts.epoch.stop()
         state, continues_live = self._upcoming()
         for source in self._plan.sources:
             forward_epoch(source, state.epoch)
-        self._started = state
         self._loaded = self._chosen = None
         self._skipped.clear()
         run = partial(
@@ -259,10 +255,8 @@ class Loader(Closing, Generic[T]):
             open_stream=partial(self._plan.open, saved=state.cursor),
         )
         epoch = parts.epoch = Epoch(
-            state.epoch,
-            state.draws,
-            state.cursor,
-            start=partial(_start, parts, run),
+            state,
+            open_run=partial(_start, parts, run),
             meters=self._meters,
             limit=SkipLimit(self._max_skipped),
             on_skip=partial(_report_skip, self._skipped, self._on_skip),
@@ -303,10 +297,26 @@ def _start(parts: _Parts, run: Callable[..., Run], caller: Portal | None) -> Run
     return run(parts.host, pool=parts.pool, caller=caller)
 
 
-def _report_skip(kept: deque[Skip], on_skip: Callable[[Skip], object] | None, skip: Skip) -> None:
+def _report_skip(kept: deque[Skip], on_skip: Callable[[Skip], object], skip: Skip) -> None:
     kept.append(skip)
-    if on_skip is not None:
-        on_skip(skip)
+    on_skip(skip)
+
+
+class _FirstSkip:
+    """Without `on_skip`, a loader logs its first skip: a mistake in a function looks just like a bad sample."""
+
+    logged = False
+
+    def __call__(self, skip: Skip) -> None:
+        if not self.logged:
+            self.logged = True
+            log.warning(
+                "skipped %r in stage %r (%s: %.500s). For later skips see loader.skipped, or pass on_skip=",
+                skip.sample,
+                skip.stage,
+                type(skip.error).__name__,
+                str(skip.error),
+            )
 
 
 def _check_max_skipped(value: MaxSkipped) -> MaxSkipped:

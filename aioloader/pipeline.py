@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, Literal, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, NoReturn, TypeVar, Unpack, overload
 
 from torch.utils.data import Dataset
 
@@ -46,6 +46,8 @@ def source(data: Any, *, name: str | None = None, **run: Unpack[RunOptions]) -> 
 def source(data: Any, *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[Any]":
     """Starts a pipeline from a dataset, a DataFrame, an `asyncio.Queue`, an iterable (sync or async),
     or a function that takes the epoch and returns one of these."""
+    if isinstance(data, Pipeline):
+        raise TypeError("source() takes samples, and this is a Pipeline already: pass it to Loader as it is")
     return Pipeline((source_for(data, name, Running.of(run)),))
 
 
@@ -56,10 +58,15 @@ def mix(
     until: Literal["first", "last"] = "first",
     name: str | None = None,
 ) -> "Pipeline[T]":
-    """Draws each item from one of `pipelines`, by weight, until the first or the last of them runs out."""
+    """Draws each item from one of `pipelines`, by weight, until the first or the last of them runs out.
+
+    `pipelines` may be a dict from each pipeline to its weight.
+    """
     given = [] if isinstance(pipelines, Pipeline) else list(pipelines)
     if not given or not all(isinstance(each, Pipeline) for each in given):
         raise TypeError("mix() takes a list of one or more pipelines, such as [source(a), read(b)]")
+    if weights is None and isinstance(pipelines, Mapping):
+        weights = pipelines.values()
     shares = [1.0] * len(given) if weights is None else list(map(float, weights))
     if len(shares) != len(given) or not all(0 <= share < math.inf for share in shares) or not any(shares):
         raise ValueError(f"weights must be {len(given)} numbers, none negative and not all zero, not {shares}")
@@ -82,6 +89,11 @@ class Pipeline(Generic[T]):
 
     def __repr__(self) -> str:
         return f"<Pipeline {show(self._stages)}>"
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a Pipeline only describes the work: iterate over aioloader.Loader(pipeline)")
+
+    __aiter__ = __iter__
 
     @property
     def classes(self) -> list[str]:
@@ -117,7 +129,18 @@ class Pipeline(Generic[T]):
         name: str | None = None,
         **run: Unpack[RunOptions],
     ) -> "Pipeline[Any]":
-        """Replaces each sample by `fn(sample)`. With `batch_size`, `fn` takes a list and returns one as long."""
+        """Replaces each sample by `fn(sample)`. With `batch_size`, `fn` takes a list and returns one as long.
+
+        `run` is the same for `source`, `filter` and `flat_map`:
+
+        - `on`: "thread" (default), "process", "ray" or an Executor; for an async `fn`, "caller" or "background".
+        - `concurrency`: a number, or "auto".
+        - `setup`: makes a context manager for each worker; the call becomes `fn(sample, resource)`.
+        - `timeout`, `retries`: seconds for one sample, and further tries.
+        - `errors`: "raise", "skip", or a function from the exception to one of the two.
+
+        Draws from `aioloader.rng()` repeat with the seed. Those of torch, NumPy and `random` do only in processes.
+        """
         list_size = None if batch_size is None else options.whole("batch_size", batch_size)
         return self._apply("map", fn, name, run, list_size)
 
@@ -179,7 +202,7 @@ class Pipeline(Generic[T]):
 
     def shuffle(self, *, window: int | None = None, name: str | None = None) -> "Pipeline[T]":
         """Permutes the source anew each epoch. With `window`, also permutes each consecutive block of that
-        many samples at this point."""
+        many samples at this point. After `read`, the source is the list of files, so give a `window` as well."""
         first, rest = self._stages[0], self._stages[1:]
         shuffled = permuted(first, must=window is None)
         if window is not None:

@@ -34,7 +34,8 @@ def files(
 ) -> Pipeline[Any]:
     """The paths or URLs in a folder, glob, `{000..099}` range or list, sorted. They are listed now, once.
 
-    With `labels="folder"` each sample is `(path, class index)`, and the pipeline has `.classes`.
+    With `labels="folder"` each sample is `(path, class index)`, and the pipeline has `.classes`. `storage` is as
+    for `read`.
     """
     if labels not in (None, "folder"):
         raise ValueError(f"labels must be 'folder' or None, not {labels!r}")
@@ -77,7 +78,8 @@ def read(
     """The records, as dicts, of tar, JSONL, CSV, TSV, Parquet or msgpack files. The files are listed now, once.
 
     `indexed=True` gives a length and a full shuffle. `timeout` is the seconds that a connection may be silent,
-    and `retries` counts failures in a row.
+    and `retries` counts failures in a row. `storage` holds a bucket's "endpoint", "region", "access_key_id" and
+    "secret_access_key" (default: the usual environment variables and profiles), or "headers" for HTTP.
     """
     names, running = names_in(pattern), Running.of({"errors": errors})
     settings = storage_settings(names, storage, timeout, retries)

@@ -10,7 +10,7 @@ def resolve(target: str) -> Any:
     """`file.py:name` works too. A class or a function is called."""
     module, _, name = target.rpartition(":")
     if not (module and name):
-        raise ValueError(f"{target!r} is not of the form module:name")
+        raise ValueError(f"{target!r} is not of the form module:name, such as train:loader or train.py:loader")
     folder, module = os.path.split(module.removesuffix(".py"))
     sys.path.insert(0, os.path.abspath(folder))
     found: Any = importlib.import_module(module)

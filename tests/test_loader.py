@@ -239,7 +239,7 @@ def test_progress_draws_a_bar_on_standard_error(capsys):
         (lambda: source([1]).fetch(into="x"), "needs field="),
         (lambda: source([1]).fetch(storage={"header": {}}), "no option 'header'"),
         (lambda: source([1]).fetch(storage={"headers": {"a": "b\r\nc: d"}}), "line break"),
-        (lambda: source("images/*.jpg"), "pass a list"),
+        (lambda: source("images/*.jpg"), r"aioloader\.read"),
         (lambda: source({"a": 1}), "items"),
         (lambda: source(3), "cannot read a int"),
         (lambda: source(Stream(3)).shuffle(), "window"),
@@ -265,3 +265,42 @@ def test_repr_shows_the_stages_and_their_options_but_no_secret():
         "0.25 x [source(range) -> map(abs, on='process', errors=...) -> batch(2)]"
         ") -> take(4)>, device=None, seed=1>"
     )
+
+
+def test_an_epoch_that_a_new_iteration_cuts_short_says_so(caplog):
+    with Loader(source(range(10))) as loader:
+        first = iter(loader)
+        assert next(first) == next(iter(loader)) == 0 and not caplog.text
+        assert list(first) == []
+    assert "epoch 0 ends early" in caplog.text
+
+
+@pytest.mark.parametrize(("on_skip", "logged"), [(None, 1), (print, 0)])
+def test_the_first_skip_is_logged_unless_on_skip_hears_of_it(caplog, on_skip, logged):
+    with Loader(source(range(8)).map(lambda n: n.misspelt, errors="skip"), on_skip=on_skip) as loader:
+        assert list(loader) == list(loader) == []
+    assert caplog.text.count("has no attribute 'misspelt'") == logged
+
+
+def test_a_missing_length_names_the_stage_that_hides_it(tmp_path):
+    (tmp_path / "a.jsonl").write_text("{}")
+    for pipeline, cause in [
+        (source(range(8)).map(str).filter(bool, name="sieve").batch(2), "stage 'sieve'"),
+        (source(range(8)).repeat().take(9).repeat(name="again"), "stage 'again'"),
+        (source(iter(range(8)), name="once").batch(2), "source 'once'"),
+        (aioloader.read(tmp_path).batch(2), "indexed=True"),
+    ]:
+        with pytest.raises(TypeError, match=cause):
+            len(Loader(pipeline))
+
+
+def test_iterating_a_pipeline_points_to_loader():
+    with pytest.raises(TypeError, match=r"Loader\(pipeline\)"):
+        list(source(range(3)))
+    with pytest.raises(TypeError, match="already"):
+        source(source(range(3)))
+
+
+def test_a_dict_of_pipelines_gives_mix_its_weights():
+    first, second = source(range(200)), source(range(-200, 0))
+    assert list(Loader(aioloader.mix({first: 9, second: 1}))) == list(Loader(aioloader.mix([first, second], [9, 1])))

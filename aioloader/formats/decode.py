@@ -11,6 +11,7 @@ from aioloader.formats.members import decode_field
 def decode(record: Mapping[str, Any], *, max_bytes: int = Limits.max_record_bytes) -> dict[str, Any]:
     """A new record in which each field of bytes is decoded by its extension. Unknown ones, and pickles, stay bytes.
 
+    Images become RGB uint8 tensors (3, H, W), `cls` an integer, `txt` text, `json` its value, `npy` an array.
     `max_bytes` bounds what one compressed field or image may expand to.
     """
     if not isinstance(record, Mapping):

@@ -51,7 +51,10 @@ def ranks_in(saved: object) -> list[int]:
 
 def decode(saved: Any, rank: int) -> State:
     if rank not in (ranks := ranks_in(saved)):
-        raise StateError(f"the state was saved by rank {', '.join(map(str, ranks))}, but this is rank {rank}")
+        raise StateError(
+            f"the state was saved by rank {', '.join(map(str, ranks))}, but this is rank {rank}: "
+            "call state_dict(all_ranks=True) on every rank, and save that"
+        )
     version, _, body = str(saved[f"{_KEY}{rank}"]).partition(":")
     if version.isdecimal() and int(version) > VERSION:
         raise StateError(f"the state has format {version}, newer than format {VERSION}: upgrade aioloader")

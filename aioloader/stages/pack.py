@@ -49,6 +49,7 @@ class Pack(Stage):
         array = np.asarray(found if isinstance(found, list | tuple | range | np.ndarray | torch.Tensor) else None)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             shape = f" of {array.dtype} with shape {array.shape}" if array.ndim else ""
+            shape += f" with the keys {list(found)!s:.200}" if isinstance(found, Mapping) else ""
             raise TypeError(
                 "pack() takes a flat list, array or tensor of token ids, or a dict that has one as 'input_ids', "
                 f"not a {type(found).__name__}{shape}: tokenize in a map stage first"

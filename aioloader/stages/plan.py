@@ -9,11 +9,12 @@ from aioloader.engine.context import Context
 from aioloader.engine.stream import Stream
 from aioloader.order.deal import Deal
 from aioloader.stages.apply import Apply
-from aioloader.stages.base import Length, Site, Stage, is_live, length_of
+from aioloader.stages.base import ENDLESS, Length, Site, Stage, is_live, length_of
 from aioloader.stages.batch import Batch
 from aioloader.stages.bucket import Bucket
 from aioloader.stages.even import EvenOut
 from aioloader.stages.mix import Mix
+from aioloader.stages.read import Read
 from aioloader.stages.repeat import Repeat
 from aioloader.stages.take import Take
 from aioloader.stages.transfer import ToDevice
@@ -36,6 +37,16 @@ class Plan:
 
     def length(self) -> Length:
         return length_of(self._stages, self.deal())
+
+    def why_no_length(self) -> str:
+        stages = self._stages
+        known = [length_of(stages[: at + 1], self.deal()) not in (None, ENDLESS) for at in range(len(stages))]
+        stage = stages[max((at + 1 for at, each in enumerate(known) if each), default=0)]
+        if isinstance(stage, Read):
+            return f"{stage.name!r} streams its files; read(indexed=True) counts their records first"
+        if stage is stages[0]:
+            return f"its source {stage.name!r} is endless, has no length, or skips samples"
+        return f"stage {stage.name!r} is endless, or decides the number as it runs (as filters and skips do)"
 
     def signature(self) -> list[str]:
         found = signature_of(self._stages, self._last)

@@ -31,7 +31,7 @@ def source_for(data: Any, name: str | None, running: Running) -> Stage:
     if isinstance(data, str | bytes | os.PathLike):
         raise TypeError(
             f"source() takes samples, and {data!r} would be read letter by letter. "
-            "For files or URLs, pass a list of them and add .fetch()"
+            "For the records in files use aioloader.read(...); for whole files, aioloader.files(...).fetch()"
         )
     if not isinstance(data, IterableDataset):
         if rows := _rows_of(data):
