@@ -48,7 +48,8 @@ class Trace:
     def write(self, file: TextIO) -> None:
         file.write(f'{{"otherData": {json.dumps({"truncated": self.full})}, "traceEvents": [')
         for number, event in enumerate(self._events()):
-            file.write(f"{',' if number else ''}\n{json.dumps(event)}")
+            # Perfetto refuses a whole file over one escaped surrogate, which is how an emoji would be written.
+            file.write(f"{',' if number else ''}\n{json.dumps(event, ensure_ascii=False)}")
         file.write("\n]}\n")
 
     def _events(self) -> Iterator[dict[str, Any]]:
@@ -103,7 +104,7 @@ class Tap:
     def writing(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """The file is opened first, so that a bad path fails before the run and not after it."""
         self._check_idle()
-        with open(path, "w", encoding="utf-8") as file, self.recording() as trace:
+        with open(path, "w", encoding="utf-8", errors="replace") as file, self.recording() as trace:
             try:
                 yield
             finally:

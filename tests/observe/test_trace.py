@@ -23,7 +23,7 @@ def work(n):
 
 
 def spans(path):
-    return [event for event in json.loads(path.read_text())["traceEvents"] if event["ph"] == "X"]
+    return [event for event in json.loads(path.read_bytes())["traceEvents"] if event["ph"] == "X"]
 
 
 def items(path, name):
@@ -58,6 +58,13 @@ def test_a_trace_is_written_after_an_exception(tmp_path):
     with Loader(pipeline) as loader, pytest.raises(ZeroDivisionError), loader.trace(path):
         list(loader)
     assert items(path, "divide") >= 5
+
+
+def test_a_trace_has_no_escaped_surrogate_since_perfetto_refuses_those(tmp_path):
+    path = tmp_path / "trace.json"
+    with Loader(source([1]).map(work, name="\N{HUGGING FACE} \udc80")) as loader, loader.trace(path):
+        list(loader)
+    assert rb"\ud" not in path.read_bytes() and items(path, "\N{HUGGING FACE} ?") == 1
 
 
 def test_a_second_trace_is_refused_before_it_touches_its_file(tmp_path):
