@@ -252,6 +252,24 @@ def test_a_script_without_a_guard_works_and_so_does_one_without_a_file(tmp_path)
         assert (done.stdout, done.stderr) == ("[[1], [2]]\n", "")
 
 
+@pytest.mark.parametrize(
+    "crowding",
+    [
+        "sys.argv += [f'images/{n:030}.jpg' for n in range(30_000)]",
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048)); kept = [os.dup(1) for _ in range(1100)]",
+    ],
+    ids=["arguments", "descriptors"],
+)
+def test_workers_start_from_a_process_with_very_many(crowding, tmp_path):
+    code = f"""
+        import os, resource, sys, aioloader
+        {crowding}
+        print(list(aioloader.Loader(aioloader.source([-1]).map(abs, on="process", concurrency=1))))
+    """
+    done = run_script(tmp_path, code, timeout=3 * PATIENCE)
+    assert (done.stdout, done.stderr) == ("[1]\n", "")
+
+
 def test_workers_finish_after_the_parent_has_used_the_network(server):
     assert load(source(server.urls(50)).fetch().map(len, on="process")) == [2] * 10 + [3] * 40
 

@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from aioloader.executors import shipping
@@ -41,7 +41,7 @@ def run(requests: Any) -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     with suppress(EOFError, ConnectionError):
         while os.getppid() == parent:
-            ready = select.select([requests, woken], [], [], 0.5)[0]
+            ready = wait([requests, woken], 0.5)
             if woken in ready:
                 os.read(woken, 4096)
             while reports and (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -174,7 +174,6 @@ class Nursery:
         self._requests, theirs = Pipe()
         self._has_forked = False
         with theirs:
-            self._requests.send((sys.path, sys.argv))
             # In a group of its own, where the terminal's Ctrl-C does not reach it or its workers.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno())],
@@ -182,3 +181,6 @@ class Nursery:
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
             )
+        # Only now: a long command line is more than the connection holds without a reader.
+        with suppress(ConnectionError):
+            self._requests.send((sys.path, sys.argv))
