@@ -115,5 +115,5 @@ class EngineLoader(Loader[Loaded]):
             pipeline = pipeline.map(lambda loaded, _: pin(loaded), setup=setup, concurrency=1, name="pin_memory")
         if device is not None:
             pipeline = pipeline.map(send, setup=partial(Transfer, device), concurrency=1, name="device")
-        super().__init__(pipeline, memory=_UNBOUNDED, max_skipped=None, on_skip=on_skip, **options)
+        super().__init__(pipeline, memory=_UNBOUNDED, on_skip=on_skip, **options)
         self._meters = meters

@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 from aioloader.dropin.orders import Loaded, Order, Recipe
 from aioloader.engine.faults import explained_at, forget_frames
+from aioloader.engine.skips import _STREAK
 from aioloader.errors import SampleTimeout
 from aioloader.executors.calls import survives_errors
 from aioloader.executors.job import Draws, Job, Step, current_job
@@ -183,10 +184,11 @@ class Fetcher:
         raise _Failed from None
 
     def _stream(self, order: Order, loaded: Loaded, job: Job) -> tuple[list[Any], list[int]]:
-        samples, names, wanted = job.results, [], len(order.indices)
+        samples, wanted = job.results, len(order.indices)
+        names: list[int] = []
         get: Callable[[Any], Any] = self._next_async if self._waits else next
         tray = Tray(wanted, self._pool) if self._places else None
-        board, iterator = self._board, self._iterator
+        board, iterator, first = self._board, self._iterator, self.read
         self._publish(self.read, SAMPLE)
         try:
             while len(samples) < wanted and iterator is not None:
@@ -202,6 +204,8 @@ class Fetcher:
                     if not survives_errors(iterator):
                         self._give_up(error, number, loaded, may_skip=False)
                     sample = self._recover(error, lambda _: get(iterator), number, order, number, loaded, job)
+                    if sample is _Failed and number - (names[-1] if names else first - 1) >= _STREAK:
+                        raise _Failed from None  # The batch may never fill, and these skips end the run.
                 if sample is not _Failed:
                     if tray is not None:
                         sample = tray.place(sample, len(samples))

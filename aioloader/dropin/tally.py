@@ -46,12 +46,13 @@ class EpochTally:
                 dataset.straggled(fetching, time.perf_counter(), "a batch")
             dataset.record(loaded.count, fetching, self._workers, began=loaded.began)
             meters.stage(3, "collate").record(loaded.has_batch, collating, self._workers, began=fetched)
-        tally.seen += loaded.count
+        # In a batch that kept some samples, the skips are not known to be in a row: none gets the next position.
+        tally.seen += loaded.count and loaded.count + len(loaded.skips)
         for index, error in loaded.skips:
             skip = Skip(index, STAGE, error, index=index)
             self._record.skipped.append(skip)
             dataset.skips += 1
-            tally.seen += 1
+            tally.seen += not loaded.count
             tally.skipped += 1
             if too_many := self._limit.add(Notice(Positions(None), (), skip, dataset, tally, tally.seen)):
                 return too_many

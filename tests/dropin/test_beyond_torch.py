@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import random
 import subprocess
 import sys
@@ -148,6 +149,33 @@ def test_stop_iteration_in_a_dataset_and_unequal_shapes_are_errors(workers):
 def test_a_run_in_which_everything_is_skipped_is_an_error():
     with pytest.raises(LoaderError, match="all 12 samples"):
         list(DataLoader({}, sampler=range(12), errors="skip"))
+
+
+class Unplugged(IterableDataset):
+    """Its iterator outlives an error, and gives nothing else after three samples."""
+
+    def __iter__(self):
+        return map(self.read, itertools.count())
+
+    def read(self, number):
+        if number > 50_000:
+            pytest.fail("it is still being read")
+        if number >= 3:
+            raise OSError("unplugged")
+        return number
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"sample_timeout": 30}])
+def test_an_iterable_that_only_fails_is_not_skipped_for_ever(options):
+    with DataLoader(Unplugged(), 2, errors="skip", **options) as loader:
+        batches, error = until_error(loader)
+        assert flat(batches) == [0, 1] and "1000 samples in a row" in str(error)
+        assert loader.stats().skips == 1000
+
+
+def test_skips_that_are_scattered_over_a_large_batch_are_no_streak():
+    (batch,) = DataLoader({n: n for n in range(0, 3000, 2)}, 3000, sampler=range(3000), errors="skip")
+    assert batch.tolist() == list(range(0, 3000, 2))
 
 
 @pytest.mark.parametrize("how", ["raise", "segfault"])
