@@ -45,10 +45,14 @@ class BlockingCalls:
     def _do(self, call: Callable[[], Any], future: "asyncio.Future[Any]", doing: str) -> None:
         thread = threading.current_thread()
         assert isinstance(thread, OwnThread)
-        result, error = None, None
+        result = None
+        error: Exception | None = None
         thread.doing = lambda: doing
         try:
             result = None if future.cancelled() else call()
+        except StopIteration as raised:  # A future refuses it, and would never be done.
+            error = RuntimeError(f"StopIteration was raised while {doing}")
+            error.__cause__ = raised
         except Exception as raised:
             error = raised
         thread.doing = None

@@ -261,6 +261,11 @@ def test_an_unknown_name_is_not_retried_and_is_skipped_by_its_url():
     assert asked == ["xn--bcher-kva.test"] and loader.skipped[0].sample == "http://bücher.test/a"
 
 
+def test_stop_iteration_in_a_resolver_is_an_error_and_not_a_wait():
+    with pytest.raises(Exception, match=r"StopIteration was raised while looking up a\.test"):
+        fetch("http://a.test/", storage={"resolver": lambda host: next(iter(()))}, timeout=5, retries=0)
+
+
 def test_an_error_in_a_later_stage_names_the_url(server):
     with pytest.raises(ValueError) as raised:
         load(source([server.url + "/a.jpg?k=1"]).fetch().map(int))
