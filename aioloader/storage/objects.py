@@ -78,12 +78,13 @@ class Objects:
         return Body(info, begins, partial(self._read, location, stream), stream.clear)
 
     async def _read(self, location: str, stream: list[Any]) -> bytes:
-        # A failure loses the piece that was being gathered, so after one, pieces are taken as they come.
-        least, self._least_piece = self._least_piece, 1
-        with _explained(location):
-            piece = bytes(await anext(stream[0], b""))
-        self._least_piece = least
-        return piece
+        try:
+            with _explained(location):
+                return bytes(await anext(stream[0], b""))
+        except BaseException:
+            # A failure loses the piece that was being gathered, so after one, pieces are taken as they come.
+            self._least_piece = 1
+            raise
 
     async def list(self, folder: str, on_page: Callable[[], None]) -> list[Entry]:
         bucket, prefix = await self._find(folder)

@@ -1,12 +1,18 @@
 """Buckets on a real S3 server, and other schemes through fsspec."""
 
 import asyncio
+from contextlib import closing
 
 import fsspec
 import pytest
 
 from aioloader import FetchError, Loader, files, read, source
 from aioloader.cli.main import main
+from aioloader.executors.crew import Crew
+from aioloader.storage.blocking import BlockingCalls
+from aioloader.storage.objects import Objects
+from aioloader.storage.settings import FetchSettings
+from aioloader.storage.store import NETWORK_PIECE
 from bench.s3 import KEYS, bucket
 from tests.resume import check_resume
 from tests.shards import FORMATS, Files, number, numbers, write_shards
@@ -104,6 +110,24 @@ def test_each_kind_of_bucket_is_tried_again_at_its_own_endpoint(scheme, server, 
     url = f"{scheme}://bucket/part-000.jsonl"
     assert numbers(load(read(url, storage=storage))) == [0, 1, 2]
     assert load(source([url]).fetch(storage=storage)) == [(tmp_path / "part-000.jsonl").read_bytes()]
+
+
+async def test_reading_several_objects_at_once_leaves_the_pieces_large(server):
+    server.answer = lambda request: request.reply(
+        body=bytes(2 * NETWORK_PIECE), ETag='"1"', Last_Modified="Mon, 01 Jan 2024 00:00:00 GMT"
+    )
+    settings = FetchSettings().with_storage({"endpoint": server.url, "skip_signature": True})
+
+    async def first_piece():
+        with closing(await objects.open("s3://bucket/a", 0, None)) as body:
+            return await body.read()
+
+    with closing(BlockingCalls(Crew(), 1)) as blocking:
+        objects = Objects(settings, blocking)
+        await asyncio.gather(*(first_piece() for _ in range(8)))
+        piece = await first_piece()
+        await objects.close()
+    assert len(piece) >= NETWORK_PIECE
 
 
 @pytest.mark.parametrize("extension", ["tar", "parquet"])
