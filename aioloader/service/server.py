@@ -1,6 +1,7 @@
 """`Server`: listening, on a thread and a loop of its own."""
 
 import asyncio
+import errno
 import ipaddress
 import os
 import socket
@@ -192,7 +193,7 @@ def _unlink(path: str) -> None:
 def _bind_unix(path: str) -> socket.socket:
     """For its owner alone. A socket that a killed server left is replaced, and nothing else is."""
     with socket.socket(socket.AF_UNIX) as probe, suppress(FileNotFoundError):
-        if stat.S_ISSOCK(os.stat(path).st_mode) and probe.connect_ex(path):
+        if stat.S_ISSOCK(os.stat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
             os.unlink(path)
     bound = socket.socket(socket.AF_UNIX)
     try:

@@ -311,3 +311,13 @@ def test_a_stuck_server_is_named_at_the_client_whatever_the_seed(gate, caplog):
     caplog.handler.addFilter(lambda record: "waiting for the server" not in record.getMessage() or not gate.set())
     with serving(source([1]).map(lambda n: gate.wait(20))) as server:
         assert load(connect(server.address), stall_warning=0.2, seed=2**70) == [True]
+
+
+def test_a_unix_socket_is_replaced_only_once_nobody_has_it(tmp_path):
+    path = tmp_path / "s"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as other:
+        other.bind(str(path))
+        with pytest.raises(LoaderError, match="cannot listen"), serving(unix=path):
+            pass
+    with serving(source([1]), unix=path) as server:
+        assert load(connect(server.address)) == [1]
