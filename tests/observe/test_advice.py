@@ -9,10 +9,10 @@ import time
 
 import pytest
 
-from aioloader import DataLoader, Loader, read, source
+from aioloader import DataLoader, Loader, Server, connect, read, source
 from aioloader.observe.advice import diagnose
 from aioloader.observe.meters import Meters
-from tests.support import Gauge, Numbers
+from tests.support import Gauge, Numbers, eventually
 
 BLOCK = bytes(1 << 20)
 needs_probe = pytest.mark.skipif(
@@ -143,6 +143,52 @@ def test_an_async_function_that_blocks_is_told_to_be_plain():
     stats = run(source(range(12)).map(blocks, concurrency=2))
     assert stats.cause == "blocking_call" and "plain def" in stats.advice
     assert run(source(range(12)).map(lambda n: time.sleep(0.1))).cause != "blocking_call"
+
+
+def timed(n):
+    began = time.perf_counter()
+    time.sleep(0.03)
+    return time.perf_counter() - began
+
+
+def test_idle_stages_are_told_to_read_further_ahead():
+    def advised(prefetch):
+        """A step takes eight times as long as its sample did, so the shares do not depend on the machine."""
+        with Loader(source(range(6)).map(timed, concurrency=1), prefetch=prefetch) as loader:
+            for seconds in loader:
+                assert not prefetch or eventually(lambda: loader.stats()["timed"].count == 6)
+                time.sleep(8 * seconds)
+            return loader.stats()
+
+    stats = advised(prefetch=0)
+    assert stats.cause == "idle" and "raise prefetch= and memory=" in stats.advice
+    assert advised(prefetch=6).cause == "keeps_up"
+
+
+def test_workers_that_start_anew_in_each_epoch_are_told_to_persist():
+    def advised(**options):
+        with DataLoader(range(2), num_workers=1, worker_init_fn=lambda _: time.sleep(0.3), **options) as loader:
+            for _ in itertools.chain(loader, loader, loader):
+                time.sleep(0.2)
+            return loader.stats()
+
+    stats = advised()
+    assert stats.cause == "idle" and "persistent_workers=True" in stats.advice
+    assert advised(persistent_workers=True).cause == "keeps_up"
+
+
+def test_a_slow_server_is_named_and_its_own_profile_has_the_cure():
+    def served(pipeline):
+        with Server(pipeline, port=0, drain=0) as server:
+            return run(connect(server.address), step=0.15)
+
+    def slow(concurrency):
+        return source(range(6)).map(lambda n: time.sleep(0.3), concurrency=concurrency)
+
+    stats = served(slow(1))
+    assert stats.cause == "server" and "'connect'" in stats.advice and "server's own pipeline" in stats.advice
+    assert "Raise its concurrency=" in run(slow(1), batches=2).advice
+    assert served(slow(6)).cause == "keeps_up"
 
 
 class Uneven(Numbers):
