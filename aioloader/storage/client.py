@@ -13,7 +13,7 @@ from aioloader.observe.meters import Meter
 from aioloader.storage.addresses import is_public, scheme_of
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.objects import split
-from aioloader.storage.pacing import LONGEST_RETRY_AFTER, MOST_HEDGES, HostPace, backoff
+from aioloader.storage.pacing import LONGEST_RETRY_AFTER, MOST_HEDGES, HostPace
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import Info, TimedOut, Transient
 from aioloader.storage.stores import HTTP, Stores
@@ -177,11 +177,11 @@ class Client:
             self._admit(host)
 
     async def _before_retry(self, location: str, failure: Transient, retry: int) -> None:
-        failure.check_retry(location, retry, self._settings.retries)
+        delay = failure.delay(location, retry, self._settings.retries, self._jitter)
         self._meter.retries += 1
         self.parked += 1
         try:
-            await asyncio.sleep((failure.pause or 0) + backoff(retry, self._jitter))
+            await asyncio.sleep(delay)
         finally:
             self.parked -= 1
 

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aioloader.storage.pacing import backoff
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import Body, Info, TimedOut, Transient, changed
 from aioloader.storage.stores import Stores
@@ -32,9 +31,9 @@ class Retrier:
                 return await self._timed(attempt)
             except Transient as transient:
                 failure = transient
-            failure.check_retry(location, retry, self._settings.retries)
+            delay = failure.delay(location, retry, self._settings.retries, self._jitter)
             self._on_retry(failure)
-            await asyncio.sleep((failure.pause or 0) + backoff(retry, self._jitter))
+            await asyncio.sleep(delay)
             retry += 1
 
     async def _timed(self, attempt: Callable[[Callable[[], None]], Awaitable[T]]) -> T:

@@ -1,11 +1,12 @@
 """What every remote store is. A store makes one try at each thing; trying again is its caller's job."""
 
+import random
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol
 
 from aioloader.errors import FetchError, FetchTimeout
 from aioloader.storage.addresses import redact
-from aioloader.storage.pacing import LONGEST_RETRY_AFTER
+from aioloader.storage.pacing import LONGEST_RETRY_AFTER, backoff
 
 PIECE = 1 << 18  # the bytes that are read, and so parsed, at a time
 NETWORK_PIECE = 1 << 20  # more, because each piece costs a hand-over between threads
@@ -63,8 +64,8 @@ class Transient(Exception):
     def throttles(self) -> bool:
         return self.status in (429, 503)
 
-    def check_retry(self, location: str, retry: int, retries: int) -> None:
-        """Raises the final error, unless there is to be retry number `retry`."""
+    def delay(self, location: str, retry: int, retries: int, jitter: random.Random) -> float:
+        """The seconds before retry number `retry`. Raises the final error if there is to be none."""
         too_long = (self.pause or 0) > LONGEST_RETRY_AFTER
         if retry >= retries or too_long:
             shown = redact(location)
@@ -73,6 +74,7 @@ class Transient(Exception):
             error = kind(f"cannot fetch {shown}: {self} {when}", shown)
             error.status = self.status
             raise error from None
+        return (self.pause or 0) + backoff(retry, jitter)
 
 
 class TimedOut(Transient):
