@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from aioloader.errors import LoaderError
+from aioloader.executors.process.ranks import launched_as
 from aioloader.order.deal import Deal, Even
 from aioloader.order.permutation import digest
 
@@ -83,7 +84,7 @@ class Shard:
             if rank < 0:
                 raise ValueError("this rank is not in the group that was given to shard()")
         else:
-            rank, world = int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+            rank, world = launched_as()
         return Deal(rank if self.rank is None else self.rank, self.world_size or world, self.even)
 
     def meet(self, *about: object) -> Meeting | None:

@@ -1,6 +1,5 @@
 """What the actors of one stage share: their places on the nodes, a witness on each, and the packed functions."""
 
-import os
 import random
 import threading
 from collections import Counter
@@ -12,6 +11,7 @@ from typing import Any
 from aioloader.errors import LoaderError
 from aioloader.executors import shipping
 from aioloader.executors.crew import log
+from aioloader.executors.process.ranks import ranks_in_cluster
 from aioloader.executors.ray import witness
 from aioloader.executors.ray.actor import StageActor
 from aioloader.executors.ray.connection import connection
@@ -28,8 +28,7 @@ def emptiest(cpus: Mapping[str, float], actors: Mapping[str, int]) -> str:
 
 def share_of(cpus: float) -> int:
     """How many actors this rank's stage may have."""
-    ranks = os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or ""
-    return max(1, min(int(cpus) // (max(1, int(ranks)) if ranks.isdecimal() else 1), MOST_ACTORS))
+    return max(1, min(int(cpus) // ranks_in_cluster(), MOST_ACTORS))
 
 
 def node_cpus() -> dict[str, float]:
