@@ -19,6 +19,10 @@ def only_async_iterable(dataset: object) -> bool:
     return hasattr(dataset, "__aiter__") and not indexed
 
 
+def is_iterable(dataset: object) -> bool:
+    return isinstance(dataset, IterableDataset) or only_async_iterable(dataset)
+
+
 @dataclass
 class Order:
     """One batch to make. For an iterable dataset only the number of indices matters."""
@@ -69,7 +73,7 @@ class Recipe:
 
     @property
     def iterable(self) -> bool:
-        return isinstance(self.dataset, IterableDataset) or only_async_iterable(self.dataset)
+        return is_iterable(self.dataset)
 
     @property
     def is_async(self) -> bool:

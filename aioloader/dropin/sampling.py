@@ -6,16 +6,16 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _get_distributed_settings
 
 from aioloader.dropin.generators import GLOBALS, KINDS
-from aioloader.dropin.orders import only_async_iterable
+from aioloader.dropin.orders import is_iterable
 
 
 class Sampling:
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.iterable = isinstance(loader.dataset, IterableDataset) or only_async_iterable(loader.dataset)
+        self.iterable = is_iterable(loader.dataset)
         self._samplers: dict[str, Any] = {}
         self._find("sampler", loader._index_sampler)
         found = {"generator": loader.generator} | {

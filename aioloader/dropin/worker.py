@@ -76,7 +76,7 @@ class DatasetService:
 
         return answer
 
-    def salvage(self, loaded: Loaded, error: Exception) -> Any:
+    def salvage(self, loaded: Loaded) -> Any:
         try:
             shipping.pack(loaded.batch)
         except Exception as why:

@@ -1,13 +1,13 @@
 """Writing records to numbered shards, exactly once across restarts."""
 
 import contextlib
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Self
 
 from aioloader.engine.budget import parse_bytes
+from aioloader.executors.crew import log
 from aioloader.tensors.codec import dumps, loads
 from aioloader.writing.folder import Folder, Pattern
 from aioloader.writing.journal import Journal
@@ -15,7 +15,6 @@ from aioloader.writing.parquet import Parquet
 from aioloader.writing.replay import Replay
 from aioloader.writing.shards import Encoder, JsonLines, Records, Row, Tar
 
-_log = logging.getLogger("aioloader")
 _ENCODERS: dict[str, Callable[[], Encoder]] = {
     ".msgpack": Records,
     ".tar": Tar,
@@ -55,7 +54,7 @@ class Writer:
         self._in_shard = self._staged = 0
         self._mutex = threading.Lock()
         if journal.state is not None and journal.next_number and not self._folder.numbers():
-            _log.warning("The shards of %s are gone. To start afresh, delete it too.", self._folder.journal_path)
+            log.warning("The shards of %s are gone. To start afresh, delete it too.", self._folder.journal_path)
 
     @property
     def state(self) -> Any:
@@ -119,7 +118,7 @@ class Writer:
             return True
         if self._resuming and self._replay.awaited and not self._diverged:
             self._diverged = True
-            _log.warning(
+            log.warning(
                 "An earlier Writer published records after its last commit in %s, and this run makes different "
                 "ones, so some samples may appear twice. Commit just before closing.",
                 self._folder.journal_path,
@@ -156,7 +155,7 @@ class Writer:
     def _withdraw_inherited(self) -> None:
         if self._inherited:
             count = sum(stop - start for start, stop in self._inherited)
-            _log.info("Replacing %d shards that were never committed to %s", count, self._folder.journal_path)
+            log.info("Replacing %d shards that were never committed to %s", count, self._folder.journal_path)
             self._folder.withdraw(self._inherited)
             self._inherited = []
 

@@ -33,7 +33,7 @@ class Service(Protocol):
     def open(self, board: "memoryview[int]", pool: Lender, stack: ExitStack) -> Callable[[Any], Any]:
         """Prepares in the worker, and returns the function from a request to its reply."""
 
-    def salvage(self, reply: Any, error: Exception) -> Any:
+    def salvage(self, reply: Any) -> Any:
         """What to send in place of a reply that cannot be pickled."""
 
 
@@ -95,8 +95,8 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
                 send(reply)
             except ConnectionError:
                 raise
-            except Exception as error:
-                send(service.salvage(reply, error))
+            except Exception:
+                send(service.salvage(reply))
             del reply, request
 
 

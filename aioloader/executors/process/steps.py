@@ -65,7 +65,7 @@ class StepService:
 
         return answer
 
-    def salvage(self, reply: Reply, error: Exception) -> Reply:
+    def salvage(self, reply: Reply) -> Reply:
         last, results = len(self.steps) - 1, []
         for result in reply.results:
             try:

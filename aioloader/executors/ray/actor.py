@@ -103,8 +103,8 @@ class StageActor:
         board[BUSY] = 0
         try:
             return Parcel.of(reply)
-        except Exception as error:
-            return Parcel.of(self._service.salvage(reply, error))
+        except Exception:
+            return Parcel.of(self._service.salvage(reply))
 
     def leave(self) -> None:
         self._stack.close()
