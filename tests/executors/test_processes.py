@@ -16,6 +16,8 @@ import pytest
 import torch
 
 from aioloader import Loader, LoaderError, SampleTimeout, WorkerDied, rng, source
+from aioloader.executors.process.nursery import Nursery
+from aioloader.executors.process.steps import StepService
 from tests.faulty import CAUSES, Faulty, Images, Stubborn, global_draws, go_wrong
 from tests.resume import check_resume
 from tests.support import PATIENCE, Numbers, eventually, load, notes, run_script, until_error
@@ -236,6 +238,15 @@ def test_the_process_that_workers_are_forked_from_can_be_killed_too():
         seen = [next(batches)]
         nursery().kill()
         assert seen + list(batches) + list(loader) == list(range(5000)) * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+def test_closing_ends_a_start_that_was_just_about_to_begin():
+    with (late := Nursery()) as launch:
+        late.interrupt()
+        process, connection, _ = launch(StepService([]), lambda error: error)
+        with connection, contextlib.closing(process):
+            assert process.wait(0) == -signal.SIGKILL
 
 
 def test_a_script_without_a_guard_works_and_so_does_one_without_a_file(tmp_path):

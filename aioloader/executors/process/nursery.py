@@ -123,7 +123,7 @@ class Nursery:
         self._process: subprocess.Popen[bytes] | None = None
         self._requests: Any = None
         self._users = 0
-        self._has_forked = False
+        self._has_forked = self._interrupted = False
 
     def __enter__(self) -> launch.Launch:
         """It runs for as long as anybody is inside."""
@@ -138,7 +138,8 @@ class Nursery:
                 self._stop()
 
     def interrupt(self) -> None:
-        """Ends a start that nobody is waiting for any more."""
+        """Ends a start that nobody is waiting for any more, and any that is yet to begin."""
+        self._interrupted = True
         if self._process is not None and not self._has_forked:
             self._process.kill()
 
@@ -181,6 +182,8 @@ class Nursery:
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
             )
+        if self._interrupted:
+            self._process.kill()
         # Only now: a long command line is more than the connection holds without a reader.
         with suppress(ConnectionError):
             self._requests.send((sys.path, sys.argv))
