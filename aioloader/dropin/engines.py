@@ -78,7 +78,7 @@ def streamed(recipe: Recipe, pool: BufferPool, start: Place | None) -> Pipeline[
 
 def _collate_group(recipe: Recipe, pool: BufferPool, members: tuple[Loaded, int, Chunk]) -> Loaded:
     loaded, number, group = members
-    if group:
+    if group or not loaded.skips:
         samples = group.values if recipe.batched else group.values[0]
         loaded.batch = recipe.collate(samples, list(map(name_of, group.ids)), number, pool)
         loaded.has_batch, loaded.count = True, len(group)

@@ -39,7 +39,7 @@ class Orders:
 
 @dataclass(frozen=True, kw_only=True)
 class FromOrders(Stage):
-    """Gives each order; or with `opened`, each of its indices, and puts the order there."""
+    """Gives each order; or with `opened`, each of its indices (a notice if it has none), and puts the order there."""
 
     orders: Orders
     opened: deque[Order] | None = None
@@ -60,7 +60,12 @@ class _Ordering:
         waiting, opened = self._stage.orders.waiting, self._stage.opened
         while not waiting:
             await self._arrived.wait()
-        values: list[Any] = [waiting.popleft() for _ in range(len(waiting))]
+        values: list[Any] = []
+        while waiting and (opened is None or waiting[0].indices):
+            values.append(waiting.popleft())
+        if opened is not None and not values:
+            opened.append(waiting.popleft())
+            return Notice(self.cursor, ())
         ids: list[Identity] = [_identity(order) for order in values]
         if opened is not None:
             opened.extend(values)
@@ -107,9 +112,7 @@ class _Regrouping(Wrapper):
         self._skips: list[Notice] = []
 
     async def pull(self, want: int) -> Message:
-        while (
-            not self._opened or (missing := len(self._opened[0].indices) - len(self._skips) - self._samples.count) > 0
-        ):
+        while not self._opened or (missing := self._kept() - self._samples.count) > 0:
             message = await self._upstream.pull(missing if self._opened else 1)
             if isinstance(message, Chunk):
                 self._samples.add(message)
@@ -117,10 +120,14 @@ class _Regrouping(Wrapper):
                 self._skips.append(message)
             else:
                 return message
+        count = self._kept()
         order, skips, self._skips = self._opened.popleft(), self._skips, []
-        count = len(order.indices) - len(skips)
         group = self._samples.take(count) if count else Chunk([], [], [], 0)
         loaded = Loaded(order)
         loaded.skips = [(each.skip.sample, each.skip.error) for each in skips if each.skip]
         keys = [*group.keys, *(key for each in skips for key in each.keys)]
         return Chunk([(loaded, order.number, group)], [_identity(order)], [keys], group.nbytes)
+
+    def _kept(self) -> int:
+        """How many samples the oldest order has, unless more notices come."""
+        return max(1, len(self._opened[0].indices)) - len(self._skips)

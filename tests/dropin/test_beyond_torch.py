@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from aioloader import CollateError, DataLoader, LoaderError, SampleTimeout, WorkerDied, rng
 from tests.faulty import CAUSES, Faulty, Images, Stubborn, go_wrong
-from tests.support import Gauge, Numbers, notes, run_script, until_error
+from tests.support import AsyncNumbers, Gauge, Numbers, notes, run_script, until_error
 
 
 def flat(batches):
@@ -171,6 +171,18 @@ def test_an_iterable_that_only_fails_is_not_skipped_for_ever(options):
         batches, error = until_error(loader)
         assert flat(batches) == [0, 1] and "1000 samples in a row" in str(error)
         assert loader.stats().skips == 1000
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"sample_timeout": 30}])
+def test_a_batch_without_indices_is_collated_as_torch_does(options):
+    batches = [[], [0], [], [], [9, 1], [9], []]
+    loader = DataLoader(range(2), batch_sampler=batches, collate_fn=list, errors="skip", **options)
+    assert list(loader) == [[], [0], [], [], [1], []]
+
+
+async def test_an_async_dataset_keeps_empty_batches_in_their_places():
+    loader = DataLoader(AsyncNumbers(3), batch_sampler=[[], [0, 1], [], [2], []], collate_fn=list)
+    assert [batch async for batch in loader] == [[], [0, 1], [], [2], []]
 
 
 def test_skips_that_are_scattered_over_a_large_batch_are_no_streak():
