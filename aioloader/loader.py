@@ -18,6 +18,7 @@ from aioloader.engine.host import Host
 from aioloader.engine.run import Run, Settings
 from aioloader.engine.skips import MaxSkipped, SkipLimit
 from aioloader.engine.stream import Skip
+from aioloader.engine.watchdog import STALL
 from aioloader.errors import LoaderError
 from aioloader.executors.crew import CALL_GRACE, EXIT_GRACE, log
 from aioloader.executors.job import Draws
@@ -59,7 +60,7 @@ class Loader(Closing, Generic[T]):
         max_skipped: MaxSkipped = "auto",
         on_skip: Callable[[Skip], object] | None = None,
         progress: bool = False,
-        stall_warning: float | None = 30.0,
+        stall_warning: float | None = STALL,
     ) -> None:
         stages = stages_of(pipeline)
         self.pipeline = pipeline
@@ -139,7 +140,7 @@ class Loader(Closing, Generic[T]):
         else:
             state = self._upcoming()[0]
         own = state.encode(shard.deal().rank)
-        return shard.gather(own) if all_ranks else own
+        return shard.gather(own, self._settings.stall) if all_ranks else own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from `state`, and ends the current one.

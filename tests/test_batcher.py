@@ -410,3 +410,10 @@ async def test_a_sample_with_other_keys_or_types_changes_nobody_elses_result():
     async with Batcher(lambda batch: batch["a"] + batch.get("b", 1), 4, None) as batcher:
         rows = await asyncio.gather(*map(batcher.submit, samples))
     assert [row.item() for row in rows] == [1.5, 2**24 + 2, 3, 2]
+
+
+@pytest.mark.parametrize(("collate", "warnings"), [(None, 1), (torch.tensor, 0)])
+async def test_a_list_of_numbers_that_will_be_taken_apart_is_warned_of_once(caplog, collate, warnings):
+    async with Batcher(lambda batch: [None], 1, 0, collate=collate) as batcher:
+        assert [await batcher.submit([1, 2]) for _ in range(2)] == [None, None]
+    assert caplog.text.count("a tensor for each position") == warnings

@@ -12,6 +12,7 @@ from aioloader.batching.requests import Request, Requests
 from aioloader.batching.runner import Runner
 from aioloader.batching.supervisor import Supervisor
 from aioloader.closing import Closing
+from aioloader.executors.crew import log
 from aioloader.executors.portals import portal_to, running_loop
 from aioloader.stages.options import function, seconds, whole
 from aioloader.tensors.device import resolve_device
@@ -24,6 +25,10 @@ class Batcher(Closing):
     free. `collate` makes it from a list of samples, and it is copied to `device`. A sync `fn` runs in a thread
     under `torch.inference_mode`, an async one on the callers' loop; either gets one batch at a time.
     At most `max_queue` samples wait for a batch.
+
+    By default arrays and tensors are stacked, and a list, tuple or dict is collated field by field, as torch
+    does; `collate=list` gives `fn` the samples as they are. A tensor, array or list that `fn` returns has one
+    entry for each sample, so return several outputs as a tuple or a dict.
     """
 
     def __init__(
@@ -46,6 +51,7 @@ class Batcher(Closing):
             None if collate is None else function("collate", collate),
             None if device is None else resolve_device(device),
         )
+        self._doubts_lists = collate is None
         self._supervisor = Supervisor(self._requests, runner)
         weakref.finalize(self, self._supervisor.dropped).atexit = False
 
@@ -54,6 +60,12 @@ class Batcher(Closing):
 
         Raises `Overloaded` at once if the queue is full. Cancelling frees the sample's place and disturbs nobody.
         """
+        if self._doubts_lists and type(sample) is list and sample and all(type(n) in (int, float) for n in sample):
+            self._doubts_lists = False
+            log.warning(
+                "a Batcher got a list of numbers, so fn gets a tensor for each position in it, not a row for each "
+                "caller. Submit an array or a tensor, or pass collate=torch.tensor or collate=list"
+            )
         request = Request(sample, portal_to(running_loop()))
         self._requests.add(request)
         try:

@@ -22,7 +22,12 @@ Profiled = Loader[Any] | DataLoader[Any]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("target", metavar="module:name", help="a Pipeline, Loader or DataLoader, or a function that returns one")
+    add(
+        "target",
+        metavar="module:name",
+        help="a Pipeline, Loader or DataLoader, or a function that returns one. "
+        "The module is imported, so keep its training under `if __name__ == '__main__'`",
+    )
     add("--seconds", type=float, default=5.0, help="how long to run after the first batch (default: 5)")
     add("--step", type=float, default=0.0, metavar="SECONDS", help="block this long for each batch, as training does")
     add("--sync", action="store_true", help="iterate with `for` instead of `async for`")

@@ -17,6 +17,7 @@ from aioloader.dropin.orders import only_async_iterable
 from aioloader.dropin.tally import Record
 from aioloader.engine.faults import Errors, Policy
 from aioloader.engine.stream import Skip
+from aioloader.engine.watchdog import STALL
 from aioloader.errors import StateError
 from aioloader.observe.stats import Stats, snapshot
 from aioloader.order.state import decode
@@ -115,7 +116,7 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
     def state_dict(self, all_ranks: bool = False) -> dict[str, str]:
         """The position after the last batch that was delivered. Read-ahead is not in it."""
         own = self._history.save(self).encode(own_rank())
-        return Shard().gather(own) if all_ranks else own
+        return Shard().gather(own, STALL) if all_ranks else own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from `state`, and ends the current one."""

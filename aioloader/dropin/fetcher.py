@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 
 from aioloader.dropin.orders import Loaded, Order, Recipe
 from aioloader.engine.faults import explained_at, forget_frames
-from aioloader.engine.skips import _STREAK
+from aioloader.engine.skips import STREAK
 from aioloader.errors import SampleTimeout
 from aioloader.executors.calls import survives_errors
 from aioloader.executors.job import Draws, Job, Step, current_job
@@ -204,7 +204,7 @@ class Fetcher:
                     if not survives_errors(iterator):
                         self._give_up(error, number, loaded, may_skip=False)
                     sample = self._recover(error, lambda _: get(iterator), number, order, number, loaded, job)
-                    if sample is _Failed and number - (names[-1] if names else first - 1) >= _STREAK:
+                    if sample is _Failed and number - (names[-1] if names else first - 1) >= STREAK:
                         raise _Failed from None  # The batch may never fill, and these skips end the run.
                 if sample is not _Failed:
                     if tray is not None:

@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from aioloader.executors.process.ranks import ranks_on_machine
+
 
 def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
     """The tightest CPU quota of our control group and its parents, in cores. Infinite without one."""
@@ -33,8 +35,7 @@ def _read(path: Path) -> str:
 def cores() -> int:
     """This rank's share of the cores that affinity and quota allow."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or ""
-    return max(1, math.ceil(min(allowed, cpu_quota())) // (max(1, int(ranks)) if ranks.isdecimal() else 1))
+    return max(1, math.ceil(min(allowed, cpu_quota())) // ranks_on_machine())
 
 
 def descriptor_limit() -> int:

@@ -7,7 +7,7 @@ from aioloader.errors import LoaderError
 
 MaxSkipped = int | float | Literal["auto"] | None
 
-_STREAK = 1000
+STREAK = 1000
 _FEWEST_TO_JUDGE = 10
 _EARLY = 1000  # a fraction is of at least this many samples until the epoch has ended
 
@@ -29,7 +29,7 @@ class SkipLimit:
         streak = streak + 1 if notice.seen == position + 1 else 1
         self._streaks[notice.tally] = (notice.seen, streak)
         if self._limit == "auto":
-            return self._error(f"{streak} samples in a row were skipped") if streak >= _STREAK else None
+            return self._error(f"{streak} samples in a row were skipped") if streak >= STREAK else None
         if isinstance(self._limit, float):
             return self._judge_fraction(max(_EARLY, notice.seen))
         if self._limit is not None and self._count > self._limit:

@@ -9,6 +9,7 @@ from typing import Protocol
 from aioloader.executors.crew import log
 
 TICK = 0.01
+STALL = 30.0  # the default seconds before a wait is logged
 _EARLY = 0.002  # timers are not exact, and those that are due together share one
 
 

@@ -1,5 +1,6 @@
 """Which rank this is, and its way to the others: the key-value store of `torch.distributed`."""
 
+import math
 import os
 import time
 from collections import Counter
@@ -9,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from aioloader.errors import LoaderError
+from aioloader.executors.crew import log
 from aioloader.executors.process.ranks import launched_as
 from aioloader.order.deal import Deal, Even
 from aioloader.order.permutation import digest
@@ -21,6 +23,13 @@ _meetings: Counter[int] = Counter()
 
 def _distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def _absent(ranks: list[int], seconds: float | None) -> str:
+    return (
+        f"rank {', '.join(map(str, ranks))} did not call state_dict(all_ranks=True) within {seconds:g} s: "
+        "every rank must call it, also those that write no checkpoint"
+    )
 
 
 @dataclass(frozen=True)
@@ -46,17 +55,17 @@ class Meeting:
         for rank in (*range(self.world), *more):
             self.store.delete_key(self.key(rank))
 
-    def gather(self, text: str) -> list[str]:
+    def gather(self, text: str, stall: float | None) -> list[str]:
         """Every rank's text. Rank 0 returns last, because the store may live in its process."""
         self.store.set(self.key(self.rank), text)
         found: dict[int, bytes] = {}
-        deadline = time.monotonic() + (self.timeout or float("inf"))
+        deadline, warn_at = (time.monotonic() + (seconds or math.inf) for seconds in (self.timeout, stall))
         while missing := [rank for rank in range(self.world) if rank not in found]:
             if time.monotonic() > deadline:
-                raise LoaderError(
-                    f"rank {', '.join(map(str, missing))} did not call state_dict(all_ranks=True) within "
-                    f"{self.timeout:g} s: every rank must call it, also those that write no checkpoint"
-                )
+                raise LoaderError(_absent(missing, self.timeout))
+            if time.monotonic() > warn_at:
+                warn_at = math.inf
+                log.warning("%s", _absent(missing, stall))
             found |= self.read(missing)
             time.sleep(POLL * (len(found) < self.world))
         served = self.store.add(self.key("served"), 1)
@@ -98,15 +107,15 @@ class Shard:
         store = dist.distributed_c10d._get_default_store()
         return Meeting(store, f"{name:x}/{_meetings[name]}", rank, world, self.timeout)
 
-    def gather(self, state: dict[str, str]) -> dict[str, str]:
-        """Every rank's state, merged."""
+    def gather(self, state: dict[str, str], stall: float | None) -> dict[str, str]:
+        """Every rank's state, merged. A wait of `stall` seconds is logged."""
         meeting, world = self.meet("state", attempt()), self.deal().world
         if meeting is None and world > 1:
             raise LoaderError(
                 "all_ranks=True needs the ranks to be those of torch.distributed, or of shard(group=). "
                 "Without that, merge their states yourself with |"
             )
-        texts = meeting.gather("=".join(*state.items())) if meeting else []
+        texts = meeting.gather("=".join(*state.items()), stall) if meeting else []
         return state | {key: value for key, _, value in (text.partition("=") for text in texts)}
 
 

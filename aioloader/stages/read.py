@@ -123,7 +123,7 @@ class _Interleaving:
         self._meter = context.meters.stage(site.key, stage.name, "read")
         self._tally = context.tallies.setdefault(site.key, Tally())
         self._access = Access(network_for(site, context, stage.collection, self._meter))
-        self._width = width = min(len(pieces), SHUFFLED_WIDTH if stage.permuted else 1)
+        width = min(len(pieces), SHUFFLED_WIDTH if stage.permuted else 1)
         self._room = min(_MOST_AHEAD, context.budget.limit // 4 // (width + _FILES_AHEAD)) * context.reads_ahead
         self._tables = stacking_after(site) is not None and not context.inherits
         self._files_ahead = _FILES_AHEAD

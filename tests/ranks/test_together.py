@@ -12,8 +12,11 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed import HashStore
 
+from aioloader import LoaderError
 from aioloader.ranks.agreement import Status, awaited, verdict
+from aioloader.ranks.world import Meeting
 from bench.servers import free_ports
 
 ROOT = Path(__file__).parents[2]
@@ -123,3 +126,9 @@ def test_a_killed_torchrun_job_reaches_the_same_weights_bit_for_bit(tmp_path):
     assert not ends(torchrun(tmp_path / "broken", 2, kill_at=10))
     printed = torchrun(tmp_path / "broken", 2)
     assert ends(printed) == unbroken and "saved step 5\n" not in printed
+
+
+def test_a_rank_that_gathers_alone_warns_long_before_it_gives_up(caplog):
+    with pytest.raises(LoaderError, match=r"within 0\.2 s"):
+        Meeting(HashStore(), "state", 0, 2, 0.2).gather("own", 0.01)
+    assert caplog.text.count("rank 1 did not call state_dict(all_ranks=True) within 0.01 s") == 1
