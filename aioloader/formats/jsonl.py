@@ -8,12 +8,19 @@ from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
-import orjson
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item
 from aioloader.formats.fields import convert
 from aioloader.formats.text import TextParser
+
+try:
+    from orjson import loads as _quick_load
+except ImportError:  # It does not build for free-threaded Python.
+
+    def _quick_load(line: bytes) -> Any:  # type: ignore[misc]
+        return json.loads(line.decode())
+
 
 # A line's shape shows quickly whether it may nest too deep, or hold an integer that orjson would make a float of.
 _CLASSES = dict.fromkeys(b"0123456789", "0") | dict.fromkeys(b"[{", "[") | dict.fromkeys(b'."', ".")
@@ -74,9 +81,9 @@ class JsonlParser(TextParser):
     def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
         items: list[Item] = []
         unread, depth = [], self.options.limits.max_depth
-        values = map(orjson.loads, lines if self._line_encoding in (None, "utf-8") else ())
+        values = map(_quick_load, lines if self._line_encoding in (None, "utf-8") else ())
         while len(items) < len(lines):
-            with suppress(orjson.JSONDecodeError):
+            with suppress(ValueError, RecursionError):
                 items.extend(values)
             if len(items) < len(lines):
                 unread.append(len(items))

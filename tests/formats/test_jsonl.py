@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -47,6 +49,18 @@ def test_bad_input_does_not_depend_on_the_cuts(parts, data):
 def test_values_are_what_json_loads_gives(value, padding):
     lines = [f'{{"v":{value},"pad":"{"x" * padding}"}}', value + " " * padding]
     assert shown(parse(JsonlParser, "\n".join(lines).encode())) == shown(map(json.loads, lines))
+
+
+def test_lines_are_read_without_orjson(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"a":1}\n\n{"a":\n[2]\n')
+    script = """if True:
+        import sys
+        sys.modules["orjson"] = None
+        import aioloader
+        with aioloader.Loader(aioloader.read(sys.argv[1], errors="skip")) as loader:
+            assert list(loader) == [{"a": 1}, [2]] and len(loader.skipped) == 1
+    """
+    subprocess.run([sys.executable, "-c", script, tmp_path / "a.jsonl"], check=True)
 
 
 def test_a_bad_line_is_named_and_reading_goes_on():
