@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import gc
+import multiprocessing
 import os
 import sys
 import threading
-from multiprocessing import resource_tracker
+from multiprocessing import forkserver, resource_tracker
 
 import psutil
 import pytest
@@ -59,6 +60,9 @@ def warmed_up():
     with aioloader.Loader(aioloader.source([1]).batch(1), device="auto") as loader:
         list(loader)
     resource_tracker.ensure_running()
+    if multiprocessing.get_all_start_methods()[0] == "forkserver":  # the default from Python 3.14
+        forkserver.set_forkserver_preload(["aioloader.dropin.dataloader"])  # or each worker imports torch anew
+        forkserver.ensure_running()
     _start_obstore()
     gc.freeze()  # so that each test's collection need not walk through torch
 
