@@ -13,7 +13,7 @@ import torch
 
 from aioloader import Loader, LoaderError, SampleTimeout, rng, source
 from aioloader.executors.threads import STUCK_LIMIT
-from tests.support import PATIENCE, Gauge, Numbers, load, notes, until_error
+from tests.support import PATIENCE, Gauge, Numbers, eventually, load, notes, until_error
 
 
 class Mine(Exception):
@@ -161,7 +161,10 @@ def test_a_thread_stuck_in_an_abandoned_epoch_does_not_hang_the_next(gate):
         return (len(calls) == 2 and gate.wait(), n)[1]
 
     with Loader(source(range(5)).map(read, concurrency=1, timeout=0.3)) as loader:
-        next(iter(loader))
+        abandoned = iter(loader)
+        next(abandoned)
+        assert eventually(lambda: len(calls) == 2)
+        del abandoned
         assert list(loader) == list(range(5))
         gate.set()
 
