@@ -17,6 +17,7 @@ import torch
 
 from aioloader import Loader, LoaderError, SampleTimeout, WorkerDied, rng, source
 from aioloader.executors.process.nursery import Nursery
+from aioloader.executors.process.status import format_dump
 from aioloader.executors.process.steps import StepService
 from tests.faulty import CAUSES, Faulty, Images, Stubborn, global_draws, go_wrong
 from tests.resume import check_resume
@@ -345,6 +346,15 @@ def test_nothing_is_left_after_kill_or_ctrl_c_even_with_a_worker_stuck_in_c(kind
                     member.kill()
     assert len(family) >= 2 and set(os.listdir("/dev/shm")) <= before
     assert errors.count("Traceback") == errors.splitlines().count("KeyboardInterrupt") == (ending == signal.SIGINT)
+
+
+def test_a_crashs_python_stack_is_found_before_its_c_stack():
+    dump = (
+        'Stack (most recent call first):\n  File "data.py", line 7 in load\n\n'
+        "Current thread's C stack trace (most recent call first):\n"
+        '  Binary file "python", at _Py_DumpStack+0x4a [0x56059b40fb9e]\n'
+    )
+    assert format_dump(dump) == '  File "data.py", line 7, in load\n'
 
 
 def test_without_shared_memory_it_falls_back_with_one_warning(tmp_path):

@@ -36,8 +36,9 @@ def read_dump(descriptor: int, start: int) -> str:
 
 def format_dump(text: str) -> str:
     """The last stack in faulthandler's output, as an ordinary traceback with its lines."""
+    python = text.partition("Current thread's C stack trace")[0]  # From Python 3.14, that follows a crash's stack.
     frames = [
         traceback.FrameSummary(path, int(line), name, line=linecache.getline(path, int(line)))
-        for path, line, name in _FRAME.findall(text.rpartition("most recent call first")[2])
+        for path, line, name in _FRAME.findall(python.rpartition("most recent call first")[2])
     ]
     return format_entries(frames[::-1])
