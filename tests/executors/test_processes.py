@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from aioloader import Loader, LoaderError, SampleTimeout, WorkerDied, rng, source
+from aioloader.executors.process.memory import anonymous_file
 from aioloader.executors.process.nursery import Nursery
 from aioloader.executors.process.status import format_dump
 from aioloader.executors.process.steps import StepService
@@ -355,6 +356,14 @@ def test_a_crashs_python_stack_is_found_before_its_c_stack():
         '  Binary file "python", at _Py_DumpStack+0x4a [0x56059b40fb9e]\n'
     )
     assert format_dump(dump) == '  File "data.py", line 7, in load\n'
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
+def test_segments_are_memory_even_in_a_python_built_without_memfd(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with open(anonymous_file(8), "rb") as file:
+        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:aioloader")
+        assert file.read() == bytes(8) and not os.get_inheritable(file.fileno())
 
 
 def test_without_shared_memory_it_falls_back_with_one_warning(tmp_path):

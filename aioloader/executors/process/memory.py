@@ -25,12 +25,20 @@ from aioloader.tensors.buffers import BufferPool, Bytes
 _SHARED_FROM = 1 << 16
 _IDLE_BYTES = 1 << 30
 _MOST_SEGMENTS = 4096  # for one worker, well under the kernel's limit on a process's mappings
+_MFD_CLOEXEC = 1
+
+if sys.platform != "win32":
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+    _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 def anonymous_file(size: int = 0) -> int:
     """On Linux it is memory that does not count against /dev/shm, which containers keep small."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("aioloader")
+    if sys.platform == "linux" and hasattr(_libc, "memfd_create"):  # conda's Python has no `os.memfd_create`.
+        if (descriptor := int(_libc.memfd_create(b"aioloader", _MFD_CLOEXEC))) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
@@ -40,13 +48,6 @@ def anonymous_file(size: int = 0) -> int:
         os.close(descriptor)
         raise
     return descriptor
-
-
-if sys.platform != "win32":
-    _libc = ctypes.CDLL(None, use_errno=True)
-    _libc.mmap.restype = ctypes.c_void_p
-    _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
-    _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 def map_file(descriptor: int, size: int) -> Bytes:
