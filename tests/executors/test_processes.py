@@ -345,7 +345,8 @@ def test_nothing_is_left_after_kill_or_ctrl_c_even_with_a_worker_stuck_in_c(kind
             for member in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     member.kill()
-    assert len(family) >= 2 and set(os.listdir("/dev/shm")) <= before
+    # LLVM's OpenMP, which conda's torch uses, leaves a file for each killed process.
+    assert len(family) >= 2 and {name for name in os.listdir("/dev/shm") if not name.startswith("__KMP_")} <= before
     assert errors.count("Traceback") == errors.splitlines().count("KeyboardInterrupt") == (ending == signal.SIGINT)
 
 
