@@ -2,12 +2,13 @@
 
 import contextlib
 import inspect
+import sysconfig
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from aioloader.tensors.device import Arriving, Transfer
 
 _IDLE_PINNED_BYTES = 256 * 2**20
 _LOOP_CHECK = 0.1  # a loop that is closed under a task tells nobody
+# Free-threaded Python leaves an object to be freed by the thread that made it, which must run to do so.
+_IDLE_WAKE = 0.5 if sysconfig.get_config_var("Py_GIL_DISABLED") else None
 
 
 @dataclass(eq=False)
@@ -76,10 +79,15 @@ class Runner:
 
     def run(self) -> None:
         with self._transfer or contextlib.nullcontext():
-            while batch := self._ready.get():
+            while batch := self._next():
                 self._serve(batch)
                 del batch
                 self._requests.batch_done()
+
+    def _next(self) -> _Batch | None:
+        while True:
+            with contextlib.suppress(Empty):
+                return self._ready.get(timeout=_IDLE_WAKE)
 
     def _prepare(self, requests: list[Request]) -> _Batch:
         try:
