@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import datetime
 import decimal
+import sysconfig
 import uuid
 import warnings
 
@@ -132,6 +133,9 @@ def test_samples_that_do_not_fit_are_named_with_their_field(first, second, messa
 
 
 def test_a_large_sample_is_copied_once_into_a_buffer_that_is_reused():
-    with Loader(source(range(400)).map(lambda n: np.full((100, 100), n, np.float32)).batch(8), memory="4MiB") as loader:
+    # Free-threaded, a buffer comes back only when the worker that took it next runs, so reuse settles later.
+    batches = 200 if sysconfig.get_config_var("Py_GIL_DISABLED") else 50
+    pipeline = source(range(8 * batches)).map(lambda n: np.full((100, 100), n, np.float32)).batch(8)
+    with Loader(pipeline, memory="4MiB") as loader:
         addresses = {batch.data_ptr() for batch in loader}
-    assert len(addresses) < 25
+    assert len(addresses) < batches / 2
