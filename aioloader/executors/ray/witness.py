@@ -30,7 +30,7 @@ class Witness:
             os.close(watched[1])
 
     def look(self, pid: int, slots: int, raised: int | None, signal: int | None) -> tuple[list[int], str]:
-        """The first `slots` of the board, and what was dumped since the last look.
+        """The first `slots` of the board, and what was dumped since a stack was last asked for.
 
         Before that, it sets the slot `raised`, and asks for a stack with `signal`.
         """
@@ -47,6 +47,7 @@ class Witness:
                     if 0 < size == before:
                         break
         os.lseek(dumps, 0, os.SEEK_SET)
-        if dumped := os.read(dumps, 1 << 20):
+        # A crash's stack must outlast the routine looks that come before Ray reports the death.
+        if (dumped := os.read(dumps, 1 << 20)) and signal is not None:
             os.ftruncate(dumps, 0)
         return board[:slots].tolist(), dumped.decode(errors="replace")
