@@ -28,7 +28,8 @@ def resolve_device(device: str | int | torch.device) -> torch.device:
     if found.type in ("cpu", "meta"):
         return found
     backend = getattr(torch, found.type, None)
-    count = backend.device_count() if backend is not None and backend.is_available() else 0
+    checker = torch.backends.mps if found.type == "mps" else backend  # torch 2.4 has no `torch.mps.is_available`.
+    count = backend.device_count() if backend and checker and checker.is_available() else 0
     if (found.index or 0) >= count:
         raise LoaderError(
             f"device {str(found)!r} is not available: torch {torch.__version__} sees {count} "
