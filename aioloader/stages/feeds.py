@@ -90,8 +90,9 @@ class Feed:
         self._notify()
 
     def _notify(self) -> None:
-        callback, self.on_item = self.on_item, None
-        if callback is not None:
+        # Cleared only if set: without a GIL, the engine can set it between this read and a write.
+        if (callback := self.on_item) is not None:
+            self.on_item = None
             self._host.post(callback)
 
 

@@ -158,6 +158,7 @@ class Reader:
         self._notify()
 
     def _notify(self) -> None:
-        callback, self.on_portion = self.on_portion, None
-        if callback is not None:
+        # Cleared only if set: without a GIL, the engine can set it between this read and a write.
+        if (callback := self.on_portion) is not None:
+            self.on_portion = None
             self._host.post(callback)
