@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import shutil
+import sysconfig
 import threading
 import tracemalloc
 from pathlib import Path
@@ -190,7 +191,8 @@ def test_memory_is_level_over_a_hundred_shards(tmp_path):
     for at in range(1, 100):
         os.link(tmp_path / "0.tar", tmp_path / f"{at}.tar")
     count, peak = peak_while_reading(read(tmp_path).shuffle())
-    assert count == 10_000 and peak < 24 * 2**20
+    # A free-threaded interpreter allocates about 1 MiB of its own for each thread, and frees later.
+    assert count == 10_000 and peak < (40 if sysconfig.get_config_var("Py_GIL_DISABLED") else 24) * 2**20
 
 
 def test_memory_follows_the_row_group_and_not_the_file(tmp_path):
