@@ -1,5 +1,6 @@
 """`on="ray"`, on a real local Ray."""
 
+import importlib.util
 import pickle
 import subprocess
 import sys
@@ -17,6 +18,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def scenes(tmp_path_factory):
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("Ray is not installed: it has no wheels for the newest or free-threaded Pythons")
     folder = tmp_path_factory.mktemp("ray")
     subprocess.run([sys.executable, "-m", "tests.executors.ray_scenes", folder], cwd=ROOT, check=True, timeout=170)
     return pickle.loads((folder / "results").read_bytes())
