@@ -61,7 +61,8 @@ def warmed_up():
         list(loader)
     resource_tracker.ensure_running()
     if multiprocessing.get_all_start_methods()[0] == "forkserver":  # the default from Python 3.14
-        forkserver.set_forkserver_preload(["aioloader.dropin.dataloader"])  # or each worker imports torch anew
+        # Or each worker imports them anew, with the module of its test.
+        forkserver.set_forkserver_preload(["aioloader.dropin.dataloader", "hypothesis", "pytest", "tests.support"])
         forkserver.ensure_running()
     _start_obstore()
     gc.freeze()  # so that each test's collection need not walk through torch
