@@ -289,7 +289,7 @@ def test_workers_finish_after_the_parent_has_used_the_network(server):
 
 LOADERS = {
     "pipeline": "aioloader.Loader(aioloader.source(Data(), on='process', concurrency=2).batch(2))",
-    "fork": "aioloader.DataLoader(Data(), 2, num_workers=2)",
+    "fork": "aioloader.DataLoader(Data(), 2, num_workers=2, multiprocessing_context='fork')",
     "spawn": "aioloader.DataLoader(Data(), 2, num_workers=2, multiprocessing_context='spawn')",
 }
 
@@ -348,6 +348,26 @@ def test_nothing_is_left_after_kill_or_ctrl_c_even_with_a_worker_stuck_in_c(kind
     # LLVM's OpenMP, which conda's torch uses, leaves a file for each killed process.
     assert len(family) >= 2 and {name for name in os.listdir("/dev/shm") if not name.startswith("__KMP_")} <= before
     assert errors.count("Traceback") == errors.splitlines().count("KeyboardInterrupt") == (ending == signal.SIGINT)
+
+
+def test_a_fork_servers_stuck_worker_ends_with_a_parent_that_nobody_has_reaped():
+    code = """if True:
+        import os, time, aioloader
+
+        def stuck(batch):
+            os.write(1, b"%d\\n" % os.getpid())
+            time.sleep(120)
+
+        list(aioloader.DataLoader([0], num_workers=1, collate_fn=stuck, multiprocessing_context="forkserver"))
+    """
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        try:
+            parent.kill()
+            assert eventually(lambda: not worker.is_running())
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
 
 
 def test_a_crashs_python_stack_is_found_before_its_c_stack():

@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import gc
+import multiprocessing
 import os
 import pickle
 import signal
@@ -134,13 +135,13 @@ def dump_stacks_to(descriptor: int) -> None:
 
 def _watch(parent: int, starter: int) -> None:
     if sys.platform == "win32":
-        import multiprocessing
-
         multiprocessing.parent_process().join()
     else:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
+        # A killed parent keeps its pid until it is reaped, and a fork server outlives it.
+        known = multiprocessing.parent_process()
         with suppress(ProcessLookupError):
-            while os.getppid() == starter:
+            while os.getppid() == starter and (known is None or known.is_alive()):
                 os.kill(parent, 0)
                 time.sleep(0.5)
     _exit(1)
