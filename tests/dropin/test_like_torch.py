@@ -180,7 +180,8 @@ def test_a_handle_that_is_bound_to_the_calling_thread_works(workers):
             assert workers or threading.active_count() == threads
             return database.execute("select ? * 2", (index,)).fetchone()[0]
 
-    assert next(iter(DataLoader(Rows(3), 3, num_workers=workers))).tolist() == [0, 2, 4]
+    loader = DataLoader(Rows(3), 3, num_workers=workers, multiprocessing_context="fork" if workers else None)
+    assert next(iter(loader)).tolist() == [0, 2, 4]
     database.close()
 
 

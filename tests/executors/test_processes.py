@@ -392,7 +392,8 @@ def test_without_shared_memory_it_falls_back_with_one_warning(tmp_path):
         import resource, torch, aioloader
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         data = torch.arange(800_000.0).view(8, -1)
-        print(torch.equal(torch.cat(list(aioloader.DataLoader(data, 2, num_workers=2))), data))
+        loader = aioloader.DataLoader(data, 2, num_workers=2, multiprocessing_context="fork")
+        print(torch.equal(torch.cat(list(loader)), data))
     """
     done = run_script(tmp_path, code)
     assert done.stdout == "True\n" and len(done.stderr.splitlines()) == 1 and "no shared memory" in done.stderr
