@@ -75,7 +75,7 @@ class Gauge:
 
     def __init__(self):
         self.now = self.peak = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finalizer may leave on a thread that is just entering.
 
     def __enter__(self):
         with self._lock:
