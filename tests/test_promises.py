@@ -8,6 +8,7 @@ import random
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 from dataclasses import dataclass
@@ -404,6 +405,8 @@ def test_skips_do_not_hold_their_samples():
 
     with Loader(source(range(9)).map(decode, errors="skip")) as loader:
         assert list(loader) == [] and len(loader.skipped) == 9
+        if sysconfig.get_config_var("Py_GIL_DISABLED"):
+            gc.collect()  # There, what an idle thread made is freed when it next runs, or by a collection.
         assert gauge.now == 0
 
 
