@@ -114,6 +114,8 @@ class Run:
                 self._offset = 0
             self._taken += 1
             self._taken_bytes += message.size
+            if self._made - self._taken >= self._settings.ahead > 0:
+                return found  # Enough is still ready, and waking the engine costs a hand-over of the GIL.
         if self._driver_idle:
             self._driver_idle = False
             self._host.post(self._space.wake)

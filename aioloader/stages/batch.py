@@ -24,6 +24,7 @@ from aioloader.tensors.placement import Seating
 from aioloader.tensors.stacking import is_quick, stacked_among
 
 Members = tuple[list[Any], Sequence[Identity], int]  # samples, who they are, and the batch's number
+_SURPLUS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +67,8 @@ class Batch(Stage):
         team = team_for(context, site.key, [step], [Running()])
         # `prefetch` counts batches, so only as many are collated as are asked for.
         station = partial(Station, context, gathering, team, ordered=site.ordered, reads_ahead=False)
-        return _Collating(gathering, station, step, meter) if self.stacks else station()
+        eager = context.reads_ahead and not (site.following or site.live)
+        return _Collating(gathering, station, step, meter, eager) if self.stacks else station()
 
 
 def stacking_after(site: Site) -> Batch | None:
@@ -107,15 +109,21 @@ async def _await_collate(fn: Callable[[list[Any]], Any], members: Members) -> An
 
 
 class _Collating:
-    """Collates on the spot for as long as that is quicker than handing a batch to a thread."""
+    """Collates on the spot for as long as that is quicker than handing a batch to a thread.
 
-    def __init__(self, gathering: "_Gathering", station: Callable[[], Stream], step: Step, meter: Meter) -> None:
+    If `eager`, it then makes every batch whose samples are at hand: that reads no further ahead, and saves wake-ups.
+    """
+
+    def __init__(
+        self, gathering: "_Gathering", station: Callable[[], Stream], step: Step, meter: Meter, eager: bool
+    ) -> None:
         self.cursor = gathering.cursor
         self._gathering = gathering
         self._open_station = station
         self._station: Stream | None = None
         self._collate = step.fn
         self._meter = meter
+        self._eager = eager
 
     async def pull(self, want: int) -> Message:
         if self._station is None:
@@ -129,8 +137,9 @@ class _Collating:
                 with suppress(Exception):  # The station meets the same fault, and reports it in its place.
                     message.values = list(map(self._collate, message.values))
                     self._meter.record(len(message), time.perf_counter() - started)
+                    self._gathering.surplus = _SURPLUS * self._eager
                     return message
-            self._gathering.returned = message
+            self._gathering.returned, self._gathering.surplus = message, 0
             self._station = self._open_station()
             del message
         return await self._station.pull(want)
@@ -146,6 +155,7 @@ class _Gathering(Wrapper):
         self._context = context
         self._number = number
         self.returned: Chunk | None = None  # to be given again
+        self.surplus = 0  # how many batches it may give beyond those that are wanted
         self._backlog = Backlog()
         self._oldest = 0.0  # when the first sample of the open batch came
         self._pulling: asyncio.Task[Message] | None = None
@@ -177,7 +187,7 @@ class _Gathering(Wrapper):
             del message
             self._context.watchdog.headway += 1
             self._context.budget.report(self, backlog.nbytes)
-        return self._batches(min(want, backlog.count // size), size)
+        return self._batches(min(want + self.surplus, backlog.count // size), size)
 
     async def _next(self, want: int) -> Message | None:
         """The next message, or None once the open batch has waited long enough."""

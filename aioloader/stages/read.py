@@ -29,6 +29,7 @@ from aioloader.tensors.table import woven
 
 SHUFFLED_WIDTH = 8  # part of the state format: it decides the order
 _LEAST_TAKEN = 256
+_TABLE_ROWS = 4096
 _FILES_AHEAD = 3
 _SMALL_FILES_AHEAD = 15
 _MOST_AHEAD = 4 << 20  # for each file
@@ -184,7 +185,7 @@ class _Interleaving:
 
     def _gather(self, want: int) -> Chunk:
         assert self._slots is not None
-        want = max(want, _LEAST_TAKEN) if self._room else want
+        want = max(want, _TABLE_ROWS if self._tables else _LEAST_TAKEN) if self._room else want
         stop, parts = min(self._stop, self._position + min(want, _LEAST_TAKEN)), [self._take(want)]
         while self._position < stop and (portion := self._slots[0].load()) and portion.error is None:
             parts.append(self._take(stop - self._position))
