@@ -391,6 +391,15 @@ def test_a_live_source_does_not_hold_what_a_filter_dropped():
     assert gauge.peak < 200
 
 
+def test_a_live_source_does_not_pile_up_dropped_samples_during_a_step():
+    gauge = Gauge()
+    samples = source(Heavy(gauge) if n else n for n in range(2000))
+    with Loader(samples.filter(lambda sample: sample == 0), memory="8MiB") as loader:
+        batches = iter(loader)
+        assert next(batches) == 0 and settled(lambda: gauge.peak) < 200
+        assert list(batches) == []
+
+
 def test_skips_do_not_hold_their_samples():
     gauge = Gauge()
 

@@ -179,7 +179,9 @@ class Run:
         budget, ahead = self._context.budget, self._settings.ahead
         budget.report(self, self._made_bytes - self._taken_bytes)
         ready = self._made - self._taken
-        if self._made_notices - self._taken_notices >= _MOST_NOTICES:
+        # A live source keeps a dropped sample until the consumer has taken its notice.
+        most = 1 if self._settings.live and not budget.room else _MOST_NOTICES
+        if self._made_notices - self._taken_notices >= most:
             return 0
         if not ahead:
             return int(not ready and bool(self._waiters))
