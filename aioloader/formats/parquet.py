@@ -15,7 +15,7 @@ from aioloader.tensors.table import Table
 ReadRange = Callable[[int, int], bytes]
 
 _GAP = 4096  # Columns that lie this close are read in one request.
-_ROWS = 4096
+_FIRST_ROWS, _ROWS = 1024, 4096
 _BATCH_BYTES = 1 << 20
 _ANY_RATIO_UP_TO = 64 << 20
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
@@ -73,6 +73,7 @@ class Parquet:
             what = impostor(head) or ("something else" if head else "empty")
             raise self._bad(f"it is not a Parquet file: it is {what}", 0) from error
         self._groups = groups
+        self._widest = 0  # the most bytes that a batch has had for each row
         self.counts: list[int] = [group.num_rows for group in groups]
         self._columns = None if options.columns is None else list(options.columns)
         for column in {*(self._columns or ()), *options.types} - {*names}:
@@ -87,10 +88,14 @@ class Parquet:
         with self._explained(f"row group {group}", self.extent(group)[0]):
             chunks = self._chunks(group)
             row_bytes = self._checked_size(group, chunks) // max(1, self.counts[group])
-            rows = max(1, min(_ROWS, _BATCH_BYTES // max(1, row_bytes)))
+            # With a dictionary, rows can be far larger than the footer says, which shows only once some are read.
+            most = _ROWS if self._widest else _FIRST_ROWS
+            rows = max(1, min(most, _BATCH_BYTES // max(1, row_bytes, self._widest)))
             self._ranges.held = [(start, self._read_range(start, stop)) for start, stop in _joined(chunks)]
             try:
-                yield from self._file.iter_batches(rows, [group], self._columns, use_threads=False)
+                for batch in self._file.iter_batches(rows, [group], self._columns, use_threads=False):
+                    self._widest = max(self._widest, batch.get_total_buffer_size() // max(1, len(batch)))
+                    yield batch
             finally:
                 self._ranges.held = []
 

@@ -90,7 +90,10 @@ def _row_groups(file: File, options: Options, first_group: int, first_row: int) 
         (start, stop), count, row = table.extent(group), max(1, table.counts[group]), 0
         try:
             for batch in table.batches(group):
-                if group > first_group or row >= first_row:
+                if group == first_group and row < first_row:  # A bookmark need not lie between two batches.
+                    passed = min(first_row - row, len(batch))
+                    batch, row = batch.slice(passed), row + passed
+                if len(batch):
                     low, high = (start + (stop - start) * at // count for at in (row, row + len(batch)))
                     yield Run(table.records(batch, group), [group, row], (low, high))
                 row += len(batch)

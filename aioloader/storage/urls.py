@@ -31,7 +31,9 @@ def target_of(location: str) -> Target:
 
 def redirected(base: Target, location: str) -> Target:
     written, url = URL(sendable(location), encoded=True), base.origin.url
-    if not written.absolute and location.startswith("/"):
+    if written.absolute and not written.scheme:
+        location = f"{url.scheme}:{location}"
+    elif not written.absolute and location.startswith("/"):
         location = f"{url.scheme}://{url.raw_authority}{location}"
     elif not written.scheme:
         location = str(URL(f"{url.scheme}://{url.raw_authority}{base.path}", encoded=True).join(written))

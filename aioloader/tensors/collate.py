@@ -15,7 +15,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from aioloader.errors import CollateError
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.placement import Row, plain_array
-from aioloader.tensors.table import Column, Table, listed
+from aioloader.tensors.table import Column, Table
 
 _TORCH_OWN = frozenset({torch.Tensor, np.ndarray, (np.bool_, np.number, np.object_), float, int, str, bytes})
 _NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float, Row)
@@ -55,6 +55,8 @@ class Collator:
     def batch(self, samples: Sequence[Any]) -> Any:
         if not len(samples):
             raise CollateError("there are no samples to collate")
+        if type(samples) is Table and has_custom_types():
+            samples = list(samples)
         if type(samples) is Table:
             return {name: self._column(column, f"[{name!r}]") for name, column in samples.columns.items()}
         for position, sample in enumerate(samples):
@@ -69,9 +71,7 @@ class Collator:
         return self._stack(tensors, "")
 
     def _column(self, column: Column, path: str) -> Any:
-        if isinstance(column, list) or has_custom_types():
-            return self._field(listed(column), path)
-        return torch.from_numpy(column.copy())
+        return self._field(column, path) if isinstance(column, list) else torch.from_numpy(column.copy())
 
     def _field(self, values: Sequence[Any], path: str) -> Any:
         first = values[0]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Column: TypeAlias = list[Any] | NDArray[Any]
 
 
-def listed(column: Column) -> list[Any]:
+def _listed(column: Column) -> list[Any]:
     values: list[Any] = column if isinstance(column, list) else column.tolist()
     return values
 
@@ -28,7 +28,7 @@ class Table(Sequence[Any]):
         return len(next(iter(self.columns.values())))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        rows = zip(*map(listed, self.columns.values()), strict=True)
+        rows = zip(*map(_listed, self.columns.values()), strict=True)
         return map(dict, map(zip, repeat(list(self.columns)), rows))
 
     def __getitem__(self, at: Any) -> Any:

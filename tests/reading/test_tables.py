@@ -3,6 +3,7 @@
 import csv
 import datetime
 import json
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -11,8 +12,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from aioloader import CollateError, Loader, collate, read
+from aioloader.formats.base import Options
+from aioloader.formats.parquet import Parquet
+from aioloader.order.state import decode
 from aioloader.tensors.table import Table, joined, picked, woven
 from tests.resume import check_resume
 
@@ -98,3 +103,34 @@ def test_a_table_is_cut_and_put_together_as_its_rows_are(count, width, as_lists,
     turns = [(rows if turn in as_lists else table)[turn::width] for turn in range(width)]
     assert list(woven(turns)) == rows
     assert list(joined(turns)) == [row for turn in range(width) for row in rows[turn::width]]
+
+
+def test_a_collate_function_registered_for_dicts_gets_the_rows(records, monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, dict, lambda rows, collate_fn_map: [row["id"] for row in rows])
+    assert list(Loader(records.batch(52))) == [list(range(52)), list(range(52, 104))]
+
+
+def test_batches_shrink_for_rows_that_a_dictionary_makes_look_small(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["x" * 10_000] * 3000}), tmp_path / "a", row_group_size=1500)
+    data = (tmp_path / "a").read_bytes()
+    file = Parquet("a", lambda start, stop: data[start:stop], len(data), Options())
+    first, second = ([len(batch) for batch in file.batches(group)] for group in (0, 1))
+    assert max(first) == 1024 and max(second) < 110 and sum(first + second) == 3000
+
+
+def test_a_state_saved_deep_in_a_later_row_group_opens(tmp_path):
+    golden = json.loads((Path(__file__).parent.parent / "golden" / "state_parquet.json").read_text())
+    pyarrow.parquet.write_table(pyarrow.table({"n": range(12_000)}), tmp_path / "a.parquet", row_group_size=6000)
+    for taken, state in golden.items():
+        # Another pyarrow writes other bytes, which the state would rightly take for another file.
+        saved = decode(state, 0)
+        saved.cursor[1][0][0][1][4] = None
+        with Loader(read(tmp_path / "a.parquet")) as loader:
+            loader.load_state_dict(saved.encode(0))
+            assert [row["n"] for row in loader] == list(range(int(taken), 12_000))
+
+
+def test_a_resume_may_cut_a_row_group_into_other_batches_than_the_run_before(tmp_path):
+    table = pyarrow.table({"n": range(3000), "text": ["x" * 3000] * 3000})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=1500)
+    check_resume(lambda _: read(tmp_path).batch(500).map(lambda batch: batch["n"].tolist()), epochs=1)

@@ -144,6 +144,7 @@ def test_an_idle_connection_is_reused_until_it_expires():
         ("c", "http://u:p@host:81", "/a/c"),
         ("?y", "http://u:p@host:81", "/a/b?y"),
         ("//other/c", "http://other", "/c"),
+        ("//bücher.test/c", "http://xn--bcher-kva.test", "/c"),
         ("HTTPS://other?x", "https://other", "/?x"),
     ],
 )
