@@ -43,7 +43,8 @@ def train(folder: Path, rank: int) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
     parallel = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     checkpoint, first_epoch, step = folder / "checkpoint.pt", 0, 0
-    with aioloader.Loader(pipeline, seed=0) as loader:
+    skipped: list[aioloader.Skip] = []
+    with aioloader.Loader(pipeline, seed=0, on_skip=skipped.append) as loader:
         if checkpoint.exists():
             saved = torch.load(checkpoint, weights_only=True)
             model.load_state_dict(saved["model"])
@@ -65,6 +66,7 @@ def train(folder: Path, rank: int) -> None:
                         os.replace(folder / "unfinished.pt", checkpoint)
                         print(f"saved step {step}", flush=True)
     weights = hashlib.sha256(aioloader.dumps(dict(model.state_dict()))).hexdigest()[:16]
+    print(f"rank {rank} skipped {len(skipped)} broken images\n", end="")
     print(f"rank {rank} finished at step {step} with weights {weights}\n", end="")
 
 

@@ -63,7 +63,9 @@ def warmed_up():
     if multiprocessing.get_all_start_methods()[0] == "forkserver":  # the default from Python 3.14
         # Or each worker imports them anew, with the module of its test.
         forkserver.set_forkserver_preload(["aioloader.dropin.dataloader", "hypothesis", "pytest", "tests.support"])
-        forkserver.ensure_running()
+        (first := multiprocessing.Process()).start()  # It waits for those imports, so that no test does.
+        first.join()
+        first.close()
     _start_obstore()
     gc.freeze()  # so that each test's collection need not walk through torch
 

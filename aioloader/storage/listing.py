@@ -59,7 +59,10 @@ def find(access: Access, names: list[str], pick: Callable[[list[Found]], list[Fo
 def fingerprint(files: Sequence[Found]) -> str:
     """Of their names without the folder that they share, so that a copy of them elsewhere has the same."""
     names = [redact(file.location).replace("\\", "/") for file in files]
-    cut = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071
+    first, last = min(names, default=""), max(names, default="")
+    cut = first.rfind("/") + 1
+    while first[:cut] != last[:cut]:
+        cut = first.rfind("/", 0, cut - 1) + 1
     return f"{digest(*(name[cut:] for name in names)):032x}"[:12]
 
 
