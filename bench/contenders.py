@@ -146,7 +146,7 @@ def webdataset(work: Workload, server: Site, workers: int) -> Epochs:
     import webdataset as wds
 
     data = dataset_for(work, server)
-    stages = (lambda: iter(range(work.length)), wds.split_by_worker, wds.map(data.__getitem__))
+    stages = (partial(iter, range(work.length)), wds.split_by_worker, wds.map(data.__getitem__))
     pipeline = wds.DataPipeline(*stages, wds.batched(work.batch, collation_fn=default_collate))
     loader = wds.WebLoader(pipeline, batch_size=None, num_workers=workers, persistent_workers=workers > 0)
     return lambda: loader
