@@ -1,6 +1,7 @@
 """Choosing the workers for a stage's functions."""
 
 import math
+import sys
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Executor
 from functools import partial
@@ -70,7 +71,8 @@ def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Se
             ceiling = limits.thread_ceiling()
             if any(step.setup for step in steps):
                 ceiling = min(ceiling, max(8, cores))  # Each thread holds a resource of its own.
-            tuner = tuner_for(first.concurrency, max(2, min(cores, 4)), ceiling, floor=2)
+            has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+            tuner = tuner_for(first.concurrency, max(2, min(cores, 4)), ceiling, floor=2, cheap=CHEAP * has_gil)
         kind = cast(Kind, place) if isinstance(place, str) else "executor"
         if portal is not None:
             kind = "caller" if portal is context.caller else "background"
