@@ -84,17 +84,19 @@ class CsvParser(TextParser):
 
     def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
         cells = self._unquoted_cells(lines)
-        if cells is not None and len(table := self._table(cells)) == len(lines):
-            return table, range(len(lines)), len(lines)
+        regular = None if cells is None else self._table(cells)
+        if regular is not None and len(regular) == len(lines):
+            return regular, range(len(lines)), len(lines)
         texts, undecodable = self._decode(lines)
         names, columns, types = self._context["names"], self.options.columns, self.options.types
         width = len(names)
         plain = not undecodable and None not in names
         reshape = columns is not None or bool(types)
-        regular = self._table(self._regular_cells(texts)) if plain else []
-        if len(regular) == len(lines):
-            return regular, range(len(lines)), len(lines)
-        items: list[Item] = list(regular)
+        if regular is None and plain:
+            regular = self._table(self._regular_cells(texts))
+            if len(regular) == len(lines):
+                return regular, range(len(lines)), len(lines)
+        items: list[Item] = list(regular or ())
         used = done = len(items)
         firsts = list(range(done))
         for first, used, row in self._rows(lines, texts, done, final):

@@ -39,9 +39,12 @@ class Plan:
         return length_of(self._stages, self.deal())
 
     def why_no_length(self) -> str:
-        stages = self._stages
-        known = [length_of(stages[: at + 1], self.deal()) not in (None, ENDLESS) for at in range(len(stages))]
-        stage = stages[max((at + 1 for at, each in enumerate(known) if each), default=0)]
+        stage, *rest = stages = self._stages
+        length = stage.own_length(self.deal())
+        for later in rest:
+            if length not in (None, ENDLESS):
+                stage = later
+            length = later.length(length)
         if isinstance(stage, Read):
             return f"{stage.name!r} streams its files; read(indexed=True) counts their records first"
         if stage is stages[0]:

@@ -47,10 +47,10 @@ class Transfers:
         try:
             head = answer.head
             check_status(location, head, ranged=self._ranged)
-            data = answer.arrived() or await self._whole(answer, on_length)
-            if data is not None and head.compression and len(data) <= self._limit:
+            data = answer.arrived() or await self._whole(location, answer, on_length)
+            if head.compression and len(data) <= self._limit:
                 data = _inflated(location, data, head.compression, self._limit)
-            if data is None or len(data) > self._limit:
+            if len(data) > self._limit:
                 raise too_large(redact(location), self._limit)
             return data, head
         except _FAILURES as error:
@@ -84,8 +84,7 @@ class Transfers:
         # Raised out here, because aiohttp's error may show a secret and must not become the context.
         raise failure
 
-    async def _whole(self, answer: Answer, on_length: Callable[[int], None]) -> bytes | None:
-        """None for a body over the limit."""
+    async def _whole(self, location: str, answer: Answer, on_length: Callable[[int], None]) -> bytes:
         length = 0 if answer.body.is_eof() else int(answer.head.headers.get("Content-Length", 0))
         on_length(length)
         pieces: list[bytes] = []
@@ -95,7 +94,7 @@ class Transfers:
                 return b"".join(pieces)
             pieces.append(piece)
             size += len(piece)
-        return None
+        raise too_large(redact(location), self._limit)
 
 
 def _following(location: str, target: Target, header: str) -> Target:
