@@ -5,6 +5,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 from multiprocessing import forkserver, resource_tracker
@@ -12,25 +13,28 @@ from multiprocessing import forkserver, resource_tracker
 import psutil
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import aioloader
 import bench.nginx
 import bench.s3
 from bench.servers import Missing
+from tests import warm
 from tests.server import Server
-from tests.support import eventually
+from tests.support import children, eventually
 
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=100,
-    suppress_health_check=list(HealthCheck),
-)
-settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=3000)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+with contextlib.suppress(ImportError):  # The tests that run on Windows need no hypothesis.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=100,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=3000)
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_collection_modifyitems(items):
@@ -40,7 +44,7 @@ def pytest_collection_modifyitems(items):
 
 
 def _start_obstore():
-    """So does its runtime. No test may find this machine's own credentials, or look for them."""
+    """Its runtime keeps descriptors too. No test may find this machine's own credentials, or look for them."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
         del os.environ[name]
     os.environ.update(AWS_EC2_METADATA_DISABLED="true")
@@ -59,7 +63,8 @@ def warmed_up():
     """The first event loop and the first use of a GPU open descriptors that stay for the process's life."""
     with aioloader.Loader(aioloader.source([1]).batch(1), device="auto") as loader:
         list(loader)
-    resource_tracker.ensure_running()
+    if sys.platform != "win32":
+        resource_tracker.ensure_running()
     if multiprocessing.get_all_start_methods()[0] == "forkserver":  # the default from Python 3.14
         # Or each worker imports them anew, with the module of its test.
         forkserver.set_forkserver_preload(["aioloader.dropin.dataloader", "hypothesis", "pytest", "tests.support"])
@@ -70,13 +75,17 @@ def warmed_up():
     gc.freeze()  # so that each test's collection need not walk through torch
 
 
+def _descriptors():
+    """Windows counts locks and finished threads among its handles, so they are not counted there."""
+    return 0 if sys.platform == "win32" else psutil.Process().num_fds()
+
+
 @pytest.fixture(autouse=True)
 def leak_check(monkeypatch):
     """No test may leave a thread, a descriptor, a child process or a task of ours behind."""
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    process = psutil.Process()
-    threads, descriptors, children = set(threading.enumerate()), process.num_fds(), set(process.children())
+    threads, descriptors, processes = set(threading.enumerate()), _descriptors(), children()
     portals = []
     portal_to = aioloader.loader.portal_to
     monkeypatch.setattr(aioloader.loader, "portal_to", lambda loop: portals.append(portal_to(loop)) or portals[-1])
@@ -88,8 +97,8 @@ def leak_check(monkeypatch):
             stores.MemoryStore()  # On a busy machine, its threads may have let go of a connection only after closing.
         return [
             *(set(threading.enumerate()) - threads),
-            *["a descriptor"] * (process.num_fds() - descriptors),
-            *(set(process.children()) - children),
+            *["a descriptor"] * (_descriptors() - descriptors),
+            *(children() - processes),
             *(
                 task
                 for portal in portals
@@ -99,6 +108,13 @@ def leak_check(monkeypatch):
         ]
 
     assert eventually(lambda: not leaks(), timeout=5), leaks()
+    gc.freeze()  # so that later collections need not walk through what this test imported
+
+
+@pytest.fixture
+def warm_workers(monkeypatch):
+    """The interpreters that aioloader starts through `subprocess` have torch imported already: see `tests.warm`."""
+    monkeypatch.setattr(subprocess.Popen, "_execute_child", warm.Popen._execute_child)
 
 
 @pytest.fixture

@@ -7,9 +7,11 @@ import textwrap
 import threading
 import time
 
+import psutil
 import pytest
 
 import aioloader
+from tests import warm
 
 PATIENCE = 20
 
@@ -55,11 +57,45 @@ def settled(measure, quiet=0.25):
             return value
 
 
-def run_script(folder, code, *arguments, timeout=90):
-    script = folder / "script.py"
-    script.write_text(textwrap.dedent(code))
-    command = [sys.executable, str(script), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=folder)
+def start_python(*arguments, fresh=False, nested=False, **options):
+    """Starts `python *arguments`, and gives a `subprocess.Popen` with text pipes for stdout and stderr.
+
+    `options` are Popen's. On Linux the program is forked with torch imported: see `tests.warm.Popen`, also for
+    `nested`. Pass `fresh=True` where the test is about what happens while Python or torch starts.
+    """
+    command = [sys.executable, *map(str, arguments)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    return subprocess.Popen(command, **options) if fresh else warm.Popen(command, nested=nested, **options)
+
+
+def run_python(*arguments, timeout=90, **options):
+    """Runs `start_python` to its end, and gives a `subprocess.CompletedProcess`."""
+    with start_python(*arguments, **options) as process:
+        try:
+            printed = process.communicate(timeout=timeout)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, *printed)
+
+
+def _script(folder, code):
+    (folder / "script.py").write_text(textwrap.dedent(code), encoding="utf-8")
+    return folder / "script.py"
+
+
+def start_script(folder, code, *arguments, **options):
+    """`start_python` for `code` as a script in `folder`, for a test that signals it, kills it or talks to it."""
+    return start_python(_script(folder, code), *arguments, cwd=folder, **options)
+
+
+def run_script(folder, code, *arguments, **options):
+    """`run_python` for `code` as a script in `folder`."""
+    return run_python(_script(folder, code), *arguments, cwd=folder, **options)
+
+
+def children():
+    """This process's children, apart from the server that forks scripts."""
+    return {child for child in psutil.Process().children() if child.pid != warm.server_pid}
 
 
 def need_model(name):
