@@ -70,6 +70,7 @@ class Connections:
         self._pool: Pool[Connection] = Pool(most)
         self._sweeper: asyncio.TimerHandle | None = None
         self._proxies = urllib.request.getproxies() if settings.proxy is None else {"all": settings.proxy}
+        self._from_system = settings.proxy is None and not urllib.request.getproxies_environment()
 
     def route(self, url: URL) -> Route:
         key = (url.scheme, url.raw_authority)
@@ -84,10 +85,15 @@ class Connections:
 
     def _proxy_for(self, url: URL) -> URL | None:
         proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
-        bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-        if not proxy or bypass(f"{url.raw_host}:{url.port}", self._proxies):
+        if not proxy or self._is_excepted(url):
             return None
         return URL(proxy if "://" in proxy else f"http://{proxy}")
+
+    def _is_excepted(self, url: URL) -> bool:
+        address = f"{url.raw_host}:{url.port}"
+        if self._from_system:  # macOS matches its patterns against the whole text, so a port would hide the host.
+            return any(map(urllib.request.proxy_bypass, (url.raw_host or "", address)))
+        return bool(urllib.request.proxy_bypass_environment(address, self._proxies))  # type: ignore[attr-defined]
 
     async def check_behind_proxy(self, url: URL) -> None:
         """The proxy connects, so the guard can only judge by our own lookup of the name."""

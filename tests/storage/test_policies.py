@@ -1,13 +1,18 @@
+import fnmatch
 import random
+import urllib.request
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from aioloader import source
 from aioloader.storage.addresses import is_public, redact
 from aioloader.storage.pacing import HostPace, backoff, retry_after
 from aioloader.storage.pool import KEEP_ALIVE, Pool
 from aioloader.storage.urls import redirected, target_of
+from tests.server import Server
+from tests.support import load
 
 
 @pytest.mark.parametrize(
@@ -151,3 +156,15 @@ def test_an_idle_connection_is_reused_until_it_expires():
 def test_a_redirect_is_read_against_the_url_that_gave_it(header, origin, path):
     target = redirected(target_of("http://u:p@host:81/a/b?x"), header)
     assert (str(target.origin.url), target.path) == (origin, path)
+
+
+@pytest.mark.parametrize(("exception", "direct"), [("127.*.1", True), ("127.0.0.1:*", True), ("*.local", False)])
+def test_the_systems_proxy_comes_with_the_systems_exceptions(exception, direct, server, monkeypatch):
+    """The two functions stand in for the settings of macOS or Windows."""
+    with Server() as proxy:
+        monkeypatch.setattr(urllib.request, "getproxies", lambda: {"http": proxy.url})
+        monkeypatch.setattr(urllib.request, "proxy_bypass", lambda host: fnmatch.fnmatch(host, exception))
+        load(source(server.urls(1)).fetch())
+        assert (len(server.requests), len(proxy.requests)) == ((1, 0) if direct else (0, 1))
+        load(source(server.urls(1)).fetch(storage={"proxy": proxy.url}))
+        assert len(proxy.requests) == (1 if direct else 2)
