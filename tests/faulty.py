@@ -1,14 +1,18 @@
 """Ways for a sample to go wrong, in a module that workers can import."""
 
 import ctypes
+import faulthandler
 import os
 import random
 import re
 import signal
 import sys
+import time
 
 import numpy as np
 import torch
+
+_WINDOWS = sys.platform == "win32"
 
 
 class Stubborn(Exception):
@@ -21,8 +25,8 @@ class Stubborn(Exception):
 def go_wrong(how):
     if how == "raise":
         raise Stubborn(7, detail="bad sample")  # the faulty line
-    if how == "segfault":
-        ctypes.string_at(0)  # the faulty line
+    if how == "segfault":  # On Windows, ctypes turns a crash into an exception.
+        faulthandler._read_null() if _WINDOWS else ctypes.string_at(0)  # the faulty line
     if how == "abort":
         os.abort()  # the faulty line
     if how == "exit":
@@ -30,7 +34,9 @@ def go_wrong(how):
     if how == "sys.exit":
         sys.exit(0)  # the faulty line
     if how == "killed":
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGTERM if _WINDOWS else signal.SIGKILL)
+    if how == "wait":
+        time.sleep(600)  # the faulty line
     if how == "c loop":
         re.match("(a+)+b", "a" * 99)  # the faulty line
     while how == "loop": pass  # the faulty line  # noqa: E701  # fmt: skip
@@ -44,6 +50,8 @@ CAUSES = {
     "sys.exit": "code 0",
     "killed": "SIGKILL",
 }
+if _WINDOWS:
+    CAUSES |= {"segfault": "an access violation", "abort": "code 3", "killed": "code 15"}
 
 
 def global_draws():

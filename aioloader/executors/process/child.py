@@ -15,12 +15,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, Protocol
 
+import numpy as np
 import torch
 
 from aioloader.executors import shipping
 from aioloader.executors.process.channel import receive_descriptor, send_descriptor
 from aioloader.executors.process.memory import Lender
-from aioloader.executors.process.status import NOWHERE, STEP, open_board, write_dump
+from aioloader.executors.process.status import NOWHERE, STACKS_ASKED, STEP, open_board, write_dump
 
 # By default it is ignored, so it cannot kill a worker that is still starting; nor do job schedulers use it.
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
@@ -62,7 +63,6 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
     gc.freeze()  # What a fork inherited is not ours to finalize, nor to touch.
     _take_over_signals()
     threading.Thread(target=_watch, args=(parent, os.getppid()), daemon=True).start()
-    torch.set_num_threads(1)
     warnings: list[str] = []
     pool = Lender(warnings.append)
 
@@ -76,6 +76,10 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
     with suppress(EOFError, ConnectionError), ExitStack() as stack:
         board = _open_board(connection)
         dump_stacks_to(receive_descriptor(connection))
+        if STACK_SIGNAL is None:
+            threading.Thread(target=_dump_when_asked, args=(board,), daemon=True).start()
+        _prepare_libraries()
+        connection.send_bytes(b"")  # Hello. On Windows, a large write to a child that has died would never end.
         packed = connection.recv_bytes()
         try:
             service = inherited or shipping.unpack(packed)
@@ -107,6 +111,22 @@ def _open_board(connection: Any) -> "memoryview[int]":
     os.close(descriptor)
     board[STEP] = NOWHERE
     return board
+
+
+def _prepare_libraries() -> None:
+    """Takes the generators' locks without drawing, so that a fork that inherited one held is stuck before hello."""
+    torch.set_num_threads(1)
+    torch.get_rng_state()
+    np.random.random(0)
+
+
+def _dump_when_asked(board: "memoryview[int]") -> None:
+    """For Windows, which has no signal to ask with. Unlike the signal's handler, this needs the GIL."""
+    answered, main = 0, threading.main_thread().ident or 0
+    while True:
+        time.sleep(0.05)
+        if answered != (answered := board[STACKS_ASKED]):
+            write_dump(_last_words[0], traceback.extract_stack(sys._current_frames()[main]))
 
 
 def _take_over_signals() -> None:

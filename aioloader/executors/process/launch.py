@@ -12,7 +12,7 @@ from multiprocessing import reduction, resource_tracker
 from typing import Any, NamedTuple, Protocol
 
 from aioloader.executors import shipping
-from aioloader.executors.crew import OwnThread
+from aioloader.executors.crew import EXIT_GRACE, OwnThread
 from aioloader.executors.process.child import Service, serve
 
 UNGUARDED = 87  # the exit code of a child that ran the user's script up to a loader
@@ -43,6 +43,15 @@ class Launched(NamedTuple):
 
 Launch = Callable[[Service, Callable[[Exception], Exception]], Launched]
 """Starts a worker for a service. The function explains why that service could not be pickled."""
+
+
+def discard(process: Process, connection: Any) -> None:
+    """Kills the worker if it still runs, and closes our handles on it."""
+    if process.wait(0) is None:
+        process.kill()
+        process.wait(EXIT_GRACE / 2)
+    process.close()
+    connection.close()
 
 
 def leave_if_importing_main() -> None:
@@ -102,7 +111,27 @@ class _Started:
 
 
 @contextmanager
-def _interrupts_held() -> Iterator[None]:
+def interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C takes effect as the block ends, or when it is pressed again.
+
+    A signal mask is not enough: any other thread would take the signal, and Python would still raise on this one.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    deferred: list[Any] = []
+    signal.signal(signal.SIGINT, lambda number, frame: handler(number, frame) if deferred else deferred.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if deferred:
+            handler(signal.SIGINT, deferred.pop())
+
+
+@contextmanager
+def _interrupts_masked() -> Iterator[None]:
     """A child inherits the mask, so Ctrl-C cannot reach it before it has chosen to ignore that."""
     if sys.platform == "win32":
         yield
@@ -123,16 +152,21 @@ def launcher(context: Any) -> Launch:
         packer = _Packer(service, explain)
         if method != "fork" and sys.platform != "win32":
             resource_tracker.ensure_running()  # or starting it would undo the mask
-        with starting, _interrupts_held():
-            ours, theirs = context.Pipe()
-            with theirs:
-                arguments = (theirs, os.getpid(), tied, service if method == "fork" else packer)
-                process = context.Process(target=serve, args=arguments, name="aioloader-worker", daemon=True)
-                try:
+        ours: Any = None
+        process: Any = None
+        try:
+            with starting, interrupts_deferred(), _interrupts_masked():
+                ours, theirs = context.Pipe()
+                with theirs:
+                    arguments = (theirs, os.getpid(), tied, service if method == "fork" else packer)
+                    process = context.Process(target=serve, args=arguments, name="aioloader-worker", daemon=True)
                     process.start()
-                except BaseException:
-                    ours.close()
-                    raise
-        return Launched(_Started(process), ours, packer.packed)
+            return Launched(_Started(process), ours, packer.packed)
+        except BaseException:
+            if process is not None and process.pid:
+                discard(_Started(process), ours)
+            elif ours is not None:
+                ours.close()
+            raise
 
     return launch

@@ -14,6 +14,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -22,6 +23,7 @@ from aioloader.executors import shipping
 from aioloader.executors.process import launch
 from aioloader.executors.process.channel import receive_descriptor, send_descriptor
 from aioloader.executors.process.child import Service, serve
+from aioloader.executors.process.startup import StartTimer
 
 _NUMBER = struct.Struct("q")
 _BOOT = (
@@ -122,6 +124,7 @@ class Nursery:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._requests: Any = None
+        self._late: subprocess.Popen[bytes] | None = None  # the last that was killed for taking too long
         self._users = 0
         self._has_forked = self._interrupted = False
 
@@ -155,6 +158,7 @@ class Nursery:
             packed = shipping.pack(service)
         except Exception as error:
             raise explain(error) from None
+        timer = StartTimer()
         with self._lock, launch.starting:
             if self._process is None or self._process.poll() is not None:
                 self._stop()
@@ -167,7 +171,13 @@ class Nursery:
                 send_descriptor(self._requests, theirs.fileno(), nursery.pid)
                 send_descriptor(self._requests, report, nursery.pid)
             os.close(report)
+        if not timer.wait(partial(wait, [reports])):
+            self._late = nursery
+            nursery.kill()
         process = _Forked(reports, nursery)
+        if self._late is nursery:  # Every start that waited for it fails, or each would wait as long again.
+            launch.discard(process, ours)
+            raise timer.error("the interpreter that workers are forked from was stopped, or still importing torch")
         self._has_forked = True
         return launch.Launched(process, ours, packed)
 

@@ -5,8 +5,10 @@ import pickle
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from aioloader.errors import LoaderError
@@ -14,15 +16,25 @@ from aioloader.executors import shipping
 from aioloader.executors.crew import EXIT_GRACE, log
 from aioloader.executors.process.channel import receive_descriptor, send_descriptor
 from aioloader.executors.process.child import STACK_SIGNAL, Service
-from aioloader.executors.process.launch import UNGUARDED, Launch
+from aioloader.executors.process.launch import UNGUARDED, Launch, Launched, discard, interrupts_deferred
 from aioloader.executors.process.memory import Borrower, anonymous_file
-from aioloader.executors.process.status import BOARD_BYTES, NOWHERE, STEP, STOP, open_board, read_dump
+from aioloader.executors.process.startup import LOOK_EVERY, StartTimer
+from aioloader.executors.process.status import BOARD_BYTES, NOWHERE, STACKS_ASKED, STEP, STOP, open_board, read_dump
 
-_LOOK_EVERY = 0.25
 _STACK_WAIT = 0.5
 # A worker that was killed from outside is worth starting again; one that fails by itself is not.
 _KILLS_IN_A_ROW = 20
 _OUTSIDE = (-getattr(signal, "SIGKILL", signal.SIGTERM), -signal.SIGTERM)
+_WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC00000FD: "a stack overflow", 0xC0000409: "abort()"}
+_FORK_STUCK = (
+    "it was forked while another thread held a lock, most likely, and waits for that lock. "
+    "Pass multiprocessing_context='spawn' or 'forkserver'"
+)
+_IMPORT_STUCK = (
+    "it was still importing. A new interpreter imports the main script, "
+    "so put what is slow or waits there under `if __name__ == '__main__':`"
+)
+_SETUP_STUCK = "setup=, worker_init_fn or unpickling did not return. Give what it waits for a timeout of its own"
 _warned: set[str] = set()
 
 
@@ -41,10 +53,12 @@ class Died(Exception):
 
 
 def ending(code: int) -> str:
+    if code >= 0xC0000000:
+        return f"crashed with {_WINDOWS_CRASHES.get(code, 'a Windows exception')} (0x{code:08X})"
     if code >= 0:
         return f"exited with code {code}"
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    return f"was killed by {name}" + (" (often the out-of-memory killer)" if code == _OUTSIDE[0] else "")
+    return f"was killed by {name}" + (" (often the out-of-memory killer)" if name == "SIGKILL" else "")
 
 
 class Lives:
@@ -61,31 +75,65 @@ class Lives:
         return self._in_a_row <= death.restarts
 
 
+def _release(owner: int, launched: Launched, descriptors: list[int]) -> None:
+    # A forked child inherits the finalizers of its parent's workers.
+    if os.getpid() == owner and not launched.connection.closed:
+        discard(launched.process, launched.connection)
+        while descriptors:
+            os.close(descriptors.pop())
+
+
 class Remote:
     def __init__(self, launch: Launch, service: Service, explain: Callable[[Exception], Exception]) -> None:
-        self._process, self._connection, self._packed = launch(service, explain)
-        self.pid = self._process.pid
         self.ready = False
         self._borrower = Borrower()
         self._lock = threading.Lock()  # keeps `kill` and `stack` off what has been closed
         self._closed = False
-        self._dumps = anonymous_file()
         self._dumps_read = 0
-        board = anonymous_file(BOARD_BYTES)
-        self.board = open_board(board)
-        self.board[STEP] = NOWHERE
-        with suppress(OSError):  # If it is dead already, `begin` finds that.
-            send_descriptor(self._connection, board, self.pid)
-            send_descriptor(self._connection, self._dumps, self.pid)
-        os.close(board)
+        descriptors: list[int] = []
+        launched = launch(service, explain)
+        try:
+            with interrupts_deferred():
+                self._process, self._connection, self._packed = launched
+                self.pid = self._process.pid
+                launched = launched._replace(packed=b"")
+                # Ctrl-C may also come between this constructor's return and its caller's keeping the result.
+                self._release = weakref.finalize(self, _release, os.getpid(), launched, descriptors)
+                self._release.atexit = False
+                descriptors.append(anonymous_file())
+                descriptors.append(anonymous_file(BOARD_BYTES))
+                self._dumps, board = descriptors
+                self.board = open_board(board)
+                self.board[STEP] = NOWHERE
+                with suppress(OSError):  # If it is dead already, `begin` finds that.
+                    send_descriptor(self._connection, board, self.pid)
+                    send_descriptor(self._connection, self._dumps, self.pid)
+                os.close(descriptors.pop())
+        except BaseException:
+            _release(os.getpid(), launched, descriptors)
+            raise
 
     def begin(self, look: Callable[[], object] = bool) -> None:
-        """Waits until the worker can take requests. Raises Died, or whatever its preparation raised."""
+        """Waits until the worker can take requests.
+
+        Raises Died, WorkerDied if it took too long and was killed, or whatever its preparation raised.
+        """
         packed, self._packed = self._packed, b""
-        if (error := self._exchange(packed, look, _LOOK_EVERY)) is not None:
+        try:
+            self._await_start(StartTimer(bare_fork=not packed), _IMPORT_STUCK if packed else _FORK_STUCK, look)
+            self._connection.recv_bytes()
+        except (EOFError, OSError):
+            raise self._death() from None
+        if (error := self._exchange(packed, partial(self._await_start, StartTimer(), _SETUP_STUCK, look))) is not None:
             error.add_note("raised while a worker process was starting")
             raise error
         self.ready = True
+
+    def _await_start(self, timer: StartTimer, cause: str, look: Callable[[], object]) -> None:
+        if not timer.wait(partial(self._has_answered, look)):
+            stack = self.stack()
+            self.kill()
+            raise timer.error(cause, stack)
 
     def pack(self, request: object) -> bytes:
         freed = self._borrower.freed()
@@ -95,18 +143,28 @@ class Remote:
             self._borrower.refree(freed)
             raise
 
-    def ask(self, packed: bytes, look: Callable[[], object] = bool, every: float = _LOOK_EVERY) -> Any:
+    def ask(self, packed: bytes, look: Callable[[], object] = bool, every: float = LOOK_EVERY) -> Any:
         """The reply to a packed request. `look` is called while it takes. Raises Died."""
         self.board[STEP], self.board[STOP] = NOWHERE, 0
-        return self._exchange(packed, look, every)
 
-    def _exchange(self, packed: bytes, look: Callable[[], object], every: float) -> Any:
+        def wait() -> None:
+            while not self._has_answered(look, every):
+                pass
+
+        return self._exchange(packed, wait)
+
+    def _has_answered(self, look: Callable[[], object], timeout: float) -> bool:
+        if self._connection.poll(timeout):
+            return True
+        if self._process.wait(0) is not None:
+            raise EOFError
+        look()
+        return False
+
+    def _exchange(self, packed: bytes, wait: Callable[[], None]) -> Any:
         try:
             self._connection.send_bytes(packed)
-            while not self._connection.poll(every):
-                if self._process.wait(0) is not None:
-                    raise EOFError
-                look()
+            wait()
             parcel, warnings = pickle.loads(self._connection.recv_bytes())
             descriptors = [receive_descriptor(self._connection) for _ in parcel.new]
         except (EOFError, OSError):
@@ -133,10 +191,13 @@ class Remote:
     def stack(self) -> str:
         """Where the worker is now. faulthandler answers from the signal itself, so the GIL is not needed."""
         with self._lock, suppress(ProcessLookupError):
-            if self._closed or not self.pid or STACK_SIGNAL is None:
+            if self._closed or not self.pid:
                 return ""
             start = size = os.fstat(self._dumps).st_size
-            os.kill(self.pid, STACK_SIGNAL)
+            if STACK_SIGNAL is None:
+                self.board[STACKS_ASKED] += 1
+            else:
+                os.kill(self.pid, STACK_SIGNAL)
             deadline = time.monotonic() + _STACK_WAIT
             while time.monotonic() < deadline:
                 time.sleep(0.005)
@@ -158,12 +219,10 @@ class Remote:
             return
         with suppress(OSError):
             self._connection.send_bytes(b"")
-        if self._process.wait(EXIT_GRACE / 2 if self.ready else 0) is None:
-            self.kill()
-            self._process.wait(EXIT_GRACE / 2)
-        with self._lock:
-            self._closed = True
-            self._process.close()
-            self._connection.close()
-            os.close(self._dumps)
+        try:
+            self._process.wait(EXIT_GRACE / 2 if self.ready else 0)
+        finally:
+            with self._lock:
+                self._closed = True
+            self._release()
         self._borrower = Borrower()

@@ -8,8 +8,8 @@ import traceback
 from aioloader.executors.process.memory import map_file
 from aioloader.executors.stacks import format_entries
 
-# The slots of the board. The worker writes the first three, and the parent the last.
-CALLS, INDEX, STEP, STOP = range(4)
+# The slots of the board. The worker writes the first three, and the parent the others.
+CALLS, INDEX, STEP, STOP, STACKS_ASKED = range(5)
 NOWHERE = -1  # in STEP: the worker is in no call
 BOARD_BYTES = 4096
 
