@@ -20,7 +20,7 @@ from aioloader.engine.skips import MaxSkipped, SkipLimit
 from aioloader.engine.stream import Skip
 from aioloader.engine.watchdog import STALL
 from aioloader.errors import LoaderError
-from aioloader.executors.crew import CALL_GRACE, EXIT_GRACE, log
+from aioloader.executors.crew import CALL_GRACE, EXIT_GRACE, log, use_gpu
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal, portal_to, running_loop
 from aioloader.iteration import Epoch, Iteration
@@ -37,7 +37,7 @@ from aioloader.stages.plan import Plan
 from aioloader.stages.source import forward_epoch
 from aioloader.stages.streamed import Streamed
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.device import resolve_device
+from aioloader.tensors.choice import DeviceChoice
 
 T = TypeVar("T")
 
@@ -64,8 +64,8 @@ class Loader(Closing, Generic[T]):
     ) -> None:
         stages = stages_of(pipeline)
         self.pipeline = pipeline
-        self.device = None if device is None else resolve_device(device)
-        self._plan = Plan(stages, ordered=ordered, device=self.device)
+        self._device = DeviceChoice(device)
+        self._plan = Plan(stages, ordered=ordered, device=self._device)
         self._seed = options.whole("seed", seed, least=-(2**63))
         per_batch = 1 if self._plan.batched or self._plan.live else _SAMPLES_FOR_A_BATCH
         self._settings = Settings(
@@ -81,7 +81,7 @@ class Loader(Closing, Generic[T]):
         self._progress = progress
         self._meters = Meters()
         self._skipped: deque[Skip] = deque(maxlen=SKIPS_KEPT)
-        self._parts = _Parts(BufferPool(self._settings.memory, pinned=str(self.device).startswith("cuda")))
+        self._parts = _Parts(BufferPool(self._settings.memory))
         self._finalizer = weakref.finalize(self, self._parts.close)
         self._loaded: State | None = None
         self._warned = False
@@ -89,7 +89,7 @@ class Loader(Closing, Generic[T]):
         self._caller: Portal | None = None
 
     def __repr__(self) -> str:
-        return f"<Loader of {self.pipeline!r}, device={self.device}, seed={self._seed}>"
+        return f"<Loader of {self.pipeline!r}, device={self._device.fixed or self._device.name}, seed={self._seed}>"
 
     def __iter__(self) -> Iteration[T]:
         epoch = self._next_epoch()
@@ -111,6 +111,16 @@ class Loader(Closing, Generic[T]):
 
     def __bool__(self) -> bool:
         return True
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the latest iteration's batches go. Before the first, where they would go if it began now."""
+        return self._device.fixed or self._device.resolve()
+
+    @device.setter
+    def device(self, device: torch.device | None) -> None:
+        """For subclasses that store their own `device` argument. It does not move the batches."""
+        self._device.fixed = device
 
     @property
     def skipped(self) -> list[Skip]:
@@ -239,6 +249,8 @@ class Loader(Closing, Generic[T]):
         if parts.epoch is not None:
             parts.epoch.displaced = not (parts.epoch.over or self._plan.live)
             parts.epoch.stop()
+        gpu = self._device.fix()
+        parts.pool.pinned = str(self._device.fixed).startswith("cuda")
         state, continues_live = self._upcoming()
         for source in self._plan.sources:
             forward_epoch(source, state.epoch)
@@ -257,7 +269,7 @@ class Loader(Closing, Generic[T]):
         )
         epoch = parts.epoch = Epoch(
             state,
-            open_run=partial(_start, parts, run),
+            open_run=partial(_start, parts, run, gpu),
             meters=self._meters,
             limit=SkipLimit(self._max_skipped),
             on_skip=partial(_report_skip, self._skipped, self._on_skip),
@@ -293,9 +305,15 @@ class _Parts:
         self.pool.close()
 
 
-def _start(parts: _Parts, run: Callable[..., Run], caller: Portal | None) -> Run:
-    parts.host = parts.host or Host()
-    return run(parts.host, pool=parts.pool, caller=caller)
+def _start(parts: _Parts, run: Callable[..., Run], gpu: int, caller: Portal | None) -> Run:
+    reused = parts.host is not None
+    host = parts.host = parts.host or Host()
+    if gpu != host.crew.gpu:
+        host.crew.gpu = gpu
+        host.post(use_gpu, gpu)
+        if reused:
+            host.post(lambda _: host.background().call(partial(use_gpu, gpu)))
+    return run(host, pool=parts.pool, caller=caller)
 
 
 def _report_skip(kept: deque[Skip], on_skip: Callable[[Skip], object], skip: Skip) -> None:

@@ -15,7 +15,7 @@ from aioloader.closing import Closing
 from aioloader.executors.crew import log
 from aioloader.executors.portals import portal_to, running_loop
 from aioloader.stages.options import function, seconds, whole
-from aioloader.tensors.device import resolve_device
+from aioloader.tensors.choice import DeviceChoice
 
 
 class Batcher(Closing):
@@ -49,7 +49,7 @@ class Batcher(Closing):
             self._requests,
             function("fn", fn),
             None if collate is None else function("collate", collate),
-            None if device is None else resolve_device(device),
+            DeviceChoice(device),
         )
         self._doubts_lists = collate is None
         self._supervisor = Supervisor(self._requests, runner)

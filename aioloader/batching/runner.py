@@ -21,6 +21,7 @@ from aioloader.executors.portals import Portal, Task
 from aioloader.executors.stacks import coroutine_stack, thread_stack
 from aioloader.stages.options import name_for
 from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.choice import DeviceChoice
 from aioloader.tensors.device import Arriving, Transfer
 
 _IDLE_PINNED_BYTES = 256 * 2**20
@@ -58,18 +59,28 @@ class Runner:
         requests: Requests,
         fn: Callable[[Any], Any],
         collate: Callable[[list[Any]], Any] | None,
-        device: torch.device | None,
+        device: DeviceChoice,
     ) -> None:
         self.calls: dict[int, Call] = {}  # by thread
         self.abandoned = False
         self._requests = requests
         self._fn = fn
         self._name = name_for(fn, None)
-        pool = BufferPool(_IDLE_PINNED_BYTES, pinned=True) if device and device.type == "cuda" else None
-        self._collate = StrictCollator(pool).batch if collate is None else collate
-        self._transfer = None if device is None else Transfer(device)
+        self._device = device
+        self._stacks = collate is None
+        self._collate = StrictCollator(None).batch if collate is None else collate
+        self._transfer: Transfer | None = None
         self._collating = threading.Lock()  # retries collate on the other thread, and tokenizers are not thread-safe
         self._ready: SimpleQueue[_Batch | None] = SimpleQueue()
+
+    def choose_device(self) -> int:
+        """On the first caller's thread, before `form` and `run`. Returns the GPU for their threads."""
+        gpu = self._device.fix()
+        if (device := self._device.fixed) is not None:
+            self._transfer = Transfer(device)
+            if device.type == "cuda" and self._stacks:
+                self._collate = StrictCollator(BufferPool(_IDLE_PINNED_BYTES, pinned=True)).batch
+        return gpu
 
     def form(self) -> None:
         while requests := self._requests.take():

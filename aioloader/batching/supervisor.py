@@ -27,7 +27,8 @@ class Supervisor:
         self.ended: Future[None] = Future()
         self._requests = requests
         self._runner = runner
-        self._workers = [OwnThread("batcher-collate", runner.form), OwnThread("batcher-run", runner.run)]
+        # There is one model thread, and a model on the CPU needs all of torch's threads.
+        self._workers = [OwnThread("batcher-collate", runner.form), OwnThread("batcher-run", runner.run, parallel=True)]
         self._thread = OwnThread("batcher", self._supervise)
         self._stop: SimpleQueue[None] = SimpleQueue()
         self._starting = threading.Lock()
@@ -37,7 +38,10 @@ class Supervisor:
         """Not before the first request, so that a server can make its batcher and then fork."""
         with self._starting:
             if not self._started:
+                gpu = self._runner.choose_device()
                 self._started = True
+                for thread in self._workers:
+                    thread.gpu = gpu
                 for thread in (*self._workers, self._thread):
                     thread.start()
                 _running.add(self)

@@ -11,7 +11,7 @@ from typing import Any
 
 from aioloader.errors import LoaderError
 from aioloader.executors import calls
-from aioloader.executors.crew import Crew, OwnThread, log
+from aioloader.executors.crew import Crew, OwnThread, log, use_gpu
 from aioloader.executors.job import Job, Step, Workers, next_wanted, whereabouts
 from aioloader.executors.stacks import thread_stack
 from aioloader.observe.gil import GilProbe
@@ -125,6 +125,9 @@ class Threads(Workers):
                 run = None
                 while job := worker.inbox.get():
                     worker.doing = partial(self._describe, job)
+                    if worker.gpu != self._crew.gpu:  # Only then, so that a `setup` may choose another.
+                        worker.gpu = self._crew.gpu
+                        use_gpu(worker.gpu)
                     try:
                         run = run or self._open(stack)
                     except BaseException as error:

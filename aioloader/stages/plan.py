@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from aioloader.engine.context import Context
 from aioloader.engine.stream import Stream
 from aioloader.order.deal import Deal
@@ -18,17 +16,18 @@ from aioloader.stages.read import Read
 from aioloader.stages.repeat import Repeat
 from aioloader.stages.take import Take
 from aioloader.stages.transfer import ToDevice
+from aioloader.tensors.choice import DeviceChoice
 
 
 class Plan:
-    def __init__(self, stages: Sequence[Stage], *, ordered: bool, device: torch.device | None) -> None:
+    def __init__(self, stages: Sequence[Stage], *, ordered: bool, device: DeviceChoice) -> None:
         self.sources = stages[0].sources()
         self.shard = stages[0].shard
         self.live = is_live(stages)
         self.batched = _is_batched(stages)
         self._stages = stages
         running = [*stages, EvenOut(name="shard", batched=self.batched)] if self.shard else list(stages)
-        running += [ToDevice(name="device", device=device)] if device else []
+        running += [ToDevice(name="device", device=device)] if device.name is not None else []
         ordered_up_to = len(running) if ordered else _ordered_up_to(stages)
         self._last = Site(running, len(running) - 1, ordered_up_to, self.live, _joint(stages))
 

@@ -2,42 +2,14 @@
 
 import copy
 import dataclasses
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Protocol
 
 import torch
 
-from aioloader.errors import LoaderError
+from aioloader.tensors.choice import resolve_device as resolve_device
 from aioloader.tensors.sizing import attributes, size_of
-
-
-def resolve_device(device: str | int | torch.device) -> torch.device:
-    """The device that a name means here, with its index. Raises if there is no such device."""
-    if device == "auto":
-        if not torch.cuda.is_available():
-            return torch.device("cpu")
-        # A launcher may show each rank one GPU only, hence the remainder.
-        local = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID")
-        device = int(local) % torch.cuda.device_count() if local else "cuda"
-    try:
-        found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except (RuntimeError, TypeError):
-        raise ValueError(f"unknown device {device!r}: use 'cuda', 'cuda:1', 'mps', 'cpu' or 'auto'") from None
-    if found.type in ("cpu", "meta"):
-        return found
-    backend = getattr(torch, found.type, None)
-    checker = torch.backends.mps if found.type == "mps" else backend  # torch 2.4 has no `torch.mps.is_available`.
-    count = backend.device_count() if backend and checker and checker.is_available() else 0
-    if (found.index or 0) >= count:
-        raise LoaderError(
-            f"device {str(found)!r} is not available: torch {torch.__version__} sees {count} "
-            f"{found.type.upper()} devices here; use device='auto' to fall back to the CPU"
-        )
-    if found.type == "cuda" and found.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return found
 
 
 def to_device(batch: Any, device: str | int | torch.device) -> Any:
