@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from aioloader.executors.process.ranks import ranks_on_machine
+from aioloader.executors.process.ranks import cpus_of_job, ranks_on_machine
 
 
 def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
@@ -33,9 +33,10 @@ def _read(path: Path) -> str:
 
 
 def cores() -> int:
-    """This rank's share of the cores that affinity and quota allow."""
+    """This rank's share of the machine's cores, within its affinity. Where srun binds tasks, that is the share."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(allowed, cpu_quota())) // ranks_on_machine())
+    shared = min(cpus_of_job() or max(allowed, os.cpu_count() or 1), cpu_quota())
+    return max(1, min(allowed, math.ceil(shared) // ranks_on_machine()))
 
 
 def descriptor_limit() -> int:

@@ -1,11 +1,18 @@
 """The last stage of a loader that has a device."""
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
+
+import torch
 
 from aioloader.engine.context import Context
 from aioloader.engine.station import Station
 from aioloader.engine.stream import Stream
+from aioloader.executors.crew import OwnThread
 from aioloader.executors.job import Step
 from aioloader.stages.base import Site, Stage
 from aioloader.stages.options import Running
@@ -14,15 +21,40 @@ from aioloader.tensors.choice import DeviceChoice
 from aioloader.tensors.device import Transfer
 
 
+@contextmanager
+def open_transfer(device: torch.device) -> Iterator[Transfer]:
+    """A `Transfer` that starts its waiting copies on a thread of its own, so that the consumer does not.
+
+    Use it as the `setup` of a stage with `concurrency=1` whose function calls `transfer(batch)`, and call
+    `receive()` on each result on the consumer's thread.
+    """
+    due: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def copy_when_due() -> None:
+        while copy := due.get():
+            copy()
+
+    with Transfer(device, due.put) as transfer, ExitStack() as stack:
+        if device.type == "cuda":
+            thread = OwnThread("device-copy", copy_when_due)
+            thread.gpu = device.index
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(due.put, None)
+        yield transfer
+
+
 @dataclass(frozen=True, kw_only=True)
 class ToDevice(Stage):
+    """Turns each batch into an `Arriving`, which the consumer must `receive()`. `device` is fixed before `open`."""
+
     device: DeviceChoice
 
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
         device = self.device.fixed
         assert device is not None
         # As the worker's `setup`, the transfer waits for its last copies on that worker's thread.
-        step = Step(self.name, site.key, _send, setup=lambda: Transfer(device))
+        step = Step(self.name, site.key, _send, setup=partial(open_transfer, device))
         context.meters.stage(site.key, self.name, "device")
         team = team_for(context, (site.key, device), [step], [Running(concurrency=1)])
         return Station(context, site.open_upstream(context, saved), team, ordered=True, reads_ahead=False)

@@ -1,15 +1,23 @@
 """Moving batches to a device ahead of the consumer."""
 
-import copy
-import dataclasses
+import operator
+import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
 
 from aioloader.tensors.choice import resolve_device as resolve_device
-from aioloader.tensors.sizing import attributes, size_of
+from aioloader.tensors.moving import dense_parts, move, pin, tensors_in
+from aioloader.tensors.sizing import size_of
+
+COPIED_AHEAD = 2
+
+# torch caches freed GPU memory for the stream that allocated it, so each new stream would reserve its own.
+_streams: dict[torch.device, "torch.cuda.Stream"] = {}
 
 
 def to_device(batch: Any, device: str | int | torch.device) -> Any:
@@ -18,53 +26,10 @@ def to_device(batch: Any, device: str | int | torch.device) -> Any:
     It looks into mappings, lists, tuples and dataclasses, and calls `.to(device)` on whatever has it.
     """
     target = resolve_device(device)
-    return _move(batch, target, lambda tensor: tensor.to(target))
-
-
-def _move(value: Any, device: torch.device, send: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return send(value)
-    if callable(getattr(type(value), "to", None)):
-        moved = value.to(device)
-        return value if moved is None else moved
-    if isinstance(value, Mapping):
-        fields = {key: _move(item, device, send) for key, item in value.items()}
-        if type(value) is dict or not isinstance(value, MutableMapping):
-            return fields
-        clone = copy.copy(value)
-        clone.update(fields)
-        return clone
-    if isinstance(value, list | tuple):
-        items = [_move(item, device, send) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        twin = copy.copy(value)
-        for field in dataclasses.fields(twin):
-            if hasattr(twin, field.name):
-                object.__setattr__(twin, field.name, _move(getattr(twin, field.name), device, send))
-        return twin
-    return value
-
-
-def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tensor]:
-    """Every tensor that `value` holds, in containers or in attributes."""
-    seen = set() if seen is None else seen
-    if isinstance(value, str | bytes | int | float | type) or id(value) in seen:
-        return
-    seen.add(id(value))
-    if isinstance(value, torch.Tensor):
-        yield value
-        return
-    if isinstance(value, Mapping):
-        inside = list(value.values())
-    elif isinstance(value, list | tuple | set | deque):
-        inside = list(value)
-    else:
-        inside = [] if type(value).__module__ == "builtins" else list(attributes(value))
-    for item in inside:
-        yield from tensors_in(item, seen)
+    if target.type == "cuda":
+        with torch.cuda.device(target):  # Pinning makes a CUDA context on the current device.
+            batch = pin(batch)
+    return move(batch, target)
 
 
 class Event(Protocol):
@@ -92,55 +57,121 @@ class CopiesInFlight:
 
 
 class Arriving:
-    """A batch whose copy to a GPU may still be running."""
+    """A batch on its way to a device. Its copy may be finished, running, or not yet begun."""
 
-    def __init__(self, batch: Any, event: "torch.cuda.Event", device: torch.device) -> None:
+    def __init__(self, batch: Any, transfer: "Transfer") -> None:
+        self.nbytes = size_of(batch)
         self._batch = batch
-        self._event = event
-        self._device = device
-        self._tensors = [tensor for tensor in tensors_in(batch) if tensor.device == device]
+        self._transfer = transfer
+        self._lock = threading.Lock()
+        self._event: torch.cuda.Event | None = None
+        self._parts: list[torch.Tensor] = []
+        self._error: BaseException | None = None
 
-    @property
-    def nbytes(self) -> int:
-        return size_of(self._batch)
+    def begin_copy(self) -> None:
+        """From any thread, any number of times. A failure is kept for `receive`, which is this batch's turn."""
+        with self._lock:
+            if self._event is None and self._error is None:
+                try:
+                    self._batch, self._parts, self._event = self._transfer.copy(self._batch)
+                except BaseException as error:
+                    self._error = error
 
     def receive(self) -> Any:
-        """Call on the consumer's thread: its current stream waits for the copy, and the thread does not."""
-        stream = torch.cuda.current_stream(self._device)
+        """The batch on its device. Call it once, on the consumer's thread.
+
+        With CUDA, that thread's current stream waits for the copy, and the thread does not.
+        """
+        device = self._transfer.device
+        try:
+            if device.type != "cuda":
+                return move(self._batch, device)  # MPS crashes when two threads use it.
+            self.begin_copy()
+            self._transfer.received(self)
+            if self._error is not None:
+                raise self._error
+        except Exception as error:
+            self._error = None  # Its traceback holds this frame, which would make a cycle.
+            with suppress(AttributeError, TypeError):  # a frozen exception
+                error.add_note(f"raised by the copy of a batch to {device}")
+            raise
+        assert self._event is not None
+        stream = torch.cuda.current_stream(device)
         stream.wait_event(self._event)
-        for tensor in self._tensors:
+        for part in self._parts:
             # The memory belongs to the side stream, which would reuse it while this stream still reads.
-            if tensor.layout is torch.strided:
-                tensor.record_stream(stream)
+            part.record_stream(stream)
         return self._batch
 
 
 class Transfer:
-    """Copies batches to one device, one call at a time."""
+    """Takes batches to one resolved device. Call it on each batch in turn, and `receive()` each result in that order.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream: torch.cuda.Stream | None = None
+    For CUDA, a call pins what is not pinned yet. The oldest `COPIED_AHEAD` batches that have not been received are
+    copied on the device's one side stream; the others wait in pinned memory, so a call never waits for the consumer.
+    When a batch is received, the copy that is then due is handed to `submit`. By default that runs it on the spot.
+    For any other device, the whole copy happens in `receive()`.
+
+    A batch that is dropped or passed over gives up its place. Leaving the `with` block waits for running copies.
+    """
+
+    def __init__(self, device: torch.device, submit: Callable[[Callable[[], None]], object] = operator.call) -> None:
+        self.device = device
+        self._submit = submit
+        self._unreceived: list[weakref.ref[Arriving]] = []
+        self._queue_lock = threading.Lock()
         self._in_flight = CopiesInFlight()
+        self._copy_lock = threading.Lock()
 
-    def __call__(self, batch: Any) -> Any:
-        if self._device.type != "cuda":
-            return _move(batch, self._device, lambda tensor: tensor.to(self._device))
-        if self._stream is None:
-            self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+    def __call__(self, batch: Any) -> Arriving:
+        if self.device.type != "cuda":
+            return Arriving(batch, self)
+        with torch.cuda.device(self.device):
+            arriving = Arriving(pin(batch), self)
+        with self._queue_lock:
+            self._unreceived.append(weakref.ref(arriving))
+        self._copy_ahead()
+        return arriving
+
+    def received(self, arriving: Arriving) -> None:
+        with self._queue_lock:
+            if (own := weakref.ref(arriving)) in self._unreceived:
+                del self._unreceived[: self._unreceived.index(own) + 1]
+            more = bool(self._unreceived)
+        if more:
+            self._submit(self._copy_ahead)
+
+    def _copy_ahead(self) -> None:
+        with self._queue_lock:
+            self._unreceived = [each for each in self._unreceived if each() is not None]
+            due = self._unreceived[:COPIED_AHEAD]
+        for each in due:
+            if arriving := each():
+                arriving.begin_copy()
+
+    def copy(self, batch: Any) -> tuple[Any, list[torch.Tensor], "torch.cuda.Event"]:
+        """Starts a copy to CUDA. Gives the new batch, the memory that it has there, and the event of its end."""
+        device = self.device
         # Listed first, because a custom `.to` may replace the tensors inside the batch.
         sources = list(tensors_in(batch))
-        if any(tensor.is_cuda for tensor in sources):
-            # A stage made these on the default stream, which may not have finished them.
-            self._stream.wait_stream(torch.cuda.default_stream(self._device))
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            moved = _move(batch, self._device, lambda tensor: tensor.to(self._device, non_blocking=True))
-            event = self._stream.record_event()
-        self._in_flight.hold(event, sources)
-        return Arriving(moved, event, self._device)
+        with self._copy_lock, torch.cuda.device(device):
+            if device not in _streams:
+                _streams.setdefault(device, torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+            stream = _streams[device]
+            if any(tensor.is_cuda for tensor in sources):
+                # A stage made these on the default stream, which may not have finished them.
+                stream.wait_stream(torch.cuda.default_stream(device))
+            try:
+                with torch.cuda.stream(stream):
+                    moved = move(batch, device, non_blocking=True)
+            finally:  # Even after a failure, the fields before it are being read.
+                self._in_flight.hold(event := stream.record_event(), sources)
+        parts = [part for tensor in tensors_in(moved) if tensor.device == device for part in dense_parts(tensor)]
+        return moved, [part for part in parts if part.device == device], event
 
     def __enter__(self) -> "Transfer":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._in_flight.release(keep=0)
+        with self._copy_lock:
+            self._in_flight.release(keep=0)

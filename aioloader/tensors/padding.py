@@ -1,5 +1,6 @@
 """Collating samples whose arrays differ in shape."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -46,7 +47,11 @@ class _Padder(Collator):
         kind = kinds.pop()
         for other in kinds:
             kind = torch.promote_types(kind, other)
-        batch = torch.full((len(tensors), *shape), self._fill, dtype=kind)
+        shape.insert(0, len(tensors))
+        if self._pool is not None and self._pool.pinned and math.prod(shape):
+            batch = self._pool.tensor(tuple(shape), kind).fill_(self._fill)
+        else:
+            batch = torch.full(shape, self._fill, dtype=kind)
         for at, tensor in enumerate(tensors):
             batch[at][tuple(slice(size) for size in tensor.shape)] = tensor
         return batch

@@ -19,6 +19,12 @@ def ranks_on_machine() -> int:
     return _sharing("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE")
 
 
+def cpus_of_job() -> int | None:
+    """How many of this machine's CPUs Slurm has given to all its ranks together."""
+    count = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    return int(count) if count.isdecimal() else None
+
+
 def _sharing(torchruns: str, slurms: str) -> int:
     """It only divides CPUs, so what is not a number, such as Slurm's `2(x3)`, counts as 1."""
     count = os.environ.get(torchruns) or os.environ.get(slurms) or ""
