@@ -162,7 +162,7 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
 
     def _epoch(self, *, waits: bool) -> BatchIterator:
         kept = self._iterator
-        if isinstance(kept, BatchIterator) and not kept.closed:
+        if isinstance(kept, BatchIterator) and not (kept.closed or kept.forked):
             kept._reset(self)
             return kept
         if self.timeout and not self.num_workers:

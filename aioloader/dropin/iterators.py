@@ -25,7 +25,7 @@ from aioloader.dropin.reader import Reader
 from aioloader.dropin.stages import Orders
 from aioloader.dropin.tally import EpochTally
 from aioloader.dropin.worker import DatasetService
-from aioloader.errors import BatchTimeout
+from aioloader.errors import BatchTimeout, LoaderError
 from aioloader.executors.process.launch import launcher
 from aioloader.iteration import Iteration, Nothing
 from aioloader.loader import Loader
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from aioloader.dropin.dataloader import DataLoader
 
 _ASYNC_AHEAD = 64  # samples of an async dataset that are under way in this process
+_LOOK_EVERY = 0.05  # seconds between a waiting consumer's looks for a worker to replace
 
 
 def _shut(owner: int, loaders: list[Loader[Loaded]], lanes: Sequence[Lane]) -> None:
@@ -47,6 +48,14 @@ def _shut(owner: int, loaders: list[Loader[Loaded]], lanes: Sequence[Lane]) -> N
         loader.close()
     for lane in lanes:
         lane.close()
+
+
+def _next_by(results: Iteration[Loaded], deadline: float) -> Any:
+    """`Nothing` after the deadline, and None at the end."""
+    try:
+        return results.next_by(deadline)
+    except StopIteration:
+        return None
 
 
 class BatchIterator(torch_loader._BaseDataLoaderIter):
@@ -82,7 +91,8 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._streams = False  # the engine reads the dataset to its end, without orders
         self._lanes: list[Lane] = []
         self._loaders: list[Loader[Loaded]] = []
-        self._shutdown = weakref.finalize(self, _shut, os.getpid(), self._loaders, self._lanes)
+        self._pid = os.getpid()
+        self._shutdown = weakref.finalize(self, _shut, self._pid, self._loaders, self._lanes)
         self._begin(journal)
 
     def _begin(self, journal: Journal) -> None:
@@ -97,6 +107,10 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
     @property
     def closed(self) -> bool:
         return not self._shutdown.alive
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._pid
 
     def start(self, loader: "DataLoader[Any]", *, waits: bool) -> None:
         """`waits`: the consumer is async, so the dataset must not run on its thread."""
@@ -154,6 +168,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         for number in range(count):
             service = DatasetService(self._recipe, init, number, count, generation, self._journal.start_of(number))
             self._lanes.append(Lane(launch, service))
+            self._lanes[-1].start()
 
     def _reset(self, loader: "DataLoader[Any]", first_iter: bool = False) -> None:
         """The next epoch of persistent workers. As with torch, they first finish the orders that they have."""
@@ -194,9 +209,18 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             self._orders.put(order)
 
     def _expects_more(self) -> bool:
+        if self.forked:
+            raise LoaderError("this iterator was made before the process forked: call iter() on the DataLoader here")
         if not (self.closed or self._streams or self._ahead or self._load.total()):
             self._order()
         return not self.closed and (self._streams or self._load.total() > 0)
+
+    def _next_look(self, deadline: float) -> float:
+        """Replaces the workers that have died. Returns when a wait for a batch must end, to do so again."""
+        for lane in self._lanes:
+            if lane.wants_worker:
+                lane.replace_worker()
+        return min(deadline, time.monotonic() + _LOOK_EVERY) if self._lanes else deadline
 
     def __next__(self) -> Any:
         started = time.perf_counter()
@@ -208,11 +232,9 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
                 if (batch := self._accept(engines.pin(loaded) if self._pin_memory else loaded)) is not Nothing:
                     return batch if self._device is None else to_device(batch, self._device)
             while self._results is not None and self._expects_more():
-                try:
-                    loaded = self._results.next_by(deadline)
-                except StopIteration:
+                if (loaded := _next_by(self._results, self._next_look(deadline))) is None:
                     break
-                if (batch := self._receive(loaded)) is not Nothing:
+                if (batch := self._receive(loaded, deadline)) is not Nothing:
                     return batch
         finally:
             self._tally.waited(started)
@@ -227,14 +249,17 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         if self._inline is not None:
             raise TypeError("this iterator is for `for`: use `async for` or aiter() on the DataLoader itself")
         started = time.perf_counter()
+        deadline = time.monotonic() + (self._timeout or math.inf)
         try:
             while self._results is not None and self._expects_more():
                 loaded: Any = Nothing
-                with anyio.move_on_after(self._timeout or None):
+                with anyio.move_on_after(self._next_look(deadline) - time.monotonic()):
                     loaded = await anext(self._results, None)
+                if loaded is Nothing:  # On a busy loop, the time can run out before it has looked at all.
+                    loaded = _next_by(self._results, 0)
                 if loaded is None:
                     break
-                if (batch := self._receive(loaded)) is not Nothing:
+                if (batch := self._receive(loaded, deadline)) is not Nothing:
                     return batch
         finally:
             self._tally.waited(started)
@@ -255,12 +280,14 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._shutdown()
 
     async def aclose(self) -> None:
-        for loader in self._loaders:
+        for loader in () if self.forked else self._loaders:
             await loader.aclose()
         self.close()
 
-    def _receive(self, loaded: Any) -> Any:
+    def _receive(self, loaded: Any, deadline: float) -> Any:
         if loaded is Nothing:
+            if time.monotonic() < deadline:
+                return Nothing
             raise self._timeout_error()
         if loaded.epoch != self._epoch and not loaded.fatal:
             self._journal.commit(loaded)

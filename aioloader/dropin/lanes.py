@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
+from queue import SimpleQueue
 
 from aioloader.dropin.fetcher import COLLATE, SAMPLE, SEVERAL, STAGE, timed_out
 from aioloader.dropin.orders import Loaded, Order
@@ -28,7 +29,10 @@ _GRACE = 0.6
 
 
 class Lane:
-    """One worker. It starts here, on the caller's thread as with torch; its lane's thread drives it."""
+    """One worker, which its lane's thread drives.
+
+    Only the consumer starts one. Forked from another thread, it could inherit a lock that the training step holds.
+    """
 
     def __init__(self, launch: Launch, service: DatasetService) -> None:
         self._launch = launch
@@ -43,9 +47,11 @@ class Lane:
         self._kill_at = math.inf
         self._closing = threading.Lock()
         self.busy_since: float | None = None
-        self.remote: Remote | None = self._start()
+        self.remote: Remote | None = None
+        self.wants_worker = False
+        self._replaced: SimpleQueue[Exception | None] = SimpleQueue()
 
-    def _start(self) -> Remote:
+    def start(self) -> None:
         service, recipe = self._service, self._recipe
         parts = {
             type(recipe.dataset).__name__: recipe.dataset,
@@ -53,11 +59,26 @@ class Lane:
             "worker_init_fn": service.worker_init_fn,
             "errors": recipe.policy.errors,
         }
-        return Remote(self._launch, service, lambda error: shipping.unsendable_among(parts, error))
+        self.remote = Remote(self._launch, service, lambda error: shipping.unsendable_among(parts, error))
+
+    def replace_worker(self) -> None:
+        """On the consumer's thread, when `wants_worker` is set. A failure is raised in its batch's turn."""
+        failure = None
+        try:
+            if self.remote is None:
+                self.start()
+        except Exception as error:
+            error.add_note(f"raised while worker {self._service.number} was being replaced")
+            failure = error
+        self.wants_worker = False
+        self._replaced.put(failure)
+        if self._kill_at != math.inf:  # Another thread has closed the loader meanwhile.
+            self.close()
 
     def interrupt(self) -> None:
         """From any thread: no more orders, and the current one ends with its current sample."""
         self._kill_at = min(self._kill_at, time.monotonic() + _GRACE)
+        self._replaced.put(None)
         if remote := self.remote:
             remote.board[STOP] = 1
 
@@ -107,7 +128,11 @@ class Lane:
     def _ask(self, order: Order) -> Loaded:
         if self.remote is None:
             self._service = dataclasses.replace(self._service, generation=self._service.generation + 1, place=None)
-            self.remote = self._start()
+            self.wants_worker = True
+            if failure := self._replaced.get():
+                raise failure
+        if self.remote is None:
+            raise LoaderError("the loader was closed")
         if not self.remote.ready:
             self.remote.begin(self._look)
         self._stuck, self._sighting = None, (None, 0.0)
@@ -164,11 +189,18 @@ class Lane:
             order.tries[at] = order.tries.get(at, 0) + 1
             if stuck is not None:
                 order.timeouts[at] = order.tries[at]
-        elif step == SAMPLE and self._policy.skips(explained_at(error, f"in stage {STAGE!r}, on {where}")):
-            order.without.add(at)
-            outcome.skips.append((sample, error))
-        else:
+            return
+        blamed = {at} if step == SAMPLE else set(range(len(order.indices))) - order.without
+        if not blamed or not self._policy.skips(explained_at(error, f"in stage {STAGE!r}, on {where}")):
             outcome.error = error
+        elif step != SAMPLE and at not in order.tries:
+            # No one sample is to blame, so the whole batch is not given up for a single death.
+            outcome.retries += 1
+            order.tries[at] = 1
+        else:
+            order.without |= blamed
+            order.singly |= step != SAMPLE  # `__getitems__` would be asked for them all again
+            outcome.skips += [(order.indices[each], error) for each in sorted(blamed)]
 
 
 def _load(order: Order, lane: Lane) -> Loaded:
@@ -195,7 +227,9 @@ class Lanes(Workers):
         """There is one worker in each lane."""
 
     def running(self) -> Sequence[Job]:
-        self._lane_of = {job: lane for lane, thread in self._threads.items() for job in thread.running()}
+        # A lane that waits for the consumer is not stuck.
+        working = [lane for lane in self._lanes if not lane.wants_worker]
+        self._lane_of = {job: lane for lane in working for job in self._threads[lane].running()}
         return list(self._lane_of)
 
     def clock(self) -> float:
