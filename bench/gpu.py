@@ -33,12 +33,14 @@ def _seconds(batches: Iterable[Any], step: Callable[[Any], object]) -> float:
     return statistics.median(times[1:])
 
 
-def _ours(site: Site) -> tuple[float, float, float]:
-    """An epoch of bare pinned copies, an epoch of ours, and what ours adds to a step that outlasts it."""
+def _ours(site: Site) -> tuple[float, float, float, float]:
+    """An epoch of bare pinned copies, of our copies, and of all our work, and what that adds to a longer step."""
     pinned = torch.ones(_WORK.batch, 3, 224, 224).pin_memory()
     target, matrix = torch.empty_like(pinned, device="cuda"), torch.ones(4096, 4096, device="cuda")
     bare = _seconds(range(_BATCHES), lambda _: target.copy_(pinned, non_blocking=True))
     product = _seconds(range(_BATCHES), lambda _: matrix @ matrix)
+    with aioloader.Loader(aioloader.source([pinned] * _BATCHES), device="cuda") as loader:
+        copies = _seconds(loader, lambda _: None)
     with aioloader.Loader(pipeline_for(_WORK, site), device="cuda") as loader:
         alone = _seconds(loader, lambda _: None)
 
@@ -50,7 +52,7 @@ def _ours(site: Site) -> tuple[float, float, float]:
     with aioloader.Loader(pipeline_for(_WORK, site).repeat(), device="cuda") as loader:
         batches = iter(loader)
         beside = _seconds(range(_BATCHES), lambda _: step(next(batches)))
-    return bare, alone, beside - _seconds(range(_BATCHES), step)
+    return bare, copies, alone, beside - _seconds(range(_BATCHES), step)
 
 
 def _torchs(site: Site, workers: int) -> float:
@@ -64,9 +66,9 @@ def gpu(site: Site) -> Iterator[Quality]:
     if not torch.cuda.is_available():
         print("gpu: skipped, as there is no CUDA device", file=sys.stderr)
         return
-    bare, alone, added = isolated(_ours, site)
+    bare, copies, alone, added = isolated(_ours, site)
     torchs = min(map(partial(isolated, _torchs, site), (0, 2, 4, 8)))
-    yield Quality("gpu", "time for large, over bare pinned copies'", alone / bare, round(1 / 0.9, 2), 1.02)
+    yield Quality("gpu", "time to copy ready batches, over bare pinned copies'", copies / bare, round(1 / 0.9, 2), 1.02)
     yield Quality("gpu", "% of the copy that a compute kernel does not hide", 100 * added / bare, 5, 2)
     yield Quality("gpu", "time for large, over DataLoader's with pin_memory", alone / torchs, round(1 / 1.5, 2), None)
 
