@@ -3,14 +3,26 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Users get a range of torch versions; development and the published figures use this one.
 TORCH = torch==2.13.0
+# Each file stays on one process, so that a module's fixture runs once.
+JOBS ?= 2
+PYTEST = $(BIN)/python -m pytest -q -rs -n $(JOBS) --dist loadfile
 
-.PHONY: demo test lint bench servers
+.PHONY: demo test test-slow test-all test-windows lint bench servers
 
 demo: $(VENV)/.has-demo
 	$(BIN)/aioloader demo
 
 test: $(VENV)/.has-dev servers
-	$(BIN)/python -m pytest -q -rs
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.has-dev servers
+	$(PYTEST) -m slow
+
+test-all: $(VENV)/.has-dev servers
+	$(PYTEST)
+
+test-windows:
+	.ci/test-windows
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

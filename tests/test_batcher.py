@@ -382,6 +382,7 @@ def test_batches_run_on_the_gpu_and_rows_come_back_on_the_cpu():
         assert device == "cuda" and row.is_cpu and bool((row == 2 * number).all())
 
 
+@pytest.mark.slow
 def test_the_serving_app_answers_concurrent_requests_as_it_would_each_alone(tmp_path):
     need_model("sentence-transformers/all-MiniLM-L6-v2")
     # In a process of its own, because the tokenizer and the download leave threads and descriptors.

@@ -1,11 +1,10 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
 from aioloader.doctor.environment import cuda_verdict
 from aioloader.doctor.examine import _tried
+from tests.support import run_python
 
 SUBJECTS = """
 import ctypes, re, threading
@@ -52,8 +51,7 @@ def subjects(tmp_path):
 
 
 def doctor(folder, *arguments):
-    command = [sys.executable, "-m", "aioloader", "doctor", *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return run_python("-m", "aioloader", "doctor", *arguments, cwd=folder, nested=True)
 
 
 def test_a_healthy_installation_and_loader_as_json(subjects):
@@ -86,7 +84,7 @@ def test_a_segfault_is_a_finding_with_a_remedy_and_a_failing_exit(subjects):
         ("unmovable", "device", "FAULT", "no room"),
     ],
 )
-def test_it_names_the_first_step_that_fails(subjects, name, step, status, says):
+def test_it_names_the_first_step_that_fails(subjects, warm_workers, name, step, status, says):
     *before, last = _tried(f"{subjects}/subjects.py:{name}", 3 if name == "hangs" else 60)
     assert (last.name, last.status) == (step, status) and says in last.detail
     assert all(check.status == "ok" for check in before)

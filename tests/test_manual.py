@@ -14,6 +14,10 @@ from tests.support import need_model, run_script
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
+SLOW = {"async_training.py", "pretraining.py", "rollouts.py", "serving_app.py"}
+EXAMPLES = [
+    pytest.param(path, marks=[pytest.mark.slow] * (path.name in SLOW)) for path in sorted(ROOT.glob("examples/*.py"))
+]
 PRINTS = {
     "async_training.py": r"57 of 57 batches; the loss fell from 2\.\d+ to 0\.\d+",
     "preemptible_training.py": r"rank 0 finished at step 87 with weights \w+",
@@ -27,18 +31,19 @@ PRINTS = {
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path):
-    done = run_script(tmp_path, "\n".join(BLOCK.findall(page.read_text())))
+    done = run_script(tmp_path, "\n".join(BLOCK.findall(page.read_text())), nested=True)
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_an_example_prints_what_it_should(example, tmp_path):
     if model := re.search(r'from_pretrained\("(.*?)"', example.read_text()):
         need_model(model[1])
-    done = run_script(tmp_path, example.read_text())
+    done = run_script(tmp_path, example.read_text(), nested=True)
     assert re.search(PRINTS[example.name], done.stdout) and not done.stderr, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_trains_from_a_built_wheel_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

@@ -6,8 +6,6 @@ import logging
 import math
 import random
 import signal
-import subprocess
-import sys
 import sysconfig
 import threading
 import time
@@ -19,7 +17,7 @@ import pytest
 import torch
 
 from aioloader import Loader, SampleTimeout, rng, source
-from tests.support import PATIENCE, Gauge, Numbers, eventually, load, run_script, settled
+from tests.support import PATIENCE, Gauge, Numbers, eventually, load, run_script, settled, start_python
 
 
 def our_threads():
@@ -40,7 +38,7 @@ class Pairs(Numbers):
         return Pair(torch.full((3, 64, 64), float(index)), torch.full((1, 64, 64), -float(index)))
 
 
-@pytest.mark.parametrize("size", [4, 7])
+@pytest.mark.parametrize("size", [pytest.param(4, marks=pytest.mark.slow), 7])
 async def test_each_sample_comes_once_in_each_of_200_unordered_epochs(size):
     async with Loader(source(Pairs(30), concurrency=4).batch(size), ordered=False, device="auto") as loader:
         for _ in range(200):
@@ -342,9 +340,7 @@ def test_a_program_whose_loop_body_raises_exits_without_close(tmp_path):
 )
 def test_ctrl_c_ends_a_wait(loop):
     code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + STUCK + loop
-    with subprocess.Popen(
-        [sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as child:
+    with start_python("-c", code) as child:
         assert [child.stdout.readline() for _ in range(3)] == ["0\n", "1\n", "2\n"]
         child.send_signal(signal.SIGINT)
         errors = child.communicate(timeout=PATIENCE)[1]

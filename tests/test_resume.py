@@ -81,7 +81,7 @@ def test_every_source_resumes_at_every_cut(name, ordered):
 
 
 @pytest.mark.parametrize("ordered", [True, False])
-@pytest.mark.parametrize("batched", [True, False])
+@pytest.mark.parametrize("batched", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", STAGES)
 def test_every_stage_resumes_at_every_cut(name, batched, ordered):
     def build(concurrency):

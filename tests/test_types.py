@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PROGRAM = """
 from typing import assert_type
 from aioloader import Loader, Pipeline, mix, source
@@ -17,6 +19,7 @@ assert_type(next(iter(Loader(pipeline))), bytes)
 """
 
 
+@pytest.mark.slow
 def test_types_flow_through_map():
     command = [sys.executable, "-m", "mypy", "-c", PROGRAM]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)

@@ -1,10 +1,15 @@
-"""Each diagnosis on a pipeline built to have that fault, and gone once its advice is followed."""
+"""Each diagnosis on a pipeline built to have that fault, and gone once its advice is followed.
+
+A verdict compares shares of the run, which a busy machine changes. So each pipeline waits for events or scales its
+times to what it has measured, and the thresholds are tested on counters that are written by hand.
+"""
 
 import asyncio
 import hashlib
 import itertools
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -12,7 +17,7 @@ import pytest
 from aioloader import DataLoader, Loader, Server, connect, read, source
 from aioloader.observe.advice import diagnose
 from aioloader.observe.meters import Meters
-from tests.support import Gauge, Numbers, eventually
+from tests.support import PATIENCE, Gauge, Numbers, eventually
 
 BLOCK = bytes(1 << 20)
 needs_probe = pytest.mark.skipif(
@@ -29,25 +34,42 @@ def outside_the_gil(n):
 
 
 def sleep(n):
-    time.sleep(0.004)
+    time.sleep(0.02)
     return n
 
 
-def run(pipeline, batches=None, step=0.0, **options):
+def run(pipeline, batches=None, **options):
     with Loader(pipeline, **options) as loader:
-        for _ in itertools.islice(loader, batches):
-            time.sleep(step)
+        list(itertools.islice(loader, batches))
         return loader.stats()
 
 
+def with_a_long_step(loader, batches, ready):
+    """The stats if the first step lasts until `ready()`, and the last one dwarfs the waits that are left."""
+    next(batches)
+    start_up = loader.stats().consumer_wait
+    assert eventually(ready), "nothing was loaded during the step"
+    next(batches)
+    time.sleep(0.01 + 25 * (loader.stats().consumer_wait - start_up))
+    return loader.stats()
+
+
+def loaded_ahead(pipeline, stage, count, **options):
+    with Loader(pipeline, **options) as loader:
+        return with_a_long_step(loader, iter(loader), lambda: loader.stats()[stage].count >= count)
+
+
 @needs_probe
-def test_python_code_is_sent_to_processes():
-    stats = run(source(range(800)).map(in_python).batch(8))
-    assert stats.cause == "gil" and "'in_python'" in stats.advice and 'on="process"' in stats.advice
+def test_python_code_is_sent_to_processes(warm_workers):
+    # The probe samples the scheduler, so a busy machine may need more than one try.
+    tries = (run(source(range(10**6)).map(in_python).batch(8), 20 * n, ordered=False) for n in range(1, 12))
+    stats = next(stats for stats in tries if stats.cause == "gil")
+    assert "'in_python'" in stats.advice and 'on="process"' in stats.advice
     assert str(stats).endswith(f"bottleneck: in_python\n{stats.advice}")
-    assert run(source(range(200)).map(in_python, on="process", concurrency=2).batch(8)).cause != "gil"
+    assert run(source(range(80)).map(in_python, on="process", concurrency=2).batch(8)).cause != "gil"
 
 
+@pytest.mark.slow
 def test_computing_on_a_busy_machine_is_not_taken_for_the_gil():
     hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
     try:
@@ -60,13 +82,13 @@ def test_computing_on_a_busy_machine_is_not_taken_for_the_gil():
 
 
 def test_a_sleeping_function_needs_concurrency_and_not_processes():
-    stats = run(source(range(200)).map(sleep, concurrency=2).batch(8))
+    stats = run(source(range(48)).map(sleep, concurrency=2).batch(8), ordered=False)
     assert stats.cause == "concurrency" and "Raise its concurrency=" in stats.advice
-    assert run(source(range(2000)).map(sleep).batch(8)).cause not in ("concurrency", "gil")
+    assert run(source(range(200)).map(sleep).batch(8)).cause not in ("concurrency", "gil")
 
 
 def test_a_loader_that_keeps_up_is_not_blamed():
-    stats = run(source(range(10_000)).map(sleep).batch(2), batches=15, step=0.1)
+    stats = loaded_ahead(source(range(10_000)).map(sleep).batch(2), "sleep", 4)
     assert stats.cause == "keeps_up" and "not the bottleneck" in stats.advice
 
 
@@ -79,9 +101,10 @@ def test_a_throttling_store_is_asked_for_less(server):
             time.sleep(0.01)
         request.reply(429 if refused else 200)
 
-    server.answer = answer
-    stats = run(source(server.urls(60)).fetch(retries=30, hedge=False))
+    server.answer = lambda request: request.reply(429 if request.number == 1 else 200)
+    stats = run(source(server.urls(6)).fetch(retries=30, hedge=False))
     assert stats.cause == "throttled" and "per_host=" in stats.advice
+    server.answer = answer
     stats = run(source(server.urls(60)).fetch(per_host=3, hedge=False))
     assert stats.cause != "throttled" and stats["fetch"].throttled == 0
 
@@ -100,14 +123,23 @@ def test_a_throttled_read_is_told_to_cache(server, tmp_path):
 
 
 def test_a_straggler_is_named_and_overtaken():
-    def load(n):
-        time.sleep(1.0 if n == 50 else 0.002)
-        return n
+    def advised(ordered):
+        began, overtaken = time.monotonic(), threading.Event()
 
-    pipeline = source(range(120)).map(load, concurrency=4).batch(4)
-    stats = run(pipeline)
-    assert stats.cause == "straggler" and "ordered=False" in stats.advice and "sample 50 " in stats.advice
-    assert run(pipeline, ordered=False).cause != "straggler"
+        def load(n):
+            if n == 10:
+                assert overtaken.wait(PATIENCE)
+                time.sleep(0.3 + time.monotonic() - began)  # most of the run, however slow the rest was
+            elif n == 11:
+                overtaken.set()
+            time.sleep(0.002)
+            return n
+
+        return run(source(range(24)).map(load, concurrency=4).batch(4), ordered=ordered)
+
+    stats = advised(ordered=True)
+    assert stats.cause == "straggler" and "ordered=False" in stats.advice and "sample 10 " in stats.advice
+    assert advised(ordered=False).cause != "straggler"
 
 
 async def query(n):
@@ -128,19 +160,23 @@ async def test_a_blocked_loop_is_told_to_use_the_background():
         time.sleep(0.1)
 
     def pipeline(on):
-        return source(range(40)).map(query, on=on, concurrency=4).batch(4)
+        return source(range(24)).map(query, on=on, concurrency=4).batch(4)
 
     stats = await train(pipeline("caller"), blocking)
     assert stats.cause == "blocked_loop" and "'query'" in stats.advice and 'on="background"' in stats.advice
     assert (await train(pipeline("background"), blocking)).cause != "blocked_loop"
-    assert (await train(pipeline("caller"), lambda: asyncio.sleep(0.1))).cause != "blocked_loop"
+    # A loop that loses its core for long is late too, so one run without that is enough.
+    for _ in range(5):
+        if (cause := (await train(pipeline("caller"), lambda: asyncio.sleep(0.1))).cause) != "blocked_loop":
+            break
+    assert cause != "blocked_loop"
 
 
 def test_an_async_function_that_blocks_is_told_to_be_plain():
     async def blocks(n):
         time.sleep(0.1)
 
-    stats = run(source(range(12)).map(blocks, concurrency=2))
+    stats = run(source(range(8)).map(blocks, concurrency=2))
     assert stats.cause == "blocking_call" and "plain def" in stats.advice
     assert run(source(range(12)).map(lambda n: time.sleep(0.1))).cause != "blocking_call"
 
@@ -152,48 +188,52 @@ def timed(n):
 
 
 def test_idle_stages_are_told_to_read_further_ahead():
-    def advised(prefetch):
-        """A step takes eight times as long as its sample did, so the shares do not depend on the machine."""
-        with Loader(source(range(6)).map(timed, concurrency=1), prefetch=prefetch) as loader:
-            for seconds in loader:
-                assert not prefetch or eventually(lambda: loader.stats()["timed"].count == 6)
-                time.sleep(8 * seconds)
-            return loader.stats()
-
-    stats = advised(prefetch=0)
+    pipeline = source(range(4)).map(timed, concurrency=1)
+    with Loader(pipeline, prefetch=0) as loader:
+        for seconds in loader:
+            time.sleep(8 * seconds)  # so that the shares do not depend on the machine
+        stats = loader.stats()
     assert stats.cause == "idle" and "raise prefetch= and memory=" in stats.advice
-    assert advised(prefetch=6).cause == "keeps_up"
+    assert loaded_ahead(pipeline, "timed", 4, prefetch=4).cause == "keeps_up"
 
 
 def test_workers_that_start_anew_in_each_epoch_are_told_to_persist():
-    def advised(**options):
-        with DataLoader(range(2), num_workers=1, worker_init_fn=lambda _: time.sleep(0.3), **options) as loader:
-            for _ in itertools.chain(loader, loader, loader):
-                time.sleep(0.2)
-            return loader.stats()
+    def slow_to_start(**options):
+        return DataLoader(range(2), num_workers=1, worker_init_fn=lambda _: time.sleep(0.3), **options)
 
-    stats = advised()
+    with slow_to_start() as loader:
+        list(itertools.chain(loader, loader, loader))
+        stats = loader.stats()
     assert stats.cause == "idle" and "persistent_workers=True" in stats.advice
-    assert advised(persistent_workers=True).cause == "keeps_up"
+    with slow_to_start(persistent_workers=True) as loader:
+        waits = []
+        for _ in itertools.chain.from_iterable([loader] * 10):
+            waits.append(loader.stats().consumer_wait)
+            if len(waits) > 2 and loader.stats().cause == "keeps_up":
+                break
+            time.sleep(min(0.5, 50 * (waits[-1] - waits[0])))  # too short to hide a start in each epoch
+        assert loader.stats().cause == "keeps_up"
 
 
 def test_a_slow_server_is_named_and_its_own_profile_has_the_cure():
-    def served(pipeline):
-        with Server(pipeline, port=0, drain=0) as server:
-            return run(connect(server.address), step=0.15)
-
     def slow(concurrency):
-        return source(range(6)).map(lambda n: time.sleep(0.3), concurrency=concurrency)
+        return source(range(6)).map(lambda n: time.sleep(0.15), concurrency=concurrency)
 
-    stats = served(slow(1))
+    with Server(slow(1), port=0, drain=0) as server:
+        stats = run(connect(server.address))
     assert stats.cause == "server" and "'connect'" in stats.advice and "server's own pipeline" in stats.advice
-    assert "Raise its concurrency=" in run(slow(1), batches=2).advice
-    assert served(slow(6)).cause == "keeps_up"
+    assert "Raise its concurrency=" in run(slow(1), batches=3).advice
+    with Server(slow(6), port=0, drain=0) as server:
+        assert loaded_ahead(connect(server.address), "connect", 2).cause == "keeps_up"
 
 
 class Uneven(Numbers):
+    def __init__(self, length):
+        super().__init__(length)
+        self.began = time.monotonic()
+
     def __getitem__(self, index):
-        time.sleep(1.0 if index == 20 else 0.002)
+        time.sleep(0.3 + time.monotonic() - self.began if index == 6 else 0.002)
         return index
 
 
@@ -202,7 +242,7 @@ class Uneven(Numbers):
     [({}, "num_workers=2"), ({"num_workers": 2}, "in_order=False"), ({"num_workers": 2, "in_order": False}, "Raise")],
 )
 def test_a_dataloader_is_advised_in_its_own_arguments(options, words):
-    loader = DataLoader(Uneven(40), batch_size=2, **options)
+    loader = DataLoader(Uneven(16), batch_size=2, **options)
     list(loader)
     assert words in loader.stats().advice
 
@@ -219,3 +259,35 @@ def test_a_stage_that_cannot_move_is_not_sent_to_processes(kind, load, words):
     meter.gil_probes = meter.gil_taken = 50
     advice = diagnose(meters, 10)[1]
     assert words in advice and "process" not in advice
+
+
+@pytest.mark.parametrize(
+    ("kind", "counters", "waited", "cause"),
+    [
+        ("thread", {}, 0.4, "keeps_up"),
+        ("thread", {}, 0.6, "slow_stage"),
+        ("thread", {"fixed": True}, 5, "concurrency"),
+        ("thread", {"gil_probes": 10, "gil_taken": 5}, 5, "gil"),
+        ("thread", {"gil_probes": 10, "gil_taken": 3}, 5, "slow_stage"),
+        ("thread", {"gil_probes": 7, "gil_taken": 7}, 5, "slow_stage"),
+        ("process", {"gil_probes": 10, "gil_taken": 10}, 5, "slow_stage"),
+        ("thread", {"held_up": 2.1}, 5, "straggler"),
+        ("thread", {"held_up": 1.9}, 5, "slow_stage"),
+        ("fetch", {"throttled": 3}, 5, "throttled"),
+        ("fetch", {"throttled": 2}, 5, "slow_stage"),
+        ("caller", {"loop_blocked": 2.1}, 5, "blocked_loop"),
+        ("caller", {"loop_blocked": 1.9}, 5, "slow_stage"),
+        ("caller", {"loop_blocked": 7}, 9, "blocking_call"),
+        ("background", {"loop_blocked": 5}, 5, "slow_stage"),
+        ("thread", {"load": 1.9}, 5, "idle"),
+        ("connect", {"load": 1.9}, 5, "server"),
+    ],
+    ids=str,
+)
+def test_the_verdict_on_ten_seconds_changes_at_each_threshold(kind, counters, waited, cause):
+    meters = Meters()
+    meters.consumer_wait = waited
+    meter = meters.stage(0, "stage", kind)
+    meter.record(100, 9)
+    vars(meter).update(counters)
+    assert diagnose(meters, 10)[0] == cause

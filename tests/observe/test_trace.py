@@ -31,7 +31,7 @@ def items(path, name):
 
 
 @pytest.mark.parametrize("on", ["thread", "process"])
-def test_a_trace_has_the_stages_workers_copies_and_waits(tmp_path, on):
+def test_a_trace_has_the_stages_workers_copies_and_waits(tmp_path, warm_workers, on):
     path = tmp_path / "trace.json"
     with Loader(source(range(64)).map(work, on=on, concurrency=2).batch(8), device="cpu") as loader:
         with loader.trace(path):

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from aioloader import LoaderError
 from aioloader.ranks.agreement import Status, awaited, verdict
 from aioloader.ranks.world import Meeting
 from bench.servers import free_ports
+from tests.support import start_python
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
@@ -27,8 +27,8 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "O
 def scenes(tmp_path_factory):
     """Each scene's results, by rank."""
     folder, (port,) = tmp_path_factory.mktemp("ranks"), free_ports(1)
-    commands = [[sys.executable, "-m", "tests.ranks.scenes", str(rank), str(port), folder] for rank in range(3)]
-    ranks = [subprocess.Popen(command, cwd=ROOT, env=os.environ | LOOPBACK) for command in commands]
+    options = {"cwd": ROOT, "env": os.environ | LOOPBACK, "stdout": None, "stderr": None}
+    ranks = [start_python("-m", "tests.ranks.scenes", rank, port, folder, **options) for rank in range(3)]
     try:
         assert [rank.wait(timeout=150) for rank in ranks] == [0, 0, 0]
     finally:
@@ -100,9 +100,9 @@ def test_a_verdict_on_partial_news_is_never_wrong(ranks, even):
 
 def torchrun(folder, ranks, kill_at=None):
     (port,) = free_ports(1)
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    command = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     command += [f"--master-port={port}", ROOT / "examples" / "preemptible_training.py", folder]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | LOOPBACK) as job:
+    with start_python(*command, stderr=None, env=os.environ | LOOPBACK) as job:
         printed = ""
         try:
             for line in job.stdout:
@@ -117,6 +117,7 @@ def torchrun(folder, ranks, kill_at=None):
                     process.kill()
 
 
+@pytest.mark.slow
 def test_a_killed_torchrun_job_reaches_the_same_weights_bit_for_bit(tmp_path):
     def ends(printed):
         return re.findall(r"finished at step (\d+) with weights (\w+)", printed)

@@ -112,8 +112,7 @@ def random_stage(pipeline, kind, k):
     return stage(kind, k)[0](pipeline, "auto")
 
 
-@settings(max_examples=2 * settings.default.max_examples)
-@given(
+PIPELINES_AND_WORLDS = st.tuples(
     st.lists(st.sampled_from([range, Numbers, ListedNumbers, Stream, AsyncStream, "files"]), min_size=1, max_size=2),
     st.integers(1, 50),
     st.lists(st.tuples(st.sampled_from(KINDS), st.integers(1, 5)), max_size=4),
@@ -121,10 +120,19 @@ def random_stage(pipeline, kind, k):
     st.integers(1, 4),
     st.booleans(),
 )
-def test_a_random_pipeline_gives_each_sample_once_over_any_worlds(
-    tmp_path_factory, makers, length, chosen, legs, last, ordered
-):
-    folder = tmp_path_factory.mktemp("shards")
+
+
+@pytest.mark.parametrize("share", [0.2, pytest.param(2, marks=pytest.mark.slow)], ids=["few", "many"])
+def test_a_random_pipeline_gives_each_sample_once_over_any_worlds(tmp_path_factory, share):
+    @settings(max_examples=int(share * settings.default.max_examples))
+    @given(PIPELINES_AND_WORLDS)
+    def check(drawn):
+        check_each_sample_comes_once(tmp_path_factory.mktemp("shards"), *drawn)
+
+    check()
+
+
+def check_each_sample_comes_once(folder, makers, length, chosen, legs, last, ordered):
     pattern = folder / write_shards(folder, "jsonl", [length // 2, length // 5, length - length // 2 - length // 5])
 
     def build(shard, leg):

@@ -14,15 +14,14 @@ from aioloader import Loader, LoaderError, connect, dumps
 from aioloader.cli.main import main
 from tests.service.pipelines import numbered
 from tests.service.test_service import ids, serving
-from tests.support import load
+from tests.support import load, start_python
 
 ROOT = Path(__file__).parents[2]
 
 
 @contextlib.contextmanager
 def started(*arguments):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, text=True, **pipes) as process:
+    with start_python(*arguments, cwd=ROOT, stdin=subprocess.PIPE) as process:
         try:
             yield process, process.stdout.readline().strip()
         finally:

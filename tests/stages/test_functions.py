@@ -304,7 +304,11 @@ def test_rng_outside_a_stage_says_so():
         rng()
 
 
-def test_a_process_pool_gives_the_same_draws_errors_and_timeouts():
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_process_pool_gives_the_same_draws_errors_and_timeouts(method):
+    if method not in multiprocessing.get_all_start_methods():
+        pytest.skip(f"no {method} here")
+
     def build(on):
         def work(n, offset):
             time.sleep(1.5 * (n == 30))
@@ -312,7 +316,7 @@ def test_a_process_pool_gives_the_same_draws_errors_and_timeouts():
 
         return source(range(40)).map(work, on=on, errors="skip", timeout=0.7, setup=lambda: contextlib.nullcontext(1))
 
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(2, multiprocessing.get_context(method)) as pool:
         while len({future.result() for future in [pool.submit(_warm) for _ in range(2)]}) < 2:
             pass
         with Loader(build(pool)) as loader:

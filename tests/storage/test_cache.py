@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ from aioloader import Loader, files, read, source
 from aioloader.storage.cache import Cache
 from aioloader.storage.store import Info
 from tests.shards import Files, numbers, write_shards
-from tests.support import eventually, load, run_script
+from tests.support import eventually, load, run_script, start_python
 
 
 def size_of(folder):
@@ -83,7 +82,7 @@ def test_a_kill_in_mid_write_leaves_no_bad_entry(server, tmp_path):
     url, cache = f"{server.url}/{write_shards(tmp_path, 'tar', [300], padding=2000)}", tmp_path / "cache"
     size = (tmp_path / "part-000.tar").stat().st_size
     server.answer = Files(tmp_path, fault=lambda request: size // 2 if request.number == 1 else "stall")
-    with subprocess.Popen([sys.executable, "-c", READER, url, cache, str(size + 500), "0"]) as child:
+    with start_python("-c", READER, url, cache, size + 500, 0) as child:
         assert eventually(lambda: len(server.requests) == 2 and size_of(cache), timeout=60)
         child.kill()
     server.answer = Files(tmp_path)
@@ -94,10 +93,7 @@ def test_a_kill_in_mid_write_leaves_no_bad_entry(server, tmp_path):
 def test_processes_share_a_cache_that_is_too_small(server, tmp_path):
     url, cache = f"{server.url}/{write_shards(tmp_path, 'jsonl', [50] * 20, padding=500)}", tmp_path / "cache"
     server.answer = Files(tmp_path)
-    commands = [[sys.executable, "-c", READER, url, cache, "600000", str(seed)] for seed in range(3)]
-    children = [
-        subprocess.Popen(each, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for each in commands
-    ]
+    children = [start_python("-c", READER, url, cache, 600_000, seed, stderr=subprocess.STDOUT) for seed in range(3)]
     assert [child.communicate(timeout=90)[0] for child in children] == ["499500 499500 499500\n"] * 3
     assert 0 < size_of(cache) <= 600_000
 

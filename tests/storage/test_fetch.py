@@ -236,17 +236,18 @@ def test_per_host_limits_each_host_and_a_paused_host_holds_up_no_other(server):
     assert max(gauge.peak for gauge in gauges.values()) == 2 and server.counts["/a"] <= 2
 
 
-def test_thousands_of_hosts_fit_a_small_descriptor_limit(server, tmp_path):
+@pytest.mark.parametrize("count", [600, pytest.param(4000, marks=pytest.mark.slow)])
+def test_many_hosts_fit_a_small_descriptor_limit(server, tmp_path, count):
     code = """
         import resource, sys
         import aioloader
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-        urls = [f"http://host{n // 2}.test:{sys.argv[1]}/" for n in range(4000)]
+        urls = [f"http://host{n // 2}.test:{sys.argv[1]}/" for n in range(int(sys.argv[2]))]
         pipeline = aioloader.source(urls).fetch(retries=0, storage={"resolver": lambda host: ["127.0.0.1"]})
         print(len(list(aioloader.Loader(pipeline))))
     """
-    done = run_script(tmp_path, code, server.port)
-    assert (done.stdout, done.stderr) == ("4000\n", "")
+    done = run_script(tmp_path, code, server.port, count)
+    assert (done.stdout, done.stderr) == (f"{count}\n", "")
 
 
 def test_an_unknown_name_is_not_retried_and_is_skipped_by_its_url():

@@ -28,6 +28,7 @@ def upload(s3, contents, name="data"):
     asyncio.run(put_all())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", [*FORMATS, "jsonl.zst"])
 def test_every_format_from_s3(extension, s3, tmp_path):
     pattern = write_shards(tmp_path, extension, [200, 3, 20], padding=1500)
@@ -41,6 +42,7 @@ def test_every_format_from_s3(extension, s3, tmp_path):
         assert numbers(load(read(root, storage=s3, indexed=True))) == list(range(223))
 
 
+@pytest.mark.slow
 def test_a_listing_goes_past_a_thousand_keys_and_has_labels(s3):
     contents = {f"tree/{'cat' if n % 3 else 'dog'}/{n:04} #?é%41.txt": b"%d" % n for n in range(1100)}
     upload(s3, contents | {"tree/cat/._junk": b"x", "tree/README": b"x", "tree2/cat/a.txt": b"x"})
@@ -54,6 +56,7 @@ def test_a_listing_goes_past_a_thousand_keys_and_has_labels(s3):
             files(nothing, storage=s3)
 
 
+@pytest.mark.slow
 def test_credentials_from_the_environment_a_profile_or_none(s3, tmp_path, monkeypatch):
     for name in ("data", "open"):
         upload(s3, {"who.jsonl": b'{"n": 1}'}, name)
@@ -75,6 +78,7 @@ def test_credentials_from_the_environment_a_profile_or_none(s3, tmp_path, monkey
     assert load(source(["s3://data/who.jsonl"]).fetch()) == [b'{"n": 1}']
 
 
+@pytest.mark.slow
 def test_fetch_skips_a_missing_object_and_refuses_a_large_one(s3):
     upload(s3, {"small": b"x", "large": bytes(2000)})
     urls = [f"s3://data/{key}" for key in ("missing", "small", "large")]
@@ -87,6 +91,7 @@ def length_of(record):
     return len(record["text"])
 
 
+@pytest.mark.slow
 def test_worker_processes_finish_after_the_parent_has_used_s3(s3):
     upload(s3, {"workers.jsonl": b'{"text": "abc"}\n' * 50})
     assert load(read("s3://data/workers.jsonl", storage=s3).map(length_of, on="process", concurrency=2)) == [3] * 50
