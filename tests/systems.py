@@ -1,11 +1,19 @@
 """Marks for the tests of what only some operating systems have."""
 
+import ctypes
 import sys
 
 import pytest
 
 WINDOWS = sys.platform == "win32"
+WINE = WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
+needs_trio = pytest.mark.skipif(WINE, reason="trio cannot start under Wine, which lacks a socket call")
 needs_fork = pytest.mark.skipif(WINDOWS, reason="Windows has no fork")
 needs_signals = pytest.mark.skipif(WINDOWS, reason="Windows has no POSIX signals")
 needs_rlimit = pytest.mark.skipif(WINDOWS, reason="Windows has no resource limits to lower")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks workers from a fresh interpreter")
+
+
+def shows_line(fault):
+    """Whether a fault of `tests.faulty` leaves a stack. On Windows, a worker needs the GIL to give one when asked."""
+    return fault != "killed" and not (WINDOWS and fault == "c loop")

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 import trio
-import uvloop
 
 import aioloader
 from aioloader import Loader, LoaderError, source
 from tests.support import PATIENCE, AsyncNumbers, AsyncStream, Numbers, Stream, load, settled
+from tests.systems import needs_trio
 
 
 async def double(n):
@@ -21,10 +21,14 @@ async def double(n):
     return 2 * n
 
 
+def run_on_uvloop(main):
+    return pytest.importorskip("uvloop", reason="uvloop does not exist for Windows").run(main())
+
+
 @pytest.mark.parametrize("data", [AsyncNumbers(20), AsyncStream(20)], ids=["dataset", "stream"])
 @pytest.mark.parametrize(
     "run",
-    [lambda main: asyncio.run(main()), lambda main: uvloop.run(main()), trio.run],
+    [lambda main: asyncio.run(main()), run_on_uvloop, pytest.param(trio.run, marks=needs_trio)],
     ids=["asyncio", "uvloop", "trio"],
 )
 def test_async_for_runs_under_each_loop_and_again_under_a_new_one(run, data):
@@ -47,6 +51,7 @@ def test_async_for_runs_under_each_loop_and_again_under_a_new_one(run, data):
     assert entered == [threading.get_ident()] * 2
 
 
+@needs_trio
 def test_trio_gets_timeouts_errors_and_a_clean_close():
     async def odd(n):
         if n == 1:

@@ -19,6 +19,7 @@ from aioloader.formats.tar import TarParser
 from aioloader.writing import parquet
 from aioloader.writing.journal import Journal
 from tests.support import run_script
+from tests.systems import needs_fork
 
 GOLDEN = Path(__file__).parent / "golden/commit_v1.msgpack"
 GOLDEN_JOURNAL = Journal(3, 20, b"\x81\xa1n\x07", [2], [[0, 1]], b"twelve bytes")
@@ -217,7 +218,8 @@ print(kills)
 """
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_fork
+@pytest.mark.slow
 def test_batch_inference_killed_at_random_moments_writes_each_result_once(tmp_path):
     done = run_script(tmp_path, KILLED, *(tmp_path / kind / f"{{:04d}}.{kind}" for kind in FORMATS))
     assert done.returncode == 0 and int(done.stdout) >= 8, done.stderr

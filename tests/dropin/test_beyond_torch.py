@@ -1,8 +1,7 @@
 import asyncio
 import itertools
 import random
-import subprocess
-import sys
+import signal
 import threading
 import time
 
@@ -13,20 +12,26 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from aioloader import CollateError, DataLoader, LoaderError, SampleTimeout, WorkerDied, rng
 from tests.faulty import CAUSES, Faulty, Images, Stubborn, go_wrong
-from tests.support import AsyncNumbers, Gauge, Numbers, notes, run_script, until_error
+from tests.support import PATIENCE, AsyncNumbers, Gauge, Numbers, notes, run_python, run_script, until_error
+from tests.systems import WINDOWS, needs_fork, needs_trio, shows_line
 
 
 def flat(batches):
     return [n for batch in batches for n in batch.tolist()]
 
 
+def die_after_three_seconds_of_cpu(_):
+    """Unlike a clock, this does not run on while the machine does other work."""
+    if not WINDOWS:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 3)
+
+
 @pytest.mark.parametrize("how", ["loop", "c loop"])
 def test_a_crop_that_loops_for_ever_is_named_within_three_seconds(how):
-    started = time.monotonic()
-    batches, error = until_error(DataLoader(Faulty(100, how, 37), 2, num_workers=2, sample_timeout=1))
-    assert time.monotonic() - started < 3
+    options = {"sample_timeout": 1, "worker_init_fn": die_after_three_seconds_of_cpu}
+    batches, error = until_error(DataLoader(Faulty(100, how, 37), 2, num_workers=2, **options))
     assert flat(batches) == list(range(36)) and type(error) is SampleTimeout and error.sample == 37
-    assert "sample 37" in str(error) and "the faulty line" in str(error)
+    assert "sample 37" in str(error) and ("the faulty line" in str(error)) == shows_line(how)
 
 
 class Listed(Faulty):
@@ -40,18 +45,22 @@ class Awaited(Faulty):
         return super().__getitem__(index)
 
 
+TIMEOUTS = {"loop": 0.5, "wait": 0.5, "segfault": PATIENCE, "raise": None}  # short only where one has to run out
+
+
 @pytest.mark.parametrize(
     ("kind", "how", "workers"),
     [
-        *((kind, how, 2) for kind in (Faulty, Listed, Awaited) for how in ("loop", "segfault", "raise")),
+        *((kind, how, 2) for kind in (Faulty, Listed, Awaited) for how in ("segfault", "raise")),
+        (Faulty, "loop", 2),
+        *(pytest.param(kind, "loop", 2, marks=pytest.mark.slow) for kind in (Listed, Awaited)),
         *((kind, "raise", 0) for kind in (Faulty, Listed, Awaited)),
         (Awaited, "wait", 0),
         (Awaited, "wait", 2),
     ],
 )
 def test_with_skip_the_other_99_arrive_once_each_in_order(kind, how, workers):
-    timeout = None if how == "raise" else 0.5
-    loader = DataLoader(kind(100, how, 37), 2, num_workers=workers, sample_timeout=timeout, errors="skip")
+    loader = DataLoader(kind(100, how, 37), 2, num_workers=workers, sample_timeout=TIMEOUTS[how], errors="skip")
     assert flat(loader) == [n for n in range(100) if n != 37]
     assert [skip.sample for skip in loader.skipped] == [37]
     stats = loader.stats()
@@ -68,7 +77,8 @@ def test_a_retry_gets_a_fresh_random_draw(how, tmp_path):
                 go_wrong(how)
             return index, draw
 
-    loader = DataLoader(Crop(100), 2, num_workers=2, sample_timeout=1, retries=1, worker_init_fn=random.seed)
+    timeout = TIMEOUTS[how] or PATIENCE
+    loader = DataLoader(Crop(100), 2, num_workers=2, sample_timeout=timeout, retries=1, worker_init_fn=random.seed)
     indices, draws = map(flat, zip(*loader, strict=True))
     assert indices == list(range(100)) and len({*draws, float((tmp_path / "first").read_text())}) == 101
     assert loader.stats()["dataset"].retries == 1
@@ -76,11 +86,15 @@ def test_a_retry_gets_a_fresh_random_draw(how, tmp_path):
 
 @pytest.mark.parametrize("consumer", ["for", "async for"])
 async def test_torchs_own_timeout_raises_as_torchs_does_and_names_the_sample(consumer):
-    loader = DataLoader(Faulty(100, "loop", 37), 2, num_workers=2, timeout=1)
-    with pytest.raises(RuntimeError, match=r"DataLoader timed out after 1 seconds.*sample 37") as raised:
-        list(loader) if consumer == "for" else [batch async for batch in loader]
-    assert "the faulty line" in str(raised.value)
-    del raised
+    with DataLoader(Faulty(100, "loop", 37), 2, num_workers=2, timeout=0.2) as loader:
+        batches, seen, text = iter(loader) if consumer == "for" else aiter(loader), [], ""
+        while len(seen) < 18 or "the faulty line" not in text:  # A busy machine also times out on the way there.
+            try:
+                seen.append(next(batches) if consumer == "for" else await anext(batches))
+            except RuntimeError as error:
+                text = str(error)
+                assert text.startswith("DataLoader timed out after 0.2 seconds")
+    assert flat(seen) == list(range(36)) and "sample 37" in text
 
 
 def test_a_timeout_works_without_workers_too(gate):
@@ -88,11 +102,12 @@ def test_a_timeout_works_without_workers_too(gate):
         def __getitem__(self, index):
             return (index == 3 and gate.wait(), index)[1]
 
-    batches = iter(DataLoader(Stuck(6), 2, sample_timeout=0.2, errors="skip"))
+    batches = iter(DataLoader(Stuck(6), 2, sample_timeout=TIMEOUTS["wait"], errors="skip"))
     assert flat([next(batches) for _ in range(3)]) == [0, 1, 2, 4, 5]
     gate.set()
 
 
+@pytest.mark.slow
 def test_images_and_faults_under_spawn_without_uvloop(tmp_path):
     (tmp_path / "uvloop.py").write_text("raise ImportError('not installed')")
     code = """
@@ -117,11 +132,12 @@ def test_images_and_faults_under_spawn_without_uvloop(tmp_path):
                     print(type(error).__name__, str(error).splitlines()[0], *note)
             assert "uvloop" not in sys.modules
     """
-    done = run_script(tmp_path, code, __file__.rpartition("tests")[0])
+    done = run_script(tmp_path, code, __file__.rpartition("tests")[0], timeout=170)
+    crash = "crashed with an access violation (0xC0000005)" if WINDOWS else "was killed by SIGSEGV"
     assert done.stderr == ""
     assert done.stdout.splitlines() == [
         "Stubborn 7: bad sample aioloader: raised in stage 'dataset', on sample 5",
-        "WorkerDied a worker process was killed by SIGSEGV on sample 5. It was at:",
+        f"WorkerDied a worker process {crash} on sample 5. It was at:",
         "WorkerDied a worker process exited with code 3 on sample 5. It was at:",
     ]
 
@@ -131,7 +147,7 @@ def test_each_fault_names_its_cause(how):
     batches, error = until_error(DataLoader(Images(12, how, 5), 4, num_workers=2))
     assert len(batches) == 1 and type(error) is (Stubborn if how == "raise" else WorkerDied)
     text = str(error) + notes(error)
-    assert CAUSES[how] in text and "sample 5" in text and ("the faulty line" in text) == (how != "killed")
+    assert CAUSES[how] in text and "sample 5" in text and ("the faulty line" in text) == shows_line(how)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -204,7 +220,8 @@ def test_a_death_in_an_iterable_dataset_is_fatal_and_named():
             go_wrong("segfault")
 
     batches, error = until_error(DataLoader(Dying(), 2, num_workers=1, errors="skip", retries=3))
-    assert flat(batches) == [0, 1, 2, 3] and "SIGSEGV on sample 5 of worker 0's iterable" in str(error)
+    assert flat(batches) == [0, 1, 2, 3] and CAUSES["segfault"] in str(error)
+    assert "on sample 5 of worker 0's iterable" in str(error)
 
 
 def test_what_spawn_cannot_send_is_named():
@@ -213,13 +230,14 @@ def test_what_spawn_cannot_send_is_named():
         iter(DataLoader(data, num_workers=1, multiprocessing_context="spawn"))
 
 
-def test_spawn_without_a_guard_is_told_so_in_one_line(tmp_path):
-    code = "import aioloader\nlist(aioloader.DataLoader(range(4), num_workers=2, multiprocessing_context='spawn'))"
+@pytest.mark.slow
+def test_spawn_without_a_guard_is_told_so_in_one_line_even_if_no_pipe_holds_the_dataset(tmp_path):
+    code = "import aioloader\nlist(aioloader.DataLoader(bytes(10**7), num_workers=2, multiprocessing_context='spawn'))"
     errors = run_script(tmp_path, code).stderr
     assert errors.count("Traceback") == 1 and "if __name__ == '__main__':" in errors.splitlines()[-1]
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=[needs_fork, pytest.mark.slow])])
 def test_a_notebooks_classes_lambdas_and_shared_values_reach_new_interpreters(method):
     code = f"""if True:
         import multiprocessing, aioloader
@@ -239,18 +257,21 @@ def test_a_notebooks_classes_lambdas_and_shared_values_reach_new_interpreters(me
         loader = aioloader.DataLoader(data, 2, num_workers=1, collate_fn=lambda b: b, multiprocessing_context=context)
         print([type(each) is Data for batch in loader for each in batch], data.reads.value)
     """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    done = run_python("-c", code)
     assert (done.stdout, done.stderr) == ("[True, True, True, True] 4\n", "")
 
 
 async def test_an_async_dataset_runs_concurrently_on_the_callers_loop():
-    gauge, loop = Gauge(), asyncio.get_running_loop()
+    gauge, crowded, loop = Gauge(), asyncio.Event(), asyncio.get_running_loop()
 
     class Remote(Numbers):
         async def __getitem__(self, index):
             assert asyncio.get_running_loop() is loop
             with gauge:
-                await asyncio.sleep(0.01)
+                if gauge.now > 8:
+                    crowded.set()
+                if index:
+                    await asyncio.wait_for(crowded.wait(), PATIENCE)
             return index
 
     loader = DataLoader(Remote(64), batch_sampler=[[0], list(range(1, 60)), [63, 60]], device="cpu")
@@ -258,7 +279,8 @@ async def test_an_async_dataset_runs_concurrently_on_the_callers_loop():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_async_iterable_dataset_under_for_and_trio(workers):
+@pytest.mark.parametrize("consumer", ["for", pytest.param("trio", marks=needs_trio)])
+def test_an_async_iterable_dataset_under_for_and_trio(consumer, workers):
     class Feed:
         async def __aiter__(self):
             info = get_worker_info()
@@ -269,7 +291,7 @@ def test_an_async_iterable_dataset_under_for_and_trio(workers):
         return [batch async for batch in loader]
 
     loader = DataLoader(Feed(), 2, num_workers=workers)
-    assert sorted(flat(loader)) == sorted(flat(trio.run(main))) == list(range(10))
+    assert sorted(flat(loader if consumer == "for" else trio.run(main))) == list(range(10))
 
 
 async def test_without_workers_async_for_makes_one_call_at_a_time_off_the_loop():
@@ -312,7 +334,7 @@ def test_a_getitems_that_returns_whole_batches_still_does_after_a_skip():
 def test_getitems_has_the_time_of_all_its_samples():
     class Slow(Numbers):
         def __getitems__(self, indices):
-            time.sleep(0.1 * len(indices))
+            time.sleep(0.3)
             return [len(indices)] * len(indices)
 
-    assert flat(DataLoader(Slow(8), 8, num_workers=1, sample_timeout=0.4)) == [8] * 8
+    assert flat(DataLoader(Slow(1000), 1000, num_workers=1, sample_timeout=0.05)) == [1000] * 1000

@@ -1,4 +1,5 @@
 import copy
+import importlib.util
 import inspect
 import json
 import os
@@ -17,7 +18,8 @@ from torch.utils import data
 
 from aioloader import DataLoader
 from tests.faulty import Faulty, global_draws
-from tests.support import Numbers, run_script
+from tests.support import PATIENCE, Numbers, run_script
+from tests.systems import needs_fork
 from tests.tensors.test_collate import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'pin_memory' argument")
@@ -123,10 +125,14 @@ def train(loader_class, kind, length, options, own_generator):
     return seen
 
 
-@settings(max_examples=settings.default.max_examples * 3 // 5)
-@given(arguments())
-def test_one_seed_gives_torchs_own_batches_and_leaves_the_same_random_state(chosen):
-    assert_same(train(DataLoader, *chosen), train(data.DataLoader, *chosen))
+@pytest.mark.parametrize("share", [0.1, pytest.param(0.6, marks=pytest.mark.slow)])
+def test_one_seed_gives_torchs_own_batches_and_leaves_the_same_random_state(share):
+    @settings(max_examples=int(settings.default.max_examples * share))
+    @given(arguments())
+    def check(chosen):
+        assert_same(train(DataLoader, *chosen), train(data.DataLoader, *chosen))
+
+    check()
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -171,7 +177,7 @@ def test_an_iterator_goes_on_after_an_error_as_torchs_does(workers):
     assert [batch.tolist() for batch in batches] == [[4, 5]]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=needs_fork)])
 def test_a_handle_that_is_bound_to_the_calling_thread_works(workers):
     database, threads = sqlite3.connect(":memory:"), threading.active_count()
 
@@ -221,6 +227,8 @@ def test_in_order_false_lets_batches_pass_a_slow_one():
     assert 0 not in early and sorted(early + list(batches)) == list(range(20))
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="lightning is not installed")
 def test_lightning_trains_on_two_ranks_with_our_workers_and_disjoint_samples(tmp_path):
     code = """
         import json, multiprocessing, os, pathlib
@@ -271,7 +279,7 @@ def test_leaving_an_epoch_does_not_take_a_shared_lock_away():
                 time.sleep(0.02)
             return index
 
-    loader = DataLoader(Locked(16), 2, num_workers=2, timeout=10)
+    loader = DataLoader(Locked(16), 2, num_workers=2, timeout=3 * PATIENCE)
     for _ in range(3):
         next(iter(loader))
     assert len(list(loader)) == 8
@@ -287,6 +295,7 @@ def test_getitems_gets_the_batch_samplers_own_object_and_the_memory_format_is_ke
     assert batch[:, 0, 0, 0].tolist() == [0, 2] and batch.is_contiguous(memory_format=torch.channels_last)
 
 
+@needs_fork
 def test_a_batch_that_another_loaders_worker_inherited_is_not_overwritten():
     class Holder(Numbers):
         def __getitem__(self, index):

@@ -148,7 +148,13 @@ def ended(seen):
     return sum(isinstance(event, int) for event in seen)
 
 
-@pytest.mark.parametrize("case", CASES)
+def some_slow(cases):
+    """Each cut starts its workers anew."""
+    slow = {"lazy batches", "iterable in workers", "stateful in workers", "persistent"}
+    return [pytest.param(case, marks=[pytest.mark.slow] * (case in slow)) for case in cases]
+
+
+@pytest.mark.parametrize("case", some_slow(CASES))
 def test_every_cut_goes_on_as_the_unbroken_run(case):
     seed_all(0)
     with CASES[case]() as loader:
@@ -161,7 +167,7 @@ def test_every_cut_goes_on_as_the_unbroken_run(case):
             assert list(events(loader, ended(whole[:cut]))) == whole[cut:], cut
 
 
-@pytest.mark.parametrize("case", ["shuffled", "persistent", "async", "stateful in workers", "iterable"])
+@pytest.mark.parametrize("case", some_slow(["shuffled", "persistent", "async", "stateful in workers", "iterable"]))
 def test_resuming_after_every_batch_gives_the_unbroken_run(case):
     seed_all(0)
     with CASES[case]() as loader:
@@ -329,6 +335,7 @@ def test_the_golden_state_resumes():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("limit", [None, 3])
+@pytest.mark.slow
 def test_lightning_trains_the_same_steps_from_any_checkpoint(tmp_path, limit):
     lightning = pytest.importorskip("lightning")
 
@@ -386,6 +393,7 @@ def test_lightning_trains_the_same_steps_from_any_checkpoint(tmp_path, limit):
         assert epochs(fit(tmp_path / "listed/step=1.ckpt", kind=in_order(range(7, -1, -1)))) == epochs(whole[1:])
 
 
+@pytest.mark.slow
 def test_accelerate_still_prepares_the_loader():
     accelerate = pytest.importorskip("accelerate")
     prepared = accelerate.Accelerator(cpu=True).prepare(DataLoader(range(8), 4))

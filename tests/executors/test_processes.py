@@ -1,13 +1,15 @@
 import contextlib
 import dataclasses
 import gc
+import mmap
+import multiprocessing
 import os
 import random
 import signal
-import subprocess
 import sys
 import threading
 import time
+import weakref
 from itertools import islice
 
 import numpy as np
@@ -22,17 +24,49 @@ from aioloader.executors.process.status import format_dump
 from aioloader.executors.process.steps import StepService
 from tests.faulty import CAUSES, Faulty, Images, Stubborn, global_draws, go_wrong
 from tests.resume import check_resume
-from tests.support import PATIENCE, Numbers, eventually, load, notes, run_script, until_error
+from tests.support import (
+    PATIENCE,
+    Numbers,
+    children,
+    eventually,
+    load,
+    notes,
+    run_python,
+    run_script,
+    start_python,
+    until_error,
+)
+from tests.systems import WINDOWS, needs_fork, needs_linux, needs_rlimit, needs_signals, shows_line
+
+pytestmark = pytest.mark.usefixtures("warm_workers")
 
 
 def nursery():
-    return next(child for child in psutil.Process().children() if "nursery" in " ".join(child.cmdline()))
+    return next(child for child in children() if os.getsid(child.pid) == child.pid)
 
 
-def in_shared_memory(tensor):
+def running_workers():
+    return nursery().children() if sys.platform == "linux" else multiprocessing.active_children()
+
+
+def shared_memory():
+    """The address ranges of this process's segments."""
+    if WINDOWS:
+        views = [np.frombuffer(each, np.uint8) for each in mapped]
+        return [range(view.ctypes.data, view.ctypes.data + view.nbytes) for view in views]
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if "memfd:aioloader" in line]
-    return any(int(start, 16) <= tensor.data_ptr() < int(stop, 16) for start, stop in spans)
+    return [range(int(start, 16), int(stop, 16)) for start, stop in spans]
+
+
+mapped = weakref.WeakSet()
+
+
+class ListedMap(mmap.mmap):
+    """Windows has no list of a process's unnamed mappings to read."""
+
+    def __init__(self, *_):
+        mapped.add(self)
 
 
 def test_workers_last_across_epochs_get_the_dataset_once_and_are_not_forks_of_this_process(monkeypatch):
@@ -126,20 +160,20 @@ def test_processes_resume_what_threads_began():
     assert check_resume(build, cuts=[1, 2])
 
 
-def test_large_batches_are_stacked_in_shared_memory_that_is_reused_and_outlives_the_workers():
+def test_large_batches_are_stacked_in_shared_memory_that_is_reused_and_outlives_the_workers(monkeypatch):
+    monkeypatch.setattr(mmap, "mmap", ListedMap)
     with Loader(source(Images(1200), on="process", concurrency=2).batch(8), memory="64MiB") as loader:
         list(islice(loader, 10))
         addresses, kept = [], []
         for images, labels in loader:
             assert torch.equal(images[:, 2, -1, -1].long(), labels)
-            addresses.append(images.data_ptr() if in_shared_memory(images) else None)
+            addresses.append(images.data_ptr() if any(images.data_ptr() in span for span in shared_memory()) else None)
             kept += [(images, labels)] if len(addresses) % 30 == 0 else []
     assert addresses.count(None) < len(addresses) / 4 and len(set(addresses)) < len(addresses) / 3
     assert all(torch.equal(images[:, 0, 0, 0].long(), labels) for images, labels in kept)
     del kept, images
     gc.collect()
-    with open("/proc/self/maps") as maps:
-        assert not [line for line in maps if "memfd:aioloader" in line]
+    assert not shared_memory()
 
 
 def test_what_cannot_be_sent_is_named_down_to_the_attribute():
@@ -164,7 +198,7 @@ def test_a_fault_names_its_cause_sample_and_line_after_the_batches_before_it(how
         batches, error = until_error(loader)
     assert torch.cat(batches).tolist() == list(range(300))
     assert type(error) is (Stubborn if how == "raise" else WorkerDied) and CAUSES[how] in str(error)
-    assert "sample 301" in notes(error) and ("the faulty line" in str(error) + notes(error)) == (how != "killed")
+    assert "sample 301" in notes(error) and ("the faulty line" in str(error) + notes(error)) == shows_line(how)
 
 
 @pytest.mark.parametrize("how", ["loop", "c loop", "segfault"])
@@ -173,15 +207,17 @@ def test_a_stuck_or_dead_worker_is_replaced_and_its_other_samples_are_redone(how
         assert list(loader) == [n for n in range(2000) if n != 1500]
         (skip,) = loader.skipped
         assert type(skip.error) is (WorkerDied if how == "segfault" else SampleTimeout)
-        assert skip.error.sample == 1500 and "the faulty line" in skip.error.stack
-        assert len(nursery().children()) == 1
+        assert skip.error.sample == 1500 and ("the faulty line" in skip.error.stack) == shows_line(how)
+        assert len(running_workers()) == 1
 
 
 def test_unordered_a_stuck_sample_holds_back_nothing_and_its_stall_is_logged(caplog):
-    with Loader(source(Faulty(3000, "c loop", 2500), on="process"), ordered=False, stall_warning=3) as loader:
+    with Loader(
+        source(Faulty(3000, "loop" if WINDOWS else "c loop", 2500), on="process"), ordered=False, stall_warning=1
+    ) as loader:
         batches = iter(loader)
         assert sorted(islice(batches, 2999)) == [n for n in range(3000) if n != 2500]
-        assert eventually(lambda: "sample 2500" in caplog.text) and "the faulty line" in caplog.text
+        assert eventually(lambda: "sample 2500" in caplog.text and "the faulty line" in caplog.text, 3 * PATIENCE)
 
 
 def test_a_retry_has_fresh_draws_after_a_timeout_and_the_same_after_a_death(tmp_path):
@@ -215,25 +251,28 @@ def test_setup_is_left_in_the_worker(tmp_path):
     assert workers == {int(path.name) for path in tmp_path.iterdir()}
 
 
-def test_a_hundred_random_kills_change_nothing():
+@needs_linux
+@pytest.mark.parametrize("count", [10, pytest.param(100, marks=pytest.mark.slow)])
+def test_random_kills_change_nothing(count):
     def augment(n):
         time.sleep(0.002)
         return np.full((100, 100), n, np.float32), global_draws()
 
-    pipeline = source(range(2000)).shuffle().map(augment, on="process", concurrency=3, retries=20).batch(8)
+    pipeline = source(range(20 * count + 200)).shuffle().map(augment, on="process", concurrency=3, retries=20).batch(8)
     chance, kills, disturbed = random.Random(0), 0, []
     with Loader(pipeline, memory="4MiB") as loader:
         for batch in loader:
             disturbed.append(batch)
-            if kills < 100 and (workers := nursery().children()):
+            if kills < count and (workers := nursery().children()):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     victim = chance.choice(workers)
                     kills += victim.status() != psutil.STATUS_ZOMBIE
                     victim.kill()
-        assert kills == 100 and loader.stats()["augment"].retries > 0
+        assert kills == count and loader.stats()["augment"].retries > 0
     torch.testing.assert_close(disturbed, load(pipeline), rtol=0, atol=0)
 
 
+@needs_linux
 def test_the_process_that_workers_are_forked_from_can_be_killed_too():
     with Loader(source(Numbers(5000), on="process", retries=2), prefetch=1) as loader:
         batches = iter(loader)
@@ -242,7 +281,7 @@ def test_the_process_that_workers_are_forked_from_can_be_killed_too():
         assert seen + list(batches) + list(loader) == list(range(5000)) * 2
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+@needs_linux
 def test_closing_ends_a_start_that_was_just_about_to_begin():
     with (late := Nursery()) as launch:
         late.interrupt()
@@ -251,35 +290,38 @@ def test_closing_ends_a_start_that_was_just_about_to_begin():
             assert process.wait(0) == -signal.SIGKILL
 
 
-def test_a_script_without_a_guard_works_and_so_does_one_without_a_file(tmp_path):
+@pytest.mark.parametrize("warm", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_file", [False, pytest.param(True, marks=needs_linux)])
+def test_a_script_without_a_guard_works_and_so_does_one_without_a_file(has_file, warm, tmp_path):
     code = (
         "import aioloader\n"
         "class Data(list):\n    pass\n"
         "pipeline = aioloader.source(Data([1, 2]), on='process').map(lambda n: Data([n]), on='process')\n"
         "print(list(aioloader.Loader(pipeline)))"
     )
-    for done in (
-        run_script(tmp_path, code),
-        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True),
-    ):
-        assert (done.stdout, done.stderr) == ("[[1], [2]]\n", "")
+    done = run_script(tmp_path, code, nested=warm) if has_file else run_python("-c", code, nested=warm)
+    assert (done.stdout, done.stderr) == ("[[1], [2]]\n", "")
 
 
 @pytest.mark.parametrize(
     "crowding",
     [
         "sys.argv += [f'images/{n:030}.jpg' for n in range(30_000)]",
-        "resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048)); kept = [os.dup(1) for _ in range(1100)]",
+        pytest.param(
+            "from resource import *; setrlimit(RLIMIT_NOFILE, (2048, 2048)); kept = [os.dup(1) for _ in range(1100)]",
+            marks=needs_rlimit,
+        ),
     ],
     ids=["arguments", "descriptors"],
 )
 def test_workers_start_from_a_process_with_very_many(crowding, tmp_path):
     code = f"""
-        import os, resource, sys, aioloader
+        import os, sys, aioloader
         {crowding}
-        print(list(aioloader.Loader(aioloader.source([-1]).map(abs, on="process", concurrency=1))))
+        if __name__ == "__main__":
+            print(list(aioloader.Loader(aioloader.source([-1]).map(abs, on="process", concurrency=1))))
     """
-    done = run_script(tmp_path, code, timeout=3 * PATIENCE)
+    done = run_script(tmp_path, code, timeout=3 * PATIENCE, nested=True)
     assert (done.stdout, done.stderr) == ("[1]\n", "")
 
 
@@ -292,30 +334,34 @@ LOADERS = {
     "fork": "aioloader.DataLoader(Data(), 2, num_workers=2, multiprocessing_context='fork')",
     "spawn": "aioloader.DataLoader(Data(), 2, num_workers=2, multiprocessing_context='spawn')",
 }
+KINDS = ["pipeline", "fork", pytest.param("spawn", marks=pytest.mark.slow)]
 
 
-@pytest.mark.parametrize("kind", LOADERS)
-def test_ten_thousand_kept_batches_fit_a_small_descriptor_limit(kind, tmp_path):
+@needs_rlimit
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("count", [600, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_many_kept_batches_fit_a_small_descriptor_limit(count, kind, tmp_path):
     code = f"""
         import resource, numpy, aioloader
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
         class Data:
             def __len__(self):
-                return 20_000
+                return 2 * {count}
             def __getitem__(self, index):
                 return numpy.full(10_000, index, numpy.int32)
 
         if __name__ == "__main__":
             kept = list({LOADERS[kind]})
-            print([int(batch[1, -1]) for batch in kept] == list(range(1, 20_000, 2)))
+            print([int(batch[1, -1]) for batch in kept] == list(range(1, 2 * {count}, 2)))
     """
-    done = run_script(tmp_path, code)
+    done = run_script(tmp_path, code, nested=kind == "pipeline")
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
-@pytest.mark.parametrize("kind", LOADERS)
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@needs_signals
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
 def test_nothing_is_left_after_kill_or_ctrl_c_even_with_a_worker_stuck_in_c(kind, ending):
     code = f"""if True:
         import os, re, signal, numpy, aioloader
@@ -334,12 +380,11 @@ def test_nothing_is_left_after_kill_or_ctrl_c_even_with_a_worker_stuck_in_c(kind
             pass
     """
     before = set(os.listdir("/dev/shm"))
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", code], start_new_session=True, **pipes) as parent:
+    with start_python("-c", code, start_new_session=True, nested=kind == "pipeline") as parent:
         assert parent.stdout.readline() == "stuck\n", parent.stderr.read()
         family = psutil.Process(parent.pid).children(recursive=True)
         try:
-            os.killpg(parent.pid, ending) if ending == signal.SIGINT else parent.kill()
+            os.killpg(parent.pid, signal.SIGINT) if ending == "SIGINT" else parent.kill()
             errors = parent.communicate(timeout=PATIENCE)[1]  # It ends only when no child holds the pipes.
         finally:
             for member in family:
@@ -347,20 +392,22 @@ def test_nothing_is_left_after_kill_or_ctrl_c_even_with_a_worker_stuck_in_c(kind
                     member.kill()
     # LLVM's OpenMP, which conda's torch uses, leaves a file for each killed process.
     assert len(family) >= 2 and {name for name in os.listdir("/dev/shm") if not name.startswith("__KMP_")} <= before
-    assert errors.count("Traceback") == errors.splitlines().count("KeyboardInterrupt") == (ending == signal.SIGINT)
+    assert errors.count("Traceback") == errors.splitlines().count("KeyboardInterrupt") == (ending == "SIGINT")
 
 
-def test_a_fork_servers_stuck_worker_ends_with_a_parent_that_nobody_has_reaped():
-    code = """if True:
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn" if WINDOWS else "forkserver"])
+def test_a_stuck_worker_that_no_kernel_ends_leaves_with_a_parent_that_nobody_has_reaped(method):
+    code = f"""if True:
         import os, time, aioloader
 
         def stuck(batch):
             os.write(1, b"%d\\n" % os.getpid())
             time.sleep(120)
 
-        list(aioloader.DataLoader([0], num_workers=1, collate_fn=stuck, multiprocessing_context="forkserver"))
+        list(aioloader.DataLoader([0], num_workers=1, collate_fn=stuck, multiprocessing_context={method!r}))
     """
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
+    with start_python("-c", code) as parent:
         worker = psutil.Process(int(parent.stdout.readline()))
         try:
             parent.kill()
@@ -387,6 +434,7 @@ def test_segments_are_memory_even_in_a_python_built_without_memfd(monkeypatch):
         assert file.read() == bytes(8) and not os.get_inheritable(file.fileno())
 
 
+@needs_fork
 def test_without_shared_memory_it_falls_back_with_one_warning(tmp_path):
     code = """
         import resource, torch, aioloader

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from importlib.util import find_spec
 
 import pyarrow.parquet
 import pytest
@@ -12,8 +13,10 @@ from tests.resume import check_resume
 from tests.shards import FORMATS, Files, number, numbers, rows, write_shards
 from tests.support import eventually, load, run_script, until_error
 
+S3 = pytest.param("s3", marks=pytest.mark.skipif(not find_spec("obstore"), reason="obstore is not installed"))
 
-@pytest.fixture(params=["http", "s3"])
+
+@pytest.fixture(params=["http", S3])
 def remote(request, server):
     """`read` of the test server's files."""
     storage = {"endpoint": server.url, "skip_signature": True}
@@ -135,7 +138,7 @@ def test_parquet_from_a_server_without_ranges_or_head_is_downloaded_a_few_times_
     assert numbers(load(read(f"{server.url}/{pattern}"))) == list(range(700)) and len(files.sent) <= 3
 
 
-@pytest.mark.parametrize("scheme", ["http", "s3"])
+@pytest.mark.parametrize("scheme", ["http", S3])
 def test_leaving_a_remote_stream_says_nothing_even_if_it_is_stalled(scheme, server, tmp_path):
     pattern = write_shards(tmp_path, "tar", [2000] * 3, padding=2000)
     server.answer = Files(tmp_path, fault=lambda request: "stall" if "001" in request.path else None)

@@ -205,6 +205,7 @@ def test_memory_follows_the_row_group_and_not_the_file(tmp_path):
     assert count == 8000 and peak < 24 * 2**20 < (tmp_path / "a.parquet").stat().st_size / 2
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="Windows has no named pipes among its files")
 def test_a_stuck_file_is_named(tmp_path, caplog):
     os.mkfifo(tmp_path / "a.jsonl")
     warned = threading.Event()
