@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -60,10 +61,16 @@ class CsvParser(TextParser):
         if last:  # the empty line was swallowed by a quote
             return self._bad_line(_UNCLOSED, 0, breaking=True)
         names = [name for name in layout.names if name is not None]
+        known = set(names)
         for column in (*(options.columns or ()), *options.types):
-            if column not in names:
+            if column not in known:
                 return self._break(f"there is no column {column!r}; the columns are {names}")
         return {"delimiter": layout.delimiter, "spaced": layout.spaced, "names": layout.names}, layout.end
+
+    @cached_property
+    def _places(self) -> dict[Any, int]:
+        """Where each column is in a row. None is a key if a column has no name."""
+        return {name: place for place, name in enumerate(self._context["names"])}
 
     def _decode(self, lines: list[bytes]) -> tuple[list[str], set[int]]:
         """The lines as text, and the indexes of those that had to be patched."""
@@ -90,10 +97,10 @@ class CsvParser(TextParser):
         texts, undecodable = self._decode(lines)
         names, columns, types = self._context["names"], self.options.columns, self.options.types
         width = len(names)
-        plain = not undecodable and None not in names
+        plain = not undecodable and None not in self._places
         reshape = columns is not None or bool(types)
-        if regular is None and plain:
-            regular = self._table(self._regular_cells(texts))
+        if regular is None and plain and (cells := self._regular_cells(texts)):
+            regular = self._table(cells)
             if len(regular) == len(lines):
                 return regular, range(len(lines)), len(lines)
         items: list[Item] = list(regular or ())
@@ -122,9 +129,11 @@ class CsvParser(TextParser):
     def _unquoted_cells(self, lines: list[bytes]) -> list[str] | None:
         """The cells, row after row, if splitting finds them: no quotes, and each line has the header's width."""
         names, delimiter = self._context["names"], self._context["delimiter"]
-        if not lines or None in names or self._context["spaced"] or self._line_encoding not in (None, "utf-8"):
+        if not lines or None in self._places or self._context["spaced"] or self._line_encoding not in (None, "utf-8"):
             return None
         data, between = b"".join(lines), delimiter.encode()
+        if len(data) < len(names) * len(lines):  # Short rows under a wide header: the skeleton would dwarf them.
+            return None
         end = b"\r\n" if data.endswith(b"\r\n") else b"\n"
         skeleton = data.translate(None, _ORDINARY.replace(between, b"")) if len(between) == 1 else None
         if skeleton != (between * (len(names) - 1) + end) * len(lines):
@@ -150,8 +159,8 @@ class CsvParser(TextParser):
 
     def _table(self, cells: list[str]) -> Table:
         """Its rows stop before a cell that does not convert."""
-        names, types = self._context["names"], self.options.types
-        texts = {name: cells[names.index(name) :: len(names)] for name in self.options.columns or names}
+        places, types = self._places, self.options.types
+        texts = {name: cells[places[name] :: len(places)] for name in self.options.columns or places}
         columns = {name: convert_cells(each, types[name]) if name in types else each for name, each in texts.items()}
         count = min(map(len, columns.values()))
         return Table({name: each if len(each) == count else each[:count] for name, each in columns.items()})
@@ -173,9 +182,11 @@ class CsvParser(TextParser):
         self, lines: list[bytes], texts: list[str], first: int, final: bool
     ) -> Iterator[tuple[int, int, list[str] | FormatError]]:
         """Each complete row, after the indexes of its first line and of the line that follows it."""
+        # After a stray quote, a few lines are read at a time: to follow each one to its end would be quadratic.
+        reach, long_row = len(texts), None
         while first < len(texts):
-            base = first
-            reader = self._reader(map(texts.__getitem__, range(base, len(texts))))
+            base, stop = first, len(texts) if first == long_row else min(len(texts), first + reach)
+            reader = self._reader(map(texts.__getitem__, range(base, stop)))
             row: list[str] | None = None
             problem = ""
             try:
@@ -185,9 +196,12 @@ class CsvParser(TextParser):
                     yield first, end, row
                     first = end
                 else:
-                    return
+                    continue
             except csv.Error as error:
                 row, end, problem = None, base + reader.line_num, str(error)
+            if end == stop < len(texts) and (first > base or not self._stray_quote(texts[base:stop], False)):
+                long_row = base
+                continue
             if "field limit" in problem and csv.field_size_limit() < 2**31 - 1:
                 _allow_fields_of(2**31 - 1)
                 continue
@@ -201,6 +215,7 @@ class CsvParser(TextParser):
                 if stray:
                     yield first, first + 1, texts[first].rstrip("\r\n").split("\t")
                     first += 1
+                    reach = _QUOTE_LINES if len(self._places) > 1 else reach
                     continue
             if sum(map(len, lines[first:end])) > self.options.limits.max_record_bytes:
                 yield first, first, self._bad_line(self._too_long(), first, breaking=True)

@@ -1,6 +1,7 @@
 """Tar archives in WebDataset's convention: adjacent members that share a key are one sample."""
 
 import re
+from itertools import islice
 from struct import Struct
 from typing import Any
 from zlib import adler32
@@ -57,6 +58,7 @@ class TarParser(Parser):
         self._keys: set[str] = set()
         self._sizes: dict[bytes, int] = {}
         self._fields: dict[bytes, str] = {}
+        self._columns = None if options.columns is None else frozenset(options.columns)
 
     def mark(self) -> Mark:
         return Mark(self._start)
@@ -103,7 +105,7 @@ class TarParser(Parser):
     def _parse(self, data: bytes, at: int, items: list[Item]) -> None:
         # One long loop, as a call for each member would cost a fifth of the speed.
         base, length, need = self._offset - at, len(data), BLOCK
-        columns, limit, url = self.options.columns, self.options.limits.max_record_bytes, self.name
+        columns, limit, url = self._columns, self.options.limits.max_record_bytes, self.name
         adler_sum, known_size, known_field = ADLER_SUMS.get, self._sizes.get, self._fields.get
         sample, overrides, plain = self._sample, self._overrides, None
         quick = length - at >= _QUICK_FROM and columns is None and self.starts is None
@@ -208,7 +210,7 @@ class TarParser(Parser):
             return at
         key, sample, url, known_field = self._key, self._sample, self.name, self._fields.get
         keys, earlier, room = self._keys, self._first_keys or self._older_keys, _KEYS_KEPT - 1
-        last, begun, done = None, None, None
+        last, begun, done, counted = None, None, None, len(sample)
         for name, body, end in zip(*plain_members(data, at), strict=True):
             stem, _, extension = name.partition(b".")
             if not (field := known_field(extension)):
@@ -228,7 +230,9 @@ class TarParser(Parser):
             sample[field], done = data[body:end], end
         if begun is not None:
             self._key, self._sample, self._start = key, sample, base + begun - BLOCK
-        self._size = sum(len(value) for value in sample.values() if type(value) is bytes)
+            self._size = counted = 0
+        added = islice(reversed(sample.values()), len(sample) - counted)
+        self._size += sum(len(value) for value in added if type(value) is bytes)
         return at if done is None else at + (done - at + 511 & -512)
 
     def _size_of(self, raw: bytes) -> int:
