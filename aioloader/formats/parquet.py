@@ -1,21 +1,23 @@
 """Parquet through pyarrow: one row group at a time, and only the bytes of the columns that are wanted."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 from aioloader.errors import FormatError, LoaderError
 from aioloader.extras import require
 from aioloader.formats.base import Item, Options
 from aioloader.formats.fields import convert
+from aioloader.formats.parquet_sizes import CAUTIOUS_ROWS, MOST_ROWS, sizes_of, span_of
 from aioloader.formats.sniff import HEAD_BYTES, impostor
 from aioloader.tensors.table import Table
 
 ReadRange = Callable[[int, int], bytes]
 
 _GAP = 4096  # Columns that lie this close are read in one request.
-_FIRST_ROWS, _ROWS = 1024, 4096
+_FIRST_ROWS = 1024
 _BATCH_BYTES = 1 << 20
 _ANY_RATIO_UP_TO = 64 << 20
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
@@ -78,26 +80,47 @@ class Parquet:
         self._columns = None if options.columns is None else list(options.columns)
         for column in {*(self._columns or ()), *options.types} - {*names}:
             raise self._bad(f"it has no column {column!r}; it has {', '.join(map(repr, names))}", None)
+        schema, wanted = self._file.schema, set(options.columns or ())
+        leaves = {at: schema.column(at) for at in range(len(schema))}
+        self._leaves = {at: leaf for at, leaf in leaves.items() if not wanted or _is_within(leaf.path, wanted)}
 
     def extent(self, group: int) -> tuple[int, int]:
         """Where the wanted columns of a row group begin and end."""
-        spans = [_span(chunk) for chunk in self._chunks(group)] or [(0, 0)]
+        spans = [span_of(chunk) for chunk in self._chunks(group)] or [(0, 0)]
         return min(spans)[0], max(spans)[1]
 
     def batches(self, group: int) -> Iterator[Any]:
-        with self._explained(f"row group {group}", self.extent(group)[0]):
+        """They aim at 1 MiB when decoded."""
+        offset, count, limit = self.extent(group)[0], max(1, self.counts[group]), self._options.limits.max_record_bytes
+        with self._explained(f"row group {group}", offset):
             chunks = self._chunks(group)
-            row_bytes = self._checked_size(group, chunks) // max(1, self.counts[group])
-            # With a dictionary, rows can be far larger than the footer says, which shows only once some are read.
-            most = _ROWS if self._widest else _FIRST_ROWS
-            rows = max(1, min(most, _BATCH_BYTES // max(1, row_bytes, self._widest)))
+            stored = sum(chunk.total_uncompressed_size for chunk in chunks)
+            self._check_rows(group, stored)
+            self._check_ratio(group, stored)
             self._ranges.held = [(start, self._read_range(start, stop)) for start, stop in _joined(chunks)]
             try:
-                for batch in self._file.iter_batches(rows, [group], self._columns, use_threads=False):
+                sizes = sizes_of(self._ranges, self._file.metadata, group, self._leaves, limit)
+                self._check_rows(group, sizes.least)
+                # Within those bounds, how large the rows are shows only once some are read.
+                most = MOST_ROWS if self._widest else _FIRST_ROWS
+                row_bytes = max(1, max(stored, sizes.least) // count, self._widest)
+                rows = max(1, min(most, sizes.rows, _BATCH_BYTES // row_bytes))
+                step = min(rows, CAUTIOUS_ROWS) if sizes.uneven else rows
+                pieces = self._file.iter_batches(step, [group], self._columns, use_threads=False)
+                for batch in pieces if step == rows else self._gathered(pieces, rows // step):
                     self._widest = max(self._widest, batch.get_total_buffer_size() // max(1, len(batch)))
                     yield batch
             finally:
                 self._ranges.held = []
+
+    def all_batches(self, group: int, room: int) -> list[Any]:
+        """For random access. Over `room` bytes, `max_ratio` applies to what they take when decoded."""
+        found, size = [], 0
+        for batch in self.batches(group):
+            found.append(batch)
+            if (size := size + batch.nbytes) > room:
+                self._check_ratio(group, size)
+        return found
 
     def records(self, batch: Any, group: int) -> Sequence[Item]:
         with self._explained(f"row group {group}", None):
@@ -120,21 +143,29 @@ class Parquet:
             return column.to_numpy(zero_copy_only=False).tolist()
         return column.to_pylist()
 
-    def _chunks(self, group: int) -> list[Any]:
-        chunks = [self._groups[group].column(at) for at in range(self._groups[group].num_columns)]
-        if self._columns is None:
-            return chunks
-        wanted = tuple(f"{column}." for column in self._columns)
-        return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(wanted)]
+    def _gathered(self, pieces: Iterable[Any], most: int) -> Iterator[Any]:
+        """Joins up to `most` small batches, because each costs time in every later step."""
+        pieces = iter(pieces)
+        for first in pieces:
+            parts, size = [first], first.get_total_buffer_size()
+            while len(parts) < most and size < _BATCH_BYTES and (piece := next(pieces, None)) is not None:
+                parts.append(piece)
+                size += piece.get_total_buffer_size()
+            yield from self._arrow.Table.from_batches(parts).combine_chunks().to_batches()
 
-    def _checked_size(self, group: int, chunks: list[Any]) -> int:
-        limits, offset = self._options.limits, self.extent(group)[0]
-        size: int = sum(chunk.total_uncompressed_size for chunk in chunks)
-        if size > limits.max_record_bytes * max(1, self.counts[group]):
-            raise self._bad(f"row group {group} has rows over max_record_bytes={limits.max_record_bytes:,}", offset)
-        if size > max(_ANY_RATIO_UP_TO, limits.max_ratio * sum(chunk.total_compressed_size for chunk in chunks)):
-            raise self._bad(f"row group {group} expands by more than max_ratio={limits.max_ratio:,}", offset)
-        return size
+    def _chunks(self, group: int) -> list[Any]:
+        return list(map(self._groups[group].column, self._leaves))
+
+    def _check_rows(self, group: int, size: int) -> None:
+        if size > (limit := self._options.limits.max_record_bytes) * max(1, self.counts[group]):
+            problem = f"row group {group} has rows over max_record_bytes={limit:,}: raise it if that is right"
+            raise self._bad(problem, self.extent(group)[0])
+
+    def _check_ratio(self, group: int, size: int) -> None:
+        ratio = self._options.limits.max_ratio
+        if size > _ANY_RATIO_UP_TO and size > ratio * sum(chunk.total_compressed_size for chunk in self._chunks(group)):
+            problem = f"row group {group} expands by more than max_ratio={ratio:,}: raise it if that is right"
+            raise self._bad(problem, self.extent(group)[0])
 
     def _bad(self, problem: str, offset: int | None) -> FormatError:
         where = "" if offset is None else f", offset {offset}"
@@ -150,14 +181,13 @@ class Parquet:
             raise self._bad(f"{part} cannot be read: {str(error).strip()}", offset) from error
 
 
-def _span(chunk: Any) -> tuple[int, int]:
-    start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
-    return start, start + chunk.total_compressed_size
+def _is_within(path: str, columns: set[str]) -> bool:
+    return not columns.isdisjoint(accumulate(path.split("."), "{}.{}".format))
 
 
 def _joined(chunks: list[Any]) -> list[tuple[int, int]]:
     spans: list[tuple[int, int]] = []
-    for start, stop in sorted(map(_span, chunks)):
+    for start, stop in sorted(map(span_of, chunks)):
         if spans and start <= spans[-1][1] + _GAP:
             spans[-1] = (spans[-1][0], max(stop, spans[-1][1]))
         else:

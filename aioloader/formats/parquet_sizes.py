@@ -1,0 +1,95 @@
+"""How large a Parquet row group is once decoded. The footer's sizes are those before dictionaries, runs and deltas."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from aioloader.extras import require
+
+MOST_ROWS = 4096
+CAUTIOUS_ROWS = 32
+_MOST_BYTES = 16 << 20  # of a batch, should each value be the longest of its dictionary
+_PACKED_RATIO = 64  # the most that bit packing gains; more takes runs
+_USUAL_RATIO = 16  # of compression
+_LARGE_VALUE = 512
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+_DICTIONARIES = frozenset({"PLAIN_DICTIONARY", "RLE_DICTIONARY"})
+_DELTAS = frozenset({"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"})
+# A dictionary page's header in Thrift: its type, size, compressed size, perhaps a checksum, and number of values.
+_HEADER = re.compile(rb"\x15\x04\x15(N)\x15N(?:\x15N\x3c|\x4c)\x15(N)".replace(b"N", rb"[\x80-\xff]*[\0-\x7f]"))
+_HEADER_BYTES = 32
+
+
+class Sizes(NamedTuple):
+    least: int  # bytes of the whole group
+    rows: int  # so many are safe to decode at once, unless it is uneven
+    uneven: bool  # some rows may be far larger than anything shows, so decode only CAUTIOUS_ROWS at once
+
+
+def span_of(chunk: Any) -> tuple[int, int]:
+    start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+    return start, start + chunk.total_compressed_size
+
+
+def sizes_of(file: Any, metadata: Any, group: int, leaves: Mapping[int, Any], row_limit: int) -> Sizes:
+    """`leaves` has the schemas of the wanted columns by number. `least` is looked into if it may pass `row_limit`."""
+    chunks = metadata.row_group(group)
+    least, uneven, rows = 0, False, max(1, chunks.num_rows)
+    most: dict[int, int] = {}  # for each dictionary column
+    for at, leaf in leaves.items():
+        chunk = chunks.column(at)
+        count, stored, encodings = chunk.num_values, chunk.total_uncompressed_size, set(chunk.encodings)
+        size = count * _WIDTHS.get(leaf.physical_type, leaf.length)
+        least += size
+        uneven |= _may_bunch(leaf, chunk, size)
+        if leaf.physical_type != "BYTE_ARRAY":
+            continue
+        if "DELTA_BYTE_ARRAY" in encodings:  # Each value may repeat all of the one before it.
+            uneven |= count * stored > _MOST_BYTES
+        elif encodings & _DICTIONARIES:
+            entries, longest = _dictionary_bounds(file, chunk)
+            if (count - entries) * longest <= min(_MOST_BYTES // len(leaves), row_limit):
+                continue
+            # For documents and images, to read the dictionary twice would cost more than small batches do.
+            large = _LARGE_VALUE * count <= stored <= _USUAL_RATIO * chunk.total_compressed_size
+            if (large and not leaf.max_repetition_level) or encodings & _DELTAS:
+                uneven = True
+            else:
+                most[at] = count * longest
+    nested = any(leaves[at].max_repetition_level for at in most)
+    if sum(most.values()) > min(_MOST_BYTES * (1 if nested else max(1, rows // MOST_ROWS)), row_limit * rows):
+        reader = require("pyarrow.parquet", "tables", "reading Parquet").ParquetReader()
+        reader.open(file, metadata=metadata, read_dictionary=list(most), pre_buffer=False)
+        for at in most:
+            found = (int(lengths.max()) for lengths, _ in _dictionaries(reader, group, at) if len(lengths))
+            most[at] = chunks.column(at).num_values * next(found, 0)
+            uneven |= _may_bunch(leaves[at], chunks.column(at), most[at])
+            if most[at] > row_limit * rows:
+                used = _dictionaries(reader, group, at)
+                least += sum(int(lengths[indices.drop_null().to_numpy()].sum()) for lengths, indices in used)
+    return Sizes(least, _MOST_BYTES * rows // max(1, sum(most.values())), uneven)
+
+
+def _may_bunch(leaf: Any, chunk: Any, size: int) -> bool:
+    """Whether a few long lists may hold far more than the file does."""
+    return bool(leaf.max_repetition_level) and size > max(_MOST_BYTES, _PACKED_RATIO * chunk.total_uncompressed_size)
+
+
+def _dictionary_bounds(file: Any, chunk: Any) -> tuple[int, int]:
+    """At least how many values it has, and at most how long one is."""
+    file.seek(span_of(chunk)[0])
+    if header := _HEADER.match(file.read(min(_HEADER_BYTES, chunk.total_compressed_size))):
+        size, entries = (sum((byte & 127) << 7 * at for at, byte in enumerate(each)) >> 1 for each in header.groups())
+        return entries, max(0, size - 4 * entries)
+    return 0, chunk.total_uncompressed_size
+
+
+def _dictionaries(reader: Any, group: int, leaf: int) -> Iterator[tuple[Any, Any]]:
+    """For each batch of one column, the lengths of its dictionary's values and the indices into them."""
+    compute = require("pyarrow.compute", "tables", "reading Parquet")
+    for batch in reader.iter_batches(CAUTIOUS_ROWS, [group], [leaf], use_threads=False):
+        array = batch.column(0)
+        while (array := getattr(array, "storage", array)).type.num_fields:
+            array = array.values if hasattr(array, "values") else array.field(0)
+        array = array.dictionary_encode()
+        yield compute.binary_length(array.dictionary).to_numpy(), array.indices
