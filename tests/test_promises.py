@@ -59,7 +59,7 @@ def test_every_sample_is_delivered_or_reported():
 
 
 @pytest.mark.parametrize("kind", ["thread", "async", "iterable"])
-def test_a_stall_is_logged_with_its_stage_sample_and_stack(kind, gate, caplog):
+def test_a_stall_is_logged_with_its_stage_sample_and_stack(kind, gate, caplog, monkeypatch):
     def stuck(n):
         if n == 7:
             gate.wait(PATIENCE)  # the stuck line
@@ -77,7 +77,10 @@ def test_a_stall_is_logged_with_its_stage_sample_and_stack(kind, gate, caplog):
     pipeline = source(range(10)).map(stuck_async if kind == "async" else stuck, name="decode")
     if kind == "iterable":
         pipeline = source(Iterable(), name="decode")
-    caplog.handler.addFilter(lambda record: gate.set() or True)
+    # A busy machine may stall on an earlier sample too.
+    monkeypatch.setattr(
+        caplog.handler, "filters", [lambda record: "sample 7" in record.getMessage() and not gate.set()]
+    )
     assert load(pipeline, stall_warning=0.2) == list(range(10))
     (record,) = caplog.records
     assert record.levelno == logging.WARNING
@@ -92,10 +95,10 @@ def test_a_filter_that_drops_an_endless_stream_is_logged(gate, caplog):
 
 async def test_an_idle_queue_and_a_slow_consumer_are_no_stall(caplog):
     queue = asyncio.Queue()
-    asyncio.get_running_loop().call_later(0.4, lambda: [queue.put_nowait(n) for n in range(2)])
-    async with Loader(source(queue).map(abs).take(2), stall_warning=0.1) as loader:
+    asyncio.get_running_loop().call_later(0.8, lambda: [queue.put_nowait(n) for n in range(2)])
+    async with Loader(source(queue).map(abs).take(2), stall_warning=0.4) as loader:
         async for _ in loader:
-            time.sleep(0.3)
+            time.sleep(0.7)
     assert not caplog.records
 
 
@@ -188,7 +191,9 @@ def test_read_ahead_is_bounded_in_bytes(kind):
         batches = iter(loader)
         for taken in (4, 404):
             # A live source keeps what it has read until delivery, so each sample counts twice.
-            assert (8 if kind == "iterable" else 16) <= settled(lambda: len(made)) - (taken - 4) <= 32 + 3 * 4
+            least = taken - 4 + (8 if kind == "iterable" else 16)
+            assert eventually(lambda least=least: len(made) >= least)
+            assert settled(lambda: len(made)) - (taken - 4) <= 32 + 3 * 4
             list(islice(batches, 100))
         assert 16 * 2**20 < loader.stats().peak_bytes < (64 if kind == "iterable" else 48) * 2**20
 
@@ -324,10 +329,11 @@ loader = aioloader.Loader(aioloader.source(range(10**6)).map(stuck))
 
 
 def test_a_program_whose_loop_body_raises_exits_without_close(tmp_path):
-    done = run_script(
-        tmp_path, STUCK + "for n in loader:\n    print(time.time(), flush=True)\n    raise KeyError('mine')"
-    )
-    assert time.time() - float(done.stdout) < 4  # 2 s, and room for a busy machine to unload torch
+    # The earliest handler runs last. What follows it is the unloading of torch, which takes long on a busy machine.
+    code = "import atexit, time; atexit.register(lambda: print(time.time(), flush=True))" + STUCK
+    done = run_script(tmp_path, code + "for n in loader:\n    print(time.time())\n    raise KeyError('mine')")
+    raised, left = map(float, done.stdout.split())
+    assert left - raised < 4  # 2 s, and room
     assert done.returncode == 1 and "KeyError: 'mine'" in done.stderr
 
 

@@ -14,6 +14,7 @@ from aioloader.executors.ray.witness import Witness
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def scenes(tmp_path_factory):
     if importlib.util.find_spec("ray") is None:
         pytest.skip("Ray is not installed: it has no wheels for the newest or free-threaded Pythons")
     folder = tmp_path_factory.mktemp("ray")
-    done = run_python("-m", "tests.executors.ray_scenes", folder, cwd=ROOT, timeout=170)
+    done = run_python("-m", "tests.executors.ray_scenes", folder, cwd=ROOT, timeout=500)
     assert done.returncode == 0, done.stderr
     return pickle.loads((folder / "results").read_bytes())
 

@@ -296,6 +296,7 @@ def test_batches_that_wait_for_a_slow_consumer_at_the_end_stay_its_own():
     with serving(source(range(10))) as server, Loader(connect(server.address, job="j"), prefetch=20) as slow:
         batches = iter(slow)
         first = next(batches)
+        assert eventually(lambda: slow.stats()["connect"].count >= 10)
         assert settled(lambda: slow.stats()["connect"].count) == 10
         assert [first, *batches] == list(range(10)) and load(connect(server.address, job="j")) == []
 

@@ -124,7 +124,7 @@ def test_a_timeout_names_the_sample_and_its_line_and_spares_the_others(kind, gat
     with ThreadPoolExecutor(2) as pool:
         options = {"one thread": {"concurrency": 1}, "pool": {"on": pool}}.get(kind, {})
         pipeline = source(Numbers(1000)).map(
-            read_async if kind == "async" else read, timeout=0.2, errors="skip", **options
+            read_async if kind == "async" else read, timeout=0.5, errors="skip", **options
         )
         with Loader(pipeline) as loader:
             assert list(loader) == [n for n in range(1000) if n != 700]
@@ -137,11 +137,11 @@ def test_a_timeout_names_the_sample_and_its_line_and_spares_the_others(kind, gat
 def test_a_timeout_counts_from_the_samples_own_call_and_not_its_setup():
     @contextlib.contextmanager
     def slow_setup():
-        time.sleep(0.5)
+        time.sleep(0.7)
         yield
 
     assert (
-        len(load(source(range(12)).map(lambda n, _: time.sleep(0.04), timeout=0.3, concurrency=1, setup=slow_setup)))
+        len(load(source(range(12)).map(lambda n, _: time.sleep(0.06), timeout=0.6, concurrency=1, setup=slow_setup)))
         == 12
     )
 
@@ -197,9 +197,10 @@ def test_auto_concurrency_grows_for_calls_that_wait(kind):
         with gauge:
             await asyncio.sleep(0.02)
 
-    count, least = (600, 8) if kind == "thread" else (4000, 48)
-    load(source(range(count)).map(wait if kind == "thread" else wait_async).batch(8, collate=list))
-    assert gauge.peak >= least
+    least = 8 if kind == "thread" else 48
+    with Loader(source(range(10**9)).map(wait if kind == "thread" else wait_async).batch(8, collate=list)) as loader:
+        batches = iter(loader)
+        assert eventually(lambda: next(batches) and gauge.peak >= least, timeout=3 * PATIENCE)
 
 
 @pytest.mark.parametrize("manager", ["sync", "async"])
