@@ -18,6 +18,7 @@ from aioloader.tensors.table import Table
 _WINDOW_LINES = 100
 _WINDOW_BYTES = 1 << 20
 _QUOTE_LINES = 20
+_MOST_COLUMNS_FOR_A_ROW = 1000
 _ORDINARY = bytes(set(range(256)) - set(b'"\r\n\x1a'))
 _UNCLOSED = "a quote is opened and never closed: the file is truncated, or the quote should be doubled"
 
@@ -90,7 +91,9 @@ class CsvParser(TextParser):
         return f"the line is not {self._encoding or 'UTF-8 or Windows-1252'} text: pass the file's encoding="
 
     def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
-        cells = self._unquoted_cells(lines)
+        # In a few very wide rows, a list for each column would cost more than a dict for each row.
+        by_column = len(self._places) <= _MOST_COLUMNS_FOR_A_ROW * len(lines)
+        cells = self._unquoted_cells(lines) if by_column else None
         regular = None if cells is None else self._table(cells)
         if regular is not None and len(regular) == len(lines):
             return regular, range(len(lines)), len(lines)
@@ -99,7 +102,7 @@ class CsvParser(TextParser):
         width = len(names)
         plain = not undecodable and None not in self._places
         reshape = columns is not None or bool(types)
-        if regular is None and plain and (cells := self._regular_cells(texts)):
+        if by_column and regular is None and plain and (cells := self._regular_cells(texts)):
             regular = self._table(cells)
             if len(regular) == len(lines):
                 return regular, range(len(lines)), len(lines)
@@ -129,7 +132,7 @@ class CsvParser(TextParser):
     def _unquoted_cells(self, lines: list[bytes]) -> list[str] | None:
         """The cells, row after row, if splitting finds them: no quotes, and each line has the header's width."""
         names, delimiter = self._context["names"], self._context["delimiter"]
-        if not lines or None in self._places or self._context["spaced"] or self._line_encoding not in (None, "utf-8"):
+        if None in self._places or self._context["spaced"] or self._line_encoding not in (None, "utf-8"):
             return None
         data, between = b"".join(lines), delimiter.encode()
         if len(data) < len(names) * len(lines):  # Short rows under a wide header: the skeleton would dwarf them.

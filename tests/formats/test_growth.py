@@ -117,6 +117,14 @@ def test_a_wide_csv_never_searches_its_names(cell):
     assert rows == [dict.fromkeys(names, 1)] * 2
 
 
+@pytest.mark.parametrize("count", [1, 4])
+def test_very_wide_rows_are_the_same_alone_and_together(count):
+    names = [f"c{number}" for number in range(2500)]
+    data = "\n".join([",".join(names), *[",".join(map(str, range(2500)))] * count, ""]).encode()
+    rows = check_protocol(CsvParser, data, 5000, types=dict.fromkeys(names, int))
+    assert rows == [dict(zip(names, range(2500), strict=True))] * count
+
+
 def test_short_rows_under_a_wide_header_cost_what_they_hold():
     context = {"encoding": None, "delimiter": ",", "spaced": False, "names": [f"c{n}" for n in range(20_000)]}
     with allocating_under(8 * MIB):
@@ -195,7 +203,7 @@ EXPANDING = {
     "dictionary in a struct": lambda: written(pa.StructArray.from_arrays([repeated(LONG, 400)], ["b"])),
     "dictionary in lists": lambda: written(lists(repeated(LONG, 400), [0] * 5000 + [2] * 200)),
     "dictionary of one width": lambda: written(pa.array([LONG.encode()] * 200, pa.binary(len(LONG)))),
-    "deltas": lambda: written(pa.array(["a"] * 5000 + [LONG] * 200), **DELTA),
+    "deltas": lambda: written(pa.array(["a"] * 4096 + [LONG] * 200), **DELTA),
     "runs": lambda: written(lists(pa.array(np.zeros(3_000_000, np.int64)), [10_000] * 300)),
     "runs, after empty lists": lambda: written(lists(pa.array(np.zeros(3_000_000)), [0] * 30_000 + [10_000] * 300)),
 }
