@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +12,10 @@ from torch.utils.data import ChainDataset, Dataset, Sampler
 
 from aioloader.closing import Closing
 from aioloader.dropin import lightning
-from aioloader.dropin.history import History, Saved
+from aioloader.dropin.history import History
 from aioloader.dropin.iterators import BatchIterator
 from aioloader.dropin.orders import only_async_iterable
+from aioloader.dropin.saved import Saved
 from aioloader.dropin.tally import Record
 from aioloader.engine.faults import Errors, Policy
 from aioloader.engine.stream import Skip
@@ -36,7 +38,10 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
 
     `device` moves each batch there. `sample_timeout` is the seconds that one sample may take before its
     worker is killed and replaced. `retries` and `errors` say what follows a timeout, a death or an exception.
+    `snapshot_every_n_steps` is the batches between two calls of an iterable dataset's `state_dict`.
     """
+
+    snapshot_every_n_steps: int | None = 1  # for a loader that was pickled without it
 
     # The arguments are spelt out, and kept under their own names, because Lightning rebuilds a loader from them.
     def __init__(
@@ -63,6 +68,7 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         sample_timeout: float | None = None,
         retries: int = 0,
         errors: Errors = "raise",
+        snapshot_every_n_steps: int | None = 1,
     ) -> None:
         super().__init__(
             ChainDataset([]) if only_async_iterable(dataset) else dataset,  # any IterableDataset, for its checks
@@ -89,6 +95,8 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         self.sample_timeout = sample_timeout
         self.retries = retries
         self.errors = errors
+        self.snapshot_every_n_steps = snapshot_every_n_steps
+        options.whole("snapshot_every_n_steps", snapshot_every_n_steps or 0, least=0)
         self._policy()
         self._record = Record()
         self._history = History()
@@ -153,7 +161,7 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
     def _new_iterator(self) -> BatchIterator:
         optional = self._history.optional
         try:
-            return BatchIterator(self, self._history.begin(self, same_workers=False))
+            return self._history.begin(self, partial(BatchIterator, self), same_workers=False)
         except StateError as error:
             if not optional:
                 raise
@@ -161,6 +169,10 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         return self._new_iterator()
 
     def _epoch(self, *, waits: bool) -> BatchIterator:
+        with self._history.starting(self):
+            return self._start_epoch(waits=waits)
+
+    def _start_epoch(self, *, waits: bool) -> BatchIterator:
         kept = self._iterator
         if isinstance(kept, BatchIterator) and not (kept.closed or kept.forked):
             kept._reset(self)

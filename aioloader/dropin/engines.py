@@ -12,10 +12,11 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from aioloader.dropin.fetcher import STAGE
 from aioloader.dropin.lanes import Lane
 from aioloader.dropin.orders import Loaded, Order, Recipe
-from aioloader.dropin.places import AsyncPlaced, Place, SyncPlaced, is_stateful
+from aioloader.dropin.places import AsyncPlaced, Place, SyncPlaced
 from aioloader.dropin.reader import Reader
 from aioloader.dropin.stages import FromOrders, InLanes, Orders, Regroup
 from aioloader.engine.stream import Chunk
+from aioloader.errors import StateError
 from aioloader.loader import Loader
 from aioloader.observe.meters import Meters
 from aioloader.order.identity import name_of
@@ -60,16 +61,19 @@ def sample_by_sample(orders: Orders, recipe: Recipe, pool: BufferPool) -> Pipeli
     return Pipeline(stages).map(partial(_collate_group, recipe, pool), concurrency=1, name="collate")
 
 
-def streamed(recipe: Recipe, pool: BufferPool, start: Place | None) -> Pipeline[Loaded]:
-    """As `sample_by_sample`, for an iterable dataset. It needs no orders."""
+def streamed(recipe: Recipe, pool: BufferPool, start: Place | None, *, placed: bool) -> Pipeline[Loaded]:
+    """As `sample_by_sample`, for an iterable dataset. It needs no orders. `placed`: each batch tells its place."""
     policy, dataset, size = recipe.policy, recipe.dataset, recipe.batch_size
-    if placed := is_stateful(dataset):
-        dataset = (AsyncPlaced if recipe.is_async else SyncPlaced)(dataset, size, start, 0)
+    if placed:
+        kind = AsyncPlaced if recipe.is_async else SyncPlaced
+        dataset = kind(dataset, size, start, recipe.snapshot_every, strict=recipe.strict)
 
     def collate(samples: list[Any]) -> Loaded:
         loaded = Loaded(Order(0, 0, []))
         if placed:
             samples, loaded.place = [sample for sample, _ in samples], samples[-1][1]
+            if isinstance(loaded.place, StateError):
+                raise StateError(*loaded.place.args)  # A new one: the engine keeps the other, and so its frames.
         return _collate_group(recipe, pool, (loaded, 0, Chunk(samples, range(len(samples)), (), 0)))
 
     data = source(dataset, timeout=policy.timeout, retries=policy.retries, errors=policy.errors, name=STAGE)

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from aioloader.dropin.orders import Loaded, Order, Recipe
+from aioloader.dropin.places import Place, note
 from aioloader.engine.faults import explained_at, forget_frames
 from aioloader.engine.skips import STREAK
 from aioloader.errors import SampleTimeout
@@ -16,6 +17,7 @@ from aioloader.executors.job import Draws, Job, Step, current_job
 from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
 from aioloader.executors.process.steps import seed_globals
 from aioloader.executors.stacks import coroutine_stack
+from aioloader.order.fingerprint import Fingerprint
 from aioloader.order.permutation import digest
 from aioloader.stages.indexed import list_getter
 from aioloader.tensors.buffers import BufferPool
@@ -42,17 +44,15 @@ class Fetcher:
         self._board = board
         self._runner = runner
         self._waits = recipe.is_async
-        self._iterator: Any = None
+        self.iterator: Any = None  # None once it has ended
         self.read = 0  # samples of an iterable so far
+        self.fingerprint = Fingerprint()
         self._places = recipe.batched and recipe.collate_fn is default_collate
 
-    @property
-    def ended(self) -> bool:
-        return self._iterator is None
-
-    def restart(self, read: int) -> None:
-        """Begins to iterate over an iterable dataset, which is `read` samples into its epoch."""
-        self._iterator, self.read = (aiter if self._waits else iter)(self._recipe.dataset), read
+    def restart(self, place: Place) -> None:
+        """Begins to iterate over an iterable dataset, from the own states in `place`."""
+        self.iterator = place.open(self._recipe.dataset, aiter if self._waits else iter)
+        self.read, self.fingerprint = place.read, Fingerprint()
 
     def load(self, order: Order, key: int) -> Loaded:
         """`key` fixes the draws of `rng()`."""
@@ -188,7 +188,7 @@ class Fetcher:
         names: list[int] = []
         get: Callable[[Any], Any] = self._next_async if self._waits else next
         tray = Tray(wanted, self._pool) if self._places else None
-        board, iterator, first = self._board, self._iterator, self.read
+        board, iterator, first = self._board, self.iterator, self.read
         self._publish(self.read, SAMPLE)
         try:
             while len(samples) < wanted and iterator is not None:
@@ -207,13 +207,15 @@ class Fetcher:
                     if sample is _Failed and number - (names[-1] if names else first - 1) >= STREAK:
                         raise _Failed from None  # The batch may never fill, and these skips end the run.
                 if sample is not _Failed:
+                    if number >= self.fingerprint.due:
+                        note(self.fingerprint, number, sample)
                     if tray is not None:
                         sample = tray.place(sample, len(samples))
                         tray = tray if tray.used else None
                     samples.append(sample)
                     names.append(number)
         except (StopIteration, StopAsyncIteration):
-            self._iterator = None
+            self.iterator = None
         if not samples or (len(samples) < wanted and self._recipe.drop_last):
             loaded.exhausted = True
             return [], []

@@ -21,15 +21,24 @@ _PYTHON = struct.Struct("<625I?d")
 _NUMPY = struct.Struct("<i?d")
 
 
-def _get(generator: Any) -> bytes:
+def _get(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
+        return generator.get_state()
     if generator is random or isinstance(generator, random.Random):
-        _, words, gauss = generator.getstate()
-        return _PYTHON.pack(*words, gauss is not None, gauss or 0.0)
+        return generator.getstate()
     modern = isinstance(generator, np.random.Generator)
-    state = generator.bit_generator.state if modern else generator.get_state(legacy=False)
-    if modern or state["bit_generator"] != "MT19937":
+    return generator.bit_generator.state if modern else generator.get_state(legacy=False)
+
+
+def _encode(state: Any) -> bytes:
+    if isinstance(state, bytes):
+        return state
+    if isinstance(state, torch.Tensor):
+        return state.numpy().tobytes()
+    if isinstance(state, tuple):
+        _, words, gauss = state
+        return _PYTHON.pack(*words, gauss is not None, gauss or 0.0)
+    if "has_gauss" not in state or state["bit_generator"] != "MT19937":
         return b"J" + json.dumps(state, default=np.ndarray.tolist).encode()
     key: bytes = state["state"]["key"].tobytes()
     return b"M" + key + _NUMPY.pack(state["state"]["pos"], state["has_gauss"], state["gauss"])
@@ -50,8 +59,17 @@ def _set(generator: Any, state: bytes) -> None:
         generator.set_state(("MT19937", key, *_NUMPY.unpack(state[-_NUMPY.size :])))
 
 
-def capture(generators: Generators) -> Snapshot:
+def peek(generators: Generators) -> dict[str, Any]:
+    """The quick half of `capture`, for states that will seldom be needed."""
     return {name: _get(generator) for name, generator in generators.items()}
+
+
+def encoded(states: Mapping[str, Any]) -> Snapshot:
+    return {name: _encode(state) for name, state in states.items()}
+
+
+def capture(generators: Generators) -> Snapshot:
+    return encoded(peek(generators))
 
 
 def restore(generators: Generators, snapshot: Snapshot) -> None:

@@ -1,37 +1,24 @@
 """A `DataLoader`'s state from one epoch to the next: saving it, loading it, and where an iteration starts."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
 
-from aioloader.dropin.generators import GLOBALS, Snapshot, capture, drawing_from, from_text, restore, to_text
-from aioloader.dropin.journal import Journal
+from aioloader.dropin.generators import GLOBALS, Snapshot, capture, restore
+from aioloader.dropin.journal import Journal, Method, dataset_state
+from aioloader.dropin.places import UNSAVED, load_if_different
 from aioloader.dropin.progress import Progress
 from aioloader.dropin.sampling import Sampling
+from aioloader.dropin.saved import Saved
 from aioloader.errors import StateError
+from aioloader.executors.crew import log
 from aioloader.order.state import State
 
-
-@dataclass
-class Saved:
-    progress: Progress | None  # None before the first epoch
-    generators: Snapshot
-    sampler_epochs: dict[str, int]  # for the iteration that follows
-    optional: bool = False  # the user did not ask for it, so it must not stop their run
-
-    @classmethod
-    def parse(cls, state: State, loader: DataLoader[Any]) -> "Saved":
-        state.check_fits(0, Sampling(loader).signature(loader))
-        try:
-            cursor = state.cursor
-            progress = None if cursor["progress"] is None else Progress.parse(cursor["progress"])
-            saved = cls(progress, from_text(cursor["generators"]), dict(cursor["sampler_epochs"]))
-            with drawing_from(dict(saved.generators)):
-                return saved
-        except Exception as error:
-            raise StateError(f"the state is damaged: {error!r}") from error
+T = TypeVar("T")
 
 
 class History:
@@ -40,8 +27,11 @@ class History:
     def __init__(self) -> None:
         self._journal: Journal | None = None
         self._loaded: Saved | None = None
+        self._held: Saved | None = None  # the state before the iteration that is starting
         self._private: Snapshot = {}
         self._user_seed = 0
+        self._warned = False
+        self.has_loaded = False
 
     @property
     def optional(self) -> bool:
@@ -49,26 +39,69 @@ class History:
 
     def save(self, loader: DataLoader[Any]) -> State:
         sampling = Sampling(loader)
-        if self._loaded is not None:
-            progress = self._loaded.progress.dump() if self._loaded.progress else None
-            generators = self._loaded.generators
+        saved = self._held or self._now(loader, sampling)
+        states = list(saved.samplers.values())
+        if not sampling.iterable:
+            places = saved.progress.places.values() if saved.progress else ()
+            states += [place.state for place in places] if loader.num_workers else [saved.dataset]  # type: ignore[misc, list-item]
+        if UNSAVED in states and not self._warned:
+            self._warned = True
+            log.warning(
+                "the DataLoader's state leaves out the own state of its sampler or dataset, whose state_dict() failed "
+                "or gave something other than numbers, text, bytes, lists, tuples, dicts, arrays and tensors"
+            )
+        return State(0, sampling.signature(loader), 0, 0, False, saved.dump())
+
+    def _now(self, loader: DataLoader[Any], sampling: Sampling) -> Saved:
+        epochs = sampling.epochs()
+        if (saved := self._loaded) is not None:
+            if saved.progress and epochs != saved.sampler_epochs:
+                saved = replace(saved, progress=replace(saved.progress, finished=True))
+        elif self._journal is not None:
+            saved = self._journal.state()
         else:
-            progress = self._journal.dump() if self._journal else None
             generators = capture(sampling.generators) | self._private
-        cursor = {"progress": progress, "generators": to_text(generators), "sampler_epochs": sampling.epochs()}
-        if self._loaded is not None and progress and sampling.epochs() != self._loaded.sampler_epochs:
-            progress["finished"] = True
-        return State(0, sampling.signature(loader), 0, 0, False, cursor)
+            saved = Saved(None, generators, epochs, sampling.states(), dataset=dataset_state(loader.dataset))
+        return replace(saved, sampler_epochs=epochs)
 
     def load(self, loader: DataLoader[Any], saved: Saved) -> None:
-        if saved.progress is not None and not saved.progress.finished:
-            saved.sampler_epochs = saved.progress.sampler_epochs
-        sampling = Sampling(loader)
+        sampling, progress = Sampling(loader), saved.progress
+        if progress is not None and not progress.finished:
+            saved.sampler_epochs = progress.sampler_epochs
+        elif progress is None or progress.drained:  # A state from mid-epoch would cut the next one short.
+            sampling.load(saved.samplers)
+        if progress and progress.workers != loader.num_workers and any(p.state for p in progress.places.values()):
+            log.warning(
+                "the dataset's own state is not restored: each of %d workers saved its own. Keep that num_workers",
+                progress.workers,
+            )
+        load_if_different(loader.dataset, saved.dataset)
+        saved.sampler_epochs = sampling.epochs() | saved.sampler_epochs
         sampling.set_epochs(saved.sampler_epochs)
         restore(sampling.own, saved.generators)
-        self._loaded, self._journal = saved, None
+        self._loaded, self._journal, self._held, self.has_loaded = saved, None, None, True
 
-    def begin(self, loader: DataLoader[Any], *, same_workers: bool) -> Journal:
+    @contextmanager
+    def starting(self, loader: DataLoader[Any]) -> Iterator[None]:
+        """Around an iteration's start. Meanwhile, and if it is interrupted, the state is the one from before."""
+        sampling, loaded, journal = Sampling(loader), self._loaded, self._journal
+        self._held = held = self._held or self._now(loader, sampling)
+        try:
+            yield
+        except StateError:
+            self._held = None
+            raise
+        except BaseException:
+            self._loaded, self._journal = loaded, journal
+            sampling.set_epochs(held.sampler_epochs)
+            if loaded is None and journal is not None:
+                journal.held = held
+            self._held = None if loaded or journal else held
+            raise
+        self._held = None
+
+    def begin(self, loader: DataLoader[Any], start: Callable[[Journal], T], *, same_workers: bool) -> T:
+        """Calls `start` with the new epoch's journal, and with another while it cannot reach a loaded position."""
         sampling, loaded, self._loaded = Sampling(loader), self._loaded, None
         latest = self._journal.progress if self._journal and (same_workers or not loader.num_workers) else None
         if loaded is not None:
@@ -84,19 +117,31 @@ class History:
             # Swapping takes time with each batch, so generators that nothing has drawn from are left out.
             self._private = {name: state for name, state in self._private.items() if state != latest.opening.get(name)}
         if latest is not None and latest.workers != loader.num_workers:
-            latest.places = {}
-        if loaded and latest and not latest.finished and sampling.epochs() == loaded.sampler_epochs:
-            self._journal = Journal(sampling, latest, self._private, loaded.generators, restores=True)
-        else:
-            self._journal = Journal(sampling, _following(latest, loader), self._private, None, restores=bool(loaded))
-        return self._journal
+            latest = replace(latest, places={}, workers=loader.num_workers)
+
+        def attempt(progress: Progress, method: Method | None) -> T:
+            self._journal = Journal(Sampling(loader), loader.dataset, progress, self._private, loaded, method)
+            return start(self._journal)
+
+        if not (loaded and latest and not latest.finished and sampling.epochs() == loaded.sampler_epochs):
+            return attempt(_following(latest, loader), None)
+        methods = [Method.REPLAY]
+        methods += [Method.REWIND] * bool(latest.samplers or loaded.samplers) + [Method.JUMP] * (
+            loaded.pending is not None
+        )
+        for method in methods[:-1]:
+            try:
+                return attempt(latest.copy(), method)
+            except StateError:
+                sampling.set_epochs(loaded.sampler_epochs)
+        return attempt(latest.copy(), methods[-1])
 
 
 def _following(latest: Progress | None, loader: DataLoader[Any]) -> Progress:
-    progress = Progress(loader.num_workers, loader.persistent_workers)
+    progress = Progress(loader.num_workers, loader.persistent_workers, loader.num_workers > 0)
     if latest is not None and latest.persistent and progress.persistent:
         progress.number, progress.seed, progress.places = latest.number + 1, latest.seed, dict(latest.places)
     elif latest is not None and not loader.num_workers:
         # The dataset in this process outlives its epoch too.
-        progress.places = {lane: replace(place, epoch=-1) for lane, place in latest.places.items() if place.state}
+        progress.places = {lane: replace(place, epoch=-1) for lane, place in latest.places.items() if place.has_state}
     return progress

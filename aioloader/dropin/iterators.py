@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import time
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,6 @@ from aioloader.dropin.fetcher import Fetcher
 from aioloader.dropin.journal import Journal
 from aioloader.dropin.lanes import Lane
 from aioloader.dropin.orders import Loaded, Order, Recipe
-from aioloader.dropin.places import is_stateful
 from aioloader.dropin.reader import Reader
 from aioloader.dropin.stages import Orders
 from aioloader.dropin.tally import EpochTally
@@ -69,7 +69,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
                 journal.reopen()
             else:
                 progress.seed = int(self._base_seed)
-            if progress.workers or progress.number:
+            if progress.reopens or progress.number:
                 super()._reset(loader, first_iter=True)
         self._recipe = Recipe(
             self._dataset,
@@ -79,8 +79,11 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             loader._policy(),
             progress.seed,
             loader.batch_size or 1,
+            loader.snapshot_every_n_steps,
+            journal.strict,
         )
         self._device = None if loader.device is None else resolve_device(loader.device)
+        self._has_loaded = loader._history.has_loaded
         self._in_order = loader.in_order
         self._pool = loader._pool
         self._record = loader._record
@@ -102,6 +105,9 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._load: Counter[int] = Counter()  # outstanding orders in each lane
         self._active = [True] * lanes
         self._turns = itertools.islice(itertools.cycle(range(lanes)), progress.turn, None)
+        self._num_yielded = progress.delivered
+        jumped = journal.jump()
+        self._sampler_iter = journal.sampling.watch(self._sampler_iter) if jumped is None else jumped
         journal.replay(self._read_sampler)
 
     @property
@@ -123,11 +129,12 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         elif recipe.is_async or recipe.policy.timeout:
             self._streams = recipe.iterable
             self._ahead = max(2, _ASYNC_AHEAD // recipe.batch_size) if recipe.is_async and not self._streams else 0
-            pipeline = (
-                engines.streamed(recipe, self._pool, self._journal.start_of(0))
-                if self._streams
-                else engines.sample_by_sample(self._orders, recipe, self._pool)
-            )
+            if self._streams:
+                placed = not self._journal.engine_resumes()
+                start = self._journal.start_of(0) if placed else None
+                pipeline = engines.streamed(recipe, self._pool, start, placed=placed)
+            else:
+                pipeline = engines.sample_by_sample(self._orders, recipe, self._pool)
         else:
             reader = Reader(Fetcher(recipe, self._pool, memoryview(bytearray(64)).cast("q")), recipe)
             if not waits:
@@ -150,7 +157,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             prefetch=max(1, self._ahead) if recipe.is_async or not self._streams else 0,
         )
         self._loaders.append(engine)
-        if self._streams and not is_stateful(recipe.dataset):
+        if self._streams and not placed:
             self._journal.follow(engine)
         self._top_up()
         self._results = engine.__aiter__() if waits else iter(engine)
@@ -172,7 +179,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
 
     def _reset(self, loader: "DataLoader[Any]", first_iter: bool = False) -> None:
         """The next epoch of persistent workers. As with torch, they first finish the orders that they have."""
-        journal = loader._history.begin(loader, same_workers=True)
+        journal = loader._history.begin(loader, lambda journal: journal, same_workers=True)
         with journal.opening():
             super()._reset(loader, first_iter)
         self._begin(journal)
@@ -183,9 +190,13 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             self._order()
 
     def _read_sampler(self) -> Order | None:
-        try:
-            index = next(self._sampler_iter)
-        except StopIteration:
+        index: Any = next(self._sampler_iter, Nothing)
+        sampling = self._journal.sampling
+        if index is Nothing and self._has_loaded and sampling.stateful and not self._journal.progress.drawn:
+            # The sampler has resumed at the end of its last epoch.
+            self._sampler_iter = sampling.watch(iter(self._index_sampler))
+            index = next(self._sampler_iter, Nothing)
+        if index is Nothing:
             return None
         indices = (index if isinstance(index, list) else list(index)) if self._auto_collation else [index]
         as_given = None if index is indices or not self._auto_collation or isinstance(index, Iterator) else index
@@ -222,25 +233,37 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
                 lane.replace_worker()
         return min(deadline, time.monotonic() + _LOOK_EVERY) if self._lanes else deadline
 
+    def _hold(self) -> None:
+        # A batch that is being made on demand, after a wait that was cancelled, may have changed the dataset.
+        if self._ahead or not self._load.get(0) or self._journal.held is None:
+            self._journal.hold()
+
     def __next__(self) -> Any:
         started = time.perf_counter()
-        deadline = time.monotonic() + (self._timeout or math.inf)
+        self._hold()
         try:
-            while self._inline is not None and (order := self._next_order()):
-                with self._journal.drawing():
-                    loaded = self._inline.load(order)
-                if (batch := self._accept(engines.pin(loaded) if self._pin_memory else loaded)) is not Nothing:
-                    return batch if self._device is None else to_device(batch, self._device)
-            while self._results is not None and self._expects_more():
-                if (loaded := _next_by(self._results, self._next_look(deadline))) is None:
-                    break
-                if (batch := self._receive(loaded, deadline)) is not Nothing:
-                    return batch
+            batch = self._next(time.monotonic() + (self._timeout or math.inf))
         finally:
             self._tally.waited(started)
-        if self._ends():
+        if batch is Nothing and self._ends():
             self._shutdown()
-        raise StopIteration
+        self._journal.held = None  # Last of all: until here, Ctrl-C would lose the batch.
+        if batch is Nothing:
+            raise StopIteration
+        return batch
+
+    def _next(self, deadline: float) -> Any:
+        while self._inline is not None and (order := self._next_order()):
+            with self._journal.drawing():
+                loaded = self._inline.load(order)
+            if (batch := self._accept(engines.pin(loaded) if self._pin_memory else loaded)) is not Nothing:
+                return batch if self._device is None else to_device(batch, self._device)
+        while self._results is not None and self._expects_more():
+            if (loaded := _next_by(self._results, self._next_look(deadline))) is None:
+                break
+            if (batch := self._receive(loaded, deadline)) is not Nothing:
+                return batch
+        return Nothing
 
     def __aiter__(self) -> "BatchIterator":
         return self
@@ -249,23 +272,30 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         if self._inline is not None:
             raise TypeError("this iterator is for `for`: use `async for` or aiter() on the DataLoader itself")
         started = time.perf_counter()
-        deadline = time.monotonic() + (self._timeout or math.inf)
+        self._hold()
         try:
-            while self._results is not None and self._expects_more():
-                loaded: Any = Nothing
-                with anyio.move_on_after(self._next_look(deadline) - time.monotonic()):
-                    loaded = await anext(self._results, None)
-                if loaded is Nothing:  # On a busy loop, the time can run out before it has looked at all.
-                    loaded = _next_by(self._results, 0)
-                if loaded is None:
-                    break
-                if (batch := self._receive(loaded, deadline)) is not Nothing:
-                    return batch
+            batch = await self._anext(time.monotonic() + (self._timeout or math.inf))
         finally:
             self._tally.waited(started)
-        if self._ends():
+        if batch is Nothing and self._ends():
             await self.aclose()
-        raise StopAsyncIteration
+        self._journal.held = None
+        if batch is Nothing:
+            raise StopAsyncIteration
+        return batch
+
+    async def _anext(self, deadline: float) -> Any:
+        while self._results is not None and self._expects_more():
+            loaded: Any = Nothing
+            with anyio.move_on_after(self._next_look(deadline) - time.monotonic()):
+                loaded = await anext(self._results, None)
+            if loaded is Nothing:  # On a busy loop, the time can run out before it has looked at all.
+                loaded = _next_by(self._results, 0)
+            if loaded is None:
+                break
+            if (batch := self._receive(loaded, deadline)) is not Nothing:
+                return batch
+        return Nothing
 
     def _ends(self) -> bool:
         if not self.closed:
@@ -305,7 +335,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         if error is not None:
             if loaded.fatal or error is not loaded.error:
                 self.close()
-            loaded.error = None
+            loaded.error = self._journal.held = None
             try:
                 raise error
             finally:
@@ -313,7 +343,20 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         if not loaded.has_batch:
             return Nothing
         self._num_yielded += 1
+        if self._IterableDataset_len_called is not None and self._num_yielded > self._IterableDataset_len_called:
+            self._warn_of_length()
         return loaded.batch.receive() if type(loaded.batch) is Arriving else loaded.batch
+
+    def _warn_of_length(self) -> None:
+        # It starts with torch's words, so that a filter for that warning still matches.
+        message = (
+            f"Length of IterableDataset {self._dataset} was reported to be {self._IterableDataset_len_called}, "
+            f"but it has given {self._num_yielded} batches."
+        )
+        if self._num_workers:
+            message += " Each worker reads the whole dataset, unless __iter__ divides it by get_worker_info()."
+        self._IterableDataset_len_called = None
+        warnings.warn(message, stacklevel=5 if self._inline else 6)
 
     def _timeout_error(self) -> BatchTimeout:
         busy = [lane for lane in self._lanes if lane.busy_since is not None]

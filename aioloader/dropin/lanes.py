@@ -41,6 +41,7 @@ class Lane:
         self._policy = service.recipe.policy
         self._slack = _LOOP_SLACK if self._recipe.is_async and not self._recipe.iterable else 0.0
         self._lives = Lives()
+        self._place = service.place
         self._order: Order | None = None
         self._sighting: tuple[object, float] = (None, 0.0)
         self._stuck: tuple[int, int, str] | None = None  # where the worker was when we killed it
@@ -127,7 +128,11 @@ class Lane:
 
     def _ask(self, order: Order) -> Loaded:
         if self.remote is None:
-            self._service = dataclasses.replace(self._service, generation=self._service.generation + 1, place=None)
+            # The dataset's own state goes on, but not the draws, which may be what killed the last worker.
+            place = self._place
+            if place and not self._recipe.iterable:  # An iterable's worker is replaced only before its first batch.
+                place = dataclasses.replace(place, draws={})
+            self._service = dataclasses.replace(self._service, generation=self._service.generation + 1, place=place)
             self.wants_worker = True
             if failure := self._replaced.get():
                 raise failure
@@ -139,6 +144,7 @@ class Lane:
         every = min(0.25, max(0.002, (self._policy.timeout or 5.0) / 20))
         loaded: Loaded = self.remote.ask(self.remote.pack(order), self._look, every)
         self._lives.worked()
+        self._place = loaded.place or self._place
         return loaded
 
     def _look(self) -> None:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from aioloader.dropin.history import Saved
+from aioloader.dropin.saved import Saved
 from aioloader.errors import StateError
 
 

@@ -8,9 +8,11 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from aioloader.dropin.places import Place
 from aioloader.engine.faults import Policy
+from aioloader.errors import CollateError
 from aioloader.stages.options import is_async
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator
+from aioloader.tensors.moving import tensors_in
 
 
 def only_async_iterable(dataset: object) -> bool:
@@ -70,6 +72,8 @@ class Recipe:
     policy: Policy
     base_seed: int
     batch_size: int
+    snapshot_every: int | None  # batches between two of an iterable's own states
+    strict: bool  # a replay that differs is an error, and not a warning
 
     @property
     def iterable(self) -> bool:
@@ -84,4 +88,13 @@ class Recipe:
     def collate(self, samples: Any, names: Sequence[Any], number: int, pool: BufferPool) -> Any:
         if self.collate_fn is not default_collate or not isinstance(samples, list | tuple):
             return self.collate_fn(samples)
-        return Collator(pool, lambda at: f"sample {names[at]!r}", f" (batch {number})").batch(samples)
+        try:
+            return Collator(pool, lambda at: f"sample {names[at]!r}", f" (batch {number})").batch(samples)
+        except RuntimeError:
+            refuse_nested(samples)
+            raise
+
+
+def refuse_nested(samples: Sequence[Any]) -> None:
+    if any(tensor.is_nested for tensor in tensors_in(samples)):
+        raise CollateError("nested tensors cannot be stacked by default: pass a collate_fn that joins them") from None

@@ -3,31 +3,37 @@
 import operator
 import zlib
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 from aioloader.dropin.generators import Snapshot, from_text, to_text
 from aioloader.dropin.places import Place
-from aioloader.order.ledger import Ledger
 
 _PRIME = 2**61 - 1
-_COUNTS = ("number", "seed", "workers", "drawn", "checksum", "delivered", "turn")
-_FLAGS = ("persistent", "drained", "finished")
+_COUNTS = ("number", "seed", "workers", "drawn", "checksum", "delivered", "turn", "samples")
+_FLAGS = ("persistent", "drained", "finished", "reopens")
 
 
 @dataclass
 class Progress:
-    """`ledger`, `checksum` and `places` count only what the consumer has received."""
+    """`edges`, `checksum` and `places` count only what the consumer has received.
+
+    A field is replaced and never changed in place, so a shallow copy stays as it was.
+    """
 
     workers: int
     persistent: bool
+    reopens: bool  # torch calls `iter` on the sampler twice, as it does for workers
     number: int = 0  # among the epochs of the same persistent workers
     seed: int = 0  # torch's base seed
     sampler_epochs: dict[str, int] = field(default_factory=dict)
+    samplers: dict[str, bytes] = field(default_factory=dict)  # their own states before the iterator was made
     opening: Snapshot = field(default_factory=dict)  # the generators before the iterator was made
     first: Snapshot = field(default_factory=dict)  # and before the sampler was first read, which may be much later
     drawn: int = 0  # batches of indices, read-ahead included
+    samples: int = 0  # in those batches
     drained: bool = False  # the sampler has ended
-    ledger: Ledger = field(default_factory=Ledger)
+    edges: frozenset[int] = frozenset({0})  # where each run of batches that are not delivered starts and stops
     checksum: int = 0
     delivered: int = 0
     turn: int = 0  # the worker whose batch is next
@@ -35,9 +41,18 @@ class Progress:
     stream: dict[str, str] | None = None  # the engine's state, where it reads an iterable by itself
     finished: bool = False
 
+    def copy(self) -> "Progress":
+        twin = object.__new__(Progress)  # several times as quick as `replace`, and this runs for each batch
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
+    def has_delivered(self, number: int) -> bool:
+        return sum(edge <= number for edge in self.edges) % 2 == 0
+
     def dump(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*_COUNTS, *_FLAGS, "sampler_epochs", "stream")} | {
-            "ledger": self.ledger.dump(),
+            "ledger": [stop - start for start, stop in pairwise([0, *sorted(self.edges)])],
+            "samplers": to_text(self.samplers),
             "places": [[lane, place.dump()] for lane, place in sorted(self.places.items())],
             "opening": to_text(self.opening),
             "first": to_text(self.first),
@@ -45,13 +60,15 @@ class Progress:
 
     @classmethod
     def parse(cls, saved: dict[str, Any]) -> "Progress":
+        saved = {"samples": 0, "reopens": saved["workers"], "samplers": {}} | saved  # what version 1 lacks
         plain: dict[str, Any] = {name: int(saved[name]) for name in _COUNTS}
         plain |= {name: bool(saved[name]) for name in _FLAGS}
         return cls(
             **plain,
             sampler_epochs=dict(saved["sampler_epochs"]),
             stream=saved["stream"],
-            ledger=Ledger(saved["ledger"]),
+            edges=frozenset(accumulate(map(int, saved["ledger"] or [0]))),
+            samplers=from_text(saved["samplers"]),
             places={int(lane): Place.parse(place) for lane, place in saved["places"]},
             opening=from_text(saved["opening"]),
             first=from_text(saved["first"]),

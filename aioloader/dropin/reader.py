@@ -5,7 +5,8 @@ from dataclasses import replace
 from aioloader.dropin.fetcher import Fetcher
 from aioloader.dropin.generators import GLOBALS, Snapshot, capture, changed_since, restore
 from aioloader.dropin.orders import Loaded, Order, Recipe
-from aioloader.dropin.places import Place, is_stateful, own_state
+from aioloader.dropin.places import Place, is_due, own_state
+from aioloader.order.stateful import has_exact_state, is_stateful
 
 
 class Reader:
@@ -15,45 +16,67 @@ class Reader:
         self._fetcher = fetcher
         self._recipe = recipe
         self._iterable = recipe.iterable
-        self._stateful = is_stateful(recipe.dataset)
+        self._stateful = has_exact_state(recipe.dataset)
         self._lane = lane or 0
         self._seeded = None if lane is None else capture(GLOBALS)
-        self._place = Place(0)
+        self._opening: Snapshot = {}
+        self.place = Place(0)
 
     def _draws(self) -> Snapshot:
         return {} if self._seeded is None else changed_since(self._seeded)
 
     def restart(self, epoch: int, place: Place | None) -> None:
         """Begins an epoch, from `place` if that is in it, or after `place` if that is in an earlier one."""
-        if place is not None:
-            restore(GLOBALS, place.draws)
         if not self._iterable:
+            if place is not None:
+                restore(GLOBALS, place.draws)
+                place.load_into(self._recipe.dataset)
             return
         if place is not None:
-            place.load_into(self._recipe.dataset)
-            self._fetcher.restart(place.read)
-            self._place = replace(place, made=place.since)
-            for _ in range(place.made - place.since):
-                self.load(Order(0, max(0, place.epoch), [None] * self._recipe.batch_size, self._lane))
+            self._replay(place := place.usable_for(self._recipe.dataset))
             if place.epoch == epoch:
+                ended_at = self._fetcher.read if self._fetcher.iterator is None else None
+                place.check_replay(self._fetcher.fingerprint, ended_at, strict=self._recipe.strict)
                 return
-        self._place = Place(epoch, self._draws())
-        self._fetcher.restart(0)
+        self._opening = self._draws()
+        self.place = Place(epoch, self._opening)
+        self._fetcher.restart(self.place)
+        # A generator has not started, so the dataset's state may still be that of its last epoch.
+        if is_stateful(self._fetcher.iterator):
+            self._take_states()
+
+    def _replay(self, place: Place) -> None:
+        # An iterator may have shuffled as it was made, with a state that tells only how far it has come since.
+        self._opening = place.opening if place.iterator_state else place.draws
+        restore(GLOBALS, self._opening)
+        self._fetcher.restart(place)
+        if place.iterator_state:
+            restore(GLOBALS, place.draws)
+        self.place = replace(place, made=place.since)
+        for _ in range(place.made - place.since):
+            self.load(Order(0, max(0, place.epoch), [None] * self._recipe.batch_size, self._lane))
+
+    def _take_states(self) -> None:
+        if place := self.place.with_states(self._recipe.dataset, self._fetcher.iterator):
+            self.place = replace(place, draws=self._draws(), opening=self._opening if place.iterator_state else {})
 
     def load(self, order: Order) -> Loaded:
+        fetcher = self._fetcher
         if not self._iterable:
-            loaded = self._fetcher.load(order, order.number)
+            loaded = fetcher.load(order, order.number)
             if self._seeded is not None:
-                loaded.place = Place(order.epoch, self._draws())
+                state = own_state(self._recipe.dataset) if self._stateful else None
+                loaded.place = Place(order.epoch, self._draws(), state)
             return loaded
+        place, due = self.place, fetcher.fingerprint.due
         # An order's number depends on when other workers ended, so it cannot key the draws.
-        loaded = self._fetcher.load(order, self._lane << 32 | self._place.made)
-        made = self._place.made + 1
+        loaded = fetcher.load(order, self._lane << 32 | place.made)
+        grew = fetcher.fingerprint.due != due and not place.has_state
+        fingerprint = fetcher.fingerprint.dump(fetcher.read) if grew else place.fingerprint
+        self.place = replace(place, made=place.made + 1, reached=fetcher.read, fingerprint=fingerprint)
         # Once it has ended, a dataset's state may be that of its next epoch.
-        state = own_state(self._recipe.dataset) if self._stateful and not self._fetcher.ended else None
-        if state is None:
-            self._place = replace(self._place, made=made)
-        else:
-            self._place = Place(self._place.epoch, self._draws(), state, self._fetcher.read, made, made)
-        loaded.place = self._place
+        stateful = self._stateful or place.has_state
+        if stateful and fetcher.iterator is not None and is_due(self.place.made, self._recipe.snapshot_every):
+            self._take_states()
+        loaded.place = self.place
         return loaded

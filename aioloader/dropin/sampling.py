@@ -1,16 +1,39 @@
-"""What a `DataLoader`'s order depends on: its samplers, their generators and their epochs."""
+"""What a `DataLoader`'s order depends on: its samplers, their generators, their epochs and their own states."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 from torch.utils.data.dataloader import _get_distributed_settings
 
 from aioloader.dropin.generators import GLOBALS, KINDS
 from aioloader.dropin.orders import is_iterable
+from aioloader.dropin.places import load_if_different, own_state
+from aioloader.order.stateful import is_hugging_face, is_stateful
+from aioloader.tensors.codec import loads
+
+_OUTER, _INNER = "sampler", "sampler.sampler"
+
+
+class _Batching:
+    """Stands for torch's `BatchSampler` in its own `__iter__`, which would hide the iterator that it reads."""
+
+    def __init__(self, batch_sampler: BatchSampler, indices: Iterator[Any]) -> None:
+        self._batch_sampler = batch_sampler
+        self._indices = indices
+
+    @property
+    def sampler(self) -> "_Batching":
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._indices
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batch_sampler, name)
 
 
 class Sampling:
@@ -31,6 +54,13 @@ class Sampling:
             and not isinstance(value, random.SystemRandom)
         }
         self.generators = {**GLOBALS, **self.own}
+        # A Hugging Face dataset's order depends on its epoch, and it ignores a state from another.
+        self._with_epochs = dict(self._samplers)
+        if is_hugging_face(loader.dataset):
+            self._with_epochs["dataset"] = loader.dataset
+        self._batches = type(self._samplers[_OUTER]) is BatchSampler and not self.iterable
+        # Inner ones first, so that an outer one has the last word on them. Iterators join as they are made.
+        self.stateful = {path: each for path, each in reversed(self._samplers.items()) if is_stateful(each)}
 
     def _find(self, path: str, sampler: Any) -> None:
         if sampler is not None and not any(sampler is known for known in self._samplers.values()):
@@ -39,16 +69,54 @@ class Sampling:
                 self._find(f"{path}.{name}", getattr(sampler, "__dict__", {}).get(name))
 
     def epochs(self) -> dict[str, int]:
-        found = {path: getattr(sampler, "epoch", None) for path, sampler in self._samplers.items()}
+        found = {path: getattr(sampler, "epoch", None) for path, sampler in self._with_epochs.items()}
         return {path: epoch for path, epoch in found.items() if isinstance(epoch, int)}
 
     def set_epochs(self, epochs: Mapping[str, int]) -> None:
-        for path, sampler in self._samplers.items():
+        for path, sampler in self._with_epochs.items():
             if path in epochs and getattr(sampler, "epoch", None) != epochs[path]:
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epochs[path])
                 else:
                     sampler.epoch = epochs[path]
+
+    def states(self) -> dict[str, bytes]:
+        return {path: own_state(each) or b"" for path, each in self.stateful.items()}
+
+    def load(self, states: Mapping[str, bytes]) -> None:
+        for path, each in self.stateful.items():
+            load_if_different(each, states.get(path))
+
+    def can_jump(self, states: Mapping[str, bytes]) -> bool:
+        """Whether the states tell all. Another batch sampler than torch's may hold indices of its own."""
+        paths = (_OUTER, _INNER) if self._batches else (_OUTER,)
+        return all(states.values()) and any(path in states or f"iter({path})" in states for path in paths)
+
+    def jump(self, states: Mapping[str, bytes]) -> Iterator[Any]:
+        """An iterator that goes on from `states`, in the order of calls that torchdata's loader has."""
+        for path, sampler in self.stateful.items():
+            if path in states and path in self._samplers:
+                sampler.load_state_dict(loads(states[path]))
+        if self._batches:
+            return self._batched(self._watch(_INNER, iter(self._samplers[_INNER]), states))
+        return self._watch(_OUTER, iter(self._samplers[_OUTER]), states)
+
+    def watch(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """What to read in place of a new iterator of the outermost sampler, so that `states` has its state."""
+        return self._read_batches() if self._batches else self._watch(_OUTER, iterator, {})
+
+    def _read_batches(self) -> Iterator[Any]:
+        yield from self._batched(self._watch(_INNER, iter(self._samplers[_INNER]), {}))
+
+    def _batched(self, indices: Iterator[Any]) -> Iterator[Any]:
+        return BatchSampler.__iter__(_Batching(self._samplers[_OUTER], indices))  # type: ignore[arg-type]
+
+    def _watch(self, path: str, iterator: Iterator[Any], states: Mapping[str, bytes]) -> Iterator[Any]:
+        if is_stateful(iterator):
+            self.stateful = self.stateful | {(path := f"iter({path})"): iterator}
+            if path in states:
+                iterator.load_state_dict(loads(states[path]))  # type: ignore[attr-defined]
+        return iterator
 
     def signature(self, loader: DataLoader[Any]) -> list[str]:
         """What a state must share with the loader that takes it."""

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from aioloader.dropin.fetcher import SEVERAL, STAGE, Fetcher
-from aioloader.dropin.orders import Loaded, Order, Recipe
+from aioloader.dropin.orders import Loaded, Order, Recipe, refuse_nested
 from aioloader.dropin.places import Place
 from aioloader.dropin.reader import Reader
 from aioloader.engine.faults import explained_at
@@ -24,6 +25,14 @@ from aioloader.executors.process.status import STEP
 from aioloader.executors.process.steps import seed_globals
 from aioloader.order.permutation import digest
 from aioloader.tensors.collate import Collator
+
+
+def _stack(pool: Lender, batch: list[Any], collate_fn_map: object = None) -> torch.Tensor:
+    try:
+        return Collator(pool).stack(batch)
+    except RuntimeError:
+        refuse_nested(batch)
+        raise
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ class DatasetService:
         )
         if getattr(default_collate_fn_map[torch.Tensor], "__name__", "") == "collate_tensor_fn":
             # Called from the user's collate_fn in a worker, torch's own would stack into /dev/shm.
-            default_collate_fn_map[torch.Tensor] = lambda batch, collate_fn_map: Collator(pool).stack(batch)
+            default_collate_fn_map[torch.Tensor] = partial(_stack, pool)
         if self.worker_init_fn is not None:
             self.worker_init_fn(self.number)
         runner = asyncio.Runner()

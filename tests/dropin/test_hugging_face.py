@@ -3,6 +3,7 @@
 import datasets
 import pytest
 
+from aioloader import DataLoader
 from aioloader.order.stateful import forget_loaded_state, has_exact_state
 
 
@@ -33,3 +34,33 @@ def test_a_state_is_called_exact_if_it_restores_every_position(step):
     assert has_exact_state(data) == all(restored)
     forget_loaded_state(data)
     assert tuple(data) == whole
+
+
+def epochs(loader, numbers):
+    found = []
+    for number in numbers:
+        if number is not None:
+            loader.dataset.set_epoch(number)
+        found.append([batch["x"].tolist() for batch in loader])
+    return found
+
+
+@pytest.mark.parametrize("step", ["plain", "shuffle"])
+@pytest.mark.parametrize("numbers", [(None, None, None), (3, 4, 5)], ids=["one order", "set_epoch"])
+@pytest.mark.parametrize(
+    "options", [{}, {"sample_timeout": 30}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+)
+def test_it_resumes_exactly_and_later_epochs_are_whole(step, numbers, options):
+    with DataLoader(STEPS[step](rows()), 5, **options) as loader:
+        loader.dataset.set_epoch(numbers[0] or 0)
+        batches = iter(loader)
+        seen = [next(batches)["x"].tolist() for _ in range(3)]
+        within, rest = loader.state_dict(), [batch["x"].tolist() for batch in batches]
+        between, later = loader.state_dict(), epochs(loader, numbers[1:])
+    for epoch in (seen + rest, *later):
+        assert sorted(row for batch in epoch for row in batch) == list(range(24))
+    with DataLoader(STEPS[step](rows()), 5, **options) as loader:
+        loader.load_state_dict(within)
+        assert epochs(loader, (None, *numbers[1:])) == [rest, *later]
+        loader.load_state_dict(between)
+        assert epochs(loader, numbers[1:]) == later

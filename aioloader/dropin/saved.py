@@ -1,0 +1,67 @@
+"""A `DataLoader`'s state, and its stored form.
+
+Version 2 adds the own states of samplers, indexed datasets and iterators, and the fingerprints of iterables.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from aioloader.dropin.generators import drawing_from, encoded, from_text, to_text
+from aioloader.dropin.orders import Order
+from aioloader.dropin.places import state_from_text, state_to_text
+from aioloader.dropin.progress import Progress
+from aioloader.dropin.sampling import Sampling
+from aioloader.errors import StateError
+from aioloader.order.state import State
+from aioloader.tensors.codec import dumps, loads
+
+VERSION = 2
+
+
+@dataclass
+class Saved:
+    progress: Progress | None  # None before the first epoch
+    generators: dict[str, Any]  # each as bytes, or as `peek` gives it
+    sampler_epochs: dict[str, int]  # for the iteration that follows
+    samplers: dict[str, bytes] = field(default_factory=dict)  # their own states, and their iterators'
+    # Drawn from the samplers and not delivered. None if their states alone cannot continue the epoch.
+    pending: list[Order] | None = None
+    dataset: bytes | None = None  # the own state of this process's copy
+    optional: bool = False  # the user did not ask for it, so it must not stop their run
+
+    def dump(self) -> dict[str, Any]:
+        try:
+            pending = None if self.pending is None else dumps([(o.number, o.start, o.indices) for o in self.pending])
+        except TypeError:
+            pending = None
+        return {
+            "version": VERSION,
+            "progress": self.progress and self.progress.dump(),
+            "generators": to_text(encoded(self.generators)),
+            "sampler_epochs": self.sampler_epochs,
+            "samplers": to_text(self.samplers),
+            "pending": state_to_text(pending),
+            "dataset": state_to_text(self.dataset),
+        }
+
+    @classmethod
+    def parse(cls, state: State, loader: DataLoader[Any]) -> "Saved":
+        state.check_fits(0, Sampling(loader).signature(loader))
+        cursor = state.cursor
+        if isinstance(cursor, dict) and cursor.get("version", 1) not in range(1, VERSION + 1):
+            raise StateError(f"the DataLoader's state has version {cursor['version']}: upgrade aioloader")
+        try:
+            progress = None if cursor["progress"] is None else Progress.parse(cursor["progress"])
+            saved = cls(progress, from_text(cursor["generators"]), dict(cursor["sampler_epochs"]))
+            saved.samplers = from_text(cursor.get("samplers", {}))
+            saved.dataset = state_from_text(cursor.get("dataset"))
+            if progress and (pending := state_from_text(cursor.get("pending"))):
+                saved.pending = [
+                    Order(number, progress.number, indices, start=start) for number, start, indices in loads(pending)
+                ]
+            with drawing_from(dict(saved.generators)):
+                return saved
+        except Exception as error:
+            raise StateError(f"the state is damaged: {error!r}") from error
