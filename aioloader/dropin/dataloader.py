@@ -26,7 +26,7 @@ from aioloader.order.state import decode
 from aioloader.ranks.world import Shard, own_rank
 from aioloader.stages import options
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.device import resolve_device
+from aioloader.tensors.choice import DeviceChoice
 
 T = TypeVar("T", covariant=True)
 
@@ -40,8 +40,6 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
     worker is killed and replaced. `retries` and `errors` say what follows a timeout, a death or an exception.
     `snapshot_every_n_steps` is the batches between two calls of an iterable dataset's `state_dict`.
     """
-
-    snapshot_every_n_steps: int | None = 1  # for a loader that was pickled without it
 
     # The arguments are spelt out, and kept under their own names, because Lightning rebuilds a loader from them.
     def __init__(
@@ -91,7 +89,7 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         if only_async_iterable(dataset):
             vars(self)["dataset"] = dataset
         self.in_order = in_order  # set here, because torch before 2.6 has no such argument
-        self.device = None if device is None else resolve_device(device)
+        self.device = device
         self.sample_timeout = sample_timeout
         self.retries = retries
         self.errors = errors
@@ -108,6 +106,16 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
 
     def __aiter__(self) -> BatchIterator:
         return self._epoch(waits=True)
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the latest iteration's batches go. Before the first, where they would go if it began now."""
+        return self._device.fixed or self._device.resolve()
+
+    @device.setter
+    def device(self, name: str | int | torch.device | None) -> None:
+        self._device = DeviceChoice(name)
+        vars(self)["device"] = name  # Lightning reads it there, and each rank must resolve it for itself.
 
     @property
     def skipped(self) -> list[Skip]:
@@ -151,8 +159,13 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts without workers, counts, buffers or a position."""
-        fresh = {"_record": Record(), "_pool": BufferPool(_IDLE_BYTES), "_history": History()}
+        fresh = {"_record": Record(), "_pool": BufferPool(_IDLE_BYTES), "_history": None}
         return vars(self) | fresh | {"_iterator": None, "_latest": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """It fills in what an earlier version's pickle lacks."""
+        vars(self).update({"snapshot_every_n_steps": 1} | state, _history=History())
+        self.device = state["device"]
 
     def _policy(self) -> Policy:
         timeout = options.seconds("sample_timeout", self.sample_timeout)

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +22,7 @@ from aioloader.order.identity import name_of
 from aioloader.pipeline import Pipeline, source
 from aioloader.stages.apply import Apply
 from aioloader.stages.options import Running
+from aioloader.stages.transfer import open_transfer
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.device import Transfer
 
@@ -95,7 +95,8 @@ def pin(loaded: Loaded) -> Loaded:
 
 
 def send(loaded: Loaded, transfer: Transfer) -> Loaded:
-    loaded.batch = transfer(loaded.batch)
+    if loaded.has_batch:
+        loaded.batch = transfer(loaded.batch)
     return loaded
 
 
@@ -112,12 +113,9 @@ class EngineLoader(Loader[Loaded]):
         on_skip: Callable[[Any], object],
         **options: Any,
     ) -> None:
-        if pins:
-            current = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
-            # A new thread would pin through device 0, and make a context there on every rank.
-            setup = nullcontext if current is None else partial(torch.cuda.device, current)
-            pipeline = pipeline.map(lambda loaded, _: pin(loaded), setup=setup, concurrency=1, name="pin_memory")
-        if device is not None:
-            pipeline = pipeline.map(send, setup=partial(Transfer, device), concurrency=1, name="device")
+        if device is not None and device.type == "cuda":  # It pins too. The consumer copies to any other device.
+            pipeline = pipeline.map(send, setup=partial(open_transfer, device), concurrency=1, name="device")
+        elif pins:
+            pipeline = pipeline.map(pin, concurrency=1, name="pin_memory")
         super().__init__(pipeline, memory=_UNBOUNDED, on_skip=on_skip, **options)
         self._meters = meters

@@ -40,10 +40,10 @@ class History:
     def save(self, loader: DataLoader[Any]) -> State:
         sampling = Sampling(loader)
         saved = self._held or self._now(loader, sampling)
-        states = list(saved.samplers.values())
+        states: list[bytes | None] = list(saved.samplers.values())
         if not sampling.iterable:
             places = saved.progress.places.values() if saved.progress else ()
-            states += [place.state for place in places] if loader.num_workers else [saved.dataset]  # type: ignore[misc, list-item]
+            states += [place.state for place in places] if loader.num_workers else [saved.dataset]
         if UNSAVED in states and not self._warned:
             self._warned = True
             log.warning(
@@ -126,9 +126,11 @@ class History:
         if not (loaded and latest and not latest.finished and sampling.epochs() == loaded.sampler_epochs):
             return attempt(_following(latest, loader), None)
         methods = [Method.REPLAY]
-        methods += [Method.REWIND] * bool(latest.samplers or loaded.samplers) + [Method.JUMP] * (
-            loaded.pending is not None
-        )
+        if latest.samplers or loaded.samplers:
+            methods.append(Method.REWIND)
+        # States that reading has not changed tell no position, so a jump to them would repeat the epoch.
+        if loaded.pending is not None and (latest.drained or loaded.samplers != latest.samplers):
+            methods.append(Method.JUMP)
         for method in methods[:-1]:
             try:
                 return attempt(latest.copy(), method)

@@ -30,7 +30,8 @@ from aioloader.executors.process.launch import launcher
 from aioloader.iteration import Iteration, Nothing
 from aioloader.loader import Loader
 from aioloader.observe.meters import Meters
-from aioloader.tensors.device import Arriving, resolve_device, to_device
+from aioloader.tensors.choice import current_gpu
+from aioloader.tensors.device import Arriving, to_device
 
 if TYPE_CHECKING:
     from aioloader.dropin.dataloader import DataLoader
@@ -82,7 +83,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             loader.snapshot_every_n_steps,
             journal.strict,
         )
-        self._device = None if loader.device is None else resolve_device(loader.device)
+        self._device: torch.device | None = None
         self._has_loaded = loader._history.has_loaded
         self._in_order = loader.in_order
         self._pool = loader._pool
@@ -125,6 +126,11 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             torch.utils.data.graph_settings.apply_sharding(recipe.dataset, self._world_size, self._rank)
         if self._num_workers:
             self._start_workers(loader)
+        gpu = loader._device.fix()  # It may start the CUDA driver, which workers forked later could not use.
+        self._device = loader._device.fixed
+        # A block is pinned through the current GPU, where it must not make a context for nothing.
+        self._pool.pinned = self._device == torch.device("cuda", gpu) and gpu == current_gpu()
+        if self._num_workers:
             pipeline = engines.in_workers(self._orders, self._lanes, self._ahead)
         elif recipe.is_async or recipe.policy.timeout:
             self._streams = recipe.iterable
@@ -234,6 +240,8 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         return min(deadline, time.monotonic() + _LOOK_EVERY) if self._lanes else deadline
 
     def _hold(self) -> None:
+        if self._journal.held is not None and self._inline is not None:
+            self._journal.redraw()
         # A batch that is being made on demand, after a wait that was cancelled, may have changed the dataset.
         if self._ahead or not self._load.get(0) or self._journal.held is None:
             self._journal.hold()
@@ -243,6 +251,10 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._hold()
         try:
             batch = self._next(time.monotonic() + (self._timeout or math.inf))
+        except Exception:
+            if self._engine_failed():
+                self.close()
+            raise
         finally:
             self._tally.waited(started)
         if batch is Nothing and self._ends():
@@ -257,7 +269,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             with self._journal.drawing():
                 loaded = self._inline.load(order)
             if (batch := self._accept(engines.pin(loaded) if self._pin_memory else loaded)) is not Nothing:
-                return batch if self._device is None else to_device(batch, self._device)
+                return batch
         while self._results is not None and self._expects_more():
             if (loaded := _next_by(self._results, self._next_look(deadline))) is None:
                 break
@@ -275,6 +287,10 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._hold()
         try:
             batch = await self._anext(time.monotonic() + (self._timeout or math.inf))
+        except Exception:
+            if self._engine_failed():
+                await self.aclose()
+            raise
         finally:
             self._tally.waited(started)
         if batch is Nothing and self._ends():
@@ -296,6 +312,10 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             if (batch := self._receive(loaded, deadline)) is not Nothing:
                 return batch
         return Nothing
+
+    def _engine_failed(self) -> bool:
+        """Then the iterator must close, or its next call would record the epoch as finished."""
+        return self._results is not None and self._results._epoch.over
 
     def _ends(self) -> bool:
         if not self.closed:
@@ -345,7 +365,9 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._num_yielded += 1
         if self._IterableDataset_len_called is not None and self._num_yielded > self._IterableDataset_len_called:
             self._warn_of_length()
-        return loaded.batch.receive() if type(loaded.batch) is Arriving else loaded.batch
+        if type(loaded.batch) is Arriving:
+            return loaded.batch.receive()
+        return loaded.batch if self._device is None else to_device(loaded.batch, self._device)
 
     def _warn_of_length(self) -> None:
         # It starts with torch's words, so that a filter for that warning still matches.

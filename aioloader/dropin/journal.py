@@ -1,7 +1,7 @@
 """Recording an epoch of a `DataLoader` as it goes, and bringing a new one to the same point."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from enum import Enum
@@ -17,6 +17,7 @@ from aioloader.dropin.saved import Saved
 from aioloader.errors import StateError
 from aioloader.loader import Loader
 from aioloader.order.stateful import has_exact_state, is_hugging_face, is_stateful
+from aioloader.tensors.codec import dumps
 
 _AS_THEY_ARE = nullcontext()
 _LARGE = 1 << 16  # bytes of own states, beyond which they are too slow to take before every batch
@@ -33,6 +34,10 @@ class Method(Enum):
 def dataset_state(dataset: Any) -> bytes | None:
     """Of a dataset that no epoch is reading. A Hugging Face one starts from the beginning, whatever it says."""
     return None if is_hugging_face(dataset) else own_state(dataset)
+
+
+def _indices(orders: Iterable[Order]) -> bytes:
+    return dumps([order.indices for order in orders])
 
 
 class Journal:
@@ -188,7 +193,10 @@ class Journal:
                     self._pending.append(order)
             longer = progress.drained and read() is not None
             differs = not states.items() <= self.sampling.states().items()
-        if longer or progress.drawn != drawn or checksum != progress.checksum:
+        # The checksum has only each batch's first index, which a small random sampler can repeat by chance.
+        pending = self._saved.pending
+        same = pending is None or _indices(pending) == _indices(self._pending)
+        if longer or not same or progress.drawn != drawn or checksum != progress.checksum:
             raise StateError(
                 "the sampler did not repeat the order that it gave before the state was saved. Give it the same "
                 "seed and data, and a generator of its own if it draws all through the epoch"
@@ -210,6 +218,10 @@ class Journal:
             if not progress.drawn:
                 progress.first = capture(self.sampling.generators)
             return self._count(read())
+
+    def redraw(self) -> None:
+        """After Ctrl-C in a dataset on this thread: the batch that it was making comes next."""
+        self._pending = deque(order for order, _ in self._open.values())
 
     def _count(self, order: Order | None) -> Order | None:
         if order is None:

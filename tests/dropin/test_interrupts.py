@@ -132,3 +132,16 @@ def test_a_loaded_state_outlives_ctrl_c_as_the_iteration_starts():
             break
         assert list(loader) == left, number
     assert number > 20
+
+
+def test_an_iterator_goes_on_with_the_batch_that_ctrl_c_cut_short():
+    class Interrupted(Visits):
+        def __getitem__(self, index):
+            if super().__getitem__(index)[1] == 2:
+                raise KeyboardInterrupt
+            return index
+
+    batches = iter(DataLoader(Interrupted(), 4, collate_fn=list))
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert list(batches) == [[0, 1, 2, 3], [4, 5, 6]]

@@ -204,6 +204,36 @@ def test_an_iterator_that_cannot_be_replayed_goes_on_from_its_state(arguments, w
     assert list(resumed(third, second.state_dict())) == list(again) == list(batches)
 
 
+def test_a_sampler_that_repeats_its_delivered_batches_by_chance_keeps_its_read_ahead():
+    def loader(order):
+        class Stacked:
+            def __iter__(self):
+                deck = Deck()
+                deck.left = order[::-1]
+                return deck
+
+        return DataLoader(range(3), None, sampler=Stacked(), num_workers=1)
+
+    first = loader([0, 1, 2])
+    next(iter(first))
+    assert list(resumed(loader([0, 2, 1]), first.state_dict())) == [1, 2]
+
+
+def test_a_sampler_whose_state_has_no_position_must_repeat_its_order():
+    def loader(order):
+        class Ordered(Stateful):
+            def __iter__(self):
+                yield from order
+
+        return DataLoader(range(3), None, sampler=Ordered())
+
+    first = loader([0, 1, 2])
+    next(iter(first))
+    assert list(resumed(loader([0, 1, 2]), first.state_dict())) == [1, 2]
+    with pytest.raises(StateError, match="did not repeat"):
+        iter(resumed(loader([2, 1, 0]), first.state_dict()))
+
+
 def test_an_iterator_that_shuffles_as_it_is_made_keeps_its_order_in_a_worker():
     class Position(Stateful):
         given = 0
@@ -320,7 +350,9 @@ MODES = [{}, {"num_workers": 1}, {"sample_timeout": 30}, {"sample_timeout": 30, 
 
 @pytest.mark.parametrize("options", MODES, ids=str)
 @pytest.mark.parametrize("kind", [WithEpoch])
-@pytest.mark.parametrize(("other", "words"), [(range(40, 0, -1), "did not repeat"), (range(21), "ends before")])
+@pytest.mark.parametrize(
+    ("other", "words"), [(range(40, 0, -1), "did not repeat"), (range(21), "ends before|the source has 21")]
+)
 def test_an_iterable_that_does_not_repeat_itself_is_refused(kind, options, other, words):
     first = DataLoader(kind(range(40)), 12, **options)
     batches = iter(first)

@@ -161,3 +161,24 @@ def test_a_skip_from_an_iterable_keeps_no_local_variable_alive(options, retries)
     assert list(loader) == [[0, 1, 2, 5, 6, 7]] and loader.skipped
     gc.collect()
     assert not buffers
+
+
+def test_a_worker_that_does_not_start_in_time_is_one_clear_error(monkeypatch):
+    monkeypatch.setenv("AIOLOADER_START_TIMEOUT", "1")
+    loader = DataLoader(range(4), num_workers=1, worker_init_fn=never_returns, errors="skip", retries=3)
+    with pytest.raises(WorkerDied, match=r"did not start within 1 seconds.*AIOLOADER_START_TIMEOUT"):
+        list(loader)
+
+
+def never_returns(worker):
+    threading.Event().wait()
+
+
+def test_an_epoch_that_an_error_has_ended_is_not_saved_as_finished():
+    first, second = (DataLoader(data, None, sampler=range(4), sample_timeout=30) for data in ([0, 1], range(4)))
+    first.dataset.extend([None, None])
+    first.collate_fn = int
+    batches = iter(first)
+    assert type(until_error(batches)[1]) is TypeError and list(batches) == []
+    second.load_state_dict(first.state_dict())
+    assert list(second) == [2, 3]
