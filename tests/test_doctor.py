@@ -50,12 +50,13 @@ def subjects(tmp_path):
     return tmp_path
 
 
-def doctor(folder, *arguments):
-    return run_python("-m", "aioloader", "doctor", *arguments, cwd=folder, nested=True)
+def doctor(folder, *arguments, fresh=False):
+    return run_python("-m", "aioloader", "doctor", *arguments, cwd=folder, nested=True, fresh=fresh)
 
 
-def test_a_healthy_installation_and_loader_as_json(subjects):
-    done = doctor(subjects, "subjects:healthy", "--json")
+@pytest.mark.parametrize("fresh", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["forked", "fresh"])
+def test_a_healthy_installation_and_loader_as_json(subjects, fresh):
+    done = doctor(subjects, "subjects:healthy", "--json", fresh=fresh)
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"], report["first_fault"]) == (0, True, None)
     assert ", ".join(check["name"] for check in report["checks"]) == (
