@@ -8,6 +8,7 @@ import pytest
 WINDOWS = sys.platform == "win32"
 WINE = WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 needs_trio = pytest.mark.skipif(WINE, reason="trio cannot start under Wine, which lacks a socket call")
+raises_in_torch = pytest.mark.skipif(WINE, reason="an error in torch's C++ code corrupts the heap under Wine")
 needs_fork = pytest.mark.skipif(WINDOWS, reason="Windows has no fork")
 needs_signals = pytest.mark.skipif(WINDOWS, reason="Windows has no POSIX signals")
 needs_rlimit = pytest.mark.skipif(WINDOWS, reason="Windows has no resource limits to lower")

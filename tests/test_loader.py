@@ -13,7 +13,7 @@ import trio
 import aioloader
 from aioloader import Loader, LoaderError, source
 from tests.support import PATIENCE, AsyncNumbers, AsyncStream, Numbers, Stream, load, settled
-from tests.systems import needs_trio
+from tests.systems import needs_trio, raises_in_torch
 
 
 async def double(n):
@@ -253,7 +253,7 @@ def test_progress_draws_a_bar_on_standard_error(capsys):
         (lambda: Loader(source([1]), memory="lots"), "512MiB"),
         (lambda: Loader(source([1]), prefetch=-1), "at least 0"),
         (lambda: Loader(source([1]), max_skipped=1.5), "fraction"),
-        (lambda: Loader(source([1]), device="gpu"), "unknown device"),
+        pytest.param(lambda: Loader(source([1]), device="gpu"), "unknown device", marks=raises_in_torch),
     ],
 )
 def test_bad_use_fails_at_the_call_and_says_what_to_do(use, message):

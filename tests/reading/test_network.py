@@ -19,7 +19,7 @@ S3 = pytest.param("s3", marks=pytest.mark.skipif(not find_spec("obstore"), reaso
 @pytest.fixture(params=["http", S3])
 def remote(request, server):
     """`read` of the test server's files."""
-    storage = {"endpoint": server.url, "skip_signature": True}
+    storage = {"endpoint": server.url, "skip_signature": True} if request.param == "s3" else None
     root = server.url if request.param == "http" else "s3://bucket"
     return lambda pattern, **options: read(f"{root}/{pattern}", storage=storage, **options)
 
