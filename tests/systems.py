@@ -13,6 +13,10 @@ needs_fork = pytest.mark.skipif(WINDOWS, reason="Windows has no fork")
 needs_signals = pytest.mark.skipif(WINDOWS, reason="Windows has no POSIX signals")
 needs_rlimit = pytest.mark.skipif(WINDOWS, reason="Windows has no resource limits to lower")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks workers from a fresh interpreter")
+# Every worker is a new interpreter on Windows, which is the point of some slow tests and makes other tests slow.
+_UNMARKED = pytest.mark.skipif(False, reason="")
+slow_on_windows = pytest.mark.slow if WINDOWS else _UNMARKED
+slow_elsewhere = _UNMARKED if WINDOWS else pytest.mark.slow
 
 
 def shows_line(fault):

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from aioloader import CollateError, DataLoader, LoaderError, SampleTimeout, WorkerDied, rng
 from tests.faulty import CAUSES, Faulty, Images, Stubborn, go_wrong
 from tests.support import PATIENCE, AsyncNumbers, Gauge, Numbers, notes, run_python, run_script, until_error
-from tests.systems import WINDOWS, needs_fork, needs_trio, shows_line
+from tests.systems import WINDOWS, needs_fork, needs_trio, shows_line, slow_elsewhere
 
 
 def flat(batches):
@@ -26,7 +26,7 @@ def die_after_three_seconds_of_cpu(_):
         signal.setitimer(signal.ITIMER_VIRTUAL, 3)
 
 
-@pytest.mark.parametrize("how", ["loop", "c loop"])
+@pytest.mark.parametrize("how", [pytest.param("loop", marks=pytest.mark.slow), "c loop"])
 def test_a_crop_that_loops_for_ever_is_named_within_three_seconds(how):
     options = {"sample_timeout": 1, "worker_init_fn": die_after_three_seconds_of_cpu}
     batches, error = until_error(DataLoader(Faulty(100, how, 37), 2, num_workers=2, **options))
@@ -230,7 +230,7 @@ def test_what_spawn_cannot_send_is_named():
         iter(DataLoader(data, num_workers=1, multiprocessing_context="spawn"))
 
 
-@pytest.mark.slow
+@slow_elsewhere
 def test_spawn_without_a_guard_is_told_so_in_one_line_even_if_no_pipe_holds_the_dataset(tmp_path):
     code = "import aioloader\nlist(aioloader.DataLoader(bytes(10**7), num_workers=2, multiprocessing_context='spawn'))"
     errors = run_script(tmp_path, code).stderr

@@ -19,7 +19,7 @@ from torch.utils import data
 from aioloader import DataLoader
 from tests.faulty import Faulty, global_draws
 from tests.support import PATIENCE, Numbers, run_script
-from tests.systems import needs_fork
+from tests.systems import WINDOWS, needs_fork
 from tests.tensors.test_collate import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'pin_memory' argument")
@@ -125,7 +125,7 @@ def train(loader_class, kind, length, options, own_generator):
     return seen
 
 
-@pytest.mark.parametrize("share", [0.1, pytest.param(0.6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("share", [0.03 if WINDOWS else 0.1, pytest.param(0.6, marks=pytest.mark.slow)])
 def test_one_seed_gives_torchs_own_batches_and_leaves_the_same_random_state(share):
     @settings(max_examples=int(settings.default.max_examples * share))
     @given(arguments())

@@ -150,7 +150,7 @@ def ended(seen):
 
 def some_slow(cases):
     """Each cut starts its workers anew."""
-    slow = {"lazy batches", "iterable in workers", "stateful in workers", "persistent"}
+    slow = {"workers", "lazy batches", "iterable in workers", "stateful in workers", "persistent"}
     return [pytest.param(case, marks=[pytest.mark.slow] * (case in slow)) for case in cases]
 
 

@@ -36,7 +36,16 @@ from tests.support import (
     start_python,
     until_error,
 )
-from tests.systems import WINDOWS, needs_fork, needs_linux, needs_rlimit, needs_signals, shows_line
+from tests.systems import (
+    WINDOWS,
+    needs_fork,
+    needs_linux,
+    needs_rlimit,
+    needs_signals,
+    shows_line,
+    slow_elsewhere,
+    slow_on_windows,
+)
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 
@@ -84,7 +93,8 @@ def test_workers_last_across_epochs_get_the_dataset_once_and_are_not_forks_of_th
     with Loader(source(Data(200), on="process", concurrency=2)) as loader:
         epochs = [set(loader) for _ in range(3)]
     workers = {pid for epoch in epochs for pid, *_ in epoch}
-    assert os.getpid() not in workers and len(workers) <= len(sent) == 2
+    tries = 1 if sys.platform == "linux" else 2  # Under spawn, pickling by name is tried first.
+    assert os.getpid() not in workers and len(workers) <= len(sent) / tries == 2
     assert [{tuple(rest) for _, *rest in epoch} for epoch in epochs] == [{(n, 1, False)} for n in range(3)]
 
 
@@ -134,6 +144,7 @@ def test_tensors_and_arrays_of_every_kind_come_back_whole_and_writable():
         ours[...] = 0
 
 
+@slow_on_windows
 def test_global_generators_are_seeded_for_each_sample_whatever_the_workers():
     def epochs(concurrency, seed=0):
         pipeline = source(range(40)).map(lambda n: global_draws(), on="process", concurrency=concurrency)
@@ -147,6 +158,7 @@ def test_global_generators_are_seeded_for_each_sample_whatever_the_workers():
     assert len({draw for sample in found + epochs(1, seed=1) for draw in sample}) == 2 * 80 * 7
 
 
+@slow_on_windows
 def test_processes_resume_what_threads_began():
     def build(concurrency):
         on = "process" if concurrency == 3 else "thread"
@@ -201,7 +213,7 @@ def test_a_fault_names_its_cause_sample_and_line_after_the_batches_before_it(how
     assert "sample 301" in notes(error) and ("the faulty line" in str(error) + notes(error)) == shows_line(how)
 
 
-@pytest.mark.parametrize("how", ["loop", "c loop", "segfault"])
+@pytest.mark.parametrize("how", [pytest.param("loop", marks=pytest.mark.slow), "c loop", "segfault"])
 def test_a_stuck_or_dead_worker_is_replaced_and_its_other_samples_are_redone(how):
     with Loader(source(Faulty(2000, how, 1500), on="process", timeout=0.5, errors="skip", concurrency=1)) as loader:
         assert list(loader) == [n for n in range(2000) if n != 1500]
@@ -231,7 +243,7 @@ def test_a_retry_has_fresh_draws_after_a_timeout_and_the_same_after_a_death(tmp_
     assert load(source(["loop", "segfault"]).map(crop, on="process", timeout=0.5, retries=1)) == [False, True]
 
 
-@pytest.mark.parametrize("how", ["segfault", "exit", "killed", "raise"])
+@pytest.mark.parametrize("how", ["segfault", "exit", pytest.param("killed", marks=pytest.mark.slow), "raise"])
 def test_workers_that_die_at_their_start_give_one_error(how):
     @contextlib.contextmanager
     def setup():
@@ -303,6 +315,7 @@ def test_a_script_without_a_guard_works_and_so_does_one_without_a_file(has_file,
     assert (done.stdout, done.stderr) == ("[[1], [2]]\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "crowding",
     [
@@ -321,7 +334,7 @@ def test_workers_start_from_a_process_with_very_many(crowding, tmp_path):
         if __name__ == "__main__":
             print(list(aioloader.Loader(aioloader.source([-1]).map(abs, on="process", concurrency=1))))
     """
-    done = run_script(tmp_path, code, timeout=3 * PATIENCE, nested=True)
+    done = run_script(tmp_path, code, timeout=3 * PATIENCE)
     assert (done.stdout, done.stderr) == ("[1]\n", "")
 
 
@@ -334,12 +347,12 @@ LOADERS = {
     "fork": "aioloader.DataLoader(Data(), 2, num_workers=2, multiprocessing_context='fork')",
     "spawn": "aioloader.DataLoader(Data(), 2, num_workers=2, multiprocessing_context='spawn')",
 }
-KINDS = ["pipeline", "fork", pytest.param("spawn", marks=pytest.mark.slow)]
 
 
 @needs_rlimit
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("count", [600, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("kind", "count"), [("fork", 400), *(pytest.param(kind, 10_000, marks=pytest.mark.slow) for kind in LOADERS)]
+)
 def test_many_kept_batches_fit_a_small_descriptor_limit(count, kind, tmp_path):
     code = f"""
         import resource, numpy, aioloader
@@ -360,7 +373,7 @@ def test_many_kept_batches_fit_a_small_descriptor_limit(count, kind, tmp_path):
 
 
 @needs_signals
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["pipeline", "fork", pytest.param("spawn", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
 def test_nothing_is_left_after_kill_or_ctrl_c_even_with_a_worker_stuck_in_c(kind, ending):
     code = f"""if True:
@@ -395,7 +408,7 @@ def test_nothing_is_left_after_kill_or_ctrl_c_even_with_a_worker_stuck_in_c(kind
     assert errors.count("Traceback") == errors.splitlines().count("KeyboardInterrupt") == (ending == "SIGINT")
 
 
-@pytest.mark.slow
+@slow_elsewhere
 @pytest.mark.parametrize("method", ["spawn" if WINDOWS else "forkserver"])
 def test_a_stuck_worker_that_no_kernel_ends_leaves_with_a_parent_that_nobody_has_reaped(method):
     code = f"""if True:

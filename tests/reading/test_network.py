@@ -16,6 +16,10 @@ from tests.support import eventually, load, run_script, until_error
 S3 = pytest.param("s3", marks=pytest.mark.skipif(not find_spec("obstore"), reason="obstore is not installed"))
 
 
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 @pytest.fixture(params=["http", S3])
 def remote(request, server):
     """`read` of the test server's files."""
@@ -36,7 +40,7 @@ def test_every_format_from_nginx(extension, nginx):
         assert numbers(load(read(remote, indexed=True))) == list(range(352))
 
 
-@pytest.mark.parametrize("extension", ["tar", "jsonl.gz", "parquet"])
+@pytest.mark.parametrize("extension", ["tar", *slow("jsonl.gz", "parquet")])
 def test_one_request_in_five_fails_and_every_record_comes_once(extension, remote, server, tmp_path):
     pattern, dice = write_shards(tmp_path, extension, [30] * 40, padding=500), random.Random(0)
     server.answer = Files(
@@ -108,7 +112,7 @@ def test_several_files_are_read_at_once_and_timing_does_not_change_the_order(ser
     assert [headers["X-Key"] for _, headers in server.requests] == ["k"] * 5
 
 
-@pytest.mark.parametrize("extension", ["tar", "csv", "parquet", "msgpack", "jsonl.gz"])
+@pytest.mark.parametrize("extension", ["tar", "parquet", "msgpack", *slow("csv", "jsonl.gz")])
 def test_a_resume_seeks_or_rereads_one_compressed_file(extension, server, tmp_path):
     url = f"{server.url}/{write_shards(tmp_path, extension, [2000] * 3, padding=3000)}"
     server.answer = Files(tmp_path)

@@ -88,10 +88,16 @@ def test_read_resumes_at_every_cut(extension, tmp_path):
     assert check_resume(lambda c: read(pattern).map(number, concurrency=c)) == list(range(12))
 
 
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples // 3)
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=12), st.booleans(), st.integers(1, 7), st.integers(0, 99))
-def test_interleaved_files_with_bad_records_resume(tmp_path_factory, counts, ordered, window, cut):
-    folder = tmp_path_factory.mktemp("shards")
+def test_any_interleaved_files_with_bad_records_resume(tmp_path_factory, counts, ordered, window, cut):
+    test_interleaved_files_with_bad_records_resume(tmp_path_factory.mktemp("shards"), counts, ordered, window, cut)
+
+
+@pytest.mark.parametrize(("counts", "ordered", "window", "cut"), [([5, 0, 9, 1], True, 1, 2), ([9] * 9, False, 4, 7)])
+def test_interleaved_files_with_bad_records_resume(tmp_path, counts, ordered, window, cut):
+    folder = tmp_path / "shards"
     pattern = folder / write_shards(folder, "jsonl", counts)
     for path in folder.iterdir():
         path.write_text(path.read_text().replace('3", "text"', '3" "text"'))
@@ -186,6 +192,7 @@ def peak_while_reading(pipeline):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_memory_is_level_over_a_hundred_shards(tmp_path):
     (tmp_path / "0.tar").write_bytes(encode("tar", rows(range(100), 5000), tmp_path))
     for at in range(1, 100):

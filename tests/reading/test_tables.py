@@ -64,8 +64,9 @@ def test_batches_are_those_of_the_dicts(records, arrange, size):
     assert list(map(plain, Loader(arrange(records).batch(size)))) == list(map(plain, expected))
 
 
-def test_resume(records):
-    check_resume(lambda concurrency: records.shuffle().batch(16).map(plain, concurrency=concurrency))
+@pytest.mark.parametrize("cuts", [[3], pytest.param(None, marks=pytest.mark.slow)])
+def test_resume(records, cuts):
+    check_resume(lambda concurrency: records.shuffle().batch(16).map(plain, concurrency=concurrency), cuts=cuts)
 
 
 def test_a_batch_owns_its_columns(records):
