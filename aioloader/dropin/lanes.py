@@ -17,7 +17,7 @@ from aioloader.errors import LoaderError, WorkerDied
 from aioloader.executors import shipping
 from aioloader.executors.crew import Crew
 from aioloader.executors.job import Job, Position, Step, Workers
-from aioloader.executors.process.launch import Launch
+from aioloader.executors.process.launch import Launch, interrupts_deferred
 from aioloader.executors.process.remote import Died, Lives, Remote
 from aioloader.executors.process.status import CALLS, INDEX, NOWHERE, STEP, STOP
 from aioloader.executors.threads import Post, Threads
@@ -60,7 +60,8 @@ class Lane:
             "worker_init_fn": service.worker_init_fn,
             "errors": recipe.policy.errors,
         }
-        self.remote = Remote(self._launch, service, lambda error: shipping.unsendable_among(parts, error))
+        with interrupts_deferred():  # or Ctrl-C could be lost in the finalizer of a pipe
+            self.remote = Remote(self._launch, service, lambda error: shipping.unsendable_among(parts, error))
 
     def replace_worker(self) -> None:
         """On the consumer's thread, when `wants_worker` is set. A failure is raised in its batch's turn."""
