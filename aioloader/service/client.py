@@ -111,7 +111,7 @@ class _Receiving:
         waiting = f"waiting for the server {stage.target.address.shown}, whose own log names a stage that is stuck"
         self._arrived = WatchedSignal(context.watchdog, lambda: (waiting, ""))
         self._tallies: dict[str, Tally] = {}
-        self._whole = self._begun = self._closed = False
+        self._whole = self._begun = self._closed = self._failed = False
         self._done: list[int] = []
         # A stage that holds batches back until the end would wait for a server that waits for those very batches.
         self._early = site.spacing != 1 or not all(map(_passes_each_on, site.following))
@@ -145,7 +145,8 @@ class _Receiving:
     def _finish(self) -> None:
         if self._begun and not self._closed:
             self._done = self._done if self._early else self.cursor.ledger.dump() or []
-            self._line.finish(whole=self._whole and (not self._run or self._done == [self._received]))
+            whole = self._whole and (not self._run or self._done == [self._received])
+            self._line.finish(whole=whole, in_job=bool(self._run and self._done) and not self._failed)
         self._closed = True
 
     def request(self, kind: str) -> Frame:
@@ -175,6 +176,7 @@ class _Receiving:
         self._arrived.wake()
 
     def fail(self, error: Exception) -> None:
+        self._failed = True
         self._ready.append(End(error))
         self._arrived.wake()
 
@@ -195,7 +197,7 @@ class _Receiving:
         self._run = run
 
     def _consumer_asks(self) -> None:
-        """On the consumer's thread. It has finished its step on everything that it was given."""
+        """From any thread. The consumer has finished its step on everything that is settled."""
         if (done := self.cursor.ledger.dump()) and done != self._done:
             self._context.host.post(self._acknowledge, done)
 

@@ -87,6 +87,8 @@ class Session(Link):
         self._credited.set()
         if self._epoch is not None:
             self._epoch.acknowledge(self.client, _Acknowledged(message.get("done", list)))
+        if message.fields.get("confirm"):
+            self.send(frame("confirmed"))
         if message.kind == "bye":
             self.end(for_good=True)
             self.close()
@@ -101,7 +103,7 @@ class Session(Link):
         if self._hub.admit(self, client):
             self.client, self.decoder.limit = client, REQUEST_BYTES
             self._deadline.cancel()
-            self.send(frame("welcome"))
+            self.send(frame("welcome", confirms=True))
 
     def _start(self, message: Frame) -> None:
         assert self.client is not None
