@@ -12,6 +12,7 @@ import anyio
 from aioloader.engine.run import Run
 from aioloader.engine.skips import SkipLimit
 from aioloader.engine.stream import End, Notice, Skip
+from aioloader.errors import LoaderError
 from aioloader.executors.crew import log
 from aioloader.executors.portals import Portal
 from aioloader.observe.meters import Meters
@@ -25,6 +26,10 @@ T = TypeVar("T")
 _TURN = 0.001
 
 
+def forked_error() -> LoaderError:
+    return LoaderError("this loader was started before the process forked: make a new one here")
+
+
 class Nothing:
     """The class itself stands for no batch, because None can be one."""
 
@@ -36,7 +41,8 @@ class Epoch:
         self,
         start: State,
         *,
-        open_run: Callable[[Portal | None], Run],
+        run: Run,
+        start_run: Callable[[Portal | None], None],
         meters: Meters,
         limit: SkipLimit,
         on_skip: Callable[[Skip], object],
@@ -46,54 +52,59 @@ class Epoch:
         self.over = False  # for that reason or any other
         self.displaced = False  # a new iteration cut it short
         self.bar: ProgressBar | None = None
-        self._open_run: Callable[[Portal | None], Run] | None = open_run
+        self._start_run: Callable[[Portal | None], None] | None = start_run
         self._meters = meters
         self._limit = limit
         self._on_skip = on_skip
-        self._run: Run | None = None
+        self._run = run
         self._began: float | None = None
-        self._lock = threading.RLock()  # `state_dict` may come from another thread or a signal handler
+        self._lock = threading.RLock()  # for consumers on several threads
 
     @property
     def running_for(self) -> float:
         return 0.0 if self._began is None else time.perf_counter() - self._began
 
     def dump(self) -> Any:
-        with self._lock:
-            return self.start.cursor if self._run is None or self._run.cursor is None else self._run.cursor.dump()
+        return self._run.dump(self.start.cursor)
 
     def begin(self, caller: Portal | None) -> None:
-        open_run, self._open_run = self._open_run, None
-        if open_run is not None and not self.over:
-            self._began = time.perf_counter()
-            self._run = open_run(caller)
+        if self._start_run is not None and not self.over:
+            try:
+                self._began = time.perf_counter()
+                self._start_run(caller)
+                self._start_run = None
+            except BaseException:
+                self.stop()
+                raise
 
     def stop(self) -> None:
-        if not self.over:
-            self.over, self._open_run = True, None
-            self._meters.elapsed += self.running_for
-            self._began = None
-            if self._run is not None:
-                self._run.stop()
-            if self.bar is not None:
-                self.bar.close()
+        self.over = True
+        self._run.stop()
+        self._meters.elapsed += self.running_for
+        self._began, bar, self.bar = None, self.bar, None
+        if bar is not None:
+            bar.close()
 
     def poll(self) -> Any:
         """The next batch, or `Nothing` if none is ready or the epoch is over."""
-        while not self.over and self._run is not None:
+        run = self._run
+        if run.host.forked:
+            raise forked_error()
+        while not self.over:
             with self._lock:
-                found = self._run.poll()
-                if isinstance(found, tuple):
-                    assert self._run.cursor is not None
-                    self._run.cursor.settle(found[1])
-                elif isinstance(found, Notice):
-                    found.cursor.settle(found.keys)
-                elif found is not None and found.culprit is not None:
-                    found.culprit.cursor.settle(found.culprit.keys)
-            if found is None:
-                break
-            if isinstance(found, tuple):
-                return self._deliver(found[0])
+                if not run.ready:
+                    break
+                found = run.ready[0]
+                if type(found) is End:
+                    self.over = True  # Nothing follows it, so a Ctrl-C from here on must not leave a wait for more.
+                elif type(found) is Arriving:
+                    found = self._receive(found)
+                run.pop()
+            if type(found) is not Notice and type(found) is not End:
+                self._meters.batches += 1
+                if self.bar is not None:
+                    self.bar.advance()
+                return found
             if isinstance(found, End):
                 error = found.error or self._limit.finish()
                 self.finished = error is None
@@ -112,11 +123,15 @@ class Epoch:
             )
         return Nothing
 
-    def _deliver(self, batch: Any) -> Any:
-        self._meters.batches += 1
-        if self.bar is not None:
-            self.bar.advance()
-        return batch.receive() if type(batch) is Arriving else batch
+    def _receive(self, batch: Arriving) -> Any:
+        """A batch whose copy fails ends the epoch, and a resume gives it again."""
+        try:
+            return batch.receive()
+        except BaseException as error:
+            if self._run.settings.live and isinstance(error, Exception):  # It could otherwise never get past the batch.
+                self._run.pop()
+            self.stop()
+            raise
 
     def _end(self, error: BaseException | None) -> None:
         self.stop()
@@ -142,7 +157,6 @@ class Epoch:
 
     @contextmanager
     def _waiting(self, wake: Callable[[], object]) -> Iterator[bool]:
-        assert self._run is not None
         started = time.perf_counter()
         try:
             yield self._run.when_ready(wake)
@@ -168,7 +182,8 @@ class Iteration(Generic[T]):
         self._turn = 0.0
 
     def __del__(self) -> None:
-        self._epoch.stop()
+        if epoch := getattr(self, "_epoch", None):  # Ctrl-C may have come before `__init__`.
+            epoch.stop()
 
     def __iter__(self) -> "Iteration[T]":
         return self

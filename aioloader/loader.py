@@ -1,12 +1,13 @@
 """Running a pipeline: epochs, state and closing."""
 
 import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -14,16 +15,17 @@ import torch
 
 from aioloader.closing import Closing
 from aioloader.engine.budget import parse_bytes
+from aioloader.engine.context import Context
 from aioloader.engine.host import Host
 from aioloader.engine.run import Run, Settings
 from aioloader.engine.skips import MaxSkipped, SkipLimit
-from aioloader.engine.stream import Skip
+from aioloader.engine.stream import Skip, Stream
 from aioloader.engine.watchdog import STALL
 from aioloader.errors import LoaderError
 from aioloader.executors.crew import CALL_GRACE, EXIT_GRACE, log, use_gpu
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal, portal_to, running_loop
-from aioloader.iteration import Epoch, Iteration
+from aioloader.iteration import Epoch, Iteration, forked_error
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
 from aioloader.observe.stats import Stats, snapshot
@@ -35,13 +37,13 @@ from aioloader.stages import options
 from aioloader.stages.base import ENDLESS
 from aioloader.stages.plan import Plan
 from aioloader.stages.source import forward_epoch
-from aioloader.stages.streamed import Streamed
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.choice import DeviceChoice
 
 T = TypeVar("T")
 
 SKIPS_KEPT = 1000
+_ANY_LENGTH = 1 << 40
 _SAMPLES_FOR_A_BATCH = 64  # what `prefetch` counts as one, in a pipeline without batches
 
 
@@ -82,7 +84,10 @@ class Loader(Closing, Generic[T]):
         self._meters = Meters()
         self._skipped: deque[Skip] = deque(maxlen=SKIPS_KEPT)
         self._parts = _Parts(BufferPool(self._settings.memory))
-        self._finalizer = weakref.finalize(self, self._parts.close)
+        weakref.finalize(self, self._parts.close)
+        self._epoch_plan: Callable[[], Plan] = (
+            self._plan.measured
+        )  # the plan with the lengths that the latest epoch has
         self._loaded: State | None = None
         self._warned = False
         self._chosen: int | None = None  # by `set_epoch`, for the next iteration
@@ -92,21 +97,23 @@ class Loader(Closing, Generic[T]):
         return f"<Loader of {self.pipeline!r}, device={self._device.fixed or self._device.name}, seed={self._seed}>"
 
     def __iter__(self) -> Iteration[T]:
-        epoch = self._next_epoch()
+        iteration: Iteration[T] = Iteration(self, epoch := self._next_epoch())
         epoch.begin(None)
-        return Iteration(self, epoch)
+        return iteration
 
     def __aiter__(self) -> Iteration[T]:
-        epoch = self._next_epoch()
+        iteration: Iteration[T] = Iteration(self, epoch := self._next_epoch())
         if caller := self._portal():
             epoch.begin(caller)
-        return Iteration(self, epoch)
+        return iteration
 
     def __len__(self) -> int:
         """How many batches a whole epoch has. TypeError if that cannot be known beforehand."""
-        length = self._plan.length()
+        epoch = self._parts.epoch
+        plan = self._plan.measured() if epoch is None or epoch.over else self._epoch_plan()
+        length = plan.length()
         if length is None or length == ENDLESS:
-            raise TypeError(f"this loader has no len(): {self._plan.why_no_length()}")
+            raise TypeError(f"this loader has no len(): {plan.why_no_length()}")
         return int(length)
 
     def __bool__(self) -> bool:
@@ -146,9 +153,11 @@ class Loader(Closing, Generic[T]):
         """
         epoch, shard = self._parts.epoch, self._plan.shard or Shard()
         if self._loaded is None and epoch is not None and (self._chosen is None or not epoch.over):
-            state = replace(epoch.start, cursor=epoch.dump(), finished=epoch.finished)
+            stages = self._epoch_plan().signature()
+            state = replace(epoch.start, stages=stages, finished=epoch.finished, cursor=epoch.dump())
         else:
             state = self._upcoming()[0]
+            state = replace(state, stages=state.stages or self._plan.signature())
         own = state.encode(shard.deal().rank)
         return shard.gather(own, self._settings.stall) if all_ranks else own
 
@@ -160,27 +169,31 @@ class Loader(Closing, Generic[T]):
         deal, ranks = self._plan.deal(), ranks_in(state)
         rank = deal.rank if deal else own_rank()
         loaded = decode(state, rank if rank in ranks or deal is None else ranks[0])
-        loaded.check_fits(self._seed, self._plan.signature())
+        if loaded.stages != (signature := self._plan.signature()):  # A dataset's length may depend on the epoch.
+            self._forward_epoch(loaded.epoch)
+            signature = self._plan.signature()
+        loaded.check_fits(self._seed, signature)
         if deal is not None:
             same = loaded.world == deal.world
-            loaded = decode(state, rank) if same else self._redealt(decode_world(state, loaded.world or 1), deal)
-        if any(isinstance(source, Streamed) and source.is_queue for source in self._plan.sources):
-            # What a queue gave cannot be read again, so all that it holds now is new.
-            loaded = self._state(loaded.epoch, loaded.draws + 1, None, loaded.finished)
+            loaded = (
+                decode(state, rank) if same else self._redealt(decode_world(state, loaded.world or 1), deal, signature)
+            )
         if self._parts.epoch is not None:
             self._parts.epoch.stop()
+        if any(source.never_replays for source in self._plan.sources):
+            loaded = self._going_on(loaded)
         self._loaded, self._chosen = loaded, None
 
     def close(self) -> None:
         """Ends the iteration and every thread and connection. It does not wait for the caller's loop."""
-        self._finalizer()
+        self._parts.close()
 
     async def aclose(self) -> None:
         """As `close`, without blocking the loop, and it waits for the async `setup`s to be left."""
         portal, host = self._portal(), self._parts.host
         self._parts.begin_close()
         with anyio.move_on_after(CALL_GRACE + EXIT_GRACE, shield=True):
-            if portal is not None and host is not None:
+            if portal is not None and host is not None and host.started and not host.forked:
                 closed = anyio.Event()
                 host.closed.add_done_callback(lambda _: portal.call(closed.set))
                 await closed.wait()
@@ -196,12 +209,29 @@ class Loader(Closing, Generic[T]):
         return None if loop is None else self._caller
 
     def _state(self, epoch: int, draws: int, cursor: Any, finished: bool = False) -> State:
+        """Its `stages` are left for `state_dict` to fill in, because they take the dataset's length."""
         deal = self._plan.deal()
-        return State(self._seed, self._plan.signature(), epoch, draws, finished, cursor, deal and deal.world)
+        return State(self._seed, [], epoch, draws, finished, cursor, deal and deal.world)
 
-    def _redealt(self, states: list[State], deal: Deal) -> State:
+    def _going_on(self, loaded: State) -> State:
+        """What a queue or a `live=True` source gave cannot be read again, so only the epoch is restored."""
+        if (latest := self._parts.epoch) is not None:  # This loader may hold what it has read ahead.
+            return self._state(loaded.epoch, latest.start.draws, latest.dump(), loaded.finished)
+        if loaded.cursor and (others := [each.name for each in self._plan.sources if not each.never_replays]):
+            log.warning(
+                "a mix with a queue or a live=True source cannot resume in mid-epoch, so %s will start again and "
+                "repeat samples. To keep their place, give them a Loader of their own",
+                ", ".join(map(repr, others)),
+            )
+        return self._state(loaded.epoch, loaded.draws + 1, None, loaded.finished)
+
+    def _forward_epoch(self, epoch: int) -> None:
+        for source in self._plan.sources:
+            forward_epoch(source, epoch)
+
+    def _redealt(self, states: list[State], deal: Deal, signature: list[str]) -> State:
         for state in states:
-            state.check_fits(self._seed, self._plan.signature())
+            state.check_fits(self._seed, signature)
         dumps = [DONE if state.finished and not self._plan.live else state.cursor for state in states]
         cursor, finished = self._plan.redeal(dumps, deal) if any(dumps) else None, all(each.finished for each in states)
         return replace(states[0], cursor=cursor, finished=finished, world=deal.world, redealt=cursor is not None)
@@ -211,10 +241,11 @@ class Loader(Closing, Generic[T]):
         shard = self._plan.shard
         if shard is None or shard.even is None or state.world == 1:
             return None
-        length = self._plan.length()
+        plan = self._plan.measured(lambda _: _ANY_LENGTH)  # Only whether it is known matters here.
+        length = plan.length()
         if length == ENDLESS or (length is not None and not state.redealt):
             return None
-        meeting = shard.meet(state.seed, state.stages, state.epoch)
+        meeting = shard.meet(state.seed, plan.signature(), state.epoch)
         if meeting is None and not self._warned:
             self._warned = True
             log.warning(
@@ -245,38 +276,39 @@ class Loader(Closing, Generic[T]):
         if parts.closed:
             raise LoaderError("this loader is closed: make a new one")
         if parts.host is not None and parts.host.forked:
-            raise LoaderError("this loader was started before the process forked: make a new one here")
+            raise forked_error()
         if parts.epoch is not None:
             parts.epoch.displaced = not (parts.epoch.over or self._plan.live)
             parts.epoch.stop()
+        state, continues_live = self._upcoming()
+        self._forward_epoch(state.epoch)
+        self._skipped.clear()
         gpu = self._device.fix()
         parts.pool.pinned = str(self._device.fixed).startswith("cuda")
-        state, continues_live = self._upcoming()
-        for source in self._plan.sources:
-            forward_epoch(source, state.epoch)
-        self._loaded = self._chosen = None
-        self._skipped.clear()
-        run = partial(
-            Run,
-            settings=self._settings,
-            meters=self._meters,
+        context = partial(
+            Context,
             epoch=state.epoch,
             draws=Draws(self._seed, state.draws),
             continues_live=continues_live,
+            pool=parts.pool,
             deal=self._plan.deal(),
             meeting=self._meeting(state),
-            open_stream=partial(self._plan.open, saved=state.cursor),
         )
-        epoch = parts.epoch = Epoch(
+        plan, bar = _once(self._plan.measured), ProgressBar(state.epoch) if self._progress else None
+        open_stream = partial(_open, plan, state.cursor, bar if state.cursor is None else None)
+        parts.host = parts.host or Host()
+        run = Run(parts.host, self._settings, self._meters)
+        epoch = Epoch(
             state,
-            open_run=partial(_start, parts, run, gpu),
+            run=run,
+            start_run=partial(_start, run, gpu, context, open_stream),
             meters=self._meters,
             limit=SkipLimit(self._max_skipped),
             on_skip=partial(_report_skip, self._skipped, self._on_skip),
         )
-        if self._progress:
-            length = self._plan.length() if state.cursor is None else None
-            epoch.bar = ProgressBar(state.epoch, None if length is None or length == ENDLESS else int(length))
+        epoch.bar = bar
+        # In one statement without a call, so that a signal handler finds the position in one place or the other.
+        parts.epoch, self._epoch_plan, self._loaded, self._chosen = epoch, plan, None, None
         return epoch
 
 
@@ -305,15 +337,35 @@ class _Parts:
         self.pool.close()
 
 
-def _start(parts: _Parts, run: Callable[..., Run], gpu: int, caller: Portal | None) -> Run:
-    reused = parts.host is not None
-    host = parts.host = parts.host or Host()
+def _once(make: Callable[[], T]) -> Callable[[], T]:
+    lock, cached = threading.RLock(), cache(make)
+
+    def get() -> T:
+        with lock:
+            return cached()
+
+    return get
+
+
+def _start(run: Run, gpu: int, context: Callable[..., Context], open_stream: Any, caller: Portal | None) -> None:
+    host = run.host
     if gpu != host.crew.gpu:
         host.crew.gpu = gpu
         host.post(use_gpu, gpu)
-        if reused:
+        if host.started:
             host.post(lambda _: host.background().call(partial(use_gpu, gpu)))
-    return run(host, pool=parts.pool, caller=caller)
+    host.start()
+    run.start(partial(context, caller=caller, blocked_loop=None if caller else running_loop()), open_stream)
+
+
+async def _open(plan: Callable[[], Plan], saved: Any, bar: ProgressBar | None, context: Context) -> Stream:
+    def measure() -> Plan:
+        measured = plan()
+        if bar is not None and (length := measured.length()) is not None and length != ENDLESS:
+            bar.set_total(int(length))
+        return measured
+
+    return (await context.in_thread(measure, "in the source's __len__")).open(context, saved)
 
 
 def _report_skip(kept: deque[Skip], on_skip: Callable[[Skip], object], skip: Skip) -> None:

@@ -38,17 +38,27 @@ U = TypeVar("U")
 def source(
     data: Sequence[T] | Dataset[T] | Iterator[T] | AsyncIterable[T],
     *,
+    live: bool | None = None,
     name: str | None = None,
     **run: Unpack[RunOptions],
 ) -> "Pipeline[T]": ...
 @overload
-def source(data: Any, *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[Any]": ...
-def source(data: Any, *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[Any]":
+def source(
+    data: Any, *, live: bool | None = None, name: str | None = None, **run: Unpack[RunOptions]
+) -> "Pipeline[Any]": ...
+def source(
+    data: Any, *, live: bool | None = None, name: str | None = None, **run: Unpack[RunOptions]
+) -> "Pipeline[Any]":
     """Starts a pipeline from a dataset, a DataFrame, an `asyncio.Queue`, an iterable (sync or async),
-    or a function that takes the epoch and returns one of these."""
+    or a function that takes the epoch and returns one of these.
+
+    `live=True` is for one stream that is never rewound or replayed, such as a websocket: a new iteration goes on
+    with what was read ahead, and a resume discards nothing. `live=False` says that the iterable starts again each
+    time. By default, queues and iterators go on and other iterables start again.
+    """
     if isinstance(data, Pipeline):
         raise TypeError("source() takes samples, and this is a Pipeline already: pass it to Loader as it is")
-    return Pipeline((source_for(data, name, Running.of(run)),))
+    return Pipeline((source_for(data, name, Running.of(run), live),))
 
 
 def mix(

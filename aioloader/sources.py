@@ -117,9 +117,10 @@ def record_options(
         raise ValueError(f"columns must be a list of one or more names, not {columns!r}")
     if not isinstance(types, Mapping | None):
         raise TypeError(f"types must be a dict such as {{'label': int}}, not {types!r}")
+    unwanted = set(types or ()) - set(wanted) if wanted else set()
     for column, kind in (types or {}).items():
         options.function(f"types[{column!r}]", kind)
-        if wanted is not None and column not in wanted:
+        if column in unwanted:
             raise ValueError(f"types names the column {column!r}, which columns leaves out")
     if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be one character, such as ';' or '\\t', not {delimiter!r}")

@@ -3,19 +3,25 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Hashable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from aioloader.engine.budget import Budget
 from aioloader.engine.host import Host
 from aioloader.engine.stream import Tally
 from aioloader.engine.watchdog import Watchdog
+from aioloader.errors import LoaderError
+from aioloader.executors.crew import OwnThread
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal
+from aioloader.executors.stacks import thread_stack
 from aioloader.observe.meters import Meters
 from aioloader.order.deal import Deal
 from aioloader.ranks.world import Meeting
 from aioloader.tensors.buffers import BufferPool
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,8 @@ class Context:
     deal: Deal | None = None  # of a sharded pipeline
     meeting: Meeting | None = None  # where its ranks agree on the last step, if they must
     inherits: bool = False  # what comes before `batch` is opened several times, for old ranks
-    on_ask: list[Callable[[], None]] = field(default_factory=list)  # on the consumer's thread, as it asks for more
+    blocked_loop: object = None  # the event loop that a plain `for` was begun on
+    on_ask: list[Callable[[], None]] = field(default_factory=list)  # on any thread: it is done with what is settled
     on_stop: list[Callable[[], None]] = field(default_factory=list)  # on the engine's, once the consumer has left
     tallies: dict[Hashable, Tally] = field(default_factory=dict)
 
@@ -46,6 +53,25 @@ class Context:
         task = self.host.loop.create_task(work)
         task.add_done_callback(self._check)
         return task
+
+    async def in_thread(self, call: Callable[[], T], where: str) -> T:
+        """Calls what may block. `where` completes "stuck ..." in the stall warning."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(call())
+            except BaseException as error:
+                outcome.set_exception(error if isinstance(error, Exception) else LoaderError(f"{error!r} {where}"))
+            thread.doing = None
+            self.host.post(done.wake)
+
+        thread = OwnThread("call", run)
+        done = WatchedSignal(self.watchdog, lambda: (f"stuck {where}", thread_stack(thread.ident)))
+        thread.doing = lambda: where
+        self.host.crew.start(thread)
+        await done.wait()
+        return outcome.result()
 
     def _check(self, task: "asyncio.Task[Any]") -> None:
         if not task.cancelled() and (error := task.exception()):

@@ -3,12 +3,14 @@
 import asyncio
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar, cast
 
 from aioloader.executors.crew import CALL_GRACE, EXIT_GRACE, Crew, OwnThread, log
+from aioloader.executors.exiting import guard_exit
 from aioloader.executors.portals import AsyncioPortal, BackgroundLoop, new_loop, wind_up
 
 
@@ -29,33 +31,52 @@ class Latest:
 
 
 class Host:
-    """It holds no reference to its loader, so that dropping the loader can close it."""
+    """It holds no reference to its loader, so that dropping the loader can close it.
+
+    It owns nothing until `start`, so whoever makes it can store it first, and close it after a Ctrl-C.
+    """
+
+    # A Proactor loop that is made on the main thread takes over its signals, so the engine's thread makes these.
+    loop: asyncio.AbstractEventLoop
+    portal: AsyncioPortal
 
     def __init__(self) -> None:
-        self.loop = new_loop()
         self.crew = Crew()
         self.closed: Future[None] = Future()
+        self._started: Future[None] = Future()
+        self.forked = False  # this is a child process, in which the thread does not exist
         self._mail: deque[tuple[Callable[[Any], object], Any]] = deque()
-        self._mail_posted = False
+        self._mail_posted = self._listening = False
         self._resources: dict[Hashable, Resource] = {}
         self._background: BackgroundLoop | None = None
         self._closing = asyncio.Event()
-        self._pid = os.getpid()
-        self._thread = OwnThread("engine", self._run)
-        self._thread.start()
-        self.portal = AsyncioPortal(self.loop, self._thread.ident)
+        self._thread: threading.Thread | None = None
+        self._claim = threading.Lock()
+        _hosts.add(self)
 
     @property
-    def forked(self) -> bool:
-        """This is a child process, in which the thread does not exist."""
-        return os.getpid() != self._pid
+    def started(self) -> bool:
+        return self._started.done()
 
-    def post(self, callback: Callable[[Any], object], argument: Any = None) -> None:
-        """From any thread: calls back on the engine's, in order. Many posts share one wake-up."""
+    def start(self) -> None:
+        """It may be called again. After a Ctrl-C nobody knows whether a thread was launched, so the first one wins."""
+        if not self.started:
+            OwnThread("engine", self._run).start()
+        self._started.result()
+
+    def post(self, callback: Callable[[Any], object], argument: Any = None, *, urgent: bool = False) -> None:
+        """From any thread: calls back on the engine's, in order. Many posts share one wake-up.
+
+        An `urgent` one does not rely on that, so a signal handler that has interrupted another may wait for it.
+        """
         self._mail.append((callback, argument))
-        if not self._mail_posted:
-            self._mail_posted = True
-            self.portal.call(self._deliver)
+        if self._listening and (urgent or not self._mail_posted):
+            try:
+                self._mail_posted = True
+                self.portal.call(self._deliver)
+            except BaseException:
+                self._mail_posted = False
+                raise
 
     def _deliver(self) -> None:
         self._mail_posted = False
@@ -82,17 +103,26 @@ class Host:
         return self._background
 
     def begin_close(self) -> None:
-        if not self.forked:
-            self.post(lambda _: self._closing.set())
+        self.post(lambda _: self._closing.set(), urgent=True)
 
     def close(self) -> None:
         self.begin_close()
         # The garbage collector can bring us here on one of our own threads, which cannot wait for itself.
-        if not self.forked and not isinstance(threading.current_thread(), OwnThread):
+        if self._thread is not None and not (self.forked or isinstance(threading.current_thread(), OwnThread)):
             self._thread.join(CALL_GRACE + EXIT_GRACE)
 
     def _run(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
+        self._thread = threading.current_thread()
         try:
+            self.loop = new_loop()
+        except OSError as error:
+            self._started.set_exception(error)
+            return self.closed.set_result(None)
+        self._started.set_result(None)
+        try:
+            self.portal = AsyncioPortal(self.loop, threading.get_ident())
             self.loop.run_until_complete(self._serve())
             wind_up(self.loop, grace=0.2)
             self.crew.join()
@@ -101,6 +131,8 @@ class Host:
             self.closed.set_result(None)
 
     async def _serve(self) -> None:
+        self._listening = True
+        self._deliver()
         await self._closing.wait()
         while self._resources:
             _, resource = self._resources.popitem()
@@ -110,3 +142,16 @@ class Host:
                 log.exception("a fault while closing")
         if self._background is not None:
             await self._background.close()
+
+
+_hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for host in _hosts:
+        host.forked, host._listening = True, False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+guard_exit()

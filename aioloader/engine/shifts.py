@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from aioloader.engine.context import Context
 from aioloader.engine.faults import explained, forget_frames
@@ -47,6 +48,7 @@ class _Sighting:
     call: Position
     since: float
     warned: bool = False
+    expired: bool = False  # its stack is being fetched, and then it is timed out
 
 
 class Shifts:
@@ -82,10 +84,9 @@ class Shifts:
 
     def restart(self, size: int, horizon: float) -> bool:
         """Starts up to `size` samples of the work that was taken back, if some lies below `horizon`."""
-        at = next((at for at, work in enumerate(self.again) if work.position < horizon), None)
-        if at is None:
+        at, work = min(enumerate(self.again), key=lambda pair: pair[1].position)
+        if work.position >= horizon:
             return False
-        work = self.again[at]
         if len(work.chunk) > size and not self._team.steps[0].list_size:
             work, self.again[at] = work.part(0, size), work.part(size, len(work.chunk))
         else:
@@ -115,17 +116,29 @@ class Shifts:
         self._context.watchdog.forget(self)
 
     def _done(self, job: Job) -> None:
-        work = self.jobs.pop(job, None)
-        if work is None:
-            return
         try:
+            self._check_for_handles()
+            if (work := self.jobs.pop(job, None)) is None:
+                return self._changed()
             count = len(work.chunk.ids)
+            if (finished := len(job.results)) < count:  # It was told to stop early.
+                self.again.append(work.part(finished, count))
+                count = finished
             self._measure(job, work, count)
             if not self._redo_singly(job, work):
                 self._read(job, work, count)
             self._changed()
         except Exception as error:
             self._context.fail(error)
+
+    def _check_for_handles(self) -> None:
+        """If the dataset has opened one since threads began to share it, what they have made is made again."""
+        if (guard := self._team.steps[0].guard) is not None and guard.spoiled():
+            for job, work in self.jobs.items():
+                self._team.workers.cancel(job)
+                if work.read < len(work.chunk):
+                    self.again.append(work.part(work.read, len(work.chunk)))
+            self.jobs.clear()
 
     def _measure(self, job: Job, work: Work, count: int) -> None:
         team = self._team
@@ -216,6 +229,8 @@ class Shifts:
         for job in team.workers.running():
             call = team.workers.position(job)
             seen = sightings[job] = self._sightings.get(job) or _Sighting(now, call, now)
+            if seen.expired:
+                continue
             if seen.call != call:
                 seen.call, seen.since, seen.warned = call, now, False
             age = now - seen.since
@@ -223,7 +238,8 @@ class Shifts:
                 timeout = team.policies[call.step].timeout
                 # A dataset's `__getitems__` has the time of all its samples.
                 if timeout and age >= timeout * (1 if job.steps[0].fixed_lists else len(job.ids)):
-                    self._time_out(job, call.sample, call.step, timeout)
+                    seen.expired = True
+                    self._with_stack(job, partial(self._time_out, job, call.sample, call.step, timeout))
                     continue
                 usual = cost and cost * (team.list_size or 1)
                 if team.workers.splits:
@@ -235,18 +251,38 @@ class Shifts:
                     overdue += 1
             if watchdog.stall and age >= watchdog.stall and not seen.warned:
                 seen.warned = True
-                watchdog.warn(f"stuck {whereabouts(job, call)}", lambda: team.workers.stack(job))  # noqa: B023
+                self._with_stack(job, partial(self._warn, f"stuck {whereabouts(job, call)}"))
         self._sightings, self.overdue = sightings, overdue
         self._changed()
         return self._tick if self.jobs else None
 
+    def _with_stack(self, job: Job, then: Callable[[str], None]) -> None:
+        """A worker outside this process may take half a second to give its stack, so a thread waits for that."""
+        workers = self._team.workers
+        if workers.splits:
+            return then(workers.stack(job))
+
+        async def fetch() -> None:
+            then(await self._context.in_thread(partial(workers.stack, job), "waiting for a worker's stack"))
+            self._changed()
+
+        self._context.spawn(fetch())
+
+    def _warn(self, problem: str, stack: str) -> None:
+        self._context.watchdog.warn(problem, lambda: stack)
+
     def _split(self, job: Job) -> None:
         """Passes on what a slow job has finished, and takes away what it has not begun."""
+        finished = len(job.results)
+        if job in self.jobs and finished > self.jobs[job].read:
+            self._check_for_handles()
         work = self.jobs.get(job)
         if work is None or job.steps[0].list_size:
             return
-        finished, count = len(job.results), len(work.chunk.ids)
-        if finished + 1 < count:
+        count = len(work.chunk.ids)
+        if self._team.serial:  # The rest is taken back when the job has ended, so that no sample runs twice.
+            del job.values[finished + 1 :]
+        elif finished + 1 < count:
             # If the worker has just moved on, its extra result is ignored and that sample runs twice.
             del job.values[finished + 1 :]
             self._share_out(work, finished + 1, count)
@@ -256,7 +292,7 @@ class Shifts:
     def _isolate(self, job: Job, index: int) -> None:
         """Leaves a job only its slow sample. What it has finished is out of sight, so that is done again."""
         work = self.jobs.get(job)
-        if work is None or job.steps[0].list_size or len(work.chunk) - work.read == 1:
+        if work is None or job.steps[0].list_size or len(work.chunk) - work.read == 1 or self._team.serial:
             return
         if self._team.workers.curtail(job):
             self._share_out(work, 0, index)
@@ -267,8 +303,7 @@ class Shifts:
         step = max(1, -(-(stop - start) // max(4, self._team.tuner.level)))
         self.again.extend(work.part(at, min(at + step, stop)) for at in range(start, stop, step))
 
-    def _time_out(self, job: Job, index: int, step: int, timeout: float) -> None:
-        stack = self._team.workers.stack(job)
+    def _time_out(self, job: Job, index: int, step: int, timeout: float, stack: str) -> None:
         self._team.workers.evict(job)
         work = self.jobs.pop(job, None)
         if work is None:

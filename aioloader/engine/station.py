@@ -120,6 +120,8 @@ class Station:
 
     def _places(self) -> int:
         tuner = self._team.tuner
+        if self._team.serial:
+            return 1
         if tuner.fixed:
             return tuner.level
         return min(tuner.ceiling, tuner.level + self._shifts.overdue) + self._team.spare()
@@ -185,12 +187,13 @@ class Station:
         if limit != self._limit:
             self._limit = limit
             team.workers.resize(limit)
-        free = limit + team.workers.queued - len(shifts.jobs)
+        # A job that waited in the workers' queue would overtake what is taken back from the one before it.
+        free = limit + (0 if team.serial else team.workers.queued) - len(shifts.jobs)
         self._report()
         while free > 0 and shifts.again and shifts.restart(self._job_size(), self._horizon()):
             free -= 1
         short_of_places = False
-        if backlog.count:
+        if backlog.count and not (shifts.again and team.serial):
             allowed, size = self._allowance(0), self._job_size()
             while free > 0 and allowed > 0 and backlog.count:
                 count = min(size, backlog.count) if team.list_size else min(size, backlog.count, allowed)

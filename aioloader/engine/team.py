@@ -34,6 +34,12 @@ class Team:
     def __post_init__(self) -> None:
         self.list_size = self.steps[0].list_size
 
+    @property
+    def serial(self) -> bool:
+        """Its function gets one sample at a time, in order."""
+        guard = self.steps[0].guard
+        return (self.tuner.fixed and self.tuner.level == 1) or (guard is not None and guard.alone)
+
     def weigh(self, results: Sequence[object]) -> int:
         """The mean size of `results`. The estimate for those to come rises at once and falls slowly."""
         size = mean_size(results)

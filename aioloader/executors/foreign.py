@@ -5,15 +5,16 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any
 
 from aioloader.errors import LoaderError, WorkerDied
 from aioloader.executors import calls
-from aioloader.executors.crew import log
+from aioloader.executors.crew import Crew, OwnThread, log
 from aioloader.executors.job import Draws, Failure, Job, Step, Workers
 from aioloader.executors.shipping import pack, portable, unpack
 from aioloader.executors.stacks import thread_stack
@@ -67,10 +68,19 @@ def _leave(token: str) -> None:
                 log.exception("the setup of stage %r failed as it was left", entry[0][-1].name)
 
 
+def _attempt(submit: Callable[[], "Future[Any]"]) -> "Future[Any]":
+    try:
+        return submit()
+    except Exception as error:
+        failed: Future[Any] = Future()
+        failed.set_exception(error)
+        return failed
+
+
 class Foreign(Workers):
     queued = 0
 
-    def __init__(self, steps: Sequence[Step], executor: Executor, post: Post) -> None:
+    def __init__(self, steps: Sequence[Step], executor: Executor, crew: Crew, post: Post) -> None:
         self._steps = steps
         self._executor = executor
         self._post = post
@@ -79,21 +89,36 @@ class Foreign(Workers):
         self._stuck: list[Future[Any]] = []
         # Only a thread pool is known to share our memory. Any other gets copies and sends copies back.
         self.splits = isinstance(executor, ThreadPoolExecutor)
-        self._shipped = b"" if self.splits else pack(steps)
+        self._crew = crew
+        self._outbox: SimpleQueue[Job | None] = SimpleQueue()
+        if not self.splits:
+            crew.start(OwnThread("submit", self._ship))
         self.size: int | None = getattr(executor, "_max_workers", None)
 
     def submit(self, job: Job) -> None:
-        try:
-            if self.splits:
-                future: Future[Any] = self._executor.submit(_run_here, self._token, self._steps, job)
-            else:
-                shipment = (self._shipped, job.values.copy(), job.ids, job.draws, job.attempt)
-                future = self._executor.submit(_run_elsewhere, self._token, os.getpid(), *shipment)
-        except Exception as error:
-            future = Future()
-            future.set_exception(error)
+        if self.splits:
+            self._submitted(job, _attempt(partial(self._executor.submit, _run_here, self._token, self._steps, job)))
+        else:
+            self._outbox.put(job)
+
+    def _ship(self) -> None:
+        """On a thread of its own, because pickling the user's code and starting the executor's workers take time."""
+        shipped = cache(partial(pack, self._steps))
+
+        def send(job: Job) -> "Future[Any]":
+            shipment = (shipped(), job.values.copy(), job.ids, job.draws, job.attempt)
+            return self._executor.submit(_run_elsewhere, self._token, os.getpid(), *shipment)
+
+        while job := self._outbox.get():
+            if not job.abandoned:
+                self._post(partial(self._submitted, job), _attempt(partial(send, job)))
+            del job
+
+    def _submitted(self, job: Job, future: "Future[Any]") -> None:
         self._futures[job] = future
         future.add_done_callback(partial(self._post, partial(self._ended, job)))
+        if job.abandoned:
+            future.cancel()
 
     def _ended(self, job: Job, future: "Future[Any]") -> None:
         self._futures.pop(job, None)
@@ -140,6 +165,7 @@ class Foreign(Workers):
             self._stuck = [each for each in self._stuck if not each.done()] + [future]
 
     async def close(self) -> None:
+        self._outbox.put(None)
         # A resource cannot be closed under a call that is still using it.
         unfinished = [*self._futures.values(), *self._stuck]
 
@@ -147,6 +173,9 @@ class Foreign(Workers):
             if all(future.done() for future in unfinished):
                 _leave(self._token)
 
-        for future in unfinished:
-            future.add_done_callback(leave_when_idle)
-        leave_when_idle()
+        def leave() -> None:
+            for future in unfinished:
+                future.add_done_callback(leave_when_idle)
+            leave_when_idle()
+
+        self._crew.start(OwnThread("leave", leave))

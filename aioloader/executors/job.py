@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from aioloader.errors import LoaderError
+from aioloader.executors.handles import HandleGuard
 from aioloader.order.identity import Identity, describe, essence
 from aioloader.order.permutation import digest
 from aioloader.tensors.placement import Seat
@@ -45,6 +46,7 @@ class Step:
     list_size: int | None = None  # `fn` takes and returns a list of up to this many samples
     fixed_lists: bool = True  # the lists do not depend on timing, so they may share random draws
     set_epoch: Callable[[int], object] | None = None  # for a worker that has its own copy of the dataset
+    guard: HandleGuard | None = None  # for threads that share one
 
 
 @dataclass(frozen=True)

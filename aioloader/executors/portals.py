@@ -5,6 +5,8 @@ import contextvars
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from functools import partial
 from typing import Any, Protocol
 
 from aioloader.executors.crew import Crew, OwnThread
@@ -174,16 +176,25 @@ class BackgroundLoop(AsyncioPortal):
     """A loop for the user's async code. It is not the engine's, so code that blocks it can be reported."""
 
     def __init__(self, crew: Crew) -> None:
-        super().__init__(new_loop(), None)
-        thread = OwnThread("background", self._run)
-        crew.start(thread)
-        self.thread = thread.ident
-
-    def _run(self) -> None:
+        made: Future[asyncio.AbstractEventLoop] = Future()
+        thread = OwnThread("background", partial(self._run, made))
         try:
-            self._loop.run_forever()
+            crew.start(thread)
+            super().__init__(made.result(), thread.ident)
+        except BaseException:
+            made.add_done_callback(lambda _: made.exception() or made.result().call_soon_threadsafe(made.result().stop))
+            raise
+
+    @staticmethod
+    def _run(made: "Future[asyncio.AbstractEventLoop]") -> None:
+        try:
+            made.set_result(loop := new_loop())  # Made on the main thread, a Proactor loop takes over its signals.
+        except OSError as error:
+            return made.set_exception(error)
+        try:
+            loop.run_forever()
         finally:
-            wind_up(self._loop, grace=3.0)
+            wind_up(loop, grace=3.0)
 
     async def close(self) -> None:
         self.call(self._loop.stop)

@@ -8,7 +8,7 @@ _REDRAW = 0.1
 class ProgressBar:
     """One epoch's bar on standard error. The consumer draws it, so it needs no thread."""
 
-    def __init__(self, epoch: int, total: int | None) -> None:
+    def __init__(self, epoch: int) -> None:
         from rich import progress
         from rich.console import Console
 
@@ -23,10 +23,14 @@ class ProgressBar:
             auto_refresh=False,
             redirect_stdout=console.is_terminal and Console().is_terminal,
         )
-        self._task = self._bar.add_task(f"epoch {epoch}", total=total)
+        self._task = self._bar.add_task(f"epoch {epoch}", total=None)
         self._count = 0
         self._drawn = 0.0
         self._bar.start()
+
+    def set_total(self, total: int) -> None:
+        """From any thread."""
+        self._bar.update(self._task, total=total)
 
     def advance(self) -> None:
         self._count += 1

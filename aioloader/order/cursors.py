@@ -7,7 +7,7 @@ those. So a cursor never counts what was only read ahead, and delivery may be in
 A half-delivered block is read again on a resume. Its input is not settled but *touched*, which tells a sharded
 source how far it must go for that block to be finished on another rank.
 
-Only the consumer settles and dumps. A dump is JSON data without samples, or None when nothing is settled.
+One thread at a time settles or dumps. A dump is JSON data without samples, or None when nothing is settled.
 """
 
 from collections import deque

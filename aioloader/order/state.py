@@ -1,6 +1,7 @@
 """The saved form of a loader's position: `{"aioloader_rank_0": "<version>:<base64 of zlib of JSON>"}`.
 
-Format 2 adds `world`, and the cursors of files, shards and stateful iterables. Format 1 is a subset of it.
+Format 2 adds `world`, and the cursors of files, shards and stateful iterables. Format 3 adds the fingerprint of an
+iterable that is resumed by reading it again. Each is a subset of the next.
 """
 
 import base64
@@ -13,7 +14,7 @@ from typing import Any
 
 from aioloader.errors import StateError
 
-VERSION = 2
+VERSION = 3
 _KEY = "aioloader_rank_"
 _MAX_JSON_BYTES = 1 << 26
 
@@ -59,7 +60,7 @@ def decode(saved: Any, rank: int) -> State:
     if version.isdecimal() and int(version) > VERSION:
         raise StateError(f"the state has format {version}, newer than format {VERSION}: upgrade aioloader")
     try:
-        if version not in ("1", "2"):
+        if version not in ("1", "2", "3"):
             raise ValueError("it has no format version")
         inflater = zlib.decompressobj()
         text = inflater.decompress(base64.b64decode(body, validate=True), _MAX_JSON_BYTES)

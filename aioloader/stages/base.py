@@ -1,7 +1,7 @@
 """What every source and stage is: an immutable description that can be opened as a stream."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -36,12 +36,21 @@ class Stage:
         length = self.length(None)
         return length if deal is None or length is None else deal.count(int(length))
 
+    def measured(self, length_of: Callable[[Any], int] = len) -> "Stage":
+        """A source that has called the user's `__len__` for the last time, since that may be slow."""
+        return self
+
     def sources(self) -> Sequence["Stage"]:
         return [self]
 
     @property
     def live(self) -> bool:
         """A source that cannot be read again, so that a new iteration goes on where the last one stopped."""
+        return False
+
+    @property
+    def never_replays(self) -> bool:
+        """A live source of which a new one gives new items, so that a saved position in it means nothing."""
         return False
 
     def signature(self) -> str:

@@ -1,10 +1,9 @@
-"""Reading an iterable or a queue where it must be read, into a buffer that the engine empties."""
+"""Reading an iterable where it must be read, into a buffer that the engine empties."""
 
 import asyncio
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -19,7 +18,6 @@ from aioloader.executors.portals import Portal, Task, task_stack
 from aioloader.executors.stacks import thread_stack
 from aioloader.stages.snapshots import Snapshots
 
-_POLL = 0.002
 _TURN = 0.002  # how long an iterator that never suspends may keep its loop
 
 
@@ -43,7 +41,6 @@ class Feed:
         self.count = snapshots.start
         self.target = 0
         self.ended = False
-        self.reading = False
         self.busy = 0.0
         self.on_item: Callable[[Any], None] | None = None  # posted once, when there is something new
         self._host = host
@@ -75,8 +72,13 @@ class Feed:
         return iterator
 
     def _put(self, item: Any) -> None:
-        if self.snapshots.owner is not None and self.count >= self._discard - 1:
-            self.snapshots.take(self.count + 1)
+        snapshots = self.snapshots
+        if self.count == snapshots.fingerprint.due:
+            snapshots.fingerprint.add(None if type(item) is Raised else item)
+        if self.count == self._discard - 1:
+            snapshots.check_replay()
+        if snapshots.owner is not None and self.count >= self._discard - 1:
+            snapshots.take(self.count + 1)
         if self.count >= self._discard or (type(item) is Raised and item.last):
             self.items.append(item)
         self.count += 1
@@ -126,11 +128,11 @@ class ThreadFeed(Feed):
                 if self._closed:
                     return
                 self.thread.doing = lambda: f"in stage {self._name!r}, on sample {self.count}"
-                self.reading, started = True, perf_counter()
+                started = perf_counter()
                 iterator = self._begin(iter) if iterator is None else iterator
                 self._read_some(iterator)
                 self.busy += perf_counter() - started
-                self.reading, self.thread.doing = False, None
+                self.thread.doing = None
         except BaseException as error:
             self._finish(error)
         finally:
@@ -197,29 +199,29 @@ class LoopFeed(Feed):
     def _exited(self, portal: Portal, error: BaseException | None) -> None:
         if portal is self._portal:
             self._task = self._asked = None
-            self.reading = False
             if not isinstance(error, asyncio.CancelledError):
                 self._finish(error)
             elif not (self._closed or isinstance(self._data, asyncio.Queue)):
                 self._finish(loop_gone())
 
     async def _read(self) -> None:
-        if isinstance(self._data, asyncio.Queue):
-            iterator: AsyncIterator[Any] = _QueueReader(self._data, polls=self._own_loop)
-        else:
-            iterator = self._iterator = self._iterator or self._begin(aiter)
         try:
-            while await self._read_some(iterator):
+            while await self._read_some():
                 self._asked = anyio.Event()
                 if self.count >= self.target:
                     await self._asked.wait()
         finally:
-            if self._closed and iterator is not self._data and hasattr(iterator, "aclose"):
+            if (
+                self._closed
+                and self._iterator is not self._data
+                and (aclose := getattr(self._iterator, "aclose", None))
+            ):
                 with anyio.CancelScope(shield=True):
-                    await iterator.aclose()
+                    await aclose()
 
-    async def _read_some(self, iterator: AsyncIterator[Any]) -> bool:
-        self.reading = True
+    async def _read_some(self) -> bool:
+        """Reads up to `target`. False at the end."""
+        iterator = self._iterator = self._begin(aiter) if self._iterator is None else self._iterator
         turn = started = perf_counter()
         while self.count < self.target:
             try:
@@ -237,34 +239,4 @@ class LoopFeed(Feed):
                 await anyio.lowlevel.checkpoint()
                 turn = now = perf_counter()
             started = now
-        self.reading = False
         return True
-
-
-class _QueueReader:
-    def __init__(self, queue: "asyncio.Queue[Any]", *, polls: bool) -> None:
-        self._queue = queue
-        self._polls = polls
-
-    def __aiter__(self) -> "_QueueReader":
-        return self
-
-    async def __anext__(self) -> Any:
-        try:
-            # A queue wakes only waiters on its producers' loop, so from any other it has to be polled.
-            while self._polls:
-                try:
-                    item = self._queue.get_nowait()
-                    break
-                except asyncio.QueueEmpty:
-                    await asyncio.sleep(_POLL)
-            else:
-                item = await self._queue.get()
-        except getattr(asyncio, "QueueShutDown", ()):
-            raise StopAsyncIteration from None
-        self._queue.task_done()
-        if self._polls and (producers := getattr(self._queue, "_loop", None)):
-            # That may have let a `put` or a `join` go on, which its sleeping loop has to be told.
-            with suppress(RuntimeError):
-                producers.call_soon_threadsafe(bool)
-        return item

@@ -10,6 +10,7 @@ from torch.utils.data import Subset
 
 from aioloader.engine.context import Context
 from aioloader.engine.stream import Chunk, End, Message, Stream
+from aioloader.executors.handles import HandleGuard
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter, Meters
 from aioloader.order.cursors import Positions
@@ -109,7 +110,7 @@ class Listed(Stage):
 
     def signature(self) -> str:
         files = "" if self.listing is None else f" (file list {self.listing.fingerprint})"
-        return _signature(self.data, self.permuted) + files
+        return _signature(len(self.data), self.permuted) + files
 
     def open(self, site: Site, context: Context, saved: Any) -> Stream:
         indices = open_indices(len(self.data), self.permuted, context, saved)
@@ -140,27 +141,44 @@ class Indexed(Apply):
 
     data: Any
     permuted: bool = False
+    size: int | None = None  # once it has been measured
+    guard: HandleGuard | None = None
 
     @classmethod
     def of(cls, data: Any, name: str, running: Running) -> "Indexed":
         return cls(name=name, data=data, fn=list_getter(data) or data.__getitem__, running=running)
 
+    def guarded(self, warned: set[str]) -> "Indexed":
+        """For a user's dataset that several threads would call."""
+        guard = HandleGuard(self.data, warned)
+        if guard.look():  # A concurrency of its own also leaves the stages after it their threads.
+            return dataclasses.replace(self, running=dataclasses.replace(self.running, concurrency=1))
+        return dataclasses.replace(self, guard=guard)
+
+    @property
+    def count(self) -> int:
+        return len(self.data) if self.size is None else self.size
+
+    def measured(self, length_of: Callable[[Any], int] = len) -> "Indexed":
+        return dataclasses.replace(self, size=length_of(self.data))
+
     def length(self, upstream: Length) -> Length:
-        return super().length(len(self.data))
+        return super().length(self.count)
 
     def signature(self) -> str:
-        return _signature(self.data, self.permuted)
+        return _signature(self.count, self.permuted)
 
     def step(self, site: Site) -> Step:
         set_epoch = getattr(self.data, "set_epoch", None)
         step = dataclasses.replace(super().step(site), set_epoch=set_epoch if callable(set_epoch) else None)
+        step = dataclasses.replace(step, guard=self.guard)
         if list_getter(self.data) is None:
             return step
         size = next((each.size for each in site.following if isinstance(each, Batch)), _LIST_WITHOUT_BATCH)
         return dataclasses.replace(step, list_size=size, fixed_lists=False)
 
     def open_input(self, site: Site, context: Context, saved: Any) -> Stream:
-        return open_indices(len(self.data), self.permuted, context, saved)
+        return open_indices(self.count, self.permuted, context, saved)
 
 
 def list_getter(data: Any) -> Callable[..., Any] | None:
@@ -172,5 +190,5 @@ def list_getter(data: Any) -> Callable[..., Any] | None:
     return found
 
 
-def _signature(data: Any, permuted: bool) -> str:
-    return f"a {'shuffled ' * permuted}source of {len(data)} samples"
+def _signature(count: int, permuted: bool) -> str:
+    return f"a {'shuffled ' * permuted}source of {count} samples"

@@ -1,7 +1,7 @@
 """`mix`: a source whose items come from several pipelines."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -26,6 +26,9 @@ class Mix(Stage):
 
     def sources(self) -> Sequence[Stage]:
         return [source for part in self.parts for source in part[0].sources()]
+
+    def measured(self, length_of: Callable[[Any], int] = len) -> "Mix":
+        return replace(self, parts=[(part[0].measured(length_of), *part[1:]) for part in self.parts])
 
     def own_length(self, deal: Deal | None) -> Length:
         lengths = [length_of(part, deal) for part, weight in zip(self.parts, self.weights, strict=True) if weight]

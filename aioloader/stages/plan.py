@@ -1,6 +1,7 @@
 """What follows from a pipeline's stages taken together."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aioloader.engine.context import Context
@@ -30,6 +31,12 @@ class Plan:
         running += [ToDevice(name="device", device=device)] if device.name is not None else []
         ordered_up_to = len(running) if ordered else _ordered_up_to(stages)
         self._last = Site(running, len(running) - 1, ordered_up_to, self.live, _joint(stages))
+
+    def measured(self, length_of: Callable[[Any], int] = len) -> "Plan":
+        """The same, with the length that each dataset has now."""
+        plan, source = copy.copy(self), self._stages[0].measured(length_of)
+        plan._stages, plan._last = (source, *self._stages[1:]), self._last.with_source(source)
+        return plan
 
     def deal(self) -> Deal | None:
         return self.shard.deal() if self.shard else None

@@ -1,7 +1,8 @@
-"""Resuming a user's iterable through its own `state_dict` and `load_state_dict`."""
+"""Resuming a user's iterable: through its own `state_dict` and `load_state_dict`, or else by reading it again."""
 
 import base64
 import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from time import perf_counter
@@ -9,18 +10,23 @@ from typing import Any
 
 from aioloader.executors.crew import log
 from aioloader.order.cursors import Positions
+from aioloader.order.fingerprint import Fingerprint
+from aioloader.order.stateful import forget_loaded_state, has_exact_state, is_hugging_face, is_stateful
 from aioloader.tensors.codec import dumps, loads
 
 _CHEAP = 200e-6  # seconds for each sample that its state may always cost
 _SHARE = 0.1  # beyond that, of the time
+_REMEDY = (
+    "Seed its order by the epoch, or give it state_dict() and load_state_dict(). If it is a stream that never "
+    "repeats, pass source(..., live=True)"
+)
+
+# Hugging Face datasets that we have loaded a state into, which they would apply to every later epoch too.
+_restored: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def _text(data: bytes) -> str:
     return base64.b64encode(data).decode()
-
-
-def _is_stateful(value: object) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 class Snapshots:
@@ -29,8 +35,14 @@ class Snapshots:
     A state that is slow to take is taken less often; a resume then replays the few samples since.
     """
 
-    def __init__(self, saved: Any) -> None:
-        self._saved = saved[-1] if saved and isinstance(saved[-1], dict) else None
+    def __init__(self, saved: Any, *, replays: bool = True) -> None:
+        extra = _extra_in(saved)
+        self._saved = extra if "own" in extra else None
+        self._replays = replays
+        self._expected = extra.get("fingerprint")  # until the replay has been checked
+        self.fingerprint = Fingerprint()
+        if self._saved or not replays:
+            self.fingerprint.due = -1
         self.start: int = self._saved["at"] if self._saved else 0  # where the iterable stands once it is restored
         self.taken: deque[tuple[int, bytes]] = deque()
         self.owner: Any = None
@@ -43,18 +55,34 @@ class Snapshots:
 
     def attach(self, candidate: object) -> None:
         """Called with the iterable before it is iterated, and then with its iterator."""
-        if self.owner is None and _is_stateful(candidate):
+        if is_hugging_face(candidate) and candidate in _restored:
+            _restored.discard(candidate)
+            forget_loaded_state(candidate)
+        if self.owner is None and self._replays and (is_stateful if self._saved else has_exact_state)(candidate):
             self.owner = candidate
             if self.previous is not None:
                 self.previous.join()
+            if not has_exact_state(candidate):
+                log.warning("this state is from a release that lost the rows in the source's shuffle buffer")
             if self._saved:
                 self.owner.load_state_dict(loads(self.taken[0][1]))
+                if is_hugging_face(candidate):
+                    _restored.add(candidate)
             else:
                 self.take(0)
                 self._first = _text(self.taken[0][1]) if self.taken else None
 
-    def dump(self) -> dict[str, Any]:
-        return {"at": self.taken[0][0], "own": _text(self.taken[0][1]), "first": self._first}
+    def check_replay(self) -> None:
+        if self._expected:
+            self.fingerprint.check(self._expected, "the source", _REMEDY)
+            self._expected = None
+
+    def dump(self, delivered: int) -> dict[str, Any]:
+        """What a resume after so many samples needs, if anything."""
+        if self.taken and self.taken[0][0] <= delivered:
+            return {"at": self.taken[0][0], "own": _text(self.taken[0][1]), "first": self._first}
+        fingerprint = self._expected or self.fingerprint.dump(delivered)
+        return {"fingerprint": fingerprint} if fingerprint else {}
 
     def take(self, position: int) -> None:
         started = perf_counter()
@@ -71,11 +99,11 @@ class Snapshots:
 
 
 class SnapshotPositions(Positions):
-    """A dump is the ledger's, and then the latest snapshot at or before its low end."""
+    """A dump is the ledger's, and then the latest snapshot at or before its low end, or else a fingerprint."""
 
-    def __init__(self, saved: Any) -> None:
+    def __init__(self, saved: Any, *, replays: bool) -> None:
         super().__init__(ledger_in(saved))
-        self.snapshots = Snapshots(saved)
+        self.snapshots = Snapshots(saved, replays=replays)
 
     def settle(self, keys: Sequence[int]) -> None:
         self.ledger.add(keys)
@@ -84,16 +112,20 @@ class SnapshotPositions(Positions):
             taken.popleft()
 
     def dump(self) -> Any:
-        finished, taken = self.ledger.dump(), self.snapshots.taken
-        return [*(finished or [0]), self.snapshots.dump()] if taken and taken[0][0] <= self.ledger.low else finished
+        finished, extra = self.ledger.dump(), self.snapshots.dump(self.ledger.low)
+        return [*(finished or [0]), extra] if extra else finished
 
 
 def earliest(dumps: Sequence[Any]) -> Any:
     """Of several ranks' dumps on one stream, where to start so as to miss nothing that any has left."""
     if all(dumps):
         return min(dumps, key=lambda dump: dump[0], default=None)
-    first = next((dump[-1]["first"] for dump in dumps if dump and isinstance(dump[-1], dict)), None)
+    first = next((extra["first"] for extra in map(_extra_in, dumps) if "first" in extra), None)
     return first and [0, {"at": 0, "own": first, "first": first}]
+
+
+def _extra_in(saved: Any) -> dict[str, Any]:
+    return saved[-1] if saved and isinstance(saved[-1], dict) else {}
 
 
 def ledger_in(saved: Any) -> list[int] | None:

@@ -27,7 +27,21 @@ from aioloader.stages.streamed import Streamed
 NEEDS_WINDOW = "a stream cannot be permuted as a whole: give shuffle() a window, such as shuffle(window=1000)"
 
 
-def source_for(data: Any, name: str | None, running: Running) -> Stage:
+def source_for(data: Any, name: str | None, running: Running, live: bool | None = None) -> Stage:
+    if not isinstance(live, bool | None):
+        raise TypeError(f"live must be True, False or None, not {live!r}")
+    stage = _source_for(data, name, running, set())
+    if isinstance(stage, Streamed):
+        stage = dataclasses.replace(stage, declared_live=live)
+        stage.check()
+    elif live:
+        raise ValueError(
+            f"live=True is for one stream, such as a websocket or an iterator, not a {type(data).__name__}"
+        )
+    return stage
+
+
+def _source_for(data: Any, name: str | None, running: Running, warned: set[str]) -> Stage:
     if isinstance(data, str | bytes | os.PathLike):
         raise TypeError(
             f"source() takes samples, and {data!r} would be read letter by letter. "
@@ -43,12 +57,11 @@ def source_for(data: Any, name: str | None, running: Running) -> Stage:
             if isinstance(data, Mapping) and data and 0 not in data:
                 raise TypeError("source() reads by index 0, 1, 2...: for a dict, pass list(data.items())")
             indexed = Indexed.of(data, name or "source", running)
-            running.place(is_async=is_async(indexed.fn))
-            return indexed
+            place = running.place(is_async=is_async(indexed.fn))
+            shared = place == "thread" and running.concurrency == "auto" and running.setup is None
+            return indexed.guarded(warned) if shared else indexed
     if isinstance(data, asyncio.Queue | Iterable) or hasattr(type(data), "__aiter__"):
-        streamed = Streamed(name=name or "source", data=data, running=running)
-        streamed.check()
-        return streamed
+        return Streamed(name=name or "source", data=data, running=running)
     if callable(data):
         return PerEpoch(name=name or getattr(data, "__name__", "source"), make=data, running=running)
     raise TypeError(
@@ -102,6 +115,7 @@ class PerEpoch(Stage):
     running: Running
     permutes: bool = False
     must_permute: bool = False
+    warned: set[str] = dataclasses.field(default_factory=set, compare=False)
 
     def length(self, upstream: Length) -> Length:
         return None
@@ -113,11 +127,12 @@ class PerEpoch(Stage):
         return _Deferred(self, site, context, saved)
 
     def resolve(self, epoch: int, data: Any) -> Stage:
-        source = source_for(data, self.name, self.running)
+        source = _source_for(data, self.name, self.running, self.warned)
         if isinstance(source, PerEpoch):
             raise TypeError("a source's function must return data, not another function")
         forward_epoch(source, epoch)
         if isinstance(source, Streamed):
+            source.check()
             if self.must_permute:
                 raise ValueError(NEEDS_WINDOW)
             return dataclasses.replace(source, fresh=True)
@@ -174,7 +189,7 @@ class _Deferred:
             if not isinstance(made, Chunk):
                 return made
             self._stream.close()
-            source: Stage = made.values[0]
+            source: Stage = await self._context.in_thread(made.values[0].measured, "in the source's __len__")
             data, latest = getattr(source, "data", None), self._context.host.resource((self._site.key, "data"), Latest)
             if latest.value is not data:
                 self._context.host.discard(self._site.key)  # the workers of the previous epoch's data

@@ -47,7 +47,7 @@ def team_for(context: Context, key: Hashable, steps: Sequence[Step], options: Se
             workers = LoopTasks(steps[0], portal, host.post)
             tuner = tuner_for(first.concurrency, FIRST_TASKS, limits.task_ceiling(), floor=4)
         elif isinstance(place, Executor):
-            workers = foreign = Foreign(steps, place, host.post)
+            workers = foreign = Foreign(steps, place, host.crew, host.post)
             size = foreign.size or cores
             tuner = tuner_for(first.concurrency, size, size, floor=size)
             if not foreign.splits and any(each.policy.timeout for each in options):

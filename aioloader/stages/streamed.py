@@ -8,15 +8,18 @@ from functools import partial
 from typing import Any
 
 from aioloader.engine.context import Context, Signal
-from aioloader.engine.faults import explained
+from aioloader.engine.faults import explained, forget_frames
 from aioloader.engine.host import Latest
 from aioloader.engine.stream import Chunk, End, Message, Notice, Skip, Stream, Tally
 from aioloader.engine.watchdog import TICK
 from aioloader.errors import LoaderError, SampleTimeout, StateError
+from aioloader.executors.calls import survives_errors
+from aioloader.executors.crew import log
 from aioloader.order.deal import Deal
 from aioloader.stages.base import Length, Site, Stage, holes_in, undelivered
 from aioloader.stages.feeds import Feed, LoopFeed, Raised, ThreadFeed
 from aioloader.stages.options import Running
+from aioloader.stages.queues import QueueFeed
 from aioloader.stages.snapshots import SnapshotPositions, ledger_in
 from aioloader.stages.strided import Strided
 from aioloader.tensors.sizing import mean_size
@@ -32,6 +35,7 @@ def _used_up() -> End:
 class Streamed(Stage):
     data: Any
     running: Running
+    declared_live: bool | None = None  # `source(live=)`
     fresh: bool = False  # made by a function for this epoch, so even an iterator is not live
 
     @property
@@ -44,9 +48,17 @@ class Streamed(Stage):
 
     @property
     def live(self) -> bool:
+        if self.declared_live is not None:
+            return self.declared_live
         return not self.fresh and (self.is_queue or isinstance(self.data, Iterator | AsyncIterator))
 
+    @property
+    def never_replays(self) -> bool:
+        return self.is_queue or bool(self.declared_live)
+
     def check(self) -> None:
+        if self.is_queue and self.declared_live is False:
+            raise ValueError("a queue cannot be read again, so it cannot have live=False")
         place = self.running.place(is_async=self.is_async)
         if self.running.setup is not None or place not in ("thread", "caller", "background"):
             raise ValueError(
@@ -64,8 +76,9 @@ class Streamed(Stage):
 
     def own_length(self, deal: Deal | None) -> Length:
         """A stream is not evened out at its source, but by the ranks' agreement."""
-        length = super().own_length(deal and deal._replace(even=None))
-        return length if deal is None or deal.even is None or deal.world == 1 else None
+        if deal is not None and deal.even is not None and deal.world > 1:
+            return None
+        return super().own_length(deal and deal._replace(even=None))
 
     def signature(self) -> str:
         return "a stream as its source"
@@ -94,7 +107,7 @@ class _Spool:
 
 class _Reading:
     def __init__(self, stage: Streamed, site: Site, context: Context, saved: Any) -> None:
-        self.cursor = SnapshotPositions(saved)
+        self.cursor = SnapshotPositions(saved, replays=not stage.never_replays)
         self._stage = stage
         self._key = site.key
         self._context = context
@@ -112,6 +125,10 @@ class _Reading:
         self.cursor.snapshots = feed.snapshots
         if isinstance(feed, LoopFeed) and self._portal is not None:
             feed.move_to(self._portal, own_loop=self._portal is not context.caller)
+        if isinstance(feed, QueueFeed):
+            feed.blocked_loop = context.blocked_loop
+        elif stage.is_async and stage.declared_live is None and not (stage.live or stage.fresh or self._meter.warned):
+            context.on_stop.append(self._warn_of_discarded)
         self._busy = feed.busy
         self._trim()
         self._again = deque(chunk.cut(max(0, start - chunk.keys[0]), len(chunk)) for chunk in self._spool.kept)
@@ -129,8 +146,21 @@ class _Reading:
             feed = ThreadFeed(host, stage.data, start, self.cursor.snapshots, stage.name)
             latest.value = feed.thread
             return _Spool(feed, start)
-        own_loop = self._portal is not self._context.caller
-        return _Spool(LoopFeed(host, stage.data, start, self.cursor.snapshots, self._portal, own_loop=own_loop), start)
+        kind, own_loop = QueueFeed if stage.is_queue else LoopFeed, self._portal is not self._context.caller
+        return _Spool(kind(host, stage.data, start, self.cursor.snapshots, self._portal, own_loop=own_loop), start)
+
+    def _warn_of_discarded(self) -> None:
+        discarded = self._spool.feed.count - self.cursor.ledger.low
+        # A rank's cursor stops at its own last sample, and a source with a state of its own can go back.
+        world = self._context.deal.world if self._context.deal else 1
+        if discarded >= world and self.cursor.snapshots.owner is None and not self._meter.warned:
+            self._meter.warned = True
+            log.warning(
+                "leaving the async iterable of stage %r discarded %d items that had been read ahead. If it is one "
+                "stream, such as a websocket, they are lost: pass source(..., live=True) to keep them for the next "
+                "iteration. If it starts again each time, pass live=False",
+                *(self._stage.name, discarded),
+            )
 
     async def pull(self, want: int) -> Message:
         if self._again:
@@ -199,6 +229,7 @@ class _Reading:
         self._tries = 0
         self._tally.seen += 1
         self._tally.skipped += 1
+        forget_frames(error)
         skip = Skip(position, self._stage.name, error, index=position)
         return Notice(self.cursor, [position], skip, self._meter, self._tally, self._tally.seen)
 
@@ -207,7 +238,8 @@ class _Reading:
         if spool.feed.count < self._start:
             return End(StateError(f"the state is at sample {self._start}, but the source has {spool.feed.count}"))
         used_up = spool.position == self._start and (spool.position == 0 or self._context.continues_live)
-        if used_up and self._stage.live and not self._stage.is_queue:
+        once = self._stage.live or (self._stage.declared_live is False and not survives_errors(self._stage.data))
+        if used_up and once and not self._stage.is_queue:
             return _used_up()
         return End()
 

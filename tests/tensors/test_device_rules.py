@@ -261,3 +261,14 @@ async def test_a_batcher_uses_other_devices_on_its_models_thread_alone():
 
     async with Batcher(model, 1, 0, device="meta", collate=lambda _: Mover()) as batcher:
         assert await batcher.submit(0) is True
+
+
+@pytest.mark.parametrize("device", ["cuda", "meta"])
+def test_a_batch_whose_copy_failed_is_not_counted_as_delivered(cuda, device):
+    with Loader(source(range(6)).map(Breaks), device=device) as loader:
+        with pytest.raises(MemoryError):
+            list(loader)
+        state = loader.state_dict()
+    with Loader(source(range(6)).map(Breaks)) as resumed:
+        resumed.load_state_dict(state)
+        assert [each.n for each in resumed] == [3, 4, 5]
