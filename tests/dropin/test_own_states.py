@@ -349,7 +349,7 @@ MODES = [{}, {"num_workers": 1}, {"sample_timeout": 30}, {"sample_timeout": 30, 
 
 
 @pytest.mark.parametrize("options", MODES, ids=str)
-@pytest.mark.parametrize("kind", [WithEpoch])
+@pytest.mark.parametrize("kind", [Listing, WithEpoch])
 @pytest.mark.parametrize(
     ("other", "words"), [(range(40, 0, -1), "did not repeat"), (range(21), "ends before|the source has 21")]
 )

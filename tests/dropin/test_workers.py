@@ -5,9 +5,11 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 import weakref
 
 import pytest
+import torch
 from torch.utils.data import IterableDataset
 
 from aioloader import DataLoader, LoaderError, WorkerDied
@@ -145,7 +147,7 @@ def test_a_forked_child_cannot_use_the_iterator_but_can_make_its_own(options):
 
 
 @pytest.mark.parametrize("retries", [0, 1])
-@pytest.mark.parametrize("options", [{}])
+@pytest.mark.parametrize("options", [{}, {"sample_timeout": 30}])
 def test_a_skip_from_an_iterable_keeps_no_local_variable_alive(options, retries):
     buffers = weakref.WeakSet()
 
@@ -182,3 +184,17 @@ def test_an_epoch_that_an_error_has_ended_is_not_saved_as_finished():
     assert type(until_error(batches)[1]) is TypeError and list(batches) == []
     second.load_state_dict(first.state_dict())
     assert list(second) == [2, 3]
+
+
+class OneSlow(Numbers):
+    def __getitem__(self, index):
+        time.sleep(0.03 if index % 9 == 4 else 0.0005)
+        return torch.rand(()).item()
+
+
+def test_a_sample_timeout_does_not_change_torchs_augmentations():
+    def draws(kind, **options):
+        torch.manual_seed(0)
+        return [list(kind(OneSlow(64), 32, shuffle=True, collate_fn=list, **options)) for _ in range(3)]
+
+    assert draws(DataLoader, sample_timeout=30) == draws(torch.utils.data.DataLoader)
