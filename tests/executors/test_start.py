@@ -168,6 +168,13 @@ def test_a_start_that_is_cut_short_leaves_no_worker_or_descriptor(owner, name, f
         del raised
 
 
+def test_a_service_that_cannot_be_sent_leaves_no_half_started_worker(capfd):
+    before = children()
+    with pytest.raises(ValueError, match="cannot pickle"):
+        Remote(launcher(multiprocessing.get_context("spawn")), StepService([threading.Lock()]), ValueError)
+    assert children() == before and not capfd.readouterr().err
+
+
 def test_a_worker_that_nobody_kept_is_ended():
     before = children()
     Remote(launcher(multiprocessing), StepService([]), ValueError)

@@ -70,12 +70,15 @@ class _Packer:
         self._service = service
         self._explain = explain
         self.packed = b""
+        self.error: Exception | None = None
 
     def __reduce__(self) -> Any:
         try:
             self.packed = self._pack()
         except Exception as error:
-            raise self._explain(error) from None
+            # Not raised here: on Windows the child exists already. It would be left running, and would read from
+            # whichever pipe of ours next has its handle's number.
+            self.error = self._explain(error)
         return type(None), ()
 
     def _pack(self) -> bytes:
@@ -161,6 +164,8 @@ def launcher(context: Any) -> Launch:
                     arguments = (theirs, os.getpid(), tied, service if method == "fork" else packer)
                     process = context.Process(target=serve, args=arguments, name="aioloader-worker", daemon=True)
                     process.start()
+            if packer.error is not None:
+                raise packer.error
             return Launched(_Started(process), ours, packer.packed)
         except BaseException:
             if process is not None and process.pid:
