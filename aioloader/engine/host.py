@@ -67,7 +67,7 @@ class Host:
     def post(self, callback: Callable[[Any], object], argument: Any = None, *, urgent: bool = False) -> None:
         """From any thread: calls back on the engine's, in order. Many posts share one wake-up.
 
-        An `urgent` one does not rely on that, so a signal handler that has interrupted another may wait for it.
+        An `urgent` one has its own, so it gets through from a signal handler that has interrupted another.
         """
         self._mail.append((callback, argument))
         if self._listening and (urgent or not self._mail_posted):

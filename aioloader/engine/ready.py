@@ -19,7 +19,7 @@ class ReadyQueue:
     def __init__(self) -> None:
         self.items: deque[Any] = deque()  # values, notices, and last the end
         self.cursor: Cursor | None = None  # set before the first value
-        self.lock = threading.RLock()  # The consumer never takes it, so its signal handler may wait for the engine.
+        self.lock = threading.RLock()  # The consumer never takes it, so its signal handler may wait for it.
         self.on_ask: list[Callable[[], None]] = []  # called when the consumer is done with all that is settled
         # Of what has not been settled:
         self.values = self.nbytes = self.notices = 0

@@ -1,5 +1,6 @@
 """One epoch on the engine: pulling from the last stage into the queue that the consumer takes from."""
 
+import _thread
 import asyncio
 import threading
 import time
@@ -88,29 +89,27 @@ class Run:
 
     def dump(self, otherwise: Any) -> Any:
         """The cursor after the last item that was popped, or `otherwise` if the stream has not been opened."""
-        queue, found = self._queue, []
+        queue, found, done = self._queue, [], threading.Lock()
 
         def settle_and_dump() -> Any:
-            queue.settle()
-            return otherwise if queue.cursor is None else queue.cursor.dump()
+            with queue.lock:
+                queue.settle()
+                return otherwise if queue.cursor is None else queue.cursor.dump()
+
+        def beyond_signals() -> None:
+            with suppress(Exception):  # It is met again below, by the caller.
+                found.append(settle_and_dump())
+            done.release()
 
         if self.host.forked:
             queue.lock = threading.RLock()  # Its holder may have stayed in the parent.
-        elif threading.current_thread() is threading.main_thread():
-            done = threading.Lock()
+        elif threading.current_thread() is threading.main_thread() and not self._left:
             done.acquire()
-
-            def on_engine(_: object) -> None:
-                with suppress(Exception), queue.lock:  # It is met again below, by the caller.
-                    found.append(settle_and_dump())
-                done.release()
-
-            while self.host.started and not (self._left or self.host.closed.done()):
-                self.host.post(on_engine, urgent=True)
-                if done.acquire(timeout=0.1):
-                    break
-        with queue.lock:
-            return found[0] if found else settle_and_dump()
+            # Neither the engine's thread nor `threading`'s, which may need a lock that the interrupted code holds.
+            with suppress(RuntimeError):  # Python is shutting down.
+                _thread.start_new_thread(beyond_signals, ())
+                done.acquire()
+        return found[0] if found else settle_and_dump()
 
     # The engine's side.
 

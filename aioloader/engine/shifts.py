@@ -15,6 +15,7 @@ from aioloader.engine.tuning import CHEAP
 from aioloader.engine.watchdog import TICK
 from aioloader.errors import SampleTimeout
 from aioloader.executors.calls import WrongList
+from aioloader.executors.guard import HandleInUse
 from aioloader.executors.job import Failure, Job, Position, Redo, whereabouts
 from aioloader.observe.meters import STRAGGLING
 from aioloader.order.cursors import Cursor
@@ -198,7 +199,11 @@ class Shifts:
     def _failed(self, work: Work, failure: Failure) -> None:
         team, identity = self._team, work.chunk.ids[0]
         policy, meter = team.policies[failure.step], team.meters[failure.step]
-        final = failure.fatal or isinstance(failure.error, WrongList) or not isinstance(failure.error, Exception)
+        final = (
+            failure.fatal
+            or isinstance(failure.error, WrongList | HandleInUse)
+            or not isinstance(failure.error, Exception)
+        )
         if not final and work.tries < policy.retries:
             work.tries += 1
             work.attempt += not failure.same_draws

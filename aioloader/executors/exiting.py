@@ -15,12 +15,8 @@ from aioloader.executors.crew import OwnThread
 def _park_stuck_threads() -> None:
     if not any(isinstance(each, OwnThread) for each in threading.enumerate()) or platform.libc_ver()[0] != "glibc":
         return
-    libc = ctypes.CDLL(None)
     # Such a thread now sleeps until the process has gone, as it does from Python 3.14.
-    ctypes.CDLL("libstdc++.so.6")._ZSt13set_terminatePFvvE(libc.pause)
-    # Nor may C++ destructors free what it is still computing with. These run once Python has shut down, last first.
-    libc.on_exit(libc._exit, None)
-    getattr(libc, "__cxa_atexit")(libc.fflush, None, None)
+    ctypes.CDLL("libstdc++.so.6")._ZSt13set_terminatePFvvE(ctypes.CDLL(None).pause)
 
 
 def guard_exit() -> None:

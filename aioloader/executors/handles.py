@@ -1,5 +1,6 @@
-"""Noticing that a dataset holds an open file or connection, which threads cannot share."""
+"""Finding the open files and connections that a dataset holds, without running any of its code."""
 
+import gc
 import io
 import logging
 import mmap
@@ -7,151 +8,143 @@ import sys
 import threading
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache, partial
-from itertools import chain, islice
-from time import perf_counter
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache, partial
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from aioloader.executors.crew import log
+T = TypeVar("T")
 
 # Classes, or their bases, that have neither a file's methods nor a database's.
 _NAMES = frozenset({
     "TarFile", "ZipFile", "Shelf", "HLObject", "HDFStore", "InputContainer", "VideoCapture", "VideoReader",
     "VideoDecoder", "AudioDecoder",
 })  # fmt: skip
-_METHODS = (("seek", "read"), ("cursor", "commit"), ("execute", "fetchone"))
 _HOLDS_NONE = (
     str, bytes, int, float, type(None), range, np.ndarray, np.generic, torch.Tensor, type, types.ModuleType,
     types.BuiltinFunctionType, logging.Logger, logging.Handler, threading.local, threading.Thread,
 )  # fmt: skip
-_MOST_OBJECTS = 512
+_CONTAINERS = (list, tuple, set, deque)
+_CACHED = type(cache(len))
+_MOST_OBJECTS = 512  # that are looked into, apart from datasets
 _MOST_ITEMS = 4096  # of one container, whose types are looked at
-_ALONE_FOR = 0.5  # A slow first sample holds up the others no longer than this.
-_SHARE = 0.02  # of the time, for looking again
+_FEW = 16
 
 
-def _remembered(test: Callable[[type], bool]) -> Callable[[type], bool]:
-    return lru_cache(1024)(test)
+class Handle(NamedTuple):
+    value: object
+    dataset: object  # the innermost that it was found in
 
 
-@_remembered
+def _for_each_class(find: Callable[[type], T]) -> Callable[[type], T]:
+    return lru_cache(1024)(find)
+
+
+def is_database(kind: type) -> bool:
+    return (hasattr(kind, "cursor") and hasattr(kind, "commit")) or hasattr(kind, "fetchone")
+
+
+@_for_each_class
 def _is_handle(kind: type) -> bool:
-    named = any(base.__name__ in _NAMES for base in kind.__mro__)
-    return named or any(all(hasattr(kind, name) for name in names) for names in _METHODS)
+    is_file = hasattr(kind, "seek") and hasattr(kind, "read")
+    return is_file or is_database(kind) or any(base.__name__ in _NAMES for base in kind.__mro__)
 
 
-@_remembered
+@_for_each_class
 def _may_hold(kind: type) -> bool:
     return not issubclass(kind, _HOLDS_NONE)
 
 
-def _is_harmless(handle: Any) -> bool:
-    """A log that is only written to, or a memory map that is only sliced."""
+@_for_each_class
+def _is_dataset(kind: type) -> bool:
+    return hasattr(kind, "__getitem__") and not issubclass(kind, (dict, *_CONTAINERS))
+
+
+@_for_each_class
+def _members_used(kind: type) -> list[str]:
+    """The names of the class's own members that getting a sample may reach."""
+    members = {name: member for base in reversed(kind.__mro__[:-1]) for name, member in vars(base).items()}
+    names: list[str] = [name for name in ("__getitem__", "__getitems__") if name in members]
+    for name in names:
+        code = getattr(_function_in(members[name]), "__code__", None)
+        names += [each for each in (code.co_names if code else ()) if each in members and each not in names]
+    return names
+
+
+def _function_in(member: Any) -> Any:
+    if isinstance(member, (staticmethod, classmethod, _CACHED)):
+        return member.__wrapped__
+    return member.fget if isinstance(member, property) else member
+
+
+def _is_harmless(handle: Any, neighbours: int) -> bool:
+    """A log that is only written to, a memory map that is only sliced, or one sample's own buffer among many."""
     if isinstance(handle, mmap.mmap):
         return handle.closed or not handle.tell()
-    if isinstance(handle, io.IOBase) and not handle.closed:
-        return not handle.readable() or handle in (sys.stdout, sys.stderr)
-    return False
+    if isinstance(handle, io.BytesIO):
+        return neighbours > _FEW
+    return isinstance(handle, io.IOBase) and not handle.closed and not handle.readable()
 
 
-def _inside(value: Any) -> Iterable[Any]:
-    """What it refers to, found without running the user's code."""
+def _inside(value: Any) -> list[Any]:
     kind = type(value)
     if issubclass(kind, dict):
         return list(islice(dict.values(value), _MOST_ITEMS))
-    for container in (list, tuple, set, deque):
+    for container in _CONTAINERS:
         if issubclass(kind, container):
             return list(islice(container.__iter__(value), _MOST_ITEMS))
     if kind is types.FunctionType:
         named = map(value.__globals__.get, value.__code__.co_names)
-        return [*(value.__closure__ or ()), *(each for each in named if not callable(each))]
-    if kind is types.CellType:
-        return [value.cell_contents]
-    if kind is types.MethodType:
-        return [value.__self__]
-    if kind is partial:
-        return [value.func, value.args, value.keywords]
+        return [*(value.__closure__ or ()), *(value.__defaults__ or ()), *filter(_is_users, named)]
+    if kind in (types.CellType, types.MethodType, partial, staticmethod, classmethod, property, _CACHED):
+        return gc.get_referents(value)
     return list(_attributes(value))
 
 
+def _is_users(value: object) -> bool:
+    """A library's functions are not followed, because they lead everywhere."""
+    return not (isinstance(value, types.FunctionType) and value.__code__.co_filename.startswith(_LIBRARIES))
+
+
+_LIBRARIES = (f"{sys.prefix}/lib", f"{sys.base_prefix}/lib", "<frozen")
+
+
 def _attributes(value: object) -> Iterator[Any]:
+    used = _members_used(type(value))
     for base in type(value).__mro__[:-1]:
-        for name, member in vars(base).items():
-            if type(member) is types.MemberDescriptorType:  # a slot
-                yield getattr(value, name, None)
-            elif name == "__dict__":
-                yield from member.__get__(value).values()
-            elif (
-                name in ("__getitem__", "__getitems__")
-                or _is_handle(type(member))
-                or (type(member) in (dict, list) and not name.startswith("__"))
-            ):
-                yield member
+        members = vars(base)
+        yield from (members[name] for name in used if name in members)
+        if "__dict__" in members:
+            yield from members["__dict__"].__get__(value).values()
+        for member in members.values() if "__slots__" in members else ():
+            if type(member) is types.MemberDescriptorType:
+                yield getattr(value, member.__name__, None)
 
 
-def find_handle(dataset: object) -> str | None:
-    """The name of the class of a handle that `dataset` holds, in a bounded search of what it refers to."""
-    waiting, seen = deque([dataset]), {id(dataset)}
+def find_handles(dataset: object) -> list[Handle]:
+    """A bounded search of what `dataset` refers to. Of a long list it looks into the datasets, and a few others."""
+    waiting, seen, found, room = deque([(dataset, dataset)]), {id(dataset)}, [], _MOST_OBJECTS
     while waiting:
+        value, owner = waiting.popleft()
         try:
-            inside = _inside(waiting.popleft())
-            if not (kinds := set(filter(_may_hold, set(map(type, inside))))):
-                continue
-            others = [each for each in inside if type(each) in kinds]
-            for each in others if any(map(_is_handle, kinds)) else ():
-                if _is_handle(type(each)) and not _is_harmless(each):
-                    return type(each).__name__
+            inside = _inside(value)
+            kinds = set(filter(_may_hold, set(map(type, inside))))
+            others = [each for each in inside if type(each) in kinds] if kinds else []
+            handles = [each for each in others if _is_handle(type(each))] if any(map(_is_handle, kinds)) else []
+            found += [Handle(each, owner) for each in handles if not _is_harmless(each, len(handles))]
         except Exception:  # Another thread may be changing it.
             continue
-        for each in others if len(others) <= 64 else chain(others[:8], others[-8:]):
-            if id(each) not in seen and len(seen) < _MOST_OBJECTS and not _is_handle(type(each)):
+        if len(others) > 4 * _FEW and not any(map(_is_dataset, kinds)):
+            others = others[: _FEW // 2] + others[-_FEW // 2 :]
+        for each in others:
+            is_dataset = _is_dataset(type(each))
+            if id(each) not in seen and not _is_handle(type(each)) and (room > 0 or is_dataset):
                 seen.add(id(each))
-                waiting.append(each)
-    return None
-
-
-class HandleGuard:
-    """Many datasets open their handle at first use. So the first call runs alone, and results are checked after."""
-
-    def __init__(self, dataset: object, warned: set[str]) -> None:
-        self._dataset = dataset
-        self._warned = warned  # the kinds of handle that the user has been told of
-        self._found = False
-        self._shared = False
-        self._began: float | None = None
-        self._spent = 0.0
-
-    @property
-    def alone(self) -> bool:
-        """Whether calls must be one at a time now."""
-        if not (self._shared or self._found):
-            self._began = self._began or perf_counter()
-            self._shared = perf_counter() - self._began > _ALONE_FOR
-        return self._found or not self._shared
-
-    def look(self) -> bool:
-        handle = find_handle(self._dataset)
-        self._found |= handle is not None
-        if handle is not None and handle not in self._warned:
-            self._warned.add(handle)
-            log.warning(
-                "%s holds an open %s, which threads cannot share, so it is called for one sample at a time. To load "
-                "in parallel, open one for each thread with setup=, or pass on='process'. If it is safe in threads, "
-                "pass concurrency=",
-                *(type(self._dataset).__name__, handle),
-            )
-        return self._found
-
-    def spoiled(self) -> bool:
-        """Call it when there are new results. True, once, if threads may have shared a handle to make them."""
-        started = perf_counter()
-        if self._found or self._spent > 0.05 + _SHARE * (started - (self._began or started)):
-            return False
-        shared, self._shared = self._shared, True
-        found = self.look()
-        self._spent += perf_counter() - started
-        return found and shared
+                room += 8 if is_dataset and len(seen) < 8 * _MOST_ITEMS else -1
+                waiting.append((each, each if is_dataset else owner))
+        if len(seen) >= 8 * _MOST_ITEMS:
+            break
+    return found

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from aioloader.errors import LoaderError
-from aioloader.executors.handles import HandleGuard
+from aioloader.executors.guard import HandleGuard
 from aioloader.order.identity import Identity, describe, essence
 from aioloader.order.permutation import digest
 from aioloader.tensors.placement import Seat

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -108,7 +108,9 @@ class Threads(Workers):
 
     def _call(self, functions: calls.Calls, job: Job) -> None:
         before = time.thread_time()
-        calls.run(job, functions)
+        guard = self._steps[0].guard
+        with nullcontext(functions) if guard is None else guard.around(job, functions) as functions:
+            calls.run(job, functions)
         job.cpu = time.thread_time() - before
         if len(self._running) > 1 and self._gil.due(job.began, job.cpu):
             job.gil_taken = self._gil.taken(self._mid_job)

@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 
 from aioloader.engine.context import Context
 from aioloader.engine.stream import Chunk, End, Message, Stream
-from aioloader.executors.handles import HandleGuard
+from aioloader.executors.guard import HandleGuard
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter, Meters
 from aioloader.order.cursors import Positions
@@ -151,15 +151,16 @@ class Indexed(Apply):
     def guarded(self, warned: set[str]) -> "Indexed":
         """For a user's dataset that several threads would call."""
         guard = HandleGuard(self.data, warned)
-        if guard.look():  # A concurrency of its own also leaves the stages after it their threads.
-            return dataclasses.replace(self, running=dataclasses.replace(self.running, concurrency=1))
-        return dataclasses.replace(self, guard=guard)
+        running = dataclasses.replace(self.running, concurrency=1) if guard.look() else self.running
+        return dataclasses.replace(self, guard=guard, running=running)
 
     @property
     def count(self) -> int:
         return len(self.data) if self.size is None else self.size
 
     def measured(self, length_of: Callable[[Any], int] = len) -> "Indexed":
+        if self.guard is not None and length_of is len:  # Another loader may have opened a handle since.
+            self.guard.look()
         return dataclasses.replace(self, size=length_of(self.data))
 
     def length(self, upstream: Length) -> Length:

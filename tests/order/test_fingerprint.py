@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,7 +28,10 @@ WITH_A_KEY = {
     "index": lambda n: n,
     "numpy index": np.int64,
     "path": lambda n: f"images/{n}.jpg",
-    "label": lambda n: (torch.rand(3), torch.tensor(n % 10)),
+    "label": lambda n: {"image": torch.rand(3), "label": torch.tensor(n % 10)},
+    "batch of indices": lambda n: [2 * n, 2 * n + 1],
+    "id after many fields": lambda n: {**{f"f{at}": random.random() for at in range(20)}, "row_id": n},
+    "object": lambda n: SimpleNamespace(number=n + 1),
     "id beside a constant": lambda n: {"split": "train", "id": n, "angle": random.randrange(360)},
 }
 WITHOUT = {
@@ -36,6 +40,9 @@ WITHOUT = {
     "rotation": lambda n: (np.random.rand(4), random.randrange(4)),
     "text": lambda n: f"sample {n} with noise {random.random()}",
     "masked tokens": lambda n: [random.choice([0, token]) for token in range(n, n + 8)],
+    "crop and offset": lambda n: (torch.rand(4), random.randrange(10**6)),
+    "sorted by class": lambda n: {"image": torch.rand(3), "label": 0, "angle": random.randrange(360)},
+    "text without spaces": lambda n: "".join(random.choices("天地玄黄", k=9)),
 }
 
 
@@ -50,7 +57,18 @@ def test_a_key_tells_the_same_order_from_another(make, caplog):
 @pytest.mark.parametrize("make", WITHOUT.values(), ids=WITHOUT)
 def test_samples_that_are_all_augmentation_get_a_warning_and_no_error(make, caplog):
     compare([make(n) for n in range(50)], [make(n) for n in range(50)])
-    assert "an id or a label" in caplog.text
+    assert "a field named 'id'" in caplog.text
+
+
+def test_noisy_labels_still_show_the_same_order(caplog):
+    noise = random.Random(0)
+    compare(*[[{"label": n % 10 if noise.random() > 0.2 else -1} for n in range(200)] for _ in range(2)])
+    assert not caplog.text
+
+
+def test_a_counter_does_not_vouch_for_other_indices(caplog):
+    compare(list(enumerate(range(100, 150))), list(enumerate(range(150, 100, -1))))
+    assert "If its order has changed" in caplog.text
 
 
 def test_arrays_that_repeat_need_no_key(caplog):

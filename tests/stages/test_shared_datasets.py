@@ -1,6 +1,7 @@
 """Datasets that cannot be called from several threads, or out of order."""
 
 import contextlib
+import functools
 import io
 import logging
 import sqlite3
@@ -13,9 +14,9 @@ import numpy as np
 import pytest
 import torch
 
-from aioloader import Loader, source
-from aioloader.executors.handles import find_handle
-from tests.support import PATIENCE, Gauge, Numbers, load
+from aioloader import Loader, mix, source
+from aioloader.executors.handles import find_handles
+from tests.support import PATIENCE, Gauge, Numbers, load, until_error
 
 
 class Bytes(Numbers):
@@ -58,10 +59,12 @@ def test_a_connection_opened_at_first_use_stays_on_its_thread():
     assert load(source(Rows(50))) == list(range(50))
 
 
-@pytest.mark.parametrize("opens_at", [None, 1000], ids=["the stage after a handle", "a dataset without one"])
+@pytest.mark.parametrize("opens_at", [None, 0, 1000], ids=["open", "at first use", "no handle"])
 def test_what_is_safe_still_runs_in_several_threads(opens_at):
     together = threading.Barrier(2)
-    assert load(source(Bytes(opens_at)).take(5).map(lambda n: n and together.wait(PATIENCE) * 0 + n)) == list(range(5))
+    assert load(
+        source(Bytes(opens_at)).map(lambda n: n + 0 * (n in (1, 2) and together.wait(PATIENCE))).take(5)
+    ) == list(range(5))
 
     class Meets(Numbers):
         def __getitem__(self, index):
@@ -72,6 +75,36 @@ def test_what_is_safe_still_runs_in_several_threads(opens_at):
 
 def test_a_chosen_concurrency_is_left_alone(caplog):
     assert len(load(source(Bytes(None), concurrency=1))) == 120 and not caplog.text
+
+
+OPENED = {}
+
+
+def opened():
+    return OPENED["file"]
+
+
+@pytest.mark.parametrize("opens_at", [None, 0], ids=["open", "at first use"])
+def test_parts_of_one_dataset_take_turns_across_sources_and_loaders(opens_at):
+    def halves():
+        dataset = Bytes(opens_at)
+        return [source(torch.utils.data.Subset(dataset, range(start, start + 60))) for start in (0, 60)]
+
+    assert sorted(load(mix(halves(), until="last"))) == list(range(120))
+    train, validation = halves()
+    assert list(zip(Loader(train), Loader(validation), strict=True)) == [(n, n + 60) for n in range(60)]
+
+
+def test_a_call_that_timed_out_keeps_the_handle_and_is_named_if_it_never_ends(gate, monkeypatch):
+    class Stuck(Bytes):
+        def __getitem__(self, index):
+            return gate.wait() if index == 3 else super().__getitem__(index)
+
+    monkeypatch.setattr("aioloader.executors.guard._PATIENCE", 0.2)
+    with Loader(source(Stuck(None), timeout=0.3, errors="skip"), on_skip=id) as loader:
+        found, error = until_error(loader)
+        gate.set()
+    assert found == [0, 1, 2] and "on='process'" in str(error)
 
 
 def test_the_kinds_of_handle_are_found_wherever_they_are_held(tmp_path):
@@ -94,7 +127,16 @@ def test_the_kinds_of_handle_are_found_wherever_they_are_held(tmp_path):
             slotted = Slotted()
             slotted.inner = {"shards": [None] * 900 + [handle] + [None] * 900}
             closure = type("Closure", (), {"__getitem__": (lambda held: lambda self, index: held)(handle)})()
-            assert find_handle(slotted) == find_handle(closure) == type(handle).__name__
+            many = torch.utils.data.ConcatDataset([Numbers(1) for _ in range(300)])
+            many.datasets[150].file = handle
+            opener = functools.lru_cache(lambda: handle)  # noqa: B023
+            cached = type("Cached", (), {"open": staticmethod(opener), "__getitem__": lambda self, _: self.open()})()
+            opener()
+            OPENED["file"] = handle
+            helped = type("Helped", (), {"__getitem__": lambda self, index: opened()})()
+            for dataset in (slotted, closure, many, cached, helped):
+                assert handle in [each.value for each in find_handles(dataset)], dataset
+            OPENED.clear()
 
 
 def test_logs_arrays_and_handles_for_each_thread_are_no_reason(tmp_path):
@@ -104,7 +146,8 @@ def test_logs_arrays_and_handles_for_each_thread_are_no_reason(tmp_path):
         dataset.local.file = io.BytesIO()
         dataset.rows = np.memmap(tmp_path / "rows", mode="w+", shape=4)
         dataset.paths = [(str(n), n) for n in range(100_000)]
-        assert find_handle(dataset) is None
+        dataset.buffers = [io.BytesIO(b"sample") for _ in range(100)]
+        assert find_handles(dataset) == []
 
 
 @pytest.mark.parametrize("options", [{}, {"timeout": PATIENCE}], ids=["plain", "with a timeout"])
