@@ -148,7 +148,7 @@ def test_leaving_a_remote_stream_says_nothing_even_if_it_is_stalled(scheme, serv
     server.answer = Files(tmp_path, fault=lambda request: "stall" if "001" in request.path else None)
     code = """
         import sys, aioloader
-        storage = {"endpoint": sys.argv[2], "skip_signature": True}
+        storage = {"endpoint": sys.argv[2], "skip_signature": True} if sys.argv[1].startswith("s3") else None
         loader = aioloader.Loader(aioloader.read(sys.argv[1], storage=storage))
         for epoch in range(2):
             for record in loader:
