@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from aioloader import CollateError, DataLoader, LoaderError, SampleTimeout, WorkerDied, rng
 from tests.faulty import CAUSES, Faulty, Images, Stubborn, go_wrong
 from tests.support import PATIENCE, AsyncNumbers, Gauge, Numbers, notes, run_python, run_script, until_error
-from tests.systems import WINDOWS, needs_fork, needs_trio, shows_line, slow_elsewhere
+from tests.systems import WINDOWS, needs_fork, needs_trio, raises_in_torch, shows_line, slow_elsewhere
 
 
 def flat(batches):
@@ -151,13 +151,18 @@ def test_each_fault_names_its_cause(how):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_stop_iteration_in_a_dataset_and_unequal_shapes_are_errors(workers):
+def test_stop_iteration_in_a_dataset_is_an_error(workers):
     class Ends(Numbers):
         def __getitem__(self, index):
             return next(iter(()))
 
     with pytest.raises(LoaderError, match=r"StopIteration .* sample 0"):
         list(DataLoader(Ends(3), num_workers=workers))
+
+
+@raises_in_torch
+@pytest.mark.parametrize("workers", [0, 1])
+def test_unequal_shapes_are_an_error(workers):
     with pytest.raises(CollateError, match=r"\(1,\) in sample 2 but \(2,\) in sample 1"):
         list(DataLoader([None, torch.ones(2), torch.ones(1)], 2, sampler=[2, 1], num_workers=workers))
 
