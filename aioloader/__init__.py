@@ -20,7 +20,7 @@ from aioloader.observe.stats import StageStats, Stats
 from aioloader.pipeline import Pipeline, mix, source
 from aioloader.service.client import connect
 from aioloader.service.server import Server
-from aioloader.sources import files, read
+from aioloader.sources.files.read import files, read
 from aioloader.tensors.codec import dumps, loads
 from aioloader.tensors.collate import collate
 from aioloader.tensors.device import to_device

@@ -13,8 +13,8 @@ from aioloader.engine.run import Run
 from aioloader.engine.skips import SkipLimit
 from aioloader.engine.stream import End, Notice, Skip
 from aioloader.errors import LoaderError
-from aioloader.executors.crew import log
 from aioloader.executors.portals import Portal
+from aioloader.log import log
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
 from aioloader.order.state import State
@@ -88,7 +88,7 @@ class Epoch:
     def poll(self) -> Any:
         """The next batch, or `Nothing` if none is ready or the epoch is over."""
         run = self._run
-        if run.host.forked:
+        if run.engine.forked:
             raise forked_error()
         while not self.over:
             with self._lock:

@@ -13,30 +13,31 @@ from typing import Any, Generic, TypeVar
 import anyio
 import torch
 
+from aioloader import checks
+from aioloader.checks import parse_bytes
 from aioloader.closing import Closing
-from aioloader.engine.budget import parse_bytes
 from aioloader.engine.context import Context
-from aioloader.engine.host import Host
 from aioloader.engine.run import Run, Settings
 from aioloader.engine.skips import MaxSkipped, SkipLimit
+from aioloader.engine.stage import ENDLESS
 from aioloader.engine.stream import Skip, Stream
+from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import STALL
 from aioloader.errors import LoaderError
-from aioloader.executors.crew import CALL_GRACE, EXIT_GRACE, log, use_gpu
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal, portal_to, running_loop
+from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE, use_gpu
 from aioloader.iteration import Epoch, Iteration, forked_error
+from aioloader.log import log
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
 from aioloader.observe.stats import Stats, snapshot
-from aioloader.order.deal import DONE, Deal
+from aioloader.order.sharding import DONE, ShardSpec
 from aioloader.order.state import State, decode, decode_world, ranks_in
 from aioloader.pipeline import Pipeline, stages_of
-from aioloader.ranks.world import Meeting, Shard, own_rank
-from aioloader.stages import options
-from aioloader.stages.base import ENDLESS
+from aioloader.ranks.world import Rendezvous, Shard, own_rank
+from aioloader.sources.source import forward_epoch
 from aioloader.stages.plan import Plan
-from aioloader.stages.source import forward_epoch
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.choice import DeviceChoice
 
@@ -68,16 +69,16 @@ class Loader(Closing, Generic[T]):
         self.pipeline = pipeline
         self._device = DeviceChoice(device)
         self._plan = Plan(stages, ordered=ordered, device=self._device)
-        self._seed = options.whole("seed", seed, least=-(2**63))
+        self._seed = checks.whole("seed", seed, least=-(2**63))
         per_batch = 1 if self._plan.batched or self._plan.live else _SAMPLES_FOR_A_BATCH
         self._settings = Settings(
-            ahead=options.whole("prefetch", prefetch, least=0) * per_batch,
+            ahead=checks.whole("prefetch", prefetch, least=0) * per_batch,
             memory=parse_bytes("memory", memory),
-            stall=options.seconds("stall_warning", stall_warning),
+            stall=checks.seconds("stall_warning", stall_warning),
             live=self._plan.live,
         )
         self._max_skipped = _check_max_skipped(max_skipped)
-        if on_skip is not None and options.is_async(options.function("on_skip", on_skip)):
+        if on_skip is not None and checks.is_async(checks.function("on_skip", on_skip)):
             raise TypeError("on_skip must be a plain function: it is called between batches, and not awaited")
         self._on_skip = _FirstSkip() if on_skip is None else on_skip
         self._progress = progress
@@ -144,7 +145,7 @@ class Loader(Closing, Generic[T]):
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iteration that epoch."""
-        self._chosen = options.whole("epoch", epoch, least=0)
+        self._chosen = checks.whole("epoch", epoch, least=0)
 
     def state_dict(self, *, all_ranks: bool = False) -> dict[str, str]:
         """The position after the last batch that was delivered. Read-ahead is not in it.
@@ -158,7 +159,7 @@ class Loader(Closing, Generic[T]):
         else:
             state = self._upcoming()[0]
             state = replace(state, stages=state.stages or self._plan.signature())
-        own = state.encode(shard.deal().rank)
+        own = state.encode(shard.spec().rank)
         return shard.gather(own, self._settings.stall) if all_ranks else own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -166,17 +167,19 @@ class Loader(Closing, Generic[T]):
 
         Given the merged states of all ranks of another world size, it takes its part of what they had left.
         """
-        deal, ranks = self._plan.deal(), ranks_in(state)
-        rank = deal.rank if deal else own_rank()
-        loaded = decode(state, rank if rank in ranks or deal is None else ranks[0])
+        spec, ranks = self._plan.spec(), ranks_in(state)
+        rank = spec.rank if spec else own_rank()
+        loaded = decode(state, rank if rank in ranks or spec is None else ranks[0])
         if loaded.stages != (signature := self._plan.signature()):  # A dataset's length may depend on the epoch.
             self._forward_epoch(loaded.epoch)
             signature = self._plan.signature()
         loaded.check_fits(self._seed, signature)
-        if deal is not None:
-            same = loaded.world == deal.world
+        if spec is not None:
+            same = loaded.world == spec.world
             loaded = (
-                decode(state, rank) if same else self._redealt(decode_world(state, loaded.world or 1), deal, signature)
+                decode(state, rank)
+                if same
+                else self._resharded(decode_world(state, loaded.world or 1), spec, signature)
             )
         if self._parts.epoch is not None:
             self._parts.epoch.stop()
@@ -190,12 +193,12 @@ class Loader(Closing, Generic[T]):
 
     async def aclose(self) -> None:
         """As `close`, without blocking the loop, and it waits for the async `setup`s to be left."""
-        portal, host = self._portal(), self._parts.host
+        portal, engine = self._portal(), self._parts.engine
         self._parts.begin_close()
         with anyio.move_on_after(CALL_GRACE + EXIT_GRACE, shield=True):
-            if portal is not None and host is not None and host.started and not host.forked:
+            if portal is not None and engine is not None and engine.started and not engine.forked:
                 closed = anyio.Event()
-                host.closed.add_done_callback(lambda _: portal.call(closed.set))
+                engine.closed.add_done_callback(lambda _: portal.call(closed.set))
                 await closed.wait()
                 while portal.tasks:
                     await anyio.sleep(0.001)
@@ -210,8 +213,8 @@ class Loader(Closing, Generic[T]):
 
     def _state(self, epoch: int, draws: int, cursor: Any, finished: bool = False) -> State:
         """Its `stages` are left for `state_dict` to fill in, because they take the dataset's length."""
-        deal = self._plan.deal()
-        return State(self._seed, [], epoch, draws, finished, cursor, deal and deal.world)
+        spec = self._plan.spec()
+        return State(self._seed, [], epoch, draws, finished, cursor, spec and spec.world)
 
     def _going_on(self, loaded: State) -> State:
         """What a queue or a `live=True` source gave cannot be read again, so only the epoch is restored."""
@@ -229,14 +232,17 @@ class Loader(Closing, Generic[T]):
         for source in self._plan.sources:
             forward_epoch(source, epoch)
 
-    def _redealt(self, states: list[State], deal: Deal, signature: list[str]) -> State:
+    def _resharded(self, states: list[State], spec: ShardSpec, signature: list[str]) -> State:
         for state in states:
             state.check_fits(self._seed, signature)
         dumps = [DONE if state.finished and not self._plan.live else state.cursor for state in states]
-        cursor, finished = self._plan.redeal(dumps, deal) if any(dumps) else None, all(each.finished for each in states)
-        return replace(states[0], cursor=cursor, finished=finished, world=deal.world, redealt=cursor is not None)
+        cursor, finished = (
+            self._plan.reshard(dumps, spec) if any(dumps) else None,
+            all(each.finished for each in states),
+        )
+        return replace(states[0], cursor=cursor, finished=finished, world=spec.world, redealt=cursor is not None)
 
-    def _meeting(self, state: State) -> Meeting | None:
+    def _rendezvous(self, state: State) -> Rendezvous | None:
         """Ranks whose parts have a known length end together without a word."""
         shard = self._plan.shard
         if shard is None or shard.even is None or state.world == 1:
@@ -245,15 +251,15 @@ class Loader(Closing, Generic[T]):
         length = plan.length()
         if length == ENDLESS or (length is not None and not state.redealt):
             return None
-        meeting = shard.meet(state.seed, plan.signature(), state.epoch)
-        if meeting is None and not self._warned:
+        rendezvous = shard.meet(state.seed, plan.signature(), state.epoch)
+        if rendezvous is None and not self._warned:
             self._warned = True
             log.warning(
                 "the ranks may end at different steps: the length is not known beforehand, and shard(even=%r) can "
                 "agree on it only among the ranks of torch.distributed or of group=. Pass even=None to accept that",
                 shard.even,
             )
-        return meeting
+        return rendezvous
 
     def _upcoming(self) -> tuple[State, bool]:
         """Where the next iteration starts, and whether that is a live stream going on in a new epoch."""
@@ -275,7 +281,7 @@ class Loader(Closing, Generic[T]):
         parts = self._parts
         if parts.closed:
             raise LoaderError("this loader is closed: make a new one")
-        if parts.host is not None and parts.host.forked:
+        if parts.engine is not None and parts.engine.forked:
             raise forked_error()
         if parts.epoch is not None:
             parts.epoch.displaced = not (parts.epoch.over or self._plan.live)
@@ -284,20 +290,20 @@ class Loader(Closing, Generic[T]):
         self._forward_epoch(state.epoch)
         self._skipped.clear()
         gpu = self._device.fix()
-        parts.pool.pinned = str(self._device.fixed).startswith("cuda")
+        parts.buffers.pinned = str(self._device.fixed).startswith("cuda")
         context = partial(
             Context,
             epoch=state.epoch,
             draws=Draws(self._seed, state.draws),
             continues_live=continues_live,
-            pool=parts.pool,
-            deal=self._plan.deal(),
-            meeting=self._meeting(state),
+            buffers=parts.buffers,
+            spec=self._plan.spec(),
+            rendezvous=self._rendezvous(state),
         )
         plan, bar = _once(self._plan.measured), ProgressBar(state.epoch) if self._progress else None
         open_stream = partial(_open, plan, state.cursor, bar if state.cursor is None else None)
-        parts.host = parts.host or Host()
-        run = Run(parts.host, self._settings, self._meters)
+        parts.engine = parts.engine or EngineThread()
+        run = Run(parts.engine, self._settings, self._meters)
         epoch = Epoch(
             state,
             run=run,
@@ -315,26 +321,26 @@ class Loader(Closing, Generic[T]):
 class _Parts:
     """What must be closed. Nothing here refers to the loader, so dropping the loader closes it."""
 
-    def __init__(self, pool: BufferPool) -> None:
-        self.pool = pool
-        self.host: Host | None = None
+    def __init__(self, buffers: BufferPool) -> None:
+        self.buffers = buffers
+        self.engine: EngineThread | None = None
         self.epoch: Epoch | None = None
         self.closed = False
 
     def begin_close(self) -> None:
         self.closed = True
-        if self.host is not None and self.host.forked:
+        if self.engine is not None and self.engine.forked:
             return
         if self.epoch is not None:
             self.epoch.stop()
-        if self.host is not None:
-            self.host.begin_close()
+        if self.engine is not None:
+            self.engine.begin_close()
 
     def close(self) -> None:
         self.begin_close()
-        if self.host is not None:
-            self.host.close()
-        self.pool.close()
+        if self.engine is not None:
+            self.engine.close()
+        self.buffers.close()
 
 
 def _once(make: Callable[[], T]) -> Callable[[], T]:
@@ -348,13 +354,13 @@ def _once(make: Callable[[], T]) -> Callable[[], T]:
 
 
 def _start(run: Run, gpu: int, context: Callable[..., Context], open_stream: Any, caller: Portal | None) -> None:
-    host = run.host
-    if gpu != host.crew.gpu:
-        host.crew.gpu = gpu
-        host.post(use_gpu, gpu)
-        if host.started:
-            host.post(lambda _: host.background().call(partial(use_gpu, gpu)))
-    host.start()
+    engine = run.engine
+    if gpu != engine.thread_group.gpu:
+        engine.thread_group.gpu = gpu
+        engine.post(use_gpu, gpu)
+        if engine.started:
+            engine.post(lambda _: engine.background().call(partial(use_gpu, gpu)))
+    engine.start()
     run.start(partial(context, caller=caller, blocked_loop=None if caller else running_loop()), open_stream)
 
 
@@ -395,4 +401,4 @@ def _check_max_skipped(value: MaxSkipped) -> MaxSkipped:
         return value
     if isinstance(value, float | str):
         raise ValueError(f"max_skipped must be a count, a fraction from 0 to 1, 'auto' or None, not {value!r}")
-    return options.whole("max_skipped", value, least=0)
+    return checks.whole("max_skipped", value, least=0)

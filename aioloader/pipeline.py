@@ -8,25 +8,25 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar, Unpack, overload
 
 from torch.utils.data import Dataset
 
-from aioloader.engine.budget import parse_bytes
+from aioloader import checks
+from aioloader.checks import parse_bytes
 from aioloader.engine.faults import Errors
-from aioloader.order.deal import Even
+from aioloader.engine.options import CheckedOptions, Concurrency, RunOptions
+from aioloader.engine.stage import Stage, is_live
+from aioloader.order.sharding import Even
 from aioloader.ranks.world import TIMEOUT, Shard
-from aioloader.stages import options
-from aioloader.stages.apply import Apply
-from aioloader.stages.base import Stage, is_live
+from aioloader.sources.dataset import Listing, ListSource
+from aioloader.sources.files.streamed import StreamedFiles
+from aioloader.sources.mix import Mix
+from aioloader.sources.source import NEEDS_WINDOW, permuted, source_for
 from aioloader.stages.batch import Batch
 from aioloader.stages.bucket import Bucket, measure
 from aioloader.stages.fetch import Fetch
-from aioloader.stages.indexed import Listed, Listing
-from aioloader.stages.mix import Mix
-from aioloader.stages.options import Concurrency, Running, RunOptions
+from aioloader.stages.map import Map
 from aioloader.stages.pack import Pack
-from aioloader.stages.read import Read
 from aioloader.stages.repeat import Repeat
 from aioloader.stages.showing import show
 from aioloader.stages.shuffle import Window
-from aioloader.stages.source import NEEDS_WINDOW, permuted, source_for
 from aioloader.stages.take import Take
 from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
 
@@ -58,7 +58,7 @@ def source(
     """
     if isinstance(data, Pipeline):
         raise TypeError("source() takes samples, and this is a Pipeline already: pass it to Loader as it is")
-    return Pipeline((source_for(data, name, Running.of(run), live),))
+    return Pipeline((source_for(data, name, CheckedOptions.of(run), live),))
 
 
 def mix(
@@ -114,7 +114,7 @@ class Pipeline(Generic[T]):
 
     @property
     def _listing(self) -> Listing | None:
-        return self._stages[0].listing if isinstance(self._stages[0], Listed) else None
+        return self._stages[0].listing if isinstance(self._stages[0], ListSource) else None
 
     @overload
     def map(
@@ -151,7 +151,7 @@ class Pipeline(Generic[T]):
 
         Draws from `aioloader.rng()` repeat with the seed. Those of torch, NumPy and `random` do only in processes.
         """
-        list_size = None if batch_size is None else options.whole("batch_size", batch_size)
+        list_size = None if batch_size is None else checks.whole("batch_size", batch_size)
         return self._apply("map", fn, name, run, list_size)
 
     def filter(self, fn: Callable[..., Any], *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[T]":
@@ -194,9 +194,9 @@ class Pipeline(Generic[T]):
         if into is not None and field is None:
             raise ValueError("into= needs field=, the key or index of the sample that holds the URL")
         settings = FetchSettings(
-            timeout=options.seconds("timeout", timeout),
-            retries=options.whole("retries", retries, least=0),
-            per_host=None if per_host is None else options.whole("per_host", per_host),
+            timeout=checks.seconds("timeout", timeout),
+            retries=checks.whole("retries", retries, least=0),
+            per_host=None if per_host is None else checks.whole("per_host", per_host),
             max_bytes=None if max_bytes is None else parse_bytes("max_bytes", max_bytes),
             hedge=hedge,
             public_only=public_only,
@@ -207,8 +207,8 @@ class Pipeline(Generic[T]):
             settings = settings.with_storage(listing.storage | ({} if same else {"headers": None}), any_key=True)
         else:
             settings = settings.with_storage(storage)
-        running = Running.of({"concurrency": concurrency, "errors": errors})
-        return self._then(Fetch(name=name or "fetch", field=field, into=into, running=running, settings=settings))
+        options = CheckedOptions.of({"concurrency": concurrency, "errors": errors})
+        return self._then(Fetch(name=name or "fetch", field=field, into=into, options=options, settings=settings))
 
     def shuffle(self, *, window: int | None = None, name: str | None = None) -> "Pipeline[T]":
         """Permutes the source anew each epoch. With `window`, also permutes each consecutive block of that
@@ -216,7 +216,7 @@ class Pipeline(Generic[T]):
         first, rest = self._stages[0], self._stages[1:]
         shuffled = permuted(first, must=window is None)
         if window is not None:
-            rest += (Window(name=name or "shuffle", size=options.whole("window", window)),)
+            rest += (Window(name=name or "shuffle", size=checks.whole("window", window)),)
         elif shuffled is None:
             raise ValueError(NEEDS_WINDOW)
         return Pipeline((shuffled or first, *rest))
@@ -248,15 +248,15 @@ class Pipeline(Generic[T]):
         if (rank is None) != (world_size is None):
             raise ValueError("give shard() both rank and world_size, or neither")
         if rank is not None:
-            rank, world_size = options.whole("rank", rank, least=0), options.whole("world_size", world_size)
+            rank, world_size = checks.whole("rank", rank, least=0), checks.whole("world_size", world_size)
             if rank >= world_size:
                 raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
         for each in first.sources():
             if each.cannot_shard:
                 raise ValueError(f"shard() does not apply here: {each.cannot_shard}")
-            if isinstance(each, Read):
+            if isinstance(each, StreamedFiles):
                 _ = each.collection.sizes  # Asked for now, because the engine's thread must not block.
-        shard = Shard(rank, world_size, group, even, options.seconds("timeout", timeout))
+        shard = Shard(rank, world_size, group, even, checks.seconds("timeout", timeout))
         return Pipeline((dataclasses.replace(first, shard=shard), *rest))
 
     def bucket(
@@ -273,11 +273,11 @@ class Pipeline(Generic[T]):
 
         By default arrays and lists of numbers are padded with `pad`, and the lengths are added.
         """
-        if options.is_async(options.function("length_fn", length_fn)):
+        if checks.is_async(checks.function("length_fn", length_fn)):
             raise TypeError("length_fn must be a plain function")
-        max_tokens, window = options.whole("max_tokens", max_tokens), options.whole("window", window)
-        collate = None if collate is None else options.function("collate", collate)
-        measured = self.map(partial(measure, length_fn, max_tokens), name=options.name_for(length_fn, None))
+        max_tokens, window = checks.whole("max_tokens", max_tokens), checks.whole("window", window)
+        collate = None if collate is None else checks.function("collate", collate)
+        measured = self.map(partial(measure, length_fn, max_tokens), name=checks.name_for(length_fn, None))
         return measured._then(
             Bucket(name=name or "bucket", max_tokens=max_tokens, window=window, pad=pad, collate=collate)
         )
@@ -287,10 +287,10 @@ class Pipeline(Generic[T]):
     ) -> "Pipeline[dict[str, Any]]":
         """Lays sequences of tokens end to end, each followed by `eos`, in rows of `input_ids`, `position_ids`
         and `attention_mask`. The last row is filled with `pad` (default: `eos`, or 0), where its mask is 0."""
-        eos = None if eos is None else options.whole("eos", eos, least=-(2**63))
-        pad = eos or 0 if pad is None else options.whole("pad", pad, least=-(2**63))
+        eos = None if eos is None else checks.whole("eos", eos, least=-(2**63))
+        pad = eos or 0 if pad is None else checks.whole("pad", pad, least=-(2**63))
         return self._then(
-            Pack(name=name or "pack", row_length=options.whole("row_length", row_length), eos=eos, pad=pad)
+            Pack(name=name or "pack", row_length=checks.whole("row_length", row_length), eos=eos, pad=pad)
         )
 
     def batch(
@@ -304,20 +304,20 @@ class Pipeline(Generic[T]):
     ) -> "Pipeline[Any]":
         """Gathers `size` samples and collates them. After `max_wait` seconds a partial batch goes as it is."""
         if collate is not None:
-            name = options.name_for(options.function("collate", collate), name)
+            name = checks.name_for(checks.function("collate", collate), name)
         return self._then(
             Batch(
                 name=name or "batch",
-                size=options.whole("the batch size", size),
+                size=checks.whole("the batch size", size),
                 drop_last=drop_last,
                 collate=collate,
-                max_wait=options.seconds("max_wait", max_wait, zero=True),
+                max_wait=checks.seconds("max_wait", max_wait, zero=True),
             )
         )
 
     def take(self, n: int, *, name: str | None = None) -> "Pipeline[T]":
         """Ends each epoch after `n` items."""
-        return self._then(Take(name=name or "take", count=options.whole("n", n, least=0)))
+        return self._then(Take(name=name or "take", count=checks.whole("n", n, least=0)))
 
     def repeat(self, times: int | None = None, *, name: str | None = None) -> "Pipeline[T]":
         """Runs everything before it `times` times in one epoch, or for ever. Each pass has its own draws."""
@@ -326,16 +326,16 @@ class Pipeline(Generic[T]):
                 "a queue or an iterator can be read only once, so it cannot repeat: "
                 "pass a function that makes a new one, source(lambda epoch: ...)"
             )
-        times = None if times is None else options.whole("times", times, least=0)
+        times = None if times is None else checks.whole("times", times, least=0)
         return self._then(Repeat(name=name or "repeat", times=times))
 
     def _apply(
         self, kind: Any, fn: object, name: str | None, run: RunOptions, list_size: int | None = None
     ) -> "Pipeline[Any]":
-        checked, running = options.function(f"the argument of {kind}()", fn), Running.of(run)
-        running.place(is_async=options.is_async(fn))
+        checked, options = checks.function(f"the argument of {kind}()", fn), CheckedOptions.of(run)
+        options.place(is_async=checks.is_async(fn))
         return self._then(
-            Apply(name=options.name_for(fn, name), fn=checked, running=running, kind=kind, list_size=list_size)
+            Map(name=checks.name_for(fn, name), fn=checked, options=options, kind=kind, list_size=list_size)
         )
 
     def _then(self, stage: Stage) -> "Pipeline[Any]":

@@ -11,10 +11,10 @@ import torch
 from aioloader.batching.requests import Request, Requests
 from aioloader.batching.runner import Runner
 from aioloader.batching.supervisor import Supervisor
+from aioloader.checks import function, seconds, whole
 from aioloader.closing import Closing
-from aioloader.executors.crew import log
 from aioloader.executors.portals import portal_to, running_loop
-from aioloader.stages.options import function, seconds, whole
+from aioloader.log import log
 from aioloader.tensors.choice import DeviceChoice
 
 

@@ -16,10 +16,10 @@ import torch
 from aioloader.batching.alike import StrictCollator
 from aioloader.batching.requests import Request, Requests
 from aioloader.batching.rows import split
+from aioloader.checks import name_for
 from aioloader.errors import LoaderError
 from aioloader.executors.portals import Portal, Task
 from aioloader.executors.stacks import coroutine_stack, thread_stack
-from aioloader.stages.options import name_for
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.choice import DeviceChoice
 from aioloader.tensors.device import Arriving, Transfer

@@ -11,7 +11,8 @@ from queue import Empty, SimpleQueue
 from aioloader.batching.requests import Requests
 from aioloader.batching.runner import Runner
 from aioloader.errors import LoaderError
-from aioloader.executors.crew import CALL_GRACE, OwnThread, log
+from aioloader.executors.thread_group import CALL_GRACE, OwnThread
+from aioloader.log import log
 
 STALL = 30.0  # a call that takes this long is logged, and again after each further period
 DRAIN_GRACE = 5.0  # how long `aclose` waits for any one call

@@ -6,10 +6,10 @@ from contextlib import closing
 from aioloader.cli import records
 from aioloader.formats.base import Limits
 from aioloader.formats.registry import PARQUET
-from aioloader.reading.collection import Collection
-from aioloader.reading.index import own_index, write_sidecar
-from aioloader.reading.records import contents_of
-from aioloader.sources import record_options, storage_settings
+from aioloader.sources.files.collection import Collection
+from aioloader.sources.files.read import record_options, storage_settings
+from aioloader.sources.files.records import contents_of
+from aioloader.sources.files.sidecar import own_index, write_sidecar
 from aioloader.storage.access import temporary_access
 from aioloader.storage.file import File
 

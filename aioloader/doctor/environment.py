@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from aioloader.engine import limits
+from aioloader.executors import limits
 from aioloader.executors.portals import new_loop
 
 

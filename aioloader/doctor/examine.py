@@ -15,8 +15,8 @@ from pathlib import Path
 from aioloader.doctor.environment import Check, facts
 from aioloader.doctor.trials import REMEDIES
 from aioloader.executors.process.child import STACK_SIGNAL
-from aioloader.executors.process.remote import ending
 from aioloader.executors.process.status import format_dump
+from aioloader.executors.process.worker import ending
 
 _START = 120.0  # importing torch from a cold network disk
 _BOOT = "import os, sys; from aioloader.doctor.trials import main; main(*sys.argv[1:]); os._exit(0)"

@@ -12,12 +12,12 @@ import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
 from aioloader import DataLoader, Loader, Pipeline, source, to_device
-from aioloader.executors import shipping
+from aioloader.executors import pickling
 from aioloader.executors.process.child import STACK_SIGNAL
 from aioloader.executors.stacks import raised_at
 from aioloader.pipeline import stages_of
-from aioloader.stages.apply import Apply
 from aioloader.stages.batch import Batch
+from aioloader.stages.map import Map
 from aioloader.targets import resolve
 
 Trial = tuple[str, Callable[[], str]]
@@ -91,8 +91,8 @@ class _Subject:
         """The pipeline without processes, and up to its first `batch` unless `batched`."""
         stages = list(itertools.takewhile(lambda each: batched or not isinstance(each, Batch), stages_of(self._found)))
         for at, stage in enumerate(stages):
-            if isinstance(stage, Apply) and stage.running.on in _ELSEWHERE:
-                stages[at] = dataclasses.replace(stage, running=dataclasses.replace(stage.running, on="thread"))
+            if isinstance(stage, Map) and stage.options.on in _ELSEWHERE:
+                stages[at] = dataclasses.replace(stage, options=dataclasses.replace(stage.options, on="thread"))
         return Pipeline(stages)
 
     def _sample(self) -> str:
@@ -109,16 +109,14 @@ class _Subject:
     def _send(self) -> str:
         parts = {type(self._found).__name__: self._found}
         if isinstance(self._found, Pipeline):
-            sent = [
-                each for each in stages_of(self._found) if isinstance(each, Apply) and each.running.on in _ELSEWHERE
-            ]
+            sent = [each for each in stages_of(self._found) if isinstance(each, Map) and each.options.on in _ELSEWHERE]
             parts = {stage.name: stage.fn for stage in sent}
         try:
-            return f"{len(shipping.pack(parts)):,} bytes" if parts else "no stage runs in processes"
+            return f"{len(pickling.pack(parts)):,} bytes" if parts else "no stage runs in processes"
         except Exception as error:
             if "through inheritance" in str(error) and not isinstance(self._found, Pipeline):
                 return "it holds a shared value or lock, which a worker gets as it starts"
-            raise shipping.unsendable_among(parts, error) from None
+            raise pickling.unsendable_among(parts, error) from None
 
     def _collate(self) -> str:
         if isinstance(self._found, Pipeline):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import ChainDataset, Dataset, Sampler
 
+from aioloader import checks
 from aioloader.closing import Closing
 from aioloader.dropin import lightning
 from aioloader.dropin.history import History
@@ -17,14 +18,14 @@ from aioloader.dropin.iterators import BatchIterator
 from aioloader.dropin.orders import only_async_iterable
 from aioloader.dropin.saved import Saved
 from aioloader.dropin.tally import Record
-from aioloader.engine.faults import Errors, Policy
+from aioloader.engine import options
+from aioloader.engine.faults import Errors, FaultPolicy
 from aioloader.engine.stream import Skip
 from aioloader.engine.watchdog import STALL
 from aioloader.errors import StateError
 from aioloader.observe.stats import Stats, snapshot
 from aioloader.order.state import decode
 from aioloader.ranks.world import Shard, own_rank
-from aioloader.stages import options
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.choice import DeviceChoice
 
@@ -94,7 +95,7 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         self.retries = retries
         self.errors = errors
         self.snapshot_every_n_steps = snapshot_every_n_steps
-        options.whole("snapshot_every_n_steps", snapshot_every_n_steps or 0, least=0)
+        checks.whole("snapshot_every_n_steps", snapshot_every_n_steps or 0, least=0)
         self._policy()
         self._record = Record()
         self._history = History()
@@ -167,9 +168,9 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         vars(self).update({"snapshot_every_n_steps": 1} | state, _history=History())
         self.device = state["device"]
 
-    def _policy(self) -> Policy:
-        timeout = options.seconds("sample_timeout", self.sample_timeout)
-        return Policy(timeout, options.whole("retries", self.retries, least=0), options.check_errors(self.errors))
+    def _policy(self) -> FaultPolicy:
+        timeout = checks.seconds("sample_timeout", self.sample_timeout)
+        return FaultPolicy(timeout, checks.whole("retries", self.retries, least=0), options.check_errors(self.errors))
 
     def _new_iterator(self) -> BatchIterator:
         optional = self._history.optional

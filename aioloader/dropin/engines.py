@@ -9,36 +9,36 @@ import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from aioloader.dropin.fetcher import STAGE
-from aioloader.dropin.lanes import Lane
-from aioloader.dropin.orders import Loaded, Order, Recipe
+from aioloader.dropin.lanes import TorchWorker
+from aioloader.dropin.orders import BatchRequest, BatchResult, Recipe
 from aioloader.dropin.places import AsyncPlaced, Place, SyncPlaced
 from aioloader.dropin.reader import Reader
 from aioloader.dropin.stages import FromOrders, InLanes, Orders, Regroup
+from aioloader.engine.options import CheckedOptions
 from aioloader.engine.stream import Chunk
 from aioloader.errors import StateError
 from aioloader.loader import Loader
 from aioloader.observe.meters import Meters
 from aioloader.order.identity import name_of
 from aioloader.pipeline import Pipeline, source
-from aioloader.stages.apply import Apply
-from aioloader.stages.options import Running
-from aioloader.stages.transfer import open_transfer
+from aioloader.stages.device import open_transfer
+from aioloader.stages.map import Map
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.device import Transfer
 
 _UNBOUNDED = 1 << 60  # torch's `prefetch_factor` bounds read-ahead
 
 
-def in_workers(orders: Orders, lanes: Sequence[Lane], outstanding: int) -> Pipeline[Loaded]:
+def in_workers(orders: Orders, lanes: Sequence[TorchWorker], outstanding: int) -> Pipeline[BatchResult]:
     return Pipeline(
         (FromOrders(name="sampler", orders=orders), InLanes(name=STAGE, lanes=lanes, outstanding=outstanding))
     )
 
 
-def in_a_thread(orders: Orders, reader: Reader, place: Place | None) -> Pipeline[Loaded]:
+def in_a_thread(orders: Orders, reader: Reader, place: Place | None) -> Pipeline[BatchResult]:
     started = False
 
-    def load(order: Order) -> Loaded:
+    def load(order: BatchRequest) -> BatchResult:
         nonlocal started
         if not started:
             started = True
@@ -48,11 +48,11 @@ def in_a_thread(orders: Orders, reader: Reader, place: Place | None) -> Pipeline
     return Pipeline((FromOrders(name="sampler", orders=orders),)).map(load, concurrency=1, name=STAGE)
 
 
-def sample_by_sample(orders: Orders, recipe: Recipe, pool: BufferPool) -> Pipeline[Loaded]:
+def sample_by_sample(orders: Orders, recipe: Recipe, pool: BufferPool) -> Pipeline[BatchResult]:
     """In this process, for a dataset that is async or has a timeout: the engine makes each call."""
-    opened: deque[Order] = deque()
-    running = Running(concurrency="auto" if recipe.is_async else 1, policy=recipe.policy)
-    fetching = Apply(name=STAGE, fn=recipe.dataset.__getitem__, running=running)
+    opened: deque[BatchRequest] = deque()
+    options = CheckedOptions(concurrency="auto" if recipe.is_async else 1, policy=recipe.policy)
+    fetching = Map(name=STAGE, fn=recipe.dataset.__getitem__, options=options)
     stages = (
         FromOrders(name="sampler", orders=orders, opened=opened),
         fetching,
@@ -61,15 +61,15 @@ def sample_by_sample(orders: Orders, recipe: Recipe, pool: BufferPool) -> Pipeli
     return Pipeline(stages).map(partial(_collate_group, recipe, pool), concurrency=1, name="collate")
 
 
-def streamed(recipe: Recipe, pool: BufferPool, start: Place | None, *, placed: bool) -> Pipeline[Loaded]:
+def streamed(recipe: Recipe, pool: BufferPool, start: Place | None, *, placed: bool) -> Pipeline[BatchResult]:
     """As `sample_by_sample`, for an iterable dataset. It needs no orders. `placed`: each batch tells its place."""
     policy, dataset, size = recipe.policy, recipe.dataset, recipe.batch_size
     if placed:
         kind = AsyncPlaced if recipe.is_async else SyncPlaced
         dataset = kind(dataset, size, start, recipe.snapshot_every, strict=recipe.strict)
 
-    def collate(samples: list[Any]) -> Loaded:
-        loaded = Loaded(Order(0, 0, []))
+    def collate(samples: list[Any]) -> BatchResult:
+        loaded = BatchResult(BatchRequest(0, 0, []))
         if placed:
             samples, loaded.place = [sample for sample, _ in samples], samples[-1][1]
             if isinstance(loaded.place, StateError):
@@ -80,7 +80,7 @@ def streamed(recipe: Recipe, pool: BufferPool, start: Place | None, *, placed: b
     return data.batch(size, drop_last=recipe.drop_last, collate=collate)
 
 
-def _collate_group(recipe: Recipe, pool: BufferPool, members: tuple[Loaded, int, Chunk]) -> Loaded:
+def _collate_group(recipe: Recipe, pool: BufferPool, members: tuple[BatchResult, int, Chunk]) -> BatchResult:
     loaded, number, group = members
     if group or not loaded.skips:
         samples = group.values if recipe.batched else group.values[0]
@@ -89,23 +89,23 @@ def _collate_group(recipe: Recipe, pool: BufferPool, members: tuple[Loaded, int,
     return loaded
 
 
-def pin(loaded: Loaded) -> Loaded:
+def pin(loaded: BatchResult) -> BatchResult:
     loaded.batch = pin_memory(loaded.batch)  # type: ignore[no-untyped-call]
     return loaded
 
 
-def send(loaded: Loaded, transfer: Transfer) -> Loaded:
+def send(loaded: BatchResult, transfer: Transfer) -> BatchResult:
     if loaded.has_batch:
         loaded.batch = transfer(loaded.batch)
     return loaded
 
 
-class EngineLoader(Loader[Loaded]):
+class EngineLoader(Loader[BatchResult]):
     """A loader that counts into its `DataLoader`'s meters."""
 
     def __init__(
         self,
-        pipeline: Pipeline[Loaded],
+        pipeline: Pipeline[BatchResult],
         meters: Meters,
         *,
         pins: bool,

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from aioloader.dropin.orders import Loaded, Order, Recipe
+from aioloader.dropin.orders import BatchRequest, BatchResult, Recipe
 from aioloader.dropin.places import Place, note
 from aioloader.engine.faults import explained_at, forget_frames
 from aioloader.engine.skips import STREAK
@@ -19,9 +19,9 @@ from aioloader.executors.process.steps import seed_globals
 from aioloader.executors.stacks import coroutine_stack
 from aioloader.order.fingerprint import Fingerprint
 from aioloader.order.permutation import digest
-from aioloader.stages.indexed import list_getter
+from aioloader.sources.dataset import list_getter
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.placement import Tray
+from aioloader.tensors.placement import BatchBuffer
 
 STAGE = "dataset"
 # What a worker's board says in STEP: it is on the sample at INDEX, on several at once, or collating.
@@ -30,7 +30,7 @@ _STEPS = (Step(STAGE, 0, print),)
 
 
 class _Failed(Exception):
-    """Ends a batch whose `Loaded` has its error."""
+    """Ends a batch whose `BatchResult` has its error."""
 
 
 class Fetcher:
@@ -54,9 +54,9 @@ class Fetcher:
         self.iterator = place.open(self._recipe.dataset, aiter if self._waits else iter)
         self.read, self.fingerprint = place.read, Fingerprint()
 
-    def load(self, order: Order, key: int) -> Loaded:
+    def load(self, order: BatchRequest, key: int) -> BatchResult:
         """`key` fixes the draws of `rng()`."""
-        recipe, loaded, started = self._recipe, Loaded(order), perf_counter()
+        recipe, loaded, started = self._recipe, BatchResult(order), perf_counter()
         first = key << 32
         job = Job(_STEPS, [], range(first, first + len(order.indices)), Draws(recipe.base_seed, order.epoch), print)
         job.step = 0
@@ -84,7 +84,7 @@ class Fetcher:
         self._board[INDEX], self._board[STEP] = index, step
         self._board[CALLS] += 1
 
-    def _index(self, order: Order, loaded: Loaded, job: Job) -> tuple[Any, list[Any]]:
+    def _index(self, order: BatchRequest, loaded: BatchResult, job: Job) -> tuple[Any, list[Any]]:
         dataset, indices = self._recipe.dataset, order.indices
         results: list[Any] = job.results
         get_list = list_getter(dataset) if self._recipe.batched else None
@@ -117,10 +117,10 @@ class Fetcher:
         except Exception as error:
             return self._give_up(error, indices, loaded, may_skip=False), indices
 
-    def _each(self, get: Callable[[Any], Any], order: Order, loaded: Loaded, job: Job) -> None:
+    def _each(self, get: Callable[[Any], Any], order: BatchRequest, loaded: BatchResult, job: Job) -> None:
         board, append = self._board, job.results.append
         troubled = bool(order.without or order.timeouts)
-        tray = Tray(len(order.indices), self._pool) if self._places and not order.singly else None
+        buffer = BatchBuffer(len(order.indices), self._pool) if self._places and not order.singly else None
         self._publish(0, SAMPLE)
         for at, index in enumerate(order.indices):
             board[INDEX], job.attempt = at, 0
@@ -135,12 +135,12 @@ class Fetcher:
                 sample = get(index)
             except Exception as error:
                 sample = self._recover(error, get, index, order, at, loaded, job)
-            if tray is not None:
-                sample = tray.place(sample, at)
-                tray = tray if tray.used else None  # Small samples are not worth the look.
+            if buffer is not None:
+                sample = buffer.place(sample, at)
+                buffer = buffer if buffer.used else None  # Small samples are not worth the look.
             append(sample)
 
-    def _redraw(self, job: Job, order: Order, at: int, attempt: int) -> None:
+    def _redraw(self, job: Job, order: BatchRequest, at: int, attempt: int) -> None:
         job.attempt = attempt
         if self._runner is not None:
             seed_globals(digest(self._recipe.base_seed, order.epoch, order.number, at, attempt))
@@ -150,9 +150,9 @@ class Fetcher:
         error: Exception,
         get: Callable[[Any], Any],
         index: Any,
-        order: Order,
+        order: BatchRequest,
         at: int,
-        loaded: Loaded,
+        loaded: BatchResult,
         job: Job,
     ) -> Any:
         """The sample from a retry, or `_Failed` in its place if it is skipped."""
@@ -170,7 +170,7 @@ class Fetcher:
                 error = again
         return self._give_up(error, index, loaded)
 
-    def _give_up(self, error: Exception, index: Any, loaded: Loaded, *, may_skip: bool = True) -> Any:
+    def _give_up(self, error: Exception, index: Any, loaded: BatchResult, *, may_skip: bool = True) -> Any:
         where = f"in stage {STAGE!r}, on sample {index!r}"
         noted = explained_at(error, where)
         try:
@@ -183,11 +183,11 @@ class Fetcher:
         loaded.error = loaded.error or noted
         raise _Failed from None
 
-    def _stream(self, order: Order, loaded: Loaded, job: Job) -> tuple[list[Any], list[int]]:
+    def _stream(self, order: BatchRequest, loaded: BatchResult, job: Job) -> tuple[list[Any], list[int]]:
         samples, wanted = job.results, len(order.indices)
         names: list[int] = []
         get: Callable[[Any], Any] = self._next_async if self._waits else next
-        tray = Tray(wanted, self._pool) if self._places else None
+        buffer = BatchBuffer(wanted, self._pool) if self._places else None
         board, iterator, first = self._board, self.iterator, self.read
         self._publish(self.read, SAMPLE)
         try:
@@ -209,9 +209,9 @@ class Fetcher:
                 if sample is not _Failed:
                     if number >= self.fingerprint.due:
                         note(self.fingerprint, number, sample)
-                    if tray is not None:
-                        sample = tray.place(sample, len(samples))
-                        tray = tray if tray.used else None
+                    if buffer is not None:
+                        sample = buffer.place(sample, len(samples))
+                        buffer = buffer if buffer.used else None
                     samples.append(sample)
                     names.append(number)
         except (StopIteration, StopAsyncIteration):
@@ -228,7 +228,7 @@ class Fetcher:
         assert self._runner is not None
         return self._runner.run(step())
 
-    async def _gather(self, order: Order, loaded: Loaded, job: Job) -> list[Any]:
+    async def _gather(self, order: BatchRequest, loaded: BatchResult, job: Job) -> list[Any]:
         places: Iterable[int] = range(len(order.indices))
         calls = (asyncio.ensure_future(self._await(order, at, loaded, job)) for at in places)
         self._publish(0, SEVERAL)
@@ -237,7 +237,7 @@ class Fetcher:
             raise _Failed
         return list(found)
 
-    async def _await(self, order: Order, at: int, loaded: Loaded, batch_job: Job) -> Any:
+    async def _await(self, order: BatchRequest, at: int, loaded: BatchResult, batch_job: Job) -> Any:
         policy, index = self._recipe.policy, order.indices[at]
         if at in order.without or loaded.error is not None:
             return _Failed

@@ -15,7 +15,7 @@ from aioloader.dropin.progress import Progress
 from aioloader.dropin.sampling import Sampling
 from aioloader.dropin.saved import Saved
 from aioloader.errors import StateError
-from aioloader.executors.crew import log
+from aioloader.log import log
 from aioloader.order.state import State
 
 T = TypeVar("T")

@@ -19,8 +19,8 @@ from torch.utils.data import dataloader as torch_loader
 from aioloader.dropin import engines
 from aioloader.dropin.fetcher import Fetcher
 from aioloader.dropin.journal import Journal
-from aioloader.dropin.lanes import Lane
-from aioloader.dropin.orders import Loaded, Order, Recipe
+from aioloader.dropin.lanes import TorchWorker
+from aioloader.dropin.orders import BatchRequest, BatchResult, Recipe
 from aioloader.dropin.reader import Reader
 from aioloader.dropin.stages import Orders
 from aioloader.dropin.tally import EpochTally
@@ -40,7 +40,7 @@ _ASYNC_AHEAD = 64  # samples of an async dataset that are under way in this proc
 _LOOK_EVERY = 0.05  # seconds between a waiting consumer's looks for a worker to replace
 
 
-def _shut(owner: int, loaders: list[Loader[Loaded]], lanes: Sequence[Lane]) -> None:
+def _shut(owner: int, loaders: list[Loader[BatchResult]], lanes: Sequence[TorchWorker]) -> None:
     if os.getpid() != owner:  # A forked worker inherits the finalizers of its parent's other iterators.
         return
     for lane in lanes:
@@ -51,7 +51,7 @@ def _shut(owner: int, loaders: list[Loader[Loaded]], lanes: Sequence[Lane]) -> N
         lane.close()
 
 
-def _next_by(results: Iteration[Loaded], deadline: float) -> Any:
+def _next_by(results: Iteration[BatchResult], deadline: float) -> Any:
     """`Nothing` after the deadline, and None at the end."""
     try:
         return results.next_by(deadline)
@@ -91,10 +91,10 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._orders = Orders()
         self._ahead = 0  # orders to keep outstanding; with none, each is made on demand
         self._inline: Reader | None = None
-        self._results: Iteration[Loaded] | None = None
+        self._results: Iteration[BatchResult] | None = None
         self._streams = False  # the engine reads the dataset to its end, without orders
-        self._lanes: list[Lane] = []
-        self._loaders: list[Loader[Loaded]] = []
+        self._lanes: list[TorchWorker] = []
+        self._loaders: list[Loader[BatchResult]] = []
         self._pid = os.getpid()
         self._shutdown = weakref.finalize(self, _shut, self._pid, self._loaders, self._lanes)
         self._begin(journal)
@@ -180,7 +180,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         generation = 0 if progress.places else progress.number << 32 | progress.delivered
         for number in range(count):
             service = DatasetService(self._recipe, init, number, count, generation, self._journal.start_of(number))
-            self._lanes.append(Lane(launch, service))
+            self._lanes.append(TorchWorker(launch, service))
             self._lanes[-1].start()
 
     def _reset(self, loader: "DataLoader[Any]", first_iter: bool = False) -> None:
@@ -195,7 +195,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         for _ in range(self._ahead):
             self._order()
 
-    def _read_sampler(self) -> Order | None:
+    def _read_sampler(self) -> BatchRequest | None:
         index: Any = next(self._sampler_iter, Nothing)
         sampling = self._journal.sampling
         if index is Nothing and self._has_loaded and sampling.stateful and not self._journal.progress.drawn:
@@ -206,9 +206,9 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             return None
         indices = (index if isinstance(index, list) else list(index)) if self._auto_collation else [index]
         as_given = None if index is indices or not self._auto_collation or isinstance(index, Iterator) else index
-        return Order(0, self._epoch, indices, 0, as_given, self._shared_seed)
+        return BatchRequest(0, self._epoch, indices, 0, as_given, self._shared_seed)
 
-    def _next_order(self) -> Order | None:
+    def _next_order(self) -> BatchRequest | None:
         if not any(self._active) or not (order := self._journal.draw(self._read_sampler)):
             return None
         share = max(1, self._ahead) // sum(self._active)
@@ -345,7 +345,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._load[loaded.lane] -= 1
         return self._accept(loaded)
 
-    def _accept(self, loaded: Loaded) -> Any:
+    def _accept(self, loaded: BatchResult) -> Any:
         if not loaded.fatal:
             self._journal.commit(loaded)
         self._active[loaded.lane] &= not loaded.exhausted

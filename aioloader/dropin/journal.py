@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any
 
 from aioloader.dropin.generators import Generators, Snapshot, capture, drawing_from, peek, restore
-from aioloader.dropin.orders import Loaded, Order
+from aioloader.dropin.orders import BatchRequest, BatchResult
 from aioloader.dropin.places import Place, own_state
 from aioloader.dropin.progress import Progress, fingerprint
 from aioloader.dropin.reader import Reader
@@ -36,7 +36,7 @@ def dataset_state(dataset: Any) -> bytes | None:
     return None if is_hugging_face(dataset) else own_state(dataset)
 
 
-def _indices(orders: Iterable[Order]) -> bytes:
+def _indices(orders: Iterable[BatchRequest]) -> bytes:
     return dumps([order.indices for order in orders])
 
 
@@ -71,9 +71,9 @@ class Journal:
         self._large = False
         self._holds = 0
         self._in_use: Generators = {}
-        self._pending: deque[Order] = deque()  # drawn before the state was saved, and not delivered
-        self._open: dict[int, tuple[Order, int]] = {}  # each with its mark, taken before a dataset can change it
-        self._engine: Loader[Loaded] | None = None
+        self._pending: deque[BatchRequest] = deque()  # drawn before the state was saved, and not delivered
+        self._open: dict[int, tuple[BatchRequest, int]] = {}  # each with its mark, taken before a dataset can change it
+        self._engine: Loader[BatchResult] | None = None
 
     def hold(self) -> None:
         """Keeps the state as it is now, for a signal handler or after Ctrl-C, until `held` is cleared."""
@@ -164,7 +164,7 @@ class Journal:
         ours = is_stateful(self._dataset) or hasattr(self._dataset, "set_epoch")
         return self.progress.stream is not None or not (ours or self.start_of(0))
 
-    def follow(self, engine: Loader[Loaded]) -> None:
+    def follow(self, engine: Loader[BatchResult]) -> None:
         """Leaves the position to an engine that reads an iterable by itself."""
         if self.progress.stream is not None:
             engine.load_state_dict(self.progress.stream)
@@ -179,7 +179,7 @@ class Journal:
         with self._as_at(self.progress.first):
             return self.sampling.jump(self._saved.samplers)
 
-    def replay(self, read: Callable[[], Order | None]) -> None:
+    def replay(self, read: Callable[[], BatchRequest | None]) -> None:
         """Reads the sampler as far as it had been read, and keeps what was not delivered."""
         progress, states = self.progress, self._saved.samplers
         if self._method in (None, Method.JUMP) or self.sampling.iterable:
@@ -206,7 +206,7 @@ class Journal:
         if differs:  # The training loop has changed it.
             self.sampling.load(states)
 
-    def draw(self, read: Callable[[], Order | None]) -> Order | None:
+    def draw(self, read: Callable[[], BatchRequest | None]) -> BatchRequest | None:
         if self._pending:
             return self._pending.popleft()
         progress = self.progress
@@ -223,7 +223,7 @@ class Journal:
         """After Ctrl-C in a dataset on this thread: the batch that it was making comes next."""
         self._pending = deque(order for order, _ in self._open.values())
 
-    def _count(self, order: Order | None) -> Order | None:
+    def _count(self, order: BatchRequest | None) -> BatchRequest | None:
         if order is None:
             self.progress.drained = True
             return None
@@ -234,7 +234,7 @@ class Journal:
         progress.drawn, progress.samples = order.number + 1, order.start + len(order.indices)
         return order
 
-    def commit(self, loaded: Loaded) -> None:
+    def commit(self, loaded: BatchResult) -> None:
         progress, number = self.progress, loaded.number
         places = progress.places if loaded.place is None else progress.places | {loaded.lane: loaded.place}
         opened = self._open.pop(number, None) if loaded.epoch == progress.number else None

@@ -10,17 +10,17 @@ from functools import partial
 from queue import SimpleQueue
 
 from aioloader.dropin.fetcher import COLLATE, SAMPLE, SEVERAL, STAGE, timed_out
-from aioloader.dropin.orders import Loaded, Order
+from aioloader.dropin.orders import BatchRequest, BatchResult
 from aioloader.dropin.worker import DatasetService
 from aioloader.engine.faults import explained_at
 from aioloader.errors import LoaderError, WorkerDied
-from aioloader.executors import shipping
-from aioloader.executors.crew import Crew
+from aioloader.executors import pickling
 from aioloader.executors.job import Job, Position, Step, Workers
 from aioloader.executors.process.launch import Launch, interrupts_deferred
-from aioloader.executors.process.remote import Died, Lives, Remote
 from aioloader.executors.process.status import CALLS, INDEX, NOWHERE, STEP, STOP
-from aioloader.executors.threads import Post, Threads
+from aioloader.executors.process.worker import Died, RestartLimit, WorkerProcess
+from aioloader.executors.thread import Post, Threads
+from aioloader.executors.thread_group import ThreadGroup
 
 # A worker times an async dataset's calls itself. It is killed only when its loop is stuck for this much longer.
 _LOOP_SLACK = 0.5
@@ -28,7 +28,7 @@ _LOOP_SLACK = 0.5
 _GRACE = 0.6
 
 
-class Lane:
+class TorchWorker:
     """One worker, which its lane's thread drives.
 
     Only the consumer starts one. Forked from another thread, it could inherit a lock that the training step holds.
@@ -40,15 +40,15 @@ class Lane:
         self._recipe = service.recipe
         self._policy = service.recipe.policy
         self._slack = _LOOP_SLACK if self._recipe.is_async and not self._recipe.iterable else 0.0
-        self._lives = Lives()
+        self._lives = RestartLimit()
         self._place = service.place
-        self._order: Order | None = None
+        self._order: BatchRequest | None = None
         self._sighting: tuple[object, float] = (None, 0.0)
         self._stuck: tuple[int, int, str] | None = None  # where the worker was when we killed it
         self._kill_at = math.inf
         self._closing = threading.Lock()
         self.busy_since: float | None = None
-        self.remote: Remote | None = None
+        self.remote: WorkerProcess | None = None
         self.wants_worker = False
         self._replaced: SimpleQueue[Exception | None] = SimpleQueue()
 
@@ -61,7 +61,7 @@ class Lane:
             "errors": recipe.policy.errors,
         }
         with interrupts_deferred():  # or Ctrl-C could be lost in the finalizer of a pipe
-            self.remote = Remote(self._launch, service, lambda error: shipping.unsendable_among(parts, error))
+            self.remote = WorkerProcess(self._launch, service, lambda error: pickling.unsendable_among(parts, error))
 
     def replace_worker(self) -> None:
         """On the consumer's thread, when `wants_worker` is set. A failure is raised in its batch's turn."""
@@ -97,7 +97,7 @@ class Lane:
             return None, f"the start of worker {self._service.number}"
         return self._name(order, remote.board[INDEX], remote.board[STEP])
 
-    def _name(self, order: Order, at: int, step: int) -> tuple[object, str]:
+    def _name(self, order: BatchRequest, at: int, step: int) -> tuple[object, str]:
         if self._recipe.iterable:
             what = f"sample {at}" if step == SAMPLE else "the collate_fn" if step == COLLATE else "the __iter__"
             return at, f"{what} of worker {self._service.number}'s iterable"
@@ -106,9 +106,9 @@ class Lane:
             return index, f"sample {index!r}"
         return order.indices, f"{'the collate_fn of ' * (step == COLLATE)}samples {order.indices!r}"
 
-    def load(self, order: Order) -> Loaded:
+    def load(self, order: BatchRequest) -> BatchResult:
         """Sees one order through, over as many workers as it takes."""
-        self._order, self.busy_since, earlier = order, time.monotonic(), Loaded(order)
+        self._order, self.busy_since, earlier = order, time.monotonic(), BatchResult(order)
         try:
             while self._kill_at == math.inf and earlier.error is None:
                 try:
@@ -127,7 +127,7 @@ class Lane:
         earlier.error = earlier.error or LoaderError("the loader was closed")
         return earlier
 
-    def _ask(self, order: Order) -> Loaded:
+    def _ask(self, order: BatchRequest) -> BatchResult:
         if self.remote is None:
             # The dataset's own state goes on, but not the draws, which may be what killed the last worker.
             place = self._place
@@ -143,7 +143,7 @@ class Lane:
             self.remote.begin(self._look)
         self._stuck, self._sighting = None, (None, 0.0)
         every = min(0.25, max(0.002, (self._policy.timeout or 5.0) / 20))
-        loaded: Loaded = self.remote.ask(self.remote.pack(order), self._look, every)
+        loaded: BatchResult = self.remote.ask(self.remote.pack(order), self._look, every)
         self._lives.worked()
         self._place = loaded.place or self._place
         return loaded
@@ -164,7 +164,7 @@ class Lane:
             self._stuck = (at, step, remote.stack())
             remote.kill()
 
-    def _after_death(self, order: Order, death: Died, outcome: Loaded) -> None:
+    def _after_death(self, order: BatchRequest, death: Died, outcome: BatchResult) -> None:
         """Amends the order for the next worker, or gives `outcome` its error."""
         assert self.remote is not None
         stuck, self._stuck = self._stuck, None
@@ -210,22 +210,22 @@ class Lane:
             outcome.skips += [(order.indices[each], error) for each in sorted(blamed)]
 
 
-def _load(order: Order, lane: Lane) -> Loaded:
+def _load(order: BatchRequest, lane: TorchWorker) -> BatchResult:
     return lane.load(order)
 
 
-class Lanes(Workers):
+class TorchWorkers(Workers):
     """Sends each order to the lane that it names."""
 
     queued = 0
     splits = False
 
-    def __init__(self, lanes: Sequence[Lane], crew: Crew, post: Post) -> None:
+    def __init__(self, lanes: Sequence[TorchWorker], thread_group: ThreadGroup, post: Post) -> None:
         self._threads = {
-            lane: Threads([Step(STAGE, 0, _load, setup=partial(closing, lane))], crew, post) for lane in lanes
+            lane: Threads([Step(STAGE, 0, _load, setup=partial(closing, lane))], thread_group, post) for lane in lanes
         }
         self._lanes = lanes
-        self._lane_of: dict[Job, Lane] = {}
+        self._lane_of: dict[Job, TorchWorker] = {}
 
     def submit(self, job: Job) -> None:
         self._threads[self._lanes[job.values[0].lane]].submit(job)

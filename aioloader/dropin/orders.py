@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
+from aioloader.checks import is_async
 from aioloader.dropin.places import Place
-from aioloader.engine.faults import Policy
+from aioloader.engine.faults import FaultPolicy
 from aioloader.errors import CollateError
-from aioloader.stages.options import is_async
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator
 from aioloader.tensors.moving import tensors_in
@@ -26,7 +26,7 @@ def is_iterable(dataset: object) -> bool:
 
 
 @dataclass
-class Order:
+class BatchRequest:
     """One batch to make. For an iterable dataset only the number of indices matters."""
 
     number: int
@@ -43,10 +43,10 @@ class Order:
     singly: bool = False
 
 
-class Loaded:
+class BatchResult:
     """What became of an order. An error is data here, because torch's iterator can go on after one."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: BatchRequest) -> None:
         self.epoch = order.epoch
         self.number = order.number
         self.lane = order.lane
@@ -69,7 +69,7 @@ class Recipe:
     collate_fn: Callable[[Any], Any]
     batched: bool
     drop_last: bool
-    policy: Policy
+    policy: FaultPolicy
     base_seed: int
     batch_size: int
     snapshot_every: int | None  # batches between two of an iterable's own states

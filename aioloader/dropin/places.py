@@ -10,7 +10,7 @@ from typing import Any
 from aioloader.dropin.generators import Snapshot, from_text, to_text
 from aioloader.errors import StateError
 from aioloader.executors.calls import survives_errors
-from aioloader.executors.crew import log
+from aioloader.log import log
 from aioloader.order.fingerprint import Fingerprint
 from aioloader.order.stateful import forget_loaded_state, has_exact_state, is_hugging_face
 from aioloader.tensors.codec import dumps, loads

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from aioloader.dropin.fetcher import Fetcher
 from aioloader.dropin.generators import GLOBALS, Snapshot, capture, changed_since, restore
-from aioloader.dropin.orders import Loaded, Order, Recipe
+from aioloader.dropin.orders import BatchRequest, BatchResult, Recipe
 from aioloader.dropin.places import Place, is_due, own_state
 from aioloader.order.stateful import has_exact_state, is_stateful
 
@@ -54,13 +54,13 @@ class Reader:
             restore(GLOBALS, place.draws)
         self.place = replace(place, made=place.since)
         for _ in range(place.made - place.since):
-            self.load(Order(0, max(0, place.epoch), [None] * self._recipe.batch_size, self._lane))
+            self.load(BatchRequest(0, max(0, place.epoch), [None] * self._recipe.batch_size, self._lane))
 
     def _take_states(self) -> None:
         if place := self.place.with_states(self._recipe.dataset, self._fetcher.iterator):
             self.place = replace(place, draws=self._draws(), opening=self._opening if place.iterator_state else {})
 
-    def load(self, order: Order) -> Loaded:
+    def load(self, order: BatchRequest) -> BatchResult:
         fetcher = self._fetcher
         if not self._iterable:
             loaded = fetcher.load(order, order.number)

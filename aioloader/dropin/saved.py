@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from aioloader.dropin.generators import drawing_from, encoded, from_text, to_text
-from aioloader.dropin.orders import Order
+from aioloader.dropin.orders import BatchRequest
 from aioloader.dropin.places import state_from_text, state_to_text
 from aioloader.dropin.progress import Progress
 from aioloader.dropin.sampling import Sampling
@@ -27,7 +27,7 @@ class Saved:
     sampler_epochs: dict[str, int]  # for the iteration that follows
     samplers: dict[str, bytes] = field(default_factory=dict)  # their own states, and their iterators'
     # Drawn from the samplers and not delivered. None if their states alone cannot continue the epoch.
-    pending: list[Order] | None = None
+    pending: list[BatchRequest] | None = None
     dataset: bytes | None = None  # the own state of this process's copy
     optional: bool = False  # the user did not ask for it, so it must not stop their run
 
@@ -59,7 +59,8 @@ class Saved:
             saved.dataset = state_from_text(cursor.get("dataset"))
             if progress and (pending := state_from_text(cursor.get("pending"))):
                 saved.pending = [
-                    Order(number, progress.number, indices, start=start) for number, start, indices in loads(pending)
+                    BatchRequest(number, progress.number, indices, start=start)
+                    for number, start, indices in loads(pending)
                 ]
             with drawing_from(dict(saved.generators)):
                 return saved

@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from aioloader.dropin.fetcher import STAGE
-from aioloader.dropin.lanes import Lane, Lanes
-from aioloader.dropin.orders import Loaded, Order
+from aioloader.dropin.lanes import TorchWorker, TorchWorkers
+from aioloader.dropin.orders import BatchRequest, BatchResult
 from aioloader.engine.context import Context, Signal
-from aioloader.engine.faults import Policy
-from aioloader.engine.station import Station
+from aioloader.engine.faults import FaultPolicy
+from aioloader.engine.parallel.map import ParallelMap
+from aioloader.engine.parallel.pool import StagePool
+from aioloader.engine.parallel.tuning import ChunkSizer, Tuner
+from aioloader.engine.stage import PlannedStage, Stage, Wrapper
 from aioloader.engine.stream import Backlog, Chunk, Message, Notice, Stream
-from aioloader.engine.team import Team
-from aioloader.engine.tuning import ChunkSizer, Tuner
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Groups, Positions
 from aioloader.order.identity import BATCH, NAMED, Identity
-from aioloader.stages.base import Site, Stage, Wrapper
 
 
-def _identity(order: Order) -> Identity:
+def _identity(order: BatchRequest) -> Identity:
     return (BATCH, (NAMED, order.number, next(iter(order.indices), None)), order.number)
 
 
@@ -29,10 +29,10 @@ class Orders:
     """From the consumer to the engine."""
 
     def __init__(self) -> None:
-        self.waiting: deque[Order] = deque()
+        self.waiting: deque[BatchRequest] = deque()
         self.notify: Callable[[], None] = lambda: None
 
-    def put(self, order: Order) -> None:
+    def put(self, order: BatchRequest) -> None:
         self.waiting.append(order)
         self.notify()
 
@@ -42,9 +42,9 @@ class FromOrders(Stage):
     """Gives each order; or with `opened`, each of its indices (a notice if it has none), and puts the order there."""
 
     orders: Orders
-    opened: deque[Order] | None = None
+    opened: deque[BatchRequest] | None = None
 
-    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         return _Ordering(self, context)
 
 
@@ -54,7 +54,7 @@ class _Ordering:
         self._stage = stage
         self._position = 0
         self._arrived = Signal()
-        stage.orders.notify = lambda: context.host.post(self._arrived.wake)
+        stage.orders.notify = lambda: context.engine.post(self._arrived.wake)
 
     async def pull(self, want: int) -> Message:
         waiting, opened = self._stage.orders.waiting, self._stage.opened
@@ -80,32 +80,34 @@ class _Ordering:
 
 @dataclass(frozen=True, kw_only=True)
 class InLanes(Stage):
-    lanes: Sequence[Lane]
+    lanes: Sequence[TorchWorker]
     outstanding: int
 
-    def open(self, site: Site, context: Context, saved: Any) -> Stream:
-        def make() -> Team:
-            workers = Lanes(self.lanes, context.host.crew, context.host.post)
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        def make() -> StagePool:
+            workers = TorchWorkers(self.lanes, context.engine.thread_group, context.engine.post)
             # The workers report their own times, and a lane keeps its own timeouts.
-            steps, meters = [Step(STAGE, site.number, print)], [Meter(STAGE)]
-            return Team(steps, [Policy()], meters, workers, Tuner.at(self.outstanding), ChunkSizer(1), tick=1.0)
+            steps, meters = [Step(STAGE, planned.number, print)], [Meter(STAGE)]
+            return StagePool(
+                steps, [FaultPolicy()], meters, workers, Tuner.at(self.outstanding), ChunkSizer(1), tick=1.0
+            )
 
-        team = context.host.resource(site.number, make)
-        return Station(context, site.open_upstream(context, saved), team, ordered=site.ordered)
+        team = context.engine.resource(planned.number, make)
+        return ParallelMap(context, planned.open_upstream(context, saved), team, ordered=planned.ordered)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Regroup(Stage):
     """From single samples, in order, back to `(order, samples, skips)` for each order."""
 
-    opened: deque[Order]
+    opened: deque[BatchRequest]
 
-    def open(self, site: Site, context: Context, saved: Any) -> Stream:
-        return _Regrouping(site.open_upstream(context, saved), self.opened)
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        return _Regrouping(planned.open_upstream(context, saved), self.opened)
 
 
 class _Regrouping(Wrapper):
-    def __init__(self, upstream: Stream, opened: deque[Order]) -> None:
+    def __init__(self, upstream: Stream, opened: deque[BatchRequest]) -> None:
         super().__init__(upstream, Groups(upstream.cursor))
         self._opened = opened
         self._samples = Backlog()
@@ -123,7 +125,7 @@ class _Regrouping(Wrapper):
         count = self._kept()
         order, skips, self._skips = self._opened.popleft(), self._skips, []
         group = self._samples.take(count) if count else Chunk([], [], [], 0)
-        loaded = Loaded(order)
+        loaded = BatchResult(order)
         loaded.skips = [(each.skip.sample, each.skip.error) for each in skips if each.skip]
         keys = [*group.keys, *(key for each in skips for key in each.keys)]
         return Chunk([(loaded, order.number, group)], [_identity(order)], [keys], group.nbytes)

@@ -5,9 +5,9 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from aioloader.dropin.fetcher import STAGE
-from aioloader.dropin.orders import Loaded
+from aioloader.dropin.orders import BatchResult
 from aioloader.engine.skips import SkipLimit
-from aioloader.engine.stream import Notice, Skip, Tally
+from aioloader.engine.stream import Notice, SampleCounts, Skip
 from aioloader.errors import LoaderError
 from aioloader.loader import SKIPS_KEPT
 from aioloader.observe.meters import Meters
@@ -29,11 +29,11 @@ class EpochTally:
         self._keeps_order = ordered and workers > 1
         self._first = not record.meters.batches
         self._limit = SkipLimit("auto")
-        self._tally = Tally()
+        self._tally = SampleCounts()
         self._tally.seen = delivered  # so that a bad end of a resumed epoch is not taken for all of it
         self._counted_to = time.perf_counter()
 
-    def add(self, loaded: Loaded) -> LoaderError | None:
+    def add(self, loaded: BatchResult) -> LoaderError | None:
         """Returns the error that ends the run, if too much has been skipped."""
         meters, tally = self._record.meters, self._tally
         dataset = meters.stage(1, STAGE)

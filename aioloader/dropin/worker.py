@@ -15,19 +15,19 @@ from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from aioloader.dropin.fetcher import SEVERAL, STAGE, Fetcher
-from aioloader.dropin.orders import Loaded, Order, Recipe, refuse_nested
+from aioloader.dropin.orders import BatchRequest, BatchResult, Recipe, refuse_nested
 from aioloader.dropin.places import Place
 from aioloader.dropin.reader import Reader
 from aioloader.engine.faults import explained_at
-from aioloader.executors import shipping
-from aioloader.executors.process.memory import Lender
+from aioloader.executors import pickling
+from aioloader.executors.process.memory import SharedPool
 from aioloader.executors.process.status import STEP
 from aioloader.executors.process.steps import seed_globals
 from aioloader.order.permutation import digest
 from aioloader.tensors.collate import Collator
 
 
-def _stack(pool: Lender, batch: list[Any], collate_fn_map: object = None) -> torch.Tensor:
+def _stack(pool: SharedPool, batch: list[Any], collate_fn_map: object = None) -> torch.Tensor:
     try:
         return Collator(pool).stack(batch)
     except RuntimeError:
@@ -44,7 +44,9 @@ class DatasetService:
     generation: int = 0  # how many workers of this number have died
     place: Place | None = None  # to resume from
 
-    def open(self, board: "memoryview[int]", pool: Lender, stack: ExitStack) -> Callable[[Order], Loaded]:
+    def open(
+        self, board: "memoryview[int]", pool: SharedPool, stack: ExitStack
+    ) -> Callable[[BatchRequest], BatchResult]:
         recipe, seed = self.recipe, self.recipe.base_seed + self.number
         random.seed(seed)
         torch.manual_seed(seed)
@@ -64,7 +66,7 @@ class DatasetService:
             seed_globals(digest(seed, self.generation))
         epoch, place = None, self.place
 
-        def answer(order: Order) -> Loaded:
+        def answer(order: BatchRequest) -> BatchResult:
             nonlocal epoch, place
             try:
                 if order.epoch != epoch:
@@ -77,18 +79,18 @@ class DatasetService:
                     place = None
                 loaded = reader.load(order)
             except Exception as error:
-                loaded = Loaded(order)
+                loaded = BatchResult(order)
                 loaded.error, loaded.fatal = explained_at(error, f"in stage {STAGE!r}"), True
-            loaded.skips = [(index, shipping.portable_error(error)) for index, error in loaded.skips]
-            loaded.error = loaded.error and shipping.portable_error(loaded.error)
+            loaded.skips = [(index, pickling.portable_error(error)) for index, error in loaded.skips]
+            loaded.error = loaded.error and pickling.portable_error(loaded.error)
             return loaded
 
         return answer
 
-    def salvage(self, loaded: Loaded) -> Any:
+    def salvage(self, loaded: BatchResult) -> Any:
         try:
-            shipping.pack(loaded.batch)
+            pickling.pack(loaded.batch)
         except Exception as why:
-            loaded.error = shipping.unsendable("the batch", loaded.batch, why, "back from a worker process")
+            loaded.error = pickling.unsendable("the batch", loaded.batch, why, "back from a worker process")
             loaded.batch, loaded.has_batch = None, False
-        return shipping.ByValue(loaded)
+        return pickling.ByValue(loaded)

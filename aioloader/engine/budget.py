@@ -1,23 +1,6 @@
 """The bound on read-ahead, in bytes."""
 
-import re
 from collections.abc import Callable
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
-    f"{letter}i": 1024**power for power, letter in enumerate("kmgt", 1)
-}
-
-
-def parse_bytes(option: str, value: object) -> int:
-    """A positive size from a number of bytes or from text such as "512MiB"."""
-    size = 0.0
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        size = value
-    elif isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) *([kmgt]i?|)b?", value.strip().lower())):
-        size = float(match[1]) * _UNITS[match[2]]
-    if not 1 <= size < 2**63:
-        raise ValueError(f"{option} must be a positive number of bytes or a size like '512MiB', not {value!r}")
-    return int(size)
 
 
 class Budget:

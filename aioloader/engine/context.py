@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from aioloader.engine.budget import Budget
-from aioloader.engine.host import Host
-from aioloader.engine.stream import Tally
+from aioloader.engine.stream import SampleCounts
+from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import Watchdog
 from aioloader.errors import LoaderError
-from aioloader.executors.crew import OwnThread
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal
 from aioloader.executors.stacks import thread_stack
+from aioloader.executors.thread_group import OwnThread
 from aioloader.observe.meters import Meters
-from aioloader.order.deal import Deal
-from aioloader.ranks.world import Meeting
+from aioloader.order.sharding import ShardSpec
+from aioloader.ranks.world import Rendezvous
 from aioloader.tensors.buffers import BufferPool
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Context:
-    host: Host
+    engine: EngineThread
     caller: Portal | None  # None under a plain `for`
     epoch: int
     draws: Draws
@@ -34,23 +34,23 @@ class Context:
     reads_ahead: bool
     continues_live: bool  # the saved cursor is the previous iteration's, on a live source
     meters: Meters
-    pool: BufferPool
+    buffers: BufferPool
     watchdog: Watchdog
     fail: Callable[[BaseException], None]  # ends the run at once, for a fault of our own
-    deal: Deal | None = None  # of a sharded pipeline
-    meeting: Meeting | None = None  # where its ranks agree on the last step, if they must
-    inherits: bool = False  # what comes before `batch` is opened several times, for old ranks
+    spec: ShardSpec | None = None  # of a sharded pipeline
+    rendezvous: Rendezvous | None = None  # where its ranks agree on the last step, if they must
+    resharded: bool = False  # what comes before `batch` is opened several times, for old ranks
     blocked_loop: object = None  # the event loop that a plain `for` was begun on
     on_ask: list[Callable[[], None]] = field(default_factory=list)  # on any thread: it is done with what is settled
     on_stop: list[Callable[[], None]] = field(default_factory=list)  # on the engine's, once the consumer has left
-    tallies: dict[Hashable, Tally] = field(default_factory=dict)
+    sample_counts: dict[Hashable, SampleCounts] = field(default_factory=dict)
 
     def loop_for(self, on: object) -> Portal:
         """Where the user's async code runs."""
-        return self.host.background() if on == "background" or self.caller is None else self.caller
+        return self.engine.background() if on == "background" or self.caller is None else self.caller
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        task = self.host.loop.create_task(work)
+        task = self.engine.loop.create_task(work)
         task.add_done_callback(self._check)
         return task
 
@@ -64,12 +64,12 @@ class Context:
             except BaseException as error:
                 outcome.set_exception(error if isinstance(error, Exception) else LoaderError(f"{error!r} {where}"))
             thread.doing = None
-            self.host.post(done.wake)
+            self.engine.post(done.wake)
 
         thread = OwnThread("call", run)
         done = WatchedSignal(self.watchdog, lambda: (f"stuck {where}", thread_stack(thread.ident)))
         thread.doing = lambda: where
-        self.host.crew.start(thread)
+        self.engine.thread_group.start(thread)
         await done.wait()
         return outcome.result()
 

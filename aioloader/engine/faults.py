@@ -13,7 +13,7 @@ Errors = Literal["raise", "skip"] | Callable[[Exception], str]
 
 
 @dataclass(frozen=True)
-class Policy:
+class FaultPolicy:
     timeout: float | None = None
     retries: int = 0
     errors: Errors = "raise"

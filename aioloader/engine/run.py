@@ -11,9 +11,9 @@ from typing import Any
 
 from aioloader.engine.budget import Budget
 from aioloader.engine.context import Context, Signal
-from aioloader.engine.host import Host
 from aioloader.engine.ready import ReadyQueue
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
+from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import Watchdog
 from aioloader.executors.stacks import thread_stack
 from aioloader.observe.meters import Meters
@@ -33,8 +33,8 @@ class Settings:
 class Run:
     """The consumer's side takes no lock, because a signal handler may interrupt it anywhere and call `dump`."""
 
-    def __init__(self, host: Host, settings: Settings, meters: Meters) -> None:
-        self.host = host
+    def __init__(self, engine: EngineThread, settings: Settings, meters: Meters) -> None:
+        self.engine = engine
         self.settings = settings
         self._meters = meters
         self._queue = ReadyQueue()
@@ -55,17 +55,17 @@ class Run:
 
     def start(self, make_context: Callable[..., Context], open_stream: Callable[[Context], Awaitable[Stream]]) -> None:
         """`make_context` gets the fields of a `Context` that are the run's own."""
-        self.host.post(lambda _: self._begin(make_context, open_stream))
+        self.engine.post(lambda _: self._begin(make_context, open_stream))
 
     def pop(self) -> None:
         queue = self._queue
         if type(self.ready.popleft()) is Notice or queue.on_ask:
-            self.host.post(self._wake)
+            self.engine.post(self._wake)
         # While enough is still ready the engine sleeps on, because waking it costs a hand-over of the GIL.
         elif self._driver_idle and len(self.ready) - queue.notices < max(1, self.settings.ahead):
             try:
                 self._driver_idle = False
-                self.host.post(self._wake)
+                self.engine.post(self._wake)
             except BaseException:
                 self._driver_idle = True
                 raise
@@ -76,7 +76,7 @@ class Run:
         if self.ready or self._over:
             return False
         if self._driver_idle or self._queue.on_ask or not self.settings.ahead:
-            self.host.post(self._wake)
+            self.engine.post(self._wake)
         return True
 
     def stop_waiting(self, wake: Callable[[], object]) -> None:
@@ -85,7 +85,7 @@ class Run:
     def stop(self) -> None:
         """From any thread, finalizers included."""
         if not self._left:
-            self.host.post(self._stopped)
+            self.engine.post(self._stopped)
 
     def dump(self, otherwise: Any) -> Any:
         """The cursor after the last item that was popped, or `otherwise` if the stream has not been opened."""
@@ -101,7 +101,7 @@ class Run:
                 found.append(settle_and_dump())
             done.release()
 
-        if self.host.forked:
+        if self.engine.forked:
             queue.lock = threading.RLock()  # Its holder may have stayed in the parent.
         elif threading.current_thread() is threading.main_thread() and not self._left:
             done.acquire()
@@ -117,11 +117,11 @@ class Run:
         if self._over:
             return
         context = self._context = make_context(
-            host=self.host,
+            engine=self.engine,
             budget=Budget(self.settings.memory, self._meters.saw_buffered),
             reads_ahead=self.settings.ahead > 0,
             meters=self._meters,
-            watchdog=Watchdog(self.host.loop, self.settings.stall, self._fail),
+            watchdog=Watchdog(self.engine.loop, self.settings.stall, self._fail),
             fail=self._fail,
             on_ask=self._queue.on_ask,
         )
@@ -218,13 +218,13 @@ class Run:
         stall = self.settings.stall
         if stall is None:
             return
-        self._stall_timer = self.host.loop.call_later(stall / 4, self._check_stall, context)
+        self._stall_timer = self.engine.loop.call_later(stall / 4, self._check_stall, context)
         now, count = time.monotonic(), self._made + context.watchdog.headway
         if count != self._progress[0] or not self._waiters or self.settings.live:
             self._progress = (count, now)
         elif now - self._progress[1] >= 1.5 * stall and context.watchdog.warned_at < self._progress[1]:
             counts = ", ".join(f"{each.name!r} {each.count:,}" for each in context.meters.stages.values())
-            caller = context.caller or self.host.portal
+            caller = context.caller or self.engine.portal
             context.watchdog.warn(
                 f"the consumer is waiting, and these stages have finished so many calls: {counts}. "
                 "A filter may be dropping everything, or this event loop may be blocked:",

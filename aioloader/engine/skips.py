@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from aioloader.engine.stream import Notice, Tally
+from aioloader.engine.stream import Notice, SampleCounts
 from aioloader.errors import LoaderError
 
 MaxSkipped = int | float | Literal["auto"] | None
@@ -18,16 +18,16 @@ class SkipLimit:
     def __init__(self, limit: MaxSkipped) -> None:
         self._limit = limit
         self._count = 0
-        self._streaks: dict[Tally, tuple[int, int]] = {}  # the latest skip's position, and its streak
+        self._streaks: dict[SampleCounts, tuple[int, int]] = {}  # the latest skip's position, and its streak
         self._latest: Notice | None = None
 
     def add(self, notice: Notice) -> LoaderError | None:
-        assert notice.tally is not None
+        assert notice.counts is not None
         self._count += 1
         self._latest = notice
-        position, streak = self._streaks.get(notice.tally, (0, 0))
+        position, streak = self._streaks.get(notice.counts, (0, 0))
         streak = streak + 1 if notice.seen == position + 1 else 1
-        self._streaks[notice.tally] = (notice.seen, streak)
+        self._streaks[notice.counts] = (notice.seen, streak)
         if self._limit == "auto":
             return self._error(f"{streak} samples in a row were skipped") if streak >= STREAK else None
         if isinstance(self._limit, float):
@@ -39,11 +39,11 @@ class SkipLimit:
     def finish(self) -> LoaderError | None:
         """The verdict on a whole epoch."""
         if isinstance(self._limit, float) and self._streaks:
-            return self._judge_fraction(max(tally.seen for tally in self._streaks))
+            return self._judge_fraction(max(counts.seen for counts in self._streaks))
         if self._limit == "auto":
-            for tally in self._streaks:
-                if tally.skipped == tally.seen >= _FEWEST_TO_JUDGE:
-                    return self._error(f"all {tally.seen} samples were skipped")
+            for counts in self._streaks:
+                if counts.skipped == counts.seen >= _FEWEST_TO_JUDGE:
+                    return self._error(f"all {counts.seen} samples were skipped")
         return None
 
     def _judge_fraction(self, seen: int) -> LoaderError | None:

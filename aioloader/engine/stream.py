@@ -52,7 +52,7 @@ class Skip:
     index: int = field(default=0, kw_only=True)
 
 
-class Tally:
+class SampleCounts:
     """How many samples one stage has finished in this run, and how many of them it skipped."""
 
     __slots__ = ("seen", "skipped")
@@ -70,7 +70,7 @@ class Notice:
     keys: Sequence[Any]
     skip: Skip | None = None
     meter: Meter | None = None
-    tally: Tally | None = None
+    counts: SampleCounts | None = None
     seen: int = 0  # the tally's count, up to and including this skip
 
 

@@ -151,8 +151,8 @@ def _run_each(job: Job, calls: Calls) -> None:
                 if value is Dropped:
                     break
             if seats:
-                tray, row = seats[len(results)]
-                value = tray.place(value, row)
+                buffer, row = seats[len(results)]
+                value = buffer.place(value, row)
                 before = perf_counter()
         except BaseException as error:
             job.irregular = True

@@ -9,7 +9,7 @@ import platform
 import threading
 import weakref
 
-from aioloader.executors.crew import OwnThread
+from aioloader.executors.thread_group import OwnThread
 
 
 def _park_stuck_threads() -> None:

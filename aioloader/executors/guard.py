@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, Protocol
 
 from aioloader.errors import LoaderError
-from aioloader.executors.crew import log
 from aioloader.executors.handles import find_handles, is_database
+from aioloader.log import log
 
 _ALONE_FOR = 0.5  # A slow first sample holds up the others no longer than this.
 _SHARE = 0.02  # of the time, for looking again

@@ -13,7 +13,7 @@ from aioloader.errors import LoaderError
 from aioloader.executors.guard import HandleGuard
 from aioloader.order.identity import Identity, describe, essence
 from aioloader.order.permutation import digest
-from aioloader.tensors.placement import Seat
+from aioloader.tensors.placement import RowSlot
 from aioloader.tensors.stacking import Stacker
 
 
@@ -94,7 +94,7 @@ class Job:
         self.draws = draws
         self.on_done = on_done  # runs on the engine's thread
         self.attempt = 0  # of the first step: a stage with retries is never fused behind another
-        self.seats: Sequence[Seat] | None = None
+        self.seats: Sequence[RowSlot] | None = None
         self.stacking: tuple[Stacker, int] | None = None  # and how many results there are when a batch is first whole
         self.timed = True  # time each call, not only the whole job
         self.results: list[Any] = []

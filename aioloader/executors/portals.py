@@ -9,8 +9,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Protocol
 
-from aioloader.executors.crew import Crew, OwnThread
 from aioloader.executors.stacks import coroutine_stack
+from aioloader.executors.thread_group import OwnThread, ThreadGroup
 
 AsyncCall = Callable[[], Coroutine[Any, Any, None]]
 OnExit = Callable[[BaseException | None], None]
@@ -175,11 +175,11 @@ def wind_up(loop: asyncio.AbstractEventLoop, grace: float) -> None:
 class BackgroundLoop(AsyncioPortal):
     """A loop for the user's async code. It is not the engine's, so code that blocks it can be reported."""
 
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, thread_group: ThreadGroup) -> None:
         made: Future[asyncio.AbstractEventLoop] = Future()
         thread = OwnThread("background", partial(self._run, made))
         try:
-            crew.start(thread)
+            thread_group.start(thread)
             super().__init__(made.result(), thread.ident)
         except BaseException:
             made.add_done_callback(lambda _: made.exception() or made.result().call_soon_threadsafe(made.result().stop))

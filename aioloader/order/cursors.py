@@ -132,7 +132,7 @@ class Blocks:
         return _pack(high and [self.start, begun, self._ledger.dump()], self._upstream)
 
 
-class Family:
+class FlatMapInput:
     """One input of `flat_map`, and how many outputs it had."""
 
     __slots__ = ("key", "name", "size")
@@ -143,15 +143,15 @@ class Family:
         self.size = size
 
 
-class Families:
+class FlatMapCursor:
     """A key is (family, child number). The parent is settled with its last child."""
 
     def __init__(self, upstream: Cursor, saved: Any) -> None:
         self._upstream = upstream
         self._begun = {name: Ledger(finished) for name, finished in (saved or {}).items()}
 
-    def settle(self, keys: Sequence[tuple[Family, int]]) -> None:
-        children: dict[Family, list[int]] = {}
+    def settle(self, keys: Sequence[tuple[FlatMapInput, int]]) -> None:
+        children: dict[FlatMapInput, list[int]] = {}
         for family, number in keys:
             children.setdefault(family, []).append(number)
         complete = []
@@ -166,7 +166,7 @@ class Families:
         if complete:
             self._upstream.settle(complete)
 
-    def touch(self, keys: Sequence[tuple[Family, int]]) -> None:
+    def touch(self, keys: Sequence[tuple[FlatMapInput, int]]) -> None:
         self._upstream.touch([family.key for family in dict(keys)])
 
     def dump(self) -> Any:

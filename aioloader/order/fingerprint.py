@@ -5,7 +5,6 @@ field that tells samples apart and repeats is proof enough. If none repeats, it 
 cannot be the cause: a *key* (an index, path or id) has changed and no data has, or the key is named as an id or label.
 """
 
-import logging
 import re
 import zlib
 from collections import Counter
@@ -17,8 +16,7 @@ import numpy as np
 import torch
 
 from aioloader.errors import StateError
-
-log = logging.getLogger("aioloader")
+from aioloader.log import log
 
 _MOST_FIELDS = 8
 _LOOKED_AT = 64  # fields, among which the keys are preferred

@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from aioloader.order.deal import DONE
 from aioloader.order.ledger import Ledger
+from aioloader.order.sharding import DONE
 
 ENDED = -1
 
 
-class Place(NamedTuple):
+class FilePosition(NamedTuple):
     """How far one file has been read."""
 
     record: int = 0  # the next one's number, or ENDED
@@ -24,7 +24,7 @@ class Place(NamedTuple):
     check: Any = None  # tells whether it is still the same file
 
 
-class Stretch(NamedTuple):
+class RecordRange(NamedTuple):
     """Records of one file that were read together. `numbers` ends with one more: where to go on after them."""
 
     numbers: Sequence[int]
@@ -33,23 +33,23 @@ class Stretch(NamedTuple):
     extent: tuple[int, int]
     check: Any
 
-    def place(self, at: int) -> Place:
+    def place(self, at: int) -> FilePosition:
         low, high = self.extent
         done = low + (high - low) * at // max(1, len(self.numbers) - 1)
-        return Place(self.numbers[at], self.bookmark, self.marked, done, self.check)
+        return FilePosition(self.numbers[at], self.bookmark, self.marked, done, self.check)
 
 
-def stretch_at(place: Place) -> Stretch:
-    return Stretch([place.record], place.bookmark, place.marked, (place.done, place.done), place.check)
+def range_at(place: FilePosition) -> RecordRange:
+    return RecordRange([place.record], place.bookmark, place.marked, (place.done, place.done), place.check)
 
 
-class Layout(NamedTuple):
-    slots: list[tuple[int, Place]]  # each open file's number in the epoch's order, the next to give first
+class OpenFiles(NamedTuple):
+    slots: list[tuple[int, FilePosition]]  # each open file's number in the epoch's order, the next to give first
     opened: int  # how many files have been opened
 
     @classmethod
-    def load(cls, saved: Any) -> "Layout":
-        return cls([(number, Place(*place)) for number, place in saved[0]], saved[1])
+    def load(cls, saved: Any) -> "OpenFiles":
+        return cls([(number, FilePosition(*place)) for number, place in saved[0]], saved[1])
 
 
 def share_of(count: int, slot: int, width: int) -> int:
@@ -57,21 +57,21 @@ def share_of(count: int, slot: int, width: int) -> int:
     return (count - slot + width - 1) // width
 
 
-class Span(NamedTuple):
+class InterleavedSpan(NamedTuple):
     """Positions in which no file ends, and none runs out of its stretch."""
 
     start: int
     stop: int
-    slots: list[tuple[int, Stretch, int]]  # at `start`: each file, its stretch, and how far into that it is
+    slots: list[tuple[int, RecordRange, int]]  # at `start`: each file, its stretch, and how far into that it is
     opened: int
 
-    def layout(self, position: int) -> Layout:
+    def layout(self, position: int) -> OpenFiles:
         count, width = position - self.start, len(self.slots)
         slots = [
             (number, stretch.place(at + share_of(count, slot, width)))
             for slot, (number, stretch, at) in enumerate(self.slots)
         ]
-        return Layout(slots[count % width :] + slots[: count % width], self.opened)
+        return OpenFiles(slots[count % width :] + slots[: count % width], self.opened)
 
 
 class Interleaved:
@@ -85,10 +85,10 @@ class Interleaved:
         self.horizon, self._beyond, self.earlier, self.size = more
         self._dealt = dealt
         self.ledger = Ledger(saved[0] if saved else None)
-        self._saved = Layout.load(saved[1]) if saved and saved[1] else None
-        self._spans: deque[Span] = deque()
+        self._saved = OpenFiles.load(saved[1]) if saved and saved[1] else None
+        self._spans: deque[InterleavedSpan] = deque()
 
-    def note(self, span: Span) -> None:
+    def note(self, span: InterleavedSpan) -> None:
         """Before its records are handed on."""
         self._spans.append(span)
 
@@ -97,7 +97,7 @@ class Interleaved:
         while len(self._spans) > 1 and self._spans[0].stop < self.ledger.low:
             self._spans.popleft()
 
-    def layout(self, position: int) -> Layout | None:
+    def layout(self, position: int) -> OpenFiles | None:
         """None before the first record. `position` is the ledger's low end, or beyond it."""
         span = next((span for span in self._spans.copy() if span.start < position <= span.stop), None)
         return self._saved if span is None else span.layout(position)
@@ -116,7 +116,7 @@ class Interleaved:
             self.horizon, self._beyond = horizon, self.layout(horizon)
 
     @staticmethod
-    def redeal(dumps: Sequence[Any]) -> Any:
+    def reshard(dumps: Sequence[Any]) -> Any:
         layouts = [DONE if dump == DONE else dump and dump[3] for dump in dumps]
         begun: list[Any] = [dump[4:] for dump in dumps if dump and dump != DONE]
         earlier, size = [*begun, ([], None)][0]

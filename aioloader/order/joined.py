@@ -35,7 +35,7 @@ class Mixed:
         return [self._ledger.dump(), dumps] if any(dumps) else None
 
 
-class Row(NamedTuple):
+class PackedRow(NamedTuple):
     whole: list[Any]  # the keys of the documents that end in it
     open: list[Any]  # and of the one that goes on in the next row, if one does
     rest: tuple[str, int] | None  # that one's name, and how many of its tokens are used
@@ -49,10 +49,10 @@ class Rows:
         self._upstream = upstream
         self._ledger = Ledger(finished)
         self._first = self._ledger.low
-        self._rows: deque[Row] = deque()  # from `_first` on
+        self._rows: deque[PackedRow] = deque()  # from `_first` on
         self._open: list[Any] = []
 
-    def note(self, row: Row) -> None:
+    def note(self, row: PackedRow) -> None:
         self._rows.append(row)
 
     def settle(self, keys: Sequence[int]) -> None:

@@ -9,21 +9,21 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from aioloader.order.deal import DONE
-from aioloader.order.interleave import ENDED, Layout, Place
+from aioloader.order.interleave import ENDED, FilePosition, OpenFiles
+from aioloader.order.sharding import DONE
 
 Stride = tuple[int, int, int]  # of every `period` records, those from `low` up to `high`: (period, low, high)
 
 _TOLERANCE = Fraction(1, 20)  # how far a cut may move, in ranks' shares
 
 
-class Piece(NamedTuple):
+class FilePart(NamedTuple):
     """A file's records from `place` on that pass each stride in turn."""
 
     file: int
     weight: Fraction = Fraction(1)
     strides: tuple[Stride, ...] = ()
-    place: Place = Place()
+    place: FilePosition = FilePosition()
 
     def keep(self, numbers: Sequence[int]) -> Sequence[int]:
         """Those of these record numbers that are its own."""
@@ -37,8 +37,8 @@ class Piece(NamedTuple):
         return [number for number, _ in pairs] if self.strides else numbers
 
 
-def deal_pieces(pieces: Sequence[Piece], world: int) -> list[list[Piece]]:
-    hands: list[list[Piece]] = [[] for _ in range(world)]
+def split_parts(pieces: Sequence[FilePart], world: int) -> list[list[FilePart]]:
+    hands: list[list[FilePart]] = [[] for _ in range(world)]
     share = sum((piece.weight for piece in pieces), Fraction()) / world
     slack, rank, start = share * _TOLERANCE, 0, Fraction()
     for piece in pieces:
@@ -69,19 +69,21 @@ def _strides(cuts: list[Fraction], slack: Fraction) -> list[Stride]:
         period += 1 + period // 64
 
 
-def hand_of(order: Sequence[int], sizes: Sequence[int], earlier: Sequence[Any], rank: int, world: int) -> list[Piece]:
+def parts_of(
+    order: Sequence[int], sizes: Sequence[int], earlier: Sequence[Any], rank: int, world: int
+) -> list[FilePart]:
     """`earlier` has, for each earlier deal, each rank's layout at its horizon: None at its start, or DONE."""
-    pieces = [Piece(file, Fraction(max(1, sizes[file]))) for file in order]
+    pieces = [FilePart(file, Fraction(max(1, sizes[file]))) for file in order]
     for layouts in earlier:
-        hands = deal_pieces(pieces, len(layouts))
+        hands = split_parts(pieces, len(layouts))
         pieces = [piece for pair in zip(hands, layouts, strict=True) for piece in _unread(*pair, sizes)]
-    return deal_pieces(pieces, world)[rank]
+    return split_parts(pieces, world)[rank]
 
 
-def _unread(hand: list[Piece], saved: Any, sizes: Sequence[int]) -> list[Piece]:
+def _unread(hand: list[FilePart], saved: Any, sizes: Sequence[int]) -> list[FilePart]:
     if saved is None or saved == DONE:
         return [] if saved else hand
-    layout, begun = Layout.load(saved), []
+    layout, begun = OpenFiles.load(saved), []
     for number, place in sorted(layout.slots, key=lambda slot: slot[0]):
         piece = hand[number]
         before, now = (max(1, sizes[piece.file] - each.done) for each in (piece.place, place))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from aioloader.errors import LoaderError
 from aioloader.ranks.agreement import Status, Verdict, awaited, verdict
-from aioloader.ranks.world import POLL, Meeting, attempt
+from aioloader.ranks.world import POLL, Rendezvous, attempt
 
 _BEAT = 1.0
 _SLOWEST_POLL = 0.05
@@ -17,19 +17,19 @@ _SLOWEST_POLL = 0.05
 class Peers:
     """The engine writes `own` and `waiting`, and reads `verdict`, `error` and `over`. `changed` is for any thread."""
 
-    def __init__(self, meeting: Meeting, even: Literal["pad", "drop"], count: int, changed: Callable[[], None]):
+    def __init__(self, rendezvous: Rendezvous, even: Literal["pad", "drop"], count: int, changed: Callable[[], None]):
         self.own = Status(count, attempt=attempt())
         self.verdict = Verdict(0, False)
         self.error: LoaderError | None = None
         self.waiting = False
         self.awaited: list[int] = []
         self.over = False
-        self._meeting = meeting
+        self._rendezvous = rendezvous
         self._even = even
         self._changed = changed
-        self._statuses = [Status()] * meeting.world
+        self._statuses = [Status()] * rendezvous.world
         self._seen: dict[int, bytes] = {}
-        self._heard_at = [time.monotonic()] * meeting.world
+        self._heard_at = [time.monotonic()] * rendezvous.world
         self._posted: Status | None = None
         self._nudged = threading.Event()
         self._stopped = False
@@ -64,15 +64,15 @@ class Peers:
             own = self._post(gone=False)
             # To pad, a rank needs nobody's word until its own data has ended.
             if listens := own.ended or self._even == "drop":
-                self._statuses[self._meeting.rank] = own
-                self._listen([rank for rank in awaited(self._statuses, self._even) if rank != self._meeting.rank])
+                self._statuses[self._rendezvous.rank] = own
+                self._listen([rank for rank in awaited(self._statuses, self._even) if rank != self._rendezvous.rank])
                 before, self.verdict = self.verdict, verdict(self._statuses, self._even)
                 if self.verdict != before:
                     pause = POLL
                     self._changed()
                 if self.verdict.last:
                     return self._part()
-                self.awaited = [rank for rank in awaited(self._statuses, self._even) if rank != self._meeting.rank]
+                self.awaited = [rank for rank in awaited(self._statuses, self._even) if rank != self._rendezvous.rank]
                 self._check(self.awaited if self.waiting and self.verdict == before else [])
             time.sleep(POLL)
             if self._nudged.wait(pause if listens and (own.ended or own.count > self.verdict.sure) else _BEAT):
@@ -81,14 +81,14 @@ class Peers:
                 pause = min(1.2 * pause, _SLOWEST_POLL)
 
     def _post(self, *, gone: bool) -> Status:
-        own = self.own._replace(gone=gone, beat=int(time.monotonic() / min(_BEAT, (self._meeting.timeout or 9) / 4)))
+        own = self.own._replace(gone=gone, beat=int(time.monotonic() / min(_BEAT, (self._rendezvous.timeout or 9) / 4)))
         if own != self._posted:
-            self._meeting.store.set(self._meeting.key(self._meeting.rank), own.encode())
+            self._rendezvous.store.set(self._rendezvous.key(self._rendezvous.rank), own.encode())
             self._posted = own
         return own
 
     def _listen(self, ranks: list[int]) -> None:
-        for rank, data in self._meeting.read(ranks).items():
+        for rank, data in self._rendezvous.read(ranks).items():
             if data != self._seen.get(rank):
                 status = Status.decode(data)
                 if rank in self._seen or status.attempt == self.own.attempt:  # Else it may be from before a restart.
@@ -96,7 +96,7 @@ class Peers:
                 self._seen[rank] = data
 
     def _check(self, ranks: list[int]) -> None:
-        timeout = self._meeting.timeout
+        timeout = self._rendezvous.timeout
         for rank in ranks:
             if self._statuses[rank].gone:
                 raise LoaderError(
@@ -112,11 +112,11 @@ class Peers:
     def _part(self) -> None:
         """Rank 0 stays until the others know too, because the store may live in its process."""
         self._post(gone=True)
-        timeout = self._meeting.timeout or float("inf")
-        while not (self._meeting.rank or self._stopped):
+        timeout = self._rendezvous.timeout or float("inf")
+        while not (self._rendezvous.rank or self._stopped):
             self.awaited = [rank for rank, each in enumerate(self._statuses) if rank and not each.gone]
             if not self.awaited:
-                return self._meeting.clear()
+                return self._rendezvous.clear()
             self._listen(self.awaited)
             if all(time.monotonic() - self._heard_at[rank] > timeout for rank in self.awaited):
                 return None

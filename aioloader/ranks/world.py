@@ -10,10 +10,10 @@ from typing import Any
 import torch.distributed as dist
 
 from aioloader.errors import LoaderError
-from aioloader.executors.crew import log
-from aioloader.executors.process.ranks import launched_as
-from aioloader.order.deal import Deal, Even
+from aioloader.executors.ranks import launched_as
+from aioloader.log import log
 from aioloader.order.permutation import digest
+from aioloader.order.sharding import Even, ShardSpec
 
 TIMEOUT = 300.0
 POLL = 0.002
@@ -33,7 +33,7 @@ def _absent(ranks: list[int], seconds: float | None) -> str:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Keys in the store for one exchange among some ranks. No call on the store waits for another rank."""
 
     store: Any
@@ -87,35 +87,35 @@ class Shard:
     even: Even = "pad"
     timeout: float | None = TIMEOUT
 
-    def deal(self) -> Deal:
+    def spec(self) -> ShardSpec:
         if self.group is not None or _distributed():
             rank, world = dist.get_rank(self.group), dist.get_world_size(self.group)
             if rank < 0:
                 raise ValueError("this rank is not in the group that was given to shard()")
         else:
             rank, world = launched_as()
-        return Deal(rank if self.rank is None else self.rank, self.world_size or world, self.even)
+        return ShardSpec(rank if self.rank is None else self.rank, self.world_size or world, self.even)
 
-    def meet(self, *about: object) -> Meeting | None:
+    def meet(self, *about: object) -> Rendezvous | None:
         """None if the ranks are not those of a process group. Ranks meet at their n-th call with the same `about`."""
-        rank, world = self.deal()[:2]
-        if world == 1 or not _distributed() or (rank, world) != Shard(group=self.group).deal()[:2]:
+        rank, world = self.spec()[:2]
+        if world == 1 or not _distributed() or (rank, world) != Shard(group=self.group).spec()[:2]:
             return None
         members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
         name = digest(members, os.environ.get("TORCHELASTIC_RUN_ID"), *about)
         _meetings[name] += 1
         store = dist.distributed_c10d._get_default_store()
-        return Meeting(store, f"{name:x}/{_meetings[name]}", rank, world, self.timeout)
+        return Rendezvous(store, f"{name:x}/{_meetings[name]}", rank, world, self.timeout)
 
     def gather(self, state: dict[str, str], stall: float | None) -> dict[str, str]:
         """Every rank's state, merged. A wait of `stall` seconds is logged."""
-        meeting, world = self.meet("state", attempt()), self.deal().world
-        if meeting is None and world > 1:
+        rendezvous, world = self.meet("state", attempt()), self.spec().world
+        if rendezvous is None and world > 1:
             raise LoaderError(
                 "all_ranks=True needs the ranks to be those of torch.distributed, or of shard(group=). "
                 "Without that, merge their states yourself with |"
             )
-        texts = meeting.gather("=".join(*state.items()), stall) if meeting else []
+        texts = rendezvous.gather("=".join(*state.items()), stall) if rendezvous else []
         return state | {key: value for key, _, value in (text.partition("=") for text in texts)}
 
 
@@ -124,4 +124,4 @@ def attempt() -> str:
 
 
 def own_rank() -> int:
-    return Shard().deal().rank
+    return Shard().spec().rank

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from aioloader import checks
 from aioloader.engine.context import Context, WatchedSignal
-from aioloader.engine.stream import Chunk, End, Message, Notice, Skip, Stream, Tally
+from aioloader.engine.stage import Length, PlannedStage, Stage, holes_in, undelivered
+from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, Skip, Stream
 from aioloader.errors import FormatError, LoaderError
-from aioloader.executors.crew import log
+from aioloader.log import log
 from aioloader.order.cursors import Positions, unpack
 from aioloader.order.permutation import digest
 from aioloader.pipeline import Pipeline
 from aioloader.service import payload
 from aioloader.service.address import Address, token_bytes
-from aioloader.service.line import Line, Target
+from aioloader.service.connection import ClientConnection, ServerTarget
 from aioloader.service.protocol import Frame, ProtocolError, frame
-from aioloader.stages import options
-from aioloader.stages.apply import Apply
-from aioloader.stages.base import Length, Site, Stage, holes_in, undelivered
+from aioloader.stages.device import ToDevice
 from aioloader.stages.fetch import Fetch
-from aioloader.stages.transfer import ToDevice
+from aioloader.stages.map import Map
 
 
 def connect(
@@ -41,13 +41,13 @@ def connect(
     if job is not None and not (isinstance(job, str) and 0 < len(job) <= 256):
         raise ValueError(f"job must be a name of up to 256 characters, or None, not {job!r:.40}")
     context = ssl or (tls.create_default_context() if parsed.tls else None)
-    target = Target(parsed, job, token_bytes(token), context, options.seconds("timeout", timeout))
+    target = ServerTarget(parsed, job, token_bytes(token), context, checks.seconds("timeout", timeout))
     return Pipeline((Connect(name=name or "connect", target=target),))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Connect(Stage):
-    target: Target
+    target: ServerTarget
 
     makes_batches: ClassVar[bool] = True
     cannot_shard: ClassVar[str] = "the clients of a server split an epoch by naming one job, connect(job=...)"
@@ -58,8 +58,8 @@ class Connect(Stage):
     def signature(self) -> str:
         return f"a server as its source, {'without' if self.target.job is None else 'in'} a job"
 
-    def open(self, site: Site, context: Context, saved: Any) -> Stream:
-        return undelivered(_Receiving(self, site, context, saved), holes_in(unpack(saved)[0]))
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        return undelivered(_Receiving(self, planned, context, saved), holes_in(unpack(saved)[0]))
 
 
 class _Heard(Positions):
@@ -93,16 +93,16 @@ class _Received(Positions):
 
 def _passes_each_on(stage: Stage) -> bool:
     return isinstance(stage, Fetch | ToDevice) or (
-        isinstance(stage, Apply) and stage.kind == "map" and not stage.list_size
+        isinstance(stage, Map) and stage.kind == "map" and not stage.list_size
     )
 
 
 class _Receiving:
-    def __init__(self, stage: Connect, site: Site, context: Context, saved: Any) -> None:
+    def __init__(self, stage: Connect, planned: PlannedStage, context: Context, saved: Any) -> None:
         self.cursor = _Received(saved)
         self._context = context
         self._target = stage.target
-        self._meter = meter = context.meters.stage(site.key, stage.name, "connect")
+        self._meter = meter = context.meters.stage(planned.key, stage.name, "connect")
         self._state = unpack(saved)[1]  # after the latest batch that was received
         self._received = self._taken = self._credit = self.cursor.ledger.low
         self._run: str | None = None  # names the epoch of a job
@@ -110,16 +110,18 @@ class _Receiving:
         self._nbytes = 0
         waiting = f"waiting for the server {stage.target.address.shown}, whose own log names a stage that is stuck"
         self._arrived = WatchedSignal(context.watchdog, lambda: (waiting, ""))
-        self._tallies: dict[str, Tally] = {}
+        self._sample_counts: dict[str, SampleCounts] = {}
         self._whole = self._begun = self._closed = self._failed = False
         self._done: list[int] = []
         # A stage that holds batches back until the end would wait for a server that waits for those very batches.
-        self._early = site.spacing != 1 or not all(map(_passes_each_on, site.following))
+        self._early = planned.spacing != 1 or not all(map(_passes_each_on, planned.following))
 
         def count_retry() -> None:
             meter.retries += 1
 
-        self._line = context.host.resource((site.key, "line"), lambda: Line(stage.target, context.pool, count_retry))
+        self._line = context.engine.resource(
+            (planned.key, "line"), lambda: ClientConnection(stage.target, context.buffers, count_retry)
+        )
 
     async def pull(self, want: int) -> Message:
         if not self._ready or self._context.reads_ahead:
@@ -199,7 +201,7 @@ class _Receiving:
     def _consumer_asks(self) -> None:
         """From any thread. The consumer has finished its step on everything that is settled."""
         if (done := self.cursor.ledger.dump()) and done != self._done:
-            self._context.host.post(self._acknowledge, done)
+            self._context.engine.post(self._acknowledge, done)
 
     def _acknowledge(self, done: list[int]) -> None:
         if self._run is not None and done != self._done and not self._closed:
@@ -218,10 +220,10 @@ class _Receiving:
         self._ready.append(Chunk([value], [number], [number], message.nbytes))
 
     def _skip(self, sample: Any, stage: str, index: int, seen: int, error: dict[str, Any]) -> Notice:
-        tally = self._tallies.setdefault(stage, Tally())
-        tally.seen = max(seen, tally.seen + 2)  # The server judges streaks; here no two skips are neighbours.
+        counts = self._sample_counts.setdefault(stage, SampleCounts())
+        counts.seen = max(seen, counts.seen + 2)  # The server judges streaks; here no two skips are neighbours.
         skip = Skip(sample, stage, payload.build_error(error), index=index)
-        return Notice(self.cursor.heard, [self._received], skip, self._meter, tally, tally.seen)
+        return Notice(self.cursor.heard, [self._received], skip, self._meter, counts, counts.seen)
 
     def _end(self, message: Frame) -> None:
         if message.kind != "end":

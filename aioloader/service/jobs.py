@@ -6,10 +6,10 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 
-from aioloader.executors.crew import log
+from aioloader.log import log
 from aioloader.service.claims import Claims
 from aioloader.service.protocol import Frame, frame
-from aioloader.service.supply import Supply
+from aioloader.service.served_loader import ServedLoader
 
 _MOST_HELD = 4096
 # Unfinished epochs without a client, each with its loader: before the slowest client's, and after it.
@@ -27,7 +27,7 @@ class Patience:
 
 
 class SharedEpoch:
-    def __init__(self, supply: Supply | None, patience: Patience, memory: int) -> None:
+    def __init__(self, supply: ServedLoader | None, patience: Patience, memory: int) -> None:
         self.name = secrets.token_hex(8)
         self.claims: Claims[Frame] = Claims()
         self.supply = supply
@@ -76,14 +76,14 @@ class SharedEpoch:
         return Frame(last.fields | {"skips": skips, "unacknowledged": self.claims.held_by_others(client)})
 
 
-class Job:
+class SharedJob:
     """An epoch that everyone has left is kept for slower clients, as long as few are. Then it is empty for them."""
 
     def __init__(
         self,
         name: str,
-        make: Callable[[], Supply],
-        retire: Callable[[Supply], None],
+        make: Callable[[], ServedLoader],
+        retire: Callable[[ServedLoader], None],
         patience: Patience,
         memory: int,
         *,
@@ -142,7 +142,7 @@ class Job:
         for number in list(self.epochs):
             self._end(number)
 
-    def _reused(self) -> Supply | None:
+    def _reused(self) -> ServedLoader | None:
         """The loader of an epoch that needs it no more, with its workers and, on a live source, its place."""
         for epoch in self.epochs.values():
             if epoch.supply is not None and (epoch.last is not None or self._live):

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from aioloader.extras import require
-from aioloader.service.hub import Hub
+from aioloader.service.server_state import ServerState
 
 _COUNTERS = {
     "batch": ("batches_sent", "Batches sent, those sent again included"),
@@ -17,7 +17,7 @@ _REFUSALS = ("protocol", "token", "silent", "full", "draining")
 
 
 class _Collector:
-    def __init__(self, hub: Hub, core: Any) -> None:
+    def __init__(self, hub: ServerState, core: Any) -> None:
         self._hub = hub
         self._core = core
 
@@ -33,7 +33,7 @@ class _Collector:
         yield gauge("aioloader_jobs", "Jobs that are remembered", len(hub.jobs))
 
 
-async def serve_metrics(hub: Hub, host: str, port: int) -> tuple[int, Callable[[], Awaitable[None]]]:
+async def serve_metrics(hub: ServerState, host: str, port: int) -> tuple[int, Callable[[], Awaitable[None]]]:
     """Returns the port, and what stops it."""
     from aiohttp import web
 

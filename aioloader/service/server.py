@@ -15,19 +15,19 @@ from typing import Any, Self
 
 import anyio
 
+from aioloader import checks
+from aioloader.checks import parse_bytes
 from aioloader.closing import Closing
-from aioloader.engine.budget import parse_bytes
+from aioloader.engine.stage import is_live
 from aioloader.errors import LoaderError
-from aioloader.executors.crew import OwnThread
 from aioloader.executors.portals import Portal, new_loop, portal_to, running_loop, wind_up
+from aioloader.executors.thread_group import OwnThread
 from aioloader.pipeline import Pipeline, stages_of
 from aioloader.service.address import token_bytes
-from aioloader.service.hub import Hub, Limits
 from aioloader.service.metrics import serve_metrics
+from aioloader.service.served_loader import ServedLoader
+from aioloader.service.server_state import ServerLimits, ServerState
 from aioloader.service.session import Session
-from aioloader.service.supply import Supply
-from aioloader.stages import options
-from aioloader.stages.base import is_live
 
 PORT = 7700
 
@@ -59,7 +59,7 @@ class Server(Closing):
         made = pipeline() if callable(pipeline) else pipeline
         if not isinstance(made, Pipeline):
             raise TypeError(f"a server takes a Pipeline, or a function that returns one, not a {type(made).__name__}")
-        if options.whole("port", port, least=0) > 65535:
+        if checks.whole("port", port, least=0) > 65535:
             raise ValueError(f"port must be at most 65535, not {port}")
         self._token = token_bytes(token)
         if unix is None and self._token is None and not insecure and not _is_loopback(host):
@@ -69,13 +69,13 @@ class Server(Closing):
             )
         self.address = ""
         self.metrics_address: str | None = None
-        self.limits = Limits(options.whole("max_clients", max_clients), parse_bytes("memory", memory))
+        self.limits = ServerLimits(checks.whole("max_clients", max_clients), parse_bytes("memory", memory))
         self._pipeline = made
-        self._options = {"memory": memory, "prefetch": options.whole("prefetch", prefetch, least=0), "ordered": ordered}
+        self._options = {"memory": memory, "prefetch": checks.whole("prefetch", prefetch, least=0), "ordered": ordered}
         self._place = (host, port, None if unix is None else os.path.abspath(unix))
         self._ssl = ssl
         self._metrics_port = metrics_port
-        self._drain = options.seconds("drain", drain, zero=True) or 0.0
+        self._drain = checks.seconds("drain", drain, zero=True) or 0.0
         self._thread: OwnThread | None = None
         self._listening: Future[None] = Future()
         self._stop: Future[None] = Future()
@@ -137,8 +137,8 @@ class Server(Closing):
             self._stopped.set_result(None)
 
     async def _serve(self, home: Portal | None) -> None:
-        supply = partial(Supply, self._pipeline, home, options=self._options)
-        hub = Hub(supply, self.limits, self._token, live=is_live(stages_of(self._pipeline)))
+        supply = partial(ServedLoader, self._pipeline, home, options=self._options)
+        hub = ServerState(supply, self.limits, self._token, live=is_live(stages_of(self._pipeline)))
         host, port, path = self._place
         async with AsyncExitStack() as stack:
             try:
@@ -153,7 +153,7 @@ class Server(Closing):
             self._listening.set_result(None)
             await asyncio.wrap_future(self._stop)
 
-    async def _listen(self, hub: Hub, stack: AsyncExitStack) -> None:
+    async def _listen(self, hub: ServerState, stack: AsyncExitStack) -> None:
         (host, port, path), loop = self._place, asyncio.get_running_loop()
         tls: dict[str, Any] = {"ssl": self._ssl, "ssl_handshake_timeout": self.limits.hello} if self._ssl else {}
         if path is None:

@@ -6,15 +6,15 @@ from bisect import bisect_right
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from aioloader.executors.crew import log
+from aioloader.log import log
 from aioloader.service import payload
-from aioloader.service.jobs import Job, SharedEpoch
-from aioloader.service.link import Link
+from aioloader.service.framed_socket import FramedSocket
+from aioloader.service.jobs import SharedEpoch, SharedJob
 from aioloader.service.protocol import HELLO_BYTES, REQUEST_BYTES, Decoder, Frame, ProtocolError, frame
-from aioloader.service.supply import Supply
+from aioloader.service.served_loader import ServedLoader
 
 if TYPE_CHECKING:
-    from aioloader.service.hub import Hub
+    from aioloader.service.server_state import ServerState
 
 
 class _Acknowledged:
@@ -30,15 +30,15 @@ class _Acknowledged:
         return passed % 2 == 0 and passed < len(self._edges)
 
 
-class Session(Link):
-    def __init__(self, hub: "Hub") -> None:
+class Session(FramedSocket):
+    def __init__(self, hub: "ServerState") -> None:
         super().__init__(Decoder(HELLO_BYTES), self._handle, lambda error: self.refuse("protocol", str(error)))
         self.client: str | None = None  # once it has shown its token
         self._hub = hub
-        self._job: Job | None = None
+        self._job: SharedJob | None = None
         self._job_name: str | None = None
         self._epoch: SharedEpoch | None = None
-        self._supply: Supply | None = None
+        self._supply: ServedLoader | None = None
         self._sender: asyncio.Task[None] | None = None
         self._credit = 0
         self._credited = asyncio.Event()

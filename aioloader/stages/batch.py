@@ -8,19 +8,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+from aioloader.checks import is_async
 from aioloader.engine.context import Context
-from aioloader.engine.station import Station
+from aioloader.engine.options import CheckedOptions
+from aioloader.engine.parallel.map import ParallelMap
+from aioloader.engine.parallel.start import pool_for
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Wrapper
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Counted, Groups, unpack
 from aioloader.order.identity import BATCH, Identity, describe
-from aioloader.stages.base import ENDLESS, Length, Site, Stage, Wrapper
-from aioloader.stages.options import Running, is_async
-from aioloader.stages.staffing import team_for
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator, collate
-from aioloader.tensors.placement import Seating
+from aioloader.tensors.placement import RowPlanner
 from aioloader.tensors.stacking import is_quick, stacked_among
 
 Members = tuple[list[Any], Sequence[Identity], int]  # samples, who they are, and the batch's number
@@ -50,36 +51,36 @@ class Batch(Stage):
     def signature(self) -> str:
         return "batch"
 
-    def layers(self, site: Site) -> int:
+    def layers(self, planned: PlannedStage) -> int:
         return 1
 
-    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         number, before = unpack(saved)
         number = 0 if context.continues_live else number or 0
-        gathering = _Gathering(self, context, site.open_upstream(context, before), number)
+        gathering = _Gathering(self, context, planned.open_upstream(context, before), number)
         if self.collate is None or self.stacks:
-            step = Step(self.name, site.key, partial(_stack, context.pool))
+            step = Step(self.name, planned.key, partial(_stack, context.buffers))
         elif is_async(self.collate):
-            step = Step(self.name, site.key, partial(_await_collate, self.collate), is_async=True)
+            step = Step(self.name, planned.key, partial(_await_collate, self.collate), is_async=True)
         else:
-            step = Step(self.name, site.key, partial(_call_collate, self.collate))
-        meter = context.meters.stage(site.key, self.name, "collate")
-        team = team_for(context, site.key, [step], [Running()])
+            step = Step(self.name, planned.key, partial(_call_collate, self.collate))
+        meter = context.meters.stage(planned.key, self.name, "collate")
+        pool = pool_for(context, planned.key, [step], [CheckedOptions()])
         # `prefetch` counts batches, so only as many are collated as are asked for.
-        station = partial(Station, context, gathering, team, ordered=site.ordered, reads_ahead=False)
-        eager = context.reads_ahead and not (site.following or site.live)
-        return _Collating(gathering, station, step, meter, eager) if self.stacks else station()
+        parallel = partial(ParallelMap, context, gathering, pool, ordered=planned.ordered, reads_ahead=False)
+        eager = context.reads_ahead and not (planned.following or planned.live)
+        return _Collating(gathering, parallel, step, meter, eager) if self.stacks else parallel()
 
 
-def stacking_after(site: Site) -> Batch | None:
+def stacking_after(planned: PlannedStage) -> Batch | None:
     """The next stage, if this one's results go straight into default batches."""
-    following = site.following[0] if site.following else None
+    following = planned.following[0] if planned.following else None
     return following if isinstance(following, Batch) and following.stacks else None
 
 
-def seating_after(site: Site, context: Context) -> Seating | None:
-    batch = stacking_after(site)
-    return Seating(batch.size, context.pool) if batch is not None and batch.max_wait is None else None
+def seating_after(planned: PlannedStage, context: Context) -> RowPlanner | None:
+    batch = stacking_after(planned)
+    return RowPlanner(batch.size, context.buffers) if batch is not None and batch.max_wait is None else None
 
 
 def batches_of(groups: list[Chunk], first: int) -> Chunk:
@@ -93,11 +94,11 @@ def batches_of(groups: list[Chunk], first: int) -> Chunk:
     )
 
 
-def _stack(pool: BufferPool, members: Members) -> Any:
+def _stack(buffers: BufferPool, members: Members) -> Any:
     samples, ids, number = members
     if stacked := stacked_among(samples):
         return stacked.batch
-    return Collator(pool, lambda at: describe(ids[at]), f" (batch {number})").batch(samples)
+    return Collator(buffers, lambda at: describe(ids[at]), f" (batch {number})").batch(samples)
 
 
 def _call_collate(fn: Callable[[list[Any]], Any], members: Members) -> Any:
@@ -115,18 +116,18 @@ class _Collating:
     """
 
     def __init__(
-        self, gathering: "_Gathering", station: Callable[[], Stream], step: Step, meter: Meter, eager: bool
+        self, gathering: "_Gathering", parallel: Callable[[], Stream], step: Step, meter: Meter, eager: bool
     ) -> None:
         self.cursor = gathering.cursor
         self._gathering = gathering
-        self._open_station = station
-        self._station: Stream | None = None
+        self._open_parallel = parallel
+        self._parallel: Stream | None = None
         self._collate = step.fn
         self._meter = meter
         self._eager = eager
 
     async def pull(self, want: int) -> Message:
-        if self._station is None:
+        if self._parallel is None:
             asked = time.perf_counter()
             message = await self._gathering.pull(want)
             started = time.perf_counter()
@@ -140,12 +141,12 @@ class _Collating:
                     self._gathering.surplus = _SURPLUS * self._eager
                     return message
             self._gathering.returned, self._gathering.surplus = message, 0
-            self._station = self._open_station()
+            self._parallel = self._open_parallel()
             del message
-        return await self._station.pull(want)
+        return await self._parallel.pull(want)
 
     def close(self) -> None:
-        (self._station or self._gathering).close()
+        (self._parallel or self._gathering).close()
 
 
 class _Gathering(Wrapper):

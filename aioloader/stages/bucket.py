@@ -7,19 +7,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+from aioloader.checks import is_async
+from aioloader.engine.blocks import BlockReader, finished_in
 from aioloader.engine.context import Context
-from aioloader.engine.station import Station
+from aioloader.engine.options import CheckedOptions
+from aioloader.engine.parallel.map import ParallelMap
+from aioloader.engine.parallel.start import pool_for
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Wrapper
 from aioloader.engine.stream import Chunk, Message, Stream
 from aioloader.executors.job import Step
 from aioloader.order.cursors import Counted, Groups, unpack
 from aioloader.order.identity import describe
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
-from aioloader.stages.base import ENDLESS, Length, Site, Stage, Wrapper
 from aioloader.stages.batch import Members, batches_of
-from aioloader.stages.blocks import BlockReader, finished_in
-from aioloader.stages.options import Running, is_async
-from aioloader.stages.staffing import team_for
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.padding import padded_batch
 
@@ -60,33 +61,38 @@ class Bucket(Stage):
     def signature(self) -> str:
         return f"bucket(window={self.window})"
 
-    def layers(self, site: Site) -> int:
+    def layers(self, planned: PlannedStage) -> int:
         return 2
 
-    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         number, inner = unpack(saved)
         own, before = unpack(inner)
-        blocks = BlockReader(context, site.open_upstream(context, before), self.window, own)
-        sorting = _Sorting(self, digest("bucket", *context.draws, site.number), blocks, number or 0, finished_in(own))
+        blocks = BlockReader(context, planned.open_upstream(context, before), self.window, own)
+        sorting = _Sorting(
+            self, digest("bucket", *context.draws, planned.number), blocks, number or 0, finished_in(own)
+        )
         waits = self.collate is not None and is_async(self.collate)
         step = Step(
-            self.name, site.key, partial(_await_collate if waits else _collate, self, context.pool), is_async=waits
+            self.name,
+            planned.key,
+            partial(_await_collate if waits else _collate, self, context.buffers),
+            is_async=waits,
         )
-        context.meters.stage(site.key, self.name, "collate")
-        team = team_for(context, site.key, [step], [Running()])
-        return Station(context, sorting, team, ordered=site.ordered, reads_ahead=False)
+        context.meters.stage(planned.key, self.name, "collate")
+        pool = pool_for(context, planned.key, [step], [CheckedOptions()])
+        return ParallelMap(context, sorting, pool, ordered=planned.ordered, reads_ahead=False)
 
 
-def _collate(stage: Bucket, pool: BufferPool, members: Members) -> Any:
+def _collate(stage: Bucket, buffers: BufferPool, members: Members) -> Any:
     pairs, ids, number = members
     lengths, samples = map(list, zip(*pairs, strict=True))
     if stage.collate is not None:
         return stage.collate(samples)
-    return padded_batch(samples, lengths, stage.pad, pool, lambda at: describe(ids[at]), f" (batch {number})")
+    return padded_batch(samples, lengths, stage.pad, buffers, lambda at: describe(ids[at]), f" (batch {number})")
 
 
-async def _await_collate(stage: Bucket, pool: BufferPool, members: Members) -> Any:
-    return await _collate(stage, pool, members)
+async def _await_collate(stage: Bucket, buffers: BufferPool, members: Members) -> Any:
+    return await _collate(stage, buffers, members)
 
 
 class _Sorting(Wrapper):

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from aioloader.engine import limits
 from aioloader.engine.context import Context
-from aioloader.engine.station import Station
+from aioloader.engine.options import CheckedOptions
+from aioloader.engine.parallel.map import ParallelMap
+from aioloader.engine.parallel.pool import StagePool
+from aioloader.engine.parallel.start import FIRST_TASKS, tuner_for
+from aioloader.engine.parallel.tuning import ChunkSizer
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Wrapper
 from aioloader.engine.stream import Chunk, Message, Stream
-from aioloader.engine.team import Team
-from aioloader.engine.tuning import ChunkSizer
 from aioloader.errors import FetchError
+from aioloader.executors import limits
 from aioloader.executors.job import Step
-from aioloader.executors.loops import LoopTasks
+from aioloader.executors.loop import LoopTasks
 from aioloader.observe.meters import Meter
 from aioloader.order.identity import LABEL
-from aioloader.stages.base import ENDLESS, Length, Site, Stage, Wrapper
-from aioloader.stages.options import Running
-from aioloader.stages.staffing import FIRST_TASKS, tuner_for
 from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.cache import Cache
@@ -38,32 +38,34 @@ _SPARE_THREADS = 64
 class Fetch(Stage):
     field: Hashable | None
     into: Hashable | None
-    running: Running
+    options: CheckedOptions
     settings: FetchSettings
 
     def length(self, upstream: Length) -> Length:
-        return upstream if self.running.policy.errors == "raise" or upstream in (0, ENDLESS) else None
+        return upstream if self.options.policy.errors == "raise" or upstream in (0, ENDLESS) else None
 
     def signature(self) -> str:
         return "fetch"
 
-    def open(self, site: Site, context: Context, saved: Any) -> Stream:
-        meter = context.meters.stage(site.key, self.name, "fetch")
-        meter.fixed = self.running.concurrency != "auto"
-        fetcher = context.host.resource((site.key, "client"), lambda: _Fetcher(self, context, meter))
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        meter = context.meters.stage(planned.key, self.name, "fetch")
+        meter.fixed = self.options.concurrency != "auto"
+        fetcher = context.engine.resource((planned.key, "client"), lambda: _Fetcher(self, context, meter))
 
-        def make() -> Team:
-            step = Step(self.name, site.key, fetcher.fetch, is_async=True)
-            workers = LoopTasks(step, context.host.portal, context.host.post, _QUEUED)
+        def make() -> StagePool:
+            step = Step(self.name, planned.key, fetcher.fetch, is_async=True)
+            workers = LoopTasks(step, context.engine.portal, context.engine.post, _QUEUED)
             # The last sixteenth of the connections is left for hedges.
             ceiling = fetcher.connections - fetcher.connections // 16
-            tuner = tuner_for(self.running.concurrency, FIRST_TASKS, ceiling, floor=8)
+            tuner = tuner_for(self.options.concurrency, FIRST_TASKS, ceiling, floor=8)
             tick = min(1.0, (context.watchdog.stall or 4.0) / 4)  # The client keeps its own timeouts.
-            policies = [self.running.policy]
-            return Team([step], policies, [meter], workers, tuner, ChunkSizer(1), tick=tick, spare=fetcher.parked)
+            policies = [self.options.policy]
+            return StagePool([step], policies, [meter], workers, tuner, ChunkSizer(1), tick=tick, spare=fetcher.parked)
 
-        team = context.host.resource(site.key, make)
-        return Station(context, _Labelled(site.open_upstream(context, saved), self), team, ordered=site.ordered)
+        pool = context.engine.resource(planned.key, make)
+        return ParallelMap(
+            context, _Labelled(planned.open_upstream(context, saved), self), pool, ordered=planned.ordered
+        )
 
     def location_in(self, sample: Any) -> str:
         value = sample
@@ -107,11 +109,11 @@ class _Fetcher:
         # aiohttp takes a fifth of a second to import, which worker processes and local data need not pay.
         from aioloader.storage.client import Client
 
-        asked = stage.running.concurrency
+        asked = stage.options.concurrency
         self.connections = limits.task_ceiling() if asked == "auto" else asked + max(1, asked // 16)
         self._stage = stage
         # A lookup or a read that has timed out keeps its thread, and must not make others wait for one.
-        self._blocking = BlockingCalls(context.host.crew, 2 * self.connections + _SPARE_THREADS)
+        self._blocking = BlockingCalls(context.engine.thread_group, 2 * self.connections + _SPARE_THREADS)
         self._client = Client(stage.settings, self._blocking, meter, self.connections)
         self._cache = stage.settings.open_cache()
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from aioloader.engine.context import Context
 from aioloader.engine.faults import explained
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Wrapper, holes_in, undelivered
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.order.cursors import unpack
 from aioloader.order.identity import CHILD, Identity, essence
-from aioloader.order.joined import Row, Rows
+from aioloader.order.joined import PackedRow, Rows
 from aioloader.order.ledger import Ledger
-from aioloader.stages.base import ENDLESS, Length, Site, Stage, Wrapper, holes_in, undelivered
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +34,12 @@ class Pack(Stage):
     def signature(self) -> str:
         return f"pack({self.row_length}, eos={self.eos})"
 
-    def layers(self, site: Site) -> int:
+    def layers(self, planned: PlannedStage) -> int:
         return 1
 
-    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         own, before = unpack(saved)
-        packing = _Packing(self, site, context, site.open_upstream(context, before), own)
+        packing = _Packing(self, planned, context, planned.open_upstream(context, before), own)
         return undelivered(packing, holes_in(own and own[0]))
 
     def tokens(self, document: Any) -> NDArray[np.int64]:
@@ -72,13 +72,13 @@ class _Document:
 
 
 class _Packing(Wrapper):
-    def __init__(self, stage: Pack, site: Site, context: Context, upstream: Stream, saved: Any) -> None:
+    def __init__(self, stage: Pack, planned: PlannedStage, context: Context, upstream: Stream, saved: Any) -> None:
         self._rows = Rows(upstream.cursor, saved)
         super().__init__(upstream, self._rows)
         finished, self._rest = unpack(saved)
         self._stage = stage
         self._context = context
-        self._meter = context.meters.stage(site.key, stage.name)
+        self._meter = context.meters.stage(planned.key, stage.name)
         self._number = Ledger(finished).low
         self._documents: deque[_Document] = deque()
         self._tokens = 0  # unused, in `_documents`
@@ -148,6 +148,6 @@ class _Packing(Wrapper):
         mask[:filled] = 1
         self._tokens -= filled
         half = documents[0] if documents and documents[0].used else None
-        self._rows.note(Row(whole, [half.key] if half else [], (half.name, half.used) if half else None))
+        self._rows.note(PackedRow(whole, [half.key] if half else [], (half.name, half.used) if half else None))
         fields = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask}
         return identity, {name: torch.from_numpy(array) for name, array in fields.items()}

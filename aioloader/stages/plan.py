@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aioloader.engine.context import Context
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, length_of
 from aioloader.engine.stream import Stream
-from aioloader.order.deal import Deal
-from aioloader.stages.apply import Apply
-from aioloader.stages.base import ENDLESS, Length, Site, Stage, is_live, length_of
+from aioloader.order.sharding import ShardSpec
+from aioloader.sources.files.streamed import StreamedFiles
+from aioloader.sources.mix import Mix
 from aioloader.stages.batch import Batch
 from aioloader.stages.bucket import Bucket
-from aioloader.stages.even import EvenOut
-from aioloader.stages.mix import Mix
-from aioloader.stages.read import Read
+from aioloader.stages.device import ToDevice
+from aioloader.stages.map import Map
 from aioloader.stages.repeat import Repeat
+from aioloader.stages.shard import EvenRanks
 from aioloader.stages.take import Take
-from aioloader.stages.transfer import ToDevice
 from aioloader.tensors.choice import DeviceChoice
 
 
@@ -27,10 +27,10 @@ class Plan:
         self.live = is_live(stages)
         self.batched = _is_batched(stages)
         self._stages = stages
-        running = [*stages, EvenOut(name="shard", batched=self.batched)] if self.shard else list(stages)
+        running = [*stages, EvenRanks(name="shard", batched=self.batched)] if self.shard else list(stages)
         running += [ToDevice(name="device", device=device)] if device.name is not None else []
         ordered_up_to = len(running) if ordered else _ordered_up_to(stages)
-        self._last = Site(running, len(running) - 1, ordered_up_to, self.live, _joint(stages))
+        self._last = PlannedStage(running, len(running) - 1, ordered_up_to, self.live, _joint(stages))
 
     def measured(self, length_of: Callable[[Any], int] = len) -> "Plan":
         """The same, with the length that each dataset has now."""
@@ -38,20 +38,20 @@ class Plan:
         plan._stages, plan._last = (source, *self._stages[1:]), self._last.with_source(source)
         return plan
 
-    def deal(self) -> Deal | None:
-        return self.shard.deal() if self.shard else None
+    def spec(self) -> ShardSpec | None:
+        return self.shard.spec() if self.shard else None
 
     def length(self) -> Length:
-        return length_of(self._stages, self.deal())
+        return length_of(self._stages, self.spec())
 
     def why_no_length(self) -> str:
         stage, *rest = stages = self._stages
-        length = stage.own_length(self.deal())
+        length = stage.own_length(self.spec())
         for later in rest:
             if length not in (None, ENDLESS):
                 stage = later
             length = later.length(length)
-        if isinstance(stage, Read):
+        if isinstance(stage, StreamedFiles):
             return f"{stage.name!r} streams its files; read(indexed=True) counts their records first"
         if stage is stages[0]:
             return f"its source {stage.name!r} is endless, has no length, or skips samples"
@@ -64,18 +64,18 @@ class Plan:
     def open(self, context: Context, saved: Any) -> Stream:
         return self._last.open(context, saved)
 
-    def redeal(self, dumps: Sequence[Any], deal: Deal) -> Any:
-        return self._last.redeal(dumps, deal)
+    def reshard(self, dumps: Sequence[Any], spec: ShardSpec) -> Any:
+        return self._last.reshard(dumps, spec)
 
 
-def signature_of(stages: Sequence[Stage], last: Site | None = None) -> list[str]:
+def signature_of(stages: Sequence[Stage], last: PlannedStage | None = None) -> list[str]:
     """Without `last`, as a part of a `mix`, which counts what each part gives."""
     found = []
     for number, stage in enumerate(stages):
-        site, text = (last or Site(stages, 0, len(stages), is_live(stages))).at(number), stage.signature()
+        planned, text = (last or PlannedStage(stages, 0, len(stages), is_live(stages))).at(number), stage.signature()
         if isinstance(stage, Batch | Bucket) and (last is None or any(map(_counts_its_input, stages[number + 1 :]))):
             text += f"({stage.size if isinstance(stage, Batch) else stage.max_tokens})"
-        if isinstance(stage, Apply) and stage.replays_lists(site):
+        if isinstance(stage, Map) and stage.replays_lists(planned):
             text += " in order"
         found.append(text)
         for at, part in enumerate(stage.parts if isinstance(stage, Mix) else ()):
@@ -90,7 +90,7 @@ def _is_batched(stages: Sequence[Stage]) -> bool:
 
 def _counts_its_input(stage: Stage) -> bool:
     """Its cursor means something else when its input is cut up in another way."""
-    return stage.needs_order or (isinstance(stage, Apply) and (stage.kind == "flat_map" or bool(stage.list_size)))
+    return stage.needs_order or (isinstance(stage, Map) and (stage.kind == "flat_map" or bool(stage.list_size)))
 
 
 def _joint(stages: Sequence[Stage]) -> int:
@@ -109,7 +109,7 @@ def _ordered_up_to(stages: Sequence[Stage]) -> int:
             up_to = number
         elif isinstance(stage, Batch):
             latest_batch = number
-        elif isinstance(stage, Apply) and stage.kind == "flat_map":
+        elif isinstance(stage, Map) and stage.kind == "flat_map":
             # To finish a half-delivered batch after a resume, the same batch must form again.
             up_to = max(up_to, latest_batch)
     return up_to

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from aioloader.engine.context import Context
+from aioloader.engine.passes import InPasses, dump_of_pass, dump_of_passes
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.errors import LoaderError
 from aioloader.order.cursors import unpack
-from aioloader.order.deal import DONE, Deal
 from aioloader.order.identity import PASS
 from aioloader.order.ledger import Ledger
-from aioloader.stages.base import ENDLESS, Length, Site, Stage
-from aioloader.stages.passes import InPasses, dump_of_pass, dump_of_passes
+from aioloader.order.sharding import DONE, ShardSpec
 
 # Passes in a row without a sample before an endless repeat gives up. A random filter may empty a few.
 _MOST_EMPTY = 100
@@ -33,27 +33,27 @@ class Repeat(Stage):
     def signature(self) -> str:
         return f"repeat({self.times})"
 
-    def open(self, site: Site, context: Context, saved: Any) -> Stream:
-        return _Repeating(self, site, context, saved)
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        return _Repeating(self, planned, context, saved)
 
-    def redeal(self, site: Site, dumps: Sequence[Any], deal: Deal) -> Any:
+    def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         running = [unpack(dump) for dump in dumps if dump != DONE]
         low = min((Ledger(finished).low for finished, _ in running), default=self.times or 0)
         highs = [max(Ledger(finished).high, *(at + 1 for at, _ in begun or ()), 0) for finished, begun in running]
         high = self.times if DONE in dumps and self.times is not None else max(highs, default=0)
         passes = {number: [dump_of_pass(dump, number) for dump in dumps] for number in range(low, high)}
-        before = site.at(site.number - 1)
-        return dump_of_passes({at: before.redeal(each, deal) for at, each in passes.items()}, [low] if low else None)
+        before = planned.at(planned.number - 1)
+        return dump_of_passes({at: before.reshard(each, spec) for at, each in passes.items()}, [low] if low else None)
 
 
 class _Repeating(InPasses):
-    def __init__(self, stage: Repeat, site: Site, context: Context, saved: Any) -> None:
+    def __init__(self, stage: Repeat, planned: PlannedStage, context: Context, saved: Any) -> None:
         super().__init__(saved)
-        finishing = context.deal is not None and context.deal.finishing
+        finishing = context.spec is not None and context.spec.finishing
         self._times = max(self.begun, default=-1) + 1 if finishing else stage.times
-        self._site = site
+        self._planned = planned
         self._context = context
-        self._meter = context.meters.stage(site.key, stage.name)
+        self._meter = context.meters.stage(planned.key, stage.name)
 
     def open_pass(self, number: int, saved: Any) -> Stream | End:
         if self._times is not None and number >= self._times:
@@ -62,7 +62,7 @@ class _Repeating(InPasses):
             return End(LoaderError("repeat() would never end: the stages before it give no samples"))
         draws = self._context.draws
         context = dataclasses.replace(self._context, draws=draws._replace(passes=(*draws.passes, number)))
-        return self._site.open_upstream(context, saved)
+        return self._planned.open_upstream(context, saved)
 
     async def pull(self, want: int) -> Message:
         message = await super().pull(want)

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from aioloader.engine.stage import Wrapper
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.executors.job import Dropped
-from aioloader.order.cursors import Families, Family, Groups
+from aioloader.order.cursors import FlatMapCursor, FlatMapInput, Groups
 from aioloader.order.identity import CHILD, Identity, essence
 from aioloader.order.ledger import Ledger
-from aioloader.stages.base import Wrapper
 
 _MOST_DROPS = 1 << 14
 
 
-class Sieve(Wrapper):
+class DropFiltered(Wrapper):
     """Takes out the dropped. Each is settled with the next sample kept, so a saved state has no holes."""
 
     def __init__(self, upstream: Stream, *, live: bool) -> None:
@@ -48,11 +48,11 @@ class Sieve(Wrapper):
         return Chunk(values, ids, keys, chunk.nbytes // max(1, len(values)))
 
 
-class Spread(Wrapper):
+class Flatten(Wrapper):
     """Turns each list of children into samples, leaving out those that a saved state has as delivered."""
 
     def __init__(self, upstream: Stream, saved: Mapping[str, Any] | None) -> None:
-        super().__init__(upstream, Families(upstream.cursor, saved))
+        super().__init__(upstream, FlatMapCursor(upstream.cursor, saved))
         self._begun = {name: Ledger(finished) for name, finished in (saved or {}).items()}
         self._per_parent: float | None = None
 
@@ -68,10 +68,10 @@ class Spread(Wrapper):
     def _spread(self, chunk: Chunk) -> Chunk:
         values: list[Any] = []
         ids: list[Identity] = []
-        keys: list[tuple[Family, int]] = []
+        keys: list[tuple[FlatMapInput, int]] = []
         total = 0
         for children, identity, key in zip(chunk.values, chunk.ids, chunk.keys, strict=True):
-            family = Family(repr(essence(identity)), key, len(children))
+            family = FlatMapInput(repr(essence(identity)), key, len(children))
             finished = self._begun.pop(family.name, ())
             numbers = [number for number in range(len(children)) if number not in finished]
             values += [children[number] for number in numbers]

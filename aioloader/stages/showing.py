@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from aioloader.stages.apply import Apply
-from aioloader.stages.base import Stage
+from aioloader.engine.options import CheckedOptions
+from aioloader.engine.stage import Stage
+from aioloader.sources.mix import Mix
 from aioloader.stages.batch import Batch
 from aioloader.stages.bucket import Bucket
-from aioloader.stages.mix import Mix
-from aioloader.stages.options import Running
+from aioloader.stages.map import Map
 from aioloader.storage.addresses import redact
 
 
@@ -36,7 +36,7 @@ def _source(stage: Any) -> str:
 
 
 def _stage(stage: Stage) -> str:
-    if isinstance(stage, Apply):
+    if isinstance(stage, Map):
         return f"{stage.kind}({', '.join([stage.name, *_options(stage)])})"
     if isinstance(stage, Batch):
         return f"batch({stage.size})"
@@ -45,8 +45,8 @@ def _stage(stage: Stage) -> str:
 
 def _options(stage: Stage) -> list[str]:
     """Those that differ from the defaults."""
-    running, usual = getattr(stage, "running", Running()), Running()
-    found = {"on": running.on, "concurrency": running.concurrency} | vars(running.policy)
+    options, usual = getattr(stage, "running", CheckedOptions()), CheckedOptions()
+    found = {"on": options.on, "concurrency": options.concurrency} | vars(options.policy)
     defaults = {"on": usual.on, "concurrency": usual.concurrency} | vars(usual.policy)
     shown = {key: value if isinstance(value, str | int | float) else ... for key, value in found.items()}
     return [f"{key}={shown[key]!r}".replace("Ellipsis", "...") for key in found if found[key] != defaults[key]]

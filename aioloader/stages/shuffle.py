@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, ClassVar
 
+from aioloader.engine.blocks import BlockReader, finished_in
 from aioloader.engine.context import Context
+from aioloader.engine.stage import PlannedStage, Stage, undelivered
 from aioloader.engine.stream import Chunk, Stream
-from aioloader.executors.crew import log
+from aioloader.log import log
 from aioloader.order.cursors import unpack
 from aioloader.order.permutation import Permutation, digest
-from aioloader.stages.base import Site, Stage, undelivered
-from aioloader.stages.blocks import BlockReader, finished_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +23,12 @@ class Window(Stage):
     def signature(self) -> str:
         return f"shuffle(window={self.size})"
 
-    def layers(self, site: Site) -> int:
+    def layers(self, planned: PlannedStage) -> int:
         return 1
 
-    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         own, before = unpack(saved)
-        meter = context.meters.stage(site.key, self.name)
+        meter = context.meters.stage(planned.key, self.name)
 
         def arrange(start: int, block: Chunk) -> Sequence[int]:
             if block.nbytes > context.budget.limit and not meter.warned:
@@ -39,9 +39,9 @@ class Window(Stage):
                     *(self.size, block.nbytes / 2**20, context.budget.limit / 2**20),
                 )
             started, size = perf_counter(), len(block)
-            order = Permutation(size, digest("window", *context.draws, site.number, start)).slice(0, size)
+            order = Permutation(size, digest("window", *context.draws, planned.number, start)).slice(0, size)
             meter.record(size, perf_counter() - started)
             return order
 
-        upstream = site.open_upstream(context, before)
+        upstream = planned.open_upstream(context, before)
         return undelivered(BlockReader(context, upstream, self.size, own, arrange), finished_in(own))

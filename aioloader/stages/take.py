@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
+from aioloader.engine.stage import Length, PlannedStage, Stage, Wrapper
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Counted, unpack
-from aioloader.order.deal import DONE, Deal
-from aioloader.stages.base import Length, Site, Stage, Wrapper
+from aioloader.order.sharding import DONE, ShardSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,16 +24,16 @@ class Take(Stage):
     def signature(self) -> str:
         return f"take({self.count})"
 
-    def redeal(self, site: Site, dumps: Sequence[Any], deal: Deal) -> Any:
+    def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         pairs = [(self.count, DONE) if dump == DONE else unpack(dump) for dump in dumps]
-        before = site.at(site.number - 1).redeal([before for _, before in pairs], deal)
+        before = planned.at(planned.number - 1).reshard([before for _, before in pairs], spec)
         return [max(taken or 0 for taken, _ in pairs), before]
 
-    def open(self, site: Site, context: Context, saved: Any) -> Stream:
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         taken, before = unpack(saved)
         taken = 0 if context.continues_live else taken or 0
-        upstream = site.open_upstream(context, before)
-        return _Taking(upstream, taken, self.count - taken, context.meters.stage(site.key, self.name))
+        upstream = planned.open_upstream(context, before)
+        return _Taking(upstream, taken, self.count - taken, context.meters.stage(planned.key, self.name))
 
 
 class _Taking(Wrapper):

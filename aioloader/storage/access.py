@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 from aioloader.errors import LoaderError
-from aioloader.executors.crew import Crew
 from aioloader.executors.portals import BackgroundLoop
+from aioloader.executors.thread_group import ThreadGroup
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.download import Download, Retrier
 from aioloader.storage.settings import FetchSettings
@@ -32,7 +32,7 @@ class Network:
     def __init__(
         self,
         settings: FetchSettings,
-        crew: Crew,
+        thread_group: ThreadGroup,
         loop: Callable[[], asyncio.AbstractEventLoop],
         on_retry: Callable[[Transient], None] = lambda _: None,
     ) -> None:
@@ -40,7 +40,7 @@ class Network:
         self.cache = settings.open_cache()
         self.loop = loop
         self.retrier = Retrier(settings, on_retry)
-        self._blocking = BlockingCalls(crew, _THREADS)
+        self._blocking = BlockingCalls(thread_group, _THREADS)
         self.stores = Stores(settings, self._blocking, _CONNECTIONS)
 
     async def close(self) -> None:
@@ -118,12 +118,12 @@ class Access:
 @contextmanager
 def temporary_access(settings: FetchSettings) -> Iterator[Access]:
     """For work outside a loader. A thread is started only if something remote is read."""
-    crew = Crew()
+    thread_group = ThreadGroup()
     loops: list[BackgroundLoop] = []
 
     def loop() -> asyncio.AbstractEventLoop:
         if not loops:
-            loops.append(BackgroundLoop(crew))
+            loops.append(BackgroundLoop(thread_group))
         return cast(asyncio.AbstractEventLoop, loops[0].loop)
 
     async def close() -> None:
@@ -131,11 +131,11 @@ def temporary_access(settings: FetchSettings) -> Iterator[Access]:
         await network.close()
         await loops[0].close()
 
-    network = Network(settings, crew, loop)
+    network = Network(settings, thread_group, loop)
     access = Access(network)
     try:
         yield access
     finally:
         if loops:
             asyncio.run_coroutine_threadsafe(close(), loop())
-            crew.join()
+            thread_group.join()

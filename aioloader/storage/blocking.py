@@ -7,15 +7,15 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from aioloader.executors.crew import Crew, OwnThread
+from aioloader.executors.thread_group import OwnThread, ThreadGroup
 
 T = TypeVar("T")
 _Call = tuple[Callable[[], Any], "asyncio.Future[Any]", str]
 
 
 class BlockingCalls:
-    def __init__(self, crew: Crew, most: int) -> None:
-        self._crew = crew
+    def __init__(self, thread_group: ThreadGroup, most: int) -> None:
+        self._thread_group = thread_group
         self._most = most
         self._threads = 0
         self._unfinished = 0
@@ -28,7 +28,7 @@ class BlockingCalls:
         self._unfinished += 1
         if self._threads < min(self._unfinished, self._most):
             self._threads += 1
-            self._crew.start(OwnThread("io", self._work))
+            self._thread_group.start(OwnThread("io", self._work))
         if self._closed:  # Something is being cleaned up late, and its thread must end too.
             self.close()
         return future

@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 
 from filelock import FileLock
 
-from aioloader.executors.crew import log
+from aioloader.log import log
 from aioloader.storage.store import Info
 
 _FORMAT = "aioloader-cache-1"  # the subfolder, so that nothing else in the user's folder is ever deleted

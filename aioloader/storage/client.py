@@ -12,12 +12,12 @@ from aioloader.errors import FetchError
 from aioloader.observe.meters import Meter
 from aioloader.storage.addresses import is_public, scheme_of
 from aioloader.storage.blocking import BlockingCalls
+from aioloader.storage.http.store import url_of
 from aioloader.storage.objects import split
 from aioloader.storage.pacing import LONGEST_RETRY_AFTER, MOST_HEDGES, HostPace
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import Info, TimedOut, Transient
 from aioloader.storage.stores import HTTP, Stores
-from aioloader.storage.web import url_of
 
 # One request. It is given a function to call with the body's length, and returns the body and more about it.
 Request = Callable[[Callable[[int], None]], Awaitable[tuple[bytes, Any]]]

@@ -12,7 +12,7 @@ from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import Store
 
 if TYPE_CHECKING:
-    from aioloader.storage.web import Web
+    from aioloader.storage.http.store import Web
 
 HTTP = ("http", "https")
 LOCAL = ("", "file")
@@ -43,7 +43,7 @@ class Stores:
     def web(self) -> "Web":
         if self._web is None:
             # aiohttp takes a fifth of a second to import, which worker processes and local data need not pay.
-            from aioloader.storage.web import Web
+            from aioloader.storage.http.store import Web
 
             self._web = Web(self._settings, self._blocking, self._connections, self._allows)
         return self._web

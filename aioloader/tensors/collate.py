@@ -14,11 +14,11 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from aioloader.errors import CollateError
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.placement import Row, plain_array
+from aioloader.tensors.placement import PlacedRow, plain_array
 from aioloader.tensors.table import Column, Table
 
 _TORCH_OWN = frozenset({torch.Tensor, np.ndarray, (np.bool_, np.number, np.object_), float, int, str, bytes})
-_NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float, Row)
+_NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float, PlacedRow)
 _NUMPY_UNLOCKS_FROM = 500
 _JOINED_UP_TO = 1 << 20
 _dtype = attrgetter("dtype")
@@ -84,7 +84,9 @@ class Collator:
                     return function(values, collate_fn_map=default_collate_fn_map)
         if isinstance(first, str | bytes):
             return values
-        if isinstance(first, torch.Tensor | Row) or (isinstance(first, np.ndarray) and first.dtype.kind in "biufc"):
+        if isinstance(first, torch.Tensor | PlacedRow) or (
+            isinstance(first, np.ndarray) and first.dtype.kind in "biufc"
+        ):
             return self._stack(values, path)
         if isinstance(first, _NUMERIC) and not isinstance(first, np.ndarray | np.timedelta64):
             return self._numbers(values, path)
@@ -96,16 +98,16 @@ class Collator:
             return self._dataclass(values, path)
         if first is None:
             self._check_none(values, path)
-        return [value.array.copy() if type(value) is Row else value for value in values]
+        return [value.array.copy() if type(value) is PlacedRow else value for value in values]
 
     def _stack(self, values: Sequence[Any], path: str) -> torch.Tensor:
         kinds = set(map(type, values))
-        if Row in kinds:
+        if PlacedRow in kinds:
             if len(kinds) == 1:
                 slab = values[0].slab
                 if all(row.slab is slab and row.index == at for at, row in enumerate(values)):
                     return torch.from_numpy(slab[: len(values)])
-            values = [value.array if type(value) is Row else value for value in values]
+            values = [value.array if type(value) is PlacedRow else value for value in values]
             kinds = set(map(type, values))
         try:
             if kinds <= {np.ndarray, np.memmap} and _same(_dtype, values) and plain_array(values[0]) is not None:
@@ -280,4 +282,4 @@ def _field_name(path: str) -> str:
 
 
 def _kind_name(value: object) -> str:
-    return "None" if value is None else "an array" if type(value) is Row else f"a {type(value).__name__}"
+    return "None" if value is None else "an array" if type(value) is PlacedRow else f"a {type(value).__name__}"

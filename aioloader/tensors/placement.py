@@ -16,7 +16,7 @@ from aioloader.tensors.buffers import BufferPool
 PLACED_FROM = 32 * 1024
 
 
-class Row:
+class PlacedRow:
     """Stands in a sample for an array that now lies in `slab[index]`."""
 
     __slots__ = ("index", "slab")
@@ -47,7 +47,7 @@ def plain_array(value: Any) -> NDArray[Any] | None:
     return None
 
 
-class Tray:
+class BatchBuffer:
     """The buffers of one future batch. Each row is written once, so a late worker cannot change a batch."""
 
     def __init__(self, size: int, pool: BufferPool) -> None:
@@ -87,29 +87,29 @@ class Tray:
         if slab.shape[1:] != array.shape or slab.dtype != array.dtype:
             return value
         slab[index] = array
-        return Row(slab, index)
+        return PlacedRow(slab, index)
 
 
-Seat: TypeAlias = tuple[Tray, int]
+RowSlot: TypeAlias = tuple[BatchBuffer, int]
 
 
-class Seating:
+class RowPlanner:
     """Predicts the batch and the row of each sample, in the order in which the samples are started."""
 
     def __init__(self, size: int, pool: BufferPool) -> None:
         self.size = size
         self._pool = pool
         self._number = -1
-        self._tray: Tray | None = None
+        self._buffer: BatchBuffer | None = None
 
-    def seats(self, start: int, count: int) -> list[Seat]:
+    def seats(self, start: int, count: int) -> list[RowSlot]:
         """For the `count` samples from the `start`th that `batch` will see."""
         seats = []
         for position in range(start, start + count):
             number, index = divmod(position, self.size)
-            if number != self._number or self._tray is None:
-                self._number, self._tray = number, Tray(self.size, self._pool)
-            seats.append((self._tray, index))
+            if number != self._number or self._buffer is None:
+                self._number, self._buffer = number, BatchBuffer(self.size, self._pool)
+            seats.append((self._buffer, index))
             if index == self.size - 1:
-                self._tray = None
+                self._buffer = None
         return seats

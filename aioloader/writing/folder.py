@@ -15,7 +15,7 @@ import filelock
 
 from aioloader.errors import LoaderError, StateError
 from aioloader.storage.addresses import scheme_of
-from aioloader.writing.journal import Journal
+from aioloader.writing.journal import CommitRecord
 
 
 class Pattern:
@@ -83,7 +83,7 @@ class Folder:
             self._next += 1
         return numbers
 
-    def publish(self, journal: Journal) -> None:
+    def publish(self, journal: CommitRecord) -> None:
         self._sync()  # the staged names must outlast a power cut if the journal does
         self._write_journal(replace(journal, next_number=self._next))
         self._finish_publishing()
@@ -112,13 +112,13 @@ class Folder:
     def _first_free(self, at_least: int) -> int:
         return max(at_least, max(self.numbers(), default=-1) + 1)
 
-    def _read_journal(self) -> Journal:
+    def _read_journal(self) -> CommitRecord:
         try:
-            return Journal.decode(self.journal_path.read_bytes(), str(self.journal_path))
+            return CommitRecord.decode(self.journal_path.read_bytes(), str(self.journal_path))
         except FileNotFoundError:
-            return Journal()
+            return CommitRecord()
 
-    def _write_journal(self, journal: Journal) -> None:
+    def _write_journal(self, journal: CommitRecord) -> None:
         draft = self._hidden("draft")
         with draft.open("wb") as file:
             file.write(journal.encode())

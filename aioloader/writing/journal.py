@@ -10,7 +10,7 @@ VERSION = 1
 
 
 @dataclass(frozen=True)
-class Journal:
+class CommitRecord:
     next_number: int = 0
     records: int = 0  # how many the pattern has had, for making up keys
     state: bytes | None = None  # encoded. None before the first commit
@@ -23,7 +23,7 @@ class Journal:
         return dumps({"version": VERSION, "checksum": zlib.crc32(body), "body": body})
 
     @classmethod
-    def decode(cls, data: bytes, name: str) -> "Journal":
+    def decode(cls, data: bytes, name: str) -> "CommitRecord":
         try:
             match loads(data):
                 case {"version": int(version)} if version > VERSION:

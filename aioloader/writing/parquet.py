@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from aioloader.extras import require
-from aioloader.writing.shards import Encoder, Row, fields_of
+from aioloader.writing.shards import EncodedRecord, Encoder, fields_of
 
 GROUP_BYTES = 16 << 20
 GROUP_ROWS = 65_536
@@ -30,7 +30,7 @@ _WIDENINGS = (
 )
 
 
-class Parquet(Encoder):
+class ParquetEncoder(Encoder):
     def __init__(self) -> None:
         self._arrow = require("pyarrow", "tables", "Writing Parquet")
         self._parquet = require("pyarrow.parquet", "tables", "Writing Parquet")
@@ -39,25 +39,25 @@ class Parquet(Encoder):
         self._rows: list[Any] = []
         self._held = 0
 
-    def encode(self, record: Any, number: int) -> Row:
+    def encode(self, record: Any, number: int) -> EncodedRecord:
         plain, kind, size = self._examine(fields_of(record), ())
         kind = _merge(self._kind, kind, ())
         if kind != self._kind:
             self._type(kind, ())
-        return Row((plain, kind), size)
+        return EncodedRecord((plain, kind), size)
 
-    def identity(self, row: Row) -> bytes:
+    def identity(self, row: EncodedRecord) -> bytes:
         return repr(row.content[0]).encode()
 
     def begin(self, file: BinaryIO) -> None:
         super().begin(file)
         self._writer = None
 
-    def accepts(self, row: Row) -> bool:
+    def accepts(self, row: EncodedRecord) -> bool:
         kind = row.content[1]
         return self._writer is None or kind == self._kind or self._type(kind, ()) == self._type(self._kind, ())
 
-    def add(self, row: Row) -> None:
+    def add(self, row: EncodedRecord) -> None:
         plain, self._kind = row.content
         self._rows.append(plain)
         self._held += row.size

@@ -11,7 +11,7 @@ from aioloader.formats.members import encode_field, encode_json
 from aioloader.tensors.codec import dumps
 
 
-class Row(NamedTuple):
+class EncodedRecord(NamedTuple):
     content: Any
     size: int  # what it adds to a shard
 
@@ -19,22 +19,22 @@ class Row(NamedTuple):
 class Encoder:
     """Writes one shard after another. Only `encode` may refuse a record, and it changes nothing."""
 
-    def encode(self, record: Any, number: int) -> Row:
+    def encode(self, record: Any, number: int) -> EncodedRecord:
         """`number` is how many records the pattern has had."""
         raise NotImplementedError
 
-    def identity(self, row: Row) -> bytes:
+    def identity(self, row: EncodedRecord) -> bytes:
         """The same for equal records."""
         return bytes(row.content)
 
     def begin(self, file: BinaryIO) -> None:
         self.file = file
 
-    def accepts(self, row: Row) -> bool:
+    def accepts(self, row: EncodedRecord) -> bool:
         """False when the row needs a new shard."""
         return True
 
-    def add(self, row: Row) -> None:
+    def add(self, row: EncodedRecord) -> None:
         self.file.write(row.content)
 
     def size(self) -> int:
@@ -54,23 +54,23 @@ def fields_of(record: Any) -> Mapping[Any, Any]:
     return record
 
 
-class JsonLines(Encoder):
-    def encode(self, record: Any, number: int) -> Row:
+class JsonlEncoder(Encoder):
+    def encode(self, record: Any, number: int) -> EncodedRecord:
         line = encode_json(fields_of(record)) + b"\n"
-        return Row(line, len(line))
+        return EncodedRecord(line, len(line))
 
 
-class Records(Encoder):
-    def encode(self, record: Any, number: int) -> Row:
+class RecordsEncoder(Encoder):
+    def encode(self, record: Any, number: int) -> EncodedRecord:
         body = dumps(record)
-        return Row(body, frames.FRAME_BYTES + len(body) + 8)
+        return EncodedRecord(body, frames.FRAME_BYTES + len(body) + 8)
 
     def begin(self, file: BinaryIO) -> None:
         super().begin(file)
         self._starts = array("Q")
         self._offset = file.write(frames.HEADER)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: EncodedRecord) -> None:
         self._starts.append(self._offset)
         self._offset += self.file.write(frames.frame_head(frames.RECORD, row.content, self._offset))
         self._offset += self.file.write(row.content)
@@ -82,7 +82,7 @@ class Records(Encoder):
         self.file.write(frames.end_frame(self._starts, self._offset))
 
 
-class Tar(Encoder):
+class TarEncoder(Encoder):
     _END = bytes(2 * tarfile.BLOCKSIZE)
     _ORIGIN = ("__key__", "__url__", "__local_path__")
     # Readers split at the first dot of the base name, and take a leading __name__ for metadata.
@@ -92,7 +92,7 @@ class Tar(Encoder):
     def __init__(self) -> None:
         self._keys: set[str] = set()
 
-    def encode(self, record: Any, number: int) -> Row:
+    def encode(self, record: Any, number: int) -> EncodedRecord:
         given = fields_of(record).get("__key__")
         key = self._made_up(number) if given is None else self._checked(given)
         fields: dict[str, bytes] = {}
@@ -115,12 +115,12 @@ class Tar(Encoder):
             member = tarfile.TarInfo(f"{key}.{field}")
             member.size = len(data)
             pieces += [member.tobuf(tarfile.PAX_FORMAT, "utf-8"), data, bytes(-len(data) % tarfile.BLOCKSIZE)]
-        return Row((key, pieces, (given is not None and key, fields)), sum(map(len, pieces)))
+        return EncodedRecord((key, pieces, (given is not None and key, fields)), sum(map(len, pieces)))
 
-    def identity(self, row: Row) -> bytes:
+    def identity(self, row: EncodedRecord) -> bytes:
         return dumps(row.content[2])
 
-    def add(self, row: Row) -> None:
+    def add(self, row: EncodedRecord) -> None:
         key, pieces, _ = row.content
         self._keys.add(key)
         self.file.writelines(pieces)

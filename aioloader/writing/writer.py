@@ -6,20 +6,20 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Self
 
-from aioloader.engine.budget import parse_bytes
-from aioloader.executors.crew import log
+from aioloader.checks import parse_bytes
+from aioloader.log import log
 from aioloader.tensors.codec import dumps, loads
 from aioloader.writing.folder import Folder, Pattern
-from aioloader.writing.journal import Journal
-from aioloader.writing.parquet import Parquet
+from aioloader.writing.journal import CommitRecord
+from aioloader.writing.parquet import ParquetEncoder
 from aioloader.writing.replay import Replay
-from aioloader.writing.shards import Encoder, JsonLines, Records, Row, Tar
+from aioloader.writing.shards import EncodedRecord, Encoder, JsonlEncoder, RecordsEncoder, TarEncoder
 
 _ENCODERS: dict[str, Callable[[], Encoder]] = {
-    ".msgpack": Records,
-    ".tar": Tar,
-    ".parquet": Parquet,
-    ".jsonl": JsonLines,
+    ".msgpack": RecordsEncoder,
+    ".tar": TarEncoder,
+    ".parquet": ParquetEncoder,
+    ".jsonl": JsonlEncoder,
 }
 
 
@@ -113,7 +113,7 @@ class Writer:
         if self._closed:
             raise ValueError("this Writer is closed, or has failed: open a new one and resume from its state")
 
-    def _is_published(self, row: Row) -> bool:
+    def _is_published(self, row: EncodedRecord) -> bool:
         if self._replay.see(self._encoder.identity(row), resuming=self._resuming):
             return True
         if self._resuming and self._replay.awaited and not self._diverged:
@@ -125,7 +125,7 @@ class Writer:
             )
         return False
 
-    def _add(self, row: Row) -> None:
+    def _add(self, row: EncodedRecord) -> None:
         encoder = self._encoder
         if self._file is not None and (encoder.size() + row.size > self._max_bytes or not encoder.accepts(row)):
             self._rotate()
@@ -171,7 +171,7 @@ class Writer:
                 self._loose.append((start, number + 1))
         loose, beyond = self._inherited + self._loose, self._replay.dump()
         self._folder.publish(
-            Journal(records=self._records, state=self._state, arriving=numbers, loose=loose, beyond=beyond)
+            CommitRecord(records=self._records, state=self._state, arriving=numbers, loose=loose, beyond=beyond)
         )
         self._staged = 0
 

@@ -11,7 +11,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 import psutil
 import pytest
 
-import aioloader.engine.host
+import aioloader.engine.thread
 from aioloader import Loader, LoaderError, SampleTimeout, mix, source
 from tests.support import PATIENCE, Numbers, Stream, eventually, load, run_script
 
@@ -110,8 +110,8 @@ def test_an_iterator_goes_on_after_ctrl_c_in_a_wait():
 
 
 def test_event_loops_are_made_on_their_own_threads(monkeypatch):
-    makers, new_loop = [], aioloader.engine.host.new_loop
-    for module in (aioloader.engine.host, aioloader.executors.portals):
+    makers, new_loop = [], aioloader.engine.thread.new_loop
+    for module in (aioloader.engine.thread, aioloader.executors.portals):
         monkeypatch.setattr(module, "new_loop", lambda: makers.append(threading.current_thread().name) or new_loop())
 
     async def same(n):
@@ -234,10 +234,12 @@ def test_the_engine_neither_pickles_for_an_executor_nor_leaves_its_setup():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it stops a worker with a signal")
 def test_the_engine_does_not_wait_for_a_workers_stack(monkeypatch):
-    from aioloader.executors.process.remote import Remote
+    from aioloader.executors.process.worker import WorkerProcess
 
-    askers, stack = [], Remote.stack
-    monkeypatch.setattr(Remote, "stack", lambda self: askers.append(threading.current_thread().name) or stack(self))
+    askers, stack = [], WorkerProcess.stack
+    monkeypatch.setattr(
+        WorkerProcess, "stack", lambda self: askers.append(threading.current_thread().name) or stack(self)
+    )
     with pytest.raises(SampleTimeout):
         load(source([0]).map(lambda _: os.kill(os.getpid(), signal.SIGSTOP), on="process", timeout=0.1))
     assert askers and "aioloader-engine" not in askers

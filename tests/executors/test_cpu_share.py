@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from aioloader import Batcher, source
-from aioloader.engine import limits
+from aioloader.executors import limits
 from tests.support import PATIENCE, load
 
 

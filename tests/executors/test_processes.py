@@ -18,8 +18,8 @@ import pytest
 import torch
 
 from aioloader import Loader, LoaderError, SampleTimeout, WorkerDied, rng, source
+from aioloader.executors.process.fork_server import ForkServer
 from aioloader.executors.process.memory import anonymous_file
-from aioloader.executors.process.nursery import Nursery
 from aioloader.executors.process.status import format_dump
 from aioloader.executors.process.steps import StepService
 from tests.faulty import CAUSES, Faulty, Images, Stubborn, global_draws, go_wrong
@@ -50,12 +50,12 @@ from tests.systems import (
 pytestmark = pytest.mark.usefixtures("warm_workers")
 
 
-def nursery():
+def fork_server():
     return next(child for child in children() if os.getsid(child.pid) == child.pid)
 
 
 def running_workers():
-    return nursery().children() if sys.platform == "linux" else multiprocessing.active_children()
+    return fork_server().children() if sys.platform == "linux" else multiprocessing.active_children()
 
 
 def shared_memory():
@@ -275,7 +275,7 @@ def test_random_kills_change_nothing(count):
     with Loader(pipeline, memory="4MiB") as loader:
         for batch in loader:
             disturbed.append(batch)
-            if kills < count and (workers := nursery().children()):
+            if kills < count and (workers := fork_server().children()):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     victim = chance.choice(workers)
                     kills += victim.status() != psutil.STATUS_ZOMBIE
@@ -289,13 +289,13 @@ def test_the_process_that_workers_are_forked_from_can_be_killed_too():
     with Loader(source(Numbers(5000), on="process", retries=2), prefetch=1) as loader:
         batches = iter(loader)
         seen = [next(batches)]
-        nursery().kill()
+        fork_server().kill()
         assert seen + list(batches) + list(loader) == list(range(5000)) * 2
 
 
 @needs_linux
 def test_closing_ends_a_start_that_was_just_about_to_begin():
-    with (late := Nursery()) as launch:
+    with (late := ForkServer()) as launch:
         late.interrupt()
         process, connection, _ = launch(StepService([]), lambda error: error)
         with connection, contextlib.closing(process):

@@ -10,7 +10,7 @@ import pytest
 
 import aioloader
 from aioloader.executors.ray.cluster import MOST_ACTORS, emptiest, share_of
-from aioloader.executors.ray.witness import Witness
+from aioloader.executors.ray.monitor import ActorMonitor
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[2]
@@ -95,7 +95,7 @@ def test_a_crash_names_its_sample_and_stack(scenes):
 def test_a_routine_look_leaves_a_crashs_stack_for_the_last_one(tmp_path):
     (tmp_path / "board").write_bytes(bytes(64))
     (tmp_path / "dumps").write_text("last words")
-    witness = Witness()
+    witness = ActorMonitor()
     witness.watch(0, str(tmp_path / "board"), str(tmp_path / "dumps"))
     seen = [witness.look(0, 1, None, None)[1] for _ in range(2)]
     witness.forget(0)

@@ -15,13 +15,13 @@ import numpy as np
 import pytest
 
 from aioloader import DataLoader, WorkerDied, source
-from aioloader.executors.process import remote, startup
+from aioloader.executors.process import startup, worker
 from aioloader.executors.process.channel import receive_descriptor, send_descriptor
 from aioloader.executors.process.launch import launcher
 from aioloader.executors.process.memory import anonymous_file, map_file
-from aioloader.executors.process.remote import Remote, ending
 from aioloader.executors.process.startup import StartTimer
 from aioloader.executors.process.steps import StepService
+from aioloader.executors.process.worker import WorkerProcess, ending
 from tests.faulty import go_wrong
 from tests.support import PATIENCE, children, eventually, load, run_script
 from tests.systems import needs_fork, needs_linux
@@ -77,7 +77,7 @@ def test_a_fork_that_inherits_a_held_lock_has_the_short_limit(monkeypatch):
 
     (holder := threading.Thread(target=hold)).start()
     holding.wait()
-    worker = Remote(launcher(multiprocessing.get_context("fork")), StepService([]), ValueError)
+    worker = WorkerProcess(launcher(multiprocessing.get_context("fork")), StepService([]), ValueError)
     done.set()
     holder.join()
     with contextlib.closing(worker), pytest.raises(WorkerDied, match=r"0\.5 seconds.*held a lock.*'spawn'"):
@@ -139,9 +139,9 @@ def run_out_of_descriptors():
     [
         (multiprocessing, "Pipe", press_ctrl_c, KeyboardInterrupt),
         (multiprocessing.Process, "_Popen", press_ctrl_c, KeyboardInterrupt),
-        (remote, "anonymous_file", press_ctrl_c, KeyboardInterrupt),
-        (remote, "send_descriptor", press_ctrl_c, KeyboardInterrupt),
-        (remote, "open_board", run_out_of_descriptors, OSError),
+        (worker, "anonymous_file", press_ctrl_c, KeyboardInterrupt),
+        (worker, "send_descriptor", press_ctrl_c, KeyboardInterrupt),
+        (worker, "open_board", run_out_of_descriptors, OSError),
     ],
 )
 def test_a_start_that_is_cut_short_leaves_no_worker_or_descriptor(owner, name, fault, error, monkeypatch):
@@ -157,7 +157,7 @@ def test_a_start_that_is_cut_short_leaves_no_worker_or_descriptor(owner, name, f
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(error) as raised:
-            Remote(launcher(multiprocessing), StepService([]), ValueError)
+            WorkerProcess(launcher(multiprocessing), StepService([]), ValueError)
         assert not multiprocessing.active_children() and raised.traceback
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         assert name != "Pipe" or all(end.closed for end in kept[0])
@@ -171,13 +171,13 @@ def test_a_start_that_is_cut_short_leaves_no_worker_or_descriptor(owner, name, f
 def test_a_service_that_cannot_be_sent_leaves_no_half_started_worker(capfd):
     before = children()
     with pytest.raises(ValueError, match="cannot pickle"):
-        Remote(launcher(multiprocessing.get_context("spawn")), StepService([threading.Lock()]), ValueError)
+        WorkerProcess(launcher(multiprocessing.get_context("spawn")), StepService([threading.Lock()]), ValueError)
     assert children() == before and not capfd.readouterr().err
 
 
 def test_a_worker_that_nobody_kept_is_ended():
     before = children()
-    Remote(launcher(multiprocessing), StepService([]), ValueError)
+    WorkerProcess(launcher(multiprocessing), StepService([]), ValueError)
     assert eventually(lambda: children() == before, PATIENCE) and not multiprocessing.active_children()
 
 

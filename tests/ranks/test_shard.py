@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from aioloader import Loader, LoaderError, StateError, files, mix, read, rng, source
 from aioloader.cli.main import main
-from aioloader.order.deal import Deal, Hand
-from aioloader.order.pieces import Piece, deal_pieces
+from aioloader.order.pieces import FilePart, split_parts
+from aioloader.order.sharding import ShardPositions, ShardSpec
 from tests.resume import check_resume
 from tests.shards import Files, number, write_shards
 from tests.support import AsyncStream, Numbers, Stream, load
@@ -157,13 +157,13 @@ def test_a_hand_is_a_stride_of_what_earlier_deals_left(length, earlier):
         left = [
             n for at, n in enumerate(left) if horizons[at % world] is not None and at // world >= horizons[at % world]
         ]
-    hand = Hand(Deal(1, 2), length, earlier)
+    hand = ShardPositions(ShardSpec(1, 2), length, earlier)
     assert hand.positions(0, hand.count).tolist() == left[1::2]
 
 
 @given(st.lists(st.integers(1, 10**6) | st.integers(1, 9), min_size=1, max_size=30), st.integers(1, 70))
 def test_pieces_cover_each_record_once_and_weigh_about_the_same(sizes, world):
-    hands = deal_pieces([Piece(file, Fraction(size)) for file, size in enumerate(sizes)], world)
+    hands = split_parts([FilePart(file, Fraction(size)) for file, size in enumerate(sizes)], world)
     kept = Counter((piece.file, record) for hand in hands for piece in hand for record in piece.keep(range(150)))
     assert len(kept) == kept.total() == 150 * len(sizes)
     assert all(0.89 < sum(piece.weight for piece in hand) * world / sum(sizes) < 1.11 for hand in hands)

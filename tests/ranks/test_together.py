@@ -15,7 +15,7 @@ from torch.distributed import HashStore
 
 from aioloader import LoaderError
 from aioloader.ranks.agreement import Status, awaited, verdict
-from aioloader.ranks.world import Meeting
+from aioloader.ranks.world import Rendezvous
 from bench.servers import free_ports
 from tests.support import start_python
 
@@ -131,5 +131,5 @@ def test_a_killed_torchrun_job_reaches_the_same_weights_bit_for_bit(tmp_path):
 
 def test_a_rank_that_gathers_alone_warns_long_before_it_gives_up(caplog):
     with pytest.raises(LoaderError, match=r"within 0\.2 s"):
-        Meeting(HashStore(), "state", 0, 2, 0.2).gather("own", 0.01)
+        Rendezvous(HashStore(), "state", 0, 2, 0.2).gather("own", 0.01)
     assert caplog.text.count("rank 1 did not call state_dict(all_ranks=True) within 0.01 s") == 1

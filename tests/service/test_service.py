@@ -266,7 +266,7 @@ def test_bad_peers_are_refused_and_disturb_nobody():
 
 
 def test_a_server_that_is_absent_silent_or_something_else_is_an_error(server, monkeypatch):
-    monkeypatch.setattr("aioloader.service.line.PING", 0.1)
+    monkeypatch.setattr("aioloader.service.connection.PING", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(LoaderError, match="it was silent"):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from aioloader import Loader, LoaderError, SampleTimeout, rng, source
-from aioloader.executors.threads import STUCK_LIMIT
+from aioloader.executors.thread import STUCK_LIMIT
 from tests.support import PATIENCE, Gauge, Numbers, eventually, load, notes, until_error
 
 

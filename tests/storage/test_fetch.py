@@ -13,7 +13,7 @@ import pytest
 import trustme
 
 from aioloader import FetchError, Loader, SampleTimeout, source
-from aioloader.executors.crew import Crew
+from aioloader.executors.thread_group import ThreadGroup
 from aioloader.observe.meters import Meter
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.client import Client
@@ -338,7 +338,7 @@ async def test_public_only_holds_across_a_redirect(server, target):
     server.answer = lambda request: request.reply(302, Location=f"http://{target}:{server.port}/secret")
     addresses = {"outside.test": ["127.0.0.1"], "inside.test": ["127.0.0.1", "127.0.0.2"]}
     settings = FetchSettings(public_only=True, resolver=addresses.get)
-    with contextlib.closing(BlockingCalls(Crew(), 1)) as blocking:
+    with contextlib.closing(BlockingCalls(ThreadGroup(), 1)) as blocking:
         client = Client(settings, blocking, Meter("fetch"), 4, allows="127.0.0.1".__eq__)
         with pytest.raises(FetchError, match="not at a public address"):
             await asyncio.wait_for(client.get(f"http://outside.test:{server.port}/a"), PATIENCE)

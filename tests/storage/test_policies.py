@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from aioloader import source
 from aioloader.storage.addresses import is_public, redact
+from aioloader.storage.http.pool import KEEP_ALIVE, Pool
+from aioloader.storage.http.urls import redirected, target_of
 from aioloader.storage.pacing import HostPace, backoff, retry_after
-from aioloader.storage.pool import KEEP_ALIVE, Pool
-from aioloader.storage.urls import redirected, target_of
 from tests.server import Server
 from tests.support import load
 

@@ -8,7 +8,7 @@ import pytest
 
 from aioloader import FetchError, Loader, files, read, source
 from aioloader.cli.main import main
-from aioloader.executors.crew import Crew
+from aioloader.executors.thread_group import ThreadGroup
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.objects import Objects
 from aioloader.storage.settings import FetchSettings
@@ -127,7 +127,7 @@ async def test_reading_several_objects_at_once_leaves_the_pieces_large(server):
         with closing(await objects.open("s3://bucket/a", 0, None)) as body:
             return await body.read()
 
-    with closing(BlockingCalls(Crew(), 1)) as blocking:
+    with closing(BlockingCalls(ThreadGroup(), 1)) as blocking:
         objects = Objects(settings, blocking)
         await asyncio.gather(*(first_piece() for _ in range(8)))
         piece = await first_piece()

@@ -18,9 +18,9 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 import torch
 
-from aioloader.executors import shipping
+from aioloader.executors import pickling
 from aioloader.executors.process.channel import receive_descriptor, send_descriptor
-from aioloader.executors.process.memory import Lender
+from aioloader.executors.process.memory import SharedPool
 from aioloader.executors.process.status import NOWHERE, STACKS_ASKED, STEP, open_board, write_dump
 
 # By default it is ignored, so it cannot kill a worker that is still starting; nor do job schedulers use it.
@@ -32,7 +32,7 @@ _exit = os._exit
 class Service(Protocol):
     """What a worker is for. It is made in the parent, and sent or inherited."""
 
-    def open(self, board: "memoryview[int]", pool: Lender, stack: ExitStack) -> Callable[[Any], Any]:
+    def open(self, board: "memoryview[int]", pool: SharedPool, stack: ExitStack) -> Callable[[Any], Any]:
         """Prepares in the worker, and returns the function from a request to its reply."""
 
     def salvage(self, reply: Any) -> Any:
@@ -64,7 +64,7 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
     _take_over_signals()
     threading.Thread(target=_watch, args=(parent, os.getppid()), daemon=True).start()
     warnings: list[str] = []
-    pool = Lender(warnings.append)
+    pool = SharedPool(warnings.append)
 
     def send(value: object) -> None:
         parcel, descriptors = pool.wrap(value)
@@ -82,15 +82,15 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
         connection.send_bytes(b"")  # Hello. On Windows, a large write to a child that has died would never end.
         packed = connection.recv_bytes()
         try:
-            service = inherited or shipping.unpack(packed)
+            service = inherited or pickling.unpack(packed)
             del packed
             answer = service.open(board, pool, stack)
         except BaseException as error:
-            send(shipping.portable_error(error))
+            send(pickling.portable_error(error))
             return
         send(None)
         while message := connection.recv_bytes():
-            freed, request = shipping.unpack(message)
+            freed, request = pickling.unpack(message)
             pool.take_back(freed)
             try:
                 reply = answer(request)

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from multiprocessing import reduction, resource_tracker
 from typing import Any, NamedTuple, Protocol
 
-from aioloader.executors import shipping
-from aioloader.executors.crew import EXIT_GRACE, OwnThread
+from aioloader.executors import pickling
 from aioloader.executors.process.child import Service, serve
+from aioloader.executors.thread_group import EXIT_GRACE, OwnThread
 
 UNGUARDED = 87  # the exit code of a child that ran the user's script up to a loader
 
@@ -85,10 +85,10 @@ class _Packer:
         if os.path.isfile(getattr(sys.modules["__main__"], "__file__", None) or ""):
             # The child imports the script, so its classes go by name and find its globals, as with torch.
             try:
-                return shipping.pack_by_name(bytes(reduction.ForkingPickler.dumps(self._service)))
+                return pickling.pack_by_name(bytes(reduction.ForkingPickler.dumps(self._service)))
             except Exception:
                 pass
-        return shipping.pack(self._service, reduction.ForkingPickler._extra_reducers)  # type: ignore[attr-defined]
+        return pickling.pack(self._service, reduction.ForkingPickler._extra_reducers)  # type: ignore[attr-defined]
 
 
 class _Started:

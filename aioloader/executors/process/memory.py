@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from aioloader.executors import shipping
+from aioloader.executors import pickling
 from aioloader.tensors.buffers import BufferPool, Bytes
 
 _SHARED_FROM = 1 << 16
@@ -62,7 +62,7 @@ def map_file(descriptor: int, size: int) -> Bytes:
     return np.frombuffer(memoryview(memory), np.uint8)
 
 
-class Parcel(NamedTuple):
+class Reply(NamedTuple):
     """A pickled reply whose large buffers lie in segments."""
 
     data: bytes
@@ -114,14 +114,14 @@ class ReplyPickler(pickle.Pickler):
                 return _tensor, (value.numpy(), None, ())
             except TypeError:  # NumPy has no such dtype
                 return _tensor, (value.view(-1).view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
-        if isinstance(value, type) and value in shipping.received:
-            return shipping.sent_class, (shipping.received[value],)
+        if isinstance(value, type) and value in pickling.received:
+            return pickling.sent_class, (pickling.received[value],)
         if isinstance(value, type | type(_tensor)) and "<" in value.__qualname__:
-            return shipping.unpack, (shipping.pack(value),)
+            return pickling.unpack, (pickling.pack(value),)
         return NotImplemented
 
 
-class Lender(BufferPool):
+class SharedPool(BufferPool):
     """The worker's side."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
@@ -150,7 +150,7 @@ class Lender(BufferPool):
         if self._by_address.get(block.ctypes.data) not in self._spoilt:
             super()._take_back(block)
 
-    def wrap(self, value: object) -> tuple[Parcel, list[int]]:
+    def wrap(self, value: object) -> tuple[Reply, list[int]]:
         """The parcel, and the descriptors to send after it and then close."""
         buffers: list[tuple[int, int, int]] = []
         lent: dict[int, Bytes] = {}
@@ -174,7 +174,7 @@ class Lender(BufferPool):
         self._with_parent.update(lent)
         new = [number for number in lent if number in self._unsent]
         retired, self._retired = self._retired, []
-        parcel = Parcel(file.getvalue(), buffers, [(each, self._segments[each][1]) for each in new], retired)
+        parcel = Reply(file.getvalue(), buffers, [(each, self._segments[each][1]) for each in new], retired)
         return parcel, [self._unsent.pop(number) for number in new]
 
     def _locate(self, view: Bytes) -> tuple[int, int] | None:
@@ -230,7 +230,7 @@ def _free(freed: deque[int], number: int, forks_before: int) -> None:
     freed.append(number if len(_forks) == forks_before else ~number)
 
 
-class Borrower:
+class SharedViews:
     """The parent's side. What it has handed out stays valid after the worker is gone."""
 
     def __init__(self) -> None:
@@ -250,7 +250,7 @@ class Borrower:
         finally:
             os.close(descriptor)
 
-    def unwrap(self, parcel: Parcel) -> Any:
+    def unwrap(self, parcel: Reply) -> Any:
         for number in parcel.retired:
             self._segments.pop(number, None)
         loans: dict[int, Bytes] = {}

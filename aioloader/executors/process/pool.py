@@ -9,20 +9,20 @@ from functools import partial
 from typing import Any, Protocol
 
 from aioloader.errors import WorkerDied
-from aioloader.executors import shipping
-from aioloader.executors.crew import Crew
+from aioloader.executors import pickling
 from aioloader.executors.job import Failure, Job, Position, Redo, Step
+from aioloader.executors.process.fork_server import ForkServer
 from aioloader.executors.process.launch import launcher
-from aioloader.executors.process.nursery import Nursery
-from aioloader.executors.process.remote import Died, Lives, Remote
 from aioloader.executors.process.status import INDEX, NOWHERE, STEP, STOP
-from aioloader.executors.process.steps import Reply, Request, StepService
-from aioloader.executors.threads import Post, Threads
+from aioloader.executors.process.steps import JobRequest, JobResult, StepService
+from aioloader.executors.process.worker import Died, RestartLimit, WorkerProcess
+from aioloader.executors.thread import Post, Threads
+from aioloader.executors.thread_group import ThreadGroup
 from aioloader.order.identity import describe, name_of
 
 
 class Handle(Protocol):
-    """One worker that can die, as `Remote` describes it."""
+    """One worker that can die, as `WorkerProcess` describes it."""
 
     board: "memoryview[int]"
 
@@ -39,16 +39,16 @@ class Handle(Protocol):
     def close(self) -> None: ...
 
 
-Hire = Callable[[StepService, Callable[[Exception], Exception]], Handle]
+StartWorker = Callable[[StepService, Callable[[Exception], Exception]], Handle]
 
 
-class Driven(Threads):
+class RemoteWorkers(Threads):
     """Workers outside this process, with a thread here for each."""
 
     splits = False
 
-    def __init__(self, steps: Sequence[Step], crew: Crew, post: Post) -> None:
-        super().__init__(steps, crew, post)
+    def __init__(self, steps: Sequence[Step], thread_group: ThreadGroup, post: Post) -> None:
+        super().__init__(steps, thread_group, post)
         self._cpu = 0.0
         self._drivers: dict[object, _Driver] = {}
 
@@ -89,12 +89,12 @@ class Driven(Threads):
         driver = self._drivers.get(job.handle)
         return driver.remote if driver is not None and driver.asked is job else None
 
-    def _hiring(self, stack: ExitStack) -> Hire:
+    def _starter(self, stack: ExitStack) -> StartWorker:
         """On a new thread: how it gets a worker."""
         raise NotImplementedError
 
     def _open(self, stack: ExitStack) -> Callable[[Job], None]:
-        driver = self._drivers[threading.current_thread()] = _Driver(self._steps, self._hiring(stack))
+        driver = self._drivers[threading.current_thread()] = _Driver(self._steps, self._starter(stack))
         stack.callback(driver.dismiss)
 
         def run(job: Job) -> None:
@@ -104,29 +104,29 @@ class Driven(Threads):
         return run
 
 
-class Processes(Driven):
-    def __init__(self, steps: Sequence[Step], crew: Crew, post: Post) -> None:
-        super().__init__(steps, crew, post)
-        self._nursery = Nursery() if sys.platform == "linux" else None
+class Processes(RemoteWorkers):
+    def __init__(self, steps: Sequence[Step], thread_group: ThreadGroup, post: Post) -> None:
+        super().__init__(steps, thread_group, post)
+        self._fork_server = ForkServer() if sys.platform == "linux" else None
 
     async def close(self) -> None:
         await super().close()
-        if self._nursery is not None:
-            self._nursery.interrupt()
+        if self._fork_server is not None:
+            self._fork_server.interrupt()
 
-    def _hiring(self, stack: ExitStack) -> Hire:
-        if self._nursery is None:
-            return partial(Remote, launcher(multiprocessing.get_context("spawn")))
-        return partial(Remote, stack.enter_context(self._nursery))
+    def _starter(self, stack: ExitStack) -> StartWorker:
+        if self._fork_server is None:
+            return partial(WorkerProcess, launcher(multiprocessing.get_context("spawn")))
+        return partial(WorkerProcess, stack.enter_context(self._fork_server))
 
 
 class _Driver:
-    def __init__(self, steps: Sequence[Step], hire: Hire) -> None:
+    def __init__(self, steps: Sequence[Step], start_worker: StartWorker) -> None:
         self.remote: Handle | None = None
         self.asked: Job | None = None  # the job that the worker's board is about
         self._steps = steps
-        self._hire = hire
-        self._lives = Lives()
+        self._start_worker = start_worker
+        self._lives = RestartLimit()
 
     def dismiss(self) -> None:
         remote, self.remote = self.remote, None
@@ -160,20 +160,20 @@ class _Driver:
 
     def _ask(self, job: Job) -> float:
         if self.remote is None:
-            self.remote = self._hire(StepService(self._steps), self._explain)
+            self.remote = self._start_worker(StepService(self._steps), self._explain)
             self.remote.begin()
         rows = (job.seats[0][1], job.seats[0][0].size) if job.seats else None
         values = job.values.copy()
         try:
-            packed = self.remote.pack(Request(values, job.ids, job.draws, job.attempt, rows))
+            packed = self.remote.pack(JobRequest(values, job.ids, job.draws, job.attempt, rows))
         except Exception as error:
             # Singly, the sample that cannot be sent gets the blame.
-            failure = Failure(0, shipping.unsendable("the sample", values[0], error))
+            failure = Failure(0, pickling.unsendable("the sample", values[0], error))
             job.results, job.irregular = [Redo] * len(values) if len(values) > 1 else [failure], True
             return 0.0
         self.remote.board[STEP] = NOWHERE
         self.asked = job
-        reply: Reply = self.remote.ask(packed)
+        reply: JobResult = self.remote.ask(packed)
         self.asked = None
         self._lives.worked()
         job.results, job.seconds, job.timings, job.drew = (
@@ -198,4 +198,4 @@ class _Driver:
             for step in self._steps
             for part, value in (("", step.fn), ("'s setup", step.setup))
         }
-        return shipping.unsendable_among(parts, error)
+        return pickling.unsendable_among(parts, error)

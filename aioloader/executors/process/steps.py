@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from aioloader.executors import calls, shipping
+from aioloader.executors import calls, pickling
 from aioloader.executors.job import Draws, Failure, Job, Step, current_job
 from aioloader.executors.process.child import exit_as_asked
 from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
 from aioloader.order.identity import Identity
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.placement import Seating
+from aioloader.tensors.placement import RowPlanner
 
 _NOT_RNG = 0x9E3779B97F4A7C15_F39CC0605CEDC834  # keeps the global generators apart from `rng()`
 
 
-class Request(NamedTuple):
+class JobRequest(NamedTuple):
     values: list[Any]
     ids: Sequence[Identity]
     draws: Draws
@@ -29,7 +29,7 @@ class Request(NamedTuple):
     rows: tuple[int, int] | None  # the first sample's row, and the batch size
 
 
-class Reply(NamedTuple):
+class JobResult(NamedTuple):
     results: list[Any]
     seconds: float
     cpu: float
@@ -47,32 +47,32 @@ def seed_globals(key: int) -> None:
 class StepService:
     steps: Sequence[Step]
 
-    def open(self, board: "memoryview[int]", pool: BufferPool, stack: ExitStack) -> Callable[[Request], Reply]:
+    def open(self, board: "memoryview[int]", pool: BufferPool, stack: ExitStack) -> Callable[[JobRequest], JobResult]:
         seed_globals(0)  # so that a `setup` builds the same thing in every worker
         functions = [_published(call, at, board) for at, call in enumerate(calls.enter(self.steps, stack))]
         epochs = calls.EpochForwarder(self.steps)
 
-        def answer(request: Request) -> Reply:
+        def answer(request: JobRequest) -> JobResult:
             started = time.process_time()
             job = Job(self.steps, request.values, request.ids, request.draws, print)
             job.attempt = request.attempt
             if request.rows is not None:
-                job.seats = Seating(request.rows[1], pool).seats(request.rows[0], len(job.values))
+                job.seats = RowPlanner(request.rows[1], pool).seats(request.rows[0], len(job.values))
             if epochs.enter(job):
                 calls.run(job, functions)
-            results = list(map(shipping.portable, job.results)) if job.irregular else job.results
-            return Reply(results, job.seconds, time.process_time() - started, job.timings, job.drew)
+            results = list(map(pickling.portable, job.results)) if job.irregular else job.results
+            return JobResult(results, job.seconds, time.process_time() - started, job.timings, job.drew)
 
         return answer
 
-    def salvage(self, reply: Reply) -> Reply:
+    def salvage(self, reply: JobResult) -> JobResult:
         last, results = len(self.steps) - 1, []
         for result in reply.results:
             try:
-                shipping.pack(result)
+                pickling.pack(result)
             except Exception as why:
-                result = Failure(last, shipping.unsendable("the result", result, why, "back from a worker process"))
-            results.append(shipping.ByValue(result))
+                result = Failure(last, pickling.unsendable("the result", result, why, "back from a worker process"))
+            results.append(pickling.ByValue(result))
         return reply._replace(results=results)
 
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from aioloader.executors import shipping
+from aioloader.executors import pickling
 from aioloader.executors.process.child import dump_stacks_to, exit_as_asked
 from aioloader.executors.process.memory import ReplyPickler
 from aioloader.executors.process.status import BOARD_BYTES, NOWHERE, STEP, STOP, open_board
-from aioloader.executors.process.steps import Reply, Request, StepService
+from aioloader.executors.process.steps import JobRequest, JobResult, StepService
 from aioloader.tensors.buffers import BufferPool, Bytes
 
 # More slots of the board: the number of the request that it is about, and whether its calls are still running.
@@ -32,14 +32,14 @@ class Whereabouts(NamedTuple):
     dumps_path: str
 
 
-class Parcel(NamedTuple):
+class ActorReply(NamedTuple):
     """A pickle, with its large buffers apart so that Ray moves them without another copy."""
 
     data: bytes
     buffers: list[Bytes]
 
     @classmethod
-    def of(cls, value: object) -> "Parcel":
+    def of(cls, value: object) -> "ActorReply":
         buffers: list[Bytes] = []
 
         def stays_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -59,7 +59,7 @@ class Parcel(NamedTuple):
 
 class StageActor:
     _service: StepService
-    _answer: Callable[[Request], Reply]
+    _answer: Callable[[JobRequest], JobResult]
     _board: "memoryview[int]"
 
     def __init__(self) -> None:
@@ -80,31 +80,31 @@ class StageActor:
         dump_stacks_to(os.open(dumps_path, os.O_WRONLY | os.O_APPEND))
         return Whereabouts(ray.get_runtime_context().get_node_id(), os.getpid(), board_path, dumps_path)
 
-    def begin(self, packed: bytes) -> Parcel:
+    def begin(self, packed: bytes) -> ActorReply:
         """Holds None, or the error."""
         try:
-            self._service = shipping.unpack(packed)
+            self._service = pickling.unpack(packed)
             self._answer = self._service.open(self._board, BufferPool(0), self._stack)
         except BaseException as error:
             if isinstance(error, ImportError):
                 error.add_note("every node needs the stage's modules: install them, or send them in a runtime_env")
-            return Parcel.of(shipping.portable_error(error))
-        return Parcel.of(None)
+            return ActorReply.of(pickling.portable_error(error))
+        return ActorReply.of(None)
 
-    def ask(self, ticket: int, packed: bytes) -> Parcel:
+    def ask(self, ticket: int, packed: bytes) -> ActorReply:
         board = self._board
         board[STEP], board[STOP], board[BUSY], board[TICKET] = NOWHERE, 0, 1, ticket
         # Rows would travel with the whole of their batch's buffer.
-        request = shipping.unpack(packed)._replace(rows=None)
+        request = pickling.unpack(packed)._replace(rows=None)
         try:
             reply = self._answer(request)
         except SystemExit as request_to_exit:
             exit_as_asked(request_to_exit)
         board[BUSY] = 0
         try:
-            return Parcel.of(reply)
+            return ActorReply.of(reply)
         except Exception:
-            return Parcel.of(self._service.salvage(reply))
+            return ActorReply.of(self._service.salvage(reply))
 
     def leave(self) -> None:
         self._stack.close()

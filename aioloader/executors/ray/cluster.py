@@ -9,12 +9,12 @@ from functools import cache
 from typing import Any
 
 from aioloader.errors import LoaderError
-from aioloader.executors import shipping
-from aioloader.executors.crew import log
-from aioloader.executors.process.ranks import ranks_in_cluster
-from aioloader.executors.ray import witness
+from aioloader.executors import pickling
+from aioloader.executors.ranks import ranks_in_cluster
+from aioloader.executors.ray import monitor
 from aioloader.executors.ray.actor import StageActor
 from aioloader.executors.ray.connection import connection
+from aioloader.log import log
 
 MOST_ACTORS = 256  # for `concurrency="auto"`: each has a thread in the loader's process
 _KILL_WAIT = 2.0
@@ -38,7 +38,7 @@ def node_cpus() -> dict[str, float]:
 
 @cache
 def _remote_class(ray: Any, kind: type) -> Any:
-    ray.cloudpickle.register_pickle_by_value(witness)
+    ray.cloudpickle.register_pickle_by_value(monitor)
     # An actor that held a CPU for life would starve later stages, other loaders and the user's own tasks.
     return ray.remote(num_cpus=0)(kind)
 
@@ -64,7 +64,7 @@ class Cluster:
         self._lock = threading.Lock()
         self._users = 0
         self._actors: Counter[str] = Counter()
-        self._witnesses: dict[str, Any] = {}
+        self._monitors: dict[str, Any] = {}
         self._packed: Any = None
         self._warned = False
 
@@ -75,15 +75,15 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
-            while not self._users and self._witnesses:
-                kill(self._witnesses.popitem()[1])
+            while not self._users and self._monitors:
+                kill(self._monitors.popitem()[1])
 
     def packed(self, service: object, explain: Callable[[Exception], Exception]) -> Any:
         """A reference to the service in the object store, so that a large dataset goes to each node once."""
         with self._lock:
             if self._packed is None:
                 try:
-                    data = shipping.pack(service)
+                    data = pickling.pack(service)
                 except Exception as error:
                     raise explain(error) from None
                 with connection.calling() as ray:
@@ -101,19 +101,19 @@ class Cluster:
                 log.warning("no node of the Ray cluster has a CPU to offer, so actors run on nodes that have none")
             node = emptiest(cpus, self._actors)
             self._actors[node] += 1
-        self.witness(node)  # so that the two start side by side
+        self.monitor(node)  # so that the two start side by side
         return _start(StageActor, node, soft=True), node
 
     def release(self, node: str) -> None:
         with self._lock:
             self._actors[node] -= 1
 
-    def witness(self, node: str) -> Any:
+    def monitor(self, node: str) -> Any:
         with self._lock:
-            if node not in self._witnesses:
-                self._witnesses[node] = _start(witness.Witness, node, soft=False)
-            return self._witnesses[node]
+            if node not in self._monitors:
+                self._monitors[node] = _start(monitor.ActorMonitor, node, soft=False)
+            return self._monitors[node]
 
     def lost(self, dead: Any) -> None:
         with self._lock:
-            self._witnesses = {node: each for node, each in self._witnesses.items() if each is not dead}
+            self._monitors = {node: each for node, each in self._monitors.items() if each is not dead}

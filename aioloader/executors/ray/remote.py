@@ -9,16 +9,17 @@ from contextlib import suppress
 from typing import Any
 
 from aioloader.errors import LoaderError
-from aioloader.executors import shipping
-from aioloader.executors.crew import EXIT_GRACE, log
+from aioloader.executors import pickling
 from aioloader.executors.job import Redo
 from aioloader.executors.process.child import STACK_SIGNAL
-from aioloader.executors.process.remote import Died
 from aioloader.executors.process.status import CALLS, INDEX, NOWHERE, STEP, STOP, format_dump
-from aioloader.executors.process.steps import Reply, Request, StepService
-from aioloader.executors.ray.actor import BUSY, SLOTS, TICKET, Parcel
+from aioloader.executors.process.steps import JobRequest, JobResult, StepService
+from aioloader.executors.process.worker import Died
+from aioloader.executors.ray.actor import BUSY, SLOTS, TICKET, ActorReply
 from aioloader.executors.ray.cluster import Cluster, kill
 from aioloader.executors.ray.connection import connection
+from aioloader.executors.thread_group import EXIT_GRACE
+from aioloader.log import log
 
 _WAKE_EVERY = 0.05
 _FIRST_LOOK = 0.1  # twice the length of an ordinary job, which therefore costs no look
@@ -60,7 +61,7 @@ class RemoteActor:
         self._service = service
         self._explain = explain
         self._actor: Any = None
-        self._witness: Any = None
+        self._monitor: Any = None
         self._node = ""
         self._pid = 0
         self._ticket = 0
@@ -82,23 +83,23 @@ class RemoteActor:
         self._actor, self._node = self._cluster.start_actor()
         path = [os.path.abspath(entry) for entry in sys.path]
         node, self._pid, *files = self._result(self._send(self._actor.arrive, path))
-        self._witness = self._cluster.witness(node)
-        self._watched(self._send(self._witness.watch, self._pid, *files))
+        self._monitor = self._cluster.monitor(node)
+        self._watched(self._send(self._monitor.watch, self._pid, *files))
         self._stack = ""
         if (error := self._exchange(self._actor.begin, packed)) is not None:
             error.add_note("raised while a Ray actor was starting")
             raise error
 
     def pack(self, request: object) -> bytes:
-        assert isinstance(request, Request)
+        assert isinstance(request, JobRequest)
         self._count = len(request.values)
-        return shipping.pack(request)
+        return pickling.pack(request)
 
-    def ask(self, packed: bytes) -> Reply:
+    def ask(self, packed: bytes) -> JobResult:
         self._recount()
         self._ticket += 1
         self.board[STEP], self.board[STOP], self._stack = NOWHERE, 0, ""
-        reply: Reply = self._exchange(self._actor.ask, self._ticket, packed)
+        reply: JobResult = self._exchange(self._actor.ask, self._ticket, packed)
         # A request to stop can arrive a job late.
         reply.results.extend([Redo] * (self._count - len(reply.results)))
         return reply
@@ -120,11 +121,11 @@ class RemoteActor:
                 except ray.exceptions.RayTaskError:
                     log.exception("the setup of stage %r failed as it was left", self._service.steps[-1].name)
         kill(self._actor)
-        if self._witness is not None:
+        if self._monitor is not None:
             with suppress(Exception):
-                self._send(self._witness.forget, self._pid)
+                self._send(self._monitor.forget, self._pid)
         self._cluster.release(self._node)
-        self._actor = self._witness = None
+        self._actor = self._monitor = None
 
     def _exchange(self, method: Any, *arguments: object) -> Any:
         self._idle = False
@@ -145,7 +146,7 @@ class RemoteActor:
                 look = self._look(STACK_SIGNAL if age >= 0.7 * self._patience else None)
         self.board[STEP] = NOWHERE  # The time that the reply takes to arrive is no sample's.
         try:
-            parcel: Parcel = self._result(answer)
+            parcel: ActorReply = self._result(answer)
         except ActorDied as death:
             self._last_look(death)
             raise
@@ -156,7 +157,7 @@ class RemoteActor:
             raise LoaderError(f"what a Ray actor returned cannot be unpickled here: {error!r}") from error
 
     def _look(self, signal: int | None) -> Any:
-        return self._send(self._witness.look, self._pid, SLOTS, STOP if self.board[STOP] else None, signal)
+        return self._send(self._monitor.look, self._pid, SLOTS, STOP if self.board[STOP] else None, signal)
 
     def _take_in(self, board: list[int], dumped: str) -> None:
         if (call := (board[TICKET], board[CALLS])) != self._call:
@@ -181,7 +182,7 @@ class RemoteActor:
         except ActorDied:
             self.board[STEP] = NOWHERE
             if not self._killed:
-                self._cluster.lost(self._witness)
+                self._cluster.lost(self._monitor)
             raise
 
     def _result(self, answer: Any, within: float = float("inf")) -> Any:

@@ -1,0 +1,64 @@
+"""The checks on arguments that make bad use fail at the call."""
+
+import functools
+import inspect
+import numbers
+import re
+from collections.abc import Callable
+from typing import Any
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
+    f"{letter}i": 1024**power for power, letter in enumerate("kmgt", 1)
+}
+
+
+def whole(option: str, value: object, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{option} must be a whole number, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{option} must be at least {least}, not {value}")
+    return int(value)
+
+
+def seconds(option: str, value: object, *, zero: bool = False) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{option} must be a number of seconds or None, not {value!r}")
+    if not (float(value) > 0 or (zero and value == 0)):
+        raise ValueError(f"{option} must be a positive number of seconds, or None for no limit, not {value}")
+    return None if float(value) == float("inf") else float(value)
+
+
+def function(what: str, value: Any) -> Callable[..., Any]:
+    if not callable(value):
+        raise TypeError(f"{what} must be a function, not {value!r}")
+    found: Callable[..., Any] = value
+    return found
+
+
+def is_async(fn: object) -> bool:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return any(
+        inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
+        for each in (fn, None if isinstance(fn, type) else getattr(fn, "__call__", None))  # noqa: B004
+    )
+
+
+def name_for(fn: object, name: str | None) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return name or str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def parse_bytes(option: str, value: object) -> int:
+    """A positive size from a number of bytes or from text such as "512MiB"."""
+    size = 0.0
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        size = value
+    elif isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) *([kmgt]i?|)b?", value.strip().lower())):
+        size = float(match[1]) * _UNITS[match[2]]
+    if not 1 <= size < 2**63:
+        raise ValueError(f"{option} must be a positive number of bytes or a size like '512MiB', not {value!r}")
+    return int(size)

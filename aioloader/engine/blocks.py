@@ -1,0 +1,82 @@
+"""Reading consecutive blocks of a stream, so that a resume can read a half-delivered one again."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aioloader.engine.context import Context
+from aioloader.engine.stage import Wrapper
+from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
+from aioloader.order.cursors import Blocks
+
+Arrange = Callable[[int, Chunk], Sequence[int]]  # from a block and its first position to its output order
+
+
+def finished_in(saved: Any) -> Sequence[int] | None:
+    """The delivered positions in a dump of `Blocks`, which the caller leaves out when it sees fit."""
+    return saved[2] if saved else None
+
+
+class BlockReader(Wrapper):
+    def __init__(
+        self, context: Context, upstream: Stream, size: int, saved: Any, arrange: Arrange | None = None
+    ) -> None:
+        self._blocks = Blocks(upstream.cursor, saved)
+        super().__init__(upstream, self._blocks)
+        self._context = context
+        self._size = size
+        self._arrange = arrange
+        self._replays: list[int] = list(reversed(saved[1])) if saved else []
+        self._position = self._blocks.start
+        self._input = Backlog()
+        self._holes: list[int] = []
+        self._output = Backlog()
+        self._notice: Notice | None = None
+        self._end: End | None = None
+
+    async def pull(self, want: int) -> Message:
+        while not self._output.count:
+            if self._notice is not None:
+                notice, self._notice = self._notice, None
+                return notice
+            size = self._replays[-1] if self._replays else self._size
+            have = self._input.count + len(self._holes)
+            if have >= size or (have and self._end is not None and self._end.error is None):
+                self._close_block(min(have, size))
+            elif self._end is not None:
+                return self._end
+            else:
+                message = await self._upstream.pull(size - have)
+                if isinstance(message, Chunk):
+                    self._input.add(message)
+                    self._context.watchdog.headway += 1
+                elif isinstance(message, End):
+                    self._end = message
+                else:
+                    if message.skip is not None and self._replays:
+                        # Earlier skips are not read again, so this sample was in the block the first
+                        # time. It keeps its place, or every other sample would land on a wrong one.
+                        self._holes.append(have)
+                    return message
+        return self._output.take(min(self._output.count, want if self._arrange else self._size))
+
+    def _close_block(self, size: int) -> None:
+        holes, self._holes = self._holes, []
+        block = self._input.take(size - len(holes)) if size > len(holes) else Chunk([], [], [], 0)
+        self._blocks.open(size, block.keys)
+        positions = range(self._position, self._position + size)
+        self._position += size
+        if self._replays:
+            self._replays.pop()
+        for hole in holes:
+            block = Chunk(_insert(block.values, hole), _insert(block.ids, hole), (), block.size)
+        order = self._arrange(positions.start, block) if self._arrange else range(size)
+        block = Chunk([block.values[at] for at in order], [block.ids[at] for at in order], positions, block.size)
+        if holes:
+            self._notice = Notice(self.cursor, [positions[at] for at in range(size) if block.ids[at] is None])
+            block = block.pick([at for at in range(size) if block.ids[at] is not None])
+        if block:
+            self._output.add(block)
+
+
+def _insert(column: Sequence[Any], at: int) -> list[Any]:
+    return [*column[:at], None, *column[at:]]

@@ -1,0 +1,88 @@
+"""The `**run` options: where a function runs, how many calls at once, and what follows a fault."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict
+
+from aioloader.checks import seconds, whole
+from aioloader.engine.faults import Errors, FaultPolicy
+from aioloader.executors.ray.connection import check_installed
+
+Concurrency = int | Literal["auto"]
+
+_SYNC_PLACES = ("thread", "process", "ray")
+_ASYNC_PLACES = ("caller", "background")
+
+
+class RunOptions(TypedDict, total=False):
+    on: str | Executor | None
+    concurrency: Concurrency
+    setup: Callable[[], Any] | None
+    timeout: float | None
+    retries: int
+    errors: Errors
+
+
+@dataclass(frozen=True)
+class CheckedOptions:
+    """Checked `RunOptions`."""
+
+    on: str | Executor | None = None
+    concurrency: Concurrency = "auto"
+    setup: Callable[[], Any] | None = None
+    policy: FaultPolicy = field(default_factory=FaultPolicy)
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "CheckedOptions":
+        for unknown in options.keys() - RunOptions.__annotations__.keys():
+            raise TypeError(f"unknown option {unknown!r}: the options are {', '.join(RunOptions.__annotations__)}")
+        on, setup = options.get("on"), options.get("setup")
+        if not (on is None or isinstance(on, Executor) or on in _SYNC_PLACES + _ASYNC_PLACES):
+            raise ValueError(
+                f"on={on!r} is unknown: use {_choices(_SYNC_PLACES)} or a concurrent.futures.Executor for a "
+                f"sync function, {_choices(_ASYNC_PLACES)} for an async one"
+            )
+        if on == "ray":
+            check_installed()
+        if setup is not None and (not callable(setup) or _is_open_manager(setup)):
+            raise TypeError("setup must be a function that returns a context manager: pass it without calling it")
+        policy = FaultPolicy(
+            seconds("timeout", options.get("timeout")),
+            whole("retries", options.get("retries", 0), least=0),
+            check_errors(options.get("errors", "raise")),
+        )
+        return cls(on, check_concurrency(options.get("concurrency", "auto")), setup, policy)
+
+    def place(self, *, is_async: bool) -> str | Executor:
+        """Where a function of that kind runs. Raises if `on` is for the other kind."""
+        if self.on is None:
+            return "caller" if is_async else "thread"
+        if is_async and self.on not in _ASYNC_PLACES:
+            raise ValueError(f"on={self.on!r} is for sync functions: this is async, so use {_choices(_ASYNC_PLACES)}")
+        if not is_async and self.on in _ASYNC_PLACES:
+            raise ValueError(f"on={self.on!r} is for async functions: this is sync, so use {_choices(_SYNC_PLACES)}")
+        return self.on
+
+
+def _choices(places: tuple[str, ...]) -> str:
+    return " or ".join(map(repr, places))
+
+
+def _is_open_manager(value: object) -> bool:
+    return hasattr(type(value), "__enter__") or hasattr(type(value), "__aenter__")
+
+
+def check_concurrency(value: object) -> Concurrency:
+    if isinstance(value, str):
+        if value != "auto":
+            raise ValueError(f"concurrency must be a number or 'auto', not {value!r}")
+        return "auto"
+    return whole("concurrency", value)
+
+
+def check_errors(value: Any) -> Errors:
+    if not (value in ("raise", "skip") or (callable(value) and not isinstance(value, type))):
+        raise ValueError(f"errors must be 'raise', 'skip' or a function that returns one of them, not {value!r}")
+    found: Errors = value
+    return found

@@ -1,0 +1,1 @@
+"""The one parallel map, which runs every stage's functions."""

@@ -1,0 +1,240 @@
+"""A stage that runs functions concurrently: one result for each input, within the memory budget."""
+
+import asyncio
+import math
+from time import perf_counter
+
+from aioloader.engine.context import Context, Signal
+from aioloader.engine.parallel.jobs import RunningJobs, Work
+from aioloader.engine.parallel.output import OutputQueue
+from aioloader.engine.parallel.pool import UNSEEN_SIZE, StagePool
+from aioloader.engine.stream import Backlog, Chunk, End, Message, SampleCounts, Stream
+from aioloader.tensors.placement import PLACED_FROM, RowPlanner
+from aioloader.tensors.stacking import Stacker
+
+# No sample starts further than this past the oldest unfinished one, which bounds a saved state.
+MAX_DISTANCE = 1 << 16
+_LINGER = 0.002
+
+
+class ParallelMap:
+    """Input is pulled for one of two reasons: the reader needs it, or there is room to read ahead."""
+
+    def __init__(
+        self,
+        context: Context,
+        upstream: Stream,
+        pool: StagePool,
+        *,
+        ordered: bool,
+        live: bool = False,
+        reads_ahead: bool = True,
+        seating: RowPlanner | None = None,
+        stacker: Stacker | None = None,
+    ) -> None:
+        self.cursor = upstream.cursor
+        self._context = context
+        self._upstream = upstream
+        self._pool = pool
+        self._live = live
+        self._reads_ahead = reads_ahead and context.reads_ahead
+        self._seating = seating
+        self._output = OutputQueue(
+            context.sample_counts.setdefault(pool.steps[0].number, SampleCounts()), ordered=ordered
+        )
+        self._running = RunningJobs(context, pool, self._output, upstream.cursor, self._advance_soon, stacker)
+        self._stacker = stacker
+        self._backlog = Backlog()
+        self._input_size = 0
+        self._started = 0  # the position of the next input to start
+        self._exhausted = False
+        self._closed = False
+        self._advancing = False
+        self._linger_until: float | None = None
+        self._limit = 0
+        self._want = 0  # of a reader that is waiting now
+        self._last_want = 0
+        self._reader = Signal()
+        self._hunger = Signal()
+        self._pump: asyncio.Task[None] | None = None
+
+    async def pull(self, want: int) -> Message:
+        self._last_want = want
+        if self._pump is None:
+            self._pump = self._context.spawn(self._read_input())
+        while not self._output.ready:
+            self._want = want
+            self._advance()
+            await self._reader.wait()
+        self._want = 0
+        message = self._output.take()
+        self._advance()
+        return message
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            if self._pump is not None:
+                self._pump.cancel()
+            self._running.close()
+            self._upstream.close()
+            self._context.budget.report(self, 0)
+
+    async def _read_input(self) -> None:
+        while not self._exhausted or self._backlog.count:
+            appetite = self._appetite()
+            if appetite <= 0 or self._exhausted:
+                await self._hunger.wait()
+                continue
+            starved_at = None if self._running.jobs else perf_counter()
+            message = await self._upstream.pull(appetite)
+            if starved_at is not None:
+                self._pool.meters[0].waiting += perf_counter() - starved_at
+            if isinstance(message, Chunk):
+                self._input_size = message.size
+                self._backlog.add(message)
+            else:
+                self._exhausted = isinstance(message, End)
+                self._output.pass_on(self._started + self._backlog.count, message)
+            del message  # While this task waits, it must not keep samples alive.
+            self._advance()
+
+    def _item_size(self) -> int:
+        result = self._pool.result_size
+        return max(1, self._input_size, UNSEEN_SIZE if result is None else result)
+
+    def _job_size(self) -> int:
+        pool = self._pool
+        size = pool.list_size or max(1, min(pool.sizer.size, self._context.budget.limit // 16 // self._item_size()))
+        rows = self._whole_batch()
+        return max(1, size // rows) * rows if rows else size
+
+    def _whole_batch(self) -> int:
+        """The batch size, if a job should be whole batches: a worker can stack only what it has made itself."""
+        pool = self._pool
+        if self._stacker is not None and 2 * pool.sizer.size >= self._stacker.size:
+            return (
+                self._stacker.size if self._stacker.size * self._item_size() <= self._context.budget.limit // 16 else 0
+            )
+        if self._seating is None or pool.workers.splits or (pool.result_size or 0) < PLACED_FROM:
+            return 0
+        return self._seating.size if self._seating.size * self._item_size() <= self._context.budget.limit // 4 else 0
+
+    def _places(self) -> int:
+        tuner = self._pool.tuner
+        if self._pool.serial:
+            return 1
+        if tuner.fixed:
+            return tuner.level
+        return min(tuner.ceiling, tuner.level + self._running.overdue) + self._pool.spare()
+
+    def _allowance(self, unstarted: int) -> int:
+        """How many more inputs may be taken on, beyond `unstarted` that are already here."""
+        output = self._output
+        in_hand = self._started + unstarted - output.oldest
+        if output.ended or output.notices_held > MAX_DISTANCE:
+            return 0
+        allowed = self._want - output.count - (in_hand if output.ordered else self._running.count + unstarted)
+        if self._reads_ahead and output.count < max(self._last_want, self._limit * self._job_size()):
+            budget = self._context.budget
+            affordable = budget.room // self._item_size() - unstarted
+            if self._pool.result_size is None:
+                affordable -= self._running.count  # Only what has been weighed is reported to the budget.
+            if affordable < self._job_size():
+                budget.when_freed(self._hunger.wake)
+            allowed = max(allowed, affordable)
+        return min(allowed, MAX_DISTANCE - in_hand)
+
+    def _appetite(self) -> int:
+        if self._backlog.count:
+            self._advance()
+        waiting, list_size = self._backlog.count, self._pool.list_size
+        # One job more than there are places for, so that it shows when places are what is short.
+        useful = (self._limit + self._pool.workers.queued + 1 - len(self._running.jobs)) * self._job_size()
+        appetite = min(self._allowance(waiting), useful - waiting)
+        if list_size and not self._live and (appetite > 0 or (waiting % list_size and self._allowance(0) > 0)):
+            appetite = max(appetite, 0)
+            appetite += -(waiting + appetite) % list_size
+        return appetite
+
+    def _advance_soon(self) -> None:
+        """Jobs that finish in one turn of the loop share one look at what to do next."""
+        if not self._advancing:
+            self._advancing = True
+            self._context.engine.loop.call_soon(self._advance_now)
+
+    def _advance_now(self) -> None:
+        self._advancing = False
+        try:
+            self._advance()
+        except Exception as error:
+            self._context.fail(error)
+
+    def _lingers(self, count: int) -> bool:
+        """Whether to hold back a part-filled job for a moment: each job costs two hand-overs of the GIL."""
+        if self._exhausted or self._live or count >= self._want - self._output.count - self._running.count > 0:
+            return False
+        now = perf_counter()
+        if self._linger_until is None:
+            self._linger_until = now + _LINGER
+            self._context.engine.loop.call_later(_LINGER + 0.001, self._advance_soon)
+        return now < self._linger_until
+
+    def _advance(self) -> None:
+        """Starts what can be started, and wakes whoever can go on."""
+        if self._closed:
+            return
+        pool, running, backlog = self._pool, self._running, self._backlog
+        limit = self._places()
+        if limit != self._limit:
+            self._limit = limit
+            pool.workers.resize(limit)
+        # A job that waited in the workers' queue would overtake what is taken back from the one before it.
+        free = limit + (0 if pool.serial else pool.workers.queued) - len(running.jobs)
+        self._report()
+        while free > 0 and running.again and running.restart(self._job_size(), self._horizon()):
+            free -= 1
+        short_of_places = False
+        if backlog.count and not (running.again and pool.serial):
+            allowed, size = self._allowance(0), self._job_size()
+            while free > 0 and allowed > 0 and backlog.count:
+                count = min(size, backlog.count) if pool.list_size else min(size, backlog.count, allowed)
+                if count < (pool.list_size or 0) and not (self._exhausted or self._live):
+                    break
+                if rows := self._whole_batch():
+                    begun = (self._started - running.skipped) % rows
+                    count = min(count, size - begun)
+                    if self._stacker is not None and not self._exhausted and begun + count > rows:
+                        count -= (begun + count) % rows
+                if count == backlog.count < size and self._lingers(count):
+                    break
+                self._start(count)
+                allowed -= count
+                free -= 1
+            short_of_places = free <= 0 and allowed > 0 and backlog.count > 0
+            self._report()
+        if self._want and (short_of_places or len(running.jobs) > limit):
+            pool.tuner.press()
+        if self._output.ready:
+            self._reader.wake()
+        self._hunger.wake()
+
+    def _horizon(self) -> float:
+        """Work that was taken back starts again only below this position: its samples may have grown."""
+        budget, output, running = self._context.budget, self._output, self._running
+        if budget.used <= budget.limit or (self._want and not output.ordered and len(running.jobs) <= running.overdue):
+            return math.inf
+        budget.when_freed(self._advance_soon)
+        return output.oldest + self._want
+
+    def _start(self, count: int) -> None:
+        seats = self._linger_until = None
+        if self._seating is not None and (self._pool.result_size or PLACED_FROM) >= PLACED_FROM:
+            seats = self._seating.seats(self._started - self._running.skipped, count)
+        work = Work(self._started, self._backlog.take(count), seats)
+        self._started += count
+        self._running.add(work)
+
+    def _report(self) -> None:
+        in_flight = self._running.count * max(self._input_size, self._pool.result_size or 0)
+        self._context.budget.report(self, self._backlog.nbytes + in_flight + self._output.nbytes)

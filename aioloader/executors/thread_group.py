@@ -1,0 +1,74 @@
+"""The threads of one loader, so that closing can wait for them and name those that stay."""
+
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+
+from aioloader.executors.openmp import use_one_thread
+from aioloader.executors.stacks import thread_stack
+from aioloader.log import log
+from aioloader.tensors.choice import current_gpu
+
+CALL_GRACE = 1.0  # how long closing waits for a thread that is inside the user's function
+EXIT_GRACE = 10.0  # and for one that is leaving a `setup`
+
+
+def use_gpu(index: int) -> None:
+    """Makes it the calling thread's current CUDA device. Choosing 0 on a new thread leaves CUDA untouched."""
+    try:
+        if index != current_gpu():
+            torch.cuda.set_device(index)
+    except RuntimeError as error:  # The thread must go on, or whoever waits for it would hang.
+        log.warning("cannot make cuda:%d current in %s: %s", index, threading.current_thread().name, error)
+
+
+class OwnThread(threading.Thread):
+    """A daemon, because a thread cannot be killed and must not block exit.
+
+    It starts on the CUDA device of the thread that made it. Unless `parallel`, torch's operators use it alone.
+    """
+
+    def __init__(self, name: str, target: Callable[[], None], *, parallel: bool = False) -> None:
+        super().__init__(name=f"aioloader-{name}", target=target, daemon=True)
+        self.doing: Callable[[], str] | None = None  # set while it is in a call that may never return
+        self.given_up = False
+        self.gpu = current_gpu()
+        self._parallel = parallel
+
+    def run(self) -> None:
+        if not self._parallel:
+            use_one_thread()
+        use_gpu(self.gpu)
+        super().run()
+
+
+class ThreadGroup:
+    def __init__(self) -> None:
+        self.gpu = current_gpu()  # the current CUDA device of its threads
+        self._threads: list[OwnThread] = []
+        self._lock = threading.Lock()
+
+    def start(self, thread: OwnThread) -> None:
+        with self._lock:
+            self._threads = [each for each in self._threads if each.is_alive()]
+            thread.gpu = self.gpu
+            thread.start()
+            self._threads.append(thread)
+
+    def join(self) -> None:
+        """Waits for threads that have been told to end."""
+        started = time.monotonic()
+        for thread in self._threads:
+            if not thread.given_up:
+                thread.join(max(0.0, started + CALL_GRACE - time.monotonic()))
+            if thread.doing is None:
+                thread.join(max(0.0, started + EXIT_GRACE - time.monotonic()))
+            if thread.is_alive():
+                log.warning(
+                    "thread %s is still %s, and is left behind; it cannot block exit:\n%s",
+                    thread.name,
+                    doing() if (doing := thread.doing) else "cleaning up",
+                    thread_stack(thread.ident),
+                )

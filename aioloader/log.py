@@ -1,0 +1,5 @@
+"""The one logger."""
+
+import logging
+
+log = logging.getLogger("aioloader")

@@ -1,0 +1,101 @@
+"""Dealing a sequence out to ranks, and dealing what is left of it out again.
+
+Rank r of w gets positions r, r + w, r + 2w... Its *horizon* is how many of those it has delivered or holds in a
+half-delivered block. When the world size changes, one new rank finishes each old one up to its horizon, and
+what lies beyond the horizons is a new sequence, which is dealt in the same way.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aioloader.order.ledger import Ledger
+
+Even = Literal["pad", "drop"] | None
+Horizons = Sequence[int | None]  # for each rank; None if it has finished
+
+DONE = "done"  # in place of the dump of a cursor that reached its end and was let go
+
+
+class ShardSpec(NamedTuple):
+    rank: int
+    world: int
+    even: Even = None
+    finishing: bool = False  # it is an old rank's, and goes only as far as its horizon
+
+    def count(self, length: int) -> int:
+        """How many of `length` this rank gets, once that is evened out."""
+        if self.even is None:
+            return len(range(self.rank, length, self.world))
+        return length // self.world if self.even == "drop" else -(-length // self.world)
+
+
+class Leftover:
+    """The positions beyond `horizons`, in their order."""
+
+    def __init__(self, horizons: Horizons) -> None:
+        self._horizons = horizons
+        self._array = np.array([2**62 if each is None else each for each in horizons], np.int64)
+        # From each of these rows to the next, the same ranks have something left.
+        self._rows = np.unique([each for each in horizons if each is not None]).astype(np.int64)
+        widths = np.searchsorted(np.sort(self._array), self._rows, side="right")
+        self._firsts = np.concatenate([[0], np.cumsum(np.diff(self._rows) * widths[:-1])]).astype(np.int64)
+
+    def length(self, whole: int) -> int:
+        world = len(self._horizons)
+        return sum(len(range(rank, whole, world)[at:]) for rank, at in enumerate(self._horizons) if at is not None)
+
+    def locate(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Where the leftovers of these numbers were."""
+        bands, found = np.searchsorted(self._firsts, numbers, side="right") - 1, np.empty_like(numbers)
+        for band in np.unique(bands):
+            ranks, among = np.flatnonzero(self._array <= self._rows[band]), bands == band
+            rows, columns = np.divmod(numbers[among] - self._firsts[band], len(ranks))
+            found[among] = (rows + self._rows[band]) * len(self._horizons) + ranks[columns]
+        return found
+
+
+class ShardPositions:
+    """One rank's positions in the source, after any number of earlier deals."""
+
+    def __init__(self, spec: ShardSpec, length: int, earlier: Sequence[Horizons]) -> None:
+        self._spec = spec
+        self._layers = [Leftover(horizons) for horizons in earlier]
+        for layer in self._layers:
+            length = layer.length(length)
+        self.left = length  # for all ranks together
+        self.count = spec.count(length)
+        self.own = spec._replace(even=None).count(length)
+
+    def positions(self, start: int, stop: int) -> NDArray[np.int64]:
+        numbers = (np.arange(start, stop, dtype=np.int64) * self._spec.world + self._spec.rank) % max(1, self.left)
+        for layer in reversed(self._layers):
+            numbers = layer.locate(numbers)
+        return numbers
+
+
+class ShardCursor:
+    """The cursor of a dealt source. A key is a place in the hand; a dump is [ledger, horizon, earlier deals]."""
+
+    def __init__(self, saved: Any) -> None:
+        self.ledger = Ledger(saved and saved[0])
+        self.horizon: int = saved[1] if saved else 0
+        self.earlier: list[Horizons] = saved[2] if saved else []
+
+    def settle(self, keys: Sequence[int]) -> None:
+        self.ledger.add(keys)
+
+    def touch(self, keys: Sequence[int]) -> None:
+        self.horizon = max(self.horizon, max(keys, default=-1) + 1)
+
+    def dump(self) -> Any:
+        horizon = max(self.horizon, self.ledger.high)
+        return [self.ledger.dump(), horizon, self.earlier] if horizon or self.earlier else None
+
+    @staticmethod
+    def reshard(dumps: Sequence[Any]) -> Any:
+        horizons = [None if dump == DONE else dump[1] if dump else 0 for dump in dumps]
+        earlier: list[Horizons] = next((dump[2] for dump in dumps if dump and dump != DONE), [])
+        return [None, 0, [*earlier, horizons]]

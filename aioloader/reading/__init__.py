@@ -1,1 +1,0 @@
-"""Storage and formats put together: from files to records."""

@@ -1,0 +1,223 @@
+"""A client's line to its server: a connection that is made again whenever it drops."""
+
+import asyncio
+import random
+import secrets
+import ssl
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from aioloader.errors import LoaderError
+from aioloader.log import log
+from aioloader.service.address import Address
+from aioloader.service.framed_socket import SILENCE, FramedSocket
+from aioloader.service.protocol import BATCH_BYTES, PING, Decoder, Frame, ProtocolError, frame
+from aioloader.tensors.buffers import BufferPool
+
+_QUIET_FOR = 3.0  # of trying, before a warning
+_TO_CONFIRM = 3.0  # for a member of a job to get its last acknowledgements through; the server waits 5 s for them
+
+
+@dataclass(frozen=True)
+class ServerTarget:
+    address: Address
+    job: str | None
+    token: bytes | None = field(repr=False)
+    ssl: ssl.SSLContext | None
+    timeout: float | None
+
+
+class Listener(Protocol):
+    def request(self, kind: str) -> Frame: ...
+
+    def receive(self, message: Frame) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+
+class _Leaving:
+    """Listens in place of an epoch that has ended, until the server has its last acknowledgements."""
+
+    def __init__(self, listener: Listener, last: str) -> None:
+        self.over = asyncio.Event()
+        self._start, self._last = listener.request("start"), listener.request(last)
+        self._start.fields["credit"] = self._last.fields["credit"] = 0
+        self._last.fields["confirm"] = True
+        self.rejoined = False
+
+    def request(self, kind: str) -> Frame:
+        return self._start if kind == "start" else self._last
+
+    def receive(self, message: Frame) -> None:
+        if message.kind == "started":
+            self.rejoined = True
+        if message.kind in ("started", "confirmed", "error"):  # A `start` carries the acknowledgements too.
+            self.over.set()
+
+    def fail(self, error: Exception) -> None:
+        self.over.set()
+
+
+class ClientConnection:
+    """It lasts from one epoch to the next, so the server keeps its workers."""
+
+    def __init__(self, target: ServerTarget, pool: BufferPool, on_retry: Callable[[], None]) -> None:
+        self._target = target
+        self._pool = pool
+        self._on_retry = on_retry
+        self._name = secrets.token_hex(8)
+        self._link: FramedSocket | None = None
+        self._welcomed = self._ever_welcomed = False
+        self._listener: Listener | None = None
+        self._wanted: Listener | None = None  # the current epoch's, which listens once the last one has left
+        self._keeper: asyncio.Task[None] | None = None
+        self._epoch: asyncio.Task[None] | None = None
+        self._leaving: asyncio.Task[None] | None = None
+        self._confirms = False  # the server can confirm a message
+        self._hanging_up: list[FramedSocket] = []
+        self._problem: str | None = None
+        self._trouble_since: float | None = None
+
+    def begin(self, listener: Listener) -> None:
+        self._wanted = listener
+        self._epoch = asyncio.get_running_loop().create_task(self._listen(listener, self._leaving))
+
+    def tell(self, kind: str) -> None:
+        if self._listener is self._wanted:
+            self._send(kind)
+
+    def finish(self, *, whole: bool, in_job: bool) -> None:
+        """An epoch that was not read to its end takes the connection with it."""
+        listener, self._wanted = self._wanted, None
+        if self._epoch is not None:
+            self._epoch.cancel()
+        if listener is None or listener is not self._listener:
+            return
+        if in_job and self._confirms:
+            leaving = self._listener = _Leaving(listener, "credit" if whole else "bye")
+            self._send("last")
+            self._leaving = asyncio.get_running_loop().create_task(self._leave(leaving, whole))
+        else:
+            self._send("credit" if whole else "bye")
+            self._end_epoch(hang_up=not whole)
+
+    async def close(self) -> None:
+        self.finish(whole=False, in_job=False)
+        if self._leaving is not None:
+            await self._leaving
+        self._say_goodbye()
+        for link in self._hanging_up:
+            await link.lost
+
+    async def _listen(self, listener: Listener, earlier: "asyncio.Task[None] | None") -> None:
+        if earlier is not None:
+            await asyncio.shield(earlier)
+        self._listener, self._trouble_since = listener, None
+        self._send("start")
+        self._keeper = asyncio.get_running_loop().create_task(self._keep())
+
+    async def _leave(self, leaving: _Leaving, whole: bool) -> None:
+        """The last message may have gone into a connection that was cut, and then the job would repeat batches."""
+        try:
+            async with asyncio.timeout(_TO_CONFIRM):
+                await leaving.over.wait()
+        except TimeoutError:
+            log.warning(
+                "cannot tell %s which batches were received, so job %r may repeat the last of them",
+                *(self._target.address.shown, self._target.job),
+            )
+        if leaving.rejoined or not leaving.over.is_set():
+            self._say_goodbye()
+        self._end_epoch(hang_up=not whole)
+
+    def _send(self, kind: str) -> None:
+        if self._link is not None and self._welcomed and self._listener is not None:
+            self._link.send(self._listener.request(kind))
+
+    def _say_goodbye(self) -> None:
+        if self._link is not None and self._welcomed:
+            self._link.send(frame("bye", credit=0, done=[]))
+        self._end_epoch(hang_up=True)
+
+    def _end_epoch(self, *, hang_up: bool) -> None:
+        if self._keeper is not None:
+            self._keeper.cancel()
+        if self._link is not None and hang_up:
+            self._link.close()
+            self._hanging_up = [link for link in (*self._hanging_up, self._link) if not link.lost.done()]
+            self._link = None
+        self._listener = None
+
+    def _allocate(self, size: int) -> Any:
+        return self._pool.array((size,), np.dtype(np.uint8)) if self._pool.wants(size) else np.empty(size, np.uint8)
+
+    async def _keep(self) -> None:
+        target, pause, warned = self._target, 0.0, False
+        for link in self._hanging_up:  # The server must hear the last epoch's goodbye before this one's hello.
+            await asyncio.shield(link.lost)
+        while True:
+            began, self._problem = time.monotonic(), None
+            try:
+                if self._link is None or self._link.closing:
+                    await self._connect()
+                assert self._link is not None
+                problem = await asyncio.shield(self._link.lost)
+                if self._welcomed and time.monotonic() - began > 2 * PING:
+                    self._trouble_since = None
+                began = time.monotonic()
+            except ssl.SSLError as error:
+                return self._fail(LoaderError(f"TLS with {target.address.shown} failed: {error}"))
+            except OSError as error:
+                problem = error.strerror or "it does not answer"
+            if self._trouble_since is None:
+                self._trouble_since, pause = began, 0.0
+            waited, problem = time.monotonic() - self._trouble_since, self._problem or problem
+            if target.timeout is not None and waited >= target.timeout:
+                return self._fail(LoaderError(f"cannot reach {target.address.shown} for {waited:.0f} s: {problem}"))
+            if waited >= _QUIET_FOR and not warned:
+                warned = True
+                log.warning("cannot reach %s (%s); still trying", target.address.shown, problem)
+            self._on_retry()
+            await asyncio.sleep(pause * random.Random().uniform(0.5, 1))
+            pause = min(0.5, 0.01 + 2 * pause)
+
+    async def _connect(self) -> None:
+        target, loop = self._target, asyncio.get_running_loop()
+        silence = max(2 * PING, min(SILENCE, target.timeout or SILENCE))
+        make = partial(FramedSocket, Decoder(BATCH_BYTES, self._allocate), self._handle, self._fault, silence)
+        self._link, self._welcomed = None, False
+        _, host, port, path, _ = target.address
+        async with asyncio.timeout(min(silence, target.timeout or silence)):
+            if path is not None:
+                name = "localhost" if target.ssl else None
+                _, link = await loop.create_unix_connection(make, path, ssl=target.ssl, server_hostname=name)
+            else:
+                _, link = await loop.create_connection(make, host or "", port or 0, ssl=target.ssl)
+        self._link = link
+        link.send(frame("hello", token=target.token, client=self._name, job=target.job))
+
+    def _fault(self, error: ProtocolError) -> None:
+        self._fail(ProtocolError(f"cannot use {self._target.address.shown}: {error}"))
+
+    def _fail(self, error: Exception) -> None:
+        if self._listener is not None:
+            self._listener.fail(error)
+
+    def _handle(self, message: Frame) -> None:
+        if message.kind == "welcome":
+            self._welcomed = self._ever_welcomed = True
+            self._confirms = bool(message.fields.get("confirms"))
+            self._send("start")
+        elif message.kind == "refused":
+            self._problem = message.get("reason", str)
+            if not (message.fields.get("passing") and self._ever_welcomed):
+                self._fail(LoaderError(f"{self._target.address.shown} refused: {self._problem}"))
+        elif self._listener is not None:
+            if message.kind != "started":
+                self._trouble_since = None
+            self._listener.receive(message)

@@ -1,0 +1,1 @@
+"""Where samples come from: one file or folder for each source."""

@@ -1,0 +1,195 @@
+"""Sources that have a length and are read by index."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from torch.utils.data import Subset
+
+from aioloader.engine.context import Context
+from aioloader.engine.options import CheckedOptions
+from aioloader.engine.stage import Length, PlannedStage, Stage, holes_in, undelivered
+from aioloader.engine.stream import Chunk, End, Message, Stream
+from aioloader.executors.guard import HandleGuard
+from aioloader.executors.job import Step
+from aioloader.observe.meters import Meter, Meters
+from aioloader.order.cursors import Positions
+from aioloader.order.ledger import Ledger
+from aioloader.order.permutation import Permutation, digest
+from aioloader.order.sharding import ShardCursor, ShardPositions, ShardSpec
+from aioloader.stages.batch import Batch
+from aioloader.stages.map import Map
+from aioloader.tensors.sizing import mean_size
+
+_LARGEST_PULL = 1 << 14
+_PAGE = 2048
+_LIST_WITHOUT_BATCH = 64
+
+
+class Indices:
+    """The epoch's indices in order."""
+
+    def __init__(self, length: int, key: int | None, start: int, cursor: Positions) -> None:
+        self.cursor = cursor
+        self._length = length
+        self._permutation = None if key is None else Permutation(length, key)
+        self._position = start
+
+    async def pull(self, want: int) -> Message:
+        start, stop = self._position, min(self._length, self._position + min(want, _LARGEST_PULL))
+        if start >= stop:
+            return End()
+        self._position = stop
+        indices = range(start, stop) if self._permutation is None else self._permutation.slice(start, stop)
+        return Chunk(list(indices), indices, range(start, stop), 0)
+
+    def close(self) -> None:
+        pass
+
+
+class _ShardIndices:
+    """One rank's indices."""
+
+    def __init__(self, length: int, key: int | None, spec: ShardSpec, meters: Meters, saved: Any) -> None:
+        self.cursor = ShardCursor(saved)
+        self._positions = ShardPositions(spec, length, self.cursor.earlier)
+        self._permutation = None if key is None else Permutation(length, key)
+        self._meters = meters
+        self._place = self.cursor.ledger.low
+        self._stop = self.cursor.horizon if spec.finishing else self._positions.count
+        self._dropped = 0 if spec.finishing else max(0, self._positions.own - self._positions.count)
+        self._page: list[int] = []  # the indices from `_place` on
+
+    async def pull(self, want: int) -> Message:
+        start = self._place
+        if start >= self._stop:
+            self._meters.evened("dropped", self._dropped)
+            self._dropped = 0
+            return End()
+        if not self._page:
+            positions = self._positions.positions(start, min(self._stop, start + max(min(want, _LARGEST_PULL), _PAGE)))
+            self._page = positions.tolist() if self._permutation is None else self._permutation.at(positions)
+        indices, self._page = self._page[:want], self._page[want:]
+        self._place += len(indices)
+        self._meters.evened("padded", max(0, self._place - max(start, self._positions.own)))
+        return Chunk(indices.copy(), indices, range(start, self._place), 0)
+
+    def close(self) -> None:
+        pass
+
+
+def open_indices(length: int, permuted: bool, context: Context, saved: Any) -> Stream:
+    key = digest("source", *context.draws) if permuted else None
+    if context.spec is not None:
+        return undelivered(
+            _ShardIndices(length, key, context.spec, context.meters, saved), holes_in(saved and saved[0])
+        )
+    return undelivered(Indices(length, key, Ledger(saved).low, Positions(saved)), holes_in(saved))
+
+
+class Listing(NamedTuple):
+    """What `files` knows about its samples."""
+
+    fingerprint: str
+    classes: list[str] | None
+    storage: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListSource(Stage):
+    """A list, tuple or range: indexing one cannot block or fail, so it needs no worker."""
+
+    data: Sequence[Any]
+    permuted: bool = False
+    listing: Listing | None = field(default=None, repr=False)
+
+    def length(self, upstream: Length) -> Length:
+        return len(self.data)
+
+    def signature(self) -> str:
+        files = "" if self.listing is None else f" (file list {self.listing.fingerprint})"
+        return _signature(len(self.data), self.permuted) + files
+
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        indices = open_indices(len(self.data), self.permuted, context, saved)
+        return _Lookup(indices, self.data, context.meters.stage(planned.key, self.name))
+
+
+class _Lookup:
+    def __init__(self, indices: Stream, data: Sequence[Any], meter: Meter) -> None:
+        self.cursor = indices.cursor
+        self.close = indices.close
+        self._indices = indices
+        self._data = data
+        self._meter = meter
+
+    async def pull(self, want: int) -> Message:
+        message = await self._indices.pull(want)
+        if isinstance(message, Chunk):
+            started = perf_counter()
+            message.values = list(map(self._data.__getitem__, message.values))
+            message.size = mean_size(message.values)
+            self._meter.record(len(message), perf_counter() - started)
+        return message
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetSource(Map):
+    """A dataset: a `map` of its `__getitem__` over the indices, so it fuses with the stages after it."""
+
+    data: Any
+    permuted: bool = False
+    size: int | None = None  # once it has been measured
+    guard: HandleGuard | None = None
+
+    @classmethod
+    def of(cls, data: Any, name: str, options: CheckedOptions) -> "DatasetSource":
+        return cls(name=name, data=data, fn=list_getter(data) or data.__getitem__, options=options)
+
+    def guarded(self, warned: set[str]) -> "DatasetSource":
+        """For a user's dataset that several threads would call."""
+        guard = HandleGuard(self.data, warned)
+        options = dataclasses.replace(self.options, concurrency=1) if guard.look() else self.options
+        return dataclasses.replace(self, guard=guard, options=options)
+
+    @property
+    def count(self) -> int:
+        return len(self.data) if self.size is None else self.size
+
+    def measured(self, length_of: Callable[[Any], int] = len) -> "DatasetSource":
+        if self.guard is not None and length_of is len:  # Another loader may have opened a handle since.
+            self.guard.look()
+        return dataclasses.replace(self, size=length_of(self.data))
+
+    def length(self, upstream: Length) -> Length:
+        return super().length(self.count)
+
+    def signature(self) -> str:
+        return _signature(self.count, self.permuted)
+
+    def step(self, planned: PlannedStage) -> Step:
+        set_epoch = getattr(self.data, "set_epoch", None)
+        step = dataclasses.replace(super().step(planned), set_epoch=set_epoch if callable(set_epoch) else None)
+        step = dataclasses.replace(step, guard=self.guard)
+        if list_getter(self.data) is None:
+            return step
+        size = next((each.size for each in planned.following if isinstance(each, Batch)), _LIST_WITHOUT_BATCH)
+        return dataclasses.replace(step, list_size=size, fixed_lists=False)
+
+    def open_input(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        return open_indices(self.count, self.permuted, context, saved)
+
+
+def list_getter(data: Any) -> Callable[..., Any] | None:
+    inner = data
+    # A Subset always has `__getitems__`, but it is only a loop unless its dataset has one too.
+    while isinstance(inner, Subset) and type(inner).__getitems__ is Subset.__getitems__:
+        inner = inner.dataset
+    found: Callable[..., Any] | None = data.__getitems__ if callable(getattr(inner, "__getitems__", None)) else None
+    return found
+
+
+def _signature(count: int, permuted: bool) -> str:
+    return f"a {'shuffled ' * permuted}source of {count} samples"

@@ -1,0 +1,1 @@
+"""`files` and `read`: from files to records, streamed or by index."""

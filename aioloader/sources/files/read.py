@@ -1,0 +1,147 @@
+"""The pipelines that start from files: `files` and `read`."""
+
+import codecs
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from aioloader import checks
+from aioloader.checks import parse_bytes
+from aioloader.engine.faults import Errors
+from aioloader.engine.options import CheckedOptions
+from aioloader.formats.base import Limits, Options
+from aioloader.pipeline import Pipeline
+from aioloader.sources.dataset import Listing, ListSource
+from aioloader.sources.files.collection import Collection
+from aioloader.sources.files.indexed import IndexedFiles
+from aioloader.sources.files.records import survey
+from aioloader.sources.files.streamed import StreamedFiles
+from aioloader.storage.access import temporary_access
+from aioloader.storage.addresses import redact
+from aioloader.storage.listing import Found, Pattern, find, fingerprint, names_in
+from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
+from aioloader.storage.stores import goes_to_fsspec
+
+TIMEOUT = 15.0
+RETRIES = 8
+
+
+def files(
+    pattern: Pattern,
+    *,
+    labels: Literal["folder"] | None = None,
+    storage: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Pipeline[Any]:
+    """The paths or URLs in a folder, glob, `{000..099}` range or list, sorted. They are listed now, once.
+
+    With `labels="folder"` each sample is `(path, class index)`, and the pipeline has `.classes`. `storage` is as
+    for `read`.
+    """
+    if labels not in (None, "folder"):
+        raise ValueError(f"labels must be 'folder' or None, not {labels!r}")
+    names = names_in(pattern)
+    settings = storage_settings(names, storage)
+    with temporary_access(settings) as access:
+        found = find(access, names, _in_class_folders if labels else list)
+    samples: list[Any] = [file.location for file in found]
+    classes = None
+    if labels:
+        folders = [_class_of(file) for file in found]
+        classes = sorted(set(folders))
+        numbers = {folder: number for number, folder in enumerate(classes)}
+        samples = [(location, numbers[folder]) for location, folder in zip(samples, folders, strict=True)]
+    listing = Listing(fingerprint(found), classes, dict(storage or {}))
+    return Pipeline((ListSource(name=name or "files", data=samples, listing=listing),))
+
+
+def read(
+    pattern: Pattern,
+    *,
+    format: str | None = None,
+    columns: Iterable[str] | None = None,
+    types: Mapping[str, Callable[[Any], Any]] | None = None,
+    indexed: bool = False,
+    errors: Errors = "raise",
+    storage: Mapping[str, Any] | None = None,
+    cache: Folder | None = None,
+    cache_size: int | str = CACHE_SIZE,
+    skip_rows: int | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    timeout: float | None = TIMEOUT,
+    retries: int = RETRIES,
+    max_record_bytes: int | str = Limits.max_record_bytes,
+    max_depth: int = Limits.max_depth,
+    max_ratio: int = Limits.max_ratio,
+    name: str | None = None,
+) -> Pipeline[Any]:
+    """The records, as dicts, of tar, JSONL, CSV, TSV, Parquet or msgpack files. The files are listed now, once.
+
+    `indexed=True` gives a length and a full shuffle. `timeout` is the seconds that a connection may be silent,
+    and `retries` counts failures in a row. `storage` holds a bucket's "endpoint", "region", "access_key_id" and
+    "secret_access_key" (default: the usual environment variables and profiles), or "headers" for HTTP.
+    """
+    names, options = names_in(pattern), CheckedOptions.of({"errors": errors})
+    settings = storage_settings(names, storage, timeout, retries)
+    settings = settings.with_cache(cache, parse_bytes("cache_size", cache_size))
+    limits = Limits(
+        parse_bytes("max_record_bytes", max_record_bytes),
+        checks.whole("max_depth", max_depth),
+        checks.whole("max_ratio", max_ratio),
+    )
+    how = record_options(columns, types, skip_rows, delimiter, encoding, limits)
+    collection = Collection.of(names, format, how, settings)
+    if indexed:
+        contents = survey(collection)
+        return Pipeline((IndexedFiles(name=name or "read", collection=collection, contents=contents, options=options),))
+    return Pipeline((StreamedFiles(name=name or "read", collection=collection, policy=options.policy),))
+
+
+def storage_settings(
+    names: list[str], storage: Mapping[str, Any] | None, timeout: float | None = TIMEOUT, retries: int = RETRIES
+) -> FetchSettings:
+    settings = FetchSettings(checks.seconds("timeout", timeout), checks.whole("retries", retries, least=0))
+    return settings.with_storage(storage, any_key=any(map(goes_to_fsspec, names)))
+
+
+def record_options(
+    columns: Iterable[str] | None,
+    types: Mapping[str, Callable[[Any], Any]] | None,
+    skip_rows: int | None,
+    delimiter: str | None,
+    encoding: str | None,
+    limits: Limits,
+) -> Options:
+    wanted = None if columns is None else (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(columns))
+    if wanted is not None and not (wanted and all(isinstance(column, str) for column in wanted)):
+        raise ValueError(f"columns must be a list of one or more names, not {columns!r}")
+    if not isinstance(types, Mapping | None):
+        raise TypeError(f"types must be a dict such as {{'label': int}}, not {types!r}")
+    unwanted = set(types or ()) - set(wanted) if wanted else set()
+    for column, kind in (types or {}).items():
+        checks.function(f"types[{column!r}]", kind)
+        if column in unwanted:
+            raise ValueError(f"types names the column {column!r}, which columns leaves out")
+    if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise ValueError(f"delimiter must be one character, such as ';' or '\\t', not {delimiter!r}")
+    if encoding is not None:
+        try:
+            codecs.lookup(encoding)
+        except LookupError:
+            raise ValueError(f"encoding={encoding!r} is unknown") from None
+    rows = None if skip_rows is None else checks.whole("skip_rows", skip_rows, least=0)
+    return Options(wanted, dict(types or {}), rows, delimiter, encoding, limits)
+
+
+def _in_class_folders(inside: list[Found]) -> list[Found]:
+    """A file beside the class folders, such as a licence, belongs to no class."""
+    if inside and not (inside := [file for file in inside if "/" in (file.below or "")]):
+        raise ValueError("labels='folder' needs a folder for each class, but this folder holds only files")
+    return inside
+
+
+def _class_of(file: Found) -> str:
+    """The top folder inside the one that was named; for a glob or a list, the file's own folder."""
+    if file.below is not None:
+        return file.below.partition("/")[0]
+    return ["", *redact(file.location).replace("\\", "/").split("/")][-2]

@@ -1,0 +1,157 @@
+"""The sidecar that says where each record of a tar, JSONL, CSV or plain msgpack file begins.
+
+Format 1 is the line `aioloader index 1`, a line of JSON, and zlib of the records' lengths as little-endian uint64.
+"""
+
+import json
+import os
+import zlib
+from contextlib import closing
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aioloader.errors import FetchError, FormatError
+from aioloader.formats.base import Options
+from aioloader.formats.compression import codec_of
+from aioloader.formats.records import stored_starts
+from aioloader.formats.registry import PARSERS
+from aioloader.sources.files.scan import MAGIC_BYTES, parsed
+from aioloader.storage.access import Access
+from aioloader.storage.addresses import scheme_of
+from aioloader.storage.file import File, local_path
+from aioloader.storage.listing import SIDECAR
+from aioloader.storage.stores import HTTP
+
+VERSION = 1
+_MAGIC = b"aioloader index "
+_ENDS = 1 << 16
+_WHOLE_UP_TO = 32 << 20
+
+
+@dataclass(frozen=True)
+class Index:
+    bounds: NDArray[np.uint64]  # record n lies from bounds[n] to bounds[n + 1]
+    context: Any
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+
+def own_index(file: File, format: str) -> Index | None:
+    stored = stored_starts(file.range, file.size(), file.name) if format == "msgpack" else None
+    return None if stored is None else Index(*stored)
+
+
+def write_sidecar(access: Access, file: File, format: str, options: Options) -> tuple[int, int]:
+    """Returns how many records there are, and how many of them are bad."""
+    _check_seekable(file)
+    parser, bad = PARSERS[format](file.name, options), 0
+    parser.starts = []
+    for run in parsed(file, parser):
+        bad += sum(type(item) is FormatError for item in run.items)
+    bounds = np.array([*parser.starts, file.size()], "<u8")
+    head = _describe(file, format, options) | {"count": len(bounds) - 1, "first": int(bounds[0])}
+    head |= {"context": parser.mark().context, "version": _version(file), "ends": _ends(file), "whole": _whole(file)}
+    data = b"%s%d\n%s\n" % (_MAGIC, VERSION, json.dumps(head).encode()) + zlib.compress(np.diff(bounds).tobytes())
+    _publish(access, _beside(file.location), data)
+    return len(bounds) - 1, bad
+
+
+def read_sidecar(access: Access, file: File, format: str, options: Options) -> Index:
+    with closing(File(access, _beside(file.location))) as sidecar:
+        try:
+            data = b"".join(sidecar.pieces())
+        except FetchError as error:
+            if error.status != 404 and not isinstance(error.__cause__, FileNotFoundError):
+                raise
+            _check_seekable(file)
+            raise FormatError(f"{file.name} has no index: run `aioloader index` on it first", file.name) from None
+    head, index = _decode(data, sidecar.name)
+    for key, ours in _describe(file, format, options).items():
+        if key != "size" and ours is not None and head.get(key) != ours:
+            raise FormatError(f"{sidecar.name} was not made with {key}={ours!r}: run `aioloader index` again so")
+    if head["size"] != file.size():
+        raise stale(file.name)
+    if head["version"] != _version(file):  # So it is in a copy, which is as good as the original.
+        whole = head.get("whole") and _whole(file)
+        if head["ends"] != _ends(file) or (whole and whole != head["whole"]):
+            raise stale(file.name)
+    return index
+
+
+class StaleIndex(FormatError):
+    """No record can be trusted, so it is never skipped."""
+
+
+def stale(name: str) -> FormatError:
+    return StaleIndex(f"the index of {name} is stale, because the file has changed: run `aioloader index` again", name)
+
+
+def _decode(data: bytes, name: str) -> tuple[dict[str, Any], Index]:
+    try:
+        magic, line, body = data.split(b"\n", 2)
+        version = int(magic.removeprefix(_MAGIC))
+        if version <= VERSION:
+            head = json.loads(line)
+            inflater = zlib.decompressobj()
+            lengths = np.frombuffer(inflater.decompress(body, 8 * min(head["count"], head["size"]) + 1), "<u8")
+            bounds = np.cumsum(np.insert(lengths, 0, head["first"]), dtype=np.uint64)
+            if not inflater.eof or len(lengths) != head["count"] or bounds[-1] != head["size"]:
+                raise ValueError("its length is wrong")
+            return {"version": None, "ends": None} | head, Index(bounds, head["context"])
+    except (ValueError, LookupError, TypeError, OverflowError, zlib.error) as error:
+        raise FormatError(f"{name} is damaged ({error}): run `aioloader index` again", name) from error
+    raise FormatError(f"{name} has format {version}, newer than format {VERSION}: upgrade aioloader", name)
+
+
+def _describe(file: File, format: str, options: Options) -> dict[str, Any]:
+    text = {"skip_rows": options.skip_rows, "delimiter": options.delimiter, "encoding": options.encoding}
+    return {"format": format, "size": file.size()} | text
+
+
+def _version(file: File) -> str | None:
+    path = local_path(file.location)
+    return file.stat().version or "none" if path is None else str(os.stat(path).st_mtime_ns)
+
+
+def _ends(file: File) -> int:
+    size = file.size()
+    return zlib.crc32(file.range(max(0, size - _ENDS), size), zlib.crc32(file.range(0, min(size, _ENDS))))
+
+
+def _whole(file: File) -> int | None:
+    """The checksum of all of it, where that takes no time."""
+    if local_path(file.location) is None or file.size() > _WHOLE_UP_TO:
+        return None
+    return reduce(lambda checksum, piece: zlib.crc32(piece, checksum), file.pieces(), 0)
+
+
+def _check_seekable(file: File) -> None:
+    if codec := codec_of(file.range(0, min(MAGIC_BYTES, file.size()))):
+        raise FormatError(
+            f"{file.name} is compressed ({codec}), so it cannot be read by index: decompress it, or read it as a "
+            "stream with shuffle(window=...)",
+            file.name,
+        )
+
+
+def _beside(location: str) -> str:
+    path, mark, query = location.partition("?") if scheme_of(location) in HTTP else (location, "", "")
+    return f"{path}{SIDECAR}{mark}{query}"
+
+
+def _publish(access: Access, location: str, data: bytes) -> None:
+    path = local_path(location)
+    if path is None:
+        return access.put(location, data)
+    unfinished = os.path.join(os.path.dirname(path), f".{os.getpid()}.{os.path.basename(path)}")
+    try:
+        with open(unfinished, "wb") as file:
+            file.write(data)
+        os.replace(unfinished, path)
+    except OSError as error:
+        raise FetchError(f"cannot write {path}: {error.strerror}", path) from error

@@ -1,0 +1,255 @@
+"""`read` as a stream: the records of several files at once, in an order that timing has no part in."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from aioloader.engine.context import Context, WatchedSignal
+from aioloader.engine.faults import FaultPolicy, explained, forget_frames
+from aioloader.engine.stage import Length, PlannedStage, Stage, holes_in, undelivered
+from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, Skip, Stream, merge
+from aioloader.errors import StateError
+from aioloader.executors.stacks import thread_stack
+from aioloader.observe.meters import Meter
+from aioloader.order.deferred import DeferredIds
+from aioloader.order.identity import Identity, index_of, name_of
+from aioloader.order.interleave import (
+    FilePosition,
+    Interleaved,
+    InterleavedSpan,
+    OpenFiles,
+    RecordRange,
+    range_at,
+    share_of,
+)
+from aioloader.order.permutation import Permutation, digest
+from aioloader.order.pieces import FilePart, parts_of
+from aioloader.order.sharding import ShardSpec
+from aioloader.sources.files.collection import Collection
+from aioloader.sources.files.reader import FileReader, RecordChunk
+from aioloader.stages.batch import stacking_after
+from aioloader.storage.access import Access, Network
+from aioloader.storage.store import Transient
+from aioloader.tensors.table import woven
+
+SHUFFLED_WIDTH = 8  # part of the state format: it decides the order
+_LEAST_TAKEN = 256
+_TABLE_ROWS = 4096
+_FILES_AHEAD = 3
+_SMALL_FILES_AHEAD = 15
+_MOST_AHEAD = 4 << 20  # for each file
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamedFiles(Stage):
+    collection: Collection
+    policy: FaultPolicy
+    permuted: bool = False
+
+    def length(self, upstream: Length) -> Length:
+        return None
+
+    def signature(self) -> str:
+        count, names = len(self.collection.files), self.collection.fingerprint
+        return f"{count} {'shuffled ' * self.permuted}files as its source (file list {names})"
+
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        count = len(self.collection.files)
+        order = Permutation(count, digest("files", *context.draws)).slice(0, count) if self.permuted else range(count)
+        cursor, spec = Interleaved(saved, dealt=context.spec is not None), context.spec
+        if spec is None:
+            pieces = [FilePart(file) for file in order]
+        else:
+            sizes = self.collection.sizes
+            if cursor.size not in (None, sum(sizes)):
+                raise StateError("the files' sizes have changed since the state was saved, and they decide the deal")
+            cursor.size = sum(sizes)
+            pieces = parts_of(order, sizes, cursor.earlier, spec.rank, spec.world)
+        return undelivered(_Interleaving(self, planned, context, pieces, cursor), holes_in(saved and saved[0]))
+
+    def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
+        return Interleaved.reshard(dumps)
+
+
+def network_for(planned: PlannedStage, context: Context, collection: Collection, meter: Meter) -> Network:
+    engine = context.engine
+
+    def count_retry(failure: Transient) -> None:
+        meter.retries += 1
+        meter.throttled += failure.throttles
+
+    return engine.resource(
+        (planned.key, "network"),
+        lambda: Network(collection.settings, engine.thread_group, lambda: engine.loop, count_retry),
+    )
+
+
+def _identity(namers: list[tuple[Callable[[int], Identity], int]], width: int, at: int) -> Identity:
+    identity, first = namers[at % width]
+    return identity(first + at // width)
+
+
+class _Slot:
+    def __init__(self, number: int, reader: FileReader, place: FilePosition) -> None:
+        self.number = number
+        self.reader = reader
+        self.stretch: RecordRange = range_at(place)
+        self.at = 0
+        self.portion: RecordChunk | None = None
+
+    def load(self) -> RecordChunk | None:
+        """The portion that its next record is in, if that has been read."""
+        if self.portion is None and self.reader.portions:
+            self.portion = self.reader.portions[0]
+        return self.portion
+
+    def mark(self) -> tuple[int, RecordRange, int]:
+        if self.portion is not None and self.stretch is not self.portion.stretch:
+            self.stretch, self.at = self.portion.stretch, 0
+        return self.number, self.stretch, self.at
+
+    @property
+    def offset(self) -> int:
+        return self.at if self.portion is not None and self.stretch is self.portion.stretch else 0
+
+    def advance(self, count: int) -> None:
+        assert self.portion is not None
+        self.at += count
+        if self.at == len(self.portion.values):
+            self.portion = None
+            self.reader.pop()
+
+
+class _Interleaving:
+    def __init__(
+        self,
+        stage: StreamedFiles,
+        planned: PlannedStage,
+        context: Context,
+        pieces: Sequence[FilePart],
+        cursor: Interleaved,
+    ) -> None:
+        self.cursor = cursor
+        self._stage = stage
+        self._context = context
+        self._pieces = pieces
+        self._stop = cursor.horizon if context.spec is not None and context.spec.finishing else sys.maxsize
+        self._meter = context.meters.stage(planned.key, stage.name, "read")
+        self._counts = context.sample_counts.setdefault(planned.key, SampleCounts())
+        self._access = Access(network_for(planned, context, stage.collection, self._meter))
+        width = min(len(pieces), SHUFFLED_WIDTH if stage.permuted else 1)
+        self._room = min(_MOST_AHEAD, context.budget.limit // 4 // (width + _FILES_AHEAD)) * context.reads_ahead
+        self._tables = stacking_after(planned) is not None and not context.resharded
+        self._files_ahead = _FILES_AHEAD
+        self._position = cursor.ledger.low
+        self._layout = cursor.layout(self._position) or OpenFiles(
+            [(at, pieces[at].place) for at in range(width)], width
+        )
+        self._opened = self._layout.opened
+        self._slots: deque[_Slot] | None = None
+        self._ahead: deque[_Slot] = deque()
+        self._arrived = WatchedSignal(context.watchdog, self._stuck)
+
+    async def pull(self, want: int) -> Message:
+        if self._position >= self._stop:
+            return End()
+        if self._slots is None:
+            self._slots = deque(self._open(number, place) for number, place in self._layout.slots)
+        slots = self._slots
+        while slots:
+            reader = slots[0].reader
+            ended = reader.ended
+            if portion := slots[0].load():
+                message = self._gather(want) if portion.error is None else self._failed(portion, portion.error)
+                self._look_ahead()
+                return message
+            if ended:
+                slots.popleft()
+                self._files_ahead = _SMALL_FILES_AHEAD if reader.made < self._room // 4 else _FILES_AHEAD
+                if self._opened < len(self._pieces):
+                    slots.appendleft(self._ahead.popleft() if self._ahead else self._open(self._opened))
+                    self._opened += 1
+                continue
+            reader.on_portion = self._arrived.wake
+            if not (reader.portions or reader.ended):
+                await self._arrived.wait()
+        return End()
+
+    def close(self) -> None:
+        self._context.budget.report(self, 0)
+        for slot in (*(self._slots or ()), *self._ahead):
+            slot.reader.stop()
+        self._access.interrupt()
+
+    def _stuck(self) -> tuple[str, str]:
+        assert self._slots is not None
+        reader = self._slots[0].reader
+        return f"stuck in stage {self._stage.name!r}, reading {reader.file.name}", thread_stack(reader.thread.ident)
+
+    def _open(self, number: int, place: FilePosition | None = None) -> _Slot:
+        piece = self._pieces[number] if place is None else self._pieces[number]._replace(place=place)
+        reader = FileReader(self._context.engine, self._access, self._stage.collection, piece, self._room, self._tables)
+        return _Slot(number, reader, piece.place)
+
+    def _look_ahead(self) -> None:
+        ahead = self._ahead
+        while self._room and len(ahead) < min(self._files_ahead, len(self._pieces) - self._opened):
+            ahead.append(self._open(self._opened + len(ahead)))
+        readers = [slot.reader for slot in (*(self._slots or ()), *ahead)]
+        self._context.budget.report(self, sum(reader.made - reader.taken for reader in readers))
+
+    def _gather(self, want: int) -> Chunk:
+        assert self._slots is not None
+        want = max(want, _TABLE_ROWS if self._tables else _LEAST_TAKEN) if self._room else want
+        stop, parts = min(self._stop, self._position + min(want, _LEAST_TAKEN)), [self._take(want)]
+        while self._position < stop and (portion := self._slots[0].load()) and portion.error is None:
+            parts.append(self._take(stop - self._position))
+        return parts[0] if len(parts) == 1 else merge(parts)
+
+    def _take(self, want: int) -> Chunk:
+        """As many records as come before a slot has none at hand."""
+        assert self._slots is not None
+        width, count = len(self._slots), min(want, self._stop - self._position)
+        for turn, slot in enumerate(self._slots):
+            portion = slot.load()
+            at_hand = 0 if portion is None or portion.error is not None else len(portion.values) - slot.offset
+            count = min(count, at_hand * width + turn)
+        return self._interleave(count)
+
+    def _interleave(self, count: int) -> Chunk:
+        assert self._slots is not None
+        slots, width, start = self._slots, len(self._slots), self._position
+        self._position += count
+        marks = [
+            slot.mark() if turn < count else (slot.number, slot.stretch, slot.at) for turn, slot in enumerate(slots)
+        ]
+        self.cursor.note(InterleavedSpan(start, self._position, marks, self._opened))
+        shares, namers = [], []
+        nbytes, seconds = 0, 0.0
+        for turn, slot in zip(range(count), slots, strict=False):
+            portion, at, share = slot.portion, slot.at, share_of(count, turn, width)
+            assert portion is not None
+            shares.append(portion.values[at : at + share])
+            namers.append((portion.identity, at))
+            nbytes += share * portion.size
+            seconds += portion.seconds * share / len(portion.values)
+            slot.advance(share)
+        slots.rotate(-(count % width))
+        self._counts.seen += count
+        self._meter.record(count, seconds)
+        ids = DeferredIds([(partial(_identity, namers, width), range(count))])
+        return Chunk(woven(shares), ids, range(start, self._position), nbytes // count)
+
+    def _failed(self, portion: RecordChunk, error: Exception) -> Message:
+        identity = portion.identity(0)
+        noted = explained(error, self._stage.name, identity)
+        if isinstance(error, StateError | ImportError) or not self._stage.policy.skips(noted):
+            return End(noted)
+        keys = self._interleave(1).keys
+        self._counts.skipped += 1
+        forget_frames(noted)
+        skip = Skip(name_of(identity), self._stage.name, noted, index=index_of(identity))
+        return Notice(self.cursor, keys, skip, self._meter, self._counts, self._counts.seen)

@@ -1,0 +1,1 @@
+"""Iterables, iterators and queues, which are read from the start to the end."""

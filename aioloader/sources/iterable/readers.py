@@ -1,0 +1,242 @@
+"""Reading an iterable where it must be read, into a buffer that the engine empties."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+import anyio
+
+from aioloader.engine.thread import EngineThread
+from aioloader.errors import StateError
+from aioloader.executors.calls import survives_errors
+from aioloader.executors.loop import LoopClock, loop_gone
+from aioloader.executors.portals import Portal, Task, task_stack
+from aioloader.executors.stacks import thread_stack
+from aioloader.executors.thread_group import OwnThread
+from aioloader.sources.iterable.snapshots import Snapshots
+
+_TURN = 0.002  # how long an iterator that never suspends may keep its loop
+
+
+class Raised:
+    """In the buffer, in the place of an item."""
+
+    def __init__(self, error: BaseException, *, last: bool) -> None:
+        self.error = error
+        self.last = last  # the iterator cannot go on
+
+
+class IterableReader:
+    """The reader only appends to `items`, and reads while `count` is below `target`.
+
+    What it takes from the source is in `items` before it can be interrupted, so stopping loses nothing.
+    """
+
+    def __init__(self, engine: EngineThread, data: Any, discard: int, snapshots: Snapshots) -> None:
+        self.items: deque[Any] = deque()
+        self.snapshots = snapshots
+        self.count = snapshots.start
+        self.target = 0
+        self.ended = False
+        self.busy = 0.0
+        self.on_item: Callable[[Any], None] | None = None  # posted once, when there is something new
+        self._engine = engine
+        self._data = data
+        self._discard = discard  # items that a saved state has as delivered
+        self._closed = False
+
+    def ask(self, target: int) -> None:
+        raise NotImplementedError
+
+    def clock(self) -> float:
+        return perf_counter()
+
+    def stack(self) -> str:
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        raise NotImplementedError
+
+    def _begin(self, make: Callable[[Any], Any]) -> Any:
+        """The iterator, at the place of the saved snapshot."""
+        self.snapshots.attach(self._data)
+        self.snapshots.attach(iterator := make(self._data))
+        if self.snapshots.start and self.snapshots.owner is None:
+            raise StateError("the state holds the source's own state, but this source has no load_state_dict")
+        return iterator
+
+    def _put(self, item: Any) -> None:
+        snapshots = self.snapshots
+        if self.count == snapshots.fingerprint.due:
+            snapshots.fingerprint.add(None if type(item) is Raised else item)
+        if self.count == self._discard - 1:
+            snapshots.check_replay()
+        if snapshots.owner is not None and self.count >= self._discard - 1:
+            snapshots.take(self.count + 1)
+        if self.count >= self._discard or (type(item) is Raised and item.last):
+            self.items.append(item)
+        self.count += 1
+        if self.on_item is not None and self.items:
+            self._notify()
+
+    def _finish(self, error: BaseException | None = None) -> None:
+        if error is not None:
+            self.items.append(Raised(error, last=True))
+        self.ended = True
+        self._notify()
+
+    def _notify(self) -> None:
+        # Cleared only if set: without a GIL, the engine can set it between this read and a write.
+        if (callback := self.on_item) is not None:
+            self.on_item = None
+            self._engine.post(callback)
+
+
+class ThreadReader(IterableReader):
+    """One thread makes the iterator and reads all of it, as thread-bound handles need."""
+
+    def __init__(self, engine: EngineThread, data: Any, discard: int, snapshots: Snapshots, name: str) -> None:
+        super().__init__(engine, data, discard, snapshots)
+        self._name = name
+        self._asked = threading.Event()
+        self.thread = OwnThread(name, self._read)
+        engine.thread_group.start(self.thread)
+
+    def ask(self, target: int) -> None:
+        self.target = max(self.target, target)
+        self._asked.set()
+
+    def stack(self) -> str:
+        return thread_stack(self.thread.ident)
+
+    def stop(self) -> None:
+        self._closed, self.target = True, 0
+        self._asked.set()
+
+    def _read(self) -> None:
+        iterator: Iterator[Any] | None = None
+        try:
+            while not self.ended:
+                self._asked.wait()
+                self._asked.clear()
+                if self._closed:
+                    return
+                self.thread.doing = lambda: f"in stage {self._name!r}, on sample {self.count}"
+                started = perf_counter()
+                iterator = self._begin(iter) if iterator is None else iterator
+                self._read_some(iterator)
+                self.busy += perf_counter() - started
+                self.thread.doing = None
+        except BaseException as error:
+            self._finish(error)
+        finally:
+            self.thread.doing = None
+
+    def _read_some(self, iterator: Iterator[Any]) -> None:
+        while self.count < self.target:
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return self._finish()
+            except Exception as error:
+                if not survives_errors(iterator):
+                    raise
+                item = Raised(error, last=False)
+            self._put(item)
+        return None
+
+
+class LoopReader(IterableReader):
+    """One task reads the whole iterator, as task groups and cancel scopes inside it need."""
+
+    def __init__(
+        self, engine: EngineThread, data: Any, discard: int, snapshots: Snapshots, portal: Portal, *, own_loop: bool
+    ) -> None:
+        super().__init__(engine, data, discard, snapshots)
+        self._iterator: AsyncIterator[Any] | None = None
+        self._asked: anyio.Event | None = None
+        self._task: Task | None = None
+        self.move_to(portal, own_loop=own_loop)
+
+    def move_to(self, portal: Portal, *, own_loop: bool) -> None:
+        """Reads on that loop from now on. `own_loop`: it is ours, so a queue's producers are elsewhere."""
+        if getattr(self, "_portal", portal) is not portal and self._task is not None:
+            self._portal.call(self._task.cancel)
+            self._task = self._asked = None
+        self._portal: Portal = portal
+        self._own_loop = own_loop
+        self._clock = LoopClock(portal)
+
+    def ask(self, target: int) -> None:
+        if target > self.target or self._task is None:
+            self.target = max(self.target, target)
+            if not self._portal.call(self._nudge):
+                self._finish(loop_gone())
+
+    def clock(self) -> float:
+        return self._clock.read()
+
+    def stack(self) -> str:
+        return thread_stack(self._portal.thread) if self._clock.blocked else task_stack(self._task, self._iterator)
+
+    def stop(self) -> None:
+        self._closed = True
+        self._portal.call(lambda: self._task and self._task.cancel())
+
+    def _nudge(self) -> None:
+        if self._task is None and not (self._closed or self.ended):
+            portal = self._portal
+            self._task = portal.spawn(self._read, lambda error: self._exited(portal, error))
+        elif self._asked is not None:
+            self._asked.set()
+
+    def _exited(self, portal: Portal, error: BaseException | None) -> None:
+        if portal is self._portal:
+            self._task = self._asked = None
+            if not isinstance(error, asyncio.CancelledError):
+                self._finish(error)
+            elif not (self._closed or isinstance(self._data, asyncio.Queue)):
+                self._finish(loop_gone())
+
+    async def _read(self) -> None:
+        try:
+            while await self._read_some():
+                self._asked = anyio.Event()
+                if self.count >= self.target:
+                    await self._asked.wait()
+        finally:
+            if (
+                self._closed
+                and self._iterator is not self._data
+                and (aclose := getattr(self._iterator, "aclose", None))
+            ):
+                with anyio.CancelScope(shield=True):
+                    await aclose()
+
+    async def _read_some(self) -> bool:
+        """Reads up to `target`. False at the end."""
+        iterator = self._iterator = self._begin(aiter) if self._iterator is None else self._iterator
+        turn = started = perf_counter()
+        while self.count < self.target:
+            try:
+                item = await anext(iterator)
+            except StopAsyncIteration:
+                return False
+            except Exception as error:
+                if not survives_errors(iterator):
+                    raise
+                item = Raised(error, last=False)
+            self._put(item)
+            now = perf_counter()
+            self.busy += now - started
+            if now - turn > _TURN:
+                await anyio.lowlevel.checkpoint()
+                turn = now = perf_counter()
+            started = now
+        return True

@@ -1,0 +1,73 @@
+"""A stream that every rank reads whole, keeping its own part."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
+from aioloader.order.cursors import Cursor
+from aioloader.order.sharding import ShardCursor, ShardPositions, ShardSpec
+
+_ENDLESS = 1 << 61
+
+
+class _Cursor(ShardCursor):
+    """The stream's own cursor follows, up to just past the last sample that is settled in order."""
+
+    def __init__(self, saved: Any, spec: ShardSpec) -> None:
+        super().__init__(saved)
+        self.hand = ShardPositions(spec._replace(even=None), _ENDLESS, self.earlier)
+        self.before = saved[3] if saved and len(saved) > 3 else None
+        self.inner: Cursor | None = None
+        self._followed = self.before[0] if self.before else 0
+
+    def settle(self, keys: Sequence[int]) -> None:
+        super().settle(keys)
+        if self.inner is not None and (low := self.ledger.low):
+            start, self._followed = self._followed, int(self.hand.positions(low - 1, low)[0]) + 1
+            self.inner.settle(range(start, self._followed))
+
+    def dump(self) -> Any:
+        own = super().dump()
+        return own and [*own, self.before if self.inner is None else self.inner.dump()]
+
+
+class ShardedIterable:
+    def __init__(self, open_stream: Callable[[Any], Stream], spec: ShardSpec, saved: Any, if_empty: End) -> None:
+        self._end = if_empty
+        self.cursor = self._cursor = _Cursor(saved, spec)
+        self._open_stream = open_stream
+        self._opened: Stream | None = None
+        self._world = spec.world
+        self._place = self._cursor.ledger.low
+        self._stop = self._cursor.horizon if spec.finishing else self._cursor.hand.count
+
+    async def pull(self, want: int) -> Message:
+        while self._place < self._stop:
+            if self._opened is None:  # Not sooner: an old rank with nothing to finish must not use an iterator up.
+                self._opened = self._open_stream(self._cursor.before)
+                self._cursor.inner = self._opened.cursor
+            message = await self._opened.pull((min(want, self._stop - self._place) - 1) * self._world + 1)
+            if isinstance(message, End) and message.error is None:
+                return self._end
+            if isinstance(message, End):
+                culprit = message.culprit and self._own(message.culprit.keys)
+                return End(message.error, Notice(self.cursor, range(self._place, self._place + 1)) if culprit else None)
+            own, first = self._own(message.keys), self._place
+            self._place += len(own)
+            self._end = End() if own else self._end
+            if own and isinstance(message, Notice):
+                return Notice(self.cursor, [first], message.skip, message.meter, message.counts, message.seen)
+            if own and isinstance(message, Chunk):
+                kept = message.pick(own)
+                return Chunk(kept.values, kept.ids, range(first, self._place), kept.size)
+        return End()
+
+    def close(self) -> None:
+        if self._opened is not None:
+            self._opened.close()
+
+    def _own(self, positions: Sequence[int]) -> list[int]:
+        """Which of these consecutive positions are this rank's."""
+        wanted = self._cursor.hand.positions(self._place, min(self._stop, self._place + len(positions))).tolist()
+        return [position - positions[0] for position in wanted[: bisect_left(wanted, positions[-1] + 1)]]

@@ -1,0 +1,132 @@
+"""Resuming a user's iterable: through its own `state_dict` and `load_state_dict`, or else by reading it again."""
+
+import base64
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+from aioloader.log import log
+from aioloader.order.cursors import Positions
+from aioloader.order.fingerprint import Fingerprint
+from aioloader.order.stateful import forget_loaded_state, has_exact_state, is_hugging_face, is_stateful
+from aioloader.tensors.codec import dumps, loads
+
+_CHEAP = 200e-6  # seconds for each sample that its state may always cost
+_SHARE = 0.1  # beyond that, of the time
+_REMEDY = (
+    "Seed its order by the epoch, or give it state_dict() and load_state_dict(). If it is a stream that never "
+    "repeats, pass source(..., live=True)"
+)
+
+# Hugging Face datasets that we have loaded a state into, which they would apply to every later epoch too.
+_restored: "weakref.WeakSet[object]" = weakref.WeakSet()
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+class Snapshots:
+    """The iterable is read ahead, so its state is taken after each sample, and kept until a later one is delivered.
+
+    A state that is slow to take is taken less often; a resume then replays the few samples since.
+    """
+
+    def __init__(self, saved: Any, *, replays: bool = True) -> None:
+        extra = _extra_in(saved)
+        self._saved = extra if "own" in extra else None
+        self._replays = replays
+        self._expected = extra.get("fingerprint")  # until the replay has been checked
+        self.fingerprint = Fingerprint()
+        if self._saved or not replays:
+            self.fingerprint.due = -1
+        self.start: int = self._saved["at"] if self._saved else 0  # where the iterable stands once it is restored
+        self.taken: deque[tuple[int, bytes]] = deque()
+        self.owner: Any = None
+        self.previous: threading.Thread | None = None  # that read the same object, and may be in its last call
+        self._first: str | None = self._saved["first"] if self._saved else None  # its state at the epoch's start
+        self._credit = 0.1
+        self._clock = perf_counter()
+        if self._saved:
+            self.taken.append((self.start, base64.b64decode(self._saved["own"])))
+
+    def attach(self, candidate: object) -> None:
+        """Called with the iterable before it is iterated, and then with its iterator."""
+        if is_hugging_face(candidate) and candidate in _restored:
+            _restored.discard(candidate)
+            forget_loaded_state(candidate)
+        if self.owner is None and self._replays and (is_stateful if self._saved else has_exact_state)(candidate):
+            self.owner = candidate
+            if self.previous is not None:
+                self.previous.join()
+            if not has_exact_state(candidate):
+                log.warning("this state is from a release that lost the rows in the source's shuffle buffer")
+            if self._saved:
+                self.owner.load_state_dict(loads(self.taken[0][1]))
+                if is_hugging_face(candidate):
+                    _restored.add(candidate)
+            else:
+                self.take(0)
+                self._first = _text(self.taken[0][1]) if self.taken else None
+
+    def check_replay(self) -> None:
+        if self._expected:
+            self.fingerprint.check(self._expected, "the source", _REMEDY)
+            self._expected = None
+
+    def dump(self, delivered: int) -> dict[str, Any]:
+        """What a resume after so many samples needs, if anything."""
+        if self.taken and self.taken[0][0] <= delivered:
+            return {"at": self.taken[0][0], "own": _text(self.taken[0][1]), "first": self._first}
+        fingerprint = self._expected or self.fingerprint.dump(delivered)
+        return {"fingerprint": fingerprint} if fingerprint else {}
+
+    def take(self, position: int) -> None:
+        started = perf_counter()
+        self._credit = min(0.1, self._credit + _CHEAP + _SHARE * (started - self._clock))
+        if self._credit > 0:
+            state = self.owner.state_dict()
+            try:
+                self.taken.append((position, dumps(state)))
+            except TypeError as error:
+                log.warning("the source's state_dict() cannot be saved, so a resume will replay it: %s", error)
+                self.owner = None
+        self._clock = perf_counter()
+        self._credit -= self._clock - started
+
+
+class SnapshotPositions(Positions):
+    """A dump is the ledger's, and then the latest snapshot at or before its low end, or else a fingerprint."""
+
+    def __init__(self, saved: Any, *, replays: bool) -> None:
+        super().__init__(ledger_in(saved))
+        self.snapshots = Snapshots(saved, replays=replays)
+
+    def settle(self, keys: Sequence[int]) -> None:
+        self.ledger.add(keys)
+        taken = self.snapshots.taken
+        while len(taken) > 1 and taken[1][0] <= self.ledger.low:
+            taken.popleft()
+
+    def dump(self) -> Any:
+        finished, extra = self.ledger.dump(), self.snapshots.dump(self.ledger.low)
+        return [*(finished or [0]), extra] if extra else finished
+
+
+def earliest(dumps: Sequence[Any]) -> Any:
+    """Of several ranks' dumps on one stream, where to start so as to miss nothing that any has left."""
+    if all(dumps):
+        return min(dumps, key=lambda dump: dump[0], default=None)
+    first = next((extra["first"] for extra in map(_extra_in, dumps) if "first" in extra), None)
+    return first and [0, {"at": 0, "own": first, "first": first}]
+
+
+def _extra_in(saved: Any) -> dict[str, Any]:
+    return saved[-1] if saved and isinstance(saved[-1], dict) else {}
+
+
+def ledger_in(saved: Any) -> list[int] | None:
+    return [each for each in saved if not isinstance(each, dict)] if saved else None

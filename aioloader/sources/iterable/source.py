@@ -1,0 +1,276 @@
+"""Sources that are read from the start to the end: iterables, iterators and queues."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Sized
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from aioloader.engine.context import Context, Signal
+from aioloader.engine.faults import explained, forget_frames
+from aioloader.engine.options import CheckedOptions
+from aioloader.engine.stage import Length, PlannedStage, Stage, holes_in, undelivered
+from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, Skip, Stream
+from aioloader.engine.thread import Latest
+from aioloader.engine.watchdog import TICK
+from aioloader.errors import LoaderError, SampleTimeout, StateError
+from aioloader.executors.calls import survives_errors
+from aioloader.log import log
+from aioloader.order.sharding import ShardSpec
+from aioloader.sources.iterable.queue import QueueReader
+from aioloader.sources.iterable.readers import IterableReader, LoopReader, Raised, ThreadReader
+from aioloader.sources.iterable.sharded import ShardedIterable
+from aioloader.sources.iterable.snapshots import SnapshotPositions, ledger_in
+from aioloader.tensors.sizing import mean_size
+
+_REMEDY = "Pass a function that makes a new iterator: source(lambda epoch: ...)"
+
+
+def _used_up() -> End:
+    return End(LoaderError(f"the source is an iterator that is used up, so this epoch would be empty. {_REMEDY}"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class IterableSource(Stage):
+    data: Any
+    options: CheckedOptions
+    declared_live: bool | None = None  # `source(live=)`
+    fresh: bool = False  # made by a function for this epoch, so even an iterator is not live
+
+    @property
+    def is_queue(self) -> bool:
+        return isinstance(self.data, asyncio.Queue)
+
+    @property
+    def is_async(self) -> bool:
+        return self.is_queue or hasattr(self.data, "__aiter__")
+
+    @property
+    def live(self) -> bool:
+        if self.declared_live is not None:
+            return self.declared_live
+        return not self.fresh and (self.is_queue or isinstance(self.data, Iterator | AsyncIterator))
+
+    @property
+    def never_replays(self) -> bool:
+        return self.is_queue or bool(self.declared_live)
+
+    def check(self) -> None:
+        if self.is_queue and self.declared_live is False:
+            raise ValueError("a queue cannot be read again, so it cannot have live=False")
+        place = self.options.place(is_async=self.is_async)
+        if self.options.setup is not None or place not in ("thread", "caller", "background"):
+            raise ValueError(
+                "an iterable has one reader, so it takes no setup and no executor: open its resources in "
+                "its __iter__, and put the heavy work in a map stage"
+            )
+
+    def length(self, upstream: Length) -> Length:
+        if not isinstance(self.data, Sized) or self.live or self.options.policy.errors != "raise":
+            return None
+        try:
+            return len(self.data)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def own_length(self, spec: ShardSpec | None) -> Length:
+        """A stream is not evened out at its source, but by the ranks' agreement."""
+        if spec is not None and spec.even is not None and spec.world > 1:
+            return None
+        return super().own_length(spec and spec._replace(even=None))
+
+    def signature(self) -> str:
+        return "a stream as its source"
+
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        reading = partial(_Reading, self, planned, context)
+        if context.spec is None:
+            return undelivered(reading(saved), holes_in(ledger_in(saved)))
+        empty = _used_up() if context.continues_live and self.live and not self.is_queue else End()
+        return undelivered(ShardedIterable(reading, context.spec, saved, empty), holes_in(saved and saved[0]))
+
+
+class _LiveBuffer:
+    """A feed, and for a live one what it has given out that has not reached the consumer."""
+
+    def __init__(self, reader: IterableReader, position: int) -> None:
+        self.reader = reader
+        self.position = position  # of the first item in `feed.items`
+        self.kept: deque[Chunk] = deque()
+        self.kept_bytes = 0
+
+    async def close(self) -> None:
+        self.reader.stop()
+        self.kept.clear()
+
+
+class _Reading:
+    def __init__(self, stage: IterableSource, planned: PlannedStage, context: Context, saved: Any) -> None:
+        self.cursor = SnapshotPositions(saved, replays=not stage.never_replays)
+        self._stage = stage
+        self._key = planned.key
+        self._context = context
+        self._meter = context.meters.stage(planned.key, stage.name, "stream")
+        self._counts = context.sample_counts.setdefault(planned.key, SampleCounts())
+        self._arrived = Signal()
+        self._start = start = self.cursor.ledger.low
+        self._failure: BaseException | None = None
+        self._tries = 0
+        self._sighting = (-1, 0.0, False)  # the feed's count, since when, and whether that was reported
+        # A queue belongs to its producers' loop, whatever `on` says.
+        self._portal = context.loop_for(None if stage.is_queue else stage.options.on) if stage.is_async else None
+        self._buffer = (
+            context.engine.resource((planned.key, "spool"), self._new_buffer) if stage.live else self._new_buffer()
+        )
+        reader = self._buffer.reader
+        self.cursor.snapshots = reader.snapshots
+        if isinstance(reader, LoopReader) and self._portal is not None:
+            reader.move_to(self._portal, own_loop=self._portal is not context.caller)
+        if isinstance(reader, QueueReader):
+            reader.blocked_loop = context.blocked_loop
+        elif stage.is_async and stage.declared_live is None and not (stage.live or stage.fresh or self._meter.warned):
+            context.on_stop.append(self._warn_of_discarded)
+        self._busy = reader.busy
+        self._trim()
+        self._again = deque(chunk.cut(max(0, start - chunk.keys[0]), len(chunk)) for chunk in self._buffer.kept)
+        first = self._again[0].keys[0] if self._again else self._buffer.position
+        if not context.continues_live and not first <= start <= self._buffer.position:
+            if context.resharded:
+                raise StateError(f"half-delivered blocks of another world size need the source read again. {_REMEDY}")
+            raise StateError("this iterator has already been read elsewhere than the state says: use a new one")
+
+    def _new_buffer(self) -> _LiveBuffer:
+        engine, stage, start = self._context.engine, self._stage, self._start
+        if self._portal is None:
+            latest = engine.resource((self._key, "reader"), Latest)
+            self.cursor.snapshots.previous = latest.value
+            reader = ThreadReader(engine, stage.data, start, self.cursor.snapshots, stage.name)
+            latest.value = reader.thread
+            return _LiveBuffer(reader, start)
+        kind, own_loop = QueueReader if stage.is_queue else LoopReader, self._portal is not self._context.caller
+        return _LiveBuffer(
+            kind(engine, stage.data, start, self.cursor.snapshots, self._portal, own_loop=own_loop), start
+        )
+
+    def _warn_of_discarded(self) -> None:
+        discarded = self._buffer.reader.count - self.cursor.ledger.low
+        # A rank's cursor stops at its own last sample, and a source with a state of its own can go back.
+        world = self._context.spec.world if self._context.spec else 1
+        if discarded >= world and self.cursor.snapshots.owner is None and not self._meter.warned:
+            self._meter.warned = True
+            log.warning(
+                "leaving the async iterable of stage %r discarded %d items that had been read ahead. If it is one "
+                "stream, such as a websocket, they are lost: pass source(..., live=True) to keep them for the next "
+                "iteration. If it starts again each time, pass live=False",
+                *(self._stage.name, discarded),
+            )
+
+    async def pull(self, want: int) -> Message:
+        if self._again:
+            return self._again.popleft()
+        self._trim()
+        buffer, reader = self._buffer, self._buffer.reader
+        while self._failure is None:
+            ended = reader.ended
+            if reader.items:
+                message = self._take() if type(reader.items[0]) is not Raised else self._raised(reader.items[0])
+                if message is not None:
+                    return message
+            elif ended:
+                return self._end()
+            else:
+                reader.on_item = self._arrived.wake
+                reader.ask(buffer.position + want)
+                if not (reader.items or reader.ended):
+                    self._context.watchdog.watch(self)
+                    await self._arrived.wait()
+        return End(self._failure)
+
+    def _take(self) -> Chunk:
+        buffer, items = self._buffer, self._buffer.reader.items
+        values = [items.popleft() for _ in range(len(items))]
+        if Raised in map(type, values):
+            first = [type(value) for value in values].index(Raised)
+            items.extendleft(reversed(values[first:]))
+            del values[first:]
+        positions = range(buffer.position, buffer.position + len(values))
+        buffer.position = positions.stop
+        self._tries = 0
+        self._counts.seen += len(values)
+        self._meter.record(len(values), buffer.reader.busy - self._busy)
+        self._busy = buffer.reader.busy
+        chunk = Chunk(values, positions, positions, mean_size(values))
+        if self._stage.live:
+            buffer.kept.append(chunk.cut(0, len(chunk)))
+            buffer.kept_bytes += chunk.nbytes
+            self._trim()
+        return chunk
+
+    def _trim(self) -> None:
+        buffer = self._buffer
+        while buffer.kept and buffer.kept[0].keys[-1] < self.cursor.ledger.low:
+            buffer.kept_bytes -= buffer.kept.popleft().nbytes
+        self._context.budget.report(self, buffer.kept_bytes)
+
+    def _raised(self, raised: Raised) -> Message | None:
+        buffer, policy = self._buffer, self._stage.options.policy
+        position = buffer.position
+        error = explained(raised.error, self._stage.name, position)
+        if raised.last:
+            if policy.errors != "raise" or policy.retries:
+                error.add_note("An iterator like this cannot go on after an error, so it is not skipped.")
+            return End(error)
+        retry = self._tries < policy.retries
+        buffer.reader.items.popleft()
+        buffer.position += 1
+        if not (retry or policy.skips(error)):
+            return End(error, Notice(self.cursor, [position]))
+        if retry:
+            self._tries += 1
+            self._meter.retries += 1
+            return Notice(self.cursor, [position])
+        self._tries = 0
+        self._counts.seen += 1
+        self._counts.skipped += 1
+        forget_frames(error)
+        skip = Skip(position, self._stage.name, error, index=position)
+        return Notice(self.cursor, [position], skip, self._meter, self._counts, self._counts.seen)
+
+    def _end(self) -> End:
+        buffer = self._buffer
+        if buffer.reader.count < self._start:
+            return End(StateError(f"the state is at sample {self._start}, but the source has {buffer.reader.count}"))
+        used_up = buffer.position == self._start and (buffer.position == 0 or self._context.continues_live)
+        once = self._stage.live or (self._stage.declared_live is False and not survives_errors(self._stage.data))
+        if used_up and once and not self._stage.is_queue:
+            return _used_up()
+        return End()
+
+    def inspect(self, cpu_is_idle: bool) -> float | None:
+        reader, watchdog = self._buffer.reader, self._context.watchdog
+        timeout = self._stage.options.policy.timeout
+        stall = None if self._stage.live else watchdog.stall
+        if reader.on_item is None or not (timeout or stall):
+            self._sighting = (-1, 0.0, False)
+            return None
+        now, (count, since, warned) = reader.clock(), self._sighting
+        if count != reader.count:
+            self._sighting = (reader.count, now, False)
+            watchdog.headway += 1
+        elif timeout and now - since >= timeout:
+            stack = reader.stack()
+            problem = f"sample {count} took more than {timeout:g} s in stage {self._stage.name!r}. It was at:"
+            self._failure = SampleTimeout(f"{problem}\n{stack.rstrip()}", count, stack)
+            self._arrived.wake()
+            return None
+        elif stall and now - since >= stall and not warned:
+            self._sighting = (count, since, True)
+            watchdog.warn(f"stuck in stage {self._stage.name!r}, on sample {count}", reader.stack)
+        return TICK
+
+    def close(self) -> None:
+        self._context.watchdog.forget(self)
+        self._buffer.reader.on_item = None
+        if not self._stage.live:
+            self._buffer.reader.stop()

@@ -1,0 +1,215 @@
+"""`source`: telling what kind of data was given, and the function that gives data for each epoch."""
+
+import asyncio
+import dataclasses
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from aioloader.checks import is_async
+from aioloader.engine.context import Context
+from aioloader.engine.options import CheckedOptions
+from aioloader.engine.parallel.map import ParallelMap
+from aioloader.engine.parallel.start import pool_for
+from aioloader.engine.stage import Length, PlannedStage, Stage
+from aioloader.engine.stream import Chunk, End, Message, Stream
+from aioloader.engine.thread import Latest
+from aioloader.errors import LoaderError
+from aioloader.executors.job import Step
+from aioloader.order.cursors import Positions
+from aioloader.sources.dataset import DatasetSource, Indices, ListSource
+from aioloader.sources.iterable.source import IterableSource
+from aioloader.sources.mix import Mix
+
+NEEDS_WINDOW = "a stream cannot be permuted as a whole: give shuffle() a window, such as shuffle(window=1000)"
+
+
+def source_for(data: Any, name: str | None, options: CheckedOptions, live: bool | None = None) -> Stage:
+    if not isinstance(live, bool | None):
+        raise TypeError(f"live must be True, False or None, not {live!r}")
+    stage = _source_for(data, name, options, set())
+    if isinstance(stage, IterableSource):
+        stage = dataclasses.replace(stage, declared_live=live)
+        stage.check()
+    elif live:
+        raise ValueError(
+            f"live=True is for one stream, such as a websocket or an iterator, not a {type(data).__name__}"
+        )
+    return stage
+
+
+def _source_for(data: Any, name: str | None, options: CheckedOptions, warned: set[str]) -> Stage:
+    if isinstance(data, str | bytes | os.PathLike):
+        raise TypeError(
+            f"source() takes samples, and {data!r} would be read letter by letter. "
+            "For the records in files use aioloader.read(...); for whole files, aioloader.files(...).fetch()"
+        )
+    if not isinstance(data, IterableDataset):
+        if rows := _rows_of(data):
+            return DatasetSource.of(rows[0], name or "source", options)
+        if type(data) in (list, tuple, range) and options.setup is None:
+            options.place(is_async=False)
+            return ListSource(name=name or "source", data=data)
+        if hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__"):
+            if isinstance(data, Mapping) and data and 0 not in data:
+                raise TypeError("source() reads by index 0, 1, 2...: for a dict, pass list(data.items())")
+            indexed = DatasetSource.of(data, name or "source", options)
+            place = options.place(is_async=is_async(indexed.fn))
+            shared = place == "thread" and options.concurrency == "auto" and options.setup is None
+            return indexed.guarded(warned) if shared else indexed
+    if isinstance(data, asyncio.Queue | Iterable) or hasattr(type(data), "__aiter__"):
+        return IterableSource(name=name or "source", data=data, options=options)
+    if callable(data):
+        return PerEpoch(name=name or getattr(data, "__name__", "source"), make=data, options=options)
+    raise TypeError(
+        f"source() cannot read a {type(data).__name__}: give it something with __len__ and __getitem__, an "
+        "iterable, an async iterable, an asyncio.Queue, or a function from the epoch to one of these"
+    )
+
+
+def permuted(source: Stage, *, must: bool = False) -> Stage | None:
+    """The source in a new order each epoch, or None if it can only be read from the start."""
+    if isinstance(source, PerEpoch):
+        return dataclasses.replace(source, permutes=True, must_permute=source.must_permute or must)
+    if isinstance(source, Mix):
+        firsts = [permuted(part[0], must=must) for part in source.parts]
+        parts = [(first or part[0], *part[1:]) for first, part in zip(firsts, source.parts, strict=True)]
+        return None if must and None in firsts else dataclasses.replace(source, parts=parts)
+    return dataclasses.replace(source, permuted=True) if hasattr(source, "permuted") else None  # type: ignore[call-arg]
+
+
+def forward_epoch(source: Stage, epoch: int) -> None:
+    if callable(set_epoch := getattr(getattr(source, "data", None), "set_epoch", None)):
+        set_epoch(epoch)
+
+
+class _Rows:
+    """A pandas or Polars DataFrame as a dataset of dicts."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> Any:
+        if hasattr(self._frame, "iloc"):
+            return self._frame.iloc[indices].to_dict("records")
+        return self._frame[indices].to_dicts()
+
+
+def _rows_of(data: Any) -> list[_Rows]:
+    is_frame = any(base.__name__ == "DataFrame" for base in type(data).__mro__)
+    return [_Rows(data)] if is_frame and (hasattr(data, "iloc") or hasattr(data, "to_dicts")) else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerEpoch(Stage):
+    make: Callable[[int], Any]
+    options: CheckedOptions
+    permutes: bool = False
+    must_permute: bool = False
+    warned: set[str] = dataclasses.field(default_factory=set, compare=False)
+
+    def length(self, upstream: Length) -> Length:
+        return None
+
+    def signature(self) -> str:
+        return f"a {'shuffled ' * self.permutes}function as its source"
+
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        return _Deferred(self, planned, context, saved)
+
+    def resolve(self, epoch: int, data: Any) -> Stage:
+        source = _source_for(data, self.name, self.options, self.warned)
+        if isinstance(source, PerEpoch):
+            raise TypeError("a source's function must return data, not another function")
+        forward_epoch(source, epoch)
+        if isinstance(source, IterableSource):
+            source.check()
+            if self.must_permute:
+                raise ValueError(NEEDS_WINDOW)
+            return dataclasses.replace(source, fresh=True)
+        return (permuted(source) if self.permutes else None) or source
+
+
+def _make(stage: PerEpoch, epoch: int) -> Stage:
+    return stage.resolve(epoch, stage.make(epoch))
+
+
+async def _make_async(stage: PerEpoch, epoch: int) -> Stage:
+    data = stage.make(epoch)
+    return stage.resolve(epoch, data if hasattr(data, "__aiter__") else await data)
+
+
+class _Epoch(Indices):
+    """The one input of the call that makes the data."""
+
+    def __init__(self, epoch: int) -> None:
+        super().__init__(epoch + 1, None, epoch, Positions(None))
+
+
+class _Deferred:
+    """Calls the function as any other user code is called, then reads what it returned."""
+
+    def __init__(self, stage: PerEpoch, planned: PlannedStage, context: Context, saved: Any) -> None:
+        self._planned = planned
+        self._context = context
+        self._saved = saved
+        self._opened: Stream | None = None
+        self._suspect = False  # it is last epoch's iterator, and has given nothing yet
+        waits = is_async(stage.make)
+        step = Step(f"{stage.name}(epoch)", -1, partial(_make_async if waits else _make, stage), is_async=waits)
+        on = stage.options.on if waits and stage.options.on == "background" else None
+        pool = pool_for(context, (planned.key, "function"), [step], [CheckedOptions(on, 1)])
+        self._stream: Stream = ParallelMap(context, _Epoch(context.epoch), pool, ordered=True)
+
+    @property
+    def cursor(self) -> "_Deferred":
+        return self
+
+    def settle(self, keys: Any) -> None:
+        self._stream.cursor.settle(keys)
+
+    def touch(self, keys: Any) -> None:
+        self._stream.cursor.touch(keys)
+
+    def dump(self) -> Any:
+        return self._saved if self._opened is None else self._opened.cursor.dump()
+
+    async def pull(self, want: int) -> Message:
+        if self._opened is None:
+            made = await self._stream.pull(1)
+            if not isinstance(made, Chunk):
+                return made
+            self._stream.close()
+            source: Stage = await self._context.in_thread(made.values[0].measured, "in the source's __len__")
+            data, latest = (
+                getattr(source, "data", None),
+                self._context.engine.resource((self._planned.key, "data"), Latest),
+            )
+            if latest.value is not data:
+                self._context.engine.discard(self._planned.key)  # the workers of the previous epoch's data
+            self._suspect = (
+                latest.value is data
+                and isinstance(data, Iterator | AsyncIterator)
+                and self._saved is None
+                and not self._context.resharded
+            )
+            latest.value = data
+            self._stream = self._opened = self._planned.with_source(source).open(self._context, self._saved)
+        message = await self._opened.pull(want)
+        if self._suspect and isinstance(message, End) and not message.error:
+            return End(LoaderError("the source's function returned a used-up iterator: make a new one"))
+        self._suspect = False
+        return message
+
+    def close(self) -> None:
+        self._stream.close()

@@ -1,0 +1,1 @@
+"""The HTTP(S) store, and the client under it."""

@@ -1,0 +1,123 @@
+"""Sending one request on a connection that aiohttp's connector made, and getting its answer from aiohttp's parser.
+
+`ClientSession` and the connector's pool are left out: for a small body they take most of the time, and all of it
+under the GIL. This file alone knows aiohttp's lower layer.
+"""
+
+import asyncio
+import base64
+from collections.abc import Mapping
+from time import monotonic
+
+import aiohttp
+from aiohttp.connector import Connection
+from aiohttp.http import RawResponseMessage
+from yarl import URL
+
+from aioloader.storage.http.pool import Pool
+from aioloader.storage.store import NETWORK_PIECE
+
+_NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
+_LONGEST_HEADER = 1 << 16
+
+
+class Answer:
+    """Release it afterwards. Its connection is used again only if the whole body has arrived."""
+
+    __slots__ = ("_connection", "_route", "body", "head")
+
+    def __init__(self, head: RawResponseMessage, body: aiohttp.StreamReader, route: "Route", connection: Connection):
+        self.head = head
+        self.body = body
+        self._route = route
+        self._connection: Connection | None = connection
+
+    def release(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            self._route.release(connection)
+
+    def arrived(self) -> bytes | None:
+        """The body, if it is all here, and too small to have paused the connection."""
+        body = self.body
+        if body.is_eof() and not self.head.chunked and 0 < body.total_bytes < NETWORK_PIECE:
+            return self.unread()
+        return None
+
+    def unread(self) -> bytes:
+        """What has arrived, even if the connection then broke. aiohttp's own reads raise without giving it."""
+        rest = b"".join(self.body._buffer)
+        self.body._buffer.clear()
+        return rest
+
+
+def header_lines(headers: Mapping[str, str]) -> str:
+    return "".join(f"{name}: {text}\r\n" for name, text in headers.items())
+
+
+def _basic(header: str, url: URL) -> str:
+    if url.raw_user is None and url.raw_password is None:
+        return ""
+    login = f"{url.user or ''}:{url.password or ''}"
+    return f"{header}: Basic {base64.b64encode(login.encode()).decode()}\r\n"
+
+
+class Route:
+    """The way to one origin, worked out once."""
+
+    def __init__(self, url: URL, proxy: URL | None, connector: aiohttp.BaseConnector, pool: Pool[Connection]) -> None:
+        self.proxied = proxy is not None
+        origin = url.origin()
+        self._connector = connector
+        self._pool = pool
+        self._request = aiohttp.ClientRequest("GET", origin, loop=asyncio.get_running_loop(), proxy=proxy)
+        self._host = f"Host: {self._request.headers['Host']}\r\n"
+        self._login = _basic("Authorization", url)
+        # HTTPS goes through a tunnel; plain HTTP is addressed to the proxy itself.
+        relayed = proxy is not None and url.scheme == "http"
+        self._prefix = str(origin) if relayed else ""
+        self._proxy_login = _basic("Proxy-Authorization", proxy) if proxy is not None and relayed else ""
+        self._headers: str | None = None  # the latest that were given
+        self._ending = ""  # what follows the path, with those
+
+    def release(self, connection: Connection | None) -> None:
+        if connection is not None and ((protocol := connection.protocol) is None or protocol.should_close):
+            connection.close()
+            connection = None
+        self._pool.give(self, connection, monotonic())
+
+    async def ask(self, method: str, path: str, headers: str) -> Answer:
+        if headers != self._headers:
+            given = f"\n{headers.lower()}"
+            host = "" if "\nhost:" in given else self._host
+            login = "" if "\nauthorization:" in given else self._login
+            self._headers, self._ending = headers, f" HTTP/1.1\r\n{host}{login}{self._proxy_login}{headers}\r\n"
+        request = f"{method} {self._prefix}{path}{self._ending}".encode()
+        while True:
+            connection = kept = self._pool.take(self)
+            try:
+                connection = kept or await self._connector.connect(self._request, [], _NO_TIMEOUT)
+                protocol = connection.protocol
+                assert protocol is not None
+                transport = protocol.transport
+                if transport is None or transport.is_closing() or (kept and protocol.should_close):
+                    raise aiohttp.ServerDisconnectedError
+                protocol.set_response_params(
+                    read_until_eof=True,
+                    auto_decompress=False,
+                    max_field_size=_LONGEST_HEADER,
+                    skip_payload=method == "HEAD",
+                    read_bufsize=NETWORK_PIECE,
+                )
+                transport.write(request)
+                head, body = await protocol.read()
+                while 100 <= head.code < 200 and head.code != 101:
+                    head, body = await protocol.read()
+                return Answer(head, body, self, connection)
+            except BaseException as error:
+                if connection is not None:
+                    connection.close()
+                self.release(None)
+                # A server may close an idle connection at any moment, which is no failure of this request.
+                if not (kept and isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)):
+                    raise
