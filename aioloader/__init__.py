@@ -17,10 +17,12 @@ from aioloader.executors.job import rng
 from aioloader.formats.decode import decode
 from aioloader.loader import Loader
 from aioloader.observe.stats import StageStats, Stats
-from aioloader.pipeline import Pipeline, mix, source
+from aioloader.pipeline import Pipeline
 from aioloader.service.client import connect
 from aioloader.service.server import Server
 from aioloader.sources.files.read import files, read
+from aioloader.sources.mix import mix
+from aioloader.sources.source import source
 from aioloader.tensors.codec import dumps, loads
 from aioloader.tensors.collate import collate
 from aioloader.tensors.device import to_device

@@ -17,9 +17,10 @@ from aioloader import checks
 from aioloader.checks import parse_bytes
 from aioloader.closing import Closing
 from aioloader.engine.context import Context
+from aioloader.engine.plan import Plan
 from aioloader.engine.run import Run, Settings
 from aioloader.engine.skips import MaxSkipped, SkipLimit
-from aioloader.engine.stage import ENDLESS
+from aioloader.engine.stage import ENDLESS, is_live
 from aioloader.engine.stream import Skip, Stream
 from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import STALL
@@ -36,8 +37,8 @@ from aioloader.order.sharding import DONE, ShardSpec
 from aioloader.order.state import State, decode, decode_world, ranks_in
 from aioloader.pipeline import Pipeline, stages_of
 from aioloader.ranks.world import Rendezvous, Shard, own_rank
-from aioloader.sources.source import forward_epoch
-from aioloader.stages.plan import Plan
+from aioloader.stages.device import ToDevice
+from aioloader.stages.shard import EvenRanks
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.choice import DeviceChoice
 
@@ -68,14 +69,19 @@ class Loader(Closing, Generic[T]):
         stages = stages_of(pipeline)
         self.pipeline = pipeline
         self._device = DeviceChoice(device)
-        self._plan = Plan(stages, ordered=ordered, device=self._device)
+        batched, self._live = any(stage.makes_batches for stage in stages), is_live(stages)
+        if shard := stages[0].shard:
+            stages = (*stages, EvenRanks(name="shard", batched=batched, even=shard.even))
+        self._plan = Plan(
+            stages if device is None else (*stages, ToDevice(name="device", device=self._device)), ordered
+        )
         self._seed = checks.whole("seed", seed, least=-(2**63))
-        per_batch = 1 if self._plan.batched or self._plan.live else _SAMPLES_FOR_A_BATCH
+        per_batch = 1 if batched or self._live else _SAMPLES_FOR_A_BATCH
         self._settings = Settings(
             ahead=checks.whole("prefetch", prefetch, least=0) * per_batch,
             memory=parse_bytes("memory", memory),
             stall=checks.seconds("stall_warning", stall_warning),
-            live=self._plan.live,
+            live=self._live,
         )
         self._max_skipped = _check_max_skipped(max_skipped)
         if on_skip is not None and checks.is_async(checks.function("on_skip", on_skip)):
@@ -152,7 +158,7 @@ class Loader(Closing, Generic[T]):
 
         With `all_ranks`, which every rank must then ask for, it has the positions of them all.
         """
-        epoch, shard = self._parts.epoch, self._plan.shard or Shard()
+        epoch, shard = self._parts.epoch, self._plan.source.shard or Shard()
         if self._loaded is None and epoch is not None and (self._chosen is None or not epoch.over):
             stages = self._epoch_plan().signature()
             state = replace(epoch.start, stages=stages, finished=epoch.finished, cursor=epoch.dump())
@@ -183,7 +189,7 @@ class Loader(Closing, Generic[T]):
             )
         if self._parts.epoch is not None:
             self._parts.epoch.stop()
-        if any(source.never_replays for source in self._plan.sources):
+        if any(source.never_replays for source in self._plan.source.sources()):
             loaded = self._going_on(loaded)
         self._loaded, self._chosen = loaded, None
 
@@ -220,7 +226,7 @@ class Loader(Closing, Generic[T]):
         """What a queue or a `live=True` source gave cannot be read again, so only the epoch is restored."""
         if (latest := self._parts.epoch) is not None:  # This loader may hold what it has read ahead.
             return self._state(loaded.epoch, latest.start.draws, latest.dump(), loaded.finished)
-        if loaded.cursor and (others := [each.name for each in self._plan.sources if not each.never_replays]):
+        if loaded.cursor and (others := [each.name for each in self._plan.source.sources() if not each.never_replays]):
             log.warning(
                 "a mix with a queue or a live=True source cannot resume in mid-epoch, so %s will start again and "
                 "repeat samples. To keep their place, give them a Loader of their own",
@@ -229,22 +235,22 @@ class Loader(Closing, Generic[T]):
         return self._state(loaded.epoch, loaded.draws + 1, None, loaded.finished)
 
     def _forward_epoch(self, epoch: int) -> None:
-        for source in self._plan.sources:
-            forward_epoch(source, epoch)
+        for source in self._plan.source.sources():
+            source.set_epoch(epoch)
 
     def _resharded(self, states: list[State], spec: ShardSpec, signature: list[str]) -> State:
         for state in states:
             state.check_fits(self._seed, signature)
-        dumps = [DONE if state.finished and not self._plan.live else state.cursor for state in states]
+        dumps = [DONE if state.finished and not self._live else state.cursor for state in states]
         cursor, finished = (
-            self._plan.reshard(dumps, spec) if any(dumps) else None,
+            self._plan.last.reshard(dumps, spec) if any(dumps) else None,
             all(each.finished for each in states),
         )
         return replace(states[0], cursor=cursor, finished=finished, world=spec.world, redealt=cursor is not None)
 
     def _rendezvous(self, state: State) -> Rendezvous | None:
         """Ranks whose parts have a known length end together without a word."""
-        shard = self._plan.shard
+        shard = self._plan.source.shard
         if shard is None or shard.even is None or state.world == 1:
             return None
         plan = self._plan.measured(lambda _: _ANY_LENGTH)  # Only whether it is known matters here.
@@ -269,11 +275,11 @@ class Loader(Closing, Generic[T]):
                 return loaded, False
             number, draws, cursor = loaded.epoch, loaded.draws, loaded.cursor
         elif latest is not None:
-            number, draws, cursor = latest.start.epoch, latest.start.draws, latest.dump() if self._plan.live else None
+            number, draws, cursor = latest.start.epoch, latest.start.draws, latest.dump() if self._live else None
         else:
             return self._state(chosen or 0, chosen or 0, None), False
         number = number + 1 if chosen is None else chosen
-        if self._plan.live:
+        if self._live:
             return self._state(number, draws, cursor), True
         return self._state(number, number, None), False
 
@@ -284,7 +290,7 @@ class Loader(Closing, Generic[T]):
         if parts.engine is not None and parts.engine.forked:
             raise forked_error()
         if parts.epoch is not None:
-            parts.epoch.displaced = not (parts.epoch.over or self._plan.live)
+            parts.epoch.displaced = not (parts.epoch.over or self._live)
             parts.epoch.stop()
         state, continues_live = self._upcoming()
         self._forward_epoch(state.epoch)
@@ -371,7 +377,7 @@ async def _open(plan: Callable[[], Plan], saved: Any, bar: ProgressBar | None, c
             bar.set_total(int(length))
         return measured
 
-    return (await context.in_thread(measure, "in the source's __len__")).open(context, saved)
+    return (await context.in_thread(measure, "in the source's __len__")).last.open(context, saved)
 
 
 def _report_skip(kept: deque[Skip], on_skip: Callable[[Skip], object], skip: Skip) -> None:

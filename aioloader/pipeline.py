@@ -1,31 +1,23 @@
 """The immutable description of what to load."""
 
 import dataclasses
-import math
-from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, Literal, NoReturn, TypeVar, Unpack, overload
-
-from torch.utils.data import Dataset
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar, Unpack, overload
 
 from aioloader import checks
 from aioloader.checks import parse_bytes
 from aioloader.engine.faults import Errors
 from aioloader.engine.options import CheckedOptions, Concurrency, RunOptions
-from aioloader.engine.stage import Stage, is_live
+from aioloader.engine.stage import Stage, is_live, show
 from aioloader.order.sharding import Even
 from aioloader.ranks.world import TIMEOUT, Shard
-from aioloader.sources.dataset import Listing, ListSource
-from aioloader.sources.files.streamed import StreamedFiles
-from aioloader.sources.mix import Mix
-from aioloader.sources.source import NEEDS_WINDOW, permuted, source_for
 from aioloader.stages.batch import Batch
 from aioloader.stages.bucket import Bucket, measure
 from aioloader.stages.fetch import Fetch
 from aioloader.stages.map import Map
 from aioloader.stages.pack import Pack
 from aioloader.stages.repeat import Repeat
-from aioloader.stages.showing import show
 from aioloader.stages.shuffle import Window
 from aioloader.stages.take import Take
 from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
@@ -33,60 +25,15 @@ from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
 T = TypeVar("T")
 U = TypeVar("U")
 
-
-@overload
-def source(
-    data: Sequence[T] | Dataset[T] | Iterator[T] | AsyncIterable[T],
-    *,
-    live: bool | None = None,
-    name: str | None = None,
-    **run: Unpack[RunOptions],
-) -> "Pipeline[T]": ...
-@overload
-def source(
-    data: Any, *, live: bool | None = None, name: str | None = None, **run: Unpack[RunOptions]
-) -> "Pipeline[Any]": ...
-def source(
-    data: Any, *, live: bool | None = None, name: str | None = None, **run: Unpack[RunOptions]
-) -> "Pipeline[Any]":
-    """Starts a pipeline from a dataset, a DataFrame, an `asyncio.Queue`, an iterable (sync or async),
-    or a function that takes the epoch and returns one of these.
-
-    `live=True` is for one stream that is never rewound or replayed, such as a websocket: a new iteration goes on
-    with what was read ahead, and a resume discards nothing. `live=False` says that the iterable starts again each
-    time. By default, queues and iterators go on and other iterables start again.
-    """
-    if isinstance(data, Pipeline):
-        raise TypeError("source() takes samples, and this is a Pipeline already: pass it to Loader as it is")
-    return Pipeline((source_for(data, name, CheckedOptions.of(run), live),))
+NEEDS_WINDOW = "a stream cannot be permuted as a whole: give shuffle() a window, such as shuffle(window=1000)"
 
 
-def mix(
-    pipelines: Iterable["Pipeline[T]"],
-    weights: Iterable[float] | None = None,
-    *,
-    until: Literal["first", "last"] = "first",
-    name: str | None = None,
-) -> "Pipeline[T]":
-    """Draws each item from one of `pipelines`, by weight, until the first or the last of them runs out.
+class Listing(NamedTuple):
+    """What `files` knows about its samples."""
 
-    `pipelines` may be a dict from each pipeline to its weight.
-    """
-    given = [] if isinstance(pipelines, Pipeline) else list(pipelines)
-    if not given or not all(isinstance(each, Pipeline) for each in given):
-        raise TypeError("mix() takes a list of one or more pipelines, such as [source(a), read(b)]")
-    if weights is None and isinstance(pipelines, Mapping):
-        weights = pipelines.values()
-    shares = [1.0] * len(given) if weights is None else list(map(float, weights))
-    if len(shares) != len(given) or not all(0 <= share < math.inf for share in shares) or not any(shares):
-        raise ValueError(f"weights must be {len(given)} numbers, none negative and not all zero, not {shares}")
-    if until not in ("first", "last"):
-        raise ValueError(f"until must be 'first' or 'last', not {until!r}")
-    parts = [each._stages for each in given]
-    if any(part[0].shard != parts[0][0].shard for part in parts):
-        raise ValueError("the pipelines of a mix must be sharded alike: shard none of them, and write mix(...).shard()")
-    shares = [share / sum(shares) for share in shares]
-    return Pipeline((Mix(name=name or "mix", parts=parts, weights=shares, until=until, shard=parts[0][0].shard),))
+    fingerprint: str
+    classes: list[str] | None
+    storage: dict[str, Any]
 
 
 class Pipeline(Generic[T]):
@@ -114,7 +61,7 @@ class Pipeline(Generic[T]):
 
     @property
     def _listing(self) -> Listing | None:
-        return self._stages[0].listing if isinstance(self._stages[0], ListSource) else None
+        return getattr(self._stages[0], "listing", None)
 
     @overload
     def map(
@@ -214,7 +161,7 @@ class Pipeline(Generic[T]):
         """Permutes the source anew each epoch. With `window`, also permutes each consecutive block of that
         many samples at this point. After `read`, the source is the list of files, so give a `window` as well."""
         first, rest = self._stages[0], self._stages[1:]
-        shuffled = permuted(first, must=window is None)
+        shuffled = first.shuffled(must=window is None)
         if window is not None:
             rest += (Window(name=name or "shuffle", size=checks.whole("window", window)),)
         elif shuffled is None:
@@ -252,10 +199,7 @@ class Pipeline(Generic[T]):
             if rank >= world_size:
                 raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
         for each in first.sources():
-            if each.cannot_shard:
-                raise ValueError(f"shard() does not apply here: {each.cannot_shard}")
-            if isinstance(each, StreamedFiles):
-                _ = each.collection.sizes  # Asked for now, because the engine's thread must not block.
+            each.prepare_to_shard()
         shard = Shard(rank, world_size, group, even, checks.seconds("timeout", timeout))
         return Pipeline((dataclasses.replace(first, shard=shard), *rest))
 

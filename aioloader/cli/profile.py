@@ -139,7 +139,7 @@ class _Trial:
 
     def _repeats(self) -> bool:
         """A one-shot iterator has no second epoch."""
-        return not (isinstance(self._loader, Loader) and self._loader._plan.live)
+        return not (isinstance(self._loader, Loader) and self._loader._live)
 
     def _train(self) -> bool:
         """False once the time is up."""

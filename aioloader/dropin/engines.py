@@ -20,7 +20,8 @@ from aioloader.errors import StateError
 from aioloader.loader import Loader
 from aioloader.observe.meters import Meters
 from aioloader.order.identity import name_of
-from aioloader.pipeline import Pipeline, source
+from aioloader.pipeline import Pipeline
+from aioloader.sources.source import source
 from aioloader.stages.device import open_transfer
 from aioloader.stages.map import Map
 from aioloader.tensors.buffers import BufferPool

@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 
 from aioloader.dropin.orders import BatchRequest, BatchResult, Recipe
 from aioloader.dropin.places import Place, note
-from aioloader.engine.faults import explained_at, forget_frames
+from aioloader.engine.faults import explained
 from aioloader.engine.skips import STREAK
 from aioloader.errors import SampleTimeout
 from aioloader.executors.calls import survives_errors
@@ -72,7 +72,7 @@ class Fetcher:
                     )
                     loaded.has_batch = True
                 except Exception as error:
-                    loaded.error = explained_at(error, f"in collate_fn, on batch {order.number}")
+                    loaded.error = explained(error, f"in collate_fn, on batch {order.number}", with_frames=False)
             loaded.began, loaded.seconds = started, (fetched - started, perf_counter() - fetched)
         except _Failed:
             pass
@@ -97,7 +97,7 @@ class Fetcher:
                 return get_list(indices if order.as_given is None else order.as_given), indices
             except Exception as error:
                 if self._recipe.policy.errors == "raise" and not self._recipe.policy.retries:
-                    loaded.error = explained_at(error, f"in stage {STAGE!r}, on samples {indices!r}")
+                    loaded.error = explained(error, f"in stage {STAGE!r}, on samples {indices!r}", with_frames=False)
                     raise _Failed from None
             order.singly = True
             return self._index(order, loaded, job)
@@ -172,14 +172,11 @@ class Fetcher:
 
     def _give_up(self, error: Exception, index: Any, loaded: BatchResult, *, may_skip: bool = True) -> Any:
         where = f"in stage {STAGE!r}, on sample {index!r}"
-        noted = explained_at(error, where)
-        try:
-            if may_skip and self._recipe.policy.skips(noted):
-                forget_frames(explained_at(noted, where, with_frames=True))
-                loaded.skips.append((index, noted))
-                return _Failed
-        except Exception as policy_error:
-            noted = policy_error
+        policy = self._recipe.policy
+        action, noted = policy.decide(error, where, policy.retries, final=not may_skip)
+        if action == "skip":
+            loaded.skips.append((index, noted))
+            return _Failed
         loaded.error = loaded.error or noted
         raise _Failed from None
 

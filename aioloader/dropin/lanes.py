@@ -12,15 +12,14 @@ from queue import SimpleQueue
 from aioloader.dropin.fetcher import COLLATE, SAMPLE, SEVERAL, STAGE, timed_out
 from aioloader.dropin.orders import BatchRequest, BatchResult
 from aioloader.dropin.worker import DatasetService
-from aioloader.engine.faults import explained_at
 from aioloader.errors import LoaderError, WorkerDied
 from aioloader.executors import pickling
-from aioloader.executors.job import Job, Position, Step, Workers
+from aioloader.executors.job import Job, Position, Step
 from aioloader.executors.process.launch import Launch, interrupts_deferred
 from aioloader.executors.process.status import CALLS, INDEX, NOWHERE, STEP, STOP
 from aioloader.executors.process.worker import Died, RestartLimit, WorkerProcess
-from aioloader.executors.thread import Post, Threads
-from aioloader.executors.thread_group import ThreadGroup
+from aioloader.executors.thread import Threads
+from aioloader.executors.workers import Scaling, WorkerContext, Workers
 
 # A worker times an async dataset's calls itself. It is killed only when its loop is stuck for this much longer.
 _LOOP_SLACK = 0.5
@@ -198,7 +197,10 @@ class TorchWorker:
                 order.timeouts[at] = order.tries[at]
             return
         blamed = {at} if step == SAMPLE else set(range(len(order.indices))) - order.without
-        if not blamed or not self._policy.skips(explained_at(error, f"in stage {STAGE!r}, on {where}")):
+        if (
+            not blamed
+            or self._policy.decide(error, f"in stage {STAGE!r}, on {where}", self._policy.retries).action != "skip"
+        ):
             outcome.error = error
         elif step != SAMPLE and at not in order.tries:
             # No one sample is to blame, so the whole batch is not given up for a single death.
@@ -220,12 +222,15 @@ class TorchWorkers(Workers):
     queued = 0
     splits = False
 
-    def __init__(self, lanes: Sequence[TorchWorker], thread_group: ThreadGroup, post: Post) -> None:
+    def __init__(self, steps: Sequence[Step], context: WorkerContext, lanes: Sequence[TorchWorker]) -> None:
         self._threads = {
-            lane: Threads([Step(STAGE, 0, _load, setup=partial(closing, lane))], thread_group, post) for lane in lanes
+            lane: Threads([Step(STAGE, 0, _load, setup=partial(closing, lane))], context) for lane in lanes
         }
         self._lanes = lanes
         self._lane_of: dict[Job, TorchWorker] = {}
+
+    def scaling(self) -> Scaling:
+        return Scaling(1, 1, 1, largest_job=1, tick=1.0)
 
     def submit(self, job: Job) -> None:
         self._threads[self._lanes[job.values[0].lane]].submit(job)

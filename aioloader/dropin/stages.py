@@ -2,21 +2,22 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from aioloader.dropin.fetcher import STAGE
 from aioloader.dropin.lanes import TorchWorker, TorchWorkers
 from aioloader.dropin.orders import BatchRequest, BatchResult
 from aioloader.engine.context import Context, Signal
-from aioloader.engine.faults import FaultPolicy
+from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.pool import StagePool
-from aioloader.engine.parallel.tuning import ChunkSizer, Tuner
-from aioloader.engine.stage import PlannedStage, Stage, Wrapper
+from aioloader.engine.parallel.pool import pool_for
+from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Backlog, Chunk, Message, Notice, Stream
+from aioloader.engine.wrappers import Wrapper
 from aioloader.executors.job import Step
-from aioloader.observe.meters import Meter
+from aioloader.observe.meters import Meters
 from aioloader.order.cursors import Groups, Positions
 from aioloader.order.identity import BATCH, NAMED, Identity
 
@@ -84,15 +85,10 @@ class InLanes(Stage):
     outstanding: int
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        def make() -> StagePool:
-            workers = TorchWorkers(self.lanes, context.engine.thread_group, context.engine.post)
-            # The workers report their own times, and a lane keeps its own timeouts.
-            steps, meters = [Step(STAGE, planned.number, print)], [Meter(STAGE)]
-            return StagePool(
-                steps, [FaultPolicy()], meters, workers, Tuner.at(self.outstanding), ChunkSizer(1), tick=1.0
-            )
-
-        team = context.engine.resource(planned.number, make)
+        steps, options = [Step(STAGE, planned.number, print)], [CheckedOptions(concurrency=self.outstanding)]
+        # The workers report their own times, and a lane keeps its own timeouts.
+        unmetered = replace(context, meters=Meters())
+        team = pool_for(unmetered, planned.key, steps, options, partial(TorchWorkers, lanes=self.lanes))
         return ParallelMap(context, planned.open_upstream(context, saved), team, ordered=planned.ordered)
 
 

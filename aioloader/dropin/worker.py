@@ -18,7 +18,7 @@ from aioloader.dropin.fetcher import SEVERAL, STAGE, Fetcher
 from aioloader.dropin.orders import BatchRequest, BatchResult, Recipe, refuse_nested
 from aioloader.dropin.places import Place
 from aioloader.dropin.reader import Reader
-from aioloader.engine.faults import explained_at
+from aioloader.engine.faults import explained
 from aioloader.executors import pickling
 from aioloader.executors.process.memory import SharedPool
 from aioloader.executors.process.status import STEP
@@ -80,7 +80,7 @@ class DatasetService:
                 loaded = reader.load(order)
             except Exception as error:
                 loaded = BatchResult(order)
-                loaded.error, loaded.fatal = explained_at(error, f"in stage {STAGE!r}"), True
+                loaded.error, loaded.fatal = explained(error, f"in stage {STAGE!r}", with_frames=False), True
             loaded.skips = [(index, pickling.portable_error(error)) for index, error in loaded.skips]
             loaded.error = loaded.error and pickling.portable_error(loaded.error)
             return loaded

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aioloader.engine.context import Context
-from aioloader.engine.stage import Wrapper
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
+from aioloader.engine.wrappers import Wrapper
 from aioloader.order.cursors import Blocks
 
 Arrange = Callable[[int, Chunk], Sequence[int]]  # from a block and its first position to its output order

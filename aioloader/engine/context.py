@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from aioloader.engine.budget import Budget
 from aioloader.engine.stream import SampleCounts
 from aioloader.engine.thread import EngineThread
-from aioloader.engine.watchdog import Watchdog
+from aioloader.engine.watchdog import CallTimer, Watchdog
 from aioloader.errors import LoaderError
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal
@@ -48,6 +48,9 @@ class Context:
     def loop_for(self, on: object) -> Portal:
         """Where the user's async code runs."""
         return self.engine.background() if on == "background" or self.caller is None else self.caller
+
+    def counts(self, key: Hashable) -> SampleCounts:
+        return self.sample_counts.setdefault(key, SampleCounts())
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         task = self.engine.loop.create_task(work)
@@ -99,25 +102,26 @@ class Signal:
 class WatchedSignal(Signal):
     """Logs a wait that lasts too long. `describe` gives what it is for, and a stack if there is one."""
 
-    __slots__ = ("_describe", "_since", "_watchdog")
+    __slots__ = ("_describe", "_timer", "_watchdog")
 
     def __init__(self, watchdog: Watchdog, describe: Callable[[], tuple[str, str]]) -> None:
         super().__init__()
         self._watchdog = watchdog
         self._describe = describe
-        self._since = 0.0
+        self._timer = CallTimer()
 
     def wait(self) -> "asyncio.Future[None]":
-        self._since = time.monotonic()
         if self._watchdog.stall is not None:
             self._watchdog.watch(self, self._watchdog.stall / 8)
-        return super().wait()
+        self._timer.see(future := super().wait(), time.monotonic())
+        return future
 
     def inspect(self, cpu_is_idle: bool) -> float | None:
         stall = self._watchdog.stall
         if stall is None or self._future is None or self._future.done():
             return None
-        if time.monotonic() - self._since < stall:
+        self._timer.see(self._future, time.monotonic())
+        if not self._timer.stalls(stall):
             return stall / 8
         problem, stack = self._describe()
         self._watchdog.warn(problem, lambda: stack)

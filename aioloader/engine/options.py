@@ -7,11 +7,11 @@ from typing import Any, Literal, TypedDict
 
 from aioloader.checks import seconds, whole
 from aioloader.engine.faults import Errors, FaultPolicy
-from aioloader.executors.ray.connection import check_installed
+from aioloader.executors.registry import EXECUTORS
 
 Concurrency = int | Literal["auto"]
 
-_SYNC_PLACES = ("thread", "process", "ray")
+_SYNC_PLACES = tuple(EXECUTORS)
 _ASYNC_PLACES = ("caller", "background")
 
 
@@ -43,8 +43,8 @@ class CheckedOptions:
                 f"on={on!r} is unknown: use {_choices(_SYNC_PLACES)} or a concurrent.futures.Executor for a "
                 f"sync function, {_choices(_ASYNC_PLACES)} for an async one"
             )
-        if on == "ray":
-            check_installed()
+        if isinstance(on, str) and on in EXECUTORS:
+            EXECUTORS[on].check_installed()
         if setup is not None and (not callable(setup) or _is_open_manager(setup)):
             raise TypeError("setup must be a function that returns a context manager: pass it without calling it")
         policy = FaultPolicy(
@@ -53,6 +53,12 @@ class CheckedOptions:
             check_errors(options.get("errors", "raise")),
         )
         return cls(on, check_concurrency(options.get("concurrency", "auto")), setup, policy)
+
+    def show(self) -> list[str]:
+        """Those that differ from the defaults."""
+        found, usual = ({"on": each.on, "concurrency": each.concurrency} | vars(each.policy) for each in (self, _USUAL))
+        shown = {key: repr(value) if isinstance(value, str | int | float) else "..." for key, value in found.items()}
+        return [f"{key}={shown[key]}" for key in found if found[key] != usual[key]]
 
     def place(self, *, is_async: bool) -> str | Executor:
         """Where a function of that kind runs. Raises if `on` is for the other kind."""
@@ -63,6 +69,9 @@ class CheckedOptions:
         if not is_async and self.on in _ASYNC_PLACES:
             raise ValueError(f"on={self.on!r} is for async functions: this is sync, so use {_choices(_SYNC_PLACES)}")
         return self.on
+
+
+_USUAL = CheckedOptions()
 
 
 def _choices(places: tuple[str, ...]) -> str:

@@ -14,7 +14,7 @@ from aioloader.engine.context import Context, Signal
 from aioloader.engine.ready import ReadyQueue
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.thread import EngineThread
-from aioloader.engine.watchdog import Watchdog
+from aioloader.engine.watchdog import CallTimer, Watchdog
 from aioloader.executors.stacks import thread_stack
 from aioloader.observe.meters import Meters
 
@@ -48,7 +48,7 @@ class Run:
         self._context: Context | None = None
         self._stream: Stream | None = None
         self._driver: asyncio.Task[None] | None = None
-        self._progress = (-1, 0.0)
+        self._waiting = CallTimer()
         self._stall_timer: asyncio.TimerHandle | None = None
 
     # The consumer's side.
@@ -219,10 +219,9 @@ class Run:
         if stall is None:
             return
         self._stall_timer = self.engine.loop.call_later(stall / 4, self._check_stall, context)
-        now, count = time.monotonic(), self._made + context.watchdog.headway
-        if count != self._progress[0] or not self._waiters or self.settings.live:
-            self._progress = (count, now)
-        elif now - self._progress[1] >= 1.5 * stall and context.watchdog.warned_at < self._progress[1]:
+        waits, timer = self._waiters and not self.settings.live, self._waiting
+        timer.see(self._made + context.watchdog.headway if waits else object(), time.monotonic())
+        if timer.stalls(1.5 * stall) and context.watchdog.warned_at < timer.since:
             counts = ", ".join(f"{each.name!r} {each.count:,}" for each in context.meters.stages.values())
             caller = context.caller or self.engine.portal
             context.watchdog.warn(

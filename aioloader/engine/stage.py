@@ -2,80 +2,145 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from aioloader.engine.context import Context
 from aioloader.engine.resharding import Resharded, reshard_blocks
-from aioloader.engine.stream import Chunk, Message, Notice, Stream
-from aioloader.order.cursors import Cursor, unpack
-from aioloader.order.ledger import Ledger
+from aioloader.engine.stream import Stream
+from aioloader.order.cursors import unpack
 from aioloader.order.sharding import DONE, ShardCursor, ShardSpec
 from aioloader.ranks.world import Shard
-from aioloader.sources.iterable.snapshots import earliest
 
 ENDLESS = math.inf
 Length = float | None  # a count, ENDLESS, or None when it cannot be known before running
 
 
+class Collation(NamedTuple):
+    """A stage stacks its input with the default collate, so the stage before it may begin that work."""
+
+    size: int
+    whole: bool  # every batch but the last has `size` samples
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stage:
+    """A new stage needs only `open`, and `length` if it changes the count. The rest tells the plan what it is like."""
+
     name: str
     shard: Shard | None = None  # only on a pipeline's source
 
     needs_order: ClassVar[bool] = False  # `ordered=False` applies only after the last such stage
-    makes_batches: ClassVar[bool] = False
-    cannot_shard: ClassVar[str] = ""  # why, for a source that cannot be
+    spans_ranks: ClassVar[bool] = False  # after a change of world size, it takes old ranks' blocks with this rank's
+    added_by_loader: ClassVar[bool] = False
+
+    def open(self, planned: "PlannedStage", context: Context, saved: Any) -> Stream:
+        """Starts at `saved`, a dump of the stream's cursor. Runs on the engine's thread and must not block."""
+        raise NotImplementedError
 
     def length(self, upstream: Length) -> Length:
         return upstream
-
-    def own_length(self, spec: ShardSpec | None) -> Length:
-        """Of a source, for one rank."""
-        length = self.length(None)
-        return length if spec is None or length is None else spec.count(int(length))
-
-    def measured(self, length_of: Callable[[Any], int] = len) -> "Stage":
-        """A source that has called the user's `__len__` for the last time, since that may be slow."""
-        return self
-
-    def sources(self) -> Sequence["Stage"]:
-        return [self]
-
-    @property
-    def live(self) -> bool:
-        """A source that cannot be read again, so that a new iteration goes on where the last one stopped."""
-        return False
-
-    @property
-    def never_replays(self) -> bool:
-        """A live source of which a new one gives new items, so that a saved position in it means nothing."""
-        return False
 
     def signature(self) -> str:
         """Whatever about this stage gives a saved cursor its meaning."""
         return type(self).__name__
 
-    def open(self, planned: "PlannedStage", context: Context, saved: Any) -> Stream:
-        """Starts at `saved`, a dump of the stream's cursor. Runs on the engine's thread and must not block."""
-        raise NotImplementedError
+    def signatures(self, planned: "PlannedStage") -> list[str]:
+        """What a state holds for it, where that depends on its place in the plan."""
+        return [self.signature()]
+
+    def show(self) -> str:
+        """For `repr`. It reads no data and shows no secret."""
+        return self.signature()
 
     def layers(self, planned: "PlannedStage") -> int:
         """How many times its dump wraps its upstream's, as [its own part, the rest]."""
         return 0
 
     def reshard(self, planned: "PlannedStage", dumps: Sequence[Any], spec: ShardSpec) -> Any:
-        """From the dumps of all ranks of another world size, where `deal` starts on what none of them has begun."""
-        if not planned.number:
-            streams = [dump[3] if dump and dump[3:] else None for dump in dumps if dump != DONE]
-            return [*ShardCursor.reshard(dumps), earliest(streams)]
+        """From the dumps of all ranks of another world size, where `spec` starts on what none of them has begun."""
+        if planned.upstream is None:
+            return ShardCursor.reshard(dumps)
         for _ in range(self.layers(planned)):
             dumps = [DONE if dump == DONE else unpack(dump)[1] for dump in dumps]
-        saved = planned.at(planned.number - 1).reshard(dumps, spec)
+        saved = planned.reshard_upstream(dumps, spec)
         for _ in range(self.layers(planned)):
             saved = [None, saved]
         return saved
+
+    def fuses_with(self, following: "Stage") -> bool:
+        """Whether one call can run both."""
+        return False
+
+    @property
+    def one_to_one(self) -> bool:
+        """It passes each item on by itself, without waiting for later ones."""
+        return False
+
+    @property
+    def splits_items(self) -> bool:
+        """It gives several items for one."""
+        return False
+
+    @property
+    def counts_input(self) -> bool:
+        """Its cursor means something else when its input is cut up in another way."""
+        return self.needs_order
+
+    @property
+    def holds_blocks(self) -> bool:
+        """A resume reads part of its delivered input again."""
+        return self.counts_input
+
+    @property
+    def makes_batches(self) -> bool:
+        return False
+
+    @property
+    def batch_size(self) -> int | None:
+        return None
+
+    @property
+    def collation(self) -> Collation | None:
+        return None
+
+    # For sources alone.
+
+    def own_length(self, spec: ShardSpec | None) -> Length:
+        """For one rank."""
+        length = self.length(None)
+        return length if spec is None or length is None else spec.count(int(length))
+
+    def why_no_length(self) -> str:
+        return f"its source {self.name!r} is endless, has no length, or skips samples"
+
+    def measured(self, length_of: Callable[[Any], int] = len) -> "Stage":
+        """The same, having called the user's `__len__` for the last time, since that may be slow."""
+        return self
+
+    def shuffled(self, *, must: bool) -> "Stage | None":
+        """The same in a new order each epoch, or None if it can only be read from the start."""
+        return None
+
+    def prepare_to_shard(self) -> None:
+        """Called by `shard()`, where it may block. Raises ValueError if it cannot be sharded."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """On the consumer's thread, before an epoch."""
+
+    def sources(self) -> Sequence["Stage"]:
+        return [self]
+
+    @property
+    def live(self) -> bool:
+        """It cannot be read again, so a new iteration goes on where the last one stopped."""
+        return False
+
+    @property
+    def never_replays(self) -> bool:
+        """It is live, and a new one gives new items, so a saved position in it means nothing."""
+        return False
 
 
 def is_live(stages: Sequence[Stage]) -> bool:
@@ -89,96 +154,43 @@ def length_of(stages: Sequence[Stage], spec: ShardSpec | None) -> Length:
     return length
 
 
-@dataclass(frozen=True)
+def show(stages: Sequence[Stage]) -> str:
+    shard = stages[0].shard
+    return " -> ".join([stages[0].show(), *([shard.show()] if shard else []), *(each.show() for each in stages[1:])])
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlannedStage:
-    """A stage in its place in one loader's pipeline."""
+    """A stage in its place in one loader's pipeline, as `plan_stages` has decided."""
 
-    stages: Sequence[Stage]
+    stage: Stage
     number: int
-    ordered_up_to: int  # stages with a lower number must release in order
-    live: bool
-    joint: int = -1  # the stage after which old ranks' blocks join in
-    origin: float = 0  # the parts of a `mix` have keys in the gap before its own
-    spacing: float = 1
-
-    @property
-    def key(self) -> float:
-        """Tells it from every other stage of the loader, and sorts as the stages run."""
-        return self.origin + self.number * self.spacing
-
-    @property
-    def stage(self) -> Stage:
-        return self.stages[self.number]
-
-    @property
-    def ordered(self) -> bool:
-        return self.number < self.ordered_up_to
-
-    @property
-    def following(self) -> Sequence[Stage]:
-        return self.stages[self.number + 1 :]
-
-    def at(self, number: int) -> "PlannedStage":
-        return replace(self, number=number)
-
-    def within(self, part: Sequence[Stage], at: int, parts: int) -> "PlannedStage":
-        """The end of one of the pipelines that this stage mixes."""
-        spacing = self.spacing / parts / (len(part) + 2)
-        origin = self.key - self.spacing * (parts - at) / parts + 1.5 * spacing
-        return PlannedStage(part, len(part) - 1, len(part), is_live(part), origin=origin, spacing=spacing)
-
-    def with_source(self, source: Stage) -> "PlannedStage":
-        """For a source that finds out only as it runs which other it stands for."""
-        return replace(self, stages=[source, *self.stages[1:]])
+    key: float  # tells it from every other stage of the loader, and seeds `rng()`: it is part of the state format
+    spacing: float  # from the key before
+    upstream: "PlannedStage | None"
+    live: bool  # the pipeline's source is
+    ordered: bool  # it must give its items in order
+    fused: bool  # it runs in one call with the stage before
+    collation: Collation | None  # of the stage that follows it directly
+    batch_size: int | None  # of the next `batch`, however far on
+    counted: bool  # a later cursor counts its items
+    passed_on: bool  # each of its items reaches the consumer by itself
+    joins_ranks: bool  # after a change of world size, old ranks' blocks join in here
+    is_last: bool
 
     def open(self, context: Context, saved: Any) -> Stream:
         if isinstance(saved, dict):
             return Resharded(partial(self.stage.open, self), context, saved)
         return self.stage.open(self, context, saved)
 
+    def open_upstream(self, context: Context, saved: Any) -> Stream:
+        assert self.upstream is not None
+        return self.upstream.open(context, saved)
+
     def reshard(self, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         own = partial(self.stage.reshard, self, spec=spec)
-        return reshard_blocks(dumps, spec, own) if self.number == self.joint else own(dumps)
+        return reshard_blocks(dumps, spec, own) if self.joins_ranks else own(dumps)
 
-    def open_upstream(self, context: Context, saved: Any) -> Stream:
-        return self.at(self.number - 1).open(context, saved)
-
-
-class Wrapper:
-    """A stream that is a plain function of the stream before it."""
-
-    def __init__(self, upstream: Stream, cursor: Cursor) -> None:
-        self.cursor = cursor
-        self._upstream = upstream
-
-    def close(self) -> None:
-        self._upstream.close()
-
-
-class Undelivered(Wrapper):
-    """Leaves out the positions that a saved state has as finished."""
-
-    def __init__(self, upstream: Stream, finished: Sequence[int] | None) -> None:
-        super().__init__(upstream, upstream.cursor)
-        self._finished = Ledger(finished)
-        self._high = self._finished.high
-
-    async def pull(self, want: int) -> Message:
-        while True:
-            message = await self._upstream.pull(want)
-            if isinstance(message, Chunk) and min(message.keys) < self._high:
-                message = message.pick([at for at, key in enumerate(message.keys) if key not in self._finished])
-                if not message:
-                    continue
-            elif isinstance(message, Notice) and message.cursor is self.cursor and message.keys[0] in self._finished:
-                continue
-            return message
-
-
-def holes_in(finished: Sequence[int] | None) -> Sequence[int] | None:
-    """A ledger's dump, if it has more than the run from zero that a source jumps over."""
-    return finished if finished and len(finished) > 1 else None
-
-
-def undelivered(upstream: Stream, finished: Sequence[int] | None) -> Stream:
-    return Undelivered(upstream, finished) if finished else upstream
+    def reshard_upstream(self, dumps: Sequence[Any], spec: ShardSpec) -> Any:
+        assert self.upstream is not None
+        return self.upstream.reshard(dumps, spec)

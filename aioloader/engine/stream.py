@@ -2,14 +2,14 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Protocol, TypeAlias
 
 from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Cursor
 from aioloader.order.deferred import DeferredIds
-from aioloader.order.identity import Identity
+from aioloader.order.identity import Identity, index_of, name_of
 from aioloader.tensors.table import joined, picked
 
 
@@ -61,6 +61,11 @@ class SampleCounts:
         self.seen = 0
         self.skipped = 0
 
+    def skip(self, notice: "Notice") -> "Notice":
+        self.seen += 1
+        self.skipped += 1
+        return replace(notice, counts=self, seen=self.seen)
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -72,6 +77,11 @@ class Notice:
     meter: Meter | None = None
     counts: SampleCounts | None = None
     seen: int = 0  # the tally's count, up to and including this skip
+
+
+def skip_notice(cursor: Cursor, keys: Sequence[Any], identity: Identity, meter: Meter, error: BaseException) -> Notice:
+    """It must go through `SampleCounts.skip`, in its turn."""
+    return Notice(cursor, keys, Skip(name_of(identity), meter.name, error, index=index_of(identity)), meter)
 
 
 @dataclass(frozen=True)

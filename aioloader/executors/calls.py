@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from itertools import islice
 from time import perf_counter
@@ -101,68 +101,70 @@ def run(job: Job, calls: Calls) -> None:
             job.results += _as_long(calls[0](job.values.copy()), count)
         except BaseException as error:
             job.fail(Failure(0, error))
-    elif job.timed or job.seats or len(calls) > 1 or job.steps[0].kind != "map":
-        _run_each(job, calls)
     else:
-        _run_bare(job, calls[0])
+        quick = not job.timed and all(step.kind == "map" for step in job.steps)
+        loop, hook = _run_fused if len(calls) > 1 else _run_one, job.hook
+        job.timings = () if quick else [[] for _ in calls]
+        values, due = iter(job.values), hook.first if hook else sys.maxsize
+        while True:
+            (loop if quick else _run_timed)(job, calls, islice(values, due - len(job.results)))
+            if hook is None or len(job.results) < due:
+                break
+            due = hook(job.results, job.irregular)
     job.seconds = perf_counter() - started
     current_job.reset(token)
 
 
-def _run_bare(job: Job, call: Callable[[Any], Any]) -> None:
-    results, append, values = job.results, job.results.append, iter(job.values)
-    stacker, due = job.stacking or (None, sys.maxsize)
-    while True:
-        for value in islice(values, due - len(results)):
-            try:
-                append(call(value))
-            except BaseException as error:
-                job.irregular = True
-                append(Failure(0, error))
-        if stacker is None or len(results) < due:
-            return
-        if not job.irregular:
-            stacker.stack_last(results)
-        due += stacker.size
+# For the cheapest samples every instruction in these loops shows, so there is one for each case.
 
 
-def _run_each(job: Job, calls: Calls) -> None:
-    timings: list[list[float]] = [[] for _ in calls]
-    job.timings = timings
-    plan = [(at, call, job.steps[at].kind, timings[at].append) for at, call in enumerate(calls)]
-    results, seats = job.results, job.seats
-    before = perf_counter()
-    for value in job.values:
+def _run_one(job: Job, calls: Calls, values: Iterable[Any]) -> None:
+    append, call = job.results.append, calls[0]
+    for value in values:
         try:
-            for job.step, call, kind, record in plan:
-                result = call(value)
-                if type(result) is CoroutineType:
-                    result.close()
-                    raise TypeError("the function returned a coroutine: write it with `async def`")
-                if kind == "map":
-                    value = result
-                elif kind == "flat_map":
-                    value = _children(result)
-                elif not result:
-                    value = Dropped
-                now = perf_counter()
-                record(now - before)
-                before = now
-                if value is Dropped:
-                    break
-            if seats:
-                buffer, row = seats[len(results)]
-                value = buffer.place(value, row)
-                before = perf_counter()
+            append(call(value))
+        except BaseException as error:
+            job.irregular = True
+            append(Failure(0, error))
+
+
+def _run_fused(job: Job, calls: Calls, values: Iterable[Any]) -> None:
+    append, steps = job.results.append, tuple(enumerate(calls))
+    for value in values:
+        try:
+            for job.step, call in steps:
+                value = call(value)
         except BaseException as error:
             job.irregular = True
             value = Failure(job.step or 0, error)
+        append(value)
+
+
+def _run_timed(job: Job, calls: Calls, values: Iterable[Any]) -> None:
+    steps = tuple(zip(range(len(calls)), calls, job.steps, job.timings, strict=True))
+    before = perf_counter()
+    for value in values:
+        for job.step, call, step, timings in steps:
+            try:
+                value = _outcome(step, value, call(value))
+            except BaseException as error:
+                job.irregular = True
+                value = Failure(job.step or 0, error)
             now = perf_counter()
-            timings[value.step].append(now - before)
+            timings.append(now - before)
             before = now
-        results.append(value)
-        # Freed now, the array's memory serves the next call while it is still in the cache.
-        result = None
+            if value is Dropped or type(value) is Failure:
+                break
+        job.results.append(value)
+
+
+def _outcome(step: Step, sample: Any, result: Any) -> Any:
+    if type(result) is CoroutineType:
+        result.close()
+        raise TypeError("the function returned a coroutine: write it with `async def`")
+    if step.kind == "map":
+        return result
+    return _children(result) if step.kind == "flat_map" else sample if result else Dropped
 
 
 async def run_async(job: Job, call: Callable[[Any], Any]) -> None:

@@ -1,6 +1,5 @@
 """A chunk of samples, the functions to call on each, and the record of how that went."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -13,8 +12,7 @@ from aioloader.errors import LoaderError
 from aioloader.executors.guard import HandleGuard
 from aioloader.order.identity import Identity, describe, essence
 from aioloader.order.permutation import digest
-from aioloader.tensors.placement import RowSlot
-from aioloader.tensors.stacking import Stacker
+from aioloader.tensors.buffers import BufferPool
 
 
 class Dropped:
@@ -67,6 +65,26 @@ class Draws(NamedTuple):
     passes: tuple[int, ...] = ()
 
 
+class ResultHook(Protocol):
+    """Work that a worker does on its results while they are fresh, for whatever follows the stage."""
+
+    @property
+    def first(self) -> int:
+        """How many results there must be for its first call."""
+
+    def __call__(self, results: list[Any], failed: bool) -> int:
+        """May replace the latest results, among which a `Failure` may be if `failed`. It must not raise.
+
+        Returns how many there must be for its next call.
+        """
+
+    def part(self, start: int, stop: int) -> "ResultHook":
+        """For a job of some of these samples."""
+
+    def in_process(self, buffers: BufferPool) -> "ResultHook":
+        """In a worker process that has been sent it: the same, with that worker's buffers."""
+
+
 class Job:
     """Consecutive samples for one worker.
 
@@ -75,8 +93,8 @@ class Job:
     """
 
     __slots__ = (
-        "_generator", "abandoned", "attempt", "began", "cpu", "draws", "drew", "gil_taken", "handle", "ids",
-        "irregular", "on_done", "results", "seats", "seconds", "stacking", "step", "steps", "timed", "timings",
+        "_generator", "abandoned", "attempt", "began", "cpu", "draws", "drew", "gil_taken", "handle", "hook", "ids",
+        "irregular", "on_done", "results", "seconds", "step", "steps", "timed", "timings",
         "values",
     )  # fmt: skip
 
@@ -86,7 +104,7 @@ class Job:
         values: list[Any],
         ids: Sequence[Identity],
         draws: Draws,
-        on_done: Callable[[Any], None],
+        on_done: Callable[[Any], None] = lambda job: None,
     ) -> None:
         self.steps = steps
         self.values = values
@@ -94,8 +112,7 @@ class Job:
         self.draws = draws
         self.on_done = on_done  # runs on the engine's thread
         self.attempt = 0  # of the first step: a stage with retries is never fused behind another
-        self.seats: Sequence[RowSlot] | None = None
-        self.stacking: tuple[Stacker, int] | None = None  # and how many results there are when a batch is first whole
+        self.hook: ResultHook | None = None
         self.timed = True  # time each call, not only the whole job
         self.results: list[Any] = []
         self.step: int | None = None  # None while queued or in `setup`
@@ -104,7 +121,7 @@ class Job:
         self.seconds = 0.0
         self.cpu = 0.0  # if it ran in one of our threads
         self.gil_taken: bool | None = None  # what a probe after it found, if there was one
-        self.timings: Sequence[Sequence[float]] = ()  # for each step, the seconds of each call
+        self.timings: Sequence[list[float]] = ()  # for each step, the seconds of each call
         self.drew = False  # `rng()` was called
         self.abandoned = False
         self.handle: Any = None  # the executor's own
@@ -154,51 +171,6 @@ def rng() -> np.random.Generator:
             "rng() works only inside a stage's function or a dataset's __getitem__, while a loader calls it"
         )
     return job.generator()
-
-
-class Workers(Protocol):
-    """Runs jobs somewhere. Every method is called on the engine's thread, and none blocks."""
-
-    queued: int  # how many jobs to submit beyond those that can run, so that no worker waits for the engine
-    splits: bool  # a running job's results are visible, and its rest can be taken away
-
-    def submit(self, job: Job) -> None:
-        """Fills `job.results` and posts `job.on_done`, unless the job is abandoned first."""
-
-    def resize(self, limit: int) -> None:
-        """Runs at most this many jobs at once."""
-
-    def running(self) -> Sequence[Job]:
-        """The jobs that occupy a worker, those of earlier epochs included."""
-
-    def clock(self) -> float:
-        """Seconds during which the workers were able to run."""
-
-    def cpu(self) -> float:
-        """CPU seconds used by the process or processes that the workers are in."""
-        return time.process_time()
-
-    def blocked(self) -> float:
-        """Seconds, since this was last asked, in which the workers' event loop did not answer."""
-        return 0.0
-
-    def position(self, job: Job) -> Position:
-        return Position(len(job.results), job.step)
-
-    def curtail(self, job: Job) -> bool:
-        """Where jobs do not split: makes one end after its current sample. False if that cannot be done."""
-        return False
-
-    def stack(self, job: Job) -> str:
-        """Where a running job is now."""
-
-    def cancel(self, job: Job) -> None:
-        """Abandons a job, as gently as possible."""
-
-    def evict(self, job: Job) -> None:
-        """Abandons a stuck job and frees its place."""
-
-    async def close(self) -> None: ...
 
 
 def whereabouts(job: Job, position: Position) -> str:

@@ -10,11 +10,11 @@ from typing import Any
 import anyio
 
 from aioloader.errors import LoaderError
-from aioloader.executors import calls
-from aioloader.executors.job import Failure, Job, Step, Workers, next_wanted
+from aioloader.executors import calls, limits
+from aioloader.executors.job import Failure, Job, Step, next_wanted
 from aioloader.executors.portals import Portal, Task, task_stack
 from aioloader.executors.stacks import thread_stack
-from aioloader.executors.thread import Post
+from aioloader.executors.workers import Scaling, WorkerContext, Workers
 from aioloader.log import log
 
 _LATE = 0.01  # A quicker answer says more about the scheduler than about the loop.
@@ -65,15 +65,16 @@ class LoopTasks(Workers):
     allocate in bursts, which sets off the garbage collector.
     """
 
+    queued = 0
     splits = True
 
-    def __init__(self, step: Step, portal: Portal, post: Post, queued: int = 0) -> None:
+    def __init__(self, steps: Sequence[Step], context: WorkerContext, portal: Portal) -> None:
+        super().__init__(steps, context)
         self.portal = portal
-        self.queued = queued
         self._limit = 1
         self._tasks: set[Task] = set()
-        self._step = step
-        self._post = post
+        self._step = step = steps[0]
+        self._post = context.post
         self._clock = LoopClock(portal)
         self._inbox: deque[Job] = deque()
         self._start_posted = False
@@ -81,6 +82,9 @@ class LoopTasks(Workers):
         self._call: Callable[[Any], Any] | None = None if step.setup else step.fn
         self._holder: Any = None  # the task that stays inside `setup`
         self._leave: anyio.Event | None = None
+
+    def scaling(self) -> Scaling:
+        return Scaling(32, 4, limits.task_ceiling())
 
     def submit(self, job: Job) -> None:
         self._jobs[job] = None
@@ -117,8 +121,6 @@ class LoopTasks(Workers):
         job.abandon()
         self._jobs.pop(job, None)
         self.portal.call(partial(self._interrupt, job))
-
-    evict = cancel
 
     async def close(self) -> None:
         self.portal.call(self._release)

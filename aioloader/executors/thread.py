@@ -1,5 +1,6 @@
 """Long-lived worker threads for sync functions."""
 
+import sys
 import threading
 import time
 from collections import deque
@@ -7,17 +8,15 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
 
 from aioloader.errors import LoaderError
-from aioloader.executors import calls
-from aioloader.executors.job import Job, Step, Workers, next_wanted, whereabouts
+from aioloader.executors import calls, limits
+from aioloader.executors.job import Job, Step, next_wanted, whereabouts
 from aioloader.executors.stacks import thread_stack
-from aioloader.executors.thread_group import OwnThread, ThreadGroup, use_gpu
+from aioloader.executors.thread_group import OwnThread, use_gpu
+from aioloader.executors.workers import Scaling, WorkerContext, Workers
 from aioloader.log import log
 from aioloader.observe.gil import GilProbe
-
-Post = Callable[[Callable[[Any], None], Any], None]
 
 STUCK_LIMIT = 32  # threads of one stage that may be stuck past their timeout at once
 
@@ -39,10 +38,9 @@ class Threads(Workers):
     queued = 1
     splits = True
 
-    def __init__(self, steps: Sequence[Step], thread_group: ThreadGroup, post: Post) -> None:
-        self._steps = steps
-        self._thread_group = thread_group
-        self._post = post
+    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
+        super().__init__(steps, context)
+        self._thread_group = context.thread_group
         self._lock = threading.Lock()
         self._limit = 1
         self._queue: deque[Job] = deque()
@@ -51,6 +49,14 @@ class Threads(Workers):
         self._stuck: list[_Worker] = []
         self._closed = False
         self._gil = GilProbe()
+
+    def scaling(self) -> Scaling:
+        cores, ceiling = limits.cores(), limits.thread_ceiling()
+        if any(step.setup for step in self._steps):
+            ceiling = min(ceiling, max(8, cores))  # Each thread holds a resource of its own.
+        has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+        # A job is just under the GIL's switch interval.
+        return Scaling(max(2, min(cores, 4)), 2, ceiling, share_gil=has_gil, job_seconds=0.004)
 
     def submit(self, job: Job) -> None:
         self._queue.append(job)
@@ -64,14 +70,8 @@ class Threads(Workers):
         with self._lock:
             return list(self._running.values())
 
-    def clock(self) -> float:
-        return time.monotonic()
-
     def stack(self, job: Job) -> str:
         return thread_stack(job.handle.ident) if job.handle else ""
-
-    def cancel(self, job: Job) -> None:
-        job.abandon()
 
     def evict(self, job: Job) -> None:
         job.abandon()
@@ -154,4 +154,4 @@ class Threads(Workers):
             else:
                 self._idle.append(worker)
         if not job.abandoned:
-            self._post(job.on_done, job)
+            self._context.post(job.on_done, job)

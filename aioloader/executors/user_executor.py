@@ -3,7 +3,6 @@
 import multiprocessing.util
 import os
 import threading
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
@@ -13,12 +12,12 @@ from queue import SimpleQueue
 from typing import Any
 
 from aioloader.errors import LoaderError, WorkerDied
-from aioloader.executors import calls
-from aioloader.executors.job import Draws, Failure, Job, Step, Workers
+from aioloader.executors import calls, limits
+from aioloader.executors.job import Draws, Failure, Job, Step
 from aioloader.executors.pickling import pack, portable, unpack
 from aioloader.executors.stacks import thread_stack
-from aioloader.executors.thread import Post
-from aioloader.executors.thread_group import OwnThread, ThreadGroup
+from aioloader.executors.thread_group import OwnThread
+from aioloader.executors.workers import Scaling, WorkerContext, Workers
 from aioloader.log import log
 from aioloader.order.identity import Identity
 
@@ -52,7 +51,7 @@ def _run_elsewhere(
     if known is None and os.getpid() != owner:
         multiprocessing.util.Finalize(None, _leave, (token,), exitpriority=0)
     steps = known[0] if known else unpack(shipped)
-    job = Job(steps, values, ids, draws, print)
+    job = Job(steps, values, ids, draws)
     job.attempt = attempt
     if calls.EpochForwarder(steps).enter(job):
         _run_here(token, steps, job)
@@ -81,20 +80,24 @@ def _attempt(submit: Callable[[], "Future[Any]"]) -> "Future[Any]":
 class UserExecutor(Workers):
     queued = 0
 
-    def __init__(self, steps: Sequence[Step], executor: Executor, thread_group: ThreadGroup, post: Post) -> None:
-        self._steps = steps
+    def __init__(self, steps: Sequence[Step], context: WorkerContext, executor: Executor) -> None:
+        super().__init__(steps, context)
         self._executor = executor
-        self._post = post
+        self._post = context.post
         self._token = uuid.uuid4().hex
         self._futures: dict[Job, Future[Any]] = {}
         self._stuck: list[Future[Any]] = []
         # Only a thread pool is known to share our memory. Any other gets copies and sends copies back.
         self.splits = isinstance(executor, ThreadPoolExecutor)
-        self._thread_group = thread_group
         self._outbox: SimpleQueue[Job | None] = SimpleQueue()
         if not self.splits:
-            thread_group.start(OwnThread("submit", self._ship))
+            context.thread_group.start(OwnThread("submit", self._ship))
         self.size: int | None = getattr(executor, "_max_workers", None)
+
+    def scaling(self) -> Scaling:
+        scaling = Scaling(size := self.size or limits.cores(), size, size)
+        # Only with one sample in a job is it known which a worker is on.
+        return scaling._replace(largest_job=1) if self._context.timeout and not self.splits else scaling
 
     def submit(self, job: Job) -> None:
         if self.splits:
@@ -135,9 +138,6 @@ class UserExecutor(Workers):
             job.irregular = True
         job.on_done(job)
 
-    def resize(self, limit: int) -> None:
-        """The executor has its own size."""
-
     def running(self) -> Sequence[Job]:
         if self.splits:
             return [job for job in self._futures if job.handle]
@@ -148,9 +148,6 @@ class UserExecutor(Workers):
         for job in started:
             job.step = 0
         return started
-
-    def clock(self) -> float:
-        return time.monotonic()
 
     def stack(self, job: Job) -> str:
         return thread_stack(job.handle) if self.splits else "  (in a worker of the stage's own executor)\n"
@@ -179,4 +176,4 @@ class UserExecutor(Workers):
                 future.add_done_callback(leave_when_idle)
             leave_when_idle()
 
-        self._thread_group.start(OwnThread("leave", leave))
+        self._context.thread_group.start(OwnThread("leave", leave))

@@ -76,13 +76,25 @@ class ShardPositions:
         return numbers
 
 
+class ShardDump(NamedTuple):
+    """The saved form of a `ShardCursor`."""
+
+    finished: Sequence[int] | None = None  # a ledger's dump
+    horizon: int = 0
+    earlier: Sequence[Horizons] = ()  # for each earlier world size of this epoch
+    stream: Any = None  # of an iterable: the dump of the whole stream's own cursor
+
+    @classmethod
+    def of(cls, saved: Any) -> "ShardDump":
+        return cls(*saved or ())
+
+
 class ShardCursor:
-    """The cursor of a dealt source. A key is a place in the hand; a dump is [ledger, horizon, earlier deals]."""
+    """The cursor of a sharded source. A key counts this rank's own samples."""
 
     def __init__(self, saved: Any) -> None:
-        self.ledger = Ledger(saved and saved[0])
-        self.horizon: int = saved[1] if saved else 0
-        self.earlier: list[Horizons] = saved[2] if saved else []
+        finished, self.horizon, self.earlier, _ = ShardDump.of(saved)
+        self.ledger = Ledger(finished)
 
     def settle(self, keys: Sequence[int]) -> None:
         self.ledger.add(keys)
@@ -95,7 +107,7 @@ class ShardCursor:
         return [self.ledger.dump(), horizon, self.earlier] if horizon or self.earlier else None
 
     @staticmethod
-    def reshard(dumps: Sequence[Any]) -> Any:
-        horizons = [None if dump == DONE else dump[1] if dump else 0 for dump in dumps]
-        earlier: list[Horizons] = next((dump[2] for dump in dumps if dump and dump != DONE), [])
-        return [None, 0, [*earlier, horizons]]
+    def reshard(dumps: Sequence[Any], stream: Any = None) -> Any:
+        horizons = [None if dump == DONE else ShardDump.of(dump).horizon for dump in dumps]
+        earlier = next((ShardDump.of(dump).earlier for dump in dumps if dump and dump != DONE), ())
+        return list(ShardDump(earlier=[*earlier, horizons], stream=stream))

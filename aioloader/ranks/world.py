@@ -87,6 +87,10 @@ class Shard:
     even: Even = "pad"
     timeout: float | None = TIMEOUT
 
+    def show(self) -> str:
+        place = "" if self.rank is None else f"rank={self.rank}, world_size={self.world_size}, "
+        return f"shard({place}even={self.even!r})"
+
     def spec(self) -> ShardSpec:
         if self.group is not None or _distributed():
             rank, world = dist.get_rank(self.group), dist.get_world_size(self.group)

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 from aioloader import checks
 from aioloader.engine.context import Context, WatchedSignal
-from aioloader.engine.stage import Length, PlannedStage, Stage, holes_in, undelivered
+from aioloader.engine.stage import Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, Skip, Stream
+from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import FormatError, LoaderError
 from aioloader.log import log
 from aioloader.order.cursors import Positions, unpack
@@ -19,9 +20,6 @@ from aioloader.service import payload
 from aioloader.service.address import Address, token_bytes
 from aioloader.service.connection import ClientConnection, ServerTarget
 from aioloader.service.protocol import Frame, ProtocolError, frame
-from aioloader.stages.device import ToDevice
-from aioloader.stages.fetch import Fetch
-from aioloader.stages.map import Map
 
 
 def connect(
@@ -50,7 +48,14 @@ class Connect(Stage):
     target: ServerTarget
 
     makes_batches: ClassVar[bool] = True
-    cannot_shard: ClassVar[str] = "the clients of a server split an epoch by naming one job, connect(job=...)"
+
+    def show(self) -> str:
+        return f"{self.name}({self.target.address.shown})"
+
+    def prepare_to_shard(self) -> None:
+        raise ValueError(
+            "shard() does not apply here: the clients of a server split an epoch by naming one job, connect(job=...)"
+        )
 
     def length(self, upstream: Length) -> Length:
         return None
@@ -91,12 +96,6 @@ class _Received(Positions):
         return [finished, self._state, self.heard.below] if finished and (self._state or self.states) else None
 
 
-def _passes_each_on(stage: Stage) -> bool:
-    return isinstance(stage, Fetch | ToDevice) or (
-        isinstance(stage, Map) and stage.kind == "map" and not stage.list_size
-    )
-
-
 class _Receiving:
     def __init__(self, stage: Connect, planned: PlannedStage, context: Context, saved: Any) -> None:
         self.cursor = _Received(saved)
@@ -114,7 +113,7 @@ class _Receiving:
         self._whole = self._begun = self._closed = self._failed = False
         self._done: list[int] = []
         # A stage that holds batches back until the end would wait for a server that waits for those very batches.
-        self._early = planned.spacing != 1 or not all(map(_passes_each_on, planned.following))
+        self._early = not planned.passed_on
 
         def count_retry() -> None:
             meter.retries += 1

@@ -4,22 +4,24 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import Subset
 
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.stage import Length, PlannedStage, Stage, holes_in, undelivered
+from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Chunk, End, Message, Stream
+from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.executors.guard import HandleGuard
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter, Meters
 from aioloader.order.cursors import Positions
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
-from aioloader.order.sharding import ShardCursor, ShardPositions, ShardSpec
-from aioloader.stages.batch import Batch
+from aioloader.order.sharding import ShardCursor, ShardDump, ShardPositions, ShardSpec
+from aioloader.pipeline import Listing
+from aioloader.sources.base import Permutable, forward_epoch, show_source
 from aioloader.stages.map import Map
 from aioloader.tensors.sizing import mean_size
 
@@ -84,25 +86,16 @@ def open_indices(length: int, permuted: bool, context: Context, saved: Any) -> S
     key = digest("source", *context.draws) if permuted else None
     if context.spec is not None:
         return undelivered(
-            _ShardIndices(length, key, context.spec, context.meters, saved), holes_in(saved and saved[0])
+            _ShardIndices(length, key, context.spec, context.meters, saved), holes_in(ShardDump.of(saved).finished)
         )
     return undelivered(Indices(length, key, Ledger(saved).low, Positions(saved)), holes_in(saved))
 
 
-class Listing(NamedTuple):
-    """What `files` knows about its samples."""
-
-    fingerprint: str
-    classes: list[str] | None
-    storage: dict[str, Any]
-
-
 @dataclass(frozen=True, kw_only=True)
-class ListSource(Stage):
+class ListSource(Permutable):
     """A list, tuple or range: indexing one cannot block or fail, so it needs no worker."""
 
     data: Sequence[Any]
-    permuted: bool = False
     listing: Listing | None = field(default=None, repr=False)
 
     def length(self, upstream: Length) -> Length:
@@ -111,6 +104,9 @@ class ListSource(Stage):
     def signature(self) -> str:
         files = "" if self.listing is None else f" (file list {self.listing.fingerprint})"
         return _signature(len(self.data), self.permuted) + files
+
+    def show(self) -> str:
+        return show_source(self.name, [type(self.data).__name__], self.permuted)
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         indices = open_indices(len(self.data), self.permuted, context, saved)
@@ -136,11 +132,10 @@ class _Lookup:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DatasetSource(Map):
+class DatasetSource(Permutable, Map):
     """A dataset: a `map` of its `__getitem__` over the indices, so it fuses with the stages after it."""
 
     data: Any
-    permuted: bool = False
     size: int | None = None  # once it has been measured
     guard: HandleGuard | None = None
 
@@ -169,14 +164,23 @@ class DatasetSource(Map):
     def signature(self) -> str:
         return _signature(self.count, self.permuted)
 
+    def show(self) -> str:
+        return show_source(self.name, [type(self.data).__name__, *self.options.show()], self.permuted)
+
+    def set_epoch(self, epoch: int) -> None:
+        forward_epoch(self.data, epoch)
+
+    @property
+    def fusable(self) -> bool:
+        return super().fusable and list_getter(self.data) is None
+
     def step(self, planned: PlannedStage) -> Step:
         set_epoch = getattr(self.data, "set_epoch", None)
-        step = dataclasses.replace(super().step(planned), set_epoch=set_epoch if callable(set_epoch) else None)
-        step = dataclasses.replace(step, guard=self.guard)
+        step = super().step(planned)
+        step = dataclasses.replace(step, set_epoch=set_epoch if callable(set_epoch) else None, guard=self.guard)
         if list_getter(self.data) is None:
             return step
-        size = next((each.size for each in planned.following if isinstance(each, Batch)), _LIST_WITHOUT_BATCH)
-        return dataclasses.replace(step, list_size=size, fixed_lists=False)
+        return dataclasses.replace(step, list_size=planned.batch_size or _LIST_WITHOUT_BATCH, fixed_lists=False)
 
     def open_input(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         return open_indices(self.count, self.permuted, context, saved)

@@ -1,21 +1,56 @@
 """`mix`: a source whose items come from several pipelines."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from aioloader.engine.context import Context
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, length_of
+from aioloader.engine.plan import plan_stages
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, length_of, show
 from aioloader.engine.stream import Chunk, End, Message, Stream
+from aioloader.order.cursors import unpack
 from aioloader.order.draws import Draw
 from aioloader.order.identity import MIXED
 from aioloader.order.joined import Mixed
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import digest
 from aioloader.order.sharding import DONE, ShardSpec
+from aioloader.pipeline import Pipeline, stages_of
+from aioloader.sources.base import show_source
+
+T = TypeVar("T")
 
 _PAGE = 1024
+
+
+def mix(
+    pipelines: Iterable[Pipeline[T]],
+    weights: Iterable[float] | None = None,
+    *,
+    until: Literal["first", "last"] = "first",
+    name: str | None = None,
+) -> Pipeline[T]:
+    """Draws each item from one of `pipelines`, by weight, until the first or the last of them runs out.
+
+    `pipelines` may be a dict from each pipeline to its weight.
+    """
+    given = [] if isinstance(pipelines, Pipeline) else list(pipelines)
+    if not given or not all(isinstance(each, Pipeline) for each in given):
+        raise TypeError("mix() takes a list of one or more pipelines, such as [source(a), read(b)]")
+    if weights is None and isinstance(pipelines, Mapping):
+        weights = pipelines.values()
+    shares = [1.0] * len(given) if weights is None else list(map(float, weights))
+    if len(shares) != len(given) or not all(0 <= share < math.inf for share in shares) or not any(shares):
+        raise ValueError(f"weights must be {len(given)} numbers, none negative and not all zero, not {shares}")
+    if until not in ("first", "last"):
+        raise ValueError(f"until must be 'first' or 'last', not {until!r}")
+    parts = [stages_of(each) for each in given]
+    if any(part[0].shard != parts[0][0].shard for part in parts):
+        raise ValueError("the pipelines of a mix must be sharded alike: shard none of them, and write mix(...).shard()")
+    shares = [share / sum(shares) for share in shares]
+    return Pipeline((Mix(name=name or "mix", parts=parts, weights=shares, until=until, shard=parts[0][0].shard),))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +75,31 @@ class Mix(Stage):
     def signature(self) -> str:
         return f"mix(weights={[round(weight, 9) for weight in self.weights]}, until={self.until!r})"
 
+    def signatures(self, planned: PlannedStage) -> list[str]:
+        inside = [(at, each) for at in range(len(self.parts)) for each in self._plan(planned, at)]
+        texts = [f"{text} in the mix's pipeline {at}" for at, each in inside for text in each.stage.signatures(each)]
+        return [self.signature(), *texts]
+
+    def show(self) -> str:
+        weighted = zip(self.weights, self.parts, strict=True)
+        return show_source(self.name, [f"{weight:.3g} x [{show(part)}]" for weight, part in weighted])
+
+    def shuffled(self, *, must: bool) -> "Mix | None":
+        firsts = [part[0].shuffled(must=must) for part in self.parts]
+        parts = [(first or part[0], *part[1:]) for first, part in zip(firsts, self.parts, strict=True)]
+        return None if must and None in firsts else replace(self, parts=parts)
+
+    @property
+    def makes_batches(self) -> bool:
+        return any(stage.makes_batches for part in self.parts for stage in part)
+
+    def _plan(self, planned: PlannedStage, at: int) -> list[PlannedStage]:
+        """The parts' keys lie in the gap before the mix's own."""
+        count = len(self.parts)
+        spacing = planned.spacing / count / (len(self.parts[at]) + 2)
+        origin = planned.key - planned.spacing * (count - at) / count + 1.5 * spacing
+        return plan_stages(self.parts[at], origin=origin, spacing=spacing, mixed=True)
+
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         finished, dumps = saved or (None, [None] * len(self.parts))
         streams = []
@@ -49,14 +109,14 @@ class Mix(Stage):
             if planned.live and not is_live(part):  # Beside a stream that goes on, it starts anew with each epoch.
                 own = replace(own, draws=own.draws._replace(epoch=context.epoch), continues_live=False)
                 dump = None if context.continues_live else dump
-            streams.append(planned.within(part, at, len(self.parts)).open(own, dump))
+            streams.append(self._plan(planned, at)[-1].open(own, dump))
         return _Mixing(self, planned, context, streams, finished)
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         own = []
-        for at, part in enumerate(self.parts):
-            old = [DONE if dump == DONE else dump and dump[1][at] for dump in dumps]
-            own.append(planned.within(part, at, len(self.parts)).reshard(old, spec))
+        for at in range(len(self.parts)):
+            old = [DONE if dump == DONE else dump and unpack(dump)[1][at] for dump in dumps]
+            own.append(self._plan(planned, at)[-1].reshard(old, spec))
         return [None, own]
 
 

@@ -3,35 +3,59 @@
 import asyncio
 import dataclasses
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, Unpack, overload
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from aioloader.checks import is_async
 from aioloader.engine.context import Context
-from aioloader.engine.options import CheckedOptions
+from aioloader.engine.options import CheckedOptions, RunOptions
 from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.start import pool_for
+from aioloader.engine.parallel.pool import pool_for
 from aioloader.engine.stage import Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.thread import Latest
 from aioloader.errors import LoaderError
 from aioloader.executors.job import Step
 from aioloader.order.cursors import Positions
+from aioloader.order.sharding import ShardSpec
+from aioloader.pipeline import NEEDS_WINDOW, Pipeline
+from aioloader.sources.base import show_source
 from aioloader.sources.dataset import DatasetSource, Indices, ListSource
+from aioloader.sources.iterable.sharded import reshard_iterable
 from aioloader.sources.iterable.source import IterableSource
-from aioloader.sources.mix import Mix
 
-NEEDS_WINDOW = "a stream cannot be permuted as a whole: give shuffle() a window, such as shuffle(window=1000)"
+T = TypeVar("T")
 
 
-def source_for(data: Any, name: str | None, options: CheckedOptions, live: bool | None = None) -> Stage:
+@overload
+def source(
+    data: Sequence[T] | Dataset[T] | Iterator[T] | AsyncIterable[T],
+    *,
+    live: bool | None = None,
+    name: str | None = None,
+    **run: Unpack[RunOptions],
+) -> Pipeline[T]: ...
+@overload
+def source(
+    data: Any, *, live: bool | None = None, name: str | None = None, **run: Unpack[RunOptions]
+) -> Pipeline[Any]: ...
+def source(data: Any, *, live: bool | None = None, name: str | None = None, **run: Unpack[RunOptions]) -> Pipeline[Any]:
+    """Starts a pipeline from a dataset, a DataFrame, an `asyncio.Queue`, an iterable (sync or async),
+    or a function that takes the epoch and returns one of these.
+
+    `live=True` is for one stream that is never rewound or replayed, such as a websocket: a new iteration goes on
+    with what was read ahead, and a resume discards nothing. `live=False` says that the iterable starts again each
+    time. By default, queues and iterators go on and other iterables start again.
+    """
+    if isinstance(data, Pipeline):
+        raise TypeError("source() takes samples, and this is a Pipeline already: pass it to Loader as it is")
     if not isinstance(live, bool | None):
         raise TypeError(f"live must be True, False or None, not {live!r}")
-    stage = _source_for(data, name, options, set())
+    stage = _source_for(data, name, CheckedOptions.of(run), set())
     if isinstance(stage, IterableSource):
         stage = dataclasses.replace(stage, declared_live=live)
         stage.check()
@@ -39,7 +63,7 @@ def source_for(data: Any, name: str | None, options: CheckedOptions, live: bool 
         raise ValueError(
             f"live=True is for one stream, such as a websocket or an iterator, not a {type(data).__name__}"
         )
-    return stage
+    return Pipeline((stage,))
 
 
 def _source_for(data: Any, name: str | None, options: CheckedOptions, warned: set[str]) -> Stage:
@@ -69,22 +93,6 @@ def _source_for(data: Any, name: str | None, options: CheckedOptions, warned: se
         f"source() cannot read a {type(data).__name__}: give it something with __len__ and __getitem__, an "
         "iterable, an async iterable, an asyncio.Queue, or a function from the epoch to one of these"
     )
-
-
-def permuted(source: Stage, *, must: bool = False) -> Stage | None:
-    """The source in a new order each epoch, or None if it can only be read from the start."""
-    if isinstance(source, PerEpoch):
-        return dataclasses.replace(source, permutes=True, must_permute=source.must_permute or must)
-    if isinstance(source, Mix):
-        firsts = [permuted(part[0], must=must) for part in source.parts]
-        parts = [(first or part[0], *part[1:]) for first, part in zip(firsts, source.parts, strict=True)]
-        return None if must and None in firsts else dataclasses.replace(source, parts=parts)
-    return dataclasses.replace(source, permuted=True) if hasattr(source, "permuted") else None  # type: ignore[call-arg]
-
-
-def forward_epoch(source: Stage, epoch: int) -> None:
-    if callable(set_epoch := getattr(getattr(source, "data", None), "set_epoch", None)):
-        set_epoch(epoch)
 
 
 class _Rows:
@@ -124,6 +132,15 @@ class PerEpoch(Stage):
     def signature(self) -> str:
         return f"a {'shuffled ' * self.permutes}function as its source"
 
+    def show(self) -> str:
+        return show_source(self.name, ["epoch", *self.options.show()], self.permutes)
+
+    def shuffled(self, *, must: bool) -> "PerEpoch":
+        return dataclasses.replace(self, permutes=True, must_permute=self.must_permute or must)
+
+    def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
+        return reshard_iterable(dumps)  # which is right for a dataset too
+
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         return _Deferred(self, planned, context, saved)
 
@@ -131,13 +148,13 @@ class PerEpoch(Stage):
         source = _source_for(data, self.name, self.options, self.warned)
         if isinstance(source, PerEpoch):
             raise TypeError("a source's function must return data, not another function")
-        forward_epoch(source, epoch)
+        source.set_epoch(epoch)
         if isinstance(source, IterableSource):
             source.check()
             if self.must_permute:
                 raise ValueError(NEEDS_WINDOW)
             return dataclasses.replace(source, fresh=True)
-        return (permuted(source) if self.permutes else None) or source
+        return (source.shuffled(must=False) if self.permutes else None) or source
 
 
 def _make(stage: PerEpoch, epoch: int) -> Stage:
@@ -204,7 +221,9 @@ class _Deferred:
                 and not self._context.resharded
             )
             latest.value = data
-            self._stream = self._opened = self._planned.with_source(source).open(self._context, self._saved)
+            self._stream = self._opened = dataclasses.replace(self._planned, stage=source).open(
+                self._context, self._saved
+            )
         message = await self._opened.pull(want)
         if self._suspect and isinstance(message, End) and not message.error:
             return End(LoaderError("the source's function returned a used-up iterator: make a new one"))

@@ -12,16 +12,16 @@ from aioloader.checks import is_async
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.start import pool_for
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Wrapper
+from aioloader.engine.parallel.pool import pool_for
+from aioloader.engine.stage import ENDLESS, Collation, Length, PlannedStage, Stage
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
+from aioloader.engine.wrappers import Wrapper
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Counted, Groups, unpack
 from aioloader.order.identity import BATCH, Identity, describe
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator, collate
-from aioloader.tensors.placement import RowPlanner
 from aioloader.tensors.stacking import is_quick, stacked_among
 
 Members = tuple[list[Any], Sequence[Identity], int]  # samples, who they are, and the batch's number
@@ -35,7 +35,16 @@ class Batch(Stage):
     collate: Callable[[list[Any]], Any] | None
     max_wait: float | None
 
+    spans_ranks: ClassVar[bool] = True
     makes_batches: ClassVar[bool] = True
+
+    @property
+    def batch_size(self) -> int:
+        return self.size
+
+    @property
+    def collation(self) -> Collation | None:
+        return Collation(self.size, whole=self.max_wait is None) if self.stacks else None
 
     @property
     def stacks(self) -> bool:
@@ -48,8 +57,11 @@ class Batch(Stage):
             return None
         return upstream // self.size if self.drop_last else -(-upstream // self.size)
 
-    def signature(self) -> str:
-        return "batch"
+    def signatures(self, planned: PlannedStage) -> list[str]:
+        return [self.show() if planned.counted else "batch"]
+
+    def show(self) -> str:
+        return f"batch({self.size})"
 
     def layers(self, planned: PlannedStage) -> int:
         return 1
@@ -68,19 +80,8 @@ class Batch(Stage):
         pool = pool_for(context, planned.key, [step], [CheckedOptions()])
         # `prefetch` counts batches, so only as many are collated as are asked for.
         parallel = partial(ParallelMap, context, gathering, pool, ordered=planned.ordered, reads_ahead=False)
-        eager = context.reads_ahead and not (planned.following or planned.live)
+        eager = context.reads_ahead and planned.is_last and not planned.live
         return _Collating(gathering, parallel, step, meter, eager) if self.stacks else parallel()
-
-
-def stacking_after(planned: PlannedStage) -> Batch | None:
-    """The next stage, if this one's results go straight into default batches."""
-    following = planned.following[0] if planned.following else None
-    return following if isinstance(following, Batch) and following.stacks else None
-
-
-def seating_after(planned: PlannedStage, context: Context) -> RowPlanner | None:
-    batch = stacking_after(planned)
-    return RowPlanner(batch.size, context.buffers) if batch is not None and batch.max_wait is None else None
 
 
 def batches_of(groups: list[Chunk], first: int) -> Chunk:
@@ -135,7 +136,7 @@ class _Collating:
             if not isinstance(message, Chunk):
                 return message
             if all(is_quick(samples) for samples, _, _ in message.values):
-                with suppress(Exception):  # The station meets the same fault, and reports it in its place.
+                with suppress(Exception):  # The parallel map meets the same fault, and reports it in its place.
                     message.values = list(map(self._collate, message.values))
                     self._meter.record(len(message), time.perf_counter() - started)
                     self._gathering.surplus = _SURPLUS * self._eager

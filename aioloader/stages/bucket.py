@@ -12,9 +12,10 @@ from aioloader.engine.blocks import BlockReader, finished_in
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.start import pool_for
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Wrapper
+from aioloader.engine.parallel.pool import pool_for
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, Message, Stream
+from aioloader.engine.wrappers import Wrapper
 from aioloader.executors.job import Step
 from aioloader.order.cursors import Counted, Groups, unpack
 from aioloader.order.identity import describe
@@ -58,8 +59,11 @@ class Bucket(Stage):
     def length(self, upstream: Length) -> Length:
         return upstream if upstream in (0, ENDLESS) else None
 
-    def signature(self) -> str:
-        return f"bucket(window={self.window})"
+    def signatures(self, planned: PlannedStage) -> list[str]:
+        return [f"bucket(window={self.window})" + f"({self.max_tokens})" * planned.counted]
+
+    def show(self) -> str:
+        return f"bucket(max_tokens={self.max_tokens})"
 
     def layers(self, planned: PlannedStage) -> int:
         return 2

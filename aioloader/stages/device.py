@@ -5,14 +5,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.start import pool_for
+from aioloader.engine.parallel.pool import pool_for
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Stream
 from aioloader.executors.job import Step
@@ -49,6 +49,12 @@ class ToDevice(Stage):
     """Turns each batch into an `Arriving`, which the consumer must `receive()`. `device` is fixed before `open`."""
 
     device: DeviceChoice
+
+    added_by_loader: ClassVar[bool] = True
+    one_to_one: ClassVar[bool] = True
+
+    def signatures(self, planned: PlannedStage) -> list[str]:
+        return []
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         device = self.device.fixed

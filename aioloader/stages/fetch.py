@@ -2,23 +2,24 @@
 
 import copy
 import os
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.pool import StagePool
-from aioloader.engine.parallel.start import FIRST_TASKS, tuner_for
-from aioloader.engine.parallel.tuning import ChunkSizer
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Wrapper
+from aioloader.engine.parallel.pool import pool_for
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, Message, Stream
+from aioloader.engine.wrappers import Wrapper
 from aioloader.errors import FetchError
 from aioloader.executors import limits
 from aioloader.executors.job import Step
 from aioloader.executors.loop import LoopTasks
+from aioloader.executors.portals import Portal
+from aioloader.executors.workers import Scaling, WorkerContext
 from aioloader.observe.meters import Meter
 from aioloader.order.identity import LABEL
 from aioloader.storage.addresses import redact, scheme_of
@@ -30,7 +31,6 @@ from aioloader.storage.store import final
 from aioloader.storage.stores import HTTP, LOCAL
 
 _MOST_PARKED = 2048
-_QUEUED = 64
 _SPARE_THREADS = 64
 
 
@@ -41,6 +41,8 @@ class Fetch(Stage):
     options: CheckedOptions
     settings: FetchSettings
 
+    one_to_one: ClassVar[bool] = True
+
     def length(self, upstream: Length) -> Length:
         return upstream if self.options.policy.errors == "raise" or upstream in (0, ENDLESS) else None
 
@@ -49,20 +51,10 @@ class Fetch(Stage):
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         meter = context.meters.stage(planned.key, self.name, "fetch")
-        meter.fixed = self.options.concurrency != "auto"
         fetcher = context.engine.resource((planned.key, "client"), lambda: _Fetcher(self, context, meter))
-
-        def make() -> StagePool:
-            step = Step(self.name, planned.key, fetcher.fetch, is_async=True)
-            workers = LoopTasks(step, context.engine.portal, context.engine.post, _QUEUED)
-            # The last sixteenth of the connections is left for hedges.
-            ceiling = fetcher.connections - fetcher.connections // 16
-            tuner = tuner_for(self.options.concurrency, FIRST_TASKS, ceiling, floor=8)
-            tick = min(1.0, (context.watchdog.stall or 4.0) / 4)  # The client keeps its own timeouts.
-            policies = [self.options.policy]
-            return StagePool([step], policies, [meter], workers, tuner, ChunkSizer(1), tick=tick, spare=fetcher.parked)
-
-        pool = context.engine.resource(planned.key, make)
+        step = Step(self.name, planned.key, fetcher.fetch, is_async=True)
+        start = partial(_FetchTasks, portal=context.engine.portal, fetcher=fetcher)
+        pool = pool_for(context, planned.key, [step], [self.options], start)
         return ParallelMap(
             context, _Labelled(planned.open_upstream(context, saved), self), pool, ordered=planned.ordered
         )
@@ -147,6 +139,28 @@ class _Fetcher:
     async def close(self) -> None:
         await self._client.close()
         self._blocking.close()
+
+
+class _FetchTasks(LoopTasks):
+    queued = 64
+
+    def __init__(self, steps: Sequence[Step], context: WorkerContext, portal: Portal, fetcher: _Fetcher) -> None:
+        super().__init__(steps, context, portal)
+        self._fetcher = fetcher
+
+    def scaling(self) -> Scaling:
+        connections = self._fetcher.connections
+        return (
+            super()
+            .scaling()
+            ._replace(
+                floor=8,
+                ceiling=connections - connections // 16,  # The rest is left for hedges.
+                largest_job=1,
+                tick=min(1.0, (self._context.stall or 4.0) / 4),  # The client keeps its own timeouts.
+                spare=self._fetcher.parked,
+            )
+        )
 
 
 class _Shown:

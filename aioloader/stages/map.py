@@ -1,8 +1,8 @@
-"""`map`, `filter` and `flat_map`, and the fusing of neighbours into one call."""
+"""`map`, `filter` and `flat_map`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from aioloader.checks import is_async
 from aioloader.engine.blocks import BlockReader, finished_in
@@ -10,14 +10,17 @@ from aioloader.engine.context import Context
 from aioloader.engine.faults import FaultPolicy
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.start import pool_for
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, undelivered
-from aioloader.engine.stream import Stream
-from aioloader.executors.job import Step
-from aioloader.order.cursors import unpack
-from aioloader.stages.batch import seating_after
-from aioloader.stages.reshape import DropFiltered, Flatten
-from aioloader.tensors.stacking import Stacker
+from aioloader.engine.parallel.pool import StagePool, pool_for
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
+from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
+from aioloader.engine.wrappers import Wrapper, undelivered
+from aioloader.executors.job import Dropped, Step
+from aioloader.order.cursors import FlatMapCursor, FlatMapInput, Groups, unpack
+from aioloader.order.identity import CHILD, Identity, essence
+from aioloader.order.ledger import Ledger
+from aioloader.tensors.early import EarlyCollation
+
+_MOST_DROPS = 1 << 14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,40 @@ class Map(Stage):
     def signature(self) -> str:
         return self.kind + (f"(batch_size={self.list_size})" if self.list_size else "")
 
+    def signatures(self, planned: PlannedStage) -> list[str]:
+        return [self.signature() + " in order" * self.replays_lists(planned)]
+
+    def show(self) -> str:
+        return f"{self.kind}({', '.join([self.name, *self.options.show()])})"
+
+    @property
+    def one_to_one(self) -> bool:
+        return self.kind == "map" and not self.list_size
+
+    @property
+    def splits_items(self) -> bool:
+        return self.kind == "flat_map"
+
+    @property
+    def counts_input(self) -> bool:
+        return self.splits_items or bool(self.list_size)
+
+    @property
+    def fusable(self) -> bool:
+        # A thread that is given up takes its `setup` with it, and the tuner would multiply those.
+        return not (is_async(self.fn) or self.list_size or self.options.setup) and self.options.concurrency == "auto"
+
+    def fuses_with(self, following: Stage) -> bool:
+        return (
+            isinstance(following, Map)
+            and self.fusable
+            and following.fusable
+            and not self.splits_items
+            and self.options.place(is_async=False) == following.options.place(is_async=False)
+            # A retry starts from the job's input, which an earlier function may have changed in place.
+            and not following.options.policy.retries
+        )
+
     def step(self, planned: PlannedStage) -> Step:
         return Step(self.name, planned.key, self.fn, self.kind, is_async(self.fn), self.options.setup, self.list_size)
 
@@ -49,29 +86,19 @@ class Map(Stage):
         return planned.open_upstream(context, saved)
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        fused = _fused_with(planned)
-        stages = [each.stage for each in fused if isinstance(each.stage, Map)]
+        fused = [planned]
+        while fused[0].fused and fused[0].upstream is not None:
+            fused.insert(0, fused[0].upstream)
+        stages = [cast(Map, each.stage) for each in fused]
         steps = [stage.step(each) for stage, each in zip(stages, fused, strict=True)]
         pool = pool_for(context, planned.key, steps, [stage.options for stage in stages])
-        own = None
-        if self.layers(planned):
-            own, saved = unpack(saved)
+        own, saved = unpack(saved) if self.layers(planned) else (None, saved)
         stream = stages[0].open_input(fused[0], context, saved)
         if self.list_size and self.replays_lists(planned):
             stream = BlockReader(context, stream, self.list_size, own)
         drops = any(stage.kind != "map" for stage in stages)
-        seating = None if drops or steps[0].is_async or pool.list_size else seating_after(planned, context)
-        stacker = None
-        exact = (
-            planned.ordered
-            and not (planned.live or context.resharded)
-            and all(stage.options.policy == FaultPolicy() for stage in stages)
-        )
-        if seating is not None and seating.size > 1 and exact and self.options.place(is_async=False) == "thread":
-            stacker = Stacker(seating.size, context.buffers)
-        stream = ParallelMap(
-            context, stream, pool, ordered=planned.ordered, live=planned.live, seating=seating, stacker=stacker
-        )
+        early = None if drops else _early_collation(planned, context, pool)
+        stream = ParallelMap(context, stream, pool, ordered=planned.ordered, live=planned.live, grouping=early)
         if self.replays_lists(planned):
             return undelivered(stream, finished_in(own))
         if drops:
@@ -79,26 +106,78 @@ class Map(Stage):
         return Flatten(stream, own) if self.kind == "flat_map" else stream
 
 
-def _fused_with(planned: PlannedStage) -> list[PlannedStage]:
-    """The stages that run in one call with this one, which is the last of them."""
-    fused = [planned]
-    while fused[0].number and _fuses(before := planned.at(fused[0].number - 1), fused[0]):
-        fused.insert(0, before)
-    return fused
+def _early_collation(planned: PlannedStage, context: Context, pool: StagePool) -> EarlyCollation | None:
+    if planned.collation is None or not planned.collation.whole or pool.steps[0].is_async or pool.list_size:
+        return None
+    in_order = planned.ordered and not (planned.live or context.resharded)
+    may_stack = in_order and all(policy == FaultPolicy() for policy in pool.policies)
+    return EarlyCollation(planned.collation.size, context.buffers, may_stack=may_stack, remote=not pool.workers.splits)
 
 
-def _fuses(first: PlannedStage, second: PlannedStage) -> bool:
-    one, two = first.stage, second.stage
-    if not (isinstance(one, Map) and isinstance(two, Map)):
-        return False
-    steps = (one.step(first), two.step(second))
-    return (
-        one.kind != "flat_map"
-        and not any(step.is_async or step.list_size for step in steps)
-        and one.options.place(is_async=False) == two.options.place(is_async=False)
-        and one.options.concurrency == two.options.concurrency == "auto"
-        # A retry starts from the job's input, which an earlier function may have changed in place.
-        and not two.options.policy.retries
-        # A thread that is given up takes its resources with it, and the tuner would multiply them.
-        and not (one.options.setup or two.options.setup)
-    )
+class DropFiltered(Wrapper):
+    """Takes out the dropped. Each is settled with the next sample kept, so a saved state has no holes."""
+
+    def __init__(self, upstream: Stream, *, live: bool) -> None:
+        super().__init__(upstream, Groups(upstream.cursor))
+        self._most = 1 if live else _MOST_DROPS  # A live source holds each sample until it is settled.
+        self._dropped: list[Any] = []
+        self._end: End | None = None
+
+    async def pull(self, want: int) -> Message:
+        while True:
+            if self._dropped and (self._end is not None or len(self._dropped) >= self._most):
+                dropped, self._dropped = self._dropped, []
+                return Notice(self._upstream.cursor, dropped)
+            message = self._end or await self._upstream.pull(want)
+            if isinstance(message, End) and self._dropped:
+                self._end = message
+            elif not isinstance(message, Chunk):
+                return message
+            elif kept := self._sift(message):
+                return kept
+
+    def _sift(self, chunk: Chunk) -> Chunk:
+        values, ids, keys, group = [], [], [], self._dropped
+        for value, identity, key in zip(chunk.values, chunk.ids, chunk.keys, strict=True):
+            group.append(key)
+            if value is not Dropped:
+                values.append(value)
+                ids.append(identity)
+                keys.append(group)
+                group = []
+        self._dropped = group
+        return Chunk(values, ids, keys, chunk.nbytes // max(1, len(values)))
+
+
+class Flatten(Wrapper):
+    """Turns each list of children into samples, leaving out those that a saved state has as delivered."""
+
+    def __init__(self, upstream: Stream, saved: Mapping[str, Any] | None) -> None:
+        super().__init__(upstream, FlatMapCursor(upstream.cursor, saved))
+        self._begun = {name: Ledger(finished) for name, finished in (saved or {}).items()}
+        self._per_parent: float | None = None
+
+    async def pull(self, want: int) -> Message:
+        while True:
+            parents = 1 if self._per_parent is None else max(1, int(want / self._per_parent))
+            message = await self._upstream.pull(parents)
+            if not isinstance(message, Chunk):
+                return message
+            if children := self._spread(message):
+                return children
+
+    def _spread(self, chunk: Chunk) -> Chunk:
+        values: list[Any] = []
+        ids: list[Identity] = []
+        keys: list[tuple[FlatMapInput, int]] = []
+        total = 0
+        for children, identity, key in zip(chunk.values, chunk.ids, chunk.keys, strict=True):
+            family = FlatMapInput(repr(essence(identity)), key, len(children))
+            finished = self._begun.pop(family.name, ())
+            numbers = [number for number in range(len(children)) if number not in finished]
+            values += [children[number] for number in numbers]
+            ids += [(CHILD, identity, number) for number in numbers]
+            keys += [(family, number) for number in numbers]
+            total += len(children)
+        self._per_parent = total / len(chunk)
+        return Chunk(values, ids, keys, chunk.nbytes // total)

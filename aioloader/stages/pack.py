@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from aioloader.engine.context import Context
-from aioloader.engine.faults import explained
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Wrapper, holes_in, undelivered
+from aioloader.engine.faults import explained, in_stage
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
+from aioloader.engine.wrappers import Wrapper, holes_in, undelivered
 from aioloader.order.cursors import unpack
 from aioloader.order.identity import CHILD, Identity, essence
 from aioloader.order.joined import PackedRow, Rows
@@ -119,7 +120,7 @@ class _Packing(Wrapper):
             try:
                 document = _Document(self._stage.tokens(value), identity, key)
             except Exception as error:
-                self._end = End(explained(error, self._stage.name, identity))
+                self._end = End(explained(error, in_stage(self._stage.name, identity)))
                 return
             if self._rest is not None:
                 # A fault may have taken the half-used document away, and the next must not lose its start.

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
 from aioloader.engine.passes import InPasses, dump_of_pass, dump_of_passes
@@ -22,6 +22,8 @@ _MOST_EMPTY = 100
 @dataclass(frozen=True, kw_only=True)
 class Repeat(Stage):
     times: int | None
+
+    spans_ranks: ClassVar[bool] = True
 
     def length(self, upstream: Length) -> Length:
         if upstream == 0 or self.times == 0:
@@ -42,8 +44,9 @@ class Repeat(Stage):
         highs = [max(Ledger(finished).high, *(at + 1 for at, _ in begun or ()), 0) for finished, begun in running]
         high = self.times if DONE in dumps and self.times is not None else max(highs, default=0)
         passes = {number: [dump_of_pass(dump, number) for dump in dumps] for number in range(low, high)}
-        before = planned.at(planned.number - 1)
-        return dump_of_passes({at: before.reshard(each, spec) for at, each in passes.items()}, [low] if low else None)
+        return dump_of_passes(
+            {at: planned.reshard_upstream(each, spec) for at, each in passes.items()}, [low] if low else None
+        )
 
 
 class _Repeating(InPasses):

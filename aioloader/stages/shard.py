@@ -8,7 +8,7 @@ import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.passes import InPasses, dump_of_pass, dump_of_passes
@@ -17,7 +17,7 @@ from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.errors import LoaderError
 from aioloader.executors.thread_group import OwnThread
 from aioloader.order.cursors import Counted, unpack
-from aioloader.order.sharding import DONE, ShardSpec
+from aioloader.order.sharding import DONE, Even, ShardSpec
 from aioloader.ranks.peers import Peers
 
 _COUNTING = 5.0  # the seconds that a rank goes on for, only to count what it drops
@@ -26,6 +26,12 @@ _COUNTING = 5.0  # the seconds that a rank goes on for, only to count what it dr
 @dataclass(frozen=True, kw_only=True)
 class EvenRanks(Stage):
     batched: bool
+    even: Even
+
+    added_by_loader: ClassVar[bool] = True
+
+    def signature(self) -> str:
+        return f"shard(even={self.even!r})"
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         if context.continues_live:
@@ -34,7 +40,7 @@ class EvenRanks(Stage):
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         steps = max((unpack(dump)[0] or 0 for dump in dumps if dump != DONE), default=0)
-        return [steps, dump_of_passes({0: planned.at(planned.number - 1).reshard(list(map(_own, dumps)), spec)})]
+        return [steps, dump_of_passes({0: planned.reshard_upstream(list(map(_own, dumps)), spec)})]
 
 
 def _own(saved: Any) -> Any:

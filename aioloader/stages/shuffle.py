@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 from aioloader.engine.blocks import BlockReader, finished_in
 from aioloader.engine.context import Context
-from aioloader.engine.stage import PlannedStage, Stage, undelivered
+from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Chunk, Stream
+from aioloader.engine.wrappers import undelivered
 from aioloader.log import log
 from aioloader.order.cursors import unpack
 from aioloader.order.permutation import Permutation, digest

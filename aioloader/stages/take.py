@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
-from aioloader.engine.stage import Length, PlannedStage, Stage, Wrapper
+from aioloader.engine.stage import Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Stream
+from aioloader.engine.wrappers import Wrapper
 from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Counted, unpack
 from aioloader.order.sharding import DONE, ShardSpec
@@ -17,6 +18,8 @@ class Take(Stage):
     count: int
 
     needs_order: ClassVar[bool] = True
+    spans_ranks: ClassVar[bool] = True
+    holds_blocks: ClassVar[bool] = False
 
     def length(self, upstream: Length) -> Length:
         return None if upstream is None else min(upstream, self.count)
@@ -26,7 +29,7 @@ class Take(Stage):
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         pairs = [(self.count, DONE) if dump == DONE else unpack(dump) for dump in dumps]
-        before = planned.at(planned.number - 1).reshard([before for _, before in pairs], spec)
+        before = planned.reshard_upstream([before for _, before in pairs], spec)
         return [max(taken or 0 for taken, _ in pairs), before]
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:

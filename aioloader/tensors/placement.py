@@ -5,6 +5,7 @@ prediction. When a skip or a reordering makes it wrong, `collate` sees that and 
 """
 
 import threading
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -102,14 +103,43 @@ class RowPlanner:
         self._number = -1
         self._buffer: BatchBuffer | None = None
 
-    def seats(self, start: int, count: int) -> list[RowSlot]:
+    def slots(self, start: int, count: int) -> list[RowSlot]:
         """For the `count` samples from the `start`th that `batch` will see."""
-        seats = []
+        slots = []
         for position in range(start, start + count):
             number, index = divmod(position, self.size)
             if number != self._number or self._buffer is None:
                 self._number, self._buffer = number, BatchBuffer(self.size, self._pool)
-            seats.append((self._buffer, index))
+            slots.append((self._buffer, index))
             if index == self.size - 1:
                 self._buffer = None
-        return seats
+        return slots
+
+
+class PlaceRows:
+    """A job's hook that places each result. A worker process gets only the rows' numbers, and has its own buffers."""
+
+    first = 1
+
+    def __init__(self, slots: list[RowSlot]) -> None:
+        self._slots = slots
+
+    def __call__(self, results: list[Any], failed: bool) -> int:
+        buffer, row = self._slots[len(results) - 1]
+        with suppress(Exception):  # `batch` then meets the same fault, and can name the sample.
+            results[-1] = buffer.place(results[-1], row)
+        return len(results) + 1
+
+    def part(self, start: int, stop: int) -> "PlaceRows":
+        return PlaceRows(self._slots[start:stop])
+
+    def __getstate__(self) -> tuple[int, int, int]:
+        buffer, row = self._slots[0]
+        return buffer.size, row, len(self._slots)
+
+    def __setstate__(self, state: tuple[int, int, int]) -> None:
+        self._sent = state
+
+    def in_process(self, buffers: BufferPool) -> "PlaceRows":
+        size, row, count = self._sent
+        return PlaceRows(RowPlanner(size, buffers).slots(row, count))

@@ -52,12 +52,28 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
     return kind in _LEAVES or isinstance(value, np.number)
 
 
-class Stacker(NamedTuple):
-    size: int
-    pool: BufferPool
+class StackBatches(NamedTuple):
+    """A job's hook that collates each batch whose samples are all the job's."""
 
-    def stack_last(self, results: list[Any]) -> None:
+    size: int
+    position: int  # of the job's first sample, among those that `batch` will see
+    buffers: BufferPool
+
+    @property
+    def first(self) -> int:
+        return self.size + -self.position % self.size
+
+    def __call__(self, results: list[Any], failed: bool) -> int:
         samples = results[-self.size :]
-        if is_quick(samples):
+        if not failed and is_quick(samples):
             with suppress(Exception):  # `batch` then meets the same fault, and can name the samples.
-                results[-self.size :] = [Stacked(Collator(self.pool).batch(samples), size_of(samples[0]))] * self.size
+                results[-self.size :] = [
+                    Stacked(Collator(self.buffers).batch(samples), size_of(samples[0]))
+                ] * self.size
+        return len(results) + self.size
+
+    def part(self, start: int, stop: int) -> "StackBatches":
+        return self._replace(position=self.position + start)
+
+    def in_process(self, buffers: BufferPool) -> "StackBatches":
+        return self._replace(buffers=buffers)

@@ -104,7 +104,7 @@ def test_only_a_few_copies_are_in_flight():
 
 
 def test_placed_rows_become_the_batch_without_another_copy():
-    seats = RowPlanner(3, BufferPool(0)).seats(0, 3)
+    seats = RowPlanner(3, BufferPool(0)).slots(0, 3)
     rows = [tray.place(np.full(10_000, index), index) for tray, index in seats]
     assert collate(rows).data_ptr() == rows[0].slab.ctypes.data
     assert collate(rows[::-1])[:, 0].tolist() == [2, 1, 0]

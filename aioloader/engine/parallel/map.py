@@ -3,18 +3,29 @@
 import asyncio
 import math
 from time import perf_counter
+from typing import Protocol
 
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.parallel.jobs import RunningJobs, Work
 from aioloader.engine.parallel.output import OutputQueue
 from aioloader.engine.parallel.pool import UNSEEN_SIZE, StagePool
-from aioloader.engine.stream import Backlog, Chunk, End, Message, SampleCounts, Stream
-from aioloader.tensors.placement import PLACED_FROM, RowPlanner
-from aioloader.tensors.stacking import Stacker
+from aioloader.engine.parallel.slow import SlowJobs
+from aioloader.engine.stream import Backlog, Chunk, End, Message, Stream
+from aioloader.executors.job import ResultHook
 
 # No sample starts further than this past the oldest unfinished one, which bounds a saved state.
 MAX_DISTANCE = 1 << 16
-_LINGER = 0.002
+_FILL_WAIT = 0.002
+
+
+class Grouping(Protocol):
+    """What follows the stage takes its results in groups, and has work for a worker that makes them."""
+
+    def group_size(self, job_size: int, result_size: int, item_size: int, memory: int) -> int:
+        """Jobs are cut at multiples of this, unless it is 0."""
+
+    def hook(self, position: int, count: int, result_size: int | None) -> ResultHook | None:
+        """For the job whose results will be the `count` from `position` on."""
 
 
 class ParallelMap:
@@ -29,8 +40,7 @@ class ParallelMap:
         ordered: bool,
         live: bool = False,
         reads_ahead: bool = True,
-        seating: RowPlanner | None = None,
-        stacker: Stacker | None = None,
+        grouping: Grouping | None = None,
     ) -> None:
         self.cursor = upstream.cursor
         self._context = context
@@ -38,30 +48,28 @@ class ParallelMap:
         self._pool = pool
         self._live = live
         self._reads_ahead = reads_ahead and context.reads_ahead
-        self._seating = seating
-        self._output = OutputQueue(
-            context.sample_counts.setdefault(pool.steps[0].number, SampleCounts()), ordered=ordered
-        )
-        self._running = RunningJobs(context, pool, self._output, upstream.cursor, self._advance_soon, stacker)
-        self._stacker = stacker
+        self._grouping = grouping
+        self._output = OutputQueue(context.counts(pool.steps[0].number), ordered=ordered)
+        self._running = RunningJobs(context, pool, self._output, upstream.cursor, self._advance_soon)
+        self._slow = SlowJobs(context, pool, self._running, self._advance_soon)
         self._backlog = Backlog()
         self._input_size = 0
         self._started = 0  # the position of the next input to start
         self._exhausted = False
         self._closed = False
         self._advancing = False
-        self._linger_until: float | None = None
+        self._fill_until: float | None = None
         self._limit = 0
         self._want = 0  # of a reader that is waiting now
         self._last_want = 0
         self._reader = Signal()
-        self._hunger = Signal()
-        self._pump: asyncio.Task[None] | None = None
+        self._room_for_input = Signal()
+        self._input_task: asyncio.Task[None] | None = None
 
     async def pull(self, want: int) -> Message:
         self._last_want = want
-        if self._pump is None:
-            self._pump = self._context.spawn(self._read_input())
+        if self._input_task is None:
+            self._input_task = self._context.spawn(self._read_input())
         while not self._output.ready:
             self._want = want
             self._advance()
@@ -74,20 +82,21 @@ class ParallelMap:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            if self._pump is not None:
-                self._pump.cancel()
+            if self._input_task is not None:
+                self._input_task.cancel()
             self._running.close()
+            self._slow.close()
             self._upstream.close()
             self._context.budget.report(self, 0)
 
     async def _read_input(self) -> None:
         while not self._exhausted or self._backlog.count:
-            appetite = self._appetite()
-            if appetite <= 0 or self._exhausted:
-                await self._hunger.wait()
+            wanted = self._input_wanted()
+            if wanted <= 0 or self._exhausted:
+                await self._room_for_input.wait()
                 continue
             starved_at = None if self._running.jobs else perf_counter()
-            message = await self._upstream.pull(appetite)
+            message = await self._upstream.pull(wanted)
             if starved_at is not None:
                 self._pool.meters[0].waiting += perf_counter() - starved_at
             if isinstance(message, Chunk):
@@ -106,56 +115,43 @@ class ParallelMap:
     def _job_size(self) -> int:
         pool = self._pool
         size = pool.list_size or max(1, min(pool.sizer.size, self._context.budget.limit // 16 // self._item_size()))
-        rows = self._whole_batch()
-        return max(1, size // rows) * rows if rows else size
+        group = self._group_size()
+        return max(1, size // group) * group if group else size
 
-    def _whole_batch(self) -> int:
-        """The batch size, if a job should be whole batches: a worker can stack only what it has made itself."""
-        pool = self._pool
-        if self._stacker is not None and 2 * pool.sizer.size >= self._stacker.size:
-            return (
-                self._stacker.size if self._stacker.size * self._item_size() <= self._context.budget.limit // 16 else 0
-            )
-        if self._seating is None or pool.workers.splits or (pool.result_size or 0) < PLACED_FROM:
+    def _group_size(self) -> int:
+        pool, memory = self._pool, self._context.budget.limit
+        if self._grouping is None:
             return 0
-        return self._seating.size if self._seating.size * self._item_size() <= self._context.budget.limit // 4 else 0
-
-    def _places(self) -> int:
-        tuner = self._pool.tuner
-        if self._pool.serial:
-            return 1
-        if tuner.fixed:
-            return tuner.level
-        return min(tuner.ceiling, tuner.level + self._running.overdue) + self._pool.spare()
+        return self._grouping.group_size(pool.sizer.size, pool.result_size or 0, self._item_size(), memory)
 
     def _allowance(self, unstarted: int) -> int:
         """How many more inputs may be taken on, beyond `unstarted` that are already here."""
         output = self._output
-        in_hand = self._started + unstarted - output.oldest
+        unfinished = self._started + unstarted - output.oldest
         if output.ended or output.notices_held > MAX_DISTANCE:
             return 0
-        allowed = self._want - output.count - (in_hand if output.ordered else self._running.count + unstarted)
+        allowed = self._want - output.count - (unfinished if output.ordered else self._running.count + unstarted)
         if self._reads_ahead and output.count < max(self._last_want, self._limit * self._job_size()):
             budget = self._context.budget
             affordable = budget.room // self._item_size() - unstarted
             if self._pool.result_size is None:
                 affordable -= self._running.count  # Only what has been weighed is reported to the budget.
             if affordable < self._job_size():
-                budget.when_freed(self._hunger.wake)
+                budget.when_freed(self._room_for_input.wake)
             allowed = max(allowed, affordable)
-        return min(allowed, MAX_DISTANCE - in_hand)
+        return min(allowed, MAX_DISTANCE - unfinished)
 
-    def _appetite(self) -> int:
+    def _input_wanted(self) -> int:
         if self._backlog.count:
             self._advance()
         waiting, list_size = self._backlog.count, self._pool.list_size
-        # One job more than there are places for, so that it shows when places are what is short.
+        # One job more than there are workers for, so that it shows when workers are what is short.
         useful = (self._limit + self._pool.workers.queued + 1 - len(self._running.jobs)) * self._job_size()
-        appetite = min(self._allowance(waiting), useful - waiting)
-        if list_size and not self._live and (appetite > 0 or (waiting % list_size and self._allowance(0) > 0)):
-            appetite = max(appetite, 0)
-            appetite += -(waiting + appetite) % list_size
-        return appetite
+        wanted = min(self._allowance(waiting), useful - waiting)
+        if list_size and not self._live and (wanted > 0 or (waiting % list_size and self._allowance(0) > 0)):
+            wanted = max(wanted, 0)
+            wanted += -(waiting + wanted) % list_size
+        return wanted
 
     def _advance_soon(self) -> None:
         """Jobs that finish in one turn of the loop share one look at what to do next."""
@@ -170,68 +166,71 @@ class ParallelMap:
         except Exception as error:
             self._context.fail(error)
 
-    def _lingers(self, count: int) -> bool:
+    def _waits_to_fill(self, count: int) -> bool:
         """Whether to hold back a part-filled job for a moment: each job costs two hand-overs of the GIL."""
         if self._exhausted or self._live or count >= self._want - self._output.count - self._running.count > 0:
             return False
         now = perf_counter()
-        if self._linger_until is None:
-            self._linger_until = now + _LINGER
-            self._context.engine.loop.call_later(_LINGER + 0.001, self._advance_soon)
-        return now < self._linger_until
+        if self._fill_until is None:
+            self._fill_until = now + _FILL_WAIT
+            self._context.engine.loop.call_later(_FILL_WAIT + 0.001, self._advance_soon)
+        return now < self._fill_until
 
     def _advance(self) -> None:
         """Starts what can be started, and wakes whoever can go on."""
         if self._closed:
             return
         pool, running, backlog = self._pool, self._running, self._backlog
-        limit = self._places()
+        limit = pool.limit(self._slow.overdue)
         if limit != self._limit:
             self._limit = limit
             pool.workers.resize(limit)
         # A job that waited in the workers' queue would overtake what is taken back from the one before it.
         free = limit + (0 if pool.serial else pool.workers.queued) - len(running.jobs)
         self._report()
-        while free > 0 and running.again and running.restart(self._job_size(), self._horizon()):
+        while free > 0 and running.again and running.restart(self._job_size(), self._restart_limit()):
             free -= 1
-        short_of_places = False
+        short_of_workers = False
         if backlog.count and not (running.again and pool.serial):
             allowed, size = self._allowance(0), self._job_size()
             while free > 0 and allowed > 0 and backlog.count:
                 count = min(size, backlog.count) if pool.list_size else min(size, backlog.count, allowed)
                 if count < (pool.list_size or 0) and not (self._exhausted or self._live):
                     break
-                if rows := self._whole_batch():
-                    begun = (self._started - running.skipped) % rows
+                if group := self._group_size():
+                    begun = (self._started - running.skipped) % group
                     count = min(count, size - begun)
-                    if self._stacker is not None and not self._exhausted and begun + count > rows:
-                        count -= (begun + count) % rows
-                if count == backlog.count < size and self._lingers(count):
+                    if pool.workers.splits and not self._exhausted and begun + count > group:
+                        count -= (begun + count) % group
+                if count == backlog.count < size and self._waits_to_fill(count):
                     break
                 self._start(count)
                 allowed -= count
                 free -= 1
-            short_of_places = free <= 0 and allowed > 0 and backlog.count > 0
+            short_of_workers = free <= 0 and allowed > 0 and backlog.count > 0
             self._report()
-        if self._want and (short_of_places or len(running.jobs) > limit):
+        if running.jobs:
+            self._context.watchdog.watch(self._slow, self._slow.tick)
+        if self._want and (short_of_workers or len(running.jobs) > limit):
             pool.tuner.press()
         if self._output.ready:
             self._reader.wake()
-        self._hunger.wake()
+        self._room_for_input.wake()
 
-    def _horizon(self) -> float:
+    def _restart_limit(self) -> float:
         """Work that was taken back starts again only below this position: its samples may have grown."""
         budget, output, running = self._context.budget, self._output, self._running
-        if budget.used <= budget.limit or (self._want and not output.ordered and len(running.jobs) <= running.overdue):
+        if budget.used <= budget.limit or (
+            self._want and not output.ordered and len(running.jobs) <= self._slow.overdue
+        ):
             return math.inf
         budget.when_freed(self._advance_soon)
         return output.oldest + self._want
 
     def _start(self, count: int) -> None:
-        seats = self._linger_until = None
-        if self._seating is not None and (self._pool.result_size or PLACED_FROM) >= PLACED_FROM:
-            seats = self._seating.seats(self._started - self._running.skipped, count)
-        work = Work(self._started, self._backlog.take(count), seats)
+        self._fill_until, position = None, self._started - self._running.skipped
+        hook = None if self._grouping is None else self._grouping.hook(position, count, self._pool.result_size)
+        work = Work(self._started, self._backlog.take(count), hook)
         self._started += count
         self._running.add(work)
 

@@ -1,7 +1,7 @@
 """Where a station's finished work waits for its reader."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, merge
 from aioloader.order.reorder import Reorder
@@ -104,9 +104,7 @@ class OutputQueue:
             counts.seen += len(outcome.ids)
             self._append(outcome, len(outcome.ids))
         elif isinstance(outcome, Notice):
-            counts.seen += 1
-            counts.skipped += 1
-            self._append(replace(outcome, counts=counts, seen=counts.seen), 1)
+            self._append(counts.skip(outcome), 1)
         else:
             self._append(outcome, 0)
             self.ended = True

@@ -1,38 +1,66 @@
 """The workers of one stage, or of several fused ones, and what has been learnt about their work."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from time import perf_counter
+from typing import cast
 
-from aioloader.engine.faults import FaultPolicy
-from aioloader.engine.parallel.tuning import ChunkSizer, Tuner
-from aioloader.engine.watchdog import TICK
-from aioloader.executors.job import Job, Step, Workers
-from aioloader.observe.meters import Meter
+from aioloader.engine.context import Context
+from aioloader.engine.options import CheckedOptions
+from aioloader.engine.parallel.tuning import CHEAP, ChunkSizer, Tuner
+from aioloader.executors import limits
+from aioloader.executors.job import Failure, Job, Step
+from aioloader.executors.loop import LoopTasks
+from aioloader.executors.registry import EXECUTORS
+from aioloader.executors.user_executor import UserExecutor
+from aioloader.executors.workers import WorkerContext, Workers
+from aioloader.observe.meters import Kind, Meter
 from aioloader.order.identity import Identity, describe
 from aioloader.tensors.sizing import mean_size
 
 # What a result is assumed to weigh until one has been seen.
 UNSEEN_SIZE = 4 << 20
+_TIMED_UP_TO = 64
 
 
-@dataclass
 class StagePool:
     """It lasts across epochs, so a later epoch starts tuned."""
 
-    steps: Sequence[Step]
-    policies: Sequence[FaultPolicy]
-    meters: Sequence[Meter]
-    workers: Workers
-    tuner: Tuner
-    sizer: ChunkSizer = field(default_factory=ChunkSizer)
-    result_size: int | None = None
-    list_size: int | None = None
-    tick: float = TICK  # how often the watchdog looks at its jobs
-    spare: Callable[[], int] = int  # places beyond the tuned level, for calls that are known to be only waiting
+    def __init__(
+        self, steps: Sequence[Step], options: Sequence[CheckedOptions], meters: Sequence[Meter], workers: Workers
+    ) -> None:
+        self.steps = steps
+        self.policies = [each.policy for each in options]
+        self.meters = meters
+        self.workers = workers
+        self.scaling = scaling = workers.scaling()
+        self.sizer = ChunkSizer(scaling.largest_job, scaling.job_seconds)
+        self.result_size: int | None = None
+        self.list_size = steps[0].list_size
+        self._shares = [1.0] + [0.0] * (len(steps) - 1)  # of the time, in the latest job that timed each call
+        concurrency = options[0].concurrency
+        self._follows = concurrency == "auto" and workers.capacity is not None
+        if concurrency != "auto" or self._follows:
+            self.tuner = Tuner.at(1 if concurrency == "auto" else concurrency)
+        else:
+            cheap = CHEAP * scaling.share_gil
+            self.tuner = Tuner(scaling.start, scaling.ceiling, floor=scaling.floor, cores=limits.cores(), cheap=cheap)
+        for meter in meters:
+            meter.fixed = concurrency != "auto"
 
-    def __post_init__(self) -> None:
-        self.list_size = self.steps[0].list_size
+    def limit(self, overdue: int) -> int:
+        """How many jobs may run at once, while `overdue` of them are far slower than usual."""
+        tuner = self.tuner
+        if self._follows:
+            tuner.level = tuner.ceiling = self.workers.capacity or 1
+        if self.serial:
+            return 1
+        return tuner.level if tuner.fixed else min(tuner.ceiling, tuner.level + overdue) + self.scaling.spare()
+
+    def times_each_call(self, count: int) -> bool:
+        """That is too slow for cheap samples, but fused stages need a few small jobs of it to learn their shares."""
+        cost = self.sizer.cost
+        return cost is None or cost >= CHEAP or (len(self.steps) > 1 and count <= _TIMED_UP_TO)
 
     @property
     def serial(self) -> bool:
@@ -49,17 +77,17 @@ class StagePool:
 
     def record(self, job: Job, count: int, level: int) -> None:
         """Counts a finished job. Fused stages share it by their time, as if one had run after the other."""
-        busiest, most = self.meters[0], 0.0
-        if job.timings:
-            began = job.began or perf_counter() - job.seconds
-            for meter, each in zip(self.meters, job.timings, strict=True):
-                seconds = sum(each)
-                meter.record(len(each), seconds, level, each, began)
-                began += seconds
-                if seconds > most:
-                    busiest, most = meter, seconds
-        elif job.seconds:
-            busiest.record(count, job.seconds, level, began=job.began)
+        began, timings = job.began or perf_counter() - job.seconds, job.timings
+        if timings and (total := sum(spent := list(map(sum, timings)))):
+            self._shares = [seconds / total for seconds in spent]
+        for step, meter in enumerate(self.meters if timings or job.seconds else ()):
+            each = timings[step] if timings else ()
+            seconds = sum(each) if timings else job.seconds * self._shares[step]
+            meter.record(len(each) if timings else count, seconds, level, each, began)
+            began += seconds
+            if job.irregular and meter is not self.meters[-1]:
+                count -= sum(type(result) is Failure and result.step == step for result in job.results)
+        busiest = self.meters[self._shares.index(max(self._shares))]
         busiest.cpu += job.cpu
         if job.gil_taken is not None:
             busiest.gil_probes += 1
@@ -77,3 +105,30 @@ class StagePool:
 
     async def close(self) -> None:
         await self.workers.close()
+
+
+def pool_for(
+    context: Context,
+    key: Hashable,
+    steps: Sequence[Step],
+    options: Sequence[CheckedOptions],
+    start: Callable[[Sequence[Step], WorkerContext], Workers] | None = None,
+) -> StagePool:
+    """The loader's pool for `steps`, which share one place and one concurrency. `start` makes workers of their own."""
+    engine, place = context.engine, options[0].place(is_async=steps[0].is_async)
+    kind, portal = place if isinstance(place, str) else "executor", None
+    if start is None and steps[0].is_async:
+        portal = context.loop_for(place)
+        kind, start = "caller" if portal is context.caller else "background", partial(LoopTasks, portal=portal)
+    elif start is None:
+        start = EXECUTORS[place] if isinstance(place, str) else partial(UserExecutor, executor=place)
+
+    def make() -> StagePool:
+        timeout = min(filter(None, (each.policy.timeout for each in options)), default=None)
+        workers = start(steps, WorkerContext(engine.thread_group, engine.post, timeout, context.watchdog.stall))
+        meters = [context.meters.stage(step.number, step.name, cast(Kind, kind)) for step in steps]
+        return StagePool(steps, options, meters, workers)
+
+    if portal is not None and cast(LoopTasks, engine.resource(key, make).workers).portal is not portal:
+        engine.discard(key)  # This epoch is on another loop.
+    return engine.resource(key, make)

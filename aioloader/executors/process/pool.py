@@ -9,15 +9,15 @@ from functools import partial
 from typing import Any, Protocol
 
 from aioloader.errors import WorkerDied
-from aioloader.executors import pickling
+from aioloader.executors import limits, pickling
 from aioloader.executors.job import Failure, Job, Position, Redo, Step
 from aioloader.executors.process.fork_server import ForkServer
 from aioloader.executors.process.launch import launcher
 from aioloader.executors.process.status import INDEX, NOWHERE, STEP, STOP
 from aioloader.executors.process.steps import JobRequest, JobResult, StepService
 from aioloader.executors.process.worker import Died, RestartLimit, WorkerProcess
-from aioloader.executors.thread import Post, Threads
-from aioloader.executors.thread_group import ThreadGroup
+from aioloader.executors.thread import Threads
+from aioloader.executors.workers import Scaling, WorkerContext
 from aioloader.order.identity import describe, name_of
 
 
@@ -47,10 +47,15 @@ class RemoteWorkers(Threads):
 
     splits = False
 
-    def __init__(self, steps: Sequence[Step], thread_group: ThreadGroup, post: Post) -> None:
-        super().__init__(steps, thread_group, post)
+    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
+        super().__init__(steps, context)
         self._cpu = 0.0
         self._drivers: dict[object, _Driver] = {}
+
+    def scaling(self) -> Scaling:
+        start = min(limits.cores(), 8)
+        # A round trip to a process costs about ten times one to a thread.
+        return Scaling(start, start, limits.process_ceiling(), share_gil=False, job_seconds=0.05, tick=0.025)
 
     def cpu(self) -> float:
         return self._cpu
@@ -105,8 +110,8 @@ class RemoteWorkers(Threads):
 
 
 class Processes(RemoteWorkers):
-    def __init__(self, steps: Sequence[Step], thread_group: ThreadGroup, post: Post) -> None:
-        super().__init__(steps, thread_group, post)
+    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
+        super().__init__(steps, context)
         self._fork_server = ForkServer() if sys.platform == "linux" else None
 
     async def close(self) -> None:
@@ -162,10 +167,9 @@ class _Driver:
         if self.remote is None:
             self.remote = self._start_worker(StepService(self._steps), self._explain)
             self.remote.begin()
-        rows = (job.seats[0][1], job.seats[0][0].size) if job.seats else None
         values = job.values.copy()
         try:
-            packed = self.remote.pack(JobRequest(values, job.ids, job.draws, job.attempt, rows))
+            packed = self.remote.pack(JobRequest(values, job.ids, job.draws, job.attempt, job.hook))
         except Exception as error:
             # Singly, the sample that cannot be sent gets the blame.
             failure = Failure(0, pickling.unsendable("the sample", values[0], error))

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 
 from aioloader.executors import calls, pickling
-from aioloader.executors.job import Draws, Failure, Job, Step, current_job
+from aioloader.executors.job import Draws, Failure, Job, ResultHook, Step, current_job
 from aioloader.executors.process.child import exit_as_asked
 from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
 from aioloader.order.identity import Identity
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.placement import RowPlanner
 
 _NOT_RNG = 0x9E3779B97F4A7C15_F39CC0605CEDC834  # keeps the global generators apart from `rng()`
 
@@ -26,14 +25,14 @@ class JobRequest(NamedTuple):
     ids: Sequence[Identity]
     draws: Draws
     attempt: int
-    rows: tuple[int, int] | None  # the first sample's row, and the batch size
+    hook: ResultHook | None
 
 
 class JobResult(NamedTuple):
     results: list[Any]
     seconds: float
     cpu: float
-    timings: Sequence[Sequence[float]]
+    timings: Sequence[list[float]]
     drew: bool
 
 
@@ -54,10 +53,9 @@ class StepService:
 
         def answer(request: JobRequest) -> JobResult:
             started = time.process_time()
-            job = Job(self.steps, request.values, request.ids, request.draws, print)
+            job = Job(self.steps, request.values, request.ids, request.draws)
             job.attempt = request.attempt
-            if request.rows is not None:
-                job.seats = RowPlanner(request.rows[1], pool).seats(request.rows[0], len(job.values))
+            job.hook = request.hook and request.hook.in_process(pool)
             if epochs.enter(job):
                 calls.run(job, functions)
             results = list(map(pickling.portable, job.results)) if job.irregular else job.results

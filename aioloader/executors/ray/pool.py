@@ -2,34 +2,27 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
 from aioloader.executors.job import Step
 from aioloader.executors.process.pool import RemoteWorkers, StartWorker
+from aioloader.executors.ray import connection
 from aioloader.executors.ray.cluster import Cluster, node_cpus, share_of
 from aioloader.executors.ray.remote import RemoteActor
-from aioloader.executors.thread import Post
-from aioloader.executors.thread_group import ThreadGroup
+from aioloader.executors.workers import WorkerContext
 
 _RECOUNT_EVERY = 5.0
 
 
 class Actors(RemoteWorkers):
-    """`follow` is told, on the engine's thread, how many actors the cluster has CPUs for."""
+    check_installed = staticmethod(connection.check_installed)
+    capacity = 1  # An actor takes seconds to start, which would drown a tuner's probes: it follows the cluster's CPUs.
 
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        thread_group: ThreadGroup,
-        post: Post,
-        patience: float,
-        follow: Callable[[int], None] | None,
-    ) -> None:
-        super().__init__(steps, thread_group, post)
-        self._follow = follow
-        self._patience = patience
+    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
+        super().__init__(steps, context)
+        self._patience = min(filter(None, (context.timeout, context.stall)), default=math.inf)
         self._counted = -math.inf
         self._cluster = Cluster()
 
@@ -42,6 +35,6 @@ class Actors(RemoteWorkers):
         return partial(RemoteActor, self._cluster, self._patience, self._recount)
 
     def _recount(self) -> None:
-        if self._follow is not None and time.monotonic() >= self._counted + _RECOUNT_EVERY:
+        if time.monotonic() >= self._counted + _RECOUNT_EVERY:
             self._counted = time.monotonic()
-            self._post(self._follow, share_of(sum(node_cpus().values())))
+            self.capacity = share_of(sum(node_cpus().values()))

@@ -37,6 +37,9 @@ class Collection:
             files = find(access, names, lambda inside: _data_files(inside, chosen))
         return cls(files, [chosen or _format_of(file.location) for file in files], options, settings)
 
+    def show(self) -> str:
+        return redact(self.files[0].location) + f" and {len(self.files) - 1:,} more" * (len(self.files) > 1)
+
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.files)

@@ -9,9 +9,10 @@ from typing import Any
 from aioloader.engine.context import Context
 from aioloader.engine.faults import FaultPolicy
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.stage import Length, PlannedStage, Stage
+from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Stream
 from aioloader.executors import limits
+from aioloader.sources.base import Permutable, show_source
 from aioloader.sources.dataset import DatasetSource
 from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.records import Contents, RecordDataset
@@ -21,11 +22,10 @@ from aioloader.storage.access import Access
 
 
 @dataclass(frozen=True, kw_only=True)
-class IndexedFiles(Stage):
+class IndexedFiles(Permutable):
     collection: Collection
     contents: Sequence[Contents]
     options: CheckedOptions
-    permuted: bool = False
 
     @property
     def count(self) -> int:
@@ -39,6 +39,9 @@ class IndexedFiles(Stage):
             f"a {'shuffled ' * self.permuted}source of {self.count} records (file list {self.collection.fingerprint})"
         )
 
+    def show(self) -> str:
+        return show_source(self.name, [self.collection.show(), *self.options.show()], self.permuted)
+
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         network = network_for(
             planned, context, self.collection, context.meters.stage(planned.key, self.name, "indexed")
@@ -48,11 +51,11 @@ class IndexedFiles(Stage):
         if options.policy.errors != "raise":
             options = CheckedOptions(policy=FaultPolicy(errors=partial(_unless_stale, options.policy)))
         source = dataclasses.replace(DatasetSource.of(kept.records, self.name, options), permuted=self.permuted)
-        return planned.with_source(source).open(context, saved)
+        return dataclasses.replace(planned, stage=source).open(context, saved)
 
 
 def _unless_stale(policy: FaultPolicy, error: Exception) -> str:
-    return "skip" if not isinstance(error, StaleIndex) and policy.skips(error) else "raise"
+    return "raise" if isinstance(error, StaleIndex) else policy.errors(error) if callable(policy.errors) else "skip"
 
 
 class _Kept:

@@ -9,8 +9,8 @@ from aioloader.checks import parse_bytes
 from aioloader.engine.faults import Errors
 from aioloader.engine.options import CheckedOptions
 from aioloader.formats.base import Limits, Options
-from aioloader.pipeline import Pipeline
-from aioloader.sources.dataset import Listing, ListSource
+from aioloader.pipeline import Listing, Pipeline
+from aioloader.sources.dataset import ListSource
 from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.indexed import IndexedFiles
 from aioloader.sources.files.records import survey

@@ -8,14 +8,15 @@ from functools import partial
 from typing import Any
 
 from aioloader.engine.context import Context, WatchedSignal
-from aioloader.engine.faults import FaultPolicy, explained, forget_frames
-from aioloader.engine.stage import Length, PlannedStage, Stage, holes_in, undelivered
-from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, Skip, Stream, merge
+from aioloader.engine.faults import FaultPolicy, in_stage
+from aioloader.engine.stage import Length, PlannedStage
+from aioloader.engine.stream import Chunk, End, Message, Stream, merge, skip_notice
+from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import StateError
 from aioloader.executors.stacks import thread_stack
 from aioloader.observe.meters import Meter
 from aioloader.order.deferred import DeferredIds
-from aioloader.order.identity import Identity, index_of, name_of
+from aioloader.order.identity import Identity
 from aioloader.order.interleave import (
     FilePosition,
     Interleaved,
@@ -28,9 +29,9 @@ from aioloader.order.interleave import (
 from aioloader.order.permutation import Permutation, digest
 from aioloader.order.pieces import FilePart, parts_of
 from aioloader.order.sharding import ShardSpec
+from aioloader.sources.base import Permutable, show_source
 from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.reader import FileReader, RecordChunk
-from aioloader.stages.batch import stacking_after
 from aioloader.storage.access import Access, Network
 from aioloader.storage.store import Transient
 from aioloader.tensors.table import woven
@@ -44,10 +45,9 @@ _MOST_AHEAD = 4 << 20  # for each file
 
 
 @dataclass(frozen=True, kw_only=True)
-class StreamedFiles(Stage):
+class StreamedFiles(Permutable):
     collection: Collection
     policy: FaultPolicy
-    permuted: bool = False
 
     def length(self, upstream: Length) -> Length:
         return None
@@ -55,6 +55,15 @@ class StreamedFiles(Stage):
     def signature(self) -> str:
         count, names = len(self.collection.files), self.collection.fingerprint
         return f"{count} {'shuffled ' * self.permuted}files as its source (file list {names})"
+
+    def show(self) -> str:
+        return show_source(self.name, [self.collection.show()], self.permuted)
+
+    def why_no_length(self) -> str:
+        return f"{self.name!r} streams its files; read(indexed=True) counts their records first"
+
+    def prepare_to_shard(self) -> None:
+        _ = self.collection.sizes
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         count = len(self.collection.files)
@@ -138,11 +147,11 @@ class _Interleaving:
         self._pieces = pieces
         self._stop = cursor.horizon if context.spec is not None and context.spec.finishing else sys.maxsize
         self._meter = context.meters.stage(planned.key, stage.name, "read")
-        self._counts = context.sample_counts.setdefault(planned.key, SampleCounts())
+        self._counts = context.counts(planned.key)
         self._access = Access(network_for(planned, context, stage.collection, self._meter))
         width = min(len(pieces), SHUFFLED_WIDTH if stage.permuted else 1)
         self._room = min(_MOST_AHEAD, context.budget.limit // 4 // (width + _FILES_AHEAD)) * context.reads_ahead
-        self._tables = stacking_after(planned) is not None and not context.resharded
+        self._tables = planned.collation is not None and not context.resharded
         self._files_ahead = _FILES_AHEAD
         self._position = cursor.ledger.low
         self._layout = cursor.layout(self._position) or OpenFiles(
@@ -207,6 +216,7 @@ class _Interleaving:
         stop, parts = min(self._stop, self._position + min(want, _LEAST_TAKEN)), [self._take(want)]
         while self._position < stop and (portion := self._slots[0].load()) and portion.error is None:
             parts.append(self._take(stop - self._position))
+        self._counts.seen += sum(map(len, parts))
         return parts[0] if len(parts) == 1 else merge(parts)
 
     def _take(self, want: int) -> Chunk:
@@ -238,18 +248,14 @@ class _Interleaving:
             seconds += portion.seconds * share / len(portion.values)
             slot.advance(share)
         slots.rotate(-(count % width))
-        self._counts.seen += count
         self._meter.record(count, seconds)
         ids = DeferredIds([(partial(_identity, namers, width), range(count))])
         return Chunk(woven(shares), ids, range(start, self._position), nbytes // count)
 
     def _failed(self, portion: RecordChunk, error: Exception) -> Message:
         identity = portion.identity(0)
-        noted = explained(error, self._stage.name, identity)
-        if isinstance(error, StateError | ImportError) or not self._stage.policy.skips(noted):
+        final = isinstance(error, StateError | ImportError)
+        action, noted = self._stage.policy.decide(error, in_stage(self._stage.name, identity), final=final)
+        if action != "skip":
             return End(noted)
-        keys = self._interleave(1).keys
-        self._counts.skipped += 1
-        forget_frames(noted)
-        skip = Skip(name_of(identity), self._stage.name, noted, index=index_of(identity))
-        return Notice(self.cursor, keys, skip, self._meter, self._counts, self._counts.seen)
+        return self._counts.skip(skip_notice(self.cursor, self._interleave(1).keys, identity, self._meter, noted))

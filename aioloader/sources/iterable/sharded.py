@@ -6,9 +6,15 @@ from typing import Any
 
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.order.cursors import Cursor
-from aioloader.order.sharding import ShardCursor, ShardPositions, ShardSpec
+from aioloader.order.ledger import Ledger
+from aioloader.order.sharding import DONE, ShardCursor, ShardDump, ShardPositions, ShardSpec
+from aioloader.sources.iterable.snapshots import earliest, ledger_in
 
 _ENDLESS = 1 << 61
+
+
+def reshard_iterable(dumps: Sequence[Any]) -> Any:
+    return ShardCursor.reshard(dumps, earliest([ShardDump.of(dump).stream for dump in dumps if dump != DONE]))
 
 
 class _Cursor(ShardCursor):
@@ -17,9 +23,9 @@ class _Cursor(ShardCursor):
     def __init__(self, saved: Any, spec: ShardSpec) -> None:
         super().__init__(saved)
         self.hand = ShardPositions(spec._replace(even=None), _ENDLESS, self.earlier)
-        self.before = saved[3] if saved and len(saved) > 3 else None
+        self.before = ShardDump.of(saved).stream
         self.inner: Cursor | None = None
-        self._followed = self.before[0] if self.before else 0
+        self._followed = Ledger(ledger_in(self.before)).low
 
     def settle(self, keys: Sequence[int]) -> None:
         super().settle(keys)

@@ -2,25 +2,27 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sized
+from collections.abc import AsyncIterator, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from aioloader.engine.context import Context, Signal
-from aioloader.engine.faults import explained, forget_frames
+from aioloader.engine.faults import in_stage, timed_out
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.stage import Length, PlannedStage, Stage, holes_in, undelivered
-from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, Skip, Stream
+from aioloader.engine.stage import Length, PlannedStage, Stage
+from aioloader.engine.stream import Chunk, End, Message, Notice, Stream, skip_notice
 from aioloader.engine.thread import Latest
-from aioloader.engine.watchdog import TICK
-from aioloader.errors import LoaderError, SampleTimeout, StateError
+from aioloader.engine.watchdog import TICK, CallTimer
+from aioloader.engine.wrappers import holes_in, undelivered
+from aioloader.errors import LoaderError, StateError
 from aioloader.executors.calls import survives_errors
 from aioloader.log import log
-from aioloader.order.sharding import ShardSpec
+from aioloader.order.sharding import ShardDump, ShardSpec
+from aioloader.sources.base import forward_epoch, show_source
 from aioloader.sources.iterable.queue import QueueReader
 from aioloader.sources.iterable.readers import IterableReader, LoopReader, Raised, ThreadReader
-from aioloader.sources.iterable.sharded import ShardedIterable
+from aioloader.sources.iterable.sharded import ShardedIterable, reshard_iterable
 from aioloader.sources.iterable.snapshots import SnapshotPositions, ledger_in
 from aioloader.tensors.sizing import mean_size
 
@@ -83,20 +85,29 @@ class IterableSource(Stage):
     def signature(self) -> str:
         return "a stream as its source"
 
+    def show(self) -> str:
+        return show_source(self.name, [type(self.data).__name__, *self.options.show()])
+
+    def set_epoch(self, epoch: int) -> None:
+        forward_epoch(self.data, epoch)
+
+    def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
+        return reshard_iterable(dumps)
+
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         reading = partial(_Reading, self, planned, context)
         if context.spec is None:
             return undelivered(reading(saved), holes_in(ledger_in(saved)))
         empty = _used_up() if context.continues_live and self.live and not self.is_queue else End()
-        return undelivered(ShardedIterable(reading, context.spec, saved, empty), holes_in(saved and saved[0]))
+        return undelivered(ShardedIterable(reading, context.spec, saved, empty), holes_in(ShardDump.of(saved).finished))
 
 
 class _LiveBuffer:
-    """A feed, and for a live one what it has given out that has not reached the consumer."""
+    """A reader, and for a live one what it has given out that has not reached the consumer."""
 
     def __init__(self, reader: IterableReader, position: int) -> None:
         self.reader = reader
-        self.position = position  # of the first item in `feed.items`
+        self.position = position  # of the first item in `reader.items`
         self.kept: deque[Chunk] = deque()
         self.kept_bytes = 0
 
@@ -112,16 +123,16 @@ class _Reading:
         self._key = planned.key
         self._context = context
         self._meter = context.meters.stage(planned.key, stage.name, "stream")
-        self._counts = context.sample_counts.setdefault(planned.key, SampleCounts())
+        self._counts = context.counts(planned.key)
         self._arrived = Signal()
         self._start = start = self.cursor.ledger.low
         self._failure: BaseException | None = None
         self._tries = 0
-        self._sighting = (-1, 0.0, False)  # the feed's count, since when, and whether that was reported
+        self._timer = CallTimer()
         # A queue belongs to its producers' loop, whatever `on` says.
         self._portal = context.loop_for(None if stage.is_queue else stage.options.on) if stage.is_async else None
         self._buffer = (
-            context.engine.resource((planned.key, "spool"), self._new_buffer) if stage.live else self._new_buffer()
+            context.engine.resource((planned.key, "buffer"), self._new_buffer) if stage.live else self._new_buffer()
         )
         reader = self._buffer.reader
         self.cursor.snapshots = reader.snapshots
@@ -216,26 +227,19 @@ class _Reading:
     def _raised(self, raised: Raised) -> Message | None:
         buffer, policy = self._buffer, self._stage.options.policy
         position = buffer.position
-        error = explained(raised.error, self._stage.name, position)
+        where = in_stage(self._stage.name, position)
+        action, error = policy.decide(raised.error, where, self._tries, final=raised.last)
         if raised.last:
             if policy.errors != "raise" or policy.retries:
                 error.add_note("An iterator like this cannot go on after an error, so it is not skipped.")
             return End(error)
-        retry = self._tries < policy.retries
         buffer.reader.items.popleft()
         buffer.position += 1
-        if not (retry or policy.skips(error)):
-            return End(error, Notice(self.cursor, [position]))
-        if retry:
-            self._tries += 1
-            self._meter.retries += 1
-            return Notice(self.cursor, [position])
-        self._tries = 0
-        self._counts.seen += 1
-        self._counts.skipped += 1
-        forget_frames(error)
-        skip = Skip(position, self._stage.name, error, index=position)
-        return Notice(self.cursor, [position], skip, self._meter, self._counts, self._counts.seen)
+        self._tries = self._tries + 1 if action == "retry" else 0
+        self._meter.retries += action == "retry"
+        if action == "skip":
+            return self._counts.skip(skip_notice(self.cursor, [position], position, self._meter, error))
+        return Notice(self.cursor, [position]) if action == "retry" else End(error, Notice(self.cursor, [position]))
 
     def _end(self) -> End:
         buffer = self._buffer
@@ -252,20 +256,14 @@ class _Reading:
         timeout = self._stage.options.policy.timeout
         stall = None if self._stage.live else watchdog.stall
         if reader.on_item is None or not (timeout or stall):
-            self._sighting = (-1, 0.0, False)
+            self._timer = CallTimer()
             return None
-        now, (count, since, warned) = reader.clock(), self._sighting
-        if count != reader.count:
-            self._sighting = (reader.count, now, False)
-            watchdog.headway += 1
-        elif timeout and now - since >= timeout:
-            stack = reader.stack()
-            problem = f"sample {count} took more than {timeout:g} s in stage {self._stage.name!r}. It was at:"
-            self._failure = SampleTimeout(f"{problem}\n{stack.rstrip()}", count, stack)
+        watchdog.headway += self._timer.see(count := reader.count, reader.clock())
+        if timeout and self._timer.exceeds(timeout):
+            self._failure = timed_out(f"sample {count}", timeout, self._stage.name, count, reader.stack())
             self._arrived.wake()
             return None
-        elif stall and now - since >= stall and not warned:
-            self._sighting = (count, since, True)
+        if self._timer.stalls(stall):
             watchdog.warn(f"stuck in stage {self._stage.name!r}, on sample {count}", reader.stack)
         return TICK
 

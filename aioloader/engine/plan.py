@@ -1,0 +1,98 @@
+"""The planning step: all that follows from a pipeline's stages taken together. No stage looks at its neighbours."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, length_of
+from aioloader.order.sharding import ShardSpec
+
+
+def plan_stages(
+    stages: Sequence[Stage], *, ordered: bool = True, origin: float = 0, spacing: float = 1, mixed: bool = False
+) -> list[PlannedStage]:
+    """`mixed`: they are one of the pipelines of a `mix`, whose keys start at `origin` and lie `spacing` apart."""
+    ordered_up_to = len(stages) if ordered else _ordered_up_to(stages)
+    joint, live = -1 if mixed else _joint(stages), is_live(stages)
+    planned: list[PlannedStage] = []
+    for number, stage in enumerate(stages):
+        following = stages[number + 1 :]
+        planned.append(
+            PlannedStage(
+                stage=stage,
+                number=number,
+                key=origin + number * spacing,
+                spacing=spacing,
+                upstream=planned[-1] if planned else None,
+                live=live,
+                ordered=number < ordered_up_to,
+                fused=bool(number) and stages[number - 1].fuses_with(stage),
+                collation=following[0].collation if following else None,
+                batch_size=next(filter(None, (each.batch_size for each in following)), None),
+                counted=mixed or any(each.counts_input for each in following),
+                passed_on=not mixed and all(each.one_to_one for each in following),
+                joins_ranks=number == joint,
+                is_last=not following,
+            )
+        )
+    return planned
+
+
+def _joint(stages: Sequence[Stage]) -> int:
+    """Where old ranks' blocks join this rank's own samples: after every block, and if it can be, before `batch`."""
+    stages = [each for each in stages if not each.added_by_loader]
+    after = max((at for at, stage in enumerate(stages) if stage.holds_blocks), default=0) + 1
+    return next((at for at in range(after, len(stages)) if stages[at].spans_ranks), len(stages)) - 1
+
+
+def _ordered_up_to(stages: Sequence[Stage]) -> int:
+    up_to = latest_batch = 0
+    for number, stage in enumerate(stages):
+        if stage.needs_order:
+            up_to = number
+        elif stage.batch_size:
+            latest_batch = number
+        elif stage.splits_items:  # To finish a half-delivered batch after a resume, the same batch must form again.
+            up_to = max(up_to, latest_batch)
+    return up_to
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One loader's stages, with those that it adds at the end."""
+
+    stages: Sequence[Stage]
+    ordered: bool
+
+    @property
+    def source(self) -> Stage:
+        return self.stages[0]
+
+    @property
+    def last(self) -> PlannedStage:
+        return plan_stages(self.stages, ordered=self.ordered)[-1]
+
+    def measured(self, length_of: Callable[[Any], int] = len) -> "Plan":
+        """The same, with the length that each dataset has now."""
+        return replace(self, stages=(self.source.measured(length_of), *self.stages[1:]))
+
+    def spec(self) -> ShardSpec | None:
+        return self.source.shard.spec() if self.source.shard else None
+
+    def length(self) -> Length:
+        return length_of(self.stages, self.spec())
+
+    def why_no_length(self) -> str:
+        stage, length = self.source, self.source.own_length(self.spec())
+        for later in self.stages[1:]:
+            if length not in (None, ENDLESS):
+                stage = later
+            length = later.length(length)
+        if stage is self.source:
+            return stage.why_no_length()
+        return f"stage {stage.name!r} is endless, or decides the number as it runs (as filters and skips do)"
+
+    def signature(self) -> list[str]:
+        """What a state must share with this plan."""
+        planned = plan_stages(self.stages, ordered=self.ordered)
+        return [text for each in planned for text in each.stage.signatures(each)]

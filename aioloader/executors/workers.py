@@ -1,0 +1,92 @@
+"""What every executor is."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from aioloader.executors.job import Job, Position, Step
+from aioloader.executors.thread_group import ThreadGroup
+
+
+class WorkerContext(NamedTuple):
+    thread_group: ThreadGroup
+    post: Callable[[Callable[[Any], None], Any], None]  # from any thread: calls back on the engine's, with an argument
+    timeout: float | None = None  # the shortest among the steps
+    stall: float | None = None
+
+
+class Scaling(NamedTuple):
+    """Where `concurrency="auto"` starts and how far it goes, and how large a job is."""
+
+    start: int
+    floor: int
+    ceiling: int
+    share_gil: bool = True  # so a second worker does not help with very cheap calls
+    job_seconds: float = 0.002
+    largest_job: int = 4096
+    tick: float = 0.01  # how often the watchdog looks at its jobs
+    spare: Callable[[], int] = int  # workers beyond the tuned number, for calls that are known to be only waiting
+
+
+class Workers:
+    """Runs jobs somewhere. Every method is called on the engine's thread, and none blocks."""
+
+    queued: int  # how many jobs to submit beyond those that can run, so that no worker waits for the engine
+    splits: bool  # a running job's results are visible, and its rest can be taken away
+    capacity: int | None = None  # what "auto" means now, if the workers know better than a tuner
+
+    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
+        self._steps = steps
+        self._context = context
+
+    @staticmethod
+    def check_installed() -> None:
+        """Raises if a package that it needs is missing."""
+
+    def scaling(self) -> Scaling:
+        raise NotImplementedError
+
+    def submit(self, job: Job) -> None:
+        """Fills `job.results` and posts `job.on_done`, unless the job is abandoned first."""
+        raise NotImplementedError
+
+    def resize(self, limit: int) -> None:
+        """Runs at most this many jobs at once."""
+
+    def running(self) -> Sequence[Job]:
+        """The jobs that occupy a worker, those of earlier epochs included."""
+        raise NotImplementedError
+
+    def clock(self) -> float:
+        """Seconds during which the workers were able to run."""
+        return time.monotonic()
+
+    def cpu(self) -> float:
+        """CPU seconds used by the process or processes that the workers are in."""
+        return time.process_time()
+
+    def blocked(self) -> float:
+        """Seconds, since this was last asked, in which the workers' event loop did not answer."""
+        return 0.0
+
+    def position(self, job: Job) -> Position:
+        return Position(len(job.results), job.step)
+
+    def curtail(self, job: Job) -> bool:
+        """Where jobs do not split: makes one end after its current sample. False if that cannot be done."""
+        return False
+
+    def stack(self, job: Job) -> str:
+        """Where a running job is now. Where jobs do not split, this is called on a thread, and may block."""
+        raise NotImplementedError
+
+    def cancel(self, job: Job) -> None:
+        """Abandons a job, as gently as possible."""
+        job.abandon()
+
+    def evict(self, job: Job) -> None:
+        """Abandons a stuck job and frees its worker."""
+        self.cancel(job)
+
+    async def close(self) -> None:
+        raise NotImplementedError
