@@ -139,7 +139,7 @@ class RecordDataset:
             if (number, group) in self._groups:
                 self._groups.move_to_end((number, group))
                 return self._groups[number, group]
-        batches = list(table.batches(group))
+        batches = table.all_batches(group, self._room)
         found = (batches, [0, *accumulate(map(len, batches))], sum(batch.nbytes for batch in batches))
         with self._lock:
             self._groups[number, group] = found
