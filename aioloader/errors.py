@@ -2,11 +2,11 @@
 
 
 class LoaderError(Exception):
-    """The base of every error of ours."""
+    """The base class of every error that aioloader raises itself while loading."""
 
 
 class SampleTimeout(LoaderError, TimeoutError):
-    """One call ran past its `timeout`. `stack` is where it was at that moment."""
+    """A call ran past its `timeout`. `sample` identifies the sample, and `stack` is where the call was."""
 
     def __init__(self, message: str, sample: object = None, stack: str = "") -> None:
         super().__init__(message)
@@ -19,7 +19,7 @@ class BatchTimeout(SampleTimeout, RuntimeError):
 
 
 class WorkerDied(LoaderError, RuntimeError):
-    """A worker process ended in mid-sample. `stack` is its last Python stack, when known."""
+    """A worker process ended during a call. `sample` identifies the sample. `stack` is its last stack, if known."""
 
     def __init__(self, message: str, sample: object = None, stack: str = "") -> None:
         super().__init__(message)
@@ -28,7 +28,7 @@ class WorkerDied(LoaderError, RuntimeError):
 
 
 class FetchError(LoaderError):
-    """A URL or path could not be read. `url` has no query or credentials."""
+    """A URL or path could not be read. `url` has no query or credentials. `status` is the HTTP status, or None."""
 
     def __init__(self, message: str, url: str = "", status: int | None = None) -> None:
         super().__init__(message)
@@ -49,7 +49,10 @@ class NothingMatches(FetchError, FileNotFoundError):
 
 
 class FormatError(LoaderError, ValueError):
-    """A file or a value is truncated, corrupt or not of its format. `offset` or `line` says where, when known."""
+    """A file or a value is truncated, corrupt or not of its format.
+
+    `file` names the file. `offset` (in bytes) or `line` says where in it, when that is known.
+    """
 
     def __init__(self, message: str, file: str = "", offset: int | None = None, line: int | None = None) -> None:
         super().__init__(message)
@@ -59,12 +62,12 @@ class FormatError(LoaderError, ValueError):
 
 
 class CollateError(LoaderError, RuntimeError):
-    """Samples do not fit into one batch."""
+    """Samples do not fit into one batch. The message names the field and the samples that differ."""
 
 
 class StateError(LoaderError):
-    """A saved state is damaged, or belongs to another loader."""
+    """A saved state is damaged, or belongs to another loader. The message says what differs."""
 
 
 class Overloaded(LoaderError):
-    """A queue is full, so the request was refused without being run. It may be tried again later."""
+    """A `Batcher`'s queue is full, so the request was refused without being run. It may be tried again later."""

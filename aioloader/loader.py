@@ -50,7 +50,21 @@ _SAMPLES_FOR_A_BATCH = 64  # what `prefetch` counts as one, in a pipeline withou
 
 
 class Loader(Closing, Generic[T]):
-    """Runs a pipeline. Each `async for` or `for` is the next epoch, and ends the iterator before it."""
+    """Runs a pipeline. Each `async for` or `for` is the next epoch, and ends the iterator before it.
+
+    - `device`: where batches are copied, such as "cuda". "auto" is this rank's GPU, or else the CPU.
+    - `seed`: fixes the shuffled order and the draws of `rng()`.
+    - `ordered`: False delivers samples as they become ready, so that a slow one holds up no other.
+    - `prefetch`: how many finished batches are kept ready.
+    - `memory`: the limit on what is read ahead, in bytes or as text such as "512MiB".
+    - `max_skipped`: raises when an epoch skips more than this count or fraction of its samples. "auto" raises
+      after 1,000 skips in a row, or when a stage skipped every sample. None never raises.
+    - `on_skip`: is called with each `Skip`, between batches. Without it, the first skip is logged.
+    - `progress`: shows a progress bar on standard error.
+    - `stall_warning`: seconds before a stuck call is logged with its sample and stack, or None for never.
+
+    Use it in `with` or `async with`, or call `close`, to end its threads, workers and connections.
+    """
 
     def __init__(
         self,
@@ -142,6 +156,7 @@ class Loader(Closing, Generic[T]):
         return list(self._skipped)
 
     def stats(self) -> Stats:
+        """Counts and times for each stage over all epochs so far, with the bottleneck and what would help."""
         epoch = self._parts.epoch
         return snapshot(self._meters, epoch.running_for if epoch else 0.0)
 
@@ -150,13 +165,13 @@ class Loader(Closing, Generic[T]):
         return self._meters.tap.writing(path)
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next iteration that epoch."""
+        """Chooses the number of the next `epoch`, and so its order and its draws. By default they count from 0."""
         self._chosen = checks.whole("epoch", epoch, least=0)
 
     def state_dict(self, *, all_ranks: bool = False) -> dict[str, str]:
-        """The position after the last batch that was delivered. Read-ahead is not in it.
+        """The position after the last batch that was delivered, for `load_state_dict`. It holds no samples.
 
-        With `all_ranks`, which every rank must then ask for, it has the positions of them all.
+        With `all_ranks=True` it holds the positions of all ranks, and every rank must make the call.
         """
         epoch, shard = self._parts.epoch, self._plan.source.shard or Shard()
         if self._loaded is None and epoch is not None and (self._chosen is None or not epoch.over):
@@ -171,7 +186,8 @@ class Loader(Closing, Generic[T]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from `state`, and ends the current one.
 
-        Given the merged states of all ranks of another world size, it takes its part of what they had left.
+        To resume on another number of ranks, pass the state of all the old ranks: this rank takes its share of
+        what they had left. Raises `StateError` if the seed, the source's length or the stages differ.
         """
         spec, ranks = self._plan.spec(), ranks_in(state)
         rank = spec.rank if spec else own_rank()
@@ -198,7 +214,7 @@ class Loader(Closing, Generic[T]):
         self._parts.close()
 
     async def aclose(self) -> None:
-        """As `close`, without blocking the loop, and it waits for the async `setup`s to be left."""
+        """As `close`, without blocking the loop, and it waits for async `setup` context managers to exit."""
         portal, engine = self._portal(), self._parts.engine
         self._parts.begin_close()
         with anyio.move_on_after(CALL_GRACE + EXIT_GRACE, shield=True):

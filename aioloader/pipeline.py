@@ -37,7 +37,10 @@ class Listing(NamedTuple):
 
 
 class Pipeline(Generic[T]):
-    """A source and its stages. Each method returns a new pipeline, and nothing runs until a `Loader` does."""
+    """A source and its stages. Each method returns a new pipeline, and nothing runs until a `Loader` does.
+
+    Start one with `source`, `files`, `read` or `mix`. A stage's `name` is what errors and `stats()` call it.
+    """
 
     __slots__ = ("_stages",)
 
@@ -91,10 +94,11 @@ class Pipeline(Generic[T]):
         `run` is the same for `source`, `filter` and `flat_map`:
 
         - `on`: "thread" (default), "process", "ray" or an Executor; for an async `fn`, "caller" or "background".
-        - `concurrency`: a number, or "auto".
+        - `concurrency`: how many calls run at once, or "auto" (default) to tune that during the run.
         - `setup`: makes a context manager for each worker; the call becomes `fn(sample, resource)`.
-        - `timeout`, `retries`: seconds for one sample, and further tries.
-        - `errors`: "raise", "skip", or a function from the exception to one of the two.
+        - `timeout`: seconds for one call. There is no limit by default.
+        - `retries`: further tries after an exception, a timeout or a worker's death. The default is 0.
+        - `errors`: "raise" (default), "skip", or a function from the exception to one of the two.
 
         Draws from `aioloader.rng()` repeat with the seed. Those of torch, NumPy and `random` do only in processes.
         """
@@ -102,7 +106,7 @@ class Pipeline(Generic[T]):
         return self._apply("map", fn, name, run, list_size)
 
     def filter(self, fn: Callable[..., Any], *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[T]":
-        """Keeps the samples for which `fn` is true."""
+        """Keeps the samples for which `fn(sample)` is true. `run` takes the options that `map` lists."""
         return self._apply("filter", fn, name, run)
 
     def flat_map(
@@ -112,7 +116,10 @@ class Pipeline(Generic[T]):
         name: str | None = None,
         **run: Unpack[RunOptions],
     ) -> "Pipeline[U]":
-        """Replaces each sample by those that `fn` returns or yields, which are held in memory together."""
+        """Replaces each sample by those that `fn` returns or yields, which are held in memory together.
+
+        `run` takes the options that `map` lists.
+        """
         return self._apply("flat_map", fn, name, run)
 
     def fetch(
@@ -135,8 +142,15 @@ class Pipeline(Generic[T]):
     ) -> "Pipeline[Any]":
         """Replaces a URL or a path by its bytes.
 
-        With `field`, that key or index of the sample holds the URL, and the bytes replace it or go `into`
-        another. `timeout` is for each try. `storage` defaults to what `files` was given.
+        - `field`: the key or index of the sample that holds the URL. The bytes replace it, or go `into` another.
+        - `concurrency`, `per_host`: how many requests run at once, in all and to one host.
+        - `timeout`, `retries`: seconds for each try, and further tries after a failure that may pass.
+        - `hedge`: sends an unusually slow request a second time, and takes the first answer.
+        - `max_bytes`: a larger body is an error. None is no limit.
+        - `public_only`: refuses local paths and private addresses, for URLs that you do not trust.
+        - `errors`: "raise", "skip", or a function from the exception to one of the two.
+        - `storage`: credentials, endpoint, headers and so on. The default is what `files` was given.
+        - `cache`, `cache_size`: a folder that keeps downloads, and the most that it holds.
         """
         if into is not None and field is None:
             raise ValueError("into= needs field=, the key or index of the sample that holds the URL")
@@ -158,8 +172,11 @@ class Pipeline(Generic[T]):
         return self._then(Fetch(name=name or "fetch", field=field, into=into, options=options, settings=settings))
 
     def shuffle(self, *, window: int | None = None, name: str | None = None) -> "Pipeline[T]":
-        """Permutes the source anew each epoch. With `window`, also permutes each consecutive block of that
-        many samples at this point. After `read`, the source is the list of files, so give a `window` as well."""
+        """Reads the source in a new random order in each epoch, wherever in the pipeline it is written.
+
+        `window` also shuffles each block of that many consecutive samples, at this point of the pipeline. An
+        iterable needs a `window`. After `read`, only the order of the files is shuffled without one.
+        """
         first, rest = self._stages[0], self._stages[1:]
         shuffled = first.shuffled(must=window is None)
         if window is not None:
@@ -178,11 +195,13 @@ class Pipeline(Generic[T]):
         timeout: float | None = TIMEOUT,
         name: str | None = None,
     ) -> "Pipeline[T]":
-        """Keeps this rank's part of the source, after its permutation. Defaults come from `torch.distributed`,
-        or from torchrun.
+        """Keeps this rank's share of the shuffled source. Only `shuffle` may come before it.
 
-        With `even="pad"` or `"drop"` all ranks take the same number of steps; `None` gives each sample exactly
-        once. `timeout` is the seconds that another rank may be silent.
+        - `rank`, `world_size`: both or neither. They default to those of `torch.distributed`, or of torchrun.
+        - `group`: the process group whose ranks share the data, if that is not all of them.
+        - `even`: "pad" repeats samples and "drop" leaves some out, so that all ranks take the same number of
+          steps. None gives each sample exactly once.
+        - `timeout`: seconds that another rank may be silent before this one raises.
         """
         first, rest = self._stages[0], self._stages[1:]
         if first.shard is not None:
@@ -213,9 +232,12 @@ class Pipeline(Generic[T]):
         pad: float = 0,
         name: str | None = None,
     ) -> "Pipeline[Any]":
-        """Sorts each `window` samples by length into batches whose size times their longest is within `max_tokens`.
+        """Makes padded batches of samples whose `length_fn(sample)` is similar, and adds the lengths to each.
 
-        By default arrays and lists of numbers are padded with `pad`, and the lengths are added.
+        - `max_tokens`: the limit on a batch's size times its longest sample. A longer sample raises.
+        - `window`: how many consecutive samples are sorted by length together.
+        - `pad`: the value that arrays and lists of numbers are padded with.
+        - `collate`: makes a batch from the list of samples, in place of the padding and the lengths.
         """
         if checks.is_async(checks.function("length_fn", length_fn)):
             raise TypeError("length_fn must be a plain function")
@@ -229,8 +251,11 @@ class Pipeline(Generic[T]):
     def pack(
         self, row_length: int, *, eos: int | None = None, pad: int | None = None, name: str | None = None
     ) -> "Pipeline[dict[str, Any]]":
-        """Lays sequences of tokens end to end, each followed by `eos`, in rows of `input_ids`, `position_ids`
-        and `attention_mask`. The last row is filled with `pad` (default: `eos`, or 0), where its mask is 0."""
+        """Lays documents of tokens end to end, and cuts them into rows of `row_length` tokens.
+
+        A row is a dict of `input_ids`, `position_ids` and `attention_mask`. `eos` is added after each document.
+        The last row is filled up with `pad` (default: `eos`, or 0), and its mask is 0 there.
+        """
         eos = None if eos is None else checks.whole("eos", eos, least=-(2**63))
         pad = eos or 0 if pad is None else checks.whole("pad", pad, least=-(2**63))
         return self._then(
@@ -246,7 +271,12 @@ class Pipeline(Generic[T]):
         max_wait: float | None = None,
         name: str | None = None,
     ) -> "Pipeline[Any]":
-        """Gathers `size` samples and collates them. After `max_wait` seconds a partial batch goes as it is."""
+        """Gathers `size` samples into a batch.
+
+        - `drop_last`: leaves out the last batch if it is short.
+        - `collate`: makes a batch from a list of samples. The default is `aioloader.collate`.
+        - `max_wait`: delivers a short batch once its first sample has waited this many seconds.
+        """
         if collate is not None:
             name = checks.name_for(checks.function("collate", collate), name)
         return self._then(
@@ -260,7 +290,7 @@ class Pipeline(Generic[T]):
         )
 
     def take(self, n: int, *, name: str | None = None) -> "Pipeline[T]":
-        """Ends each epoch after `n` items."""
+        """Ends each epoch after `n` items: samples before `batch`, and batches after it."""
         return self._then(Take(name=name or "take", count=checks.whole("n", n, least=0)))
 
     def repeat(self, times: int | None = None, *, name: str | None = None) -> "Pipeline[T]":
