@@ -95,7 +95,7 @@ class StageActor:
         board = self._board
         board[STEP], board[STOP], board[BUSY], board[TICKET] = NOWHERE, 0, 1, ticket
         # Rows would travel with the whole of their batch's buffer.
-        request = pickling.unpack(packed)._replace(rows=None)
+        request = pickling.unpack(packed)._replace(hook=None)
         try:
             reply = self._answer(request)
         except SystemExit as request_to_exit:
