@@ -273,7 +273,7 @@ class Loader(Closing, Generic[T]):
         length = plan.length()
         if length == ENDLESS or (length is not None and not state.redealt):
             return None
-        rendezvous = shard.meet(state.seed, plan.signature(), state.epoch)
+        rendezvous = shard.rendezvous(state.seed, plan.signature(), state.epoch)
         if rendezvous is None and not self._warned:
             self._warned = True
             log.warning(

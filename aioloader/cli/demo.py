@@ -15,7 +15,7 @@ from torch import nn
 
 import aioloader
 from aioloader.executors.portals import new_loop
-from aioloader.tensors.device import resolve_device
+from aioloader.tensors.choice import resolve_device
 
 _SIDE = 32
 _CREDIT = (

@@ -28,12 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
                 print(f"{'':<8}remedy: {check.remedy}")
     fault = next((check.name for check in checks if check.status == "FAULT"), None)
     if arguments.json:
-        print(
-            json.dumps(
-                {"ok": not fault, "first_fault": fault, "checks": list(map(dataclasses.asdict, checks))},
-                indent=2,
-            )
-        )
+        report = {"ok": not fault, "first_fault": fault, "checks": list(map(dataclasses.asdict, checks))}
+        print(json.dumps(report, indent=2))
     else:
         print(f"\nThe first step that fails: {fault}" if fault else "\nNo fault found.")
     return 1 if fault else 0

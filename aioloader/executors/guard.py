@@ -14,7 +14,7 @@ from aioloader.log import log
 
 _ALONE_FOR = 0.5  # A slow first sample holds up the others no longer than this.
 _SHARE = 0.02  # of the time, for looking again
-_PATIENCE = 5.0  # for a call that has timed out to let go of the handle
+_RELEASE_WAIT = 5.0  # for a call that has timed out to let go of the handle
 _MOST_LOCKS = 32
 
 
@@ -68,7 +68,7 @@ class HandleGuard:
         guarded = {id(each): each for each in [each.dataset for each in handles] + [handles[0].value]}
         guarded |= {id(each.value): each.value for each in handles[:_MOST_LOCKS]}
         with _locks_lock:
-            self._locks = [_locks.setdefault(key, _Lock(guarded[key])) for key in sorted(guarded)]
+            self._locks = [_locks.setdefault(at, _Lock(guarded[at])) for at in sorted(guarded)]
         if (kind := type(handles[0].value).__name__) not in self._warned:
             self._warned.add(kind)
             log.warning(
@@ -135,7 +135,7 @@ class HandleGuard:
         while not attempt():
             if not holder_is_given_up():
                 since = time.monotonic()
-            elif time.monotonic() - since > _PATIENCE:
+            elif time.monotonic() - since > _RELEASE_WAIT:
                 raise HandleInUse(
                     f"a call of {type(self._dataset).__name__} that was given up is still using its open handle, and "
                     "a thread cannot be killed. Pass on='process', where it would be"

@@ -7,6 +7,7 @@ import pickle
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -127,7 +128,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, object]]:
             yield type(value).__name__, type(value)
 
 
-class _Carried:
+class _PicklableError:
     """Pickles as the exception that it holds, even one whose constructor does not take its own `args`."""
 
     def __init__(self, error: BaseException) -> None:
@@ -148,16 +149,14 @@ def _rebuild_error(kind: type[BaseException], arguments: tuple[Any, ...], state:
 
 def portable_error(error: BaseException) -> Any:
     """Something that unpickles as `error`, with its traceback as a note."""
-    for link, title in ((error, "worker's traceback"), (error.__cause__, f"caused by {error.__cause__!r}")):
-        if link is not None and link.__traceback__ is not None:
-            error.add_note(f"{title}:\n{raised_at(link).rstrip()}")
+    for raised, title in ((error, "worker's traceback"), (error.__cause__, f"caused by {error.__cause__!r}")):
+        if raised is not None and raised.__traceback__ is not None:
+            error.add_note(f"{title}:\n{raised_at(raised).rstrip()}")
     error.__traceback__ = None
-    try:
+    with suppress(Exception):
         if str(pickle.loads(cloudpickle.dumps(error))) == str(error):
             return error
-    except Exception:
-        pass
-    return LoaderError(f"{type(error).__name__}: {error}") if _fails(type(error)) else _Carried(error)
+    return LoaderError(f"{type(error).__name__}: {error}") if _fails(type(error)) else _PicklableError(error)
 
 
 def portable(result: Any) -> Any:

@@ -1,13 +1,21 @@
-"""Reaching an event loop, asyncio's or trio's, from any thread."""
+"""Reaching an event loop, asyncio's or trio's, from any thread.
+
+anyio's portal cannot do this: its calls wait for the loop, which the caller may block, and its tasks live in a task
+group that one of the caller's tasks would have to hold open.
+"""
 
 import asyncio
 import contextvars
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
+
+import anyio
 
 from aioloader.executors.stacks import coroutine_stack
 from aioloader.executors.thread_group import OwnThread, ThreadGroup
@@ -27,32 +35,31 @@ def task_stack(task: Task | None, generator: object = None) -> str:
     return coroutine_stack(generator) or (coroutine_stack(task.get_coro()) if task else "")
 
 
-class Portal(Protocol):
-    loop: object
-    thread: int | None
-    tasks: set[Any]  # those of ours that have not ended
+class Portal(ABC):
+    def __init__(self, loop: Any, thread: int | None) -> None:
+        self.loop = loop  # asyncio's, or trio's token
+        self.thread = thread
+        self.tasks: set[Any] = set()  # those of ours that have not ended
+        self._context = contextvars.copy_context()
 
+    @abstractmethod
     def call(self, callback: Callable[[], object]) -> bool:
-        """From any thread: runs `callback` on the loop. False if the loop is closed."""
+        """From any thread, without waiting: runs `callback` on the loop. False if the loop is closed."""
 
+    @abstractmethod
     def spawn(self, work: AsyncCall, on_exit: OnExit) -> Task:
         """On the loop: starts a task. `on_exit` gets whatever ended it, cancellation included."""
 
 
-class AsyncioPortal:
-    def __init__(self, loop: asyncio.AbstractEventLoop, thread: int | None) -> None:
-        self.loop: object = loop
-        self.thread = thread
-        self.tasks: set[Any] = set()
-        self._loop = loop
-        self._context = contextvars.copy_context()
+class AsyncioPortal(Portal):
+    loop: asyncio.AbstractEventLoop
 
     def call(self, callback: Callable[[], object]) -> bool:
         try:
             if threading.get_ident() == self.thread:
-                self._loop.call_soon(callback)
+                self.loop.call_soon(callback)
             else:
-                self._loop.call_soon_threadsafe(callback)
+                self.loop.call_soon_threadsafe(callback)
         except RuntimeError:
             return False
         return True
@@ -62,7 +69,7 @@ class AsyncioPortal:
             self.tasks.discard(task)
             on_exit(asyncio.CancelledError() if task.cancelled() else task.result())
 
-        task = self._loop.create_task(_outcome(work), context=self._context.copy())
+        task = self.loop.create_task(_outcome(work), context=self._context.copy())
         self.tasks.add(task)
         task.add_done_callback(exited)
         return task
@@ -79,8 +86,8 @@ async def _outcome(work: AsyncCall) -> BaseException | None:
 
 
 class _TrioTask:
-    def __init__(self, scope: Any) -> None:
-        self.scope = scope
+    def __init__(self) -> None:
+        self.scope = anyio.CancelScope()
         self.coroutine: Any = None
 
     def cancel(self) -> None:
@@ -90,24 +97,16 @@ class _TrioTask:
         return self.coroutine
 
 
-class TrioPortal:
-    def __init__(self, trio: Any) -> None:
-        self._trio = trio
-        self._token = trio.lowlevel.current_trio_token()
-        self.loop: object = self._token
-        self.thread: int | None = threading.get_ident()
-        self.tasks: set[Any] = set()
-        self._context = contextvars.copy_context()
-
+class TrioPortal(Portal):
     def call(self, callback: Callable[[], object]) -> bool:
         try:
-            self._token.run_sync_soon(callback)
-        except self._trio.RunFinishedError:
+            self.loop.run_sync_soon(callback)
+        except RuntimeError:  # trio.run has ended
             return False
         return True
 
     def spawn(self, work: AsyncCall, on_exit: OnExit) -> Task:
-        task = _TrioTask(self._trio.CancelScope())
+        trio, task = sys.modules["trio"], _TrioTask()
 
         async def guarded() -> None:
             # Anything but its own cancellation that leaves a system task ends the whole of trio.run.
@@ -117,7 +116,7 @@ class TrioPortal:
                     task.coroutine = work()
                     await task.coroutine
                     ended_by = None
-            except self._trio.Cancelled:
+            except trio.Cancelled:
                 raise
             except BaseException as error:
                 ended_by = error
@@ -126,7 +125,7 @@ class TrioPortal:
                 on_exit(ended_by)
 
         try:
-            self._trio.lowlevel.spawn_system_task(guarded, context=self._context.copy())
+            trio.lowlevel.spawn_system_task(guarded, context=self._context.copy())
             self.tasks.add(task)
         except RuntimeError:  # trio.run is ending
             on_exit(asyncio.CancelledError())
@@ -136,21 +135,22 @@ class TrioPortal:
 def running_loop() -> object | None:
     """The asyncio loop or the trio token of the calling task, if there is one."""
     if trio := sys.modules.get("trio"):
-        try:
+        with suppress(RuntimeError):
             trio.lowlevel.current_task()
-        except RuntimeError:
-            pass
-        else:
-            token: object = trio.lowlevel.current_trio_token()
-            return token
+            return cast(object, trio.lowlevel.current_trio_token())
     return asyncio._get_running_loop()
 
 
 def portal_to(loop: object) -> Portal:
     """Call it on that loop."""
-    if isinstance(loop, asyncio.AbstractEventLoop):
-        return AsyncioPortal(loop, threading.get_ident())
-    return TrioPortal(sys.modules["trio"])
+    return (AsyncioPortal if isinstance(loop, asyncio.AbstractEventLoop) else TrioPortal)(loop, threading.get_ident())
+
+
+async def until_done(future: "Future[Any]") -> None:
+    """Waits on the calling loop. Cancelling the wait leaves `future` alone."""
+    portal, done = portal_to(running_loop()), anyio.Event()
+    future.add_done_callback(lambda _: portal.call(done.set))
+    await done.wait()
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -197,4 +197,4 @@ class BackgroundLoop(AsyncioPortal):
             wind_up(loop, grace=3.0)
 
     async def close(self) -> None:
-        self.call(self._loop.stop)
+        self.call(self.loop.stop)

@@ -9,63 +9,57 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecu
 from contextlib import ExitStack
 from functools import cache, partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from aioloader.errors import LoaderError, WorkerDied
 from aioloader.executors import calls, limits
-from aioloader.executors.job import Draws, Failure, Job, Step
+from aioloader.executors.job import Failure, Job, Step
 from aioloader.executors.pickling import pack, portable, unpack
+from aioloader.executors.process.steps import JobRequest, JobResult
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread
 from aioloader.executors.workers import Scaling, WorkerContext, Workers
 from aioloader.log import log
-from aioloader.order.identity import Identity
 
-# For each stage and worker thread in this process: its functions, and the `setup` that it is inside.
-_entered: dict[tuple[str, int], tuple[Sequence[Step], calls.Calls, ExitStack]] = {}
+
+class _Entered(NamedTuple):
+    steps: Sequence[Step]
+    functions: calls.Calls
+    setups: ExitStack
+
+
+_entered: dict[tuple[str, int], _Entered] = {}  # by the stage's token and the worker's thread, in this process
 
 
 def _run_here(token: str, steps: Sequence[Step], job: Job) -> None:
-    key = (token, threading.get_ident())
-    job.handle = key[1]
+    job.handle = thread = threading.get_ident()
     try:
-        if key not in _entered:
+        if (token, thread) not in _entered:
             with ExitStack() as stack:
-                _entered[key] = (steps, calls.enter(steps, stack), stack.pop_all())
+                _entered[token, thread] = _Entered(steps, calls.enter(steps, stack), stack.pop_all())
     except BaseException as error:
         job.fail(calls.setup_failure(error))
     else:
-        calls.run(job, _entered[key][1])
+        calls.run(job, _entered[token, thread].functions)
 
 
-def _run_elsewhere(
-    token: str,
-    owner: int,
-    shipped: bytes,
-    values: list[Any],
-    ids: Sequence[Identity],
-    draws: Draws,
-    attempt: int,
-) -> tuple[list[Any], float, Sequence[Sequence[float]], bool]:
+def _run_elsewhere(token: str, owner: int, packed_steps: bytes, request: JobRequest) -> JobResult:
     known = _entered.get((token, threading.get_ident()))
     if known is None and os.getpid() != owner:
         multiprocessing.util.Finalize(None, _leave, (token,), exitpriority=0)
-    steps = known[0] if known else unpack(shipped)
-    job = Job(steps, values, ids, draws)
-    job.attempt = attempt
-    if calls.EpochForwarder(steps).enter(job):
-        _run_here(token, steps, job)
-    results = list(map(portable, job.results))
-    return results, job.seconds, job.timings, job.drew
+    job = request.job(known.steps if known else unpack(packed_steps))
+    if calls.EpochForwarder(job.steps).enter(job):
+        _run_here(token, job.steps, job)
+    return JobResult(list(map(portable, job.results)), job.seconds, 0.0, job.timings, job.drew)
 
 
 def _leave(token: str) -> None:
-    for key in [key for key in _entered.copy() if key[0] == token]:
-        if entry := _entered.pop(key, None):
+    for stage, thread in _entered.copy():
+        if stage == token and (entry := _entered.pop((stage, thread), None)):
             try:
-                entry[2].close()
+                entry.setups.close()
             except Exception:
-                log.exception("the setup of stage %r failed as it was left", entry[0][-1].name)
+                log.exception("the setup of stage %r failed as it was left", entry.steps[-1].name)
 
 
 def _attempt(submit: Callable[[], "Future[Any]"]) -> "Future[Any]":
@@ -89,9 +83,9 @@ class UserExecutor(Workers):
         self._stuck: list[Future[Any]] = []
         # Only a thread pool is known to share our memory. Any other gets copies and sends copies back.
         self.splits = isinstance(executor, ThreadPoolExecutor)
-        self._outbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._unsent: SimpleQueue[Job | None] = SimpleQueue()
         if not self.splits:
-            context.thread_group.start(OwnThread("submit", self._ship))
+            context.thread_group.start(OwnThread("submit", self._send_jobs))
         self.size: int | None = getattr(executor, "_max_workers", None)
 
     def scaling(self) -> Scaling:
@@ -103,17 +97,17 @@ class UserExecutor(Workers):
         if self.splits:
             self._submitted(job, _attempt(partial(self._executor.submit, _run_here, self._token, self._steps, job)))
         else:
-            self._outbox.put(job)
+            self._unsent.put(job)
 
-    def _ship(self) -> None:
+    def _send_jobs(self) -> None:
         """On a thread of its own, because pickling the user's code and starting the executor's workers take time."""
-        shipped = cache(partial(pack, self._steps))
+        packed_steps = cache(partial(pack, self._steps))
 
         def send(job: Job) -> "Future[Any]":
-            shipment = (shipped(), job.values.copy(), job.ids, job.draws, job.attempt)
-            return self._executor.submit(_run_elsewhere, self._token, os.getpid(), *shipment)
+            request = JobRequest(job.values.copy(), job.ids, job.draws, job.attempt)
+            return self._executor.submit(_run_elsewhere, self._token, os.getpid(), packed_steps(), request)
 
-        while job := self._outbox.get():
+        while job := self._unsent.get():
             if not job.abandoned:
                 self._post(partial(self._submitted, job), _attempt(partial(send, job)))
             del job
@@ -134,8 +128,7 @@ class UserExecutor(Workers):
         if error is not None:
             job.fail(Failure(0, error, fatal=True))
         elif not self.splits:
-            job.results, job.seconds, job.timings, job.drew = future.result()
-            job.irregular = True
+            future.result().fill(job)
         job.on_done(job)
 
     def running(self) -> Sequence[Job]:
@@ -163,7 +156,7 @@ class UserExecutor(Workers):
             self._stuck = [each for each in self._stuck if not each.done()] + [future]
 
     async def close(self) -> None:
-        self._outbox.put(None)
+        self._unsent.put(None)
         # A resource cannot be closed under a call that is still using it.
         unfinished = [*self._futures.values(), *self._stuck]
 

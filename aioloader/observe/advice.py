@@ -101,7 +101,7 @@ def _straggler(stages: Sequence[Meter], running: float, remedy: str) -> Diagnosi
 
 
 def _gil(stages: Sequence[Meter]) -> Diagnosis | None:
-    # Every stage's probes meet the GIL of the one that holds it.
+    # Every stage's probes wait for the GIL, whichever stage holds it.
     meter = max(stages, key=lambda meter: meter.cpu)
     if meter.kind != "thread" or meter.gil_probes < _FEWEST_PROBES or meter.gil_taken < 0.4 * meter.gil_probes:
         return None

@@ -41,7 +41,7 @@ class Latencies:
 class Meter:
     """One stage."""
 
-    def __init__(self, name: str, kind: Kind = "other", tap: Tap | None = None, place: float = 0) -> None:
+    def __init__(self, name: str, kind: Kind = "other", tap: Tap | None = None, number: float = 0) -> None:
         self.name = name
         self.kind = kind
         self.fixed = False  # the user chose its concurrency
@@ -54,7 +54,7 @@ class Meter:
         self.straggler = (0.0, "")  # the worst one's seconds, and which it was
         self._held_until = 0.0
         self._tap = tap or Tap()
-        self._track = (place, name)
+        self._track = (number, name)
         self.count = 0
         self.busy = 0.0
         self.load = 0.0  # busy time divided by the concurrency: how long it would have taken alone
@@ -106,10 +106,10 @@ class Meters:
         self.peak_bytes = 0
         self.evening: Counter[str] = Counter()
 
-    def stage(self, place: float, name: str, kind: Kind = "other") -> Meter:
-        if place not in self.stages:
-            self.stages[place] = Meter(name, kind, self.tap, place)
-        return self.stages[place]
+    def stage(self, number: float, name: str, kind: Kind = "other") -> Meter:
+        if number not in self.stages:
+            self.stages[number] = Meter(name, kind, self.tap, number)
+        return self.stages[number]
 
     def waited(self, since: float, now: float, *, first: bool) -> None:
         self.consumer_wait += now - since

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, NamedTuple, TextIO
 
-Track = tuple[float, str]  # a stage's place in the pipeline, and its name
+Track = tuple[float, str]  # a stage's number in the pipeline, and its name
 
 CONSUMER: Track = (math.inf, "consumer")
 MOST_SPANS = 200_000

@@ -11,11 +11,14 @@ One thread at a time settles or dumps. A dump is JSON data without samples, or N
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from aioloader.order.ledger import Ledger
+
+K = TypeVar("K")
 
 
 class Cursor(Protocol):
@@ -29,6 +32,15 @@ class Cursor(Protocol):
 def unpack(saved: Any) -> tuple[Any, Any]:
     """A dump as (the stage's own part, its upstream's dump)."""
     return (None, None) if saved is None else (saved[0], saved[1])
+
+
+def _grouped(pairs: Iterable[tuple[K | None, Any]]) -> dict[K, list[Any]]:
+    """The keys of each owner, from pairs of an owner and a key. Those of None are left out."""
+    found: dict[K, list[Any]] = {}
+    for owner, key in pairs:
+        if owner is not None:
+            found.setdefault(owner, []).append(key)
+    return found
 
 
 def _pack(own: Any, upstream: Cursor) -> Any:
@@ -46,7 +58,7 @@ class Positions:
         self.ledger.add(keys)
 
     def touch(self, keys: Sequence[int]) -> None:
-        """It is not dealt out, so it has no horizon."""
+        """It is not sharded, so it has no horizon."""
 
     def dump(self) -> Any:
         return self.ledger.dump()
@@ -86,13 +98,21 @@ class Counted:
         return _pack(self._count, self._upstream)
 
 
+class BlocksDump(NamedTuple):
+    """The own part of the dump of `Blocks`."""
+
+    start: int = 0  # of the first block that is not wholly delivered
+    sizes: Sequence[int] = ()  # of the blocks that are begun, from there on
+    finished: Sequence[int] | None = None  # a ledger's dump
+
+
 class Blocks:
     """A key is a position in the output. A block's input is settled only once all its output is."""
 
     def __init__(self, upstream: Cursor, saved: Any) -> None:
         self._upstream = upstream
-        start, sizes, finished = saved or (0, [], None)
-        self.start: int = start
+        start, sizes, finished = BlocksDump(*saved or ())
+        self.start = start
         self._sizes: deque[int] = deque(sizes)  # of the blocks from `start` on
         self._inputs: deque[Sequence[Any]] = deque()
         self._restored = len(sizes)
@@ -129,68 +149,53 @@ class Blocks:
                 break
             begun.append(size)
             end += size
-        return _pack(high and [self.start, begun, self._ledger.dump()], self._upstream)
+        return _pack(high and list(BlocksDump(self.start, begun, self._ledger.dump())), self._upstream)
 
 
+@dataclass(eq=False, slots=True)
 class FlatMapInput:
     """One input of `flat_map`, and how many outputs it had."""
 
-    __slots__ = ("key", "name", "size")
-
-    def __init__(self, name: str, key: Any, size: int) -> None:
-        self.name = name
-        self.key = key
-        self.size = size
+    name: str
+    key: Any
+    size: int
 
 
 class FlatMapCursor:
-    """A key is (family, child number). The parent is settled with its last child."""
+    """A key is (input, the output's number). An input is settled with its last output."""
 
     def __init__(self, upstream: Cursor, saved: Any) -> None:
         self._upstream = upstream
         self._begun = {name: Ledger(finished) for name, finished in (saved or {}).items()}
 
     def settle(self, keys: Sequence[tuple[FlatMapInput, int]]) -> None:
-        children: dict[FlatMapInput, list[int]] = {}
-        for family, number in keys:
-            children.setdefault(family, []).append(number)
         complete = []
-        for family, numbers in children.items():
-            ledger = self._begun.pop(family.name, None) or Ledger()
+        for parent, numbers in _grouped(keys).items():
+            ledger = self._begun.pop(parent.name, None) or Ledger()
             ledger.add(numbers)
-            if ledger.low >= family.size:
-                complete.append(family.key)
+            if ledger.low >= parent.size:
+                complete.append(parent.key)
             else:
-                self._begun[family.name] = ledger
-                self._upstream.touch([family.key])
+                self._begun[parent.name] = ledger
+                self._upstream.touch([parent.key])
         if complete:
             self._upstream.settle(complete)
 
     def touch(self, keys: Sequence[tuple[FlatMapInput, int]]) -> None:
-        self._upstream.touch([family.key for family in dict(keys)])
+        self._upstream.touch([parent.key for parent in dict(keys)])
 
     def dump(self) -> Any:
         return _pack({name: ledger.dump() for name, ledger in self._begun.items()}, self._upstream)
 
 
+@dataclass(eq=False, slots=True)
 class Pass:
-    """One pass of `repeat`. `total` is how many keys it gave out, once that is known."""
+    """One pass of `repeat`."""
 
-    __slots__ = ("cursor", "number", "settled", "total")
-
-    def __init__(self, number: int, cursor: Cursor) -> None:
-        self.number = number
-        self.cursor = cursor
-        self.settled = 0
-        self.total: int | None = None
-
-
-def _by_pass(keys: Sequence[tuple[Pass | None, Any]]) -> dict[Pass, list[Any]]:
-    found: dict[Pass, list[Any]] = {}
-    for owner, key in keys:
-        if owner is not None:
-            found.setdefault(owner, []).append(key)
-    return found
+    number: int
+    cursor: Cursor
+    settled: int = 0
+    total: int | None = None  # how many keys it gave out, once that is known
 
 
 class Passes:
@@ -207,11 +212,11 @@ class Passes:
         return opened
 
     def touch(self, keys: Sequence[tuple[Pass, Any]]) -> None:
-        for owner, inner in _by_pass(keys).items():
+        for owner, inner in _grouped(keys).items():
             owner.cursor.touch(inner)
 
     def settle(self, keys: Sequence[tuple[Pass | None, Any]]) -> None:
-        for owner, inner in _by_pass(keys).items():
+        for owner, inner in _grouped(keys).items():
             if items := [key for key in inner if key is not None]:
                 owner.cursor.settle(items)
             owner.settled += len(inner)

@@ -2,7 +2,8 @@
 
 A few samples are hashed field by field: the first 16, and then ever fewer. Augmentations change some fields, so one
 field that tells samples apart and repeats is proof enough. If none repeats, it is an error only where augmentations
-cannot be the cause: a *key* (an index, path or id) has changed and no data has, or the key is named as an id or label.
+cannot be the cause: an *identifier* (an index, path or id) has changed and no data has, or it is named as an id or
+label.
 """
 
 import re
@@ -19,8 +20,8 @@ from aioloader.errors import StateError
 from aioloader.log import log
 
 _MOST_FIELDS = 8
-_LOOKED_AT = 64  # fields, among which the keys are preferred
-_KEY = "#"  # begins the path of a key
+_LOOKED_AT = 64  # fields, among which the identifiers are preferred
+_ID = "#"  # begins the path of an identifier
 _NAMED = re.compile(r"#.*[/_](id|idx|index|key|label|class|target|path|file|filename|url)_*", re.IGNORECASE)
 _REFERENCE = re.compile(r"[!-~]*[0-9/.][!-~]*")  # one ASCII word with a digit, a slash or a dot
 
@@ -70,10 +71,10 @@ class Fingerprint:
             else:
                 counts |= varies
                 constant |= not varies and bool(_NAMED.fullmatch(path)) and len(pairs) > 1
-        only_keys = bool(changed) and all(path.startswith(_KEY) or self._never_repeats(path) for path in changed)
-        if counts and not (only_keys and all(map(self._never_repeats, changed))):
+        only_ids = bool(changed) and all(path.startswith(_ID) or self._never_repeats(path) for path in changed)
+        if counts and not (only_ids and all(map(self._never_repeats, changed))):
             return  # It is an id. Beside nothing but other ids, it might come from `enumerate`.
-        if not (counts or constant) and (only_keys or any(map(_NAMED.fullmatch, changed))):
+        if not (counts or constant) and (only_ids or any(map(_NAMED.fullmatch, changed))):
             raise StateError(
                 f"{what} is resumed by reading it again, but it did not repeat the samples that it gave before the "
                 f"state was saved, so some would be lost and others repeated. {remedy}"
@@ -106,7 +107,7 @@ def _repeats(pairs: list[tuple[Any, Any]]) -> bool:
 
 
 def _preference(field: _Field) -> tuple[bool, bool]:
-    return not _NAMED.fullmatch(field[0]), not field[0].startswith(_KEY)
+    return not _NAMED.fullmatch(field[0]), not field[0].startswith(_ID)
 
 
 def _fields(value: Any, path: str) -> Iterator[_Field]:
@@ -117,10 +118,10 @@ def _fields(value: Any, path: str) -> Iterator[_Field]:
     elif isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == np.int64:
         value = value[:256].tolist()
     if isinstance(value, int):
-        yield _KEY + path, str(value).encode(), [value]
+        yield _ID + path, str(value).encode(), [value]
     elif isinstance(value, str):
-        is_key = _REFERENCE.fullmatch(value[:256]) or _NAMED.fullmatch(_KEY + path)
-        yield _KEY * bool(is_key) + path, value[:1024].encode(errors="replace"), []
+        is_id = _REFERENCE.fullmatch(value[:256]) or _NAMED.fullmatch(_ID + path)
+        yield _ID * bool(is_id) + path, value[:1024].encode(errors="replace"), []
     elif isinstance(value, bytes):
         yield path, value[:: len(value) // 256 + 1], []
     elif isinstance(value, float):

@@ -4,12 +4,17 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from aioloader.order.cursors import Cursor, unpack
+from aioloader.order.cursors import Cursor
 from aioloader.order.ledger import Ledger
 
 
+class MixedDump(NamedTuple):
+    finished: Sequence[int] | None  # a ledger's dump, of draws
+    sources: list[Any]  # each one's dump
+
+
 class Mixed:
-    """A key is (draw, source, that source's key). A dump is [finished draws, each source's dump]."""
+    """A key is (draw, source, that source's key)."""
 
     def __init__(self, sources: Sequence[Cursor], finished: Sequence[int] | None) -> None:
         self._sources = sources
@@ -22,7 +27,7 @@ class Mixed:
         return ((self._sources[source], inner) for source, inner in found.items())
 
     def settle(self, keys: Sequence[tuple[int, int, Any]]) -> None:
-        self._ledger.add([key[0] for key in keys])
+        self._ledger.add([draw for draw, _, _ in keys])
         for cursor, inner in self._by_source(keys):
             cursor.settle(inner)
 
@@ -32,7 +37,7 @@ class Mixed:
 
     def dump(self) -> Any:
         dumps = [source.dump() for source in self._sources]
-        return [self._ledger.dump(), dumps] if any(dumps) else None
+        return list(MixedDump(self._ledger.dump(), dumps)) if any(dumps) else None
 
 
 class PackedRow(NamedTuple):
@@ -41,11 +46,18 @@ class PackedRow(NamedTuple):
     rest: tuple[str, int] | None  # that one's name, and how many of its tokens are used
 
 
+class RowsDump(NamedTuple):
+    """The own part of the dump of `Rows`."""
+
+    finished: Sequence[int] | None = None  # a ledger's dump, of rows
+    rest: tuple[str, int] | None = None  # of the last row that is finished in order
+
+
 class Rows:
-    """A key is a row's number. A dump is [[finished rows, the half-used document after those in order], upstream]."""
+    """A key is a row's number."""
 
     def __init__(self, upstream: Cursor, saved: Any) -> None:
-        finished, self._rest = unpack(saved)
+        finished, self._rest = RowsDump(*saved or ())
         self._upstream = upstream
         self._ledger = Ledger(finished)
         self._first = self._ledger.low
@@ -72,4 +84,4 @@ class Rows:
     def dump(self) -> Any:
         self.touch([self._ledger.high - 1])
         finished, before = self._ledger.dump(), self._upstream.dump()
-        return [finished and [finished, self._rest], before] if finished or before else None
+        return [finished and list(RowsDump(finished, self._rest)), before] if finished or before else None

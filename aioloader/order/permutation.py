@@ -26,22 +26,22 @@ def _mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return words ^ (words >> np.uint64(31))
 
 
-def uniform(key: int, start: int, stop: int) -> NDArray[np.float64]:
-    """A slice of an endless sequence of numbers between 0 and 1, fixed by `key`."""
-    words = _mix(_mix(np.arange(start, stop, dtype=np.uint64) + np.uint64(key % 2**64)) ^ np.uint64(key >> 64))
+def uniform(seed: int, start: int, stop: int) -> NDArray[np.float64]:
+    """A slice of an endless sequence of numbers between 0 and 1, fixed by `seed`."""
+    words = _mix(_mix(np.arange(start, stop, dtype=np.uint64) + np.uint64(seed % 2**64)) ^ np.uint64(seed >> 64))
     return ((words >> np.uint64(12)).astype(np.float64) + 0.5) / 2**52
 
 
 class Permutation:
-    """A bijection on `range(length)`, fixed by `key`. Any slice costs only its own length."""
+    """A bijection on `range(length)`, fixed by `seed`. Any slice costs only its own length."""
 
-    def __init__(self, length: int, key: int) -> None:
+    def __init__(self, length: int, seed: int) -> None:
         self._length = length
-        self._keys = [np.uint64(digest(key, round_) % 2**64) for round_ in range(_ROUNDS)]
+        self._round_keys = [np.uint64(digest(seed, round_) % 2**64) for round_ in range(_ROUNDS)]
         self._page_start = 0
         self._page: list[int] = []
         if length <= _SORTED_UP_TO:
-            hashes = _mix(_mix(np.arange(length, dtype=np.uint64) + self._keys[0]) ^ self._keys[1])
+            hashes = _mix(_mix(np.arange(length, dtype=np.uint64) + self._round_keys[0]) ^ self._round_keys[1])
             self._page = np.argsort(hashes).tolist()
 
     def slice(self, start: int, stop: int) -> list[int]:
@@ -67,8 +67,8 @@ class Permutation:
         bits = (self._length - 1).bit_length()
         left_bits, right_bits = bits // 2, bits - bits // 2
         left, right = values >> np.uint64(right_bits), values & np.uint64((1 << right_bits) - 1)
-        for key in self._keys:
-            left, right = right, (left ^ _mix(right + key)) & np.uint64((1 << left_bits) - 1)
+        for round_key in self._round_keys:
+            left, right = right, (left ^ _mix(right + round_key)) & np.uint64((1 << left_bits) - 1)
             left_bits, right_bits = right_bits, left_bits
         joined: NDArray[np.uint64] = (left << np.uint64(right_bits)) | right
         return joined

@@ -1,8 +1,8 @@
-"""Dealing a sequence out to ranks, and dealing what is left of it out again.
+"""Splitting a sequence among ranks, and splitting what is left of it again.
 
 Rank r of w gets positions r, r + w, r + 2w... Its *horizon* is how many of those it has delivered or holds in a
 half-delivered block. When the world size changes, one new rank finishes each old one up to its horizon, and
-what lies beyond the horizons is a new sequence, which is dealt in the same way.
+what lies beyond the horizons is a new sequence, which is split in the same way.
 """
 
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class Leftover:
 
 
 class ShardPositions:
-    """One rank's positions in the source, after any number of earlier deals."""
+    """One rank's positions in the source, after any number of earlier world sizes."""
 
     def __init__(self, spec: ShardSpec, length: int, earlier: Sequence[Horizons]) -> None:
         self._spec = spec

@@ -15,7 +15,7 @@ from typing import Any
 from aioloader.errors import StateError
 
 VERSION = 3
-_KEY = "aioloader_rank_"
+_PREFIX = "aioloader_rank_"
 _MAX_JSON_BYTES = 1 << 26
 
 
@@ -24,7 +24,7 @@ class State:
     seed: int
     stages: list[str]  # whatever about each stage gives the cursor its meaning
     epoch: int
-    draws: int  # the epoch that random draws are keyed by; it stays put while a live stream goes on
+    draws: int  # the epoch that random draws are seeded by; it stays put while a live stream goes on
     finished: bool
     cursor: Any
     world: int | None = None  # of a sharded pipeline
@@ -32,7 +32,7 @@ class State:
 
     def encode(self, rank: int) -> dict[str, str]:
         text = json.dumps(vars(self), separators=(",", ":"))
-        return {f"{_KEY}{rank}": f"{VERSION}:{base64.b64encode(zlib.compress(text.encode())).decode()}"}
+        return {f"{_PREFIX}{rank}": f"{VERSION}:{base64.b64encode(zlib.compress(text.encode())).decode()}"}
 
     def check_fits(self, seed: int, stages: list[str]) -> None:
         if self.seed != seed:
@@ -44,9 +44,11 @@ class State:
 
 def ranks_in(saved: object) -> list[int]:
     keys = [str(key) for key in saved] if isinstance(saved, Mapping) else []
-    ranks = sorted(int(key[len(_KEY) :]) for key in keys if key.startswith(_KEY) and key[len(_KEY) :].isdecimal())
+    ranks = sorted(
+        int(key[len(_PREFIX) :]) for key in keys if key.startswith(_PREFIX) and key[len(_PREFIX) :].isdecimal()
+    )
     if not ranks:
-        raise StateError(f"this is not a loader's state: expected a dict with a key such as '{_KEY}0'")
+        raise StateError(f"this is not a loader's state: expected a dict with a key such as '{_PREFIX}0'")
     return ranks
 
 
@@ -56,7 +58,7 @@ def decode(saved: Any, rank: int) -> State:
             f"the state was saved by rank {', '.join(map(str, ranks))}, but this is rank {rank}: "
             "call state_dict(all_ranks=True) on every rank, and save that"
         )
-    version, _, body = str(saved[f"{_KEY}{rank}"]).partition(":")
+    version, _, body = str(saved[f"{_PREFIX}{rank}"]).partition(":")
     if version.isdecimal() and int(version) > VERSION:
         raise StateError(f"the state has format {version}, newer than format {VERSION}: upgrade aioloader")
     try:

@@ -9,7 +9,7 @@ class Status(NamedTuple):
     count: int = 0  # type: ignore[assignment]  # steps that it has data for so far
     ended: bool = False  # and it has no more
     gone: bool = False  # it says nothing further: it knows the last step, or has left early
-    beat: int = 0  # changes while its process lives
+    heartbeat: int = 0  # changes while its process lives
     attempt: str = ""  # torchrun keeps the store when it restarts the ranks
 
     def encode(self) -> str:
@@ -34,6 +34,6 @@ def verdict(statuses: Sequence[Status], even: Literal["pad", "drop"]) -> Verdict
 
 
 def awaited(statuses: Sequence[Status], even: Literal["pad", "drop"]) -> list[int]:
-    """The ranks whose word could take the verdict further."""
+    """The ranks whose next status could take the verdict further."""
     sure = verdict(statuses, even).sure
     return [rank for rank, each in enumerate(statuses) if not each.ended and (even == "pad" or each.count == sure)]

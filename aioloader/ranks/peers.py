@@ -10,7 +10,7 @@ from aioloader.errors import LoaderError
 from aioloader.ranks.agreement import Status, Verdict, awaited, verdict
 from aioloader.ranks.world import POLL, Rendezvous, attempt
 
-_BEAT = 1.0
+_HEARTBEAT = 1.0
 _SLOWEST_POLL = 0.05
 
 
@@ -31,20 +31,20 @@ class Peers:
         self._seen: dict[int, bytes] = {}
         self._heard_at = [time.monotonic()] * rendezvous.world
         self._posted: Status | None = None
-        self._nudged = threading.Event()
+        self._woken = threading.Event()
         self._stopped = False
 
     def report(self, count: int, *, ended: bool = False) -> None:
         self.own = self.own._replace(count=count, ended=ended)
-        self._nudged.set()
+        self._woken.set()
 
     def stop(self) -> None:
         self._stopped = True
-        self._nudged.set()
+        self._woken.set()
 
     def run(self) -> None:
         try:
-            self._talk()
+            self._exchange()
         except LoaderError as error:
             self.error = error
         except Exception as error:
@@ -57,12 +57,12 @@ class Peers:
             self.over = True
             self._changed()
 
-    def _talk(self) -> None:
+    def _exchange(self) -> None:
         pause = POLL
         while not self._stopped:
-            self._nudged.clear()
+            self._woken.clear()
             own = self._post(gone=False)
-            # To pad, a rank needs nobody's word until its own data has ended.
+            # To pad, a rank needs no other's status until its own data has ended.
             if listens := own.ended or self._even == "drop":
                 self._statuses[self._rendezvous.rank] = own
                 self._listen([rank for rank in awaited(self._statuses, self._even) if rank != self._rendezvous.rank])
@@ -71,17 +71,18 @@ class Peers:
                     pause = POLL
                     self._changed()
                 if self.verdict.last:
-                    return self._part()
+                    return self._finish()
                 self.awaited = [rank for rank in awaited(self._statuses, self._even) if rank != self._rendezvous.rank]
                 self._check(self.awaited if self.waiting and self.verdict == before else [])
             time.sleep(POLL)
-            if self._nudged.wait(pause if listens and (own.ended or own.count > self.verdict.sure) else _BEAT):
+            if self._woken.wait(pause if listens and (own.ended or own.count > self.verdict.sure) else _HEARTBEAT):
                 pause = POLL
             else:
                 pause = min(1.2 * pause, _SLOWEST_POLL)
 
     def _post(self, *, gone: bool) -> Status:
-        own = self.own._replace(gone=gone, beat=int(time.monotonic() / min(_BEAT, (self._rendezvous.timeout or 9) / 4)))
+        period = min(_HEARTBEAT, (self._rendezvous.timeout or 9) / 4)
+        own = self.own._replace(gone=gone, heartbeat=int(time.monotonic() / period))
         if own != self._posted:
             self._rendezvous.store.set(self._rendezvous.key(self._rendezvous.rank), own.encode())
             self._posted = own
@@ -109,7 +110,7 @@ class Peers:
                     "pipeline. Every rank must iterate equally often; for ranks that do not, use shard(even=None)"
                 )
 
-    def _part(self) -> None:
+    def _finish(self) -> None:
         """Rank 0 stays until the others know too, because the store may live in its process."""
         self._post(gone=True)
         timeout = self._rendezvous.timeout or float("inf")

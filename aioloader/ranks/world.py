@@ -18,7 +18,7 @@ from aioloader.order.sharding import Even, ShardSpec
 TIMEOUT = 300.0
 POLL = 0.002
 
-_meetings: Counter[int] = Counter()
+_exchanges: Counter[int] = Counter()
 
 
 def _distributed() -> bool:
@@ -88,8 +88,8 @@ class Shard:
     timeout: float | None = TIMEOUT
 
     def show(self) -> str:
-        place = "" if self.rank is None else f"rank={self.rank}, world_size={self.world_size}, "
-        return f"shard({place}even={self.even!r})"
+        given = "" if self.rank is None else f"rank={self.rank}, world_size={self.world_size}, "
+        return f"shard({given}even={self.even!r})"
 
     def spec(self) -> ShardSpec:
         if self.group is not None or _distributed():
@@ -100,20 +100,20 @@ class Shard:
             rank, world = launched_as()
         return ShardSpec(rank if self.rank is None else self.rank, self.world_size or world, self.even)
 
-    def meet(self, *about: object) -> Rendezvous | None:
-        """None if the ranks are not those of a process group. Ranks meet at their n-th call with the same `about`."""
+    def rendezvous(self, *about: object) -> Rendezvous | None:
+        """None if the ranks are not those of a process group. The ranks' n-th calls with one `about` match."""
         rank, world = self.spec()[:2]
         if world == 1 or not _distributed() or (rank, world) != Shard(group=self.group).spec()[:2]:
             return None
         members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
         name = digest(members, os.environ.get("TORCHELASTIC_RUN_ID"), *about)
-        _meetings[name] += 1
+        _exchanges[name] += 1
         store = dist.distributed_c10d._get_default_store()
-        return Rendezvous(store, f"{name:x}/{_meetings[name]}", rank, world, self.timeout)
+        return Rendezvous(store, f"{name:x}/{_exchanges[name]}", rank, world, self.timeout)
 
     def gather(self, state: dict[str, str], stall: float | None) -> dict[str, str]:
         """Every rank's state, merged. A wait of `stall` seconds is logged."""
-        rendezvous, world = self.meet("state", attempt()), self.spec().world
+        rendezvous, world = self.rendezvous("state", attempt()), self.spec().world
         if rendezvous is None and world > 1:
             raise LoaderError(
                 "all_ranks=True needs the ranks to be those of torch.distributed, or of shard(group=). "

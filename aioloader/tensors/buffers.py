@@ -23,7 +23,7 @@ def size_class(nbytes: int) -> int:
 
 
 class BufferPool:
-    """Lends blocks. A block comes back only when the last array or tensor that views it is gone.
+    """Gives out blocks. A block comes back only when the last array or tensor that views it is gone.
 
     Blocks come back from finalizers, which can run on any thread at any allocation, so there is no lock:
     each step is one atomic deque operation.
@@ -39,23 +39,23 @@ class BufferPool:
         return nbytes >= (1 if self.pinned else POOLED_FROM)
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        return self._lend(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        return self._acquire(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.from_numpy(self._lend(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
+        return torch.from_numpy(self._acquire(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
     def close(self) -> None:
-        """Frees what is idle. What is still lent stays valid, and is freed by its last user."""
+        """Frees what is idle. What is still in use stays valid, and is freed by its last user."""
         self._idle_limit = 0
         self._idle.clear()
 
-    def _lend(self, nbytes: int) -> Bytes:
+    def _acquire(self, nbytes: int) -> Bytes:
         block = self._reuse(size_class(nbytes))
         # NumPy points a view of a view at the original array. The memoryview ends that chain, so that
-        # everything derived from the loan keeps the loan itself alive.
-        loan = np.frombuffer(block.data, np.uint8, nbytes)
-        weakref.finalize(loan, self._take_back, block).atexit = False
-        return loan
+        # everything derived from this view keeps the view itself alive.
+        view = np.frombuffer(block.data, np.uint8, nbytes)
+        weakref.finalize(view, self._release, block).atexit = False
+        return view
 
     def _reuse(self, size: int) -> Bytes:
         for _ in range(len(self._idle)):
@@ -75,7 +75,7 @@ class BufferPool:
         start = -raw.ctypes.data % _ALIGNMENT
         return raw[start : start + size]
 
-    def _take_back(self, block: Bytes) -> None:
+    def _release(self, block: Bytes) -> None:
         if not self._idle_limit:
             return
         self._idle.append(block)

@@ -38,7 +38,10 @@ def dumps(value: Any, file: None = None) -> bytes: ...
 @overload
 def dumps(value: Any, file: Writable) -> None: ...
 def dumps(value: Any, file: Writable | None = None) -> bytes | None:
-    """`value` as msgpack bytes, which are returned, or written to `file`. An unsupported type is a TypeError."""
+    """`value` as msgpack bytes, which are returned, or written to the binary `file`.
+
+    It takes numbers, text, bytes, None, lists, tuples, mappings, arrays and tensors. Any other type is a TypeError.
+    """
     data: bytes = msgpack.packb(value, default=simplify, strict_types=True)
     if file is None:
         return data
@@ -54,7 +57,10 @@ def dumps(value: Any, file: Writable | None = None) -> bytes | None:
 
 
 def loads(data: Bytes | Readable, *, max_bytes: int | None = None, max_depth: int = MAX_DEPTH) -> Any:
-    """The one value in `data`, or the next one of a binary file. Bad or oversized data is a FormatError."""
+    """The one value in `data`, or the next one of a binary file. It runs no code, so the data need not be trusted.
+
+    Data that is damaged, longer than `max_bytes` or nested deeper than `max_depth` is a FormatError.
+    """
     if isinstance(data, memoryview):
         data = data.cast("B") if data.c_contiguous and data.nbytes else data.tobytes()
     elif not isinstance(data, bytes | bytearray):

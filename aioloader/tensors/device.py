@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from aioloader.tensors.choice import resolve_device as resolve_device
+from aioloader.tensors.choice import resolve_device
 from aioloader.tensors.moving import dense_parts, move, pin, tensors_in
 from aioloader.tensors.sizing import size_of
 
@@ -112,7 +112,7 @@ class Transfer:
     When a batch is received, the copy that is then due is handed to `submit`. By default that runs it on the spot.
     For any other device, the whole copy happens in `receive()`.
 
-    A batch that is dropped or passed over gives up its place. Leaving the `with` block waits for running copies.
+    A batch that is dropped or passed over no longer counts. Leaving the `with` block waits for running copies.
     """
 
     def __init__(self, device: torch.device, submit: Callable[[Callable[[], None]], object] = operator.call) -> None:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import logging
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from aioloader.log import log
 from aioloader.tensors.sizing import attributes
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
@@ -32,7 +32,7 @@ def move(value: Any, device: torch.device, *, non_blocking: bool = False) -> Any
 
 @functools.cache  # so that it warns once
 def _narrower(dtype: torch.dtype) -> torch.dtype:
-    logging.getLogger("aioloader").warning(
+    log.warning(
         "MPS has no %s, so such tensors (Python's floats collate to torch.float64) arrive as %s. "
         "Convert them in your own function to silence this",
         dtype,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -44,9 +45,7 @@ class _Padder(Collator):
         self._check_equal([tensor.ndim for tensor in tensors], path, "dimension count")
         shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
         kinds = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
-        kind = kinds.pop()
-        for other in kinds:
-            kind = torch.promote_types(kind, other)
+        kind = reduce(torch.promote_types, kinds)
         shape.insert(0, len(tensors))
         if self._pool is not None and self._pool.pinned and math.prod(shape):
             batch = self._pool.tensor(tuple(shape), kind).fill_(self._fill)

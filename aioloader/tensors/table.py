@@ -40,10 +40,10 @@ class Table(Sequence[Any]):
         return [(name, getattr(column, "dtype", np.dtype(object))) for name, column in self.columns.items()]
 
 
-def picked(rows: Sequence[Any], places: list[int]) -> Any:
+def picked(rows: Sequence[Any], indices: list[int]) -> Any:
     if type(rows) is Table:
-        return Table({name: picked(each, places) for name, each in rows.columns.items()})  # type: ignore[arg-type]
-    return rows[places] if isinstance(rows, np.ndarray) else [rows[at] for at in places]
+        return Table({name: picked(each, indices) for name, each in rows.columns.items()})  # type: ignore[arg-type]
+    return rows[indices] if isinstance(rows, np.ndarray) else [rows[at] for at in indices]
 
 
 def joined(parts: Sequence[Any]) -> Any:

@@ -100,7 +100,7 @@ def test_a_call_that_timed_out_keeps_the_handle_and_is_named_if_it_never_ends(ga
         def __getitem__(self, index):
             return gate.wait() if index == 3 else super().__getitem__(index)
 
-    monkeypatch.setattr("aioloader.executors.guard._PATIENCE", 0.2)
+    monkeypatch.setattr("aioloader.executors.guard._RELEASE_WAIT", 0.2)
     with Loader(source(Stuck(None), timeout=0.3, errors="skip"), on_skip=id) as loader:
         found, error = until_error(loader)
         gate.set()

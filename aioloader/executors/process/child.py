@@ -39,14 +39,14 @@ class Service(Protocol):
         """What to send in place of a reply that cannot be pickled."""
 
 
-_last_words: list[int] = []  # the descriptor that stacks are dumped to
+_dump_descriptor: list[int] = []  # where stacks are written
 
 
 def exit_as_asked(request: SystemExit) -> NoReturn:
     """`sys.exit()` in a sample ends its worker, not the user's program, and leaves its stack as a crash does."""
     if not isinstance(request.code, int | None):
         print(request.code, file=sys.stderr, flush=True)
-    write_dump(_last_words[0], traceback.extract_tb(request.__traceback__))
+    write_dump(_dump_descriptor[0], traceback.extract_tb(request.__traceback__))
     _exit(request.code or 0 if isinstance(request.code, int | None) else 1)
 
 
@@ -67,8 +67,8 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
     pool = SharedPool(warnings.append)
 
     def send(value: object) -> None:
-        parcel, descriptors = pool.wrap(value)
-        connection.send_bytes(pickle.dumps((parcel, warnings[:1])))
+        wrapped, descriptors = pool.wrap(value)
+        connection.send_bytes(pickle.dumps((wrapped, warnings[:1])))
         for descriptor in descriptors:
             send_descriptor(connection, descriptor, parent)
             os.close(descriptor)
@@ -91,7 +91,7 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
         send(None)
         while message := connection.recv_bytes():
             freed, request = pickling.unpack(message)
-            pool.take_back(freed)
+            pool.release(freed)
             try:
                 reply = answer(request)
             except SystemExit as request_to_exit:
@@ -126,7 +126,7 @@ def _dump_when_asked(board: "memoryview[int]") -> None:
     while True:
         time.sleep(0.05)
         if answered != (answered := board[STACKS_ASKED]):
-            write_dump(_last_words[0], traceback.extract_stack(sys._current_frames()[main]))
+            write_dump(_dump_descriptor[0], traceback.extract_stack(sys._current_frames()[main]))
 
 
 def _take_over_signals() -> None:
@@ -144,7 +144,7 @@ def dump_stacks_to(descriptor: int) -> None:
     faulthandler.enable(descriptor, all_threads=False)
     if STACK_SIGNAL is not None:
         faulthandler.register(STACK_SIGNAL, descriptor, all_threads=False)
-    _last_words[:] = [descriptor]
+    _dump_descriptor[:] = [descriptor]
 
     def dump_and_leave(status: int) -> NoReturn:
         faulthandler.dump_traceback(descriptor, all_threads=False)

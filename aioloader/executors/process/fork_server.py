@@ -89,7 +89,7 @@ def _work(channel: int, parent: int, folder: str, environment: dict[str, str]) -
 
 
 class _Forked:
-    """Its first report is its pid, which takes until the nursery has started."""
+    """Its first report is its pid, which takes until the fork server has started."""
 
     def __init__(self, reports: int, fork_server: "subprocess.Popen[bytes]") -> None:
         self._reports = reports
@@ -107,7 +107,7 @@ class _Forked:
         waiting.register(self._reports)
         if self._code is None and waiting.poll(1000 * timeout):
             code = self._read()
-            self._code = -signal.SIGKILL if code is None else code  # It died with the nursery.
+            self._code = -signal.SIGKILL if code is None else code  # It died with the fork server.
         return self._code
 
     def kill(self) -> None:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import reduction, resource_tracker
 from typing import Any, NamedTuple, Protocol
 
@@ -24,8 +24,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Process(Protocol):
-    @property
-    def pid(self) -> int: ...
+    pid: int
 
     def wait(self, timeout: float) -> int | None:
         """The exit code, negative for a signal; None if it is still running."""
@@ -84,10 +83,8 @@ class _Packer:
     def _pack(self) -> bytes:
         if os.path.isfile(getattr(sys.modules["__main__"], "__file__", None) or ""):
             # The child imports the script, so its classes go by name and find its globals, as with torch.
-            try:
+            with suppress(Exception):
                 return pickling.pack_by_name(bytes(reduction.ForkingPickler.dumps(self._service)))
-            except Exception:
-                pass
         return pickling.pack(self._service, reduction.ForkingPickler._extra_reducers)  # type: ignore[attr-defined]
 
 

@@ -1,6 +1,6 @@
 """Results come back through shared segments that have no name, so that nothing can be left behind.
 
-A worker lends a segment with a reply, and may reuse it once the parent has said that its last view is gone.
+A worker sends a segment with a reply, and may reuse it once the parent has said that its last view is gone.
 """
 
 import ctypes
@@ -21,6 +21,7 @@ import torch
 
 from aioloader.executors import pickling
 from aioloader.tensors.buffers import BufferPool, Bytes
+from aioloader.tensors.moving import dense_parts
 
 _SHARED_FROM = 1 << 16
 _IDLE_BYTES = 1 << 30
@@ -80,28 +81,17 @@ def _permuted(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
     return tensor.permute(axes)
 
 
-def _sparse(layout: torch.layout, parts: tuple[torch.Tensor, ...], shape: torch.Size, coalesced: bool) -> Any:
+def _sparse(layout: torch.layout, parts: list[torch.Tensor], shape: torch.Size, coalesced: bool) -> Any:
     if layout is torch.sparse_coo:
         return torch.sparse_coo_tensor(parts[0], parts[1], shape, check_invariants=False, is_coalesced=coalesced)
     return torch.sparse_compressed_tensor(parts[0], parts[1], parts[2], shape, layout=layout, check_invariants=False)
 
 
-def _reduce_sparse(tensor: torch.Tensor) -> Any:
-    """Unpickled torch's way, a sparse tensor stays on a list that only `torch.load` empties."""
-    parts: tuple[torch.Tensor, ...]
-    if tensor.layout is torch.sparse_coo:
-        parts = (tensor._indices(), tensor._values())
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        parts = (tensor.crow_indices(), tensor.col_indices(), tensor.values())
-    else:
-        parts = (tensor.ccol_indices(), tensor.row_indices(), tensor.values())
-    return _sparse, (tensor.layout, parts, tensor.shape, tensor.is_sparse and tensor.is_coalesced())
-
-
 class ReplyPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and "sparse" in str(value.layout) and not value.requires_grad:
-            return _reduce_sparse(value)
+            # Unpickled torch's way, a sparse tensor stays on a list that only `torch.load` empties.
+            return _sparse, (value.layout, dense_parts(value), value.shape, value.is_sparse and value.is_coalesced())
         if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and value.numel():
             if value.requires_grad or value.is_quantized or value.is_nested or vars(value):
                 return NotImplemented
@@ -129,31 +119,31 @@ class SharedPool(BufferPool):
         self._warn = warn
         self._numbers = count()
         self._segments: dict[int, tuple[int, int]] = {}  # number: address and size
-        self._loans: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
+        self._views: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
         self._with_parent: dict[int, Bytes] = {}
         self._unsent: dict[int, int] = {}  # number: descriptor
         self._retired: list[int] = []
-        self._spoilt: set[int] = set()
+        self._unreusable: set[int] = set()
         self._by_address: dict[int, int] = {}
 
     def wants(self, nbytes: int) -> bool:
         return nbytes >= _SHARED_FROM
 
-    def take_back(self, numbers: list[int]) -> None:
+    def release(self, numbers: list[int]) -> None:
         """`~number` stands for a segment that must never be written again."""
         for number in numbers:
             if number < 0:
-                self._spoilt.add(number := ~number)
+                self._unreusable.add(number := ~number)
             self._with_parent.pop(number, None)
 
-    def _take_back(self, block: Bytes) -> None:
-        if self._by_address.get(block.ctypes.data) not in self._spoilt:
-            super()._take_back(block)
+    def _release(self, block: Bytes) -> None:
+        if self._by_address.get(block.ctypes.data) not in self._unreusable:
+            super()._release(block)
 
     def wrap(self, value: object) -> tuple[Reply, list[int]]:
-        """The parcel, and the descriptors to send after it and then close."""
+        """The reply, and the descriptors to send after it and then close."""
         buffers: list[tuple[int, int, int]] = []
-        lent: dict[int, Bytes] = {}
+        sent: dict[int, Bytes] = {}
 
         def stays_inline(buffer: pickle.PickleBuffer) -> bool:
             view = np.frombuffer(buffer.raw(), np.uint8)
@@ -161,21 +151,21 @@ class SharedPool(BufferPool):
                 return True
             found = self._locate(view)
             if found is None:
-                original, view = view, self._lend(view.nbytes)
+                original, view = view, self._acquire(view.nbytes)
                 if (found := self._locate(view)) is None:
                     return True
                 view[:] = original
-            lent[found[0]] = self._loans[found[0]]
+            sent[found[0]] = self._views[found[0]]
             buffers.append((*found, view.nbytes))
             return False
 
         file = io.BytesIO()
         ReplyPickler(file, 5, buffer_callback=stays_inline).dump(value)
-        self._with_parent.update(lent)
-        new = [number for number in lent if number in self._unsent]
+        self._with_parent.update(sent)
+        new = [number for number in sent if number in self._unsent]
         retired, self._retired = self._retired, []
-        parcel = Reply(file.getvalue(), buffers, [(each, self._segments[each][1]) for each in new], retired)
-        return parcel, [self._unsent.pop(number) for number in new]
+        reply = Reply(file.getvalue(), buffers, [(each, self._segments[each][1]) for each in new], retired)
+        return reply, [self._unsent.pop(number) for number in new]
 
     def _locate(self, view: Bytes) -> tuple[int, int] | None:
         """The segment and offset of `view`, unless it is elsewhere or the parent already has that segment."""
@@ -188,11 +178,11 @@ class SharedPool(BufferPool):
             return None
         return number, address - self._segments[number][0]
 
-    def _lend(self, nbytes: int) -> Bytes:
-        loan = super()._lend(nbytes)
-        if (number := self._by_address.get(loan.ctypes.data)) is not None:
-            self._loans[number] = loan
-        return loan
+    def _acquire(self, nbytes: int) -> Bytes:
+        view = super()._acquire(nbytes)
+        if (number := self._by_address.get(view.ctypes.data)) is not None:
+            self._views[number] = view
+        return view
 
     def _allocate(self, size: int) -> Bytes:
         if len(self._segments) >= _MOST_SEGMENTS or len(self._unsent) >= 64:
@@ -212,7 +202,7 @@ class SharedPool(BufferPool):
         return block
 
     def _retire(self, number: int) -> None:
-        self._spoilt.discard(number)
+        self._unreusable.discard(number)
         del self._by_address[self._segments.pop(number)[0]]
         if number in self._unsent:
             os.close(self._unsent.pop(number))
@@ -250,13 +240,13 @@ class SharedViews:
         finally:
             os.close(descriptor)
 
-    def unwrap(self, parcel: Reply) -> Any:
-        for number in parcel.retired:
+    def unwrap(self, reply: Reply) -> Any:
+        for number in reply.retired:
             self._segments.pop(number, None)
-        loans: dict[int, Bytes] = {}
-        for number, _, _ in parcel.buffers:
-            if number not in loans:
-                loans[number] = np.frombuffer(self._segments[number].data, np.uint8)
-                weakref.finalize(loans[number], _free, self._freed, number, len(_forks)).atexit = False
-        views = [loans[number][offset : offset + length] for number, offset, length in parcel.buffers]
-        return pickle.loads(parcel.data, buffers=views)
+        whole: dict[int, Bytes] = {}
+        for number, _, _ in reply.buffers:
+            if number not in whole:
+                whole[number] = np.frombuffer(self._segments[number].data, np.uint8)
+                weakref.finalize(whole[number], _free, self._freed, number, len(_forks)).atexit = False
+        views = [whole[number][offset : offset + length] for number, offset, length in reply.buffers]
+        return pickle.loads(reply.data, buffers=views)

@@ -21,7 +21,7 @@ from aioloader.executors.workers import Scaling, WorkerContext
 from aioloader.order.identity import describe, name_of
 
 
-class Handle(Protocol):
+class RemoteWorker(Protocol):
     """One worker that can die, as `WorkerProcess` describes it."""
 
     board: "memoryview[int]"
@@ -39,7 +39,7 @@ class Handle(Protocol):
     def close(self) -> None: ...
 
 
-StartWorker = Callable[[StepService, Callable[[Exception], Exception]], Handle]
+StartWorker = Callable[[StepService, Callable[[Exception], Exception]], RemoteWorker]
 
 
 class RemoteWorkers(Threads):
@@ -90,7 +90,7 @@ class RemoteWorkers(Threads):
             if (driver := self._drivers.get(job.handle)) and (remote := driver.remote):
                 remote.kill()
 
-    def _remote(self, job: Job) -> Handle | None:
+    def _remote(self, job: Job) -> RemoteWorker | None:
         driver = self._drivers.get(job.handle)
         return driver.remote if driver is not None and driver.asked is job else None
 
@@ -100,7 +100,7 @@ class RemoteWorkers(Threads):
 
     def _open(self, stack: ExitStack) -> Callable[[Job], None]:
         driver = self._drivers[threading.current_thread()] = _Driver(self._steps, self._starter(stack))
-        stack.callback(driver.dismiss)
+        stack.callback(driver.close_worker)
 
         def run(job: Job) -> None:
             cpu = driver.run(job)
@@ -127,13 +127,13 @@ class Processes(RemoteWorkers):
 
 class _Driver:
     def __init__(self, steps: Sequence[Step], start_worker: StartWorker) -> None:
-        self.remote: Handle | None = None
+        self.remote: RemoteWorker | None = None
         self.asked: Job | None = None  # the job that the worker's board is about
         self._steps = steps
         self._start_worker = start_worker
-        self._lives = RestartLimit()
+        self._restarts = RestartLimit()
 
-    def dismiss(self) -> None:
+    def close_worker(self) -> None:
         remote, self.remote = self.remote, None
         if remote is not None:
             remote.close()
@@ -147,18 +147,18 @@ class _Driver:
                 asked, self.asked = self.asked, None
                 assert self.remote is not None
                 index, step = self.remote.board[INDEX], self.remote.board[STEP]
-                self.dismiss()
+                self.close_worker()
                 if asked is not None and step != NOWHERE:
-                    self._lives.worked()
-                    self._blame(job, index, step, death)
+                    self._restarts.worked()
+                    self._fail_sample(job, index, step, death)
                     break
-                if not (job.abandoned or self._lives.may_restart(death)):
+                if not (job.abandoned or self._restarts.may_restart(death)):
                     error = WorkerDied(death.message("before it began a sample"), None, death.stack)
                     job.fail(Failure(0, error, fatal=True))
                     break
             except BaseException as error:
                 self.asked = None
-                self.dismiss()
+                self.close_worker()
                 job.fail(Failure(0, error, fatal=True))
                 break
         return 0.0
@@ -179,17 +179,11 @@ class _Driver:
         self.asked = job
         reply: JobResult = self.remote.ask(packed)
         self.asked = None
-        self._lives.worked()
-        job.results, job.seconds, job.timings, job.drew = (
-            reply.results,
-            reply.seconds,
-            reply.timings,
-            reply.drew,
-        )
-        job.irregular = True
+        self._restarts.worked()
+        reply.fill(job)
         return reply.cpu
 
-    def _blame(self, job: Job, index: int, step: int, death: Died) -> None:
+    def _fail_sample(self, job: Job, index: int, step: int, death: Died) -> None:
         identity = job.ids[index]
         where = f"in stage {self._steps[step].name!r}, on {describe(identity)}"
         failure = Failure(step, WorkerDied(death.message(where), name_of(identity), death.stack), same_draws=True)

@@ -25,7 +25,12 @@ class JobRequest(NamedTuple):
     ids: Sequence[Identity]
     draws: Draws
     attempt: int
-    hook: ResultHook | None
+    hook: ResultHook | None = None
+
+    def job(self, steps: Sequence[Step]) -> Job:
+        job = Job(steps, self.values, self.ids, self.draws)
+        job.attempt = self.attempt
+        return job
 
 
 class JobResult(NamedTuple):
@@ -35,11 +40,15 @@ class JobResult(NamedTuple):
     timings: Sequence[list[float]]
     drew: bool
 
+    def fill(self, job: Job) -> None:
+        job.results, job.seconds, job.timings, job.drew = self.results, self.seconds, self.timings, self.drew
+        job.irregular = True
 
-def seed_globals(key: int) -> None:
-    random.seed(key)
-    np.random.seed((key >> 64) % 2**32)
-    torch.default_generator.manual_seed(key % 2**63)  # torch.manual_seed takes a hundred times as long
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed((seed >> 64) % 2**32)
+    torch.default_generator.manual_seed(seed % 2**63)  # torch.manual_seed takes a hundred times as long
 
 
 @dataclass(frozen=True)
@@ -48,13 +57,11 @@ class StepService:
 
     def open(self, board: "memoryview[int]", pool: BufferPool, stack: ExitStack) -> Callable[[JobRequest], JobResult]:
         seed_globals(0)  # so that a `setup` builds the same thing in every worker
-        functions = [_published(call, at, board) for at, call in enumerate(calls.enter(self.steps, stack))]
+        functions = [_reporting(call, at, board) for at, call in enumerate(calls.enter(self.steps, stack))]
         epochs = calls.EpochForwarder(self.steps)
 
         def answer(request: JobRequest) -> JobResult:
-            started = time.process_time()
-            job = Job(self.steps, request.values, request.ids, request.draws)
-            job.attempt = request.attempt
+            started, job = time.process_time(), request.job(self.steps)
             job.hook = request.hook and request.hook.in_process(pool)
             if epochs.enter(job):
                 calls.run(job, functions)
@@ -74,8 +81,8 @@ class StepService:
         return reply._replace(results=results)
 
 
-def _published(call: Callable[[Any], Any], step: int, board: "memoryview[int]") -> Callable[[Any], Any]:
-    def published(value: Any) -> Any:
+def _reporting(call: Callable[[Any], Any], step: int, board: "memoryview[int]") -> Callable[[Any], Any]:
+    def reporting(value: Any) -> Any:
         job = current_job.get()
         assert job is not None
         index = len(job.results)
@@ -90,4 +97,4 @@ def _published(call: Callable[[Any], Any], step: int, board: "memoryview[int]") 
             if board[STOP]:
                 del job.values[index + 1 :]
 
-    return published
+    return reporting

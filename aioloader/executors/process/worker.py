@@ -166,17 +166,17 @@ class WorkerProcess:
         try:
             self._connection.send_bytes(packed)
             wait()
-            parcel, warnings = pickle.loads(self._connection.recv_bytes())
-            descriptors = [receive_descriptor(self._connection) for _ in parcel.new]
+            reply, warnings = pickle.loads(self._connection.recv_bytes())
+            descriptors = [receive_descriptor(self._connection) for _ in reply.new]
         except (EOFError, OSError):
             raise self._death() from None
-        for (number, size), descriptor in zip(parcel.new, descriptors, strict=True):
+        for (number, size), descriptor in zip(reply.new, descriptors, strict=True):
             self._views.attach(number, size, descriptor)
         for warning in set(warnings) - _warned:
             _warned.add(warning)
             log.warning("%s", warning)
         try:
-            return self._views.unwrap(parcel)
+            return self._views.unwrap(reply)
         except Exception as error:
             raise LoaderError(f"what a worker process returned cannot be unpickled here: {error!r}") from error
 

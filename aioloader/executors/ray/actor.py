@@ -25,7 +25,7 @@ SLOTS = BUSY + 1
 _APART_FROM = 1 << 16
 
 
-class Whereabouts(NamedTuple):
+class ActorInfo(NamedTuple):
     node: str
     pid: int
     board_path: str
@@ -65,7 +65,7 @@ class StageActor:
     def __init__(self) -> None:
         self._stack = ExitStack()
 
-    def arrive(self, path: list[str]) -> Whereabouts:
+    def prepare(self, path: list[str]) -> ActorInfo:
         """`path` is the loader's `sys.path`, which finds its modules where the nodes share a file system."""
         import ray
 
@@ -78,7 +78,7 @@ class StageActor:
         made, dumps_path = tempfile.mkstemp(prefix="aioloader-")
         os.close(made)
         dump_stacks_to(os.open(dumps_path, os.O_WRONLY | os.O_APPEND))
-        return Whereabouts(ray.get_runtime_context().get_node_id(), os.getpid(), board_path, dumps_path)
+        return ActorInfo(ray.get_runtime_context().get_node_id(), os.getpid(), board_path, dumps_path)
 
     def begin(self, packed: bytes) -> ActorReply:
         """Holds None, or the error."""

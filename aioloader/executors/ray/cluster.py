@@ -1,4 +1,4 @@
-"""What the actors of one stage share: their places on the nodes, a witness on each, and the packed functions."""
+"""What the actors of one stage share: their spread over the nodes, a monitor on each, and the packed functions."""
 
 import random
 import threading
@@ -57,7 +57,7 @@ def kill(actor: Any) -> None:
 
 
 class Cluster:
-    """Each thread that drives an actor is inside it, and the last to leave ends the witnesses."""
+    """Each thread that drives an actor is inside it, and the last to leave ends the monitors."""
 
     def __init__(self) -> None:
         self.closing = threading.Event()

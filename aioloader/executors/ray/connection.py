@@ -30,7 +30,8 @@ def check_installed() -> None:
 class Connection:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._requests: SimpleQueue[Future[None]] | None = None
+        self._requests: SimpleQueue[Future[None]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._initialize, name="ray-init", daemon=True)
         self._attempt: Future[None] | None = None
         self._ray: Any = None
         self._callers = 0
@@ -48,16 +49,15 @@ class Connection:
                 if self._exiting or ray.is_initialized():
                     self._attempt.set_result(None)
                 else:
-                    if self._requests is None:
-                        self._requests = SimpleQueue()
-                        threading.Thread(target=self._keep, args=[self._requests], name="ray-init", daemon=True).start()
+                    if self._thread.ident is None:
+                        self._thread.start()
                     self._requests.put(self._attempt)
             return self._attempt
 
-    def _keep(self, requests: "SimpleQueue[Future[None]]") -> None:
+    def _initialize(self) -> None:
         # This thread never ends: on Linux a local Ray dies with the thread that started it.
         while True:
-            attempt = requests.get()
+            attempt = self._requests.get()
             try:
                 self._ray.init(ignore_reinit_error=True)
             except BaseException as error:

@@ -22,7 +22,7 @@ class Actors(RemoteWorkers):
 
     def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
         super().__init__(steps, context)
-        self._patience = min(filter(None, (context.timeout, context.stall)), default=math.inf)
+        self._stack_after = min(filter(None, (context.timeout, context.stall)), default=math.inf)
         self._counted = -math.inf
         self._cluster = Cluster()
 
@@ -32,7 +32,7 @@ class Actors(RemoteWorkers):
 
     def _starter(self, stack: ExitStack) -> StartWorker:
         stack.enter_context(self._cluster)
-        return partial(RemoteActor, self._cluster, self._patience, self._recount)
+        return partial(RemoteActor, self._cluster, self._stack_after, self._recount)
 
     def _recount(self) -> None:
         if time.monotonic() >= self._counted + _RECOUNT_EVERY:

@@ -41,14 +41,14 @@ class ActorDied(Died):
 class RemoteActor:
     """`board` and `stack()` are as of the last look, so reading them never waits for the network.
 
-    `patience` is the soonest that the engine may want the stack of a call. `recount` is called whenever Ray is
+    `stack_after` is the soonest that the engine may want the stack of a call. `recount` is called whenever Ray is
     connected and work is about to start.
     """
 
     def __init__(
         self,
         cluster: Cluster,
-        patience: float,
+        stack_after: float,
         recount: Callable[[], None],
         service: StepService,
         explain: Callable[[Exception], Exception],
@@ -56,7 +56,7 @@ class RemoteActor:
         self.board = memoryview(bytearray(8 * SLOTS)).cast("q")
         self.board[STEP] = NOWHERE
         self._cluster = cluster
-        self._patience = patience
+        self._stack_after = stack_after
         self._recount = recount
         self._service = service
         self._explain = explain
@@ -82,7 +82,7 @@ class RemoteActor:
         packed = self._cluster.packed(self._service, self._explain)
         self._actor, self._node = self._cluster.start_actor()
         path = [os.path.abspath(entry) for entry in sys.path]
-        node, self._pid, *files = self._result(self._send(self._actor.arrive, path))
+        node, self._pid, *files = self._result(self._send(self._actor.prepare, path))
         self._monitor = self._cluster.monitor(node)
         self._watched(self._send(self._monitor.watch, self._pid, *files))
         self._stack = ""
@@ -131,7 +131,7 @@ class RemoteActor:
         self._idle = False
         answer = self._send(method, *arguments)
         self._call, self._since = (-1, 0), time.monotonic()
-        look, due = None, self._since + min(_FIRST_LOOK, self._patience / 10)
+        look, due = None, self._since + min(_FIRST_LOOK, self._stack_after / 10)
         while True:
             pause = _WAKE_EVERY if look else min(_WAKE_EVERY, max(0.0, due - time.monotonic()))
             ready = self._first([answer, look] if look else [answer], pause)
@@ -140,19 +140,19 @@ class RemoteActor:
             age = time.monotonic() - self._since
             if ready is not None:
                 self._take_in(*self._watched(ready))
-                look, due = None, time.monotonic() + min(max(0.025, age / 10), self._patience / 10, 1.0)
+                look, due = None, time.monotonic() + min(max(0.025, age / 10), self._stack_after / 10, 1.0)
             elif look is None and time.monotonic() >= due:
                 # The signal can interrupt a system call, so only a call that is near its limit gets it.
-                look = self._look(STACK_SIGNAL if age >= 0.7 * self._patience else None)
+                look = self._look(STACK_SIGNAL if age >= 0.7 * self._stack_after else None)
         self.board[STEP] = NOWHERE  # The time that the reply takes to arrive is no sample's.
         try:
-            parcel: ActorReply = self._result(answer)
+            reply: ActorReply = self._result(answer)
         except ActorDied as death:
             self._last_look(death)
             raise
         self._idle = True
         try:
-            return parcel.open()
+            return reply.open()
         except Exception as error:
             raise LoaderError(f"what a Ray actor returned cannot be unpickled here: {error!r}") from error
 
@@ -168,7 +168,7 @@ class RemoteActor:
         self.board[INDEX], self.board[STEP] = board[INDEX], board[STEP] if running else NOWHERE
 
     def _last_look(self, death: ActorDied) -> None:
-        """Finds the call that it died in. If the witness is gone too, the node was lost and no sample is to blame."""
+        """Finds the call that it died in. If the monitor is gone too, the node was lost and no sample is to blame."""
         with suppress(ActorDied):
             board, dumped = self._watched(self._look(None), _LAST_LOOK_WAIT)
             death.stack = format_dump(dumped)
@@ -176,7 +176,7 @@ class RemoteActor:
                 self.board[INDEX], self.board[STEP] = board[INDEX], board[STEP]
 
     def _watched(self, answer: Any, within: float = float("inf")) -> Any:
-        """An answer of the witness. Without one the actor cannot be timed, so it counts as lost too."""
+        """An answer of the monitor. Without one the actor cannot be timed, so it counts as lost too."""
         try:
             return self._result(answer, within)
         except ActorDied:
