@@ -131,6 +131,26 @@ def gate():
     event.set()
 
 
+@pytest.fixture
+def interrupt_start(monkeypatch):
+    """Ctrl-C comes inside the next `Thread.start`, before or after the launch. Gives a list of what was launched."""
+
+    def interrupt(launched):
+        start, threads = threading.Thread.start, []
+
+        def interrupted(thread):
+            monkeypatch.setattr(threading.Thread, "start", start)
+            if launched:
+                start(thread)
+                threads.append(thread)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(threading.Thread, "start", interrupted)
+        return threads
+
+    return interrupt
+
+
 def _started(serving):
     try:
         with serving as address:

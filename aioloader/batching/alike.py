@@ -1,4 +1,4 @@
-"""Collating requests from strangers: no caller's sample may change what another's becomes."""
+"""Collating requests from unrelated callers: no caller's sample may change what another's becomes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from aioloader.tensors.collate import Collator
 
 
 class StrictCollator(Collator):
-    """torch's rules drop keys that the first sample lacks, and promote dtypes. Here that parts the batch instead."""
+    """torch's rules drop keys that the first sample lacks, and promote dtypes. Here that splits the batch instead."""
 
     def _field(self, values: Sequence[Any], path: str) -> Any:
         self._check_equal([(type(value), getattr(value, "dtype", None)) for value in values], path, "type")

@@ -13,7 +13,7 @@ from aioloader.batching.runner import Runner
 from aioloader.batching.supervisor import Supervisor
 from aioloader.checks import function, seconds, whole
 from aioloader.closing import Closing
-from aioloader.executors.portals import portal_to, running_loop
+from aioloader.executors.portals import portal_to, running_loop, until_done
 from aioloader.log import log
 from aioloader.tensors.choice import DeviceChoice
 
@@ -51,24 +51,24 @@ class Batcher(Closing):
             None if collate is None else function("collate", collate),
             DeviceChoice(device),
         )
-        self._doubts_lists = collate is None
+        self._warn_of_lists = collate is None
         self._supervisor = Supervisor(self._requests, runner)
         weakref.finalize(self, self._supervisor.dropped).atexit = False
 
     async def submit(self, sample: Any) -> Any:
         """This sample's row of `fn(batch)`, on the CPU, or the error that the sample causes when it is alone.
 
-        Raises `Overloaded` at once if the queue is full. Cancelling frees the sample's place and disturbs nobody.
+        Raises `Overloaded` at once if the queue is full. Cancelling withdraws the sample and disturbs nobody.
         """
-        if self._doubts_lists and type(sample) is list and sample and all(type(n) in (int, float) for n in sample):
-            self._doubts_lists = False
+        if self._warn_of_lists and type(sample) is list and sample and all(type(n) in (int, float) for n in sample):
+            self._warn_of_lists = False
             log.warning(
                 "a Batcher got a list of numbers, so fn gets a tensor for each position in it, not a row for each "
                 "caller. Submit an array or a tensor, or pass collate=torch.tensor or collate=list"
             )
         request = Request(sample, portal_to(running_loop()))
-        self._requests.add(request)
         try:
+            self._requests.add(request)
             self._supervisor.start()
             await request.answered.wait()
         except BaseException:
@@ -86,18 +86,18 @@ class Batcher(Closing):
 
         If one call takes five more seconds, or this is cancelled, the callers that are left get a `LoaderError`.
         """
-        self._supervisor.drain()
-        portal, ended = portal_to(running_loop()), anyio.Event()
-        self._supervisor.ended.add_done_callback(lambda _: portal.call(ended.set))
+        running, ended = self._supervisor.drain(), self._supervisor.thread.ended
         try:
-            await ended.wait()
+            if running:
+                await until_done(ended)
         finally:
             self._supervisor.abandon()
-            with anyio.CancelScope(shield=True):
-                await ended.wait()
-            self._supervisor.join()
+            if running:
+                with anyio.CancelScope(shield=True):
+                    await until_done(ended)
+            self._supervisor.thread.join()
 
     def close(self) -> None:
         """Fails every waiting caller at once, since finishing their samples could need the loop that this blocks."""
         self._supervisor.abandon()
-        self._supervisor.join()
+        self._supervisor.thread.join()

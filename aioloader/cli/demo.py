@@ -5,16 +5,17 @@ import asyncio
 import contextlib
 import importlib.util
 import io
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from anyio.from_thread import start_blocking_portal
 from torch import nn
 
 import aioloader
 from aioloader.executors.portals import new_loop
+from aioloader.service.metrics import serve_http
 from aioloader.tensors.choice import resolve_device
 
 _SIDE = 32
@@ -67,20 +68,10 @@ def _serving(jpegs: Sequence[bytes], latency: float) -> Iterator[str]:
         await asyncio.sleep(latency)
         return web.Response(body=jpegs[int(request.match_info["number"])], content_type="image/jpeg")
 
-    app = web.Application()
-    app.router.add_get(r"/{number:\d+}.jpg", answer)
-    runner, loop = web.AppRunner(app, access_log=None), new_loop()
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=512).start())
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
-    thread.start()
-    try:
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.run_until_complete(runner.cleanup())
-        loop.close()
+    server = serve_http({r"/{number:\d+}.jpg": answer}, "127.0.0.1", 0)
+    options = {"loop_factory": new_loop}
+    with start_blocking_portal("asyncio", options) as portal, portal.wrap_async_context_manager(server) as port:
+        yield f"http://127.0.0.1:{port}"
 
 
 def decode(sample: tuple[bytes, int]) -> tuple[Any, int]:

@@ -52,8 +52,6 @@ class Portal(ABC):
 
 
 class AsyncioPortal(Portal):
-    loop: asyncio.AbstractEventLoop
-
     def call(self, callback: Callable[[], object]) -> bool:
         try:
             if threading.get_ident() == self.thread:
@@ -69,7 +67,7 @@ class AsyncioPortal(Portal):
             self.tasks.discard(task)
             on_exit(asyncio.CancelledError() if task.cancelled() else task.result())
 
-        task = self.loop.create_task(_outcome(work), context=self._context.copy())
+        task: asyncio.Task[Any] = self.loop.create_task(_outcome(work), context=self._context.copy())
         self.tasks.add(task)
         task.add_done_callback(exited)
         return task

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import torch
 
@@ -42,6 +43,48 @@ class OwnThread(threading.Thread):
             use_one_thread()
         use_gpu(self.gpu)
         super().run()
+
+
+class SingleThread:
+    """At most one thread, which can be waited for after a Ctrl-C in `start`, and in a forked child.
+
+    After a Ctrl-C nobody knows whether the thread was launched. So it runs only if it gets into `_chosen` before
+    another does, or before `close` puts None there.
+    """
+
+    def __init__(self) -> None:
+        self.ended: Future[None] = Future()
+        self._chosen: dict[str, OwnThread | None] = {}  # `setdefault` is atomic, and no interrupt can leave it locked
+
+    @property
+    def started(self) -> bool:
+        return bool(self._chosen)
+
+    @property
+    def forked(self) -> bool:
+        """This is a child process, and the thread stayed in the parent."""
+        thread = self._chosen.get("thread")
+        return thread is not None and not (thread.is_alive() or self.ended.done())
+
+    def start(self, name: str, target: Callable[[], None]) -> None:
+        def run() -> None:
+            if self._chosen.setdefault("thread", thread) is thread:
+                try:
+                    target()
+                finally:
+                    self.ended.set_result(None)
+
+        thread = OwnThread(name, run)
+        thread.start()
+        self._chosen.setdefault("thread", thread)
+
+    def close(self) -> bool:
+        """Lets none start from now on. Whether there is one to wait for."""
+        return self._chosen.setdefault("thread", None) is not None and not self.forked
+
+    def join(self) -> None:
+        if thread := self._chosen.setdefault("thread", None):
+            thread.join()
 
 
 class ThreadGroup:

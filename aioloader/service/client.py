@@ -4,7 +4,7 @@ import ssl as tls
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from aioloader import checks
 from aioloader.engine.context import Context, WatchedSignal
@@ -13,7 +13,7 @@ from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, S
 from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import FormatError, LoaderError
 from aioloader.log import log
-from aioloader.order.cursors import Positions, unpack
+from aioloader.order.cursors import Positions
 from aioloader.order.permutation import digest
 from aioloader.pipeline import Pipeline
 from aioloader.service import payload
@@ -31,9 +31,11 @@ def connect(
     timeout: float | None = 30.0,
     name: str | None = None,
 ) -> Pipeline[Any]:
-    """What `aioloader serve` produces, for the loader's seed and epoch. Clients with one `job` split each epoch.
+    """What `aioloader serve` produces, for the loader's seed and epoch.
 
-    `token` defaults to AIOLOADER_TOKEN. `timeout` is the seconds for which a server may be out of reach.
+    `address` looks like tcp://host:7700, tls://host:7700 or unix:///path. Clients with one `job` split each epoch.
+    `token` defaults to AIOLOADER_TOKEN. `ssl` replaces the default TLS settings. `timeout` is the seconds for which
+    a server may be out of reach. `name` is the stage's name in errors and in `stats()`.
     """
     parsed = Address.parse(address)
     if job is not None and not (isinstance(job, str) and 0 < len(job) <= 256):
@@ -64,10 +66,17 @@ class Connect(Stage):
         return f"a server as its source, {'without' if self.target.job is None else 'in'} a job"
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        return undelivered(_Receiving(self, planned, context, saved), holes_in(unpack(saved)[0]))
+        dump = _ReceivedDump(*saved or ())
+        return undelivered(_Receiving(self, planned, context, dump), holes_in(dump.finished))
 
 
-class _Heard(Positions):
+class _ReceivedDump(NamedTuple):
+    finished: Sequence[int] | None = None  # a ledger's dump
+    state: Any = None  # the server's, at the ledger's low end
+    skips_below: int = 0  # the batches before this one have had their skips reported
+
+
+class _ReportedSkips(Positions):
     """The cursor of skips, which may overtake the batch that they came with. A key is that batch's number."""
 
     def __init__(self, below: int) -> None:
@@ -78,12 +87,12 @@ class _Heard(Positions):
 
 
 class _Received(Positions):
-    """A key is a batch's number. A dump is [ledger, the server's state at its low end, heard]; in a job, nothing."""
+    """A key is a batch's number. In a job, nothing is dumped."""
 
-    def __init__(self, saved: Any) -> None:
-        finished, self._state = unpack(saved)
-        super().__init__(finished)
-        self.heard = _Heard(saved[2] if saved else 0)
+    def __init__(self, saved: _ReceivedDump) -> None:
+        super().__init__(saved.finished)
+        self._state = saved.state
+        self.skips = _ReportedSkips(saved.skips_below)
         self.states: deque[tuple[int, Any]] = deque()
 
     def settle(self, keys: Sequence[int]) -> None:
@@ -92,17 +101,17 @@ class _Received(Positions):
             self._state = self.states.popleft()[1]
 
     def dump(self) -> Any:
-        finished = self.ledger.dump()
-        return [finished, self._state, self.heard.below] if finished and (self._state or self.states) else None
+        dump = _ReceivedDump(self.ledger.dump(), self._state, self.skips.below)
+        return list(dump) if dump.finished and (self._state or self.states) else None
 
 
 class _Receiving:
-    def __init__(self, stage: Connect, planned: PlannedStage, context: Context, saved: Any) -> None:
+    def __init__(self, stage: Connect, planned: PlannedStage, context: Context, saved: _ReceivedDump) -> None:
         self.cursor = _Received(saved)
         self._context = context
         self._target = stage.target
         self._meter = meter = context.meters.stage(planned.key, stage.name, "connect")
-        self._state = unpack(saved)[1]  # after the latest batch that was received
+        self._state = saved.state  # after the latest batch that was received
         self._received = self._taken = self._credit = self.cursor.ledger.low
         self._run: str | None = None  # names the epoch of a job
         self._ready: deque[Message] = deque()
@@ -118,8 +127,8 @@ class _Receiving:
         def count_retry() -> None:
             meter.retries += 1
 
-        self._line = context.engine.resource(
-            (planned.key, "line"), lambda: ClientConnection(stage.target, context.buffers, count_retry)
+        self._connection = context.engine.resource(
+            (planned.key, "connection"), lambda: ClientConnection(stage.target, context.buffers, count_retry)
         )
 
     async def pull(self, want: int) -> Message:
@@ -147,7 +156,7 @@ class _Receiving:
         if self._begun and not self._closed:
             self._done = self._done if self._early else self.cursor.ledger.dump() or []
             whole = self._whole and (not self._run or self._done == [self._received])
-            self._line.finish(whole=whole, in_job=bool(self._run and self._done) and not self._failed)
+            self._connection.finish(whole=whole, in_job=bool(self._run and self._done) and not self._failed)
         self._closed = True
 
     def request(self, kind: str) -> Frame:
@@ -162,7 +171,7 @@ class _Receiving:
         if message.kind == "started":
             return self._started(message.get("run", str | None))
         try:
-            if self._received >= self.cursor.heard.below:
+            if self._received >= self.cursor.skips.below:
                 self._ready.extend(self._skip(*skip) for skip in message.fields.get("skips", ()))
             if message.kind == "batch":
                 self._batch(message)
@@ -185,9 +194,9 @@ class _Receiving:
         grew, self._credit = credit > self._credit, max(credit, self._credit)
         if not self._begun:
             self._begun = True
-            self._line.begin(self)
+            self._connection.begin(self)
         elif grew and not self._whole:
-            self._line.tell("credit")
+            self._connection.tell("credit")
 
     def _started(self, run: str | None) -> None:
         if self._run not in (None, run) and self._received:
@@ -205,7 +214,7 @@ class _Receiving:
     def _acknowledge(self, done: list[int]) -> None:
         if self._run is not None and done != self._done and not self._closed:
             self._done = done
-            self._line.tell("credit")
+            self._connection.tell("credit")
 
     def _batch(self, message: Frame) -> None:
         value, number = payload.unpack(message.fields["value"], message.buffers), self._received
@@ -222,7 +231,7 @@ class _Receiving:
         counts = self._sample_counts.setdefault(stage, SampleCounts())
         counts.seen = max(seen, counts.seen + 2)  # The server judges streaks; here no two skips are neighbours.
         skip = Skip(sample, stage, payload.build_error(error), index=index)
-        return Notice(self.cursor.heard, [self._received], skip, self._meter, counts, counts.seen)
+        return Notice(self.cursor.skips, [self._received], skip, self._meter, counts, counts.seen)
 
     def _end(self, message: Frame) -> None:
         if message.kind != "end":

@@ -1,4 +1,4 @@
-"""A client's line to its server: a connection that is made again whenever it drops."""
+"""A client's connection to its server, which is made again whenever it drops."""
 
 import asyncio
 import random
@@ -19,7 +19,7 @@ from aioloader.service.framed_socket import SILENCE, FramedSocket
 from aioloader.service.protocol import BATCH_BYTES, PING, Decoder, Frame, ProtocolError, frame
 from aioloader.tensors.buffers import BufferPool
 
-_QUIET_FOR = 3.0  # of trying, before a warning
+_WARN_AFTER = 3.0  # of trying, before a warning
 _TO_CONFIRM = 3.0  # for a member of a job to get its last acknowledgements through; the server waits 5 s for them
 
 
@@ -71,17 +71,17 @@ class ClientConnection:
         self._pool = pool
         self._on_retry = on_retry
         self._name = secrets.token_hex(8)
-        self._link: FramedSocket | None = None
+        self._socket: FramedSocket | None = None
         self._welcomed = self._ever_welcomed = False
         self._listener: Listener | None = None
         self._wanted: Listener | None = None  # the current epoch's, which listens once the last one has left
-        self._keeper: asyncio.Task[None] | None = None
+        self._reconnecting: asyncio.Task[None] | None = None
         self._epoch: asyncio.Task[None] | None = None
         self._leaving: asyncio.Task[None] | None = None
         self._confirms = False  # the server can confirm a message
-        self._hanging_up: list[FramedSocket] = []
+        self._closing: list[FramedSocket] = []
         self._problem: str | None = None
-        self._trouble_since: float | None = None
+        self._failing_since: float | None = None
 
     def begin(self, listener: Listener) -> None:
         self._wanted = listener
@@ -104,22 +104,22 @@ class ClientConnection:
             self._leaving = asyncio.get_running_loop().create_task(self._leave(leaving, whole))
         else:
             self._send("credit" if whole else "bye")
-            self._end_epoch(hang_up=not whole)
+            self._end_epoch(disconnect=not whole)
 
     async def close(self) -> None:
         self.finish(whole=False, in_job=False)
         if self._leaving is not None:
             await self._leaving
-        self._say_goodbye()
-        for link in self._hanging_up:
-            await link.lost
+        self._send_bye()
+        for socket in self._closing:
+            await socket.lost
 
     async def _listen(self, listener: Listener, earlier: "asyncio.Task[None] | None") -> None:
         if earlier is not None:
             await asyncio.shield(earlier)
-        self._listener, self._trouble_since = listener, None
+        self._listener, self._failing_since = listener, None
         self._send("start")
-        self._keeper = asyncio.get_running_loop().create_task(self._keep())
+        self._reconnecting = asyncio.get_running_loop().create_task(self._stay_connected())
 
     async def _leave(self, leaving: _Leaving, whole: bool) -> None:
         """The last message may have gone into a connection that was cut, and then the job would repeat batches."""
@@ -132,54 +132,54 @@ class ClientConnection:
                 *(self._target.address.shown, self._target.job),
             )
         if leaving.rejoined or not leaving.over.is_set():
-            self._say_goodbye()
-        self._end_epoch(hang_up=not whole)
+            self._send_bye()
+        self._end_epoch(disconnect=not whole)
 
     def _send(self, kind: str) -> None:
-        if self._link is not None and self._welcomed and self._listener is not None:
-            self._link.send(self._listener.request(kind))
+        if self._socket is not None and self._welcomed and self._listener is not None:
+            self._socket.send(self._listener.request(kind))
 
-    def _say_goodbye(self) -> None:
-        if self._link is not None and self._welcomed:
-            self._link.send(frame("bye", credit=0, done=[]))
-        self._end_epoch(hang_up=True)
+    def _send_bye(self) -> None:
+        if self._socket is not None and self._welcomed:
+            self._socket.send(frame("bye", credit=0, done=[]))
+        self._end_epoch(disconnect=True)
 
-    def _end_epoch(self, *, hang_up: bool) -> None:
-        if self._keeper is not None:
-            self._keeper.cancel()
-        if self._link is not None and hang_up:
-            self._link.close()
-            self._hanging_up = [link for link in (*self._hanging_up, self._link) if not link.lost.done()]
-            self._link = None
+    def _end_epoch(self, *, disconnect: bool) -> None:
+        if self._reconnecting is not None:
+            self._reconnecting.cancel()
+        if self._socket is not None and disconnect:
+            self._socket.close()
+            self._closing = [socket for socket in (*self._closing, self._socket) if not socket.lost.done()]
+            self._socket = None
         self._listener = None
 
     def _allocate(self, size: int) -> Any:
         return self._pool.array((size,), np.dtype(np.uint8)) if self._pool.wants(size) else np.empty(size, np.uint8)
 
-    async def _keep(self) -> None:
+    async def _stay_connected(self) -> None:
         target, pause, warned = self._target, 0.0, False
-        for link in self._hanging_up:  # The server must hear the last epoch's goodbye before this one's hello.
-            await asyncio.shield(link.lost)
+        for socket in self._closing:  # The server must hear the last epoch's bye before this one's hello.
+            await asyncio.shield(socket.lost)
         while True:
             began, self._problem = time.monotonic(), None
             try:
-                if self._link is None or self._link.closing:
+                if self._socket is None or self._socket.closing:
                     await self._connect()
-                assert self._link is not None
-                problem = await asyncio.shield(self._link.lost)
+                assert self._socket is not None
+                problem = await asyncio.shield(self._socket.lost)
                 if self._welcomed and time.monotonic() - began > 2 * PING:
-                    self._trouble_since = None
+                    self._failing_since = None
                 began = time.monotonic()
             except ssl.SSLError as error:
                 return self._fail(LoaderError(f"TLS with {target.address.shown} failed: {error}"))
             except OSError as error:
                 problem = error.strerror or "it does not answer"
-            if self._trouble_since is None:
-                self._trouble_since, pause = began, 0.0
-            waited, problem = time.monotonic() - self._trouble_since, self._problem or problem
+            if self._failing_since is None:
+                self._failing_since, pause = began, 0.0
+            waited, problem = time.monotonic() - self._failing_since, self._problem or problem
             if target.timeout is not None and waited >= target.timeout:
                 return self._fail(LoaderError(f"cannot reach {target.address.shown} for {waited:.0f} s: {problem}"))
-            if waited >= _QUIET_FOR and not warned:
+            if waited >= _WARN_AFTER and not warned:
                 warned = True
                 log.warning("cannot reach %s (%s); still trying", target.address.shown, problem)
             self._on_retry()
@@ -190,16 +190,16 @@ class ClientConnection:
         target, loop = self._target, asyncio.get_running_loop()
         silence = max(2 * PING, min(SILENCE, target.timeout or SILENCE))
         make = partial(FramedSocket, Decoder(BATCH_BYTES, self._allocate), self._handle, self._fault, silence)
-        self._link, self._welcomed = None, False
+        self._socket, self._welcomed = None, False
         _, host, port, path, _ = target.address
         async with asyncio.timeout(min(silence, target.timeout or silence)):
             if path is not None:
                 name = "localhost" if target.ssl else None
-                _, link = await loop.create_unix_connection(make, path, ssl=target.ssl, server_hostname=name)
+                _, socket = await loop.create_unix_connection(make, path, ssl=target.ssl, server_hostname=name)
             else:
-                _, link = await loop.create_connection(make, host or "", port or 0, ssl=target.ssl)
-        self._link = link
-        link.send(frame("hello", token=target.token, client=self._name, job=target.job))
+                _, socket = await loop.create_connection(make, host or "", port or 0, ssl=target.ssl)
+        self._socket = socket
+        socket.send(frame("hello", token=target.token, client=self._name, job=target.job))
 
     def _fault(self, error: ProtocolError) -> None:
         self._fail(ProtocolError(f"cannot use {self._target.address.shown}: {error}"))
@@ -219,5 +219,5 @@ class ClientConnection:
                 self._fail(LoaderError(f"{self._target.address.shown} refused: {self._problem}"))
         elif self._listener is not None:
             if message.kind != "started":
-                self._trouble_since = None
+                self._failing_since = None
             self._listener.receive(message)

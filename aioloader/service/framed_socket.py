@@ -1,4 +1,4 @@
-"""One connection, for either side: frames in and out, and pings that show that the peer lives."""
+"""One connection, for either side: frames in and out, and pings that show that the peer is alive."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from aioloader.service.protocol import PING, PREAMBLE, Decoder, Frame, ProtocolE
 
 SILENCE = 20.0
 _JOINED_UP_TO = 1 << 14  # Smaller pieces are copied together, which costs less than a system call each.
-_LAST_WORDS = 1.0
+_LINGER = 1.0
 
 
 class FramedSocket(asyncio.BufferedProtocol):
@@ -34,7 +34,7 @@ class FramedSocket(asyncio.BufferedProtocol):
         self._quiet = 0.0
         self._ticked = time.monotonic()
         self._reason = "the connection was closed"
-        self._scrap = bytearray(4096)
+        self._discarded = bytearray(4096)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -43,7 +43,7 @@ class FramedSocket(asyncio.BufferedProtocol):
         self._timer = self._loop.call_later(min(PING, self.silence / 4), self._tick)
 
     def get_buffer(self, sizehint: int) -> Any:
-        return self._scrap if self.closing else self.decoder.space
+        return self._discarded if self.closing else self.decoder.space
 
     def buffer_updated(self, nbytes: int) -> None:
         self._heard = True
@@ -89,7 +89,7 @@ class FramedSocket(asyncio.BufferedProtocol):
         if not self.closing:
             self.closing = True
             self._timer.cancel()
-            self._timer = self._loop.call_later(_LAST_WORDS, self._transport.abort)
+            self._timer = self._loop.call_later(_LINGER, self._transport.abort)
             if self._transport.can_write_eof() and not self._transport.is_closing():
                 self._transport.write_eof()
             else:

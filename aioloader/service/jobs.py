@@ -18,22 +18,24 @@ _KEPT_AHEAD = 16
 
 
 @dataclass(frozen=True)
-class Patience:
-    """In seconds."""
+class ServerLimits:
+    """The last four are seconds to wait."""
 
+    clients: int
+    memory: int
+    hello: float = 5.0  # for a new connection to show its token
     reconnect: float = 5.0  # for a client whose connection dropped, before its batches go to the others
     stragglers: float = 30.0  # at the end of an epoch, for the others to acknowledge theirs
-    job: float = 60.0  # for a job without clients, before it is forgotten
+    idle_job: float = 60.0  # for a job without clients, before it is forgotten
 
 
 class SharedEpoch:
-    def __init__(self, supply: ServedLoader | None, patience: Patience, memory: int) -> None:
+    def __init__(self, loader: ServedLoader | None, limits: ServerLimits) -> None:
         self.name = secrets.token_hex(8)
         self.claims: Claims[Frame] = Claims()
-        self.supply = supply
-        self.last: Frame | None = None if supply else frame("end")
-        self._patience = patience
-        self._memory = memory
+        self.loader = loader
+        self.last: Frame | None = None if loader else frame("end")
+        self._limits = limits
         self._turn = asyncio.Lock()
         self._changed = asyncio.Event()
 
@@ -47,7 +49,7 @@ class SharedEpoch:
 
     async def next_frame(self, client: str, number: int) -> Frame:
         held = self.claims.held[client]
-        while len(held) >= _MOST_HELD or sum(each.nbytes for each in held.values()) >= self._memory:
+        while len(held) >= _MOST_HELD or sum(each.nbytes for each in held.values()) >= self._limits.memory:
             await self._changed.wait()
         while not self.claims.returned:
             if self.last is not None:
@@ -55,8 +57,8 @@ class SharedEpoch:
                     return ending
                 continue
             async with self._turn:
-                if self.last is None and self.supply is not None and not self.claims.returned:
-                    made = await self.supply.next_frame(with_state=False)
+                if self.last is None and self.loader is not None and not self.claims.returned:
+                    made = await self.loader.next_frame(with_state=False)
                     if made.kind == "batch":
                         self.claims.returned.append(made)
                     else:
@@ -68,7 +70,7 @@ class SharedEpoch:
         """None if a batch has come back meanwhile: somebody must be there to take it."""
         with suppress(TimeoutError):
             while last.kind == "end" and self.claims.held_by_others(client) and not self.claims.returned:
-                async with asyncio.timeout(self._patience.stragglers):
+                async with asyncio.timeout(self._limits.stragglers):
                     await self._changed.wait()
         if self.claims.returned:
             return None
@@ -82,22 +84,20 @@ class SharedJob:
     def __init__(
         self,
         name: str,
-        make: Callable[[], ServedLoader],
-        retire: Callable[[ServedLoader], None],
-        patience: Patience,
-        memory: int,
+        make_loader: Callable[[], ServedLoader],
+        close_loader: Callable[[ServedLoader], None],
+        limits: ServerLimits,
         *,
         live: bool,
     ) -> None:
         self._live = live
         self.name = name
         self.epochs: dict[int, SharedEpoch] = {}
-        self._make = make
-        self._retire = retire
-        self._patience = patience
-        self._memory = memory
+        self._make_loader = make_loader
+        self._close_loader = close_loader
+        self._limits = limits
         self._over: set[int] = set()
-        self._away: dict[str, asyncio.TimerHandle] = {}
+        self._disconnected: dict[str, asyncio.TimerHandle] = {}
 
     @property
     def is_idle(self) -> bool:
@@ -106,30 +106,30 @@ class SharedJob:
     def join(self, client: str, number: int, received: int) -> SharedEpoch:
         self.leave(client, but=number)
         if number not in self.epochs:
-            supply = None if number in self._over else self._reused() or self._make()
-            self.epochs[number] = SharedEpoch(supply, self._patience, self._memory)
+            loader = None if number in self._over else self._reused() or self._make_loader()
+            self.epochs[number] = SharedEpoch(loader, self._limits)
             for earlier in self.epochs.values() if self._live else ():  # The stream goes on with what came back.
                 if earlier is not self.epochs[number]:
                     self.epochs[number].claims.returned += earlier.claims.returned
                     earlier.claims.returned.clear()
-            if supply is not None:
-                supply.begin(number)
+            if loader is not None:
+                loader.begin(number)
         epoch = self.epochs[number]
         epoch.claims.join(client, received)
         epoch.changed()
         slowest = min(at for at, each in self.epochs.items() if each.claims.held)
         left = sorted(at for at, each in self.epochs.items() if not each.claims.held)
-        spent = {at for at in left if self.epochs[at].supply is None and not self.epochs[at].claims.returned}
+        spent = {at for at in left if self.epochs[at].loader is None and not self.epochs[at].claims.returned}
         passed = [at for at in left if at < slowest and at not in spent]
         for at in spent | {*passed[:-_KEPT_BEHIND], *[at for at in left if at > slowest][_KEPT_AHEAD:]}:
             self._end(at)
         return epoch
 
     def dropped(self, client: str) -> None:
-        self._away[client] = asyncio.get_running_loop().call_later(self._patience.reconnect, self.leave, client)
+        self._disconnected[client] = asyncio.get_running_loop().call_later(self._limits.reconnect, self.leave, client)
 
     def leave(self, client: str, *, but: int | None = None) -> None:
-        if timer := self._away.pop(client, None):
+        if timer := self._disconnected.pop(client, None):
             timer.cancel()
         for number, epoch in self.epochs.items():
             if number != but:
@@ -137,17 +137,17 @@ class SharedJob:
                 epoch.changed()
 
     def close(self) -> None:
-        for timer in self._away.values():
+        for timer in self._disconnected.values():
             timer.cancel()
         for number in list(self.epochs):
             self._end(number)
 
     def _reused(self) -> ServedLoader | None:
-        """The loader of an epoch that needs it no more, with its workers and, on a live source, its place."""
+        """The loader of an epoch that needs it no more, with its workers and, on a live source, its position."""
         for epoch in self.epochs.values():
-            if epoch.supply is not None and (epoch.last is not None or self._live):
-                supply, epoch.supply, epoch.last = epoch.supply, None, epoch.last or frame("end")
-                return supply
+            if epoch.loader is not None and (epoch.last is not None or self._live):
+                loader, epoch.loader, epoch.last = epoch.loader, None, epoch.last or frame("end")
+                return loader
         return None
 
     def _end(self, number: int) -> None:
@@ -158,5 +158,5 @@ class SharedJob:
             log.warning(
                 "job %r left epoch %d with %d batches that came back and found no client", self.name, number, count
             )
-        if epoch.supply is not None:
-            self._retire(epoch.supply)
+        if epoch.loader is not None:
+            self._close_loader(epoch.loader)

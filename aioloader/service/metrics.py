@@ -1,10 +1,12 @@
 """`/metrics` for Prometheus, and `/health`."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from aioloader.extras import require
-from aioloader.service.server_state import ServerState
+from aioloader.service.session import ServerState
 
 _COUNTERS = {
     "batch": ("batches_sent", "Batches sent, those sent again included"),
@@ -16,30 +18,30 @@ _COUNTERS = {
 _REFUSALS = ("protocol", "token", "silent", "full", "draining")
 
 
+@dataclass(eq=False)
 class _Collector:
-    def __init__(self, hub: ServerState, core: Any) -> None:
-        self._hub = hub
-        self._core = core
+    server: ServerState
+    core: Any
 
     def collect(self) -> Iterator[Any]:
-        hub, counter, gauge = self._hub, self._core.CounterMetricFamily, self._core.GaugeMetricFamily
-        for key, (name, meaning) in _COUNTERS.items():
-            yield counter(f"aioloader_{name}", meaning, hub.counts[key])
+        counter, gauge = self.core.CounterMetricFamily, self.core.GaugeMetricFamily
+        for kind, (name, meaning) in _COUNTERS.items():
+            yield counter(f"aioloader_{name}", meaning, self.server.counts[kind])
         refusals = counter("aioloader_refusals", "Connections that were refused", labels=["reason"])
         for reason in _REFUSALS:
-            refusals.add_metric([reason], hub.counts[f"refused {reason}"])
+            refusals.add_metric([reason], self.server.counts[f"refused {reason}"])
         yield refusals
-        yield gauge("aioloader_clients", "Clients that are connected", len(hub.clients))
-        yield gauge("aioloader_jobs", "Jobs that are remembered", len(hub.jobs))
+        yield gauge("aioloader_clients", "Clients that are connected", len(self.server.clients))
+        yield gauge("aioloader_jobs", "Jobs that are remembered", len(self.server.jobs))
 
 
-async def serve_metrics(hub: ServerState, host: str, port: int) -> tuple[int, Callable[[], Awaitable[None]]]:
-    """Returns the port, and what stops it."""
+def serve_metrics(server: ServerState, host: str, port: int) -> AbstractAsyncContextManager[int]:
     from aiohttp import web
 
     prometheus = require("prometheus_client", "metrics", "serving metrics")
+    core = require("prometheus_client.core", "metrics", "serving metrics")
     registry = prometheus.CollectorRegistry()
-    registry.register(_Collector(hub, require("prometheus_client.core", "metrics", "serving metrics")))
+    registry.register(_Collector(server, core))
     prometheus.ProcessCollector(registry=registry)
 
     async def metrics(_: web.Request) -> web.Response:
@@ -47,15 +49,22 @@ async def serve_metrics(hub: ServerState, host: str, port: int) -> tuple[int, Ca
         return web.Response(body=prometheus.generate_latest(registry), headers=kind)
 
     async def health(_: web.Request) -> web.Response:
-        return web.Response(status=503, text="draining\n") if hub.draining else web.Response(text="ok\n")
+        return web.Response(status=503, text="draining\n") if server.draining else web.Response(text="ok\n")
+
+    return serve_http({"/metrics": metrics, "/health": health, "/healthz": health}, host, port)
+
+
+@asynccontextmanager
+async def serve_http(handlers: Mapping[str, Callable[[Any], Any]], host: str, port: int) -> AsyncIterator[int]:
+    """Answers a GET of each path with its handler. Gives the port."""
+    from aiohttp import web
 
     app = web.Application()
-    app.add_routes([web.get("/metrics", metrics), web.get("/health", health), web.get("/healthz", health)])
+    app.add_routes(web.get(path, handler) for path, handler in handlers.items())
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port).start()
-    except BaseException:
+        await web.TCPSite(runner, host, port, backlog=512).start()
+        yield runner.addresses[0][1]
+    finally:
         await runner.cleanup()
-        raise
-    return runner.addresses[0][1], runner.cleanup

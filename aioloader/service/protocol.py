@@ -49,9 +49,13 @@ class Frame(NamedTuple):
         """The pieces to send. The buffers are not copied."""
         sizes = {"buffers": list(map(len, self.buffers))} if self.buffers else {}
         head = msgpack.packb(self.fields | sizes, default=simplify, unicode_errors="backslashreplace")
-        if len(head) + sum(map(len, self.buffers)) > BATCH_BYTES:
-            raise ProtocolError("a batch of 4 GiB or more cannot be served")
+        check_size(len(head) + sum(map(len, self.buffers)))
         return [len(head).to_bytes(4) + head, *self.buffers]
+
+
+def check_size(nbytes: int) -> None:
+    if nbytes > BATCH_BYTES:
+        raise ProtocolError("a batch of 4 GiB or more cannot be served")
 
 
 def frame(kind: str, **fields: Any) -> Frame:

@@ -9,17 +9,17 @@ from aioloader.iteration import Iteration
 from aioloader.loader import Loader
 from aioloader.pipeline import Pipeline
 from aioloader.service import payload
-from aioloader.service.protocol import Frame, frame
+from aioloader.service.protocol import Frame, check_size, frame
 
 
 class ServedLoader(Loader[Any]):
-    """The server's loop waits for its batches, but the pipeline's async functions run on `home`, the embedder's."""
+    """The server's loop waits for its batches, but the pipeline's async functions run on `caller`, the user's."""
 
-    def __init__(self, pipeline: Pipeline[Any], home: Portal | None, seed: int, options: Mapping[str, Any]) -> None:
+    def __init__(self, pipeline: Pipeline[Any], caller: Portal | None, seed: int, options: Mapping[str, Any]) -> None:
         self._skips: list[Skip] = []
         super().__init__(pipeline, seed=seed, on_skip=self._skips.append, **options)
         self.seed = seed
-        self._home = home
+        self._caller = caller
         self._batches: Iteration[Any] | None = None
 
     def begin(self, epoch: int, state: Mapping[str, str] | None = None) -> None:
@@ -28,7 +28,7 @@ class ServedLoader(Loader[Any]):
         self.set_epoch(epoch)
         self._skips.clear()
         started = self._next_epoch()
-        started.begin(self._home)
+        started.begin(self._caller)
         self._batches = Iteration(self, started)
 
     async def next_frame(self, *, with_state: bool) -> Frame:
@@ -36,10 +36,9 @@ class ServedLoader(Loader[Any]):
         assert self._batches is not None
         try:
             value, buffers = payload.pack(await anext(self._batches))
-            found = Frame(
-                {"type": "batch", "value": value, "state": self.state_dict() if with_state else None}, buffers
-            )
-            found.encode()
+            state = self.state_dict() if with_state else None
+            found = Frame({"type": "batch", "value": value, "state": state}, buffers)
+            check_size(found.nbytes)
         except StopAsyncIteration:
             found = frame("end")
         except (Exception, SystemExit) as error:

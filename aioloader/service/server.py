@@ -7,7 +7,7 @@ import os
 import socket
 import stat
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from ssl import SSLContext
@@ -20,14 +20,14 @@ from aioloader.checks import parse_bytes
 from aioloader.closing import Closing
 from aioloader.engine.stage import is_live
 from aioloader.errors import LoaderError
-from aioloader.executors.portals import Portal, new_loop, portal_to, running_loop, wind_up
-from aioloader.executors.thread_group import OwnThread
+from aioloader.executors.portals import Portal, new_loop, portal_to, running_loop, until_done, wind_up
+from aioloader.executors.thread_group import SingleThread
 from aioloader.pipeline import Pipeline, stages_of
 from aioloader.service.address import token_bytes
+from aioloader.service.jobs import ServerLimits
 from aioloader.service.metrics import serve_metrics
 from aioloader.service.served_loader import ServedLoader
-from aioloader.service.server_state import ServerLimits, ServerState
-from aioloader.service.session import Session
+from aioloader.service.session import ServerState, Session
 
 PORT = 7700
 
@@ -35,8 +35,11 @@ PORT = 7700
 class Server(Closing):
     """Serves a pipeline to `connect`, inside `async with` or `with`. `address` is then where it listens.
 
-    `memory`, `prefetch` and `ordered` are for each client's or job's loader. Closing gives running epochs `drain`
-    seconds to end.
+    `pipeline` may be a function that returns one. It listens on `host` and `port` (0 picks one), or on the socket
+    at the path `unix`, and with TLS if it has `ssl`. Clients must show `token`, which defaults to AIOLOADER_TOKEN;
+    any host but loopback needs one, unless `insecure`. `metrics_port` serves /metrics and /health. `max_clients`
+    limits the clients, and the jobs. `memory`, `prefetch` and `ordered` are for each client's or job's loader.
+    Closing gives running epochs `drain` seconds to end. In a forked child, it leaves the parent's server alone.
     """
 
     def __init__(
@@ -72,106 +75,110 @@ class Server(Closing):
         self.limits = ServerLimits(checks.whole("max_clients", max_clients), parse_bytes("memory", memory))
         self._pipeline = made
         self._options = {"memory": memory, "prefetch": checks.whole("prefetch", prefetch, least=0), "ordered": ordered}
-        self._place = (host, port, None if unix is None else os.path.abspath(unix))
+        self._listen_on = (host, port, None if unix is None else os.path.abspath(unix))
         self._ssl = ssl
         self._metrics_port = metrics_port
         self._drain = checks.seconds("drain", drain, zero=True) or 0.0
-        self._thread: OwnThread | None = None
+        self._entered = False
+        self._thread = SingleThread()
         self._listening: Future[None] = Future()
         self._stop: Future[None] = Future()
-        self._stopped: Future[None] = Future()
 
     def __repr__(self) -> str:
         return f"<Server of {self._pipeline!r} at {self.address or 'no address yet'}>"
 
     def __enter__(self) -> Self:
-        self._start(None)
+        self._check_new()
         try:
+            self._thread.start("server", partial(self._run, None))
             self._listening.result()
+            return self
         except BaseException:
             self.close()
             raise
-        return self
 
     async def __aenter__(self) -> Self:
-        self._start(home := portal_to(running_loop()))
+        self._check_new()
         try:
-            await _until(self._listening, home)
+            self._thread.start("server", partial(self._run, portal_to(running_loop())))
+            await until_done(self._listening)
             self._listening.result()
+            return self
         except BaseException:
             await self.aclose()
             raise
-        return self
 
     def close(self) -> None:
-        if self._ask_to_stop() and self._thread is not None:
+        """Stops listening, and ends every connection and loader."""
+        if self._ask_to_stop():
             self._thread.join()
 
     async def aclose(self) -> None:
+        """As `close`, without blocking the loop."""
         if self._ask_to_stop():
             with anyio.CancelScope(shield=True):
-                await _until(self._stopped, portal_to(running_loop()))
-            self.close()
+                await until_done(self._thread.ended)
+            self._thread.join()
 
     def _ask_to_stop(self) -> bool:
-        if self._thread is not None and not self._stop.done():
-            self._stop.set_result(None)
-        return self._thread is not None
+        if running := self._entered and self._thread.close():
+            with suppress(InvalidStateError):
+                self._stop.set_result(None)
+        return running
 
-    def _start(self, home: Portal | None) -> None:
-        if self._thread is not None:
+    def _check_new(self) -> None:
+        if self._entered:
             raise LoaderError("this server has been started already: make a new one")
-        self._thread = OwnThread("server", partial(self._run, home))
-        self._thread.start()
+        self._entered = True
 
-    def _run(self, home: Portal | None) -> None:
-        loop = new_loop()
+    def _run(self, caller: Portal | None) -> None:
         try:
-            loop.run_until_complete(self._serve(home))
+            loop = new_loop()
+            try:
+                loop.run_until_complete(self._serve(caller))
+            finally:
+                wind_up(loop, grace=0.2)
         except Exception as error:
             if self._listening.done():
                 raise
             self._listening.set_exception(error)
-        finally:
-            wind_up(loop, grace=0.2)
-            self._stopped.set_result(None)
 
-    async def _serve(self, home: Portal | None) -> None:
-        supply = partial(ServedLoader, self._pipeline, home, options=self._options)
-        hub = ServerState(supply, self.limits, self._token, live=is_live(stages_of(self._pipeline)))
-        host, port, path = self._place
+    async def _serve(self, caller: Portal | None) -> None:
+        make_loader = partial(ServedLoader, self._pipeline, caller, options=self._options)
+        state = ServerState(make_loader, self.limits, self._token, live=is_live(stages_of(self._pipeline)))
+        host, port, path = self._listen_on
         async with AsyncExitStack() as stack:
             try:
                 if self._metrics_port is not None:
-                    number, stop = await serve_metrics(hub, host, self._metrics_port)
-                    stack.push_async_callback(stop)
-                    self.metrics_address = _url("http", host, number)
-                stack.push_async_callback(hub.close, self._drain)
-                await self._listen(hub, stack)
+                    metrics_port = await stack.enter_async_context(serve_metrics(state, host, self._metrics_port))
+                    self.metrics_address = _url("http", host, metrics_port)
+                stack.push_async_callback(state.close, self._drain)
+                await self._listen(state, stack)
             except OSError as error:
                 raise LoaderError(f"cannot listen on {path or _url('tcp', host, port)}: {error}") from error
             self._listening.set_result(None)
             await asyncio.wrap_future(self._stop)
 
-    async def _listen(self, hub: ServerState, stack: AsyncExitStack) -> None:
-        (host, port, path), loop = self._place, asyncio.get_running_loop()
+    async def _listen(self, state: ServerState, stack: AsyncExitStack) -> None:
+        (host, port, path), loop = self._listen_on, asyncio.get_running_loop()
         tls: dict[str, Any] = {"ssl": self._ssl, "ssl_handshake_timeout": self.limits.hello} if self._ssl else {}
         if path is None:
             family, *_, address = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)[0]
             bound = socket.create_server(address, family=family, backlog=256)
             self.address = _url("tls" if self._ssl else "tcp", *bound.getsockname()[:2])
-            listener = await loop.create_server(partial(Session, hub), sock=bound, backlog=256, **tls)
+            listener = await loop.create_server(partial(Session, state), sock=bound, backlog=256, **tls)
         else:
             bound, self.address = _bind_unix(path), f"unix://{path}"
             stack.callback(_unlink, path)
-            listener = await loop.create_unix_server(partial(Session, hub), sock=bound, backlog=256, **tls)
+            listener = await loop.create_unix_server(partial(Session, state), sock=bound, backlog=256, **tls)
         stack.callback(listener.close)
+        stack.callback(_stop_listening, bound)
 
 
-async def _until(future: Future[None], portal: Portal) -> None:
-    done = anyio.Event()
-    future.add_done_callback(lambda _: portal.call(done.set))
-    await done.wait()
+def _stop_listening(bound: socket.socket) -> None:
+    """Closing is not enough: a forked child has a copy, which would keep the port and let clients wait on it."""
+    with suppress(OSError):
+        bound.shutdown(socket.SHUT_RDWR)
 
 
 def _url(scheme: str, host: str, port: int) -> str:

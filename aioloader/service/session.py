@@ -1,20 +1,23 @@
-"""The server's side of one connection."""
+"""The server's side of its connections: a `Session` for each, and what they share. It lives on the server's loop."""
 
 import asyncio
 import hmac
 from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from aioloader.errors import LoaderError
 from aioloader.log import log
 from aioloader.service import payload
 from aioloader.service.framed_socket import FramedSocket
-from aioloader.service.jobs import SharedEpoch, SharedJob
+from aioloader.service.jobs import ServerLimits, SharedEpoch, SharedJob
 from aioloader.service.protocol import HELLO_BYTES, REQUEST_BYTES, Decoder, Frame, ProtocolError, frame
 from aioloader.service.served_loader import ServedLoader
 
-if TYPE_CHECKING:
-    from aioloader.service.server_state import ServerState
+_MOST_BEFORE_HELLO = 64
 
 
 class _Acknowledged:
@@ -31,14 +34,14 @@ class _Acknowledged:
 
 
 class Session(FramedSocket):
-    def __init__(self, hub: "ServerState") -> None:
+    def __init__(self, server: "ServerState") -> None:
         super().__init__(Decoder(HELLO_BYTES), self._handle, lambda error: self.refuse("protocol", str(error)))
         self.client: str | None = None  # once it has shown its token
-        self._hub = hub
+        self._server = server
         self._job: SharedJob | None = None
         self._job_name: str | None = None
         self._epoch: SharedEpoch | None = None
-        self._supply: ServedLoader | None = None
+        self._loader: ServedLoader | None = None
         self._sender: asyncio.Task[None] | None = None
         self._credit = 0
         self._credited = asyncio.Event()
@@ -49,32 +52,32 @@ class Session(FramedSocket):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        limit = self._hub.limits.hello
+        limit = self._server.limits.hello
         self._deadline = self._loop.call_later(limit, self.refuse, "silent", f"no hello came within {limit:g} s")
-        self._hub.arrived(self)
+        self._server.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
-        self.end(for_good=False)
-        self._hub.departed(self)
+        self.end(left=False)
+        self._server.remove(self)
 
     def refuse(self, kind: str, reason: str) -> None:
         if not self.closing:
-            self._hub.counts[f"refused {kind}"] += 1
+            self._server.counts[f"refused {kind}"] += 1
             self.send(frame("refused", reason=reason, passing=kind in ("full", "silent", "draining")))
-            self.end(for_good=False)
+            self.end(left=False)
             self.close()
 
-    def end(self, *, for_good: bool) -> None:
-        """Lets go of everything, once."""
+    def end(self, *, left: bool) -> None:
+        """Releases everything, once. A client that has not `left` may come back for its batches."""
         self._deadline.cancel()
         if self._sender is not None:
             self._sender.cancel()
-        if self._supply is not None:
-            self._hub.retire(self._supply)
+        if self._loader is not None:
+            self._server.close_loader(self._loader)
         if self._job is not None and self.client is not None:
-            (self._job.leave if for_good else self._job.dropped)(self.client)
-        self._supply = self._job = self._epoch = None
+            (self._job.leave if left else self._job.dropped)(self.client)
+        self._loader = self._job = self._epoch = None
 
     def _handle(self, message: Frame) -> None:
         if self.client is None:
@@ -90,17 +93,17 @@ class Session(FramedSocket):
         if message.fields.get("confirm"):
             self.send(frame("confirmed"))
         if message.kind == "bye":
-            self.end(for_good=True)
+            self.end(left=True)
             self.close()
 
     def _hello(self, message: Frame) -> None:
         if message.kind != "hello":
             raise ProtocolError("the first message must be hello")
-        token, shown = self._hub.token, message.get("token", bytes | None)
+        token, shown = self._server.token, message.get("token", bytes | None)
         if token is not None and not hmac.compare_digest(token, shown or b""):
             return self.refuse("token", "the token is wrong" if shown else "it needs a token: pass token= to connect()")
         client, self._job_name = message.get("client", str), message.get("job", str | None)
-        if self._hub.admit(self, client):
+        if self._server.admit(self, client):
             self.client, self.decoder.limit = client, REQUEST_BYTES
             self._deadline.cancel()
             self.send(frame("welcome", confirms=True))
@@ -111,25 +114,25 @@ class Session(FramedSocket):
         state = message.get("state", dict | None)
         if self.busy:
             raise ProtocolError("an epoch is running on this connection already")
-        if self._hub.draining:
+        if self._server.draining:
             return self.refuse("draining", "it is shutting down")
         try:
-            self._job = self._hub.job(self._job_name, seed)
+            self._job = self._server.job(self._job_name, seed)
             if self._job is not None:
                 self._epoch = self._job.join(self.client, epoch, received)
             else:
-                if self._supply is not None and self._supply.seed != seed:
-                    self._hub.retire(self._supply)
-                    self._supply = None
-                self._supply = self._supply or self._hub.supply(seed)
-                self._supply.begin(epoch, state)
+                if self._loader is not None and self._loader.seed != seed:
+                    self._server.close_loader(self._loader)
+                    self._loader = None
+                self._loader = self._loader or self._server.make_loader(seed)
+                self._loader.begin(epoch, state)
         except Exception as error:
             return self.send(frame("error", error=payload.describe_error(error)))
         self.send(frame("started", run=self._epoch and self._epoch.name))
         self._sender = self._loop.create_task(self._send_epoch(self.client, received))
 
     async def _send_epoch(self, client: str, number: int) -> None:
-        epoch, supply, counts = self._epoch, self._supply, self._hub.counts
+        epoch, loader, counts = self._epoch, self._loader, self._server.counts
         try:
             while True:
                 while number >= self._credit:
@@ -139,8 +142,8 @@ class Session(FramedSocket):
                 if epoch is not None:
                     made = await epoch.next_frame(client, number)
                 else:
-                    assert supply is not None
-                    made = await supply.next_frame(with_state=True)
+                    assert loader is not None
+                    made = await loader.next_frame(with_state=True)
                 self.send(made)
                 counts.update({made.kind: 1, "bytes": made.nbytes, "skips": len(made.fields.get("skips", ()))})
                 if made.kind != "batch":
@@ -150,3 +153,90 @@ class Session(FramedSocket):
         except Exception as error:
             log.exception("a fault in aioloader's server")
             self.send(frame("error", error=payload.describe_error(error)))
+
+
+class ServerState:
+    def __init__(
+        self, make_loader: Callable[[int], ServedLoader], limits: ServerLimits, token: bytes | None, *, live: bool
+    ) -> None:
+        self.make_loader = make_loader
+        self.limits = limits
+        self.token = token
+        self.draining = False
+        self.counts: Counter[str] = Counter()
+        self.clients: dict[str, Session] = {}
+        self.jobs: dict[str, SharedJob] = {}
+        self._live = live
+        self._sessions: dict[Session, None] = {}
+        self._idle_since: dict[str, float] = {}
+        self._closing_loaders: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.get_running_loop()
+        self._sweeper = self._loop.call_soon(self._sweep)
+
+    def add(self, session: Session) -> None:
+        """Connections that never say hello must not keep a real client out, so the oldest is dropped."""
+        self._sessions[session] = None
+        if len(self._sessions) - len(self.clients) > _MOST_BEFORE_HELLO:
+            oldest = next(each for each in self._sessions if self.clients.get(each.client or "") is not each)
+            oldest.refuse("full", "too many connections are waiting to say hello")
+            oldest.abort()
+            del self._sessions[oldest]
+
+    def admit(self, session: Session, client: str) -> bool:
+        if former := self.clients.pop(client, None):  # It has noticed the drop before we have.
+            former.end(left=False)
+            former.abort()
+        if sum(not each.closing for each in self.clients.values()) >= self.limits.clients:
+            session.refuse("full", f"it has its limit of {self.limits.clients} clients (--max-clients)")
+            return False
+        self.clients[client] = session
+        return True
+
+    def remove(self, session: Session) -> None:
+        self._sessions.pop(session, None)
+        if session.client is not None and self.clients.get(session.client) is session:
+            del self.clients[session.client]
+
+    def job(self, name: str | None, seed: int) -> SharedJob | None:
+        """A live source can be read only once, so all its clients are one job."""
+        name = "" if self._live else name
+        if name is None:
+            return None
+        if name not in self.jobs:
+            if len(self.jobs) >= self.limits.clients:
+                if not self._idle_since:
+                    raise LoaderError(f"the server has its limit of {self.limits.clients} jobs (--max-clients)")
+                self._forget(next(iter(self._idle_since)))
+            make_loader = partial(self.make_loader, seed)
+            self.jobs[name] = SharedJob(name, make_loader, self.close_loader, self.limits, live=self._live)
+        self._idle_since.pop(name, None)
+        return self.jobs[name]
+
+    def close_loader(self, loader: ServedLoader) -> None:
+        self._closing_loaders.add(task := self._loop.create_task(loader.aclose()))
+        task.add_done_callback(self._closing_loaders.discard)
+
+    async def close(self, drain: float) -> None:
+        """Epochs that are running get `drain` seconds to end."""
+        self.draining, deadline = True, self._loop.time() + drain
+        while any(session.busy for session in self._sessions) and self._loop.time() < deadline:
+            await asyncio.sleep(0.01)
+        self._sweeper.cancel()
+        sessions = list(self._sessions)
+        for session in sessions:
+            session.end(left=False)
+            session.close()
+        for name in list(self.jobs):
+            self._forget(name)
+        await asyncio.gather(*(session.lost for session in sessions), *self._closing_loaders)
+
+    def _forget(self, name: str) -> None:
+        self._idle_since.pop(name, None)
+        self.jobs.pop(name).close()
+
+    def _sweep(self) -> None:
+        now, limit = self._loop.time(), self.limits.idle_job
+        for name, job in list(self.jobs.items()):
+            if job.is_idle and not self._live and now - self._idle_since.setdefault(name, now) >= limit:
+                self._forget(name)
+        self._sweeper = self._loop.call_later(min(1.0, limit / 4), self._sweep)

@@ -321,6 +321,18 @@ def test_a_loop_that_is_closed_under_an_async_function_does_not_wedge_the_batche
     gc.collect()
 
 
+@pytest.mark.parametrize("launched", [False, True])
+@pytest.mark.parametrize("used_again", [False, True])
+async def test_ctrl_c_as_its_thread_starts_leaves_it_able_to_work_and_close(launched, used_again, interrupt_start):
+    async with Batcher(list, 1, 0, collate=list) as batcher:
+        interrupt_start(launched)
+        with pytest.raises(KeyboardInterrupt):
+            await batcher.submit(1)
+        if used_again:
+            assert await batcher.submit(2) == 2
+    await until(lambda: not our_threads())
+
+
 def test_a_stuck_function_does_not_block_exit_and_a_forked_child_is_refused(tmp_path):
     code = """
         import asyncio, os, threading, aioloader

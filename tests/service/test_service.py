@@ -18,7 +18,6 @@ import trio
 import trustme
 
 from aioloader import Loader, LoaderError, Server, StateError, connect, dumps, source
-from aioloader.service.jobs import Patience
 from aioloader.service.protocol import PREAMBLE, frame
 from tests.resume import check_resume
 from tests.service.pipelines import numbered
@@ -147,7 +146,7 @@ def test_what_a_leaving_client_had_read_ahead_goes_to_the_next():
 
 def test_an_idle_member_holds_up_the_end_only_so_long_and_loses_nothing(caplog):
     with (
-        serving(limits={"patience": Patience(stragglers=0.3)}) as server,
+        serving(limits={"stragglers": 0.3}) as server,
         Loader(connect(server.address, job="j")) as idle,
     ):
         batches = iter(idle)
