@@ -1,4 +1,4 @@
-"""`python -m bench [workload ...]`. A run of everything also rewrites the figures in the docs."""
+"""`python -m bench [workload ...]`. A run of everything also rewrites the figures in the docs and the README."""
 
 import argparse
 import sys
@@ -48,9 +48,9 @@ def main() -> None:
                     print(f"{name}: {found.ratio:.2f}x {found.peers[0].contender}", file=sys.stderr)
                 else:
                     measured += QUALITIES[name](server)
-    print(report.tables(races, measured))
+    print(report.figures(races, measured) + report.targets(races, measured))
     if not arguments.workloads:
-        report.write_docs(Path(__file__).parent.parent / "docs", races, measured)
+        report.write_docs(Path(__file__).parent.parent, races, measured)
 
 
 if __name__ == "__main__":

@@ -24,13 +24,30 @@ class Remote:
         return self.decode(download(self.urls[index]))
 
 
+class Transformed:
+    def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
+        self.get, self.length, self.transform = dataset.__getitem__, len(dataset), transform
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Any:
+        return self.transform(self.get(index))
+
+
 def dataset_for(work: Workload, server: Site) -> Any:
+    if work.dataset and work.transform:
+        return Transformed(work.dataset(work.length), work.transform)
     return work.dataset(work.length) if work.dataset else Remote(work, server)
 
 
 def pipeline_for(work: Workload, server: Site, connections: Any = "auto", **run: Any) -> aioloader.Pipeline[Any]:
     if work.format:
         return streams.pipeline_for(work, server, connections, **run)
+    if work.dataset and work.transform:
+        guards: Any = {"errors": "skip", "timeout": 30} if work.guarded else {}
+        shuffled = aioloader.source(work.dataset(work.length), **run).shuffle()
+        return shuffled.map(work.transform, **guards, **run).batch(work.batch)
     if work.dataset:
         return aioloader.source(work.dataset(work.length), **{"on": work.on, **run}).batch(work.batch)
     fetched = aioloader.source(work.urls(server)).fetch(field=0, concurrency=connections)
@@ -51,6 +68,7 @@ def dataloader(work: Workload, server: Site, workers: int, in_order: bool = True
     loader = torch.utils.data.DataLoader(
         dataset_for(work, server),
         work.batch,
+        shuffle=work.transform is not None,
         num_workers=workers,
         persistent_workers=persistent,
         in_order=in_order,
@@ -69,7 +87,7 @@ def nodes(
     from torchdata import nodes
 
     data = dataset_for(work, server)
-    node: Any = nodes.IterableWrapper(range(work.length))
+    node: Any = nodes.IterableWrapper(work.indices())
     if whole_batches:
         node = nodes.ParallelMapper(
             nodes.Batcher(node, work.batch, drop_last=False), _batch_of(data), threads, method=method
@@ -94,6 +112,7 @@ def spdl(work: Workload, server: Site, concurrency: int, how: str = "threads", i
 
     data, order = dataset_for(work, server), "input" if in_order else "completion"
 
+    indices = work.indices()
     pool = ProcessPoolExecutor(concurrency) if how == "processes" else None
 
     def epoch() -> Iterable[Any]:
@@ -101,11 +120,11 @@ def spdl(work: Workload, server: Site, concurrency: int, how: str = "threads", i
         client, threads = _AsyncClient(work.length), concurrency + 1
         if how in ("whole batches", "processes"):
             starts = range(0, work.length, work.batch)
-            builder.add_source([range(start, min(work.length, start + work.batch)) for start in starts])
+            builder.add_source([indices[start : start + work.batch] for start in starts])
             at_once = 2 * concurrency if pool else concurrency
             builder.pipe(_batch_of(data), concurrency=at_once, executor=pool, output_order=order)
         elif how == "threads":
-            builder.add_source(range(work.length)).pipe(data.__getitem__, concurrency=concurrency, output_order=order)
+            builder.add_source(indices).pipe(data.__getitem__, concurrency=concurrency, output_order=order)
             builder.aggregate(work.batch).pipe(default_collate)
         else:
             threads = 3
@@ -146,7 +165,7 @@ def webdataset(work: Workload, server: Site, workers: int) -> Epochs:
     import webdataset as wds
 
     data = dataset_for(work, server)
-    stages = (partial(iter, range(work.length)), wds.split_by_worker, wds.map(data.__getitem__))
+    stages = (partial(iter, work.indices()), wds.split_by_worker, wds.map(data.__getitem__))
     pipeline = wds.DataPipeline(*stages, wds.batched(work.batch, collation_fn=default_collate))
     loader = wds.WebLoader(pipeline, batch_size=None, num_workers=workers, persistent_workers=workers > 0)
     return lambda: loader

@@ -1,4 +1,4 @@
-"""Writing the figures into the docs: a table between two marks, and a chart."""
+"""The figures for the docs and the README, which go between two marks, and how they stand against the targets."""
 
 import math
 import os
@@ -12,6 +12,15 @@ from bench.race import Race, Result
 from bench.workloads import WORKLOADS
 
 _MARKS = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)
+_HEADLINES = {
+    "tiny": "Tiny samples",
+    "tiny-map": "Shuffled and mapped",
+    "large": "Large arrays",
+    "remote": "Small objects over HTTP",
+    "tail": "With a slow tail",
+    "jpeg": "JPEGs over HTTP",
+    "tar": "tar shards",
+}
 
 
 def _machine() -> str:
@@ -35,65 +44,75 @@ def _setting(result: Result) -> str:
 
 
 def _verdict(target: bool, stretch: bool) -> str:
-    return "stretch met" if stretch else "met" if target else "**missed**"
+    return "stretch met" if stretch else "met" if target else "missed"
 
 
-def tables(races: dict[str, Race], qualities: list[Quality]) -> str:
-    lines = [_machine()]
-    if races:
-        lines += [
-            "",
-            "| Workload | aioloader, samples/s | Best peer | Ratio | Target (stretch) | |",
-            "|---" * 6 + "|",
-        ]
-    for name, (ours, _, (best, *_)) in races.items():
-        work, ratio = WORKLOADS[name], races[name].ratio
-        goal = "none |"
-        if work.target is not None:
-            stretch = "" if work.stretch is None else f" ({work.stretch:g}x)"
-            goal = f"{work.target:g}x{stretch} | {_verdict(ratio >= work.target, ratio >= (work.stretch or math.inf))}"
-        lines.append(f"| {name} | {_rate(ours)} | {best.contender}: {_rate(best)} | **{ratio:.2f}x** | {goal} |")
-    if qualities:
-        lines += ["", "| Workload | Measure | Result | Under (stretch) | |", "|---" * 5 + "|"]
-    for each in qualities:
-        stretch = "" if each.stretch is None else f" ({each.stretch:g})"
-        verdict = _verdict(each.value < each.target, each.stretch is not None and each.value < each.stretch)
-        lines.append(f"| {each.name} | {each.measure} | **{each.value:.2f}** | {each.target:g}{stretch} | {verdict} |")
-    if any(race.tuned for race in races.values()):
-        lines += ["", "| Workload | Our best setting by hand | Samples/s | Defaults reach (target 85%) | |"]
-        lines.append("|---" * 5 + "|")
-    for name, (ours, tuned, _) in races.items():
-        if tuned is not None:
-            share = ours.rate / tuned.rate
-            verdict = _verdict(share >= 0.85, False)
-            lines.append(f"| {name} | {_setting(tuned)} | {_rate(tuned)} | **{share:.0%}** | {verdict} |")
-    if races:
-        lines += ["", "| Workload | Peer | Its best setting | Samples/s |", "|---" * 4 + "|"]
+def _table(head: list[str], rows: list[list[str]]) -> list[str]:
+    return ["", *(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])] if rows else []
+
+
+def figures(races: dict[str, Race], qualities: list[Quality]) -> str:
+    rates, tuned, peers = [], [], []
     for name, race in races.items():
-        lines += [f"| {name} | {peer.contender} | {_setting(peer)} | {_rate(peer)} |" for peer in race.peers]
+        best = race.peers[0]
+        rates.append([name, _rate(race.ours), f"{best.contender}: {_rate(best)}", f"**{race.ratio:.2f}x**"])
+        if race.tuned:
+            tuned.append([name, _setting(race.tuned), _rate(race.tuned), f"**{race.ours.rate / race.tuned.rate:.0%}**"])
+        peers += [[name, peer.contender, _setting(peer), _rate(peer)] for peer in race.peers]
+    measures = [[each.name, each.measure, f"**{each.value:.2f}**"] for each in qualities]
+    lines = [
+        _machine(),
+        *_table(["Workload", "aioloader, samples/s", "Best peer", "Ratio"], rates),
+        *_table(["Workload", "Measure", "Result"], measures),
+        *_table(["Workload", "Our best setting by hand", "Samples/s", "The defaults reach"], tuned),
+        *_table(["Workload", "Peer", "Its best setting", "Samples/s"], peers),
+    ]
     return "\n".join(lines) + "\n"
 
 
-def write_docs(docs: Path, races: dict[str, Race], qualities: list[Quality]) -> None:
+def targets(races: dict[str, Race], qualities: list[Quality]) -> str:
+    rows = []
+    for name, race in races.items():
+        work = WORKLOADS[name]
+        if work.target is not None:
+            verdict = _verdict(race.ratio >= work.target, race.ratio >= (work.stretch or math.inf))
+            rows.append([name, f"{race.ratio:.2f}x", f"{work.target:g}x", verdict])
+        if race.tuned:
+            share = race.ours.rate / race.tuned.rate
+            rows.append([f"{name}: defaults over hand-tuned", f"{share:.0%}", "85%", _verdict(share >= 0.85, False)])
+    for each in qualities:
+        verdict = _verdict(each.value < each.target, each.value < (each.stretch or -math.inf))
+        rows.append([f"{each.name}: {each.measure}", f"{each.value:.2f}", f"under {each.target:g}", verdict])
+    return "\n".join(_table(["Measure", "Result", "Target", ""], rows)) + "\n"
+
+
+def headlines(races: dict[str, Race]) -> str:
+    def ratios(*names: str) -> list[str]:
+        found = [races[name].ratio for name in names]
+        return [f"{ratio:.{1 if ratio >= 2 else 2}f}\N{MULTIPLICATION SIGN}" for ratio in found]
+
+    drop_ins = sorted((name for name in races if name.startswith("drop-in")), key=lambda name: races[name].ratio)
+    low, high = ratios(drop_ins[0], drop_ins[-1])
+    parquet, csv, jsonl = ratios("parquet-datasets", "csv-datasets", "jsonl-datasets")
+    lines = [
+        *_table(list(_HEADLINES.values()), [ratios(*_HEADLINES)])[1:],
+        "",
+        f"As a drop-in with the same arguments, `DataLoader` is {low} to {high} torch's on tiny and large samples.",
+        f"Against Hugging Face `datasets`, Parquet is read at {parquet} its rate, CSV at {csv} and JSONL at {jsonl}.",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def write_docs(root: Path, races: dict[str, Race], qualities: list[Quality]) -> None:
     from matplotlib.figure import Figure
 
-    page = docs / "benchmarks.md"
-    page.write_text(_MARKS.sub(lambda _: tables(races, qualities), page.read_text()))
+    for page, text in (("docs/benchmarks.md", figures(races, qualities)), ("README.md", headlines(races))):
+        (root / page).write_text(_MARKS.sub(lambda _, text=text: text, (root / page).read_text()))
     figure = Figure(figsize=(7, 0.3 * len(races) + 1.2), layout="constrained")
     axes = figure.subplots()
-    names = list(reversed(races))
-    ratios = [races[name].ratio for name in names]
-    labels = [f"{name}  {ratio:.2f}x" for name, ratio in zip(names, ratios, strict=True)]
-    axes.barh(labels, ratios, color="#3b75af")
-    axes.scatter(
-        [WORKLOADS[name].target or math.nan for name in names],
-        labels,
-        marker="|",
-        s=250,
-        color="#d95f02",
-        label="target",
-    )
+    ratios = {f"{name}  {race.ratio:.2f}x": race.ratio for name, race in reversed(races.items())}
+    axes.barh(list(ratios), list(ratios.values()), color="#3b75af")
     axes.axvline(1, color="black", linewidth=1, label="best peer")
     axes.set_xlabel("aioloader's samples a second, over the best peer's")
-    axes.legend(loc="upper right", markerscale=0.5)
-    figure.savefig(docs / "benchmarks.png", dpi=110)
+    axes.legend(loc="upper right")
+    figure.savefig(root / "docs/benchmarks.png", dpi=110)

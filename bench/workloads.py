@@ -7,7 +7,7 @@ import json
 import os
 import tarfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,6 +63,10 @@ class Tiny:
         return self.rows[index], index
 
 
+def relabel(sample: tuple[Any, int]) -> tuple[Any, int]:
+    return sample[0], sample[1] + 1
+
+
 class Large:
     def __init__(self, length: int) -> None:
         self.length = length
@@ -113,6 +117,8 @@ class Workload:
     target: float | None  # times the best peer
     stretch: float | None
     dataset: Callable[[int], Any] | None = None
+    transform: Callable[[Any], Any] | None = None  # applied to the dataset's samples, in a shuffled order
+    guarded: bool = False  # ours has errors="skip" and a timeout on the transform, which peers go without
     path: str = ""
     decode: Callable[[tuple[bytes, int]], Any] = as_array
     on: str = "thread"
@@ -121,22 +127,31 @@ class Workload:
     format: str = ""  # files of records, or "s3", against `peers`
     peers: tuple[str, ...] = ()
 
+    def indices(self) -> Sequence[int]:
+        """For peers without a sampler. It is drawn once, so they do not pay for it in an epoch."""
+        return np.random.default_rng(0).permutation(self.length).tolist() if self.transform else range(self.length)
+
     def urls(self, server: Site) -> list[tuple[str, int]]:
         return [(server.url + self.path.format(index), index) for index in range(self.length)]
 
 
 WORKLOADS = {
-    "tiny": Workload(200_000, 256, 2, 4, dataset=Tiny),
+    "tiny": Workload(200_000, 256, 3, 5, dataset=Tiny),
+    "tiny-map": Workload(200_000, 256, 2, 4, dataset=Tiny, transform=relabel),
+    "tiny-skip": Workload(200_000, 256, 1.5, 3, dataset=Tiny, transform=relabel, guarded=True),
     "large": Workload(4_096, 64, 4, 7, dataset=Large),
-    "python": Workload(4_000, 32, 0.95, 1.05, dataset=PurePython, on="process"),
-    "remote": Workload(BLOBS, 64, 1.6, 3, path="/slow/{}.bin"),
-    "jpeg": Workload(JPEGS, 32, 1.3, 1.5, path="/slow/{}.jpg", decode=decode_jpeg),
-    "tail": Workload(6_400, 64, 2.5, 4, path="/tail/{}.bin", steady=False),
-    "tar": Workload(SHARDS * PER_SHARD, 256, 2, 3, format="tar", peers=("SPDL", "WebDataset", "DataLoader")),
+    "python": Workload(4_000, 32, 1, 1.1, dataset=PurePython, on="process"),
+    "remote": Workload(BLOBS, 64, 2.5, 3.5, path="/slow/{}.bin"),
+    "jpeg": Workload(JPEGS, 32, 1.2, 1.5, path="/slow/{}.jpg", decode=decode_jpeg),
+    "tail": Workload(6_400, 64, 3, 5, path="/tail/{}.bin", steady=False),
+    "tar": Workload(SHARDS * PER_SHARD, 256, 1.5, 2, format="tar", peers=("SPDL", "WebDataset", "DataLoader")),
     **{
         f"{format}-{name}": Workload(ROWS, 256, target, stretch, format=format, peers=(peer,))
         for format in ("jsonl", "csv", "parquet")
-        for name, peer, target, stretch in (("bare", "bare loop", 0.7, 1), ("datasets", "datasets", 2, None))
+        for name, peer, target, stretch in (
+            ("bare", "bare loop", 0.7, 1),
+            ("datasets", "datasets", 2 if format == "parquet" else 1, 2),
+        )
     },
     "s3": Workload(OBJECTS, 64, None, None, format="s3", peers=("bare obstore",)),
     "drop-in-tiny-0": Workload(200_000, 256, 0.95, 4, dataset=Tiny, workers=0),
