@@ -6,7 +6,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
@@ -33,10 +32,10 @@ from aioloader.log import log
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
 from aioloader.observe.stats import Stats, snapshot
-from aioloader.order.sharding import DONE, ShardSpec
-from aioloader.order.state import State, decode, decode_world, ranks_in
+from aioloader.order.state import State
 from aioloader.pipeline import Pipeline, stages_of
-from aioloader.ranks.world import Rendezvous, Shard, own_rank
+from aioloader.position import EpochPosition
+from aioloader.ranks.world import Rendezvous, Shard
 from aioloader.stages.device import ToDevice
 from aioloader.stages.shard import EvenRanks
 from aioloader.tensors.buffers import BufferPool
@@ -106,12 +105,8 @@ class Loader(Closing, Generic[T]):
         self._skipped: deque[Skip] = deque(maxlen=SKIPS_KEPT)
         self._parts = _Parts(BufferPool(self._settings.memory))
         weakref.finalize(self, self._parts.close)
-        self._epoch_plan: Callable[[], Plan] = (
-            self._plan.measured
-        )  # the plan with the lengths that the latest epoch has
-        self._loaded: State | None = None
+        self._position = EpochPosition(self._plan, self._seed)
         self._warned = False
-        self._chosen: int | None = None  # by `set_epoch`, for the next iteration
         self._caller: Portal | None = None
 
     def __repr__(self) -> str:
@@ -131,7 +126,7 @@ class Loader(Closing, Generic[T]):
     def __len__(self) -> int:
         """How many batches a whole epoch has. TypeError if that cannot be known beforehand."""
         epoch = self._parts.epoch
-        plan = self._plan.measured() if epoch is None or epoch.over else self._epoch_plan()
+        plan = self._plan.measured() if epoch is None or epoch.over else self._position.measured()
         length = plan.length()
         if length is None or length == ENDLESS:
             raise TypeError(f"this loader has no len(): {plan.why_no_length()}")
@@ -166,21 +161,15 @@ class Loader(Closing, Generic[T]):
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the number of the next `epoch`, and so its order and its draws. By default they count from 0."""
-        self._chosen = checks.whole("epoch", epoch, least=0)
+        self._position.chosen = checks.whole("epoch", epoch, least=0)
 
     def state_dict(self, *, all_ranks: bool = False) -> dict[str, str]:
         """The position after the last batch that was delivered, for `load_state_dict`. It holds no samples.
 
         With `all_ranks=True` it holds the positions of all ranks, and every rank must make the call.
         """
-        epoch, shard = self._parts.epoch, self._plan.source.shard or Shard()
-        if self._loaded is None and epoch is not None and (self._chosen is None or not epoch.over):
-            stages = self._epoch_plan().signature()
-            state = replace(epoch.start, stages=stages, finished=epoch.finished, cursor=epoch.dump())
-        else:
-            state = self._upcoming()[0]
-            state = replace(state, stages=state.stages or self._plan.signature())
-        own = state.encode(shard.spec().rank)
+        shard = self._plan.source.shard or Shard()
+        own = self._position.save(self._parts.epoch).encode(shard.spec().rank)
         return shard.gather(own, self._settings.stall) if all_ranks else own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -189,25 +178,7 @@ class Loader(Closing, Generic[T]):
         To resume on another number of ranks, pass the state of all the old ranks: this rank takes its share of
         what they had left. Raises `StateError` if the seed, the source's length or the stages differ.
         """
-        spec, ranks = self._plan.spec(), ranks_in(state)
-        rank = spec.rank if spec else own_rank()
-        loaded = decode(state, rank if rank in ranks or spec is None else ranks[0])
-        if loaded.stages != (signature := self._plan.signature()):  # A dataset's length may depend on the epoch.
-            self._forward_epoch(loaded.epoch)
-            signature = self._plan.signature()
-        loaded.check_fits(self._seed, signature)
-        if spec is not None:
-            same = loaded.world == spec.world
-            loaded = (
-                decode(state, rank)
-                if same
-                else self._resharded(decode_world(state, loaded.world or 1), spec, signature)
-            )
-        if self._parts.epoch is not None:
-            self._parts.epoch.stop()
-        if any(source.never_replays for source in self._plan.source.sources()):
-            loaded = self._going_on(loaded)
-        self._loaded, self._chosen = loaded, None
+        self._position.load(state, self._parts.epoch)
 
     def close(self) -> None:
         """Ends the iteration and every thread and connection. It does not wait for the caller's loop."""
@@ -233,37 +204,6 @@ class Loader(Closing, Generic[T]):
             self._caller = portal_to(loop)
         return None if loop is None else self._caller
 
-    def _state(self, epoch: int, draws: int, cursor: Any, finished: bool = False) -> State:
-        """Its `stages` are left for `state_dict` to fill in, because they take the dataset's length."""
-        spec = self._plan.spec()
-        return State(self._seed, [], epoch, draws, finished, cursor, spec and spec.world)
-
-    def _going_on(self, loaded: State) -> State:
-        """What a queue or a `live=True` source gave cannot be read again, so only the epoch is restored."""
-        if (latest := self._parts.epoch) is not None:  # This loader may hold what it has read ahead.
-            return self._state(loaded.epoch, latest.start.draws, latest.dump(), loaded.finished)
-        if loaded.cursor and (others := [each.name for each in self._plan.source.sources() if not each.never_replays]):
-            log.warning(
-                "a mix with a queue or a live=True source cannot resume in mid-epoch, so %s will start again and "
-                "repeat samples. To keep their place, give them a Loader of their own",
-                ", ".join(map(repr, others)),
-            )
-        return self._state(loaded.epoch, loaded.draws + 1, None, loaded.finished)
-
-    def _forward_epoch(self, epoch: int) -> None:
-        for source in self._plan.source.sources():
-            source.set_epoch(epoch)
-
-    def _resharded(self, states: list[State], spec: ShardSpec, signature: list[str]) -> State:
-        for state in states:
-            state.check_fits(self._seed, signature)
-        dumps = [DONE if state.finished and not self._live else state.cursor for state in states]
-        cursor, finished = (
-            self._plan.last.reshard(dumps, spec) if any(dumps) else None,
-            all(each.finished for each in states),
-        )
-        return replace(states[0], cursor=cursor, finished=finished, world=spec.world, redealt=cursor is not None)
-
     def _rendezvous(self, state: State) -> Rendezvous | None:
         """Ranks whose parts have a known length end together without a word."""
         shard = self._plan.source.shard
@@ -283,22 +223,6 @@ class Loader(Closing, Generic[T]):
             )
         return rendezvous
 
-    def _upcoming(self) -> tuple[State, bool]:
-        """Where the next iteration starts, and whether that is a live stream going on in a new epoch."""
-        loaded, latest, chosen = self._loaded, self._parts.epoch, self._chosen
-        if loaded is not None:
-            if chosen == loaded.epoch or (chosen is None and not loaded.finished):
-                return loaded, False
-            number, draws, cursor = loaded.epoch, loaded.draws, loaded.cursor
-        elif latest is not None:
-            number, draws, cursor = latest.start.epoch, latest.start.draws, latest.dump() if self._live else None
-        else:
-            return self._state(chosen or 0, chosen or 0, None), False
-        number = number + 1 if chosen is None else chosen
-        if self._live:
-            return self._state(number, draws, cursor), True
-        return self._state(number, number, None), False
-
     def _next_epoch(self) -> Epoch:
         parts = self._parts
         if parts.closed:
@@ -308,8 +232,8 @@ class Loader(Closing, Generic[T]):
         if parts.epoch is not None:
             parts.epoch.displaced = not (parts.epoch.over or self._live)
             parts.epoch.stop()
-        state, continues_live = self._upcoming()
-        self._forward_epoch(state.epoch)
+        state, continues_live = self._position.upcoming(parts.epoch)
+        self._plan.set_epoch(state.epoch)
         self._skipped.clear()
         gpu = self._device.fix()
         parts.buffers.pinned = str(self._device.fixed).startswith("cuda")
@@ -336,7 +260,8 @@ class Loader(Closing, Generic[T]):
         )
         epoch.bar = bar
         # In one statement without a call, so that a signal handler finds the position in one place or the other.
-        parts.epoch, self._epoch_plan, self._loaded, self._chosen = epoch, plan, None, None
+        position = self._position
+        parts.epoch, position.measured, position.loaded, position.chosen = epoch, plan, None, None
         return epoch
 
 

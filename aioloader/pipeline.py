@@ -307,7 +307,7 @@ class Pipeline(Generic[T]):
         self, kind: Any, fn: object, name: str | None, run: RunOptions, list_size: int | None = None
     ) -> "Pipeline[Any]":
         checked, options = checks.function(f"the argument of {kind}()", fn), CheckedOptions.of(run)
-        options.place(is_async=checks.is_async(fn))
+        options.executor(is_async=checks.is_async(fn))
         return self._then(
             Map(name=checks.name_for(fn, name), fn=checked, options=options, kind=kind, list_size=list_size)
         )

@@ -1,6 +1,6 @@
 """The `**run` options: where a function runs, how many calls at once, and what follows a fault."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
@@ -11,8 +11,7 @@ from aioloader.executors.registry import EXECUTORS
 
 Concurrency = int | Literal["auto"]
 
-_SYNC_PLACES = tuple(EXECUTORS)
-_ASYNC_PLACES = ("caller", "background")
+_ASYNC_EXECUTORS = ("caller", "background")
 
 
 class RunOptions(TypedDict, total=False):
@@ -38,10 +37,10 @@ class CheckedOptions:
         for unknown in options.keys() - RunOptions.__annotations__.keys():
             raise TypeError(f"unknown option {unknown!r}: the options are {', '.join(RunOptions.__annotations__)}")
         on, setup = options.get("on"), options.get("setup")
-        if not (on is None or isinstance(on, Executor) or on in _SYNC_PLACES + _ASYNC_PLACES):
+        if not (on is None or isinstance(on, Executor) or on in (*EXECUTORS, *_ASYNC_EXECUTORS)):
             raise ValueError(
-                f"on={on!r} is unknown: use {_choices(_SYNC_PLACES)} or a concurrent.futures.Executor for a "
-                f"sync function, {_choices(_ASYNC_PLACES)} for an async one"
+                f"on={on!r} is unknown: use {_choices(EXECUTORS)} or a concurrent.futures.Executor for a "
+                f"sync function, {_choices(_ASYNC_EXECUTORS)} for an async one"
             )
         if isinstance(on, str) and on in EXECUTORS:
             EXECUTORS[on].check_installed()
@@ -60,22 +59,24 @@ class CheckedOptions:
         shown = {key: repr(value) if isinstance(value, str | int | float) else "..." for key, value in found.items()}
         return [f"{key}={shown[key]}" for key in found if found[key] != usual[key]]
 
-    def place(self, *, is_async: bool) -> str | Executor:
+    def executor(self, *, is_async: bool) -> str | Executor:
         """Where a function of that kind runs. Raises if `on` is for the other kind."""
         if self.on is None:
             return "caller" if is_async else "thread"
-        if is_async and self.on not in _ASYNC_PLACES:
-            raise ValueError(f"on={self.on!r} is for sync functions: this is async, so use {_choices(_ASYNC_PLACES)}")
-        if not is_async and self.on in _ASYNC_PLACES:
-            raise ValueError(f"on={self.on!r} is for async functions: this is sync, so use {_choices(_SYNC_PLACES)}")
+        if is_async and self.on not in _ASYNC_EXECUTORS:
+            raise ValueError(
+                f"on={self.on!r} is for sync functions: this is async, so use {_choices(_ASYNC_EXECUTORS)}"
+            )
+        if not is_async and self.on in _ASYNC_EXECUTORS:
+            raise ValueError(f"on={self.on!r} is for async functions: this is sync, so use {_choices(EXECUTORS)}")
         return self.on
 
 
 _USUAL = CheckedOptions()
 
 
-def _choices(places: tuple[str, ...]) -> str:
-    return " or ".join(map(repr, places))
+def _choices(names: Iterable[str]) -> str:
+    return " or ".join(map(repr, names))
 
 
 def _is_open_manager(value: object) -> bool:

@@ -76,6 +76,10 @@ class Plan:
         """The same, with the length that each dataset has now."""
         return replace(self, stages=(self.source.measured(length_of), *self.stages[1:]))
 
+    def set_epoch(self, epoch: int) -> None:
+        for source in self.source.sources():
+            source.set_epoch(epoch)
+
     def spec(self) -> ShardSpec | None:
         return self.source.shard.spec() if self.source.shard else None
 

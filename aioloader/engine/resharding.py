@@ -28,7 +28,7 @@ def reshard_blocks(dumps: Sequence[Any], spec: ShardSpec, reshard: Callable[[Seq
     return {"old": [old for old, _ in own], "passes": passes}
 
 
-class _Inherited(Passes):
+class _ReshardedCursor(Passes):
     def __init__(self, saved: Any) -> None:
         super().__init__(saved["passes"])
         self._old = saved["old"]
@@ -40,7 +40,7 @@ class _Inherited(Passes):
 class Resharded(InPasses):
     def __init__(self, open_stream: Callable[[Context, Any], Stream], context: Context, saved: Any) -> None:
         super().__init__(saved["passes"])
-        self.cursor = self.passes = _Inherited(saved)
+        self.cursor = self.passes = _ReshardedCursor(saved)
         self._open_stream = open_stream
         self._context = replace(context, resharded=True)
         self._old = saved["old"]

@@ -76,7 +76,7 @@ class Notice:
     skip: Skip | None = None
     meter: Meter | None = None
     counts: SampleCounts | None = None
-    seen: int = 0  # the tally's count, up to and including this skip
+    seen: int = 0  # `counts.seen`, up to and including this skip
 
 
 def skip_notice(cursor: Cursor, keys: Sequence[Any], identity: Identity, meter: Meter, error: BaseException) -> Notice:

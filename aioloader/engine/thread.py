@@ -89,7 +89,7 @@ class EngineThread:
                 log.exception("a fault in aioloader's engine")
 
     def resource(self, key: Hashable, make: Callable[[], R]) -> R:
-        """The resource under `key`, made at first use and closed with the host."""
+        """The resource under `key`, made at first use and closed with the engine."""
         if key not in self._resources:
             self._resources[key] = make()
         return cast(R, self._resources[key])

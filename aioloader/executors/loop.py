@@ -139,7 +139,7 @@ class LoopTasks(Workers):
     def _interrupt(self, job: Job) -> None:
         if task := job.handle:
             task.cancel()
-            self._tasks.discard(task)  # It may ignore that, and must not keep its place.
+            self._tasks.discard(task)  # It may ignore that, and must not count as a worker.
             self._start()
 
     async def _work(self, current: list[Job], call: Callable[[Any], Any]) -> None:

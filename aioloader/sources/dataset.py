@@ -59,13 +59,13 @@ class _ShardIndices:
         self._positions = ShardPositions(spec, length, self.cursor.earlier)
         self._permutation = None if key is None else Permutation(length, key)
         self._meters = meters
-        self._place = self.cursor.ledger.low
+        self._next = self.cursor.ledger.low
         self._stop = self.cursor.horizon if spec.finishing else self._positions.count
         self._dropped = 0 if spec.finishing else max(0, self._positions.own - self._positions.count)
-        self._page: list[int] = []  # the indices from `_place` on
+        self._page: list[int] = []  # the indices from `_next` on
 
     async def pull(self, want: int) -> Message:
-        start = self._place
+        start = self._next
         if start >= self._stop:
             self._meters.evened("dropped", self._dropped)
             self._dropped = 0
@@ -74,9 +74,9 @@ class _ShardIndices:
             positions = self._positions.positions(start, min(self._stop, start + max(min(want, _LARGEST_PULL), _PAGE)))
             self._page = positions.tolist() if self._permutation is None else self._permutation.at(positions)
         indices, self._page = self._page[:want], self._page[want:]
-        self._place += len(indices)
-        self._meters.evened("padded", max(0, self._place - max(start, self._positions.own)))
-        return Chunk(indices.copy(), indices, range(start, self._place), 0)
+        self._next += len(indices)
+        self._meters.evened("padded", max(0, self._next - max(start, self._positions.own)))
+        return Chunk(indices.copy(), indices, range(start, self._next), 0)
 
     def close(self) -> None:
         pass

@@ -76,14 +76,14 @@ def _source_for(data: Any, name: str | None, options: CheckedOptions, warned: se
         if rows := _rows_of(data):
             return DatasetSource.of(rows[0], name or "source", options)
         if type(data) in (list, tuple, range) and options.setup is None:
-            options.place(is_async=False)
+            options.executor(is_async=False)
             return ListSource(name=name or "source", data=data)
         if hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__"):
             if isinstance(data, Mapping) and data and 0 not in data:
                 raise TypeError("source() reads by index 0, 1, 2...: for a dict, pass list(data.items())")
             indexed = DatasetSource.of(data, name or "source", options)
-            place = options.place(is_async=is_async(indexed.fn))
-            shared = place == "thread" and options.concurrency == "auto" and options.setup is None
+            executor = options.executor(is_async=is_async(indexed.fn))
+            shared = executor == "thread" and options.concurrency == "auto" and options.setup is None
             return indexed.guarded(warned) if shared else indexed
     if isinstance(data, asyncio.Queue | Iterable) or hasattr(type(data), "__aiter__"):
         return IterableSource(name=name or "source", data=data, options=options)

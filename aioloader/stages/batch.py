@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from aioloader.checks import is_async
 from aioloader.engine.context import Context
@@ -24,8 +24,13 @@ from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator, collate
 from aioloader.tensors.stacking import is_quick, stacked_among
 
-Members = tuple[list[Any], Sequence[Identity], int]  # samples, who they are, and the batch's number
 _SURPLUS = 16
+
+
+class Members(NamedTuple):
+    samples: list[Any]
+    ids: Sequence[Identity]
+    number: int  # the batch's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +93,7 @@ def batches_of(groups: list[Chunk], first: int) -> Chunk:
     """An item of `Members` for each group, numbered from `first`."""
     numbered = list(enumerate(groups, first))
     return Chunk(
-        [(group.values, group.ids, number) for number, group in numbered],
+        [Members(group.values, group.ids, number) for number, group in numbered],
         [(BATCH, group.ids[0], number) for number, group in numbered],
         [group.keys for group in groups],
         max(group.nbytes for group in groups),
@@ -103,11 +108,11 @@ def _stack(buffers: BufferPool, members: Members) -> Any:
 
 
 def _call_collate(fn: Callable[[list[Any]], Any], members: Members) -> Any:
-    return fn(members[0])
+    return fn(members.samples)
 
 
 async def _await_collate(fn: Callable[[list[Any]], Any], members: Members) -> Any:
-    return await fn(members[0])
+    return await fn(members.samples)
 
 
 class _Collating:

@@ -37,7 +37,7 @@ def measure(length_fn: Callable[[Any], Any], max_tokens: int, sample: Any) -> tu
 
 
 def by_length(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
-    """Groups of places, in each of which the count times the greatest length is within the budget."""
+    """Groups of positions, in each of which the count times the greatest length is within the budget."""
     groups: list[list[int]] = [[]]
     for at in sorted(range(len(lengths)), key=lengths.__getitem__):
         if (len(groups[-1]) + 1) * max(1, lengths[at]) > max_tokens:
@@ -100,7 +100,7 @@ async def _await_collate(stage: Bucket, buffers: BufferPool, members: Members) -
 
 
 class _Sorting(Wrapper):
-    """Its keys are places in the input. So if a fault changes the groups on a resume, each sample still comes once."""
+    """Its keys are input positions. So if a fault changes the groups on a resume, each sample still comes once."""
 
     def __init__(self, stage: Bucket, key: int, blocks: BlockReader, number: int, finished: Any) -> None:
         super().__init__(blocks, Counted(Groups(blocks.cursor), number))
@@ -117,7 +117,7 @@ class _Sorting(Wrapper):
                 return block
             groups = by_length([length for length, _ in block.values], self._stage.max_tokens)
             for at in Permutation(len(groups), digest(self._key, block.keys[0])).slice(0, len(groups)):
-                if places := [place for place in groups[at] if block.keys[place] not in self._finished]:
-                    self._groups.append(block.pick(places))
+                if positions := [position for position in groups[at] if block.keys[position] not in self._finished]:
+                    self._groups.append(block.pick(positions))
         self._number += (count := min(want, len(self._groups)))
         return batches_of([self._groups.popleft() for _ in range(count)], self._number - count)

@@ -67,7 +67,7 @@ class Map(Stage):
             and self.fusable
             and following.fusable
             and not self.splits_items
-            and self.options.place(is_async=False) == following.options.place(is_async=False)
+            and self.options.executor(is_async=False) == following.options.executor(is_async=False)
             # A retry starts from the job's input, which an earlier function may have changed in place.
             and not following.options.policy.retries
         )

@@ -65,6 +65,8 @@ class ParallelMap:
         self._reader = Signal()
         self._room_for_input = Signal()
         self._input_task: asyncio.Task[None] | None = None
+        self._group = 0  # jobs are cut at multiples of it
+        self._update_sizes()
 
     async def pull(self, want: int) -> Message:
         self._last_want = want
@@ -108,21 +110,13 @@ class ParallelMap:
             del message  # While this task waits, it must not keep samples alive.
             self._advance()
 
-    def _item_size(self) -> int:
-        result = self._pool.result_size
-        return max(1, self._input_size, UNSEEN_SIZE if result is None else result)
-
-    def _job_size(self) -> int:
-        pool = self._pool
-        size = pool.list_size or max(1, min(pool.sizer.size, self._context.budget.limit // 16 // self._item_size()))
-        group = self._group_size()
-        return max(1, size // group) * group if group else size
-
-    def _group_size(self) -> int:
+    def _update_sizes(self) -> None:
         pool, memory = self._pool, self._context.budget.limit
-        if self._grouping is None:
-            return 0
-        return self._grouping.group_size(pool.sizer.size, pool.result_size or 0, self._item_size(), memory)
+        self._item_size = max(1, self._input_size, UNSEEN_SIZE if pool.result_size is None else pool.result_size)
+        size = pool.list_size or max(1, min(pool.sizer.size, memory // 16 // self._item_size))
+        if self._grouping is not None:
+            self._group = self._grouping.group_size(pool.sizer.size, pool.result_size or 0, self._item_size, memory)
+        self._job_size = max(1, size // self._group) * self._group if self._group else size
 
     def _allowance(self, unstarted: int) -> int:
         """How many more inputs may be taken on, beyond `unstarted` that are already here."""
@@ -131,12 +125,12 @@ class ParallelMap:
         if output.ended or output.notices_held > MAX_DISTANCE:
             return 0
         allowed = self._want - output.count - (unfinished if output.ordered else self._running.count + unstarted)
-        if self._reads_ahead and output.count < max(self._last_want, self._limit * self._job_size()):
+        if self._reads_ahead and output.count < max(self._last_want, self._limit * self._job_size):
             budget = self._context.budget
-            affordable = budget.room // self._item_size() - unstarted
+            affordable = budget.room // self._item_size - unstarted
             if self._pool.result_size is None:
                 affordable -= self._running.count  # Only what has been weighed is reported to the budget.
-            if affordable < self._job_size():
+            if affordable < self._job_size:
                 budget.when_freed(self._room_for_input.wake)
             allowed = max(allowed, affordable)
         return min(allowed, MAX_DISTANCE - unfinished)
@@ -146,7 +140,7 @@ class ParallelMap:
             self._advance()
         waiting, list_size = self._backlog.count, self._pool.list_size
         # One job more than there are workers for, so that it shows when workers are what is short.
-        useful = (self._limit + self._pool.workers.queued + 1 - len(self._running.jobs)) * self._job_size()
+        useful = (self._limit + self._pool.workers.queued + 1 - len(self._running.jobs)) * self._job_size
         wanted = min(self._allowance(waiting), useful - waiting)
         if list_size and not self._live and (wanted > 0 or (waiting % list_size and self._allowance(0) > 0)):
             wanted = max(wanted, 0)
@@ -181,6 +175,7 @@ class ParallelMap:
         if self._closed:
             return
         pool, running, backlog = self._pool, self._running, self._backlog
+        self._update_sizes()
         limit = pool.limit(self._slow.overdue)
         if limit != self._limit:
             self._limit = limit
@@ -188,16 +183,16 @@ class ParallelMap:
         # A job that waited in the workers' queue would overtake what is taken back from the one before it.
         free = limit + (0 if pool.serial else pool.workers.queued) - len(running.jobs)
         self._report()
-        while free > 0 and running.again and running.restart(self._job_size(), self._restart_limit()):
+        while free > 0 and running.again and running.restart(self._job_size, self._restart_limit()):
             free -= 1
         short_of_workers = False
         if backlog.count and not (running.again and pool.serial):
-            allowed, size = self._allowance(0), self._job_size()
+            allowed, size = self._allowance(0), self._job_size
             while free > 0 and allowed > 0 and backlog.count:
                 count = min(size, backlog.count) if pool.list_size else min(size, backlog.count, allowed)
                 if count < (pool.list_size or 0) and not (self._exhausted or self._live):
                     break
-                if group := self._group_size():
+                if group := self._group:
                     begun = (self._started - running.skipped) % group
                     count = min(count, size - begun)
                     if pool.workers.splits and not self._exhausted and begun + count > group:

@@ -1,4 +1,4 @@
-"""Where a station's finished work waits for its reader."""
+"""Where a parallel map's finished work waits for its reader."""
 
 from collections import deque
 from dataclasses import dataclass

@@ -114,14 +114,14 @@ def pool_for(
     options: Sequence[CheckedOptions],
     start: Callable[[Sequence[Step], WorkerContext], Workers] | None = None,
 ) -> StagePool:
-    """The loader's pool for `steps`, which share one place and one concurrency. `start` makes workers of their own."""
-    engine, place = context.engine, options[0].place(is_async=steps[0].is_async)
-    kind, portal = place if isinstance(place, str) else "executor", None
+    """The loader's pool for `steps`, which share an executor and a concurrency. `start` makes other workers."""
+    engine, executor = context.engine, options[0].executor(is_async=steps[0].is_async)
+    kind, portal = executor if isinstance(executor, str) else "executor", None
     if start is None and steps[0].is_async:
-        portal = context.loop_for(place)
+        portal = context.loop_for(executor)
         kind, start = "caller" if portal is context.caller else "background", partial(LoopTasks, portal=portal)
     elif start is None:
-        start = EXECUTORS[place] if isinstance(place, str) else partial(UserExecutor, executor=place)
+        start = EXECUTORS[executor] if isinstance(executor, str) else partial(UserExecutor, executor=executor)
 
     def make() -> StagePool:
         timeout = min(filter(None, (each.policy.timeout for each in options)), default=None)

@@ -30,7 +30,7 @@ class Tuner:
     """Climbs to the level past which more concurrency buys no more throughput.
 
     It doubles the level while that pays, then holds it and probes ever more rarely: up when work had to
-    wait for a place and a core is free, down when none is, or calls are waiting for each other.
+    wait for a worker and a core is free, down when none is, or calls are waiting for each other.
     `level` is always between 1 and `ceiling`.
     """
 
@@ -61,7 +61,7 @@ class Tuner:
         return tuner
 
     def press(self) -> None:
-        """Work that the reader was waiting for had to wait for a place."""
+        """Work that the reader was waiting for had to wait for a worker."""
         self._pressed = True
 
     def pause(self) -> None:
@@ -92,7 +92,7 @@ class Tuner:
         if self._before is not None:
             (old_level, old_throughput), self._before = self._before, None
             ratio = self.level / old_level
-            # More places must return a quarter of what they promise; fewer may cost that much.
+            # More workers must return a quarter of what they promise; fewer may cost that much.
             if throughput / old_throughput < 1 + (ratio - 1) / 4:
                 self.level, self._downwards = old_level, ratio > 1
                 # A climb that stops while calls are as quick as ever may have met only noise.

@@ -22,7 +22,7 @@ class _Cursor(ShardCursor):
 
     def __init__(self, saved: Any, spec: ShardSpec) -> None:
         super().__init__(saved)
-        self.hand = ShardPositions(spec._replace(even=None), _ENDLESS, self.earlier)
+        self.own = ShardPositions(spec._replace(even=None), _ENDLESS, self.earlier)
         self.before = ShardDump.of(saved).stream
         self.inner: Cursor | None = None
         self._followed = Ledger(ledger_in(self.before)).low
@@ -30,7 +30,7 @@ class _Cursor(ShardCursor):
     def settle(self, keys: Sequence[int]) -> None:
         super().settle(keys)
         if self.inner is not None and (low := self.ledger.low):
-            start, self._followed = self._followed, int(self.hand.positions(low - 1, low)[0]) + 1
+            start, self._followed = self._followed, int(self.own.positions(low - 1, low)[0]) + 1
             self.inner.settle(range(start, self._followed))
 
     def dump(self) -> Any:
@@ -45,28 +45,28 @@ class ShardedIterable:
         self._open_stream = open_stream
         self._opened: Stream | None = None
         self._world = spec.world
-        self._place = self._cursor.ledger.low
-        self._stop = self._cursor.horizon if spec.finishing else self._cursor.hand.count
+        self._next = self._cursor.ledger.low
+        self._stop = self._cursor.horizon if spec.finishing else self._cursor.own.count
 
     async def pull(self, want: int) -> Message:
-        while self._place < self._stop:
+        while self._next < self._stop:
             if self._opened is None:  # Not sooner: an old rank with nothing to finish must not use an iterator up.
                 self._opened = self._open_stream(self._cursor.before)
                 self._cursor.inner = self._opened.cursor
-            message = await self._opened.pull((min(want, self._stop - self._place) - 1) * self._world + 1)
+            message = await self._opened.pull((min(want, self._stop - self._next) - 1) * self._world + 1)
             if isinstance(message, End) and message.error is None:
                 return self._end
             if isinstance(message, End):
                 culprit = message.culprit and self._own(message.culprit.keys)
-                return End(message.error, Notice(self.cursor, range(self._place, self._place + 1)) if culprit else None)
-            own, first = self._own(message.keys), self._place
-            self._place += len(own)
+                return End(message.error, Notice(self.cursor, range(self._next, self._next + 1)) if culprit else None)
+            own, first = self._own(message.keys), self._next
+            self._next += len(own)
             self._end = End() if own else self._end
             if own and isinstance(message, Notice):
                 return Notice(self.cursor, [first], message.skip, message.meter, message.counts, message.seen)
             if own and isinstance(message, Chunk):
                 kept = message.pick(own)
-                return Chunk(kept.values, kept.ids, range(first, self._place), kept.size)
+                return Chunk(kept.values, kept.ids, range(first, self._next), kept.size)
         return End()
 
     def close(self) -> None:
@@ -75,5 +75,5 @@ class ShardedIterable:
 
     def _own(self, positions: Sequence[int]) -> list[int]:
         """Which of these consecutive positions are this rank's."""
-        wanted = self._cursor.hand.positions(self._place, min(self._stop, self._place + len(positions))).tolist()
+        wanted = self._cursor.own.positions(self._next, min(self._stop, self._next + len(positions))).tolist()
         return [position - positions[0] for position in wanted[: bisect_left(wanted, positions[-1] + 1)]]

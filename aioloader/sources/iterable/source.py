@@ -61,8 +61,8 @@ class IterableSource(Stage):
     def check(self) -> None:
         if self.is_queue and self.declared_live is False:
             raise ValueError("a queue cannot be read again, so it cannot have live=False")
-        place = self.options.place(is_async=self.is_async)
-        if self.options.setup is not None or place not in ("thread", "caller", "background"):
+        executor = self.options.executor(is_async=self.is_async)
+        if self.options.setup is not None or executor not in ("thread", "caller", "background"):
             raise ValueError(
                 "an iterable has one reader, so it takes no setup and no executor: open its resources in "
                 "its __iter__, and put the heavy work in a map stage"
