@@ -1,4 +1,4 @@
-"""Everything that the README, the docs and examples/ show is run."""
+"""Everything that the README, the docs and examples/ show is run, and every link leads somewhere."""
 
 import os
 import re
@@ -13,7 +13,8 @@ from tests.support import need_model, run_script
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if BLOCK.search(page.read_text())]
 SLOW = {"async_training.py", "pretraining.py", "rollouts.py", "serving_app.py"}
 EXAMPLES = [
     pytest.param(path, marks=[pytest.mark.slow] * (path.name in SLOW)) for path in sorted(ROOT.glob("examples/*.py"))
@@ -27,6 +28,31 @@ PRINTS = {
     "database_rows.py": "the values add up to 249750",
     "serving_app.py": r"64 requests in [1-3]?\d batches; nearest to .A cat naps on the sofa.: .A kitten sleeps",
 }
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_every_link_on_a_page_leads_to_a_file_and_a_heading(page):
+    def resolves(link):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?://)(.*?)\)", prose(page))
+    assert [link for link in links if not resolves(link)] == []
+
+
+def test_the_readme_links_to_every_page():
+    assert [page.name for page in MANUAL[1:] if f"](docs/{page.name})" not in prose(MANUAL[0])] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
