@@ -5,11 +5,9 @@ from contextlib import closing
 
 from aioloader.cli import records
 from aioloader.formats.base import Limits
-from aioloader.formats.registry import PARQUET
 from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.read import record_options, storage_settings
-from aioloader.sources.files.records import contents_of
-from aioloader.sources.files.sidecar import own_index, write_sidecar
+from aioloader.sources.files.sidecar import write_sidecar
 from aioloader.storage.access import temporary_access
 from aioloader.storage.file import File
 
@@ -23,10 +21,11 @@ def run(arguments: argparse.Namespace) -> int:
     with temporary_access(settings) as access:
         for number, format in enumerate(collection.formats):
             with closing(File(access, collection.files[number].location)) as file:
-                if format == PARQUET or own_index(file, format) is not None:
-                    count, remark = contents_of(access, collection, number).length, " (it needs no sidecar)"
+                reader = collection.reader(number, file)
+                if (index := reader.index()) is not None:
+                    count, remark = len(index), " (it needs no sidecar)"
                 else:
-                    count, bad = write_sidecar(access, file, format, options)
+                    count, bad = write_sidecar(access, file, format, reader)
                     remark = f" ({bad} of them bad)" if bad else ""
             print(f"{file.name}: {count} records{remark}", flush=True)
     return 0

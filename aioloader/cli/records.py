@@ -3,10 +3,12 @@
 import argparse
 from typing import Any
 
+from aioloader.formats.registry import FORMATS
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pattern", nargs="+", help="a path, URL, folder, glob or {000..099} range")
-    parser.add_argument("--format", help="tar, jsonl, csv, tsv, parquet or msgpack (default: by extension)")
+    parser.add_argument("--format", help=f"one of {', '.join(FORMATS)} (default: by extension)")
     parser.add_argument("--skip-rows", type=int, metavar="N", help="rows above a CSV's header")
     parser.add_argument("--delimiter", type=lambda text: text.replace("\\t", "\t"), help="of a CSV")
     parser.add_argument("--encoding", help="of a CSV or JSONL file")

@@ -30,7 +30,7 @@ class Options:
 
 
 class Mark(NamedTuple):
-    """A place between two records. It is JSON data, and part of the formats of state and of indexes."""
+    """A position between two records. It is JSON data, and part of the formats of state and of indexes."""
 
     offset: int = 0
     line: int | None = None  # how many lines come before it, where the format has lines and that is known
@@ -43,6 +43,8 @@ class Parser:
     `feed` and `finish` never raise for bad input. An error that they cannot go on after is their last item,
     and sets `broken`.
     """
+
+    key_field: str | None = None  # the field that names a record in messages
 
     def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
         """`name` is the file as messages show it. The first byte to be fed is the one at `mark.offset`."""
@@ -62,6 +64,11 @@ class Parser:
     def mark(self) -> Mark:
         """Where the next item begins. It takes constant time."""
         raise NotImplementedError
+
+    @staticmethod
+    def stored_starts(read_range: Callable[[int, int], bytes], size: int, name: str) -> tuple[Any, Any] | None:
+        """If the file holds its own index: the n + 1 offsets that bound its n records, and their marks' context."""
+        return None
 
     def _bad(self, problem: str, *, offset: int | None = None, line: int | None = None) -> FormatError:
         where = f", line {line}" if line is not None else "" if offset is None else f", offset {offset}"

@@ -20,7 +20,7 @@ _MAGIC = {
     "bz2": re.compile(rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)"),
     "xz": re.compile(rb"\xfd7zXZ\0"),
 }
-_MAGIC_BYTES = 10
+MAGIC_BYTES = 10
 _PIECE = 1 << 18
 _SLICE = 1 << 16
 _RATIO_FLOOR = 1 << 26
@@ -93,12 +93,12 @@ def inflated(pieces: Iterable[bytes], codec: str, name: str, limits: Limits) -> 
 def _members(source: _Input, codec: str, limits: Limits) -> Iterator[bytes]:
     # A header says how much memory its window takes; ordinary settings stay under 128 MiB.
     window = min(max(limits.max_record_bytes, 1 << 27), 1 << 31)
-    while head := source.up_to(_MAGIC_BYTES):
+    while head := source.up_to(MAGIC_BYTES):
         source.put_back(head)
         if source.offset and not head[0]:
             source.put_back(source.some(_SLICE).lstrip(b"\0"))
         elif not _MAGIC[codec].match(head):
-            if len(head) < _MAGIC_BYTES and not source.offset:
+            if len(head) < MAGIC_BYTES and not source.offset:
                 raise _Damaged("is truncated")
             raise _Damaged("is followed by garbage" if source.offset else f"is something else: it begins {head!r}")
         elif codec == "gzip":

@@ -69,9 +69,9 @@ class CsvParser(TextParser):
         return {"delimiter": layout.delimiter, "spaced": layout.spaced, "names": layout.names}, layout.end
 
     @cached_property
-    def _places(self) -> dict[Any, int]:
+    def _positions(self) -> dict[Any, int]:
         """Where each column is in a row. None is a key if a column has no name."""
-        return {name: place for place, name in enumerate(self._context["names"])}
+        return {name: position for position, name in enumerate(self._context["names"])}
 
     def _decode(self, lines: list[bytes]) -> tuple[list[str], set[int]]:
         """The lines as text, and the indexes of those that had to be patched."""
@@ -92,7 +92,7 @@ class CsvParser(TextParser):
 
     def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
         # In a few very wide rows, a list for each column would cost more than a dict for each row.
-        by_column = len(self._places) <= _MOST_COLUMNS_FOR_A_ROW * len(lines)
+        by_column = len(self._positions) <= _MOST_COLUMNS_FOR_A_ROW * len(lines)
         cells = self._unquoted_cells(lines) if by_column else None
         regular = None if cells is None else self._table(cells)
         if regular is not None and len(regular) == len(lines):
@@ -100,7 +100,7 @@ class CsvParser(TextParser):
         texts, undecodable = self._decode(lines)
         names, columns, types = self._context["names"], self.options.columns, self.options.types
         width = len(names)
-        plain = not undecodable and None not in self._places
+        plain = not undecodable and None not in self._positions
         reshape = columns is not None or bool(types)
         if by_column and regular is None and plain and (cells := self._regular_cells(texts)):
             regular = self._table(cells)
@@ -132,7 +132,7 @@ class CsvParser(TextParser):
     def _unquoted_cells(self, lines: list[bytes]) -> list[str] | None:
         """The cells, row after row, if splitting finds them: no quotes, and each line has the header's width."""
         names, delimiter = self._context["names"], self._context["delimiter"]
-        if None in self._places or self._context["spaced"] or self._line_encoding not in (None, "utf-8"):
+        if None in self._positions or self._context["spaced"] or self._line_encoding not in (None, "utf-8"):
             return None
         data, between = b"".join(lines), delimiter.encode()
         if len(data) < len(names) * len(lines):  # Short rows under a wide header: the skeleton would dwarf them.
@@ -162,8 +162,8 @@ class CsvParser(TextParser):
 
     def _table(self, cells: list[str]) -> Table:
         """Its rows stop before a cell that does not convert."""
-        places, types = self._places, self.options.types
-        texts = {name: cells[places[name] :: len(places)] for name in self.options.columns or places}
+        positions, types = self._positions, self.options.types
+        texts = {name: cells[positions[name] :: len(positions)] for name in self.options.columns or positions}
         columns = {name: convert_cells(each, types[name]) if name in types else each for name, each in texts.items()}
         count = min(map(len, columns.values()))
         return Table({name: each if len(each) == count else each[:count] for name, each in columns.items()})
@@ -218,7 +218,7 @@ class CsvParser(TextParser):
                 if stray:
                     yield first, first + 1, texts[first].rstrip("\r\n").split("\t")
                     first += 1
-                    reach = _QUOTE_LINES if len(self._places) > 1 else reach
+                    reach = _QUOTE_LINES if len(self._positions) > 1 else reach
                     continue
             if sum(map(len, lines[first:end])) > self.options.limits.max_record_bytes:
                 yield first, first, self._bad_line(self._too_long(), first, breaking=True)

@@ -65,10 +65,7 @@ def header_problem(head: bytes) -> str | None:
 def stored_starts(
     read_range: Callable[[int, int], bytes], size: int, name: str
 ) -> tuple[NDArray[np.uint64], Any] | None:
-    """The n + 1 offsets that bound a record file's n records, and their marks' context. None for a plain stream.
-
-    `read_range(start, stop)` gives the file's bytes from `start` up to `stop`.
-    """
+    """See `Parser.stored_starts`. None for a plain stream."""
     head = read_range(0, min(size, len(HEADER))) if size else b""
     if not is_record_file(head):
         return None

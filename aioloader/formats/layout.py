@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
     @property
     def filled(self) -> list[int]:
-        return [place for place, cell in enumerate(self.cells) if cell.strip()]
+        return [column for column, cell in enumerate(self.cells) if cell.strip()]
 
 
 class Layout(NamedTuple):
@@ -66,7 +66,7 @@ def _fit(rows: list[Row], delimiter: str, preferred: str, titles: bool) -> tuple
     if not (widths and (titles or splits_first)):
         return 0, False, 0, delimiter == preferred
     width, count = widths.most_common(1)[0]
-    # Ragged rows must not hand the choice to a character that is merely common in the values.
+    # Ragged rows must not give the choice to a character that is merely common in the values.
     share = count / len(rows) + (0.5 if splits_first and count > 1 else 0)
     return share, delimiter == preferred == "\t", width, delimiter == preferred
 
@@ -88,7 +88,9 @@ def _header(rows: list[Row]) -> int:
             raise Unclear(header.start)
         return 0
     gap = header.start > above[-1].end
-    numbers_below = any(all(_NUMBER("".join(row.cells[place : place + 1])) for row in below) for place in header.filled)
+    numbers_below = any(
+        all(_NUMBER("".join(row.cells[column : column + 1])) for row in below) for column in header.filled
+    )
     prose = any(cell.startswith(" ") for cell in header.cells)
     titled = lone_cells and not prose and (len(header.filled) > 2 or " " in "".join(above[0].cells).strip())
     if gap or numbers_below or titled:
@@ -97,16 +99,16 @@ def _header(rows: list[Row]) -> int:
 
 
 def _names(header: Row, below: list[Row]) -> list[str | None]:
-    """A column without a name is column_3, after its place; the second "id" is id_2."""
+    """A column without a name is column_3, after its position; the second "id" is id_2."""
     given = [cell.strip() for cell in header.cells]
-    used = {place for row in below for place in row.filled}
+    used = {column for row in below for column in row.filled}
     reserved, counts = set(given), Counter[str]()
     names: list[str | None] = []
-    for place, cell in enumerate(given):
-        if not cell and place not in used:
+    for column, cell in enumerate(given):
+        if not cell and column not in used:
             names.append(None)
             continue
-        name = stem = cell or f"column_{place + 1}"
+        name = stem = cell or f"column_{column + 1}"
         counts[stem] += 1
         if counts[stem] > 1 or not cell:
             while name in reserved:

@@ -1,7 +1,9 @@
 """Parquet through pyarrow: one row group at a time, and only the bytes of the columns that are wanted."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from bisect import bisect_right
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -9,12 +11,12 @@ from typing import Any
 from aioloader.errors import FormatError, LoaderError
 from aioloader.extras import require
 from aioloader.formats.base import Item, Options
+from aioloader.formats.cache import BlockCache
 from aioloader.formats.fields import convert
 from aioloader.formats.parquet_sizes import CAUTIOUS_ROWS, MOST_ROWS, sizes_of, span_of
+from aioloader.formats.reader import ByteSource, FormatReader, ParsedRecords
 from aioloader.formats.sniff import HEAD_BYTES, impostor
 from aioloader.tensors.table import Table
-
-ReadRange = Callable[[int, int], bytes]
 
 _GAP = 4096  # Columns that lie this close are read in one request.
 _FIRST_ROWS = 1024
@@ -27,10 +29,10 @@ _WIDENED = dict.fromkeys(_INTEGERS, "int64") | {"float": "float64", "double": "f
 class _Ranges(io.RawIOBase):
     """A file for pyarrow. It answers from `held` where it can."""
 
-    def __init__(self, read_range: ReadRange, size: int) -> None:
+    def __init__(self, file: ByteSource) -> None:
         self.held: list[tuple[int, bytes]] = []
-        self._read_range = read_range
-        self._size = size
+        self._file = file
+        self._size = file.size()
         self._position = 0
 
     def readable(self) -> bool:
@@ -49,40 +51,65 @@ class _Ranges(io.RawIOBase):
         for at, data in self.held:
             if at <= start and stop <= at + len(data):
                 return data[start - at : stop - at]
-        return self._read_range(start, stop)
+        return self._file.range(start, stop)
 
 
-class Parquet:
-    """For one thread at a time. Its methods raise FormatError."""
+class ParquetReader(FormatReader):
+    """A bookmark is a row group and a row in it. Only `record` is for several threads."""
 
-    def __init__(self, name: str, read_range: ReadRange, size: int, options: Options) -> None:
+    def __init__(self, file: ByteSource, options: Options) -> None:
+        super().__init__(file, options)
         self._arrow = require("pyarrow", "tables", "reading Parquet")
-        self._name = name
-        self._options = options
-        self._read_range = read_range
-        self._ranges = _Ranges(read_range, size)
+        self._ranges, size = _Ranges(file), file.size()
+        self._lock = threading.Lock()
         try:
             with self._explained("its footer", max(0, size - 8)):
-                self._file = require("pyarrow.parquet", "tables", "reading Parquet").ParquetFile(
+                self._parquet = require("pyarrow.parquet", "tables", "reading Parquet").ParquetFile(
                     self._ranges, pre_buffer=False, page_checksum_verification=True
                 )
-                groups = [self._file.metadata.row_group(at) for at in range(self._file.num_row_groups)]
-                names = self._file.schema_arrow.names
+                self._groups = [self._parquet.metadata.row_group(at) for at in range(self._parquet.num_row_groups)]
+                names = self._parquet.schema_arrow.names
         except FormatError as error:
-            head = read_range(0, min(size, HEAD_BYTES))
+            head = file.range(0, min(size, HEAD_BYTES))
             if head.startswith(b"PAR1"):
                 raise self._bad("it is cut short, or its footer is damaged", error.offset) from error
             what = impostor(head) or ("something else" if head else "empty")
             raise self._bad(f"it is not a Parquet file: it is {what}", 0) from error
-        self._groups = groups
         self._widest = 0  # the most bytes that a batch has had for each row
-        self.counts: list[int] = [group.num_rows for group in groups]
+        self.counts: list[int] = [group.num_rows for group in self._groups]
+        self._firsts = [0, *accumulate(self.counts)]
         self._columns = None if options.columns is None else list(options.columns)
         for column in {*(self._columns or ()), *options.types} - {*names}:
             raise self._bad(f"it has no column {column!r}; it has {', '.join(map(repr, names))}", None)
-        schema, wanted = self._file.schema, set(options.columns or ())
+        schema, wanted = self._parquet.schema, set(options.columns or ())
         leaves = {at: schema.column(at) for at in range(len(schema))}
         self._leaves = {at: leaf for at, leaf in leaves.items() if not wanted or _is_within(leaf.path, wanted)}
+
+    def scan(self, bookmark: Any) -> Generator[ParsedRecords, None, None]:
+        first_group, first_row = bookmark or (0, 0)
+        for group in range(first_group, len(self.counts)):
+            (start, stop), count, row = self.extent(group), max(1, self.counts[group]), 0
+            try:
+                for batch in self.batches(group):
+                    if group == first_group and row < first_row:  # A bookmark need not lie between two batches.
+                        passed = min(first_row - row, len(batch))
+                        batch, row = batch.slice(passed), row + passed
+                    if len(batch):
+                        low, high = (start + (stop - start) * at // count for at in (row, row + len(batch)))
+                        yield ParsedRecords(self.records(batch, group), [group, row], (low, high))
+                    row += len(batch)
+            except FormatError as error:
+                yield ParsedRecords([error], [group, row], (stop, stop))
+
+    def index(self) -> range:
+        return range(self._firsts[-1])
+
+    def record(self, number: int, index: range, cache: BlockCache) -> Item:
+        group = bisect_right(self._firsts, number) - 1
+        with self._lock:
+            batches, firsts = cache.get((self.file.location, group), lambda: self._whole_group(group, cache.room))
+        at = bisect_right(firsts, number) - 1
+        return self.records(batches[at].slice(number - firsts[at], 1), group)[0]
 
     def extent(self, group: int) -> tuple[int, int]:
         """Where the wanted columns of a row group begin and end."""
@@ -91,46 +118,46 @@ class Parquet:
 
     def batches(self, group: int) -> Iterator[Any]:
         """They aim at 1 MiB when decoded."""
-        offset, count, limit = self.extent(group)[0], max(1, self.counts[group]), self._options.limits.max_record_bytes
+        offset, count, limit = self.extent(group)[0], max(1, self.counts[group]), self.options.limits.max_record_bytes
         with self._explained(f"row group {group}", offset):
             chunks = self._chunks(group)
             stored = sum(chunk.total_uncompressed_size for chunk in chunks)
             self._check_rows(group, stored)
             self._check_ratio(group, stored)
-            self._ranges.held = [(start, self._read_range(start, stop)) for start, stop in _joined(chunks)]
+            self._ranges.held = [(start, self.file.range(start, stop)) for start, stop in _joined(chunks)]
             try:
-                sizes = sizes_of(self._ranges, self._file.metadata, group, self._leaves, limit)
+                sizes = sizes_of(self._ranges, self._parquet.metadata, group, self._leaves, limit)
                 self._check_rows(group, sizes.least)
                 # Within those bounds, how large the rows are shows only once some are read.
                 most = MOST_ROWS if self._widest else _FIRST_ROWS
                 row_bytes = max(1, max(stored, sizes.least) // count, self._widest)
                 rows = max(1, min(most, sizes.rows, _BATCH_BYTES // row_bytes))
                 step = min(rows, CAUTIOUS_ROWS) if sizes.uneven else rows
-                pieces = self._file.iter_batches(step, [group], self._columns, use_threads=False)
+                pieces = self._parquet.iter_batches(step, [group], self._columns, use_threads=False)
                 for batch in pieces if step == rows else self._gathered(pieces, rows // step):
                     self._widest = max(self._widest, batch.get_total_buffer_size() // max(1, len(batch)))
                     yield batch
             finally:
                 self._ranges.held = []
 
-    def all_batches(self, group: int, room: int) -> list[Any]:
-        """For random access. Over `room` bytes, `max_ratio` applies to what they take when decoded."""
+    def _whole_group(self, group: int, room: int) -> tuple[Any, int]:
+        """Its batches with their first rows' numbers, and their size. Over `room` bytes, `max_ratio` applies to it."""
         found, size = [], 0
         for batch in self.batches(group):
             found.append(batch)
             if (size := size + batch.nbytes) > room:
                 self._check_ratio(group, size)
-        return found
+        return (found, list(accumulate(map(len, found), initial=self._firsts[group]))), size
 
     def records(self, batch: Any, group: int) -> Sequence[Item]:
         with self._explained(f"row group {group}", None):
             batch = batch if self._columns is None else batch.select(self._columns)
             columns = dict(zip(batch.schema.names, map(self._values, batch.columns), strict=True))
-        if not (columns and self._options.types):
+        if not (columns and self.options.types):
             return Table(columns) if columns else []
         found: list[Item] = list(Table(columns))
         for at, record in enumerate(found):
-            if problem := convert(record, self._options.types, cells=False):
+            if problem := convert(record, self.options.types, cells=False):
                 found[at] = self._bad(f"in row group {group}, {problem}", None)
         return found
 
@@ -157,19 +184,19 @@ class Parquet:
         return list(map(self._groups[group].column, self._leaves))
 
     def _check_rows(self, group: int, size: int) -> None:
-        if size > (limit := self._options.limits.max_record_bytes) * max(1, self.counts[group]):
+        if size > (limit := self.options.limits.max_record_bytes) * max(1, self.counts[group]):
             problem = f"row group {group} has rows over max_record_bytes={limit:,}: raise it if that is right"
             raise self._bad(problem, self.extent(group)[0])
 
     def _check_ratio(self, group: int, size: int) -> None:
-        ratio = self._options.limits.max_ratio
+        ratio = self.options.limits.max_ratio
         if size > _ANY_RATIO_UP_TO and size > ratio * sum(chunk.total_compressed_size for chunk in self._chunks(group)):
             problem = f"row group {group} expands by more than max_ratio={ratio:,}: raise it if that is right"
             raise self._bad(problem, self.extent(group)[0])
 
     def _bad(self, problem: str, offset: int | None) -> FormatError:
         where = "" if offset is None else f", offset {offset}"
-        return FormatError(f"{self._name}{where}: {problem}", self._name, offset)
+        return FormatError(f"{self.file.name}{where}: {problem}", self.file.name, offset)
 
     @contextmanager
     def _explained(self, part: str, offset: int | None) -> Iterator[None]:

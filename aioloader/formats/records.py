@@ -9,11 +9,9 @@ from aioloader.errors import FormatError
 from aioloader.formats import frames
 from aioloader.formats.base import Item, Mark, Options, Parser
 from aioloader.formats.fields import convert
-from aioloader.formats.frames import FRAME_BYTES, stored_starts
+from aioloader.formats.frames import FRAME_BYTES
 from aioloader.formats.sniff import HEAD_BYTES, impostor
 from aioloader.tensors.codec import loads, too_deep
-
-__all__ = ["MsgpackParser", "stored_starts"]
 
 _PLAIN = "plain"
 _CONTAINERS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
@@ -22,6 +20,8 @@ _SCAN_BYTES = 1 << 20
 
 class MsgpackParser(Parser):
     """A mark's context is a record file's version, or "plain". It is None until the head of the file is seen."""
+
+    stored_starts = staticmethod(frames.stored_starts)
 
     def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
         super().__init__(name, options, mark)

@@ -1,28 +1,33 @@
-"""Which format a name stands for, and which parser reads it."""
+"""The formats, and which of them a name stands for."""
 
 import re
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
-from aioloader.formats.base import Parser
+from aioloader.formats.base import Options
 from aioloader.formats.compression import SUFFIXES
 from aioloader.formats.csv import CsvParser, TsvParser
 from aioloader.formats.jsonl import JsonlParser
+from aioloader.formats.parquet import ParquetReader
+from aioloader.formats.reader import ByteSource, FormatReader
 from aioloader.formats.records import MsgpackParser
+from aioloader.formats.streaming import StreamingReader
 from aioloader.formats.tar import TarParser
 
-PARQUET = "parquet"  # It is read by ranges and not from the start, so it has no parser.
-PARSERS: dict[str, type[Parser]] = {
-    "tar": TarParser,
-    "jsonl": JsonlParser,
-    "csv": CsvParser,
-    "tsv": TsvParser,
-    "msgpack": MsgpackParser,
-}
-FORMATS = (*PARSERS, PARQUET)
-_ALIASES = {"tgz": "tar", "txz": "tar", "tbz2": "tar", "tzst": "tar", "ndjson": "jsonl", "json": "jsonl"} | {
-    "tab": "tsv",
-    "mpk": "msgpack",
-    "pq": PARQUET,
-    "parq": PARQUET,
+
+class Format(NamedTuple):
+    open: Callable[[ByteSource, Options], FormatReader]
+    aliases: tuple[str, ...] = ()  # its extensions, besides its name
+
+
+FORMATS = {
+    "tar": Format(partial(StreamingReader, TarParser), ("tgz", "txz", "tbz2", "tzst")),
+    "jsonl": Format(partial(StreamingReader, JsonlParser), ("ndjson", "json")),
+    "csv": Format(partial(StreamingReader, CsvParser)),
+    "tsv": Format(partial(StreamingReader, TsvParser), ("tab",)),
+    "msgpack": Format(partial(StreamingReader, MsgpackParser), ("mpk",)),
+    "parquet": Format(ParquetReader, ("pq", "parq")),
 }
 
 
@@ -37,5 +42,4 @@ def extension_of(name: str) -> str:
 def format_named(word: str) -> str | None:
     """From an extension, or from what a user gave as `format=`, such as "CSV" or "jsonl.gz"."""
     extension = extension_of(f".{word}")
-    found = _ALIASES.get(extension, extension)
-    return found if found in FORMATS else None
+    return next((name for name, format in FORMATS.items() if extension in (name, *format.aliases)), None)

@@ -39,6 +39,8 @@ class TarParser(Parser):
     To notice a key that comes back, it remembers the first keys and the latest ones, not all of them.
     """
 
+    key_field = "__key__"
+
     def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
         super().__init__(name, options, mark)
         self._offset = mark.offset if mark else 0  # of the first byte not yet parsed

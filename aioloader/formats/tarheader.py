@@ -73,15 +73,15 @@ def plain_members(data: bytes, start: int) -> Members:
     NumPy checks them all at once, in a fraction of the time that a loop takes.
     """
     blocks = np.frombuffer(data, np.uint8, (len(data) - start) // BLOCK * BLOCK, start).reshape(-1, BLOCK)
-    places = np.flatnonzero(blocks.view("<u8")[:, 32] & 0xFFFFFFFFFFFF == _USTAR)
-    heads = blocks[places]
+    found = np.flatnonzero(blocks.view("<u8")[:, 32] & 0xFFFFFFFFFFFF == _USTAR)
+    heads = blocks[found]
     digits = heads[:, _NUMBERS] - ord("0")
     sizes, claimed = digits[:, :11] @ _EIGHTS, digits[:, 11:] @ _EIGHTS[-6:]
     heads[:, 148:156] = ord(" ")
-    following = places + 1 + (sizes + BLOCK - 1) // BLOCK
+    following = found + 1 + (sizes + BLOCK - 1) // BLOCK
     sound = (claimed == heads.sum(1, np.uint32)) & (digits.max(1, initial=0) < 8) & (following <= len(blocks))
     sound &= (heads[:, 156] == ord("0")) & (heads[:, 345] == 0) & ((heads[:, 135] | 32) == 32)
-    sound &= (blocks[places, 154] == 0) & (places == np.concatenate([[0], following[:-1]])[: len(places)])
+    sound &= (blocks[found, 154] == 0) & (found == np.concatenate([[0], following[:-1]])[: len(found)])
     count = len(sound) if sound.all() else int(sound.argmin())
-    bodies = start + BLOCK * (places[:count] + 1)
+    bodies = start + BLOCK * (found[:count] + 1)
     return Members(heads[:count, :100].view("S100")[:, 0].tolist(), bodies.tolist(), (bodies + sizes[:count]).tolist())

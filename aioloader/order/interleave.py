@@ -1,7 +1,7 @@
 """Files that take turns to give a record, and how far that has got.
 
-The files in the *layout* give one record each, round and round. When the turn comes to one that has ended, the
-next unopened file takes its place and that turn. So the order follows from the records alone.
+The open files give one record each, round and round. When the turn comes to one that has ended, the
+next unopened file replaces it and takes that turn. So the order follows from the records alone.
 """
 
 from collections import deque
@@ -33,63 +33,73 @@ class RecordRange(NamedTuple):
     extent: tuple[int, int]
     check: Any
 
-    def place(self, at: int) -> FilePosition:
+    def position(self, at: int) -> FilePosition:
         low, high = self.extent
         done = low + (high - low) * at // max(1, len(self.numbers) - 1)
         return FilePosition(self.numbers[at], self.bookmark, self.marked, done, self.check)
 
 
-def range_at(place: FilePosition) -> RecordRange:
-    return RecordRange([place.record], place.bookmark, place.marked, (place.done, place.done), place.check)
+def range_at(start: FilePosition) -> RecordRange:
+    return RecordRange([start.record], start.bookmark, start.marked, (start.done, start.done), start.check)
 
 
 class OpenFiles(NamedTuple):
-    slots: list[tuple[int, FilePosition]]  # each open file's number in the epoch's order, the next to give first
+    files: list[tuple[int, FilePosition]]  # each one's number in the epoch's order, the next to give first
     opened: int  # how many files have been opened
 
     @classmethod
     def load(cls, saved: Any) -> "OpenFiles":
-        return cls([(number, FilePosition(*place)) for number, place in saved[0]], saved[1])
+        files, opened = saved
+        return cls([(number, FilePosition(*position)) for number, position in files], opened)
 
 
-def share_of(count: int, slot: int, width: int) -> int:
-    """How many of the next `count` records a slot gives."""
-    return (count - slot + width - 1) // width
+def share_of(count: int, turn: int, width: int) -> int:
+    """How many of the next `count` records the file gives that has `turn` others before it."""
+    return (count - turn + width - 1) // width
 
 
 class InterleavedSpan(NamedTuple):
-    """Positions in which no file ends, and none runs out of its stretch."""
+    """Positions in which no file ends, and none runs out of its range."""
 
     start: int
     stop: int
-    slots: list[tuple[int, RecordRange, int]]  # at `start`: each file, its stretch, and how far into that it is
+    files: list[tuple[int, RecordRange, int]]  # at `start`: each file, its range, and how far into that it is
     opened: int
 
-    def layout(self, position: int) -> OpenFiles:
-        count, width = position - self.start, len(self.slots)
-        slots = [
-            (number, stretch.place(at + share_of(count, slot, width)))
-            for slot, (number, stretch, at) in enumerate(self.slots)
+    def open_files(self, position: int) -> OpenFiles:
+        count, width = position - self.start, len(self.files)
+        files = [
+            (number, records.position(at + share_of(count, turn, width)))
+            for turn, (number, records, at) in enumerate(self.files)
         ]
-        return OpenFiles(slots[count % width :] + slots[: count % width], self.opened)
+        return OpenFiles(files[count % width :] + files[: count % width], self.opened)
+
+
+class InterleavedState(NamedTuple):
+    """It is saved as a list, which ends after `open_files` unless the files are sharded."""
+
+    ledger: Any
+    open_files: Any  # at the ledger's low end
+    horizon: int
+    at_horizon: Any  # the open files there
+    earlier: list[Any]  # for each earlier world size, each rank's `at_horizon`
+    size: int | None  # of all the files
 
 
 class Interleaved:
-    """The cursor. A key is a position in the interleaved order, and a dump is [ledger, layout at its low end].
+    """The cursor. A key is a position in the interleaved order."""
 
-    For a rank's part, it goes on with: horizon, layout at the horizon, earlier deals, and the files' total size.
-    """
-
-    def __init__(self, saved: Any, *, dealt: bool = False) -> None:
-        more: Any = saved[2:] if saved and dealt else (0, None, [], None)
-        self.horizon, self._beyond, self.earlier, self.size = more
-        self._dealt = dealt
-        self.ledger = Ledger(saved[0] if saved else None)
-        self._saved = OpenFiles.load(saved[1]) if saved and saved[1] else None
+    def __init__(self, saved: Any, *, sharded: bool = False) -> None:
+        ledger, open_files, *rest = saved or (None, None)
+        self.saved = state = InterleavedState(ledger, open_files, *(rest if saved and sharded else (0, None, [], None)))
+        self.horizon, self._at_horizon, self.size = state.horizon, state.at_horizon, state.size
+        self._sharded = sharded
+        self.ledger = Ledger(ledger)
+        self._resumed = OpenFiles.load(open_files) if open_files else None
         self._spans: deque[InterleavedSpan] = deque()
 
     def note(self, span: InterleavedSpan) -> None:
-        """Before its records are handed on."""
+        """Before its records are passed on."""
         self._spans.append(span)
 
     def settle(self, keys: Sequence[int]) -> None:
@@ -97,27 +107,25 @@ class Interleaved:
         while len(self._spans) > 1 and self._spans[0].stop < self.ledger.low:
             self._spans.popleft()
 
-    def layout(self, position: int) -> OpenFiles | None:
+    def open_files(self, position: int) -> OpenFiles | None:
         """None before the first record. `position` is the ledger's low end, or beyond it."""
         span = next((span for span in self._spans.copy() if span.start < position <= span.stop), None)
-        return self._saved if span is None else span.layout(position)
+        return self._resumed if span is None else span.open_files(position)
 
     def dump(self) -> Any:
-        finished = self.ledger.dump()
-        if not self._dealt:
-            return finished and [finished, self.layout(self.ledger.low)]
+        ledger, open_files, earlier = self.ledger.dump(), self.open_files(self.ledger.low), self.saved.earlier
+        if not self._sharded:
+            return ledger and [ledger, open_files]
         self.touch([self.ledger.high - 1])
-        if not (self.horizon or self.earlier):
-            return None
-        return [finished, self.layout(self.ledger.low), self.horizon, self._beyond, self.earlier, self.size]
+        state = InterleavedState(ledger, open_files, self.horizon, self._at_horizon, earlier, self.size)
+        return list(state) if self.horizon or earlier else None
 
     def touch(self, keys: Sequence[int]) -> None:
-        if self._dealt and (horizon := max(keys, default=-1) + 1) > self.horizon:
-            self.horizon, self._beyond = horizon, self.layout(horizon)
+        if self._sharded and (horizon := max(keys, default=-1) + 1) > self.horizon:
+            self.horizon, self._at_horizon = horizon, self.open_files(horizon)
 
     @staticmethod
     def reshard(dumps: Sequence[Any]) -> Any:
-        layouts = [DONE if dump == DONE else dump and dump[3] for dump in dumps]
-        begun: list[Any] = [dump[4:] for dump in dumps if dump and dump != DONE]
-        earlier, size = [*begun, ([], None)][0]
-        return [None, None, 0, None, [*earlier, layouts], size]
+        reached = [DONE if dump == DONE else dump and InterleavedState(*dump).at_horizon for dump in dumps]
+        begun = Interleaved(next((dump for dump in dumps if dump and dump != DONE), None), sharded=True).saved
+        return list(InterleavedState(None, None, 0, None, [*begun.earlier, reached], begun.size))

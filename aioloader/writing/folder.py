@@ -18,7 +18,7 @@ from aioloader.storage.addresses import scheme_of
 from aioloader.writing.journal import CommitRecord
 
 
-class Pattern:
+class ShardPattern:
     def __init__(self, pattern: str | os.PathLike[str]) -> None:
         text = os.fspath(pattern)
         if scheme_of(text):
@@ -45,8 +45,8 @@ class Pattern:
         return int(match[1]) if match and self.name(int(match[1])) == name else None
 
 
-class Folder:
-    def __init__(self, pattern: Pattern) -> None:
+class ShardFolder:
+    def __init__(self, pattern: ShardPattern) -> None:
         self._pattern = pattern
         # Named after the first shard, so that two spellings of one pattern meet at the same lock.
         self._prefix = f".{pattern.name(0)}."

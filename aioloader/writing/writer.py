@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, Self
 from aioloader.checks import parse_bytes
 from aioloader.log import log
 from aioloader.tensors.codec import dumps, loads
-from aioloader.writing.folder import Folder, Pattern
+from aioloader.writing.folder import ShardFolder, ShardPattern
 from aioloader.writing.journal import CommitRecord
 from aioloader.writing.parquet import ParquetEncoder
 from aioloader.writing.replay import Replay
@@ -33,7 +33,7 @@ class Writer:
     def __init__(
         self, pattern: str | os.PathLike[str], *, max_bytes: int | str = "256MiB", max_records: int | None = None
     ) -> None:
-        names = Pattern(pattern)
+        names = ShardPattern(pattern)
         extension = os.path.splitext(names.name(0))[1].lower()
         if extension not in _ENCODERS:
             raise ValueError(f"Writer writes {', '.join(_ENCODERS)}, not {extension or names.name(0)!r}")
@@ -42,7 +42,7 @@ class Writer:
         self._max_bytes = parse_bytes("max_bytes", max_bytes)
         self._max_records = max_records
         self._encoder = _ENCODERS[extension]()
-        self._folder = Folder(names)
+        self._folder = ShardFolder(names)
         journal = self._folder.journal
         self._state = journal.state
         self._records = journal.records

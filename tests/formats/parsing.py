@@ -2,6 +2,7 @@
 
 import json
 from itertools import pairwise
+from types import SimpleNamespace
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Mark, Options
@@ -12,6 +13,10 @@ def parse(kind, data, size=None, mark=None, whole=True, **options):
     size = size or len(data) or 1
     items = [item for at in range(0, len(data), size) for item in parser.feed(data[at : at + size])]
     return [*items, *parser.finish(whole=whole)]
+
+
+def in_memory(data):
+    return SimpleNamespace(name="file", location="file", size=lambda: len(data), range=lambda a, b: data[a:b])
 
 
 def is_error(item):

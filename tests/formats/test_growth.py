@@ -17,10 +17,11 @@ from hypothesis import strategies as st
 from aioloader import FormatError, files, read
 from aioloader.formats import tar
 from aioloader.formats.base import Limits, Mark, Options
+from aioloader.formats.cache import BlockCache
 from aioloader.formats.csv import CsvParser, TsvParser
-from aioloader.formats.parquet import Parquet
+from aioloader.formats.parquet import ParquetReader
 from aioloader.storage.patterns import expand, matches
-from tests.formats.parsing import check_protocol, is_error, parse
+from tests.formats.parsing import check_protocol, in_memory, is_error, parse
 from tests.resume import check_resume
 from tests.support import load
 
@@ -190,7 +191,7 @@ def written(column, **how):
 
 
 def opened(data, **options):
-    return Parquet("file", lambda start, stop: data[start:stop], len(data), Options(**options))
+    return ParquetReader(in_memory(data), Options(**options))
 
 
 LONG = "x" * (MIB // 8)
@@ -224,7 +225,7 @@ def test_values_that_are_few_or_all_different_are_decoded_once_in_whole_batches(
     pq.write_table(table, buffer := io.BytesIO(), write_page_checksum=checksums)
     file = opened(buffer.getvalue())
     monkeypatch.delattr(pq, "ParquetReader")
-    monkeypatch.delattr(Parquet, "_gathered")
+    monkeypatch.delattr(ParquetReader, "_gathered")
     assert [len(batch) for batch in file.batches(0)] == [1024] * 8 + [808]
 
 
@@ -269,9 +270,17 @@ def test_the_rows_are_pyarrows_however_they_are_decoded(kind, fill):
 def test_a_row_group_is_held_whole_only_within_its_room_or_max_ratio():
     data = written(repeated(LONG, 600), compression="zstd")
     with pytest.raises(FormatError, match="max_ratio=10,000"):
-        opened(data).all_batches(0, 16 * MIB)
-    assert sum(map(len, opened(data).all_batches(0, 100 * MIB))) == 600
-    assert sum(map(len, opened(data, limits=Limits(max_ratio=10**7)).all_batches(0, 16 * MIB))) == 600
+        opened(data).record(599, None, BlockCache(16 * MIB))
+    assert opened(data).record(599, None, BlockCache(100 * MIB)) == {"a": LONG}
+    assert opened(data, limits=Limits(max_ratio=10**7)).record(599, None, BlockCache(16 * MIB)) == {"a": LONG}
+
+
+def test_a_tiny_file_that_expands_to_gigabytes_is_refused_by_index(tmp_path):
+    data = written(repeated("x" * MIB, 4000), compression="zstd", write_statistics=False)
+    assert len(data) < 400
+    (tmp_path / "a.parquet").write_bytes(data)
+    with pytest.raises(FormatError, match="expands by more than max_ratio=10,000"):
+        load(read(tmp_path, indexed=True), memory="32MiB")
 
 
 def test_rows_that_are_decoded_a_few_at_a_time_resume(tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from aioloader import FormatError, Writer, dumps
 from aioloader.formats import frames
 from aioloader.formats.base import Limits, Mark, Options
-from aioloader.formats.records import MsgpackParser, stored_starts
+from aioloader.formats.records import MsgpackParser
 
 GOLDEN = Path(__file__).parents[1] / "golden/records_v1.msgpack"
 GOLDEN_RECORDS = [
@@ -46,7 +46,7 @@ def parse(data, step=1 << 30, mark=None, whole=True, **options):
 
 
 def index(data):
-    return stored_starts(lambda start, stop: data[start:stop], len(data), "f")
+    return MsgpackParser.stored_starts(lambda start, stop: data[start:stop], len(data), "f")
 
 
 def flipped(data, at):

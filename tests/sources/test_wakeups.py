@@ -6,7 +6,7 @@ from aioloader.sources.files.reader import FileReader
 from aioloader.sources.iterable.readers import IterableReader
 
 
-@pytest.mark.parametrize(("kind", "slot"), [(IterableReader, "on_item"), (FileReader, "on_portion")])
+@pytest.mark.parametrize(("kind", "slot"), [(IterableReader, "on_item"), (FileReader, "on_chunk")])
 def test_a_waiter_that_comes_just_after_the_reader_looked_is_kept(kind, slot):
     class Raced(kind):
         def __getattribute__(self, name):

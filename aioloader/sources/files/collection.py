@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from aioloader.errors import FetchError
 from aioloader.formats.base import Options
+from aioloader.formats.reader import FormatReader
 from aioloader.formats.registry import FORMATS, extension_of, format_named
 from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import redact
@@ -36,6 +37,9 @@ class Collection:
         with temporary_access(settings) as access:
             files = find(access, names, lambda inside: _data_files(inside, chosen))
         return cls(files, [chosen or _format_of(file.location) for file in files], options, settings)
+
+    def reader(self, number: int, file: File) -> FormatReader:
+        return FORMATS[self.formats[number]].open(file, self.options)
 
     def show(self) -> str:
         return redact(self.files[0].location) + f" and {len(self.files) - 1:,} more" * (len(self.files) > 1)

@@ -13,7 +13,7 @@ from aioloader.pipeline import Listing, Pipeline
 from aioloader.sources.dataset import ListSource
 from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.indexed import IndexedFiles
-from aioloader.sources.files.records import survey
+from aioloader.sources.files.records import load_indexes
 from aioloader.sources.files.streamed import StreamedFiles
 from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import redact
@@ -92,8 +92,8 @@ def read(
     how = record_options(columns, types, skip_rows, delimiter, encoding, limits)
     collection = Collection.of(names, format, how, settings)
     if indexed:
-        contents = survey(collection)
-        return Pipeline((IndexedFiles(name=name or "read", collection=collection, contents=contents, options=options),))
+        indexes = load_indexes(collection)
+        return Pipeline((IndexedFiles(name=name or "read", collection=collection, indexes=indexes, options=options),))
     return Pipeline((StreamedFiles(name=name or "read", collection=collection, policy=options.policy),))
 
 

@@ -13,18 +13,16 @@ from typing import Any, NamedTuple
 from aioloader.engine.thread import EngineThread
 from aioloader.errors import FormatError, StateError
 from aioloader.executors.thread_group import OwnThread
+from aioloader.formats.reader import ParsedRecords
 from aioloader.order.identity import LABEL, RECORD, Identity
-from aioloader.order.interleave import ENDED, RecordRange
+from aioloader.order.interleave import ENDED, RecordRange, range_at
+from aioloader.order.parts import FilePart
 from aioloader.order.permutation import digest
-from aioloader.order.pieces import FilePart
 from aioloader.sources.files.collection import Collection
-from aioloader.sources.files.scan import ParsedRecords, scan
 from aioloader.storage.access import Access, Interrupted
 from aioloader.storage.file import File
 from aioloader.tensors.sizing import mean_size
 from aioloader.tensors.table import Table, picked
-
-_key = itemgetter("__key__")
 
 
 def _identity(file: tuple[int, str], numbers: Sequence[int], keys: list[str] | None, at: int) -> Identity:
@@ -36,33 +34,33 @@ class RecordChunk(NamedTuple):
     """Good records, or one error."""
 
     values: Sequence[Any]
-    identity: Callable[[int], Identity]  # from a place in `values`
+    identity: Callable[[int], Identity]  # from an index into `values`
     size: int
     seconds: float
-    stretch: RecordRange
+    record_range: RecordRange
     error: Exception | None = None
 
 
 class FileReader:
-    """Its thread only appends to `portions` and adds to `made`; the engine only pops, and adds to `taken`."""
+    """Its thread only appends to `chunks` and adds to `made`; the engine only pops, and adds to `taken`."""
 
     def __init__(
-        self, engine: EngineThread, access: Access, collection: Collection, piece: FilePart, room: int, tables: bool
+        self, engine: EngineThread, access: Access, collection: Collection, part: FilePart, room: int, tables: bool
     ):
-        number, place = piece.file, piece.place
-        self._keep = piece.keep
-        self.portions: deque[RecordChunk] = deque()
-        self.ended = place.record == ENDED
+        number, start = part.file, part.start
+        self._keep = part.keep
+        self.chunks: deque[RecordChunk] = deque()
+        self.ended = start.record == ENDED
         self.made = self.taken = 0  # bytes
-        self.on_portion: Callable[[Any], None] | None = None  # posted once, when there is something new
+        self.on_chunk: Callable[[Any], None] | None = None  # posted once, when there is something new
         self.file = File(access, collection.files[number].location)
         self.thread = OwnThread("read", self._run)
         self._engine = engine
-        self._format = collection.formats[number]
-        self._options = collection.options
+        self._open = partial(collection.reader, number, self.file)
+        self._key_field: str | None = None
         self._named = (number, self.file.name)
-        self._place = place
-        self._record = place.marked  # the number of the next item that is parsed
+        self._start = start
+        self._record = start.marked  # the number of the next item that is parsed
         self._room = room
         self._tables = tables  # whether records may stay in columns
         self._space = threading.Event()
@@ -72,31 +70,31 @@ class FileReader:
             engine.thread_group.start(self.thread)
 
     def pop(self) -> None:
-        portion = self.portions.popleft()
-        self.taken += portion.size * len(portion.values)
+        chunk = self.chunks.popleft()
+        self.taken += chunk.size * len(chunk.values)
         if self.made - self.taken <= self._room // 2:
             self._space.set()
 
     def stop(self) -> None:
         self._stopped = True
         self._space.set()
-        self.portions.clear()
+        self.chunks.clear()
 
     def _run(self) -> None:
         self.thread.doing = lambda: f"reading {self.file.name}"
         try:
-            with (
-                closing(self.file),
-                closing(scan(self.file, self._format, self._options, self._place.bookmark)) as runs,
-            ):
-                for run in runs:
-                    self._add(run)
-                    del run
-                    self._space.clear()
-                    if self.made - self.taken > self._room and not self._stopped:
-                        self._space.wait()
-                    if self._stopped:
-                        return
+            with closing(self.file):
+                reader = self._open()
+                self._key_field = reader.key_field
+                with closing(reader.scan(self._start.bookmark)) as runs:
+                    for run in runs:
+                        self._add(run)
+                        del run
+                        self._space.clear()
+                        if self.made - self.taken > self._room and not self._stopped:
+                            self._space.wait()
+                        if self._stopped:
+                            return
             self._check()
         except Interrupted:
             return
@@ -107,28 +105,31 @@ class FileReader:
             self._notify()
 
     def _fail(self, error: Exception) -> None:
-        number = max(self._record, self._place.record)
+        number = max(self._record, self._start.record)
         try:
             self._check()
         except StateError as cause:
             error = cause
-        stretch = RecordRange([number, ENDED], *self._place[1:3], (self._place.done,) * 2, self._place.check)
-        self._put(RecordChunk([None], partial(_identity, self._named, [number], None), 0, 0.0, stretch, error))
+        record_range = range_at(self._start)._replace(numbers=[number, ENDED])
+        self._put(RecordChunk([None], partial(_identity, self._named, [number], None), 0, 0.0, record_range, error))
 
     def _check(self) -> Any:
         """What tells this content from another. An offset that was saved means nothing in another."""
         if self.file.info is None:
-            return self._place.check
+            return self._start.check
         size, version = self.file.info
         check = [size, version and digest(version) % 2**32]
-        if any(None not in pair and pair[0] != pair[1] for pair in zip(check, self._place.check or (), strict=False)):
+        if any(
+            None not in (now, saved) and now != saved
+            for now, saved in zip(check, self._start.check or (), strict=False)
+        ):
             raise StateError(f"{self.file.name} has changed since the state was saved")
         return check
 
     def _add(self, run: ParsedRecords) -> None:
         first, items, check = self._record, run.items, self._check()
         self._record += len(items)
-        numbers = self._keep(range(max(first, self._place.record), self._record))
+        numbers = self._keep(range(max(first, self._start.record), self._record))
         if type(numbers) is range:
             values = items[len(items) - len(numbers) :]
         else:
@@ -145,24 +146,22 @@ class FileReader:
                 after = numbers[stop - 1] + 1
                 own = range(numbers[start], after + 1) if type(numbers) is range else [*numbers[start:stop], after]
                 begins, ends = (low + (high - low) * (number - first) // len(items) for number in (own[0], own[-1]))
-                self._put(
-                    self._portion(values[start:stop], RecordRange(own, run.bookmark, first, (begins, ends), check))
-                )
+                self._put(self._chunk(values[start:stop], RecordRange(own, run.bookmark, first, (begins, ends), check)))
 
-    def _portion(self, values: Sequence[Any], stretch: RecordRange) -> RecordChunk:
+    def _chunk(self, values: Sequence[Any], record_range: RecordRange) -> RecordChunk:
         error = values[0] if type(values[0]) is FormatError else None
-        keys = list(map(_key, values)) if self._format == "tar" and error is None else None
-        identity = partial(_identity, self._named, stretch.numbers, keys)
+        keys = list(map(itemgetter(self._key_field), values)) if self._key_field and error is None else None
+        identity = partial(_identity, self._named, record_range.numbers, keys)
         before, self._clock = self._clock, thread_time()
-        return RecordChunk(values, identity, mean_size(values), self._clock - before, stretch, error)
+        return RecordChunk(values, identity, mean_size(values), self._clock - before, record_range, error)
 
-    def _put(self, portion: RecordChunk) -> None:
-        self.made += portion.size * len(portion.values)
-        self.portions.append(portion)
+    def _put(self, chunk: RecordChunk) -> None:
+        self.made += chunk.size * len(chunk.values)
+        self.chunks.append(chunk)
         self._notify()
 
     def _notify(self) -> None:
         # Cleared only if set: without a GIL, the engine can set it between this read and a write.
-        if (callback := self.on_portion) is not None:
-            self.on_portion = None
+        if (callback := self.on_chunk) is not None:
+            self.on_chunk = None
             self._engine.post(callback)

@@ -1,4 +1,4 @@
-"""The sidecar that says where each record of a tar, JSONL, CSV or plain msgpack file begins.
+"""The sidecar that says where each record of a file begins, if the file has no index of its own.
 
 Format 1 is the line `aioloader index 1`, a line of JSON, and zlib of the records' lengths as little-endian uint64.
 """
@@ -7,19 +7,16 @@ import json
 import os
 import zlib
 from contextlib import closing
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from aioloader.errors import FetchError, FormatError
 from aioloader.formats.base import Options
-from aioloader.formats.compression import codec_of
-from aioloader.formats.records import stored_starts
-from aioloader.formats.registry import PARSERS
-from aioloader.sources.files.scan import MAGIC_BYTES, parsed
+from aioloader.formats.compression import MAGIC_BYTES, codec_of
+from aioloader.formats.reader import FormatReader
+from aioloader.formats.streaming import Offsets, StreamingReader, stale
 from aioloader.storage.access import Access
 from aioloader.storage.addresses import scheme_of
 from aioloader.storage.file import File, local_path
@@ -32,36 +29,19 @@ _ENDS = 1 << 16
 _WHOLE_UP_TO = 32 << 20
 
 
-@dataclass(frozen=True)
-class Index:
-    bounds: NDArray[np.uint64]  # record n lies from bounds[n] to bounds[n + 1]
-    context: Any
-
-    def __len__(self) -> int:
-        return len(self.bounds) - 1
-
-
-def own_index(file: File, format: str) -> Index | None:
-    stored = stored_starts(file.range, file.size(), file.name) if format == "msgpack" else None
-    return None if stored is None else Index(*stored)
-
-
-def write_sidecar(access: Access, file: File, format: str, options: Options) -> tuple[int, int]:
+def write_sidecar(access: Access, file: File, format: str, reader: FormatReader) -> tuple[int, int]:
     """Returns how many records there are, and how many of them are bad."""
+    assert isinstance(reader, StreamingReader)
     _check_seekable(file)
-    parser, bad = PARSERS[format](file.name, options), 0
-    parser.starts = []
-    for run in parsed(file, parser):
-        bad += sum(type(item) is FormatError for item in run.items)
-    bounds = np.array([*parser.starts, file.size()], "<u8")
-    head = _describe(file, format, options) | {"count": len(bounds) - 1, "first": int(bounds[0])}
-    head |= {"context": parser.mark().context, "version": _version(file), "ends": _ends(file), "whole": _whole(file)}
-    data = b"%s%d\n%s\n" % (_MAGIC, VERSION, json.dumps(head).encode()) + zlib.compress(np.diff(bounds).tobytes())
-    _publish(access, _beside(file.location), data)
-    return len(bounds) - 1, bad
+    offsets, bad = reader.find_offsets()
+    head = _describe(file, format, reader.options) | {"count": len(offsets), "first": int(offsets.bounds[0])}
+    head |= {"context": offsets.context, "version": _version(file), "ends": _ends(file), "whole": _whole(file)}
+    lengths = zlib.compress(np.diff(offsets.bounds).tobytes())
+    _publish(access, _beside(file.location), b"%s%d\n%s\n%s" % (_MAGIC, VERSION, json.dumps(head).encode(), lengths))
+    return len(offsets), bad
 
 
-def read_sidecar(access: Access, file: File, format: str, options: Options) -> Index:
+def read_sidecar(access: Access, file: File, format: str, options: Options) -> Offsets:
     with closing(File(access, _beside(file.location))) as sidecar:
         try:
             data = b"".join(sidecar.pieces())
@@ -83,15 +63,7 @@ def read_sidecar(access: Access, file: File, format: str, options: Options) -> I
     return index
 
 
-class StaleIndex(FormatError):
-    """No record can be trusted, so it is never skipped."""
-
-
-def stale(name: str) -> FormatError:
-    return StaleIndex(f"the index of {name} is stale, because the file has changed: run `aioloader index` again", name)
-
-
-def _decode(data: bytes, name: str) -> tuple[dict[str, Any], Index]:
+def _decode(data: bytes, name: str) -> tuple[dict[str, Any], Offsets]:
     try:
         magic, line, body = data.split(b"\n", 2)
         version = int(magic.removeprefix(_MAGIC))
@@ -102,7 +74,7 @@ def _decode(data: bytes, name: str) -> tuple[dict[str, Any], Index]:
             bounds = np.cumsum(np.insert(lengths, 0, head["first"]), dtype=np.uint64)
             if not inflater.eof or len(lengths) != head["count"] or bounds[-1] != head["size"]:
                 raise ValueError("its length is wrong")
-            return {"version": None, "ends": None} | head, Index(bounds, head["context"])
+            return {"version": None, "ends": None} | head, Offsets(bounds, head["context"], from_sidecar=True)
     except (ValueError, LookupError, TypeError, OverflowError, zlib.error) as error:
         raise FormatError(f"{name} is damaged ({error}): run `aioloader index` again", name) from error
     raise FormatError(f"{name} has format {version}, newer than format {VERSION}: upgrade aioloader", name)

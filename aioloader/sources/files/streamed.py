@@ -26,8 +26,8 @@ from aioloader.order.interleave import (
     range_at,
     share_of,
 )
+from aioloader.order.parts import FilePart, parts_of
 from aioloader.order.permutation import Permutation, digest
-from aioloader.order.pieces import FilePart, parts_of
 from aioloader.order.sharding import ShardSpec
 from aioloader.sources.base import Permutable, show_source
 from aioloader.sources.files.collection import Collection
@@ -68,16 +68,16 @@ class StreamedFiles(Permutable):
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         count = len(self.collection.files)
         order = Permutation(count, digest("files", *context.draws)).slice(0, count) if self.permuted else range(count)
-        cursor, spec = Interleaved(saved, dealt=context.spec is not None), context.spec
+        cursor, spec = Interleaved(saved, sharded=context.spec is not None), context.spec
         if spec is None:
-            pieces = [FilePart(file) for file in order]
+            parts = [FilePart(file) for file in order]
         else:
             sizes = self.collection.sizes
             if cursor.size not in (None, sum(sizes)):
                 raise StateError("the files' sizes have changed since the state was saved, and they decide the deal")
             cursor.size = sum(sizes)
-            pieces = parts_of(order, sizes, cursor.earlier, spec.rank, spec.world)
-        return undelivered(_Interleaving(self, planned, context, pieces, cursor), holes_in(saved and saved[0]))
+            parts = parts_of(order, sizes, cursor.saved.earlier, spec.rank, spec.world)
+        return undelivered(_Interleaving(self, planned, context, parts, cursor), holes_in(cursor.saved.ledger))
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         return Interleaved.reshard(dumps)
@@ -101,34 +101,34 @@ def _identity(namers: list[tuple[Callable[[int], Identity], int]], width: int, a
     return identity(first + at // width)
 
 
-class _Slot:
-    def __init__(self, number: int, reader: FileReader, place: FilePosition) -> None:
+class _OpenFile:
+    def __init__(self, number: int, reader: FileReader, start: FilePosition) -> None:
         self.number = number
         self.reader = reader
-        self.stretch: RecordRange = range_at(place)
+        self.record_range: RecordRange = range_at(start)
         self.at = 0
-        self.portion: RecordChunk | None = None
+        self.chunk: RecordChunk | None = None
 
     def load(self) -> RecordChunk | None:
-        """The portion that its next record is in, if that has been read."""
-        if self.portion is None and self.reader.portions:
-            self.portion = self.reader.portions[0]
-        return self.portion
+        """The chunk that its next record is in, if that has been read."""
+        if self.chunk is None and self.reader.chunks:
+            self.chunk = self.reader.chunks[0]
+        return self.chunk
 
     def mark(self) -> tuple[int, RecordRange, int]:
-        if self.portion is not None and self.stretch is not self.portion.stretch:
-            self.stretch, self.at = self.portion.stretch, 0
-        return self.number, self.stretch, self.at
+        if self.chunk is not None and self.record_range is not self.chunk.record_range:
+            self.record_range, self.at = self.chunk.record_range, 0
+        return self.number, self.record_range, self.at
 
     @property
     def offset(self) -> int:
-        return self.at if self.portion is not None and self.stretch is self.portion.stretch else 0
+        return self.at if self.chunk is not None and self.record_range is self.chunk.record_range else 0
 
     def advance(self, count: int) -> None:
-        assert self.portion is not None
+        assert self.chunk is not None
         self.at += count
-        if self.at == len(self.portion.values):
-            self.portion = None
+        if self.at == len(self.chunk.values):
+            self.chunk = None
             self.reader.pop()
 
 
@@ -138,122 +138,120 @@ class _Interleaving:
         stage: StreamedFiles,
         planned: PlannedStage,
         context: Context,
-        pieces: Sequence[FilePart],
+        parts: Sequence[FilePart],
         cursor: Interleaved,
     ) -> None:
         self.cursor = cursor
         self._stage = stage
         self._context = context
-        self._pieces = pieces
+        self._parts = parts
         self._stop = cursor.horizon if context.spec is not None and context.spec.finishing else sys.maxsize
         self._meter = context.meters.stage(planned.key, stage.name, "read")
         self._counts = context.counts(planned.key)
         self._access = Access(network_for(planned, context, stage.collection, self._meter))
-        width = min(len(pieces), SHUFFLED_WIDTH if stage.permuted else 1)
+        width = min(len(parts), SHUFFLED_WIDTH if stage.permuted else 1)
         self._room = min(_MOST_AHEAD, context.budget.limit // 4 // (width + _FILES_AHEAD)) * context.reads_ahead
         self._tables = planned.collation is not None and not context.resharded
         self._files_ahead = _FILES_AHEAD
         self._position = cursor.ledger.low
-        self._layout = cursor.layout(self._position) or OpenFiles(
-            [(at, pieces[at].place) for at in range(width)], width
-        )
-        self._opened = self._layout.opened
-        self._slots: deque[_Slot] | None = None
-        self._ahead: deque[_Slot] = deque()
+        first = OpenFiles([(at, parts[at].start) for at in range(width)], width)
+        self._initial = cursor.open_files(self._position) or first
+        self._opened = self._initial.opened
+        self._files: deque[_OpenFile] = deque()
+        self._started = False
+        self._ahead: deque[_OpenFile] = deque()
         self._arrived = WatchedSignal(context.watchdog, self._stuck)
 
     async def pull(self, want: int) -> Message:
         if self._position >= self._stop:
             return End()
-        if self._slots is None:
-            self._slots = deque(self._open(number, place) for number, place in self._layout.slots)
-        slots = self._slots
-        while slots:
-            reader = slots[0].reader
+        if not self._started:
+            self._started = True
+            self._files.extend(self._open(number, start) for number, start in self._initial.files)
+        files = self._files
+        while files:
+            reader = files[0].reader
             ended = reader.ended
-            if portion := slots[0].load():
-                message = self._gather(want) if portion.error is None else self._failed(portion, portion.error)
+            if chunk := files[0].load():
+                message = self._gather(want) if chunk.error is None else self._failed(chunk, chunk.error)
                 self._look_ahead()
                 return message
             if ended:
-                slots.popleft()
+                files.popleft()
                 self._files_ahead = _SMALL_FILES_AHEAD if reader.made < self._room // 4 else _FILES_AHEAD
-                if self._opened < len(self._pieces):
-                    slots.appendleft(self._ahead.popleft() if self._ahead else self._open(self._opened))
+                if self._opened < len(self._parts):
+                    files.appendleft(self._ahead.popleft() if self._ahead else self._open(self._opened))
                     self._opened += 1
                 continue
-            reader.on_portion = self._arrived.wake
-            if not (reader.portions or reader.ended):
+            reader.on_chunk = self._arrived.wake
+            if not (reader.chunks or reader.ended):
                 await self._arrived.wait()
         return End()
 
     def close(self) -> None:
         self._context.budget.report(self, 0)
-        for slot in (*(self._slots or ()), *self._ahead):
-            slot.reader.stop()
+        for file in (*self._files, *self._ahead):
+            file.reader.stop()
         self._access.interrupt()
 
     def _stuck(self) -> tuple[str, str]:
-        assert self._slots is not None
-        reader = self._slots[0].reader
+        reader = self._files[0].reader
         return f"stuck in stage {self._stage.name!r}, reading {reader.file.name}", thread_stack(reader.thread.ident)
 
-    def _open(self, number: int, place: FilePosition | None = None) -> _Slot:
-        piece = self._pieces[number] if place is None else self._pieces[number]._replace(place=place)
-        reader = FileReader(self._context.engine, self._access, self._stage.collection, piece, self._room, self._tables)
-        return _Slot(number, reader, piece.place)
+    def _open(self, number: int, start: FilePosition | None = None) -> _OpenFile:
+        part = self._parts[number] if start is None else self._parts[number]._replace(start=start)
+        reader = FileReader(self._context.engine, self._access, self._stage.collection, part, self._room, self._tables)
+        return _OpenFile(number, reader, part.start)
 
     def _look_ahead(self) -> None:
         ahead = self._ahead
-        while self._room and len(ahead) < min(self._files_ahead, len(self._pieces) - self._opened):
+        while self._room and len(ahead) < min(self._files_ahead, len(self._parts) - self._opened):
             ahead.append(self._open(self._opened + len(ahead)))
-        readers = [slot.reader for slot in (*(self._slots or ()), *ahead)]
+        readers = [file.reader for file in (*self._files, *ahead)]
         self._context.budget.report(self, sum(reader.made - reader.taken for reader in readers))
 
     def _gather(self, want: int) -> Chunk:
-        assert self._slots is not None
         want = max(want, _TABLE_ROWS if self._tables else _LEAST_TAKEN) if self._room else want
-        stop, parts = min(self._stop, self._position + min(want, _LEAST_TAKEN)), [self._take(want)]
-        while self._position < stop and (portion := self._slots[0].load()) and portion.error is None:
-            parts.append(self._take(stop - self._position))
-        self._counts.seen += sum(map(len, parts))
-        return parts[0] if len(parts) == 1 else merge(parts)
+        stop, taken = min(self._stop, self._position + min(want, _LEAST_TAKEN)), [self._take(want)]
+        while self._position < stop and (chunk := self._files[0].load()) and chunk.error is None:
+            taken.append(self._take(stop - self._position))
+        self._counts.seen += sum(map(len, taken))
+        return taken[0] if len(taken) == 1 else merge(taken)
 
     def _take(self, want: int) -> Chunk:
-        """As many records as come before a slot has none at hand."""
-        assert self._slots is not None
-        width, count = len(self._slots), min(want, self._stop - self._position)
-        for turn, slot in enumerate(self._slots):
-            portion = slot.load()
-            at_hand = 0 if portion is None or portion.error is not None else len(portion.values) - slot.offset
-            count = min(count, at_hand * width + turn)
+        """As many records as come before a file has none ready."""
+        width, count = len(self._files), min(want, self._stop - self._position)
+        for turn, file in enumerate(self._files):
+            chunk = file.load()
+            ready = 0 if chunk is None or chunk.error is not None else len(chunk.values) - file.offset
+            count = min(count, ready * width + turn)
         return self._interleave(count)
 
     def _interleave(self, count: int) -> Chunk:
-        assert self._slots is not None
-        slots, width, start = self._slots, len(self._slots), self._position
+        files, width, start = self._files, len(self._files), self._position
         self._position += count
         marks = [
-            slot.mark() if turn < count else (slot.number, slot.stretch, slot.at) for turn, slot in enumerate(slots)
+            file.mark() if turn < count else (file.number, file.record_range, file.at)
+            for turn, file in enumerate(files)
         ]
         self.cursor.note(InterleavedSpan(start, self._position, marks, self._opened))
         shares, namers = [], []
         nbytes, seconds = 0, 0.0
-        for turn, slot in zip(range(count), slots, strict=False):
-            portion, at, share = slot.portion, slot.at, share_of(count, turn, width)
-            assert portion is not None
-            shares.append(portion.values[at : at + share])
-            namers.append((portion.identity, at))
-            nbytes += share * portion.size
-            seconds += portion.seconds * share / len(portion.values)
-            slot.advance(share)
-        slots.rotate(-(count % width))
+        for turn, file in zip(range(count), files, strict=False):
+            chunk, at, share = file.chunk, file.at, share_of(count, turn, width)
+            assert chunk is not None
+            shares.append(chunk.values[at : at + share])
+            namers.append((chunk.identity, at))
+            nbytes += share * chunk.size
+            seconds += chunk.seconds * share / len(chunk.values)
+            file.advance(share)
+        files.rotate(-(count % width))
         self._meter.record(count, seconds)
         ids = DeferredIds([(partial(_identity, namers, width), range(count))])
         return Chunk(woven(shares), ids, range(start, self._position), nbytes // count)
 
-    def _failed(self, portion: RecordChunk, error: Exception) -> Message:
-        identity = portion.identity(0)
+    def _failed(self, chunk: RecordChunk, error: Exception) -> Message:
+        identity = chunk.identity(0)
         final = isinstance(error, StateError | ImportError)
         action, noted = self._stage.policy.decide(error, in_stage(self._stage.name, identity), final=final)
         if action != "skip":

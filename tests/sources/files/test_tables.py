@@ -16,9 +16,10 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from aioloader import CollateError, Loader, collate, read
 from aioloader.formats.base import Options
-from aioloader.formats.parquet import Parquet
+from aioloader.formats.parquet import ParquetReader
 from aioloader.order.state import decode
 from aioloader.tensors.table import Table, joined, picked, woven
+from tests.formats.parsing import in_memory
 from tests.resume import check_resume
 
 
@@ -114,7 +115,7 @@ def test_a_collate_function_registered_for_dicts_gets_the_rows(records, monkeypa
 def test_batches_shrink_for_rows_that_a_dictionary_makes_look_small(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"text": ["x" * 10_000] * 3000}), tmp_path / "a", row_group_size=1500)
     data = (tmp_path / "a").read_bytes()
-    file = Parquet("a", lambda start, stop: data[start:stop], len(data), Options())
+    file = ParquetReader(in_memory(data), Options())
     first, second = ([len(batch) for batch in file.batches(group)] for group in (0, 1))
     assert max(first) == 1024 and max(second) < 110 and sum(first + second) == 3000
 

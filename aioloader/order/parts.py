@@ -1,4 +1,4 @@
-"""Dealing files out to ranks by their sizes.
+"""Dividing files among ranks by their sizes.
 
 The files are laid end to end and cut into equal lengths. A cut near the end of a file moves there. Any other
 splits its file: each rank that shares it reads all of it, and keeps its stride of the records.
@@ -18,12 +18,12 @@ _TOLERANCE = Fraction(1, 20)  # how far a cut may move, in ranks' shares
 
 
 class FilePart(NamedTuple):
-    """A file's records from `place` on that pass each stride in turn."""
+    """A file's records from `start` on that pass each stride in turn."""
 
     file: int
     weight: Fraction = Fraction(1)
     strides: tuple[Stride, ...] = ()
-    place: FilePosition = FilePosition()
+    start: FilePosition = FilePosition()
 
     def keep(self, numbers: Sequence[int]) -> Sequence[int]:
         """Those of these record numbers that are its own."""
@@ -37,25 +37,25 @@ class FilePart(NamedTuple):
         return [number for number, _ in pairs] if self.strides else numbers
 
 
-def split_parts(pieces: Sequence[FilePart], world: int) -> list[list[FilePart]]:
-    hands: list[list[FilePart]] = [[] for _ in range(world)]
-    share = sum((piece.weight for piece in pieces), Fraction()) / world
+def split_parts(parts: Sequence[FilePart], world: int) -> list[list[FilePart]]:
+    by_rank: list[list[FilePart]] = [[] for _ in range(world)]
+    share = sum((part.weight for part in parts), Fraction()) / world
     slack, rank, start = share * _TOLERANCE, 0, Fraction()
-    for piece in pieces:
-        stop = start + piece.weight
-        while rank < world - 1 and (rank + 1) * share <= start + min(slack, piece.weight / 2):
+    for part in parts:
+        stop = start + part.weight
+        while rank < world - 1 and (rank + 1) * share <= start + min(slack, part.weight / 2):
             rank += 1
         cuts: list[Fraction] = []
         while rank + len(cuts) < world - 1 and (cut := (rank + len(cuts) + 1) * share) < stop - slack:
-            cuts.append((cut - start) / piece.weight)
-        for stride in _strides(cuts, slack / piece.weight) if cuts else ():
-            part = piece.weight * (stride[2] - stride[1]) / stride[0]
-            hands[rank].append(piece._replace(weight=part, strides=(*piece.strides, stride)))
-            rank += stride[2] < stride[0]
+            cuts.append((cut - start) / part.weight)
+        for period, low, high in _strides(cuts, slack / part.weight) if cuts else ():
+            strides = (*part.strides, (period, low, high))
+            by_rank[rank].append(part._replace(weight=part.weight * (high - low) / period, strides=strides))
+            rank += high < period
         if not cuts:
-            hands[rank].append(piece)
+            by_rank[rank].append(part)
         start = stop
-    return hands
+    return by_rank
 
 
 def _strides(cuts: list[Fraction], slack: Fraction) -> list[Stride]:
@@ -72,21 +72,21 @@ def _strides(cuts: list[Fraction], slack: Fraction) -> list[Stride]:
 def parts_of(
     order: Sequence[int], sizes: Sequence[int], earlier: Sequence[Any], rank: int, world: int
 ) -> list[FilePart]:
-    """`earlier` has, for each earlier deal, each rank's layout at its horizon: None at its start, or DONE."""
-    pieces = [FilePart(file, Fraction(max(1, sizes[file]))) for file in order]
-    for layouts in earlier:
-        hands = split_parts(pieces, len(layouts))
-        pieces = [piece for pair in zip(hands, layouts, strict=True) for piece in _unread(*pair, sizes)]
-    return split_parts(pieces, world)[rank]
+    """`earlier` has, for each earlier world size, each rank's open files at its horizon: None at its start, or DONE."""
+    parts = [FilePart(file, Fraction(max(1, sizes[file]))) for file in order]
+    for reached in earlier:
+        by_rank = split_parts(parts, len(reached))
+        parts = [part for pair in zip(by_rank, reached, strict=True) for part in _unread(*pair, sizes)]
+    return split_parts(parts, world)[rank]
 
 
-def _unread(hand: list[FilePart], saved: Any, sizes: Sequence[int]) -> list[FilePart]:
+def _unread(parts: list[FilePart], saved: Any, sizes: Sequence[int]) -> list[FilePart]:
     if saved is None or saved == DONE:
-        return [] if saved else hand
-    layout, begun = OpenFiles.load(saved), []
-    for number, place in sorted(layout.slots, key=lambda slot: slot[0]):
-        piece = hand[number]
-        before, now = (max(1, sizes[piece.file] - each.done) for each in (piece.place, place))
-        if place.record != ENDED:
-            begun.append(piece._replace(place=place, weight=piece.weight * now / before))
-    return begun + hand[layout.opened :]
+        return [] if saved else parts
+    (files, opened), begun = OpenFiles.load(saved), []
+    for number, position in sorted(files):
+        part = parts[number]
+        before, now = (max(1, sizes[part.file] - each.done) for each in (part.start, position))
+        if position.record != ENDED:
+            begun.append(part._replace(start=position, weight=part.weight * now / before))
+    return begun + parts[opened:]

@@ -1,0 +1,46 @@
+"""What every format is: a reader of one file, in order and by record number."""
+
+from collections.abc import Generator, Sequence, Sized
+from typing import Any, NamedTuple, Protocol
+
+from aioloader.formats.base import Item, Options
+from aioloader.formats.cache import BlockCache
+
+
+class ByteSource(Protocol):
+    location: str
+    name: str  # as messages show it
+
+    def size(self) -> int: ...
+    def range(self, start: int, stop: int) -> bytes: ...
+    def pieces(self, start: int = 0) -> Generator[bytes, None, None]: ...
+
+
+class ParsedRecords(NamedTuple):
+    """Consecutive items. `bookmark` is JSON data that leads back to the first, and `extent` is about where they are."""
+
+    items: Sequence[Item]
+    bookmark: Any
+    extent: tuple[int, int]
+
+
+class FormatReader:
+    """Its calls may block. A format that is parsed from front to back needs only a `Parser`, for `StreamingReader`."""
+
+    key_field: str | None = None  # the field that names a record in messages
+
+    def __init__(self, file: ByteSource, options: Options) -> None:
+        self.file = file
+        self.options = options
+
+    def scan(self, bookmark: Any) -> Generator[ParsedRecords, None, None]:
+        """From the start if `bookmark` is None. An error that reading can go on after is an item; others are raised."""
+        raise NotImplementedError
+
+    def index(self) -> Sized | None:
+        """What `record` needs to know, with one entry a record. Only a `StreamingReader` gives None, for a sidecar."""
+        raise NotImplementedError
+
+    def record(self, number: int, index: Any, cache: BlockCache) -> Item:
+        """Several threads call it at once. `cache` can keep what was decoded for the sake of one record."""
+        raise NotImplementedError

@@ -1,0 +1,118 @@
+"""Reading a format that has a `Parser`: in order, compressed or not, and by the offsets of its records."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aioloader.errors import FormatError
+from aioloader.formats.base import Item, Mark, Options, Parser
+from aioloader.formats.cache import BlockCache
+from aioloader.formats.compression import MAGIC_BYTES, codec_of, inflated
+from aioloader.formats.reader import ByteSource, FormatReader, ParsedRecords
+
+
+@dataclass(frozen=True)
+class Offsets:
+    bounds: NDArray[np.uint64]  # record n lies from bounds[n] to bounds[n + 1]
+    context: Any
+    from_sidecar: bool = False
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+
+class StaleIndex(FormatError):
+    """No record can be trusted, so it is never skipped."""
+
+
+def stale(name: str) -> FormatError:
+    return StaleIndex(f"the index of {name} is stale, because the file has changed: run `aioloader index` again", name)
+
+
+class StreamingReader(FormatReader):
+    """A bookmark is a mark's fields and then the name of the compression."""
+
+    def __init__(self, parser: type[Parser], file: ByteSource, options: Options) -> None:
+        super().__init__(file, options)
+        self._parser = parser
+        self.key_field = parser.key_field
+
+    def scan(self, bookmark: Any) -> Generator[ParsedRecords, None, None]:
+        *mark, codec = bookmark or [None]
+        return self._parse(self._parser(self.file.name, self.options, Mark(*mark) if mark else None), codec)
+
+    def index(self) -> Offsets | None:
+        stored = self._parser.stored_starts(self.file.range, self.file.size(), self.file.name)
+        return None if stored is None else Offsets(*stored)
+
+    def record(self, number: int, index: Offsets, cache: BlockCache) -> Item:
+        name, (start, stop) = self.file.name, index.bounds[number : number + 2].tolist()
+        parser = self._parser(name, self.options, Mark(start, None, index.context))
+        items = parser.feed(self.file.range(start, stop))
+        if not parser.broken:
+            items = [*items, *parser.finish(whole=False)]
+        if len(items) == 1:
+            return items[0]
+        damaged = FormatError(f"{name}, offset {start}: its index does not fit its records", name, start)
+        return stale(name) if index.from_sidecar else damaged
+
+    def find_offsets(self) -> tuple[Offsets, int]:
+        """Parses the whole file. Also returns how many of its records are bad."""
+        parser = self._parser(self.file.name, self.options)
+        parser.starts = []
+        bad = sum(type(item) is FormatError for run in self._parse(parser, None) for item in run.items)
+        return Offsets(np.array([*parser.starts, self.file.size()], "<u8"), parser.mark().context), bad
+
+    def _parse(self, parser: Parser, codec: str | None) -> Generator[ParsedRecords, None, None]:
+        """A compressed file cannot seek, so it is undone again up to the parser's mark, but not parsed."""
+        offset = parser.mark().offset
+        start = position = 0 if codec else offset
+
+        def counted(piece: bytes) -> bytes:
+            nonlocal position
+            position += len(piece)
+            return piece
+
+        with closing(self.file.pieces(start)) as stored:
+            pieces: Iterator[bytes] = map(counted, stored)
+            if not offset:
+                head = _head(pieces)
+                codec, pieces = codec_of(head), chain([head], pieces)
+            if codec:
+                pieces = _after(offset, inflated(pieces, codec, self.file.name, self.options.limits))
+            ended, failure = False, None
+            while not ended:
+                mark = parser.mark()
+                try:
+                    piece = next(pieces, None)
+                except FormatError as error:
+                    piece, failure = None, error
+                items = parser.finish() if piece is None else parser.feed(piece)
+                ended = piece is None or parser.broken
+                if parser.broken or (failure and items):
+                    *items, last = items  # At a break in the compression, it may be only a part of a record.
+                    failure = failure or last
+                if items:
+                    yield ParsedRecords(items, [*mark, codec] if mark.offset else None, (start, position))
+                    start = position
+            if failure is not None:
+                raise failure
+
+
+def _head(pieces: Iterator[bytes]) -> bytes:
+    head = b""
+    while len(head) < MAGIC_BYTES and (piece := next(pieces, b"")):
+        head += piece
+    return head
+
+
+def _after(offset: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
+        if offset < len(piece):
+            yield piece[offset:]
+        offset = max(0, offset - len(piece))
