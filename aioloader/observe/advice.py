@@ -146,10 +146,7 @@ def _of_dataloader(meter: Meter, workers: int, running: float, away: float) -> D
             "runs elsewhere."
         )
     if not workers:
-        return (
-            "concurrency",
-            f"{meter.name!r} is the slowest, and runs in your process. Pass num_workers=2 or more.",
-        )
+        return "concurrency", f"{meter.name!r} is the slowest, and runs in your process. Pass num_workers=2 or more."
     if found := _straggler([meter], running, "Pass in_order=False"):
         return found
     if meter.load < _MATTERS * running:

@@ -16,7 +16,12 @@ COLUMNS = ("count", "per s", "p50", "p90", "p99", "busy", "waiting", "at once", 
 
 @dataclass(frozen=True)
 class StageStats:
-    """Times are in seconds. `busy` sums over workers; `waiting` is the time spent waiting for input."""
+    """One stage's totals. Times are in seconds.
+
+    It made `count` items, `rate` in each second. `p50`, `p90` and `p99` are percentiles of one item's time. `busy`
+    sums over its `concurrency` workers, and `load` is the share of the run in which they were busy. `waiting` is the
+    time spent waiting for input. `retries`, `hedges`, `skips` and `throttled` (answers of 429 or 503) are counts.
+    """
 
     name: str
     count: int
@@ -30,7 +35,7 @@ class StageStats:
     retries: int
     hedges: int
     skips: int
-    load: float = 0.0  # the share of the run in which its workers were busy
+    load: float = 0.0
     throttled: int = 0
 
     def cells(self) -> tuple[str, ...]:
@@ -42,7 +47,13 @@ class StageStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """Totals over a loader's epochs. `bottleneck` is the stage that would take longest on its own."""
+    """Totals over a loader's epochs. `print` shows them as a table, and `stats[name]` is one of the `stages`.
+
+    `bottleneck` is the stage that would take longest on its own. `advice` says what limits the loader and which change
+    would help, and `cause` is the same in a word. The consumer got `batches` in `elapsed` seconds, and waited for
+    `consumer_wait` of them. `peak_bytes` is the most that was read ahead. `padded` and `dropped` count the samples that
+    this rank repeated or left out to even the ranks, and `padded_batches` and `dropped_batches` count whole batches.
+    """
 
     stages: tuple[StageStats, ...]
     bottleneck: str | None
@@ -50,12 +61,12 @@ class Stats:
     elapsed: float
     consumer_wait: float
     peak_bytes: int
-    padded: int = 0  # samples that this rank repeated or left out, so that all ranks have as many
+    padded: int = 0
     dropped: int = 0
-    padded_batches: int = 0  # and whole batches, once the ranks had agreed on the last step
+    padded_batches: int = 0
     dropped_batches: int = 0
-    advice: str = ""  # what limits the loader, and the one change that would help
-    cause: Cause | None = None  # the same in a word, for programs
+    advice: str = ""
+    cause: Cause | None = None
 
     @property
     def skips(self) -> int:

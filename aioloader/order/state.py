@@ -43,10 +43,8 @@ class State:
 
 
 def ranks_in(saved: object) -> list[int]:
-    keys = [str(key) for key in saved] if isinstance(saved, Mapping) else []
-    ranks = sorted(
-        int(key[len(_PREFIX) :]) for key in keys if key.startswith(_PREFIX) and key[len(_PREFIX) :].isdecimal()
-    )
+    names = [str(name) for name in saved if str(name).startswith(_PREFIX)] if isinstance(saved, Mapping) else []
+    ranks = sorted(int(rank) for name in names if (rank := name.removeprefix(_PREFIX)).isdecimal())
     if not ranks:
         raise StateError(f"this is not a loader's state: expected a dict with a key such as '{_PREFIX}0'")
     return ranks

@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -24,6 +24,7 @@ def to_device(batch: Any, device: str | int | torch.device) -> Any:
     """`batch` with every tensor on `device`, in containers of the same types.
 
     It looks into mappings, lists, tuples and dataclasses, and calls `.to(device)` on whatever has it.
+    `device` is a `torch.device`, a GPU's number, a name such as "cuda:1", or "auto": this rank's GPU, or the CPU.
     """
     target = resolve_device(device)
     if target.type == "cuda":
@@ -32,26 +33,20 @@ def to_device(batch: Any, device: str | int | torch.device) -> Any:
     return move(batch, target)
 
 
-class Event(Protocol):
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
-
-
 class CopiesInFlight:
     """Keeps each host batch alive, and so out of the pool, until the copy that reads it has finished."""
 
     def __init__(self, limit: int = 2) -> None:
         self._limit = limit
-        self._copies: deque[tuple[Event, object]] = deque()
+        self._copies: deque[tuple[torch.cuda.Event, object]] = deque()
 
-    def hold(self, event: Event, source: object) -> None:
+    def hold(self, event: "torch.cuda.Event", source: object) -> None:
         self._copies.append((event, source))
         self.release(keep=self._limit)
 
     def release(self, keep: int) -> None:
         """Lets go of finished copies, and waits until no more than `keep` are left."""
-        while self._copies and (len(self._copies) > keep or self._copies[0][0].query()):
+        while self._copies and (len(self._copies) > keep or self._copies[0][0].query()):  # type: ignore[no-untyped-call]
             self._copies[0][0].synchronize()
             self._copies.popleft()
 

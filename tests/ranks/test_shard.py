@@ -41,7 +41,7 @@ def test_a_known_length_is_evened_out_and_counted(even, length, each):
     assert (padded, dropped) == (max(0, 4 * each - length), max(0, length - 4 * each))
 
 
-def test_the_deal_follows_the_permutation_is_new_each_epoch_and_reads_nothing_else():
+def test_the_split_follows_the_permutation_is_new_each_epoch_and_reads_nothing_else():
     asked = []
     data = type("Spy", (Numbers,), {"__getitem__": lambda _, at: asked.append(at) or at})(40)
     whole = load(source(range(40)).shuffle())
@@ -112,7 +112,7 @@ def test_a_rank_downloads_only_its_own_files_and_others_next_epoch(server, tmp_p
     assert hands[0] != hands[1]
 
 
-def test_listed_and_indexed_files_are_dealt_by_index(tmp_path):
+def test_listed_and_indexed_files_are_split_by_index(tmp_path):
     write_shards(tmp_path, "csv", [4, 3, 2])
     assert main(["index", str(tmp_path)]) == 0
     assert parts(read(tmp_path, indexed=True), 2, lambda each: each.map(number)) == [[0, 2, 4, 6, 8], [1, 3, 5, 7, 0]]
@@ -150,7 +150,7 @@ def test_a_state_of_another_rank_or_of_too_few_is_refused():
 
 
 @given(st.integers(0, 60), st.lists(st.lists(st.none() | st.integers(0, 9), min_size=1, max_size=5), max_size=3))
-def test_a_hand_is_a_stride_of_what_earlier_deals_left(length, earlier):
+def test_a_ranks_positions_are_a_stride_of_what_earlier_world_sizes_left(length, earlier):
     left = list(range(length))
     for horizons in earlier:
         world = len(horizons)

@@ -49,7 +49,7 @@ def test_filtered_ranks_end_together_and_count_what_that_took(scenes, prefetch):
     assert [each["batches"] for each in dropped] == [each["batches"][:3] for each in padded]
 
 
-def test_a_rank_with_nothing_of_its_own_borrows(scenes):
+def test_a_rank_with_nothing_of_its_own_is_padded_with_the_samples_of_others(scenes):
     assert scenes["nothing_of_its_own"] == [[[1, 4, 7], 3, 3, []], [[1, 4, 7], 0, 0, []], [[2, 5, 8], 0, 0, []]]
 
 
