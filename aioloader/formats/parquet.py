@@ -171,14 +171,14 @@ class ParquetReader(FormatReader):
         return column.to_pylist()
 
     def _gathered(self, pieces: Iterable[Any], most: int) -> Iterator[Any]:
-        """Joins up to `most` small batches, because each costs time in every later step."""
+        """Groups up to `most` small batches without a copy, because each costs time in every later step."""
         pieces = iter(pieces)
         for first in pieces:
             parts, size = [first], first.get_total_buffer_size()
             while len(parts) < most and size < _BATCH_BYTES and (piece := next(pieces, None)) is not None:
                 parts.append(piece)
                 size += piece.get_total_buffer_size()
-            yield from self._arrow.Table.from_batches(parts).combine_chunks().to_batches()
+            yield self._arrow.Table.from_batches(parts)
 
     def _chunks(self, group: int) -> list[Any]:
         return list(map(self._groups[group].column, self._leaves))

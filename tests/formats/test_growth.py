@@ -216,7 +216,7 @@ def test_a_small_parquet_file_that_expands_is_decoded_in_small_batches(kind):
     batches = list(opened(data).batches(0))
     assert max(batch.nbytes for batch in batches) < 17 * MIB < sum(batch.nbytes for batch in batches)
     assert len(batches) < 100
-    assert pa.Table.from_batches(batches).equals(pq.ParquetFile(io.BytesIO(data)).read(use_threads=False))
+    assert pa.concat_tables(map(pa.table, batches)).equals(pq.ParquetFile(io.BytesIO(data)).read(use_threads=False))
 
 
 @pytest.mark.parametrize("checksums", [False, True])
