@@ -28,6 +28,7 @@ class Writer:
 
     Once the pattern has a commit, full shards wait for the next commit or for `close`. Before that they appear
     at once, but *loose*: if their writer does not finish, the next one to read `state` or to commit replaces them.
+    A shard ends at `max_bytes`, or after `max_records` records.
     """
 
     def __init__(

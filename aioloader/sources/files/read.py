@@ -77,9 +77,19 @@ def read(
 ) -> Pipeline[Any]:
     """The records, as dicts, of tar, JSONL, CSV, TSV, Parquet or msgpack files. The files are listed now, once.
 
-    `indexed=True` gives a length and a full shuffle. `timeout` is the seconds that a connection may be silent,
-    and `retries` counts failures in a row. `storage` holds a bucket's "endpoint", "region", "access_key_id" and
-    "secret_access_key" (default: the usual environment variables and profiles), or "headers" for HTTP.
+    Args:
+        pattern: A path, URL, folder, glob, `{000..099}` range, or a list of these.
+        format: The format's name, if the files' extensions do not tell it.
+        columns, types: The fields to keep, and a function that converts each, as in `{"label": int}`.
+        indexed: Gives a length and a full shuffle. Files with no index of their own need `aioloader index` first.
+        errors: "raise", "skip", or a function that is given the error of a bad record or file and decides.
+        storage: A bucket's "endpoint", "region", "access_key_id" and "secret_access_key" (default: the usual
+            environment variables and profiles), or "headers" for HTTP.
+        cache, cache_size: A folder that keeps remote files, and its size.
+        skip_rows, delimiter, encoding: For text files: the rows above the header, and the rest if detection is wrong.
+        timeout, retries: The seconds that a connection may be silent, and how many failures in a row are retried.
+        max_record_bytes, max_depth, max_ratio: Limits on a record's size and nesting, and on decompression.
+        name: The stage's name in messages and statistics.
     """
     names, options = names_in(pattern), CheckedOptions.of({"errors": errors})
     settings = storage_settings(names, storage, timeout, retries)
