@@ -9,7 +9,6 @@ from typing import Any
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item
-from aioloader.formats.encoding import decode
 from aioloader.formats.fields import convert, convert_cells
 from aioloader.formats.layout import Unclear, find_layout
 from aioloader.formats.text import TextParser
@@ -81,7 +80,7 @@ class CsvParser(TextParser):
         texts, undecodable = [], set()
         for index, line in enumerate(lines):
             try:
-                texts.append(decode(line, self._line_encoding))
+                texts.append(self._text(line))
             except UnicodeError:
                 texts.append(line.decode("latin-1"))
                 undecodable.add(index)

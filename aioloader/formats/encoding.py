@@ -1,43 +1,45 @@
 """Which encoding a text file has."""
 
 import codecs
-import re
+import json
+import math
+from functools import lru_cache
+
+from charset_normalizer import from_bytes
+
+from aioloader.log import log
 
 WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # in this order, as one's mark begins with another's
 
-# Any bytes are nearly valid Windows-1252, so these signs of something else keep it from being misread.
-_NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff]{4}|[\x80-\xff]{6}"  # a word in another alphabet
-    rb"|[\x82\x83].[\x82\x83]|[\x81-\x9f][\\^`{}~@][\x80-\xff]"  # Shift JIS
-    rb"|[\xc2\xc3][\x80-\xbf]|[a-z][\xc2\xc3]|\xe2\x80"  # UTF-8, damaged or mixed with something
-    rb"|[a-z][\x82-\x84\x87-\x8c\x8e\x9f]"  # an accent from a DOS or Mac code page
-).search
 
-
-def detect(head: bytes, given: str | None) -> tuple[str | None, int]:
+def declared(head: bytes, given: str | None) -> tuple[str | None, int]:
     """The encoding, None if nothing says, and the size of the byte-order mark. Raises LookupError for `given`."""
     name = given and codecs.lookup(given).name.removesuffix("-sig")
     for encoding in ("utf-8", *WIDE):
         if head.startswith(mark := "\ufeff".encode(encoding)):
             return encoding, len(mark)
-    if name in WIDE:
-        return name, 0
     if name in (None, "utf-16", "utf-32"):
-        for encoding in WIDE:
-            first = head[: 2 * len("a".encode(encoding))].decode(encoding, "replace")
-            if len(first) == 2 and all("\t" <= letter <= "\xff" for letter in first):
-                return encoding, 0
-        return name and f"{name}-le", 0
-    if not name or "\r\n".encode(name) != b"\r\n":
+        # It goes by the zero bytes of Latin letters, and is right on short files, where charset-normalizer is not.
+        found = json.detect_encoding(head)
+        wide = found in WIDE and max(head[:4].decode(found, "replace")) <= "\xff"
+        return found if wide else name and f"{name}-le", 0
+    if name not in WIDE and (not name or "\r\n".encode(name) != b"\r\n"):
         raise LookupError(f"lines in {given!r} cannot be told apart")
     return name, 0
 
 
-def decode(line: bytes, encoding: str | None) -> str:
-    """With no encoding, UTF-8 or else Windows-1252. Each line is judged alone, so a resumed read agrees."""
-    try:
-        return line.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        if encoding or _NOT_WESTERN(line):
-            raise
-        return line.decode("cp1252")
+def code_page(line: bytes, file: str) -> str:
+    """For a line that is not UTF-8. Raises UnicodeError if none fits."""
+    # On one line, the library's measure of noise is as high for good Western text as for other alphabets.
+    match = from_bytes(line, cp_isolation=["cp1252"], threshold=math.inf).best()
+    if match is None:
+        raise UnicodeError
+    _warn_once(file)
+    return match.encoding
+
+
+@lru_cache(1 << 16)
+def _warn_once(file: str) -> None:
+    log.warning(
+        "%s has lines that are not UTF-8. They are read as Windows-1252, which may be wrong: pass encoding=", file
+    )

@@ -107,7 +107,7 @@ class JsonlParser(TextParser):
     def _load(self, line: bytes, index: int) -> Item:
         try:
             # Files joined with cat have byte-order marks in the middle, and DOS tools end a file with Ctrl-Z.
-            text = line.decode(self._line_encoding or "utf-8").lstrip("\ufeff").rstrip("\r\n")
+            text = self._text(line).lstrip("\ufeff").rstrip("\r\n")
             return json.loads(text) if text.strip(" \t\x1a") else _BLANK
         except UnicodeError:
             problem = f"the line is not {self._encoding or 'UTF-8'} text: pass encoding= if the file has another"

@@ -8,7 +8,7 @@ from typing import Any
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item, Mark, Options, Parser
-from aioloader.formats.encoding import WIDE, detect
+from aioloader.formats.encoding import WIDE, code_page, declared
 from aioloader.formats.sniff import HEAD_BYTES, impostor
 
 
@@ -32,6 +32,7 @@ class TextParser(Parser):
         self._tail: list[bytes] = []  # the line that has not ended
         self._tail_size = 0
         self._problem: str | None = None  # why there will be no more lines
+        self._code_page: str | None = None
         self._to_skip = options.skip_rows or 0
         if self._context is not None:
             self._use(self._context["encoding"])
@@ -61,7 +62,7 @@ class TextParser(Parser):
             if len(data) < HEAD_BYTES and not final:
                 return []
             try:
-                encoding, self._offset = detect(data, self.options.encoding)
+                encoding, self._offset = declared(data, self.options.encoding)
             except LookupError as error:
                 return [self._stop(self._break(f"encoding= cannot be used: {error}"))]
             if what := impostor(data, json=not self._is_json):
@@ -85,6 +86,16 @@ class TextParser(Parser):
         self._encoding = encoding
         self._wide = codecs.getincrementaldecoder(encoding)("surrogatepass") if encoding in WIDE else None
         self._line_encoding = "utf-8" if self._wide else encoding
+
+    def _text(self, line: bytes) -> str:
+        """Each line is judged alone, so a resumed read agrees. Raises UnicodeError."""
+        try:
+            return line.decode(self._line_encoding or "utf-8")
+        except UnicodeDecodeError:
+            if self._encoding:
+                raise
+            self._code_page = self._code_page or code_page(line, self.name)
+            return line.decode(self._code_page)
 
     def _narrow(self, data: bytes, final: bool) -> bytes:
         if not self._wide:

@@ -147,10 +147,18 @@ def test_windows_1252_is_read_wherever_it_first_shows():
 
 
 @pytest.mark.parametrize(("word", "encoding"), [("привет", "cp1251"), ("日本語", "shift_jis"), ("café", "mac_roman")])
-def test_other_encodings_are_asked_for(word, encoding):
+def test_other_encodings_are_asked_for(word, encoding, caplog):
     data = f"a,b\n1,{word}\n".encode(encoding)
-    assert "encoding=" in only_error(CsvParser, data)
+    for _ in range(2):
+        (parser := CsvParser(f"{encoding}.csv", Options())).feed(data)
+        parser.finish()
+    [warning] = caplog.messages
+    assert f"{encoding}.csv" in warning and "encoding=" in warning
     assert parse(CsvParser, data, encoding=encoding) == [{"a": "1", "b": word}]
+
+
+def test_a_line_that_is_not_windows_1252_either_is_an_error():
+    assert "encoding=" in only_error(CsvParser, b"a,b\n1,\x81\n")
 
 
 def test_types_convert_and_a_bad_value_is_named():

@@ -64,7 +64,7 @@ def test_lines_are_read_without_orjson(tmp_path):
 
 
 def test_a_bad_line_is_named_and_reading_goes_on():
-    items = check_protocol(JsonlParser, b'{"a":\n\n{"a":1}\n"\xff"\n' + b"9" * 5000 + b"\n[2]\nnull\n", 7)
+    items = check_protocol(JsonlParser, b'{"a":\n\n{"a":1}\n"\x81"\n' + b"9" * 5000 + b"\n[2]\nnull\n", 7)
     assert [f"line {item.line}" if is_error(item) else item for item in items] == [
         *["line 1", {"a": 1}, "line 4", "line 5", [2], None]
     ]
@@ -106,6 +106,11 @@ def test_columns_select_and_types_convert():
 def test_a_given_encoding_is_used():
     assert parse(JsonlParser, '{"a":"Ã©"}'.encode("cp1252"), encoding="cp1252") == [{"a": "Ã©"}]
     assert "encoding=" in only_error(JsonlParser, b"{}", encoding="nonsense")
+
+
+def test_each_line_is_utf_8_or_windows_1252_as_in_a_csv():
+    data = b'"x"\n' * 100 + '"Köln “5 €”"\n'.encode("cp1252") + '"Zoë"\n'.encode()
+    assert check_protocol(JsonlParser, data, 50)[-2:] == ["Köln “5 €”", "Zoë"]
 
 
 def test_depth_is_limited_but_brackets_in_strings_do_not_count():
