@@ -14,7 +14,7 @@ from tests.support import need_model, run_script
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES = [page for page in MANUAL if BLOCK.search(page.read_text())]
+PAGES = [page for page in MANUAL if BLOCK.search(page.read_text("utf-8"))]
 SLOW = {"async_training.py", "pretraining.py", "rollouts.py", "serving_app.py"}
 EXAMPLES = [
     pytest.param(path, marks=[pytest.mark.slow] * (path.name in SLOW)) for path in sorted(ROOT.glob("examples/*.py"))
@@ -31,7 +31,7 @@ PRINTS = {
 
 
 def prose(page):
-    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
 
 
 def anchors(page):
@@ -57,7 +57,7 @@ def test_the_readme_links_to_every_page():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path):
-    done = run_script(tmp_path, "\n".join(BLOCK.findall(page.read_text())), nested=True)
+    done = run_script(tmp_path, "\n".join(BLOCK.findall(page.read_text("utf-8"))), nested=True)
     assert done.returncode == 0, done.stderr
 
 
