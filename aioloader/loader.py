@@ -25,7 +25,7 @@ from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import STALL
 from aioloader.errors import LoaderError
 from aioloader.executors.job import Draws
-from aioloader.executors.portals import Portal, portal_to, running_loop
+from aioloader.executors.portals import Portal, portal_to, running_loop, until_done
 from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE, use_gpu
 from aioloader.iteration import Epoch, Iteration, forked_error
 from aioloader.log import log
@@ -190,9 +190,7 @@ class Loader(Closing, Generic[T]):
         self._parts.begin_close()
         with anyio.move_on_after(CALL_GRACE + EXIT_GRACE, shield=True):
             if portal is not None and engine is not None and engine.started and not engine.forked:
-                closed = anyio.Event()
-                engine.closed.add_done_callback(lambda _: portal.call(closed.set))
-                await closed.wait()
+                await until_done(engine.closed)
                 while portal.tasks:
                     await anyio.sleep(0.001)
         self.close()

@@ -6,14 +6,14 @@ from typing import Any
 from aioloader.engine.context import Context
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
-from aioloader.order.cursors import Blocks
+from aioloader.order.cursors import Blocks, BlocksDump
 
 Arrange = Callable[[int, Chunk], Sequence[int]]  # from a block and its first position to its output order
 
 
 def finished_in(saved: Any) -> Sequence[int] | None:
     """The delivered positions in a dump of `Blocks`, which the caller leaves out when it sees fit."""
-    return saved[2] if saved else None
+    return BlocksDump(*saved or ()).finished
 
 
 class BlockReader(Wrapper):
@@ -25,7 +25,7 @@ class BlockReader(Wrapper):
         self._context = context
         self._size = size
         self._arrange = arrange
-        self._replays: list[int] = list(reversed(saved[1])) if saved else []
+        self._replays: list[int] = list(reversed(BlocksDump(*saved or ()).sizes))
         self._position = self._blocks.start
         self._input = Backlog()
         self._holes: list[int] = []

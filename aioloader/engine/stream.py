@@ -3,11 +3,10 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import Any, Protocol, TypeAlias
 
 from aioloader.observe.meters import Meter
-from aioloader.order.cursors import Cursor
+from aioloader.order.cursors import Cursor, concatenated
 from aioloader.order.deferred import DeferredIds
 from aioloader.order.identity import Identity, index_of, name_of
 from aioloader.tensors.table import joined, picked
@@ -112,19 +111,9 @@ class Stream(Protocol):
 
 
 def _join(columns: list[Sequence[Any]]) -> Sequence[Any]:
-    """Concatenates, keeping a run of consecutive ranges as one range, which settles in constant time."""
-    first = columns[0]
-    if type(first) is range:
-        stop = first.start
-        for column in columns:
-            if type(column) is not range or column.start != stop:
-                break
-            stop = column.stop
-        else:
-            return range(first.start, stop)
     if all(type(column) is DeferredIds for column in columns):
         return DeferredIds.join(columns)  # type: ignore[arg-type]
-    return list(chain.from_iterable(columns))
+    return concatenated(columns)
 
 
 class Backlog:

@@ -13,7 +13,7 @@ One thread at a time settles or dumps. A dump is JSON data without samples, or N
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from aioloader.order.ledger import Ledger
@@ -48,6 +48,14 @@ def _pack(own: Any, upstream: Cursor) -> Any:
     return [own or None, before] if own or before else None
 
 
+def concatenated(parts: Sequence[Sequence[Any]]) -> Sequence[Any]:
+    """A run of consecutive ranges stays one range, which settles in constant time."""
+    ranges = [part for part in parts if type(part) is range]
+    if len(ranges) == len(parts) > 0 and all(one.stop == two.start for one, two in pairwise(ranges)):
+        return range(ranges[0].start, ranges[-1].stop)
+    return list(chain.from_iterable(parts))
+
+
 class Positions:
     """A source's cursor. A key is a position in the epoch's order."""
 
@@ -71,7 +79,7 @@ class Groups:
         self._upstream = upstream
 
     def settle(self, keys: Sequence[Sequence[Any]]) -> None:
-        self._upstream.settle(keys[0] if len(keys) == 1 else list(chain.from_iterable(keys)))
+        self._upstream.settle(concatenated(keys))
 
     def touch(self, keys: Sequence[Sequence[Any]]) -> None:
         self._upstream.touch(list(chain.from_iterable(keys)))

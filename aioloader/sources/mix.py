@@ -10,10 +10,9 @@ from aioloader.engine.context import Context
 from aioloader.engine.plan import plan_stages
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, length_of, show
 from aioloader.engine.stream import Chunk, End, Message, Stream
-from aioloader.order.cursors import unpack
 from aioloader.order.draws import Draw
 from aioloader.order.identity import MIXED
-from aioloader.order.joined import Mixed
+from aioloader.order.joined import Mixed, MixedDump
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import digest
 from aioloader.order.sharding import DONE, ShardSpec
@@ -115,7 +114,7 @@ class Mix(Stage):
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         own = []
         for at in range(len(self.parts)):
-            old = [DONE if dump == DONE else dump and unpack(dump)[1][at] for dump in dumps]
+            old = [DONE if dump == DONE else dump and MixedDump(*dump).sources[at] for dump in dumps]
             own.append(self._plan(planned, at)[-1].reshard(old, spec))
         return [None, own]
 

@@ -27,7 +27,7 @@ from aioloader.tensors.stacking import is_quick, stacked_among
 _SURPLUS = 16
 
 
-class Members(NamedTuple):
+class Gathered(NamedTuple):
     samples: list[Any]
     ids: Sequence[Identity]
     number: int  # the batch's
@@ -90,28 +90,28 @@ class Batch(Stage):
 
 
 def batches_of(groups: list[Chunk], first: int) -> Chunk:
-    """An item of `Members` for each group, numbered from `first`."""
+    """An item of `Gathered` for each group, numbered from `first`."""
     numbered = list(enumerate(groups, first))
     return Chunk(
-        [Members(group.values, group.ids, number) for number, group in numbered],
+        [Gathered(group.values, group.ids, number) for number, group in numbered],
         [(BATCH, group.ids[0], number) for number, group in numbered],
         [group.keys for group in groups],
         max(group.nbytes for group in groups),
     )
 
 
-def _stack(buffers: BufferPool, members: Members) -> Any:
+def _stack(buffers: BufferPool, members: Gathered) -> Any:
     samples, ids, number = members
     if stacked := stacked_among(samples):
         return stacked.batch
     return Collator(buffers, lambda at: describe(ids[at]), f" (batch {number})").batch(samples)
 
 
-def _call_collate(fn: Callable[[list[Any]], Any], members: Members) -> Any:
+def _call_collate(fn: Callable[[list[Any]], Any], members: Gathered) -> Any:
     return fn(members.samples)
 
 
-async def _await_collate(fn: Callable[[list[Any]], Any], members: Members) -> Any:
+async def _await_collate(fn: Callable[[list[Any]], Any], members: Gathered) -> Any:
     return await fn(members.samples)
 
 

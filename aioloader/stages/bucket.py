@@ -21,7 +21,7 @@ from aioloader.order.cursors import Counted, Groups, unpack
 from aioloader.order.identity import describe
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
-from aioloader.stages.batch import Members, batches_of
+from aioloader.stages.batch import Gathered, batches_of
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.padding import padded_batch
 
@@ -87,7 +87,7 @@ class Bucket(Stage):
         return ParallelMap(context, sorting, pool, ordered=planned.ordered, reads_ahead=False)
 
 
-def _collate(stage: Bucket, buffers: BufferPool, members: Members) -> Any:
+def _collate(stage: Bucket, buffers: BufferPool, members: Gathered) -> Any:
     pairs, ids, number = members
     lengths, samples = map(list, zip(*pairs, strict=True))
     if stage.collate is not None:
@@ -95,7 +95,7 @@ def _collate(stage: Bucket, buffers: BufferPool, members: Members) -> Any:
     return padded_batch(samples, lengths, stage.pad, buffers, lambda at: describe(ids[at]), f" (batch {number})")
 
 
-async def _await_collate(stage: Bucket, buffers: BufferPool, members: Members) -> Any:
+async def _await_collate(stage: Bucket, buffers: BufferPool, members: Gathered) -> Any:
     return await _collate(stage, buffers, members)
 
 

@@ -17,7 +17,7 @@ from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper, holes_in, undelivered
 from aioloader.order.cursors import unpack
 from aioloader.order.identity import CHILD, Identity, essence
-from aioloader.order.joined import PackedRow, Rows
+from aioloader.order.joined import PackedRow, Rows, RowsDump
 from aioloader.order.ledger import Ledger
 
 
@@ -41,7 +41,7 @@ class Pack(Stage):
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         own, before = unpack(saved)
         packing = _Packing(self, planned, context, planned.open_upstream(context, before), own)
-        return undelivered(packing, holes_in(own and own[0]))
+        return undelivered(packing, holes_in(RowsDump(*own or ()).finished))
 
     def tokens(self, document: Any) -> NDArray[np.int64]:
         found = (
