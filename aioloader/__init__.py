@@ -1,7 +1,8 @@
 """An asyncio streaming data loader for PyTorch: `async for batch in loader`."""
 
+from typing import TYPE_CHECKING
+
 from aioloader.batching.batcher import Batcher
-from aioloader.dropin.dataloader import DataLoader
 from aioloader.engine.stream import Skip
 from aioloader.errors import (
     CollateError,
@@ -27,6 +28,23 @@ from aioloader.tensors.codec import dumps, loads
 from aioloader.tensors.collate import collate
 from aioloader.tensors.device import to_device
 from aioloader.writing.writer import Writer
+
+if TYPE_CHECKING:
+    from aioloader.dropin.dataloader import DataLoader
+else:
+
+    def __getattr__(name):
+        # It needs private names of torch. If one of them moves, the rest of the package still works.
+        if name != "DataLoader":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from aioloader.dropin.dataloader import DataLoader
+
+        return DataLoader
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

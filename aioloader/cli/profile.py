@@ -6,18 +6,18 @@ import contextlib
 import inspect
 import math
 import time
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-from aioloader.dropin.dataloader import DataLoader
+import aioloader
 from aioloader.loader import Loader
 from aioloader.observe import page
 from aioloader.observe.stats import Stats, table
 from aioloader.pipeline import Pipeline
 from aioloader.targets import resolve
 
-Profiled = Loader[Any] | DataLoader[Any]
+Profiled: TypeAlias = "Loader[Any] | aioloader.DataLoader[Any]"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,13 +49,12 @@ def run(arguments: argparse.Namespace) -> int:
         except OSError as error:
             raise ValueError(f"cannot write {error.filename}: {error.strerror}") from error
         if html or json:
-            meters = loader._meters if isinstance(loader, Loader) else loader._record.meters
-            trace = stack.enter_context(meters.tap.recording())
-        trial = _Trial(loader, arguments.seconds, arguments.step)
+            trace = stack.enter_context(loader._meters.tap.recording())
+        timed = _TimedRun(loader, arguments.seconds, arguments.step)
         try:
-            trial.watch(sync=arguments.sync)
+            timed.watch(sync=arguments.sync)
         finally:  # What was seen before an error or Ctrl-C is still worth having.
-            stats = trial.stats or loader.stats()
+            stats = timed.stats or loader.stats()
             print(stats)
             if html:
                 html.write(page.render(arguments.target, stats, trace))
@@ -71,26 +70,26 @@ def _loader(target: str) -> Profiled:
         found = resolve(target)
     except (AttributeError, TypeError) as error:
         raise ValueError(f"cannot profile {target}: {error}") from error
-    if isinstance(found, Loader | DataLoader):
+    if isinstance(found, Loader):
         return found
     if isinstance(found, Pipeline):
         return Loader(found)
     if isinstance(found, torch.utils.data.DataLoader):
-        return _like(found)
+        return found if isinstance(found, aioloader.DataLoader) else _like(found)
     raise ValueError(f"{target} is a {type(found).__name__}, not a Pipeline, Loader or DataLoader")
 
 
-def _like(theirs: torch.utils.data.DataLoader[Any]) -> DataLoader[Any]:
+def _like(theirs: torch.utils.data.DataLoader[Any]) -> Profiled:
     """torch's own loader has no counters, so ours runs with its arguments."""
     names = set(inspect.signature(torch.utils.data.DataLoader).parameters) - {"shuffle"}
     if isinstance(theirs.dataset, torch.utils.data.IterableDataset):
         names -= {"sampler", "batch_sampler"}
     elif theirs.batch_sampler is not None:
         names -= {"sampler", "batch_size", "drop_last"}
-    return DataLoader(**{name: getattr(theirs, name) for name in names})
+    return aioloader.DataLoader(**{name: getattr(theirs, name) for name in names})
 
 
-class _Trial:
+class _TimedRun:
     """Takes batches, epoch after epoch, until the time is up."""
 
     def __init__(self, loader: Profiled, seconds: float, step: float) -> None:

@@ -38,12 +38,7 @@ def facts() -> Iterator[Check]:
     yield _shared_memory()
     descriptors = limits.descriptor_limit()
     if descriptors < 256:
-        yield Check(
-            "descriptor limit",
-            "warning",
-            f"{descriptors}, which caps concurrency",
-            "raise it: ulimit -n 4096",
-        )
+        yield Check("descriptor limit", "warning", f"{descriptors}, which caps concurrency", "raise it: ulimit -n 4096")
     else:
         yield Check("descriptor limit", "ok", str(descriptors))
 
@@ -76,10 +71,7 @@ def cuda_verdict(built_for: str | None, driver: str | None, available: bool) -> 
     if int(built_for.split(".")[0]) > int(driver.split(".")[0]):
         return Check("cuda", "FAULT", detail, f"upgrade the driver, or install torch built for CUDA {driver} or older")
     return Check(
-        "cuda",
-        "warning",
-        f"{detail}; torch sees no GPU",
-        "check CUDA_VISIBLE_DEVICES and the container's GPUs",
+        "cuda", "warning", f"{detail}; torch sees no GPU", "check CUDA_VISIBLE_DEVICES and the container's GPUs"
     )
 
 

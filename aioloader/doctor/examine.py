@@ -58,10 +58,7 @@ def _tried(target: str, timeout: float) -> Iterator[Check]:
                 how = f"no answer within {timeout:g} s" if code is None else f"the process {ending(code)}"
                 where = _users_stack(stacks.read_text(errors="replace")) or output.read_text(errors="replace")[-2000:]
                 yield Check(
-                    step,
-                    "FAULT",
-                    f"{how}\n{where}".rstrip(),
-                    REMEDIES.get(step, REMEDIES["load with 0 workers"]),
+                    step, "FAULT", f"{how}\n{where}".rstrip(), REMEDIES.get(step, REMEDIES["load with 0 workers"])
                 )
         finally:
             _kill_all(child)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
-from aioloader import DataLoader, Loader, Pipeline, source, to_device
+import aioloader
+from aioloader import Loader, Pipeline, source, to_device
 from aioloader.executors import pickling
 from aioloader.executors.process.child import STACK_SIGNAL
 from aioloader.executors.stacks import raised_at
@@ -40,7 +41,7 @@ def _own_trials() -> Iterator[Trial]:
     data = TensorDataset(torch.arange(64.0))
 
     def load(workers: int) -> str:
-        batches = [batch for (batch,) in DataLoader(data, 8, num_workers=workers)]
+        batches = [batch for (batch,) in aioloader.DataLoader(data, 8, num_workers=workers)]
         if not torch.equal(torch.cat(batches), data.tensors[0]):
             raise RuntimeError("the batches are wrong")
         return f"{len(batches)} batches"
@@ -56,7 +57,7 @@ def _own_trials() -> Iterator[Trial]:
     yield "device copy", copy
 
 
-class _Subject:
+class _TargetTrials:
     """The user's object, and what each step leaves for the next."""
 
     def __init__(self, target: str) -> None:
@@ -103,7 +104,7 @@ class _Subject:
             options["batch_sampler"] = [next(iter(options["batch_sampler"]))[:1]]
         elif options["batch_size"] is not None:
             options["batch_size"] = 1
-        _first(DataLoader(self._found, **options))
+        _first(aioloader.DataLoader(self._found, **options))
         return "read"
 
     def _send(self) -> str:
@@ -122,7 +123,7 @@ class _Subject:
         if isinstance(self._found, Pipeline):
             self._batch = _first(Loader(self._in_threads(batched=True), prefetch=0))
         else:
-            self._batch = _first(DataLoader(self._found, **self._torch_options))
+            self._batch = _first(aioloader.DataLoader(self._found, **self._torch_options))
         return f"a {type(self._batch).__name__}"
 
     def _workers(self) -> str:
@@ -130,7 +131,7 @@ class _Subject:
             loader: Any = Loader(self._found)
         else:
             options = {**self._torch_options, "num_workers": 2, "multiprocessing_context": self._context}
-            loader = DataLoader(self._found, **options)
+            loader = aioloader.DataLoader(self._found, **options)
         with loader:
             return f"{len(list(itertools.islice(loader, 4)))} batches"
 
@@ -164,15 +165,12 @@ def main(reports: str, stacks: str, target: str) -> None:
         faulthandler.enable(dumps)
         if STACK_SIGNAL is not None:
             faulthandler.register(STACK_SIGNAL, dumps)
-        for name, trial in _Subject(target).trials() if target else _own_trials():
+        for name, trial in _TargetTrials(target).trials() if target else _own_trials():
             print(json.dumps([name, "begun", ""]), file=report)
             try:
                 outcome = ("ok", trial())
             except BaseException as error:
-                outcome = (
-                    "FAULT",
-                    (raised_at(error) + "".join(traceback.format_exception_only(error))).rstrip(),
-                )
+                outcome = ("FAULT", (raised_at(error) + "".join(traceback.format_exception_only(error))).rstrip())
             print(json.dumps([name, *outcome]), file=report)
             if outcome[0] != "ok":
                 break

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,16 +14,18 @@ from torch.utils.data import ChainDataset, Dataset, Sampler
 from aioloader import checks
 from aioloader.closing import Closing
 from aioloader.dropin import lightning
-from aioloader.dropin.history import History
-from aioloader.dropin.iterators import BatchIterator
-from aioloader.dropin.orders import only_async_iterable
-from aioloader.dropin.saved import Saved
-from aioloader.dropin.tally import Record
+from aioloader.dropin.batches import only_async_iterable
+from aioloader.dropin.checkpointer import Checkpointer
+from aioloader.dropin.iterator import BatchIterator
+from aioloader.dropin.saved import SavedState
+from aioloader.dropin.stats import IteratorStats
 from aioloader.engine import options
 from aioloader.engine.faults import Errors, FaultPolicy
 from aioloader.engine.stream import Skip
 from aioloader.engine.watchdog import STALL
 from aioloader.errors import StateError
+from aioloader.loader import SKIPS_KEPT
+from aioloader.observe.meters import Meters
 from aioloader.observe.stats import Stats, snapshot
 from aioloader.order.state import decode
 from aioloader.ranks.world import Shard, own_rank
@@ -35,11 +38,15 @@ _IDLE_BYTES = 1 << 30
 
 
 class DataLoader(torch.utils.data.DataLoader[T], Closing):
-    """Takes torch's arguments and gives torch's batches.
+    """Takes the arguments of `torch.utils.data.DataLoader` and gives its batches, to `for` or `async for`.
 
-    `device` moves each batch there. `sample_timeout` is the seconds that one sample may take before its
-    worker is killed and replaced. `retries` and `errors` say what follows a timeout, a death or an exception.
-    `snapshot_every_n_steps` is the batches between two calls of an iterable dataset's `state_dict`.
+    The dataset may also have an `async def __getitem__`, or an `__aiter__`. These arguments are new:
+
+    - `device`: each batch is moved there.
+    - `sample_timeout`: the seconds that one sample may take before its worker is killed and replaced.
+    - `retries`: how often a sample is tried again after a timeout, a worker's death or an exception.
+    - `errors`: what follows the last try: "raise", "skip", or a function of the error that returns one of them.
+    - `snapshot_every_n_steps`: the batches between two calls of an iterable dataset's `state_dict`.
     """
 
     # The arguments are spelt out, and kept under their own names, because Lightning rebuilds a loader from them.
@@ -97,16 +104,13 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         self.snapshot_every_n_steps = snapshot_every_n_steps
         checks.whole("snapshot_every_n_steps", snapshot_every_n_steps or 0, least=0)
         self._policy()
-        self._record = Record()
-        self._history = History()
-        self._latest: weakref.ref[BatchIterator] | None = None
-        self._pool = BufferPool(_IDLE_BYTES)
+        self._start_afresh()
 
     def __iter__(self) -> BatchIterator:
-        return self._epoch(waits=False)
+        return self._epoch(async_for=False)
 
     def __aiter__(self) -> BatchIterator:
-        return self._epoch(waits=True)
+        return self._epoch(async_for=True)
 
     @property
     def device(self) -> torch.device | None:
@@ -121,31 +125,36 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
     @property
     def skipped(self) -> list[Skip]:
         """The latest epoch's latest thousand skips."""
-        return list(self._record.skipped)
+        return list(self._skipped)
 
     def stats(self) -> Stats:
-        return snapshot(self._record.meters, 0.0)
+        """Counts and times for all epochs so far, and what limits the rate."""
+        iterator = self._latest and self._latest()
+        return snapshot(self._meters, iterator.stats.running_for if iterator else 0.0)
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Records a timeline inside the `with` block, and writes it to `path` as JSON that Perfetto opens."""
-        return self._record.meters.tap.writing(path)
+        return self._meters.tap.writing(path)
 
     def state_dict(self, all_ranks: bool = False) -> dict[str, str]:
-        """The position after the last batch that was delivered. Read-ahead is not in it."""
-        own = self._history.save(self).encode(own_rank())
+        """The position after the last batch that was delivered. Read-ahead is not in it.
+
+        With `all_ranks`, which every rank must then ask for, it has the positions of them all.
+        """
+        own = self._checkpointer.save(self).encode(own_rank())
         return Shard().gather(own, STALL) if all_ranks else own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from `state`, and ends the current one."""
 
-        def parse() -> Saved:
-            return Saved.parse(decode(state, own_rank()), self)
+        def parse() -> SavedState:
+            return SavedState.parse(decode(state, own_rank()), self)
 
         loop = lightning.restoring_loop()
         if saved := parse() if loop is None else lightning.in_step_with(loop, parse):
             if self._latest and (iterator := self._latest()) is not None:
                 iterator.close()
-            self._history.load(self, saved)
+            self._checkpointer.load(self, saved)
 
     def close(self) -> None:
         """Ends persistent workers now. Others end with their iterator, and all with the loader."""
@@ -154,51 +163,58 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
             kept.close()
 
     async def aclose(self) -> None:
+        """As `close`, without blocking the loop."""
         if isinstance(self._iterator, BatchIterator):
             await self._iterator.aclose()
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts without workers, counts, buffers or a position."""
-        fresh = {"_record": Record(), "_pool": BufferPool(_IDLE_BYTES), "_history": None}
-        return vars(self) | fresh | {"_iterator": None, "_latest": None}
+        return vars(self) | dict.fromkeys(("_iterator", "_latest", "_meters", "_skipped", "_checkpointer", "_pool"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """It fills in what an earlier version's pickle lacks."""
-        vars(self).update({"snapshot_every_n_steps": 1} | state, _history=History())
+        vars(self).update({"snapshot_every_n_steps": 1} | state)
         self.device = state["device"]
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._meters = Meters()
+        self._skipped: deque[Skip] = deque(maxlen=SKIPS_KEPT)
+        self._checkpointer = Checkpointer()
+        self._latest: weakref.ref[BatchIterator] | None = None
+        self._pool = BufferPool(_IDLE_BYTES)
 
     def _policy(self) -> FaultPolicy:
         timeout = checks.seconds("sample_timeout", self.sample_timeout)
         return FaultPolicy(timeout, checks.whole("retries", self.retries, least=0), options.check_errors(self.errors))
 
     def _new_iterator(self) -> BatchIterator:
-        optional = self._history.optional
+        optional = self._checkpointer.optional
+        stats = IteratorStats(self._meters, self._skipped, self.num_workers, ordered=self.in_order)
+        make = partial(BatchIterator, self, self._policy(), self.snapshot_every_n_steps, stats)
         try:
-            return self._history.begin(self, partial(BatchIterator, self), same_workers=False)
+            return self._checkpointer.begin(self, make, same_workers=False)
         except StateError as error:
             if not optional:
                 raise
             lightning.warn_afresh(error)
         return self._new_iterator()
 
-    def _epoch(self, *, waits: bool) -> BatchIterator:
-        with self._history.starting(self):
-            return self._start_epoch(waits=waits)
-
-    def _start_epoch(self, *, waits: bool) -> BatchIterator:
-        kept = self._iterator
-        if isinstance(kept, BatchIterator) and not (kept.closed or kept.forked):
-            kept._reset(self)
-            return kept
-        if self.timeout and not self.num_workers:
-            raise ValueError("timeout= needs num_workers > 0; sample_timeout= works without workers")
-        iterator = self._new_iterator()
-        self._latest = weakref.ref(iterator)
-        try:
-            iterator.start(self, waits=waits)
-        except BaseException:
-            iterator.close()
-            raise
-        self._iterator = iterator if self.persistent_workers else None
-        return iterator
+    def _epoch(self, *, async_for: bool) -> BatchIterator:
+        with self._checkpointer.starting(self):
+            kept = self._iterator
+            if isinstance(kept, BatchIterator) and not (kept.closed or kept.forked):
+                kept.next_epoch(self, self._checkpointer.begin(self, lambda recorder: recorder, same_workers=True))
+                return kept
+            if self.timeout and not self.num_workers:
+                raise ValueError("timeout= needs num_workers > 0; sample_timeout= works without workers")
+            iterator = self._new_iterator()
+            self._latest = weakref.ref(iterator)
+            try:
+                iterator.start(self, self._device, self._pool, async_for=async_for)
+            except BaseException:
+                iterator.close()
+                raise
+            self._iterator = iterator if self.persistent_workers else None
+            return iterator

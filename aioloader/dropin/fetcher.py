@@ -1,17 +1,17 @@
 """Making one batch as torch does, in a worker or in this process, with retries and skips for each sample."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
 from torch.utils.data import default_collate
 
-from aioloader.dropin.orders import BatchRequest, BatchResult, Recipe
-from aioloader.dropin.places import Place, note
-from aioloader.engine.faults import explained
+from aioloader.dropin.batches import STAGE, BatchRequest, BatchResult, FetchOptions
+from aioloader.dropin.positions import add_sample
+from aioloader.engine.faults import explained, timed_out
 from aioloader.engine.skips import STREAK
-from aioloader.errors import SampleTimeout
 from aioloader.executors.calls import survives_errors
 from aioloader.executors.job import Draws, Job, Step, current_job
 from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
@@ -23,240 +23,222 @@ from aioloader.sources.dataset import list_getter
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.placement import BatchBuffer
 
-STAGE = "dataset"
-# What a worker's board says in STEP: it is on the sample at INDEX, on several at once, or collating.
+# What a worker's status says in STEP: it is on the sample at INDEX, on several at once, or collating.
 SAMPLE, SEVERAL, COLLATE = range(3)
-_STEPS = (Step(STAGE, 0, print),)
 
 
-class _Failed(Exception):
-    """Ends a batch whose `BatchResult` has its error."""
+class _Skipped:
+    """The class itself stands for a sample that was skipped."""
+
+
+class _BatchEnded(Exception):
+    """The batch will not be made. Its `BatchResult` says why, unless the loader is closing."""
 
 
 class Fetcher:
-    """In a worker, `runner` runs an async dataset, and a retry may reseed the global generators."""
+    """A worker gives `status`, to tell where it is, and `runner`, which runs an async dataset."""
 
     def __init__(
-        self, recipe: Recipe, pool: BufferPool, board: "memoryview[int]", runner: asyncio.Runner | None = None
+        self,
+        options: FetchOptions,
+        pool: BufferPool,
+        status: "memoryview[int] | None" = None,
+        runner: asyncio.Runner | None = None,
     ) -> None:
-        self._recipe = recipe
+        self._options = options
         self._pool = pool
-        self._board = board
+        self._status = status or memoryview(bytearray(64)).cast("q")
         self._runner = runner
-        self._waits = recipe.is_async
-        self.iterator: Any = None  # None once it has ended
-        self.read = 0  # samples of an iterable so far
-        self.fingerprint = Fingerprint()
-        self._places = recipe.batched and recipe.collate_fn is default_collate
+        self._iterator: Any = None  # None once it has ended
+        self._read = 0  # samples of an iterable so far
+        self._fingerprint = Fingerprint()
+        self._stacks_early = options.batched and options.collate_fn is default_collate
+        self._get_list = list_getter(options.dataset) if options.batched and not options.iterable else None
+        self._steps = (Step(STAGE, 0, self._get),)
 
-    def restart(self, place: Place) -> None:
-        """Begins to iterate over an iterable dataset, from the own states in `place`."""
-        self.iterator = place.open(self._recipe.dataset, aiter if self._waits else iter)
-        self.read, self.fingerprint = place.read, Fingerprint()
-
-    def load(self, order: BatchRequest, key: int) -> BatchResult:
+    def fetch(self, request: BatchRequest, key: int) -> BatchResult:
         """`key` fixes the draws of `rng()`."""
-        recipe, loaded, started = self._recipe, BatchResult(order), perf_counter()
-        first = key << 32
-        job = Job(_STEPS, [], range(first, first + len(order.indices)), Draws(recipe.base_seed, order.epoch), print)
+        options, result, started = self._options, BatchResult(request), perf_counter()
+        ids = range(key << 32, (key << 32) + len(request.indices))
+        job = Job(self._steps, request.indices, ids, Draws(options.base_seed, request.epoch))
         job.step = 0
         token = current_job.set(job)
         try:
-            samples, names = (self._stream if recipe.iterable else self._index)(order, loaded, job)
-            fetched, loaded.count = perf_counter(), len(names)
-            if names or not (order.indices or recipe.iterable):
+            samples, names = (self._iterate if options.iterable else self._index)(request, result, job)
+            fetched, result.count = perf_counter(), len(names)
+            if names or not (request.indices or options.iterable):
                 self._publish(0, COLLATE)
                 try:
-                    loaded.batch = recipe.collate(
-                        samples if recipe.batched else samples[0], names, order.number, self._pool
-                    )
-                    loaded.has_batch = True
+                    options.collate(result, samples, names, self._pool)
                 except Exception as error:
-                    loaded.error = explained(error, f"in collate_fn, on batch {order.number}", with_frames=False)
-            loaded.began, loaded.seconds = started, (fetched - started, perf_counter() - fetched)
-        except _Failed:
+                    result.error = explained(error, f"in collate_fn, on batch {request.number}", with_frames=False)
+            result.began, result.fetch_seconds = started, fetched - started
+            result.collate_seconds = perf_counter() - fetched
+        except _BatchEnded:
             pass
         finally:
             current_job.reset(token)
-        return loaded
+        return result
+
+    def _get(self, index: Any) -> Any:
+        """One sample. The loops below call the dataset directly where that is the same."""
+        if not self._options.iterable:
+            return self._get_list([index]) if self._get_list else self._options.dataset[index]
+        if self._runner is None or not self._options.is_async:
+            return next(self._iterator)
+        return self._runner.run(_next_of(self._iterator))
 
     def _publish(self, index: int, step: int) -> None:
-        self._board[INDEX], self._board[STEP] = index, step
-        self._board[CALLS] += 1
+        status = self._status
+        status[INDEX], status[STEP] = index, step
+        status[CALLS] += 1
 
-    def _index(self, order: BatchRequest, loaded: BatchResult, job: Job) -> tuple[Any, list[Any]]:
-        dataset, indices = self._recipe.dataset, order.indices
-        results: list[Any] = job.results
-        get_list = list_getter(dataset) if self._recipe.batched else None
-        if self._waits:
-            assert self._runner is not None
-            results = self._runner.run(self._gather(order, loaded, job))
-        elif get_list and not order.singly:
-            self._publish(0, SEVERAL)
+    def _should_retry(self, error: Exception, index: Any, tries: int, result: BatchResult, final: bool = False) -> bool:
+        """Records the policy's decision in `result`. False for a skip."""
+        where = f"in stage {STAGE!r}, on sample {index!r}"
+        action, noted = self._options.policy.decide(error, where, tries, final=final)
+        if action == "raise":
+            result.error = result.error or noted
+            raise _BatchEnded from None
+        if action == "skip":
+            result.skips.append((index, noted))
+        result.retries += action == "retry"
+        return action == "retry"
+
+    def _recover(self, error: Exception, index: Any, at: int, tries: int, result: BatchResult, job: Job) -> Any:
+        """The sample from a retry, or `_Skipped`."""
+        iterable = self._options.iterable
+        while self._should_retry(error, index, tries, result, iterable and not survives_errors(self._iterator)):
+            tries += 1
+            job.attempt += 1
+            self._publish(at, SAMPLE)
             try:
-                return get_list(indices if order.as_given is None else order.as_given), indices
-            except Exception as error:
-                if self._recipe.policy.errors == "raise" and not self._recipe.policy.retries:
-                    loaded.error = explained(error, f"in stage {STAGE!r}, on samples {indices!r}", with_frames=False)
-                    raise _Failed from None
-            order.singly = True
-            return self._index(order, loaded, job)
+                return self._get(index)
+            except Exception as again:
+                if iterable and isinstance(again, StopIteration | StopAsyncIteration):
+                    raise
+                error = again
+        return _Skipped
+
+    def _index(self, request: BatchRequest, result: BatchResult, job: Job) -> tuple[Any, list[Any]]:
+        options, indices, get_list, samples = self._options, request.indices, self._get_list, job.results
+        if self._runner is not None and options.is_async:
+            get_list, samples = None, self._runner.run(self._gather(request, result, job))
         else:
-            self._each((lambda index: get_list([index])) if get_list else dataset.__getitem__, order, loaded, job)
-        if order.without or loaded.skips:
-            kept = [at for at, result in enumerate(results) if result is not _Failed]
-            results, indices = [results[at] for at in kept], [indices[at] for at in kept]
-        if get_list is None or self._waits:
-            return results, indices
-        if all(type(result) is list and len(result) == 1 for result in results):
-            return [result[0] for result in results], indices
+            if get_list and not request.singly:
+                self._publish(0, SEVERAL)
+                try:
+                    return get_list(indices if request.as_given is None else request.as_given), indices
+                except Exception as error:
+                    if options.policy.errors == "raise" and not options.policy.retries:
+                        where = f"in stage {STAGE!r}, on samples {indices!r}"
+                        result.error = explained(error, where, with_frames=False)
+                        raise _BatchEnded from None
+                request.singly = True  # to find out which of them it is
+            self._each(self._get if get_list else options.dataset.__getitem__, request, result, job)
+        if request.skipped or result.skips:
+            kept = [at for at, sample in enumerate(samples) if sample is not _Skipped]
+            samples, indices = [samples[at] for at in kept], [indices[at] for at in kept]
+        if get_list is None:
+            return samples, indices
+        if all(type(each) is list and len(each) == 1 for each in samples):
+            return [each[0] for each in samples], indices
         # It returns whole batches, which only it can join.
         self._publish(0, COLLATE)
         try:
             return get_list(indices), indices
         except Exception as error:
-            return self._give_up(error, indices, loaded, may_skip=False), indices
+            result.error = explained(error, f"in stage {STAGE!r}, on sample {indices!r}")
+            raise _BatchEnded from None
 
-    def _each(self, get: Callable[[Any], Any], order: BatchRequest, loaded: BatchResult, job: Job) -> None:
-        board, append = self._board, job.results.append
-        troubled = bool(order.without or order.timeouts)
-        buffer = BatchBuffer(len(order.indices), self._pool) if self._places and not order.singly else None
+    def _each(self, get: Callable[[Any], Any], request: BatchRequest, result: BatchResult, job: Job) -> None:
+        status, append = self._status, job.results.append
+        tried_before = bool(request.skipped or request.timeouts)
+        buffer = BatchBuffer(len(request.indices), self._pool) if self._stacks_early and not request.singly else None
         self._publish(0, SAMPLE)
-        for at, index in enumerate(order.indices):
-            board[INDEX], job.attempt = at, 0
-            if board[STOP]:
-                raise _Failed
-            if troubled and at in order.without:
-                append(_Failed)
+        for at, index in enumerate(request.indices):
+            status[INDEX], job.attempt = at, 0
+            if status[STOP]:
+                raise _BatchEnded
+            if tried_before and at in request.skipped:
+                append(_Skipped)
                 continue
-            if troubled and at in order.timeouts:
-                self._redraw(job, order, at, order.timeouts[at])
+            if tried_before and at in request.timeouts:  # The same draws might loop for ever again.
+                job.attempt = request.timeouts[at]
+                seed_globals(digest(self._options.base_seed, request.epoch, request.number, at, job.attempt))
             try:
                 sample = get(index)
             except Exception as error:
-                sample = self._recover(error, get, index, order, at, loaded, job)
+                sample = self._recover(error, index, at, request.tries.get(at, 0), result, job)
             if buffer is not None:
                 sample = buffer.place(sample, at)
                 buffer = buffer if buffer.used else None  # Small samples are not worth the look.
             append(sample)
 
-    def _redraw(self, job: Job, order: BatchRequest, at: int, attempt: int) -> None:
-        job.attempt = attempt
-        if self._runner is not None:
-            seed_globals(digest(self._recipe.base_seed, order.epoch, order.number, at, attempt))
-
-    def _recover(
-        self,
-        error: Exception,
-        get: Callable[[Any], Any],
-        index: Any,
-        order: BatchRequest,
-        at: int,
-        loaded: BatchResult,
-        job: Job,
-    ) -> Any:
-        """The sample from a retry, or `_Failed` in its place if it is skipped."""
-        for _ in range(self._recipe.policy.retries - order.tries.get(at, 0)):
-            loaded.retries += 1
-            job.attempt += 1
-            self._publish(at, SAMPLE)
-            try:
-                return get(index)
-            except (StopIteration, StopAsyncIteration) as again:
-                if self._recipe.iterable:
-                    raise
-                error = again
-            except Exception as again:
-                error = again
-        return self._give_up(error, index, loaded)
-
-    def _give_up(self, error: Exception, index: Any, loaded: BatchResult, *, may_skip: bool = True) -> Any:
-        where = f"in stage {STAGE!r}, on sample {index!r}"
-        policy = self._recipe.policy
-        action, noted = policy.decide(error, where, policy.retries, final=not may_skip)
-        if action == "skip":
-            loaded.skips.append((index, noted))
-            return _Failed
-        loaded.error = loaded.error or noted
-        raise _Failed from None
-
-    def _stream(self, order: BatchRequest, loaded: BatchResult, job: Job) -> tuple[list[Any], list[int]]:
-        samples, wanted = job.results, len(order.indices)
+    def _iterate(self, request: BatchRequest, result: BatchResult, job: Job) -> tuple[list[Any], list[int]]:
+        samples, wanted = job.results, len(request.indices)
         names: list[int] = []
-        get: Callable[[Any], Any] = self._next_async if self._waits else next
-        buffer = BatchBuffer(wanted, self._pool) if self._places else None
-        board, iterator, first = self._board, self.iterator, self.read
-        self._publish(self.read, SAMPLE)
+        get: Callable[[Any], Any] = self._get if self._options.is_async else next
+        buffer = BatchBuffer(wanted, self._pool) if self._stacks_early else None
+        status, iterator, first = self._status, self._iterator, self._read
+        self._publish(first, SAMPLE)
         try:
             while len(samples) < wanted and iterator is not None:
-                number = board[INDEX] = self.read
-                self.read += 1
-                if board[STOP]:
-                    raise _Failed
+                number = status[INDEX] = self._read
+                self._read += 1
+                if status[STOP]:
+                    raise _BatchEnded
                 try:
                     sample = get(iterator)
                 except (StopIteration, StopAsyncIteration):
                     raise
                 except Exception as error:
-                    if not survives_errors(iterator):
-                        self._give_up(error, number, loaded, may_skip=False)
-                    sample = self._recover(error, lambda _: get(iterator), number, order, number, loaded, job)
-                    if sample is _Failed and number - (names[-1] if names else first - 1) >= STREAK:
-                        raise _Failed from None  # The batch may never fill, and these skips end the run.
-                if sample is not _Failed:
-                    if number >= self.fingerprint.due:
-                        note(self.fingerprint, number, sample)
-                    if buffer is not None:
-                        sample = buffer.place(sample, len(samples))
-                        buffer = buffer if buffer.used else None
-                    samples.append(sample)
-                    names.append(number)
+                    if (sample := self._recover(error, number, number, 0, result, job)) is _Skipped:
+                        if number - (names[-1] if names else first - 1) >= STREAK:
+                            raise _BatchEnded from None  # The batch may never fill, and these skips end the run.
+                        continue
+                if number >= self._fingerprint.due:
+                    add_sample(self._fingerprint, number, sample)
+                if buffer is not None:
+                    sample = buffer.place(sample, len(samples))
+                    buffer = buffer if buffer.used else None
+                samples.append(sample)
+                names.append(number)
         except (StopIteration, StopAsyncIteration):
-            self.iterator = None
-        if not samples or (len(samples) < wanted and self._recipe.drop_last):
-            loaded.exhausted = True
-            return [], []
-        return samples, names
+            self._iterator = None
+        result.exhausted = not samples or (len(samples) < wanted and self._options.drop_last)
+        return ([], []) if result.exhausted else (samples, names)
 
-    def _next_async(self, iterator: Any) -> Any:
-        async def step() -> Any:
-            return await anext(iterator)
-
-        assert self._runner is not None
-        return self._runner.run(step())
-
-    async def _gather(self, order: BatchRequest, loaded: BatchResult, job: Job) -> list[Any]:
-        places: Iterable[int] = range(len(order.indices))
-        calls = (asyncio.ensure_future(self._await(order, at, loaded, job)) for at in places)
+    async def _gather(self, request: BatchRequest, result: BatchResult, job: Job) -> list[Any]:
+        calls = (asyncio.ensure_future(self._await(request, at, result, job)) for at in range(len(request.indices)))
         self._publish(0, SEVERAL)
-        found = [await call for call in calls] if order.singly else await asyncio.gather(*calls)
-        if loaded.error is not None:
-            raise _Failed
-        return list(found)
+        samples = [await call for call in calls] if request.singly else await asyncio.gather(*calls)
+        if result.error is not None:
+            raise _BatchEnded
+        return samples
 
-    async def _await(self, order: BatchRequest, at: int, loaded: BatchResult, batch_job: Job) -> Any:
-        policy, index = self._recipe.policy, order.indices[at]
-        if at in order.without or loaded.error is not None:
-            return _Failed
-        for attempt in range(min(order.tries.get(at, 0), policy.retries), policy.retries + 1):
-            loaded.retries += attempt > order.tries.get(at, 0)
-            job = Job(_STEPS, [], batch_job.ids[at : at + 1], batch_job.draws, print)
-            job.step, job.attempt = 0, attempt
-            current_job.set(job)
-            self._publish(at, SAMPLE if order.singly else SEVERAL)
-            call = asyncio.ensure_future(self._recipe.dataset[index])
-            await asyncio.wait([call], timeout=policy.timeout)
-            if not call.done():
-                assert policy.timeout is not None
-                error: Any = timed_out(index, policy.timeout, coroutine_stack(call.get_coro()))
-                call.cancel()
-            elif (error := call.exception()) is None:
-                return call.result()
-        try:
-            return self._give_up(error, index, loaded)
-        except _Failed:
-            return _Failed
+    async def _await(self, request: BatchRequest, at: int, result: BatchResult, batch_job: Job) -> Any:
+        timeout, index, tries = self._options.policy.timeout, request.indices[at], request.tries.get(at, 0)
+        if at in request.skipped or result.error is not None:
+            return _Skipped
+        with suppress(_BatchEnded):  # The other calls must end before the batch does.
+            while True:
+                job = Job(self._steps, [index], batch_job.ids[at : at + 1], batch_job.draws)
+                job.step, job.attempt = 0, min(tries, self._options.policy.retries)
+                current_job.set(job)
+                self._publish(at, SAMPLE if request.singly else SEVERAL)
+                call = asyncio.ensure_future(self._options.dataset[index])
+                await asyncio.wait([call], timeout=timeout)
+                if timeout and not call.done():
+                    error: Any = timed_out(f"sample {index!r}", timeout, None, index, coroutine_stack(call.get_coro()))
+                    call.cancel()
+                elif (error := call.exception()) is None:
+                    return call.result()
+                if not self._should_retry(error, index, tries, result):
+                    break
+                tries += 1
+        return _Skipped
 
 
-def timed_out(index: Any, timeout: float, stack: str) -> SampleTimeout:
-    return SampleTimeout(f"sample {index!r} took more than {timeout:g} s. It was at:\n{stack.rstrip()}", index, stack)
+async def _next_of(iterator: Any) -> Any:
+    return await anext(iterator)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 Generators = Mapping[str, Any]
-Snapshot = dict[str, bytes]
+GeneratorStates = dict[str, bytes]
 
 GLOBALS: Generators = {"torch": torch.default_generator, "random": random, "numpy": np.random}
 KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
@@ -64,25 +64,25 @@ def peek(generators: Generators) -> dict[str, Any]:
     return {name: _get(generator) for name, generator in generators.items()}
 
 
-def encoded(states: Mapping[str, Any]) -> Snapshot:
+def encoded(states: Mapping[str, Any]) -> GeneratorStates:
     return {name: _encode(state) for name, state in states.items()}
 
 
-def capture(generators: Generators) -> Snapshot:
+def capture(generators: Generators) -> GeneratorStates:
     return encoded(peek(generators))
 
 
-def restore(generators: Generators, snapshot: Snapshot) -> None:
+def restore(generators: Generators, snapshot: GeneratorStates) -> None:
     for name in generators.keys() & snapshot.keys():
         _set(generators[name], snapshot[name])
 
 
-def changed_since(before: Snapshot) -> Snapshot:
+def changed_since(before: GeneratorStates) -> GeneratorStates:
     return {name: state for name, state in capture(GLOBALS).items() if state != before[name]}
 
 
 @contextmanager
-def drawing_from(copies: Snapshot) -> Iterator[None]:
+def drawing_from(copies: GeneratorStates) -> Iterator[None]:
     """Meanwhile the global generators that `copies` names draw from it, and advance it. Then they are as before."""
     swapped = {name: generator for name, generator in GLOBALS.items() if name in copies}
     real = capture(swapped)
@@ -94,9 +94,9 @@ def drawing_from(copies: Snapshot) -> Iterator[None]:
         restore(swapped, real)
 
 
-def to_text(snapshot: Snapshot) -> dict[str, str]:
+def to_text(snapshot: GeneratorStates) -> dict[str, str]:
     return {name: base64.b64encode(state).decode() for name, state in snapshot.items()}
 
 
-def from_text(saved: Mapping[str, str]) -> Snapshot:
+def from_text(saved: Mapping[str, str]) -> GeneratorStates:
     return {name: base64.b64decode(text, validate=True) for name, text in saved.items()}

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from aioloader.dropin.saved import Saved
+from aioloader.dropin.saved import SavedState
 from aioloader.errors import StateError
 
 
@@ -27,7 +27,7 @@ def warn_afresh(error: StateError) -> None:
     warnings.warn(f"the DataLoader starts its epoch afresh, because {error}", stacklevel=2)
 
 
-def in_step_with(loop: Any, parse: Callable[[], Saved]) -> Saved | None:
+def in_step_with(loop: Any, parse: Callable[[], SavedState]) -> SavedState | None:
     """What to load, so that the next iteration has every batch that Lightning will ask for."""
     if loop.trainer.world_size > 1:
         return None

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
-from aioloader.dropin.generators import Snapshot, from_text, to_text
-from aioloader.dropin.places import Place
+from aioloader.dropin.generators import GeneratorStates, from_text, to_text
+from aioloader.dropin.positions import DatasetPosition
 
 _PRIME = 2**61 - 1
 _COUNTS = ("number", "seed", "workers", "drawn", "checksum", "delivered", "turn", "samples")
@@ -15,8 +15,8 @@ _FLAGS = ("persistent", "drained", "finished", "reopens")
 
 
 @dataclass
-class Progress:
-    """`edges`, `checksum` and `places` count only what the consumer has received.
+class EpochProgress:
+    """`edges`, `checksum` and `positions` count only what the consumer has received.
 
     A field is replaced and never changed in place, so a shallow copy stays as it was.
     """
@@ -28,8 +28,10 @@ class Progress:
     seed: int = 0  # torch's base seed
     sampler_epochs: dict[str, int] = field(default_factory=dict)
     samplers: dict[str, bytes] = field(default_factory=dict)  # their own states before the iterator was made
-    opening: Snapshot = field(default_factory=dict)  # the generators before the iterator was made
-    first: Snapshot = field(default_factory=dict)  # and before the sampler was first read, which may be much later
+    opening: GeneratorStates = field(default_factory=dict)  # the generators before the iterator was made
+    first: GeneratorStates = field(
+        default_factory=dict
+    )  # and before the sampler was first read, which may be much later
     drawn: int = 0  # batches of indices, read-ahead included
     samples: int = 0  # in those batches
     drained: bool = False  # the sampler has ended
@@ -37,14 +39,14 @@ class Progress:
     checksum: int = 0
     delivered: int = 0
     turn: int = 0  # the worker whose batch is next
-    places: dict[int, Place] = field(default_factory=dict)
+    positions: dict[int, DatasetPosition] = field(default_factory=dict)
     stream: dict[str, str] | None = None  # the engine's state, where it reads an iterable by itself
     finished: bool = False
 
-    def copy(self) -> "Progress":
-        twin = object.__new__(Progress)  # several times as quick as `replace`, and this runs for each batch
-        twin.__dict__ = self.__dict__.copy()
-        return twin
+    def copy(self) -> "EpochProgress":
+        copy = object.__new__(EpochProgress)  # several times as quick as `replace`, and this runs for each batch
+        copy.__dict__ = self.__dict__.copy()
+        return copy
 
     def has_delivered(self, number: int) -> bool:
         return sum(edge <= number for edge in self.edges) % 2 == 0
@@ -53,13 +55,13 @@ class Progress:
         return {name: getattr(self, name) for name in (*_COUNTS, *_FLAGS, "sampler_epochs", "stream")} | {
             "ledger": [stop - start for start, stop in pairwise([0, *sorted(self.edges)])],
             "samplers": to_text(self.samplers),
-            "places": [[lane, place.dump()] for lane, place in sorted(self.places.items())],
+            "places": [[worker, position.dump()] for worker, position in sorted(self.positions.items())],
             "opening": to_text(self.opening),
             "first": to_text(self.first),
         }
 
     @classmethod
-    def parse(cls, saved: dict[str, Any]) -> "Progress":
+    def parse(cls, saved: dict[str, Any]) -> "EpochProgress":
         saved = {"samples": 0, "reopens": saved["workers"], "samplers": {}} | saved  # what version 1 lacks
         plain: dict[str, Any] = {name: int(saved[name]) for name in _COUNTS}
         plain |= {name: bool(saved[name]) for name in _FLAGS}
@@ -69,7 +71,7 @@ class Progress:
             stream=saved["stream"],
             edges=frozenset(accumulate(map(int, saved["ledger"] or [0]))),
             samplers=from_text(saved["samplers"]),
-            places={int(lane): Place.parse(place) for lane, place in saved["places"]},
+            positions={int(worker): DatasetPosition.parse(position) for worker, position in saved["places"]},
             opening=from_text(saved["opening"]),
             first=from_text(saved["first"]),
         )

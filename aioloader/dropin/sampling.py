@@ -9,10 +9,9 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 from torch.utils.data.dataloader import _get_distributed_settings
 
+from aioloader.dropin.batches import is_iterable
 from aioloader.dropin.generators import GLOBALS, KINDS
-from aioloader.dropin.orders import is_iterable
-from aioloader.dropin.places import load_if_different, own_state
-from aioloader.order.stateful import is_hugging_face, is_stateful
+from aioloader.sources.iterable.stateful import is_hugging_face, is_stateful, load_if_different, own_state
 from aioloader.tensors.codec import loads
 
 _OUTER, _INNER = "sampler", "sampler.sampler"

@@ -8,21 +8,21 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from aioloader.dropin.batches import BatchRequest
 from aioloader.dropin.generators import drawing_from, encoded, from_text, to_text
-from aioloader.dropin.orders import BatchRequest
-from aioloader.dropin.places import state_from_text, state_to_text
-from aioloader.dropin.progress import Progress
+from aioloader.dropin.progress import EpochProgress
 from aioloader.dropin.sampling import Sampling
 from aioloader.errors import StateError
 from aioloader.order.state import State
+from aioloader.sources.iterable.stateful import from_base64, to_base64
 from aioloader.tensors.codec import dumps, loads
 
 VERSION = 2
 
 
 @dataclass
-class Saved:
-    progress: Progress | None  # None before the first epoch
+class SavedState:
+    progress: EpochProgress | None  # None before the first epoch
     generators: dict[str, Any]  # each as bytes, or as `peek` gives it
     sampler_epochs: dict[str, int]  # for the iteration that follows
     samplers: dict[str, bytes] = field(default_factory=dict)  # their own states, and their iterators'
@@ -42,22 +42,22 @@ class Saved:
             "generators": to_text(encoded(self.generators)),
             "sampler_epochs": self.sampler_epochs,
             "samplers": to_text(self.samplers),
-            "pending": state_to_text(pending),
-            "dataset": state_to_text(self.dataset),
+            "pending": to_base64(pending),
+            "dataset": to_base64(self.dataset),
         }
 
     @classmethod
-    def parse(cls, state: State, loader: DataLoader[Any]) -> "Saved":
+    def parse(cls, state: State, loader: DataLoader[Any]) -> "SavedState":
         state.check_fits(0, Sampling(loader).signature(loader))
         cursor = state.cursor
         if isinstance(cursor, dict) and cursor.get("version", 1) not in range(1, VERSION + 1):
             raise StateError(f"the DataLoader's state has version {cursor['version']}: upgrade aioloader")
         try:
-            progress = None if cursor["progress"] is None else Progress.parse(cursor["progress"])
+            progress = None if cursor["progress"] is None else EpochProgress.parse(cursor["progress"])
             saved = cls(progress, from_text(cursor["generators"]), dict(cursor["sampler_epochs"]))
             saved.samplers = from_text(cursor.get("samplers", {}))
-            saved.dataset = state_from_text(cursor.get("dataset"))
-            if progress and (pending := state_from_text(cursor.get("pending"))):
+            saved.dataset = from_base64(cursor.get("dataset"))
+            if progress and (pending := from_base64(cursor.get("pending"))):
                 saved.pending = [
                     BatchRequest(number, progress.number, indices, start=start)
                     for number, start, indices in loads(pending)

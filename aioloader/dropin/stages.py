@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from aioloader.dropin.fetcher import STAGE
-from aioloader.dropin.lanes import TorchWorker, TorchWorkers
-from aioloader.dropin.orders import BatchRequest, BatchResult
+from aioloader.dropin.batches import STAGE, BatchRequest, BatchResult
+from aioloader.dropin.workers import TorchWorker, TorchWorkers
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.map import ParallelMap
@@ -22,43 +21,43 @@ from aioloader.order.cursors import Groups, Positions
 from aioloader.order.identity import BATCH, NAMED, Identity
 
 
-def _identity(order: BatchRequest) -> Identity:
-    return (BATCH, (NAMED, order.number, next(iter(order.indices), None)), order.number)
+def _identity(request: BatchRequest) -> Identity:
+    return (BATCH, (NAMED, request.number, next(iter(request.indices), None)), request.number)
 
 
-class Orders:
+class RequestQueue:
     """From the consumer to the engine."""
 
     def __init__(self) -> None:
         self.waiting: deque[BatchRequest] = deque()
         self.notify: Callable[[], None] = lambda: None
 
-    def put(self, order: BatchRequest) -> None:
-        self.waiting.append(order)
+    def put(self, request: BatchRequest) -> None:
+        self.waiting.append(request)
         self.notify()
 
 
 @dataclass(frozen=True, kw_only=True)
-class FromOrders(Stage):
-    """Gives each order; or with `opened`, each of its indices (a notice if it has none), and puts the order there."""
+class RequestSource(Stage):
+    """Gives each request. With `opened` it puts the request there, and gives its indices, or a notice for none."""
 
-    orders: Orders
+    requests: RequestQueue
     opened: deque[BatchRequest] | None = None
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        return _Ordering(self, context)
+        return _RequestStream(self, context)
 
 
-class _Ordering:
-    def __init__(self, stage: FromOrders, context: Context) -> None:
+class _RequestStream:
+    def __init__(self, stage: RequestSource, context: Context) -> None:
         self.cursor = Positions(None)
         self._stage = stage
         self._position = 0
         self._arrived = Signal()
-        stage.orders.notify = lambda: context.engine.post(self._arrived.wake)
+        stage.requests.notify = lambda: context.engine.post(self._arrived.wake)
 
     async def pull(self, want: int) -> Message:
-        waiting, opened = self._stage.orders.waiting, self._stage.opened
+        waiting, opened = self._stage.requests.waiting, self._stage.opened
         while not waiting:
             await self._arrived.wait()
         values: list[Any] = []
@@ -67,34 +66,34 @@ class _Ordering:
         if opened is not None and not values:
             opened.append(waiting.popleft())
             return Notice(self.cursor, ())
-        ids: list[Identity] = [_identity(order) for order in values]
+        ids: list[Identity] = [_identity(request) for request in values]
         if opened is not None:
             opened.extend(values)
-            ids = [(NAMED, at, index) for order in values for at, index in enumerate(order.indices, order.start)]
-            values = [index for order in values for index in order.indices]
+            ids = [(NAMED, at, index) for request in values for at, index in enumerate(request.indices, request.start)]
+            values = [index for request in values for index in request.indices]
         start, self._position = self._position, self._position + len(values)
         return Chunk(values, ids, range(start, self._position), 0)
 
     def close(self) -> None:
-        self._stage.orders.notify = lambda: None
+        self._stage.requests.notify = lambda: None
 
 
 @dataclass(frozen=True, kw_only=True)
-class InLanes(Stage):
-    lanes: Sequence[TorchWorker]
-    outstanding: int
+class InWorkers(Stage):
+    workers: Sequence[TorchWorker]
+    at_once: int
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        steps, options = [Step(STAGE, planned.number, print)], [CheckedOptions(concurrency=self.outstanding)]
-        # The workers report their own times, and a lane keeps its own timeouts.
-        unmetered = replace(context, meters=Meters())
-        team = pool_for(unmetered, planned.key, steps, options, partial(TorchWorkers, lanes=self.lanes))
-        return ParallelMap(context, planned.open_upstream(context, saved), team, ordered=planned.ordered)
+        step = Step(STAGE, planned.number, lambda request, worker: worker.load(request))
+        unmetered = replace(context, meters=Meters())  # The workers report their own times.
+        start = partial(TorchWorkers, workers=self.workers)
+        pool = pool_for(unmetered, planned.key, [step], [CheckedOptions(concurrency=self.at_once)], start)
+        return ParallelMap(context, planned.open_upstream(context, saved), pool, ordered=planned.ordered)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Regroup(Stage):
-    """From single samples, in order, back to `(order, samples, skips)` for each order."""
+    """From single samples, in order, back to `(result, samples)` for each request."""
 
     opened: deque[BatchRequest]
 
@@ -119,13 +118,13 @@ class _Regrouping(Wrapper):
             else:
                 return message
         count = self._kept()
-        order, skips, self._skips = self._opened.popleft(), self._skips, []
+        request, skips, self._skips = self._opened.popleft(), self._skips, []
         group = self._samples.take(count) if count else Chunk([], [], [], 0)
-        loaded = BatchResult(order)
-        loaded.skips = [(each.skip.sample, each.skip.error) for each in skips if each.skip]
+        result = BatchResult(request)
+        result.skips = [(each.skip.sample, each.skip.error) for each in skips if each.skip]
         keys = [*group.keys, *(key for each in skips for key in each.keys)]
-        return Chunk([(loaded, order.number, group)], [_identity(order)], [keys], group.nbytes)
+        return Chunk([(result, group)], [_identity(request)], [keys], group.nbytes)
 
     def _kept(self) -> int:
-        """How many samples the oldest order has, unless more notices come."""
+        """How many samples the oldest request has, unless more notices come."""
         return max(1, len(self._opened[0].indices)) - len(self._skips)

@@ -10,13 +10,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data import default_collate
 
 from aioloader.errors import CollateError
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.placement import PlacedRow, plain_array
 from aioloader.tensors.table import Column, Table
 
+# It is in a private module of torch, so it is reached through the public function that uses it.
+default_collate_fn_map: dict[Any, Any] = default_collate.__globals__.get("default_collate_fn_map", {})
 _TORCH_OWN = frozenset({torch.Tensor, np.ndarray, (np.bool_, np.number, np.object_), float, int, str, bytes})
 _NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float, PlacedRow)
 _NUMPY_UNLOCKS_FROM = 500
@@ -42,6 +44,9 @@ def has_custom_types() -> bool:
 class Collator:
     """Collates one batch. `describe` names the sample at a position, and `where` the batch."""
 
+    # The words for the remedies in its errors.
+    option, option_of, in_map, by_filter = "collate=", "batch()", "in a map stage", "with filter()"
+
     def __init__(
         self,
         pool: BufferPool | None = None,
@@ -63,7 +68,7 @@ class Collator:
             if sample is None:
                 self._fail(
                     f"{self._describe(position)} is None",
-                    "Return a value from every function, or drop such samples with filter().",
+                    f"Return a value from every function, or drop such samples {self.by_filter}.",
                 )
         return self._field(samples, "")
 
@@ -116,7 +121,7 @@ class Collator:
         except (TypeError, ValueError, RuntimeError) as error:
             self._check_kinds(values, path, _NUMERIC)
             self._check_equal([tuple(np.shape(value)) for value in values], path, "shape")
-            self._fail(f"{_field_name(path)} cannot be stacked: {error}", "Pass collate= to batch().")
+            self._fail(f"{_field_name(path)} cannot be stacked: {error}", f"Pass {self.option} to {self.option_of}.")
 
     def _stack_arrays(self, values: Sequence[Any]) -> torch.Tensor:
         first = values[0]
@@ -165,7 +170,7 @@ class Collator:
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             self._check_kinds(values, path, (*_NUMERIC, numbers.Number))
             self._check_equal([tuple(np.shape(value)) for value in values], path, "shape")
-            self._fail(f"{_field_name(path)} does not fit a tensor: {error}", "Convert it in a map stage.")
+            self._fail(f"{_field_name(path)} does not fit a tensor: {error}", f"Convert it {self.in_map}.")
 
     def _mapping(self, values: Sequence[Any], path: str) -> Any:
         first = values[0]
@@ -178,7 +183,7 @@ class Collator:
                 missing = next(at for at, value in enumerate(values) if key not in value)
                 self._fail(
                     f"field {path}[{key!r}] is in {self._describe(0)} but not in {self._describe(missing)}",
-                    "Give every sample the same keys in a map stage.",
+                    f"Give every sample the same keys {self.in_map}.",
                 )
             fields[key] = self._field(column, f"{path}[{key!r}]")
         if type(first) is dict:
@@ -242,7 +247,7 @@ class Collator:
         first, other = (_kind_name(values[at]) for at in (0, position))
         self._fail(
             f"{_field_name(path)} is {first} in {self._describe(0)} but {other} in {self._describe(position)}",
-            "Give it one type in a map stage, or drop such samples with filter().",
+            f"Give it one type {self.in_map}, or drop such samples {self.by_filter}.",
         )
 
     def _check_equal(self, found: Sequence[object], path: str, what: str) -> None:
@@ -251,7 +256,7 @@ class Collator:
                 self._fail(
                     f"{_field_name(path)} has {what} {found[0]} in {self._describe(0)} "
                     f"but {other} in {self._describe(position)}",
-                    f"Make the {what}s equal in a map stage, or pass collate= to pad them.",
+                    f"Make the {what}s equal {self.in_map}, or pass {self.option} to pad them.",
                 )
 
     def _fail(self, problem: str, remedy: str) -> NoReturn:

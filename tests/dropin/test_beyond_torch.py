@@ -163,7 +163,7 @@ def test_stop_iteration_in_a_dataset_is_an_error(workers):
 @raises_in_torch
 @pytest.mark.parametrize("workers", [0, 1])
 def test_unequal_shapes_are_an_error(workers):
-    with pytest.raises(CollateError, match=r"\(1,\) in sample 2 but \(2,\) in sample 1"):
+    with pytest.raises(CollateError, match=r"\(1,\) in sample 2 but \(2,\) in sample 1.* in the dataset, or pass collate_fn="):
         list(DataLoader([None, torch.ones(2), torch.ones(1)], 2, sampler=[2, 1], num_workers=workers))
 
 
@@ -343,3 +343,31 @@ def test_getitems_has_the_time_of_all_its_samples():
             return [len(indices)] * len(indices)
 
     assert flat(DataLoader(Slow(1000), 1000, num_workers=1, sample_timeout=0.05)) == [1000] * 1000
+
+
+async def test_leaving_an_async_iterable_early_is_not_warned_of(caplog):
+    read_ahead = asyncio.Event()
+
+    class Rows:
+        async def __aiter__(self):
+            for n in range(100):
+                yield n
+                if n >= 2:
+                    read_ahead.set()
+
+    batches = aiter(DataLoader(Rows(), 2))
+    assert (await anext(batches)).tolist() == [0, 1]
+    await read_ahead.wait()
+    await batches.aclose()
+    assert not caplog.records
+
+
+def test_elapsed_has_the_current_step_and_stops_with_the_iterator():
+    loader = DataLoader(range(4))
+    batches = iter(loader)
+    next(batches)
+    began = time.perf_counter()
+    time.sleep(0.02)
+    assert time.perf_counter() - began < (during := loader.stats().elapsed)
+    del batches
+    assert during <= loader.stats().elapsed == loader.stats().elapsed

@@ -1,6 +1,7 @@
 """A state taken, or Ctrl-C pressed, at each Python call that a `DataLoader` makes."""
 
 import itertools
+import multiprocessing
 import random
 import sys
 from contextlib import contextmanager, suppress
@@ -10,8 +11,10 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset
 
-from aioloader import DataLoader, dropin
+from aioloader import DataLoader, LoaderError, dropin
+from aioloader.iteration import Epoch
 from tests.dropin.test_own_states import Stateful, Striding, Visits
+from tests.support import PATIENCE
 
 DROPIN = dropin.__path__[0]
 GENERATOR = 0x20  # a flag of code objects
@@ -145,3 +148,46 @@ def test_an_iterator_goes_on_with_the_batch_that_ctrl_c_cut_short():
     with pytest.raises(KeyboardInterrupt):
         next(batches)
     assert list(batches) == [[0, 1, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("case", ["iterable", "sampler", pytest.param("workers", marks=pytest.mark.slow)])
+def test_after_ctrl_c_at_any_call_the_same_iterator_goes_on_or_says_how_to(case):
+    def make():
+        if case == "iterable":
+            return DataLoader(Tracked(), 3, collate_fn=list)
+        options = {"num_workers": 1, "timeout": PATIENCE} if case == "workers" else {}
+        return DataLoader(range(7), 3, collate_fn=list, **options)
+
+    whole, refusals = list(make()), 0
+    for number in itertools.count():
+        with make() as loader:
+            batches = iter(loader)
+            seen = [next(batches)]
+            with suppress(KeyboardInterrupt), interrupt(number):
+                seen.append(next(batches))
+            if len(seen) == 2:
+                break
+            try:
+                seen.extend(batches)
+            except LoaderError as error:
+                assert "loader.load_state_dict(loader.state_dict())" in str(error)
+                refusals += 1
+                loader.load_state_dict(loader.state_dict())
+                seen.extend(loader)
+        assert seen == whole, number
+    assert 0 < refusals < number
+
+
+def test_ctrl_c_while_waiting_for_a_worker_loses_nothing():
+    go = multiprocessing.Event()
+
+    def press_in_the_wait(code):
+        if code is Epoch.wait.__code__:
+            raise KeyboardInterrupt
+
+    batches = iter(DataLoader(range(4), 2, num_workers=1, collate_fn=lambda batch: go.wait(PATIENCE) and batch))
+    with pytest.raises(KeyboardInterrupt), on_calls(press_in_the_wait):
+        next(batches)
+    go.set()
+    assert list(batches) == [[0, 1], [2, 3]]

@@ -46,7 +46,7 @@ async def test_a_replacement_is_not_forked_during_the_training_step(consumer):
     seen = [next(batches) if consumer == "for" else await anext(batches)]
     with data.lock:
         data.go.set()
-        assert eventually(lambda: batches._lanes[0].wants_worker)
+        assert eventually(lambda: batches._workers[0].needs_process)
     seen += list(batches) if consumer == "for" else [batch async for batch in batches]
     assert seen == [0, 1, 3, 4, 5]
 
@@ -63,12 +63,12 @@ def test_a_replacement_that_cannot_start_is_an_error_in_its_batchs_turn(monkeypa
     assert seen == [0, 1] and str(error) == "no more processes" and "worker 0 was being replaced" in notes(error)
 
 
-def test_closing_ends_a_lane_that_waits_for_a_replacement():
+def test_closing_ends_a_thread_that_waits_for_a_replacement():
     data = Deadly(multiprocessing.Event())
     before = set(threading.enumerate())
     batches = iter(DataLoader(data, None, num_workers=1, errors="skip", prefetch_factor=4))
     data.go.set()
-    assert eventually(lambda: batches._lanes[0].wants_worker)
+    assert eventually(lambda: batches._workers[0].needs_process)
     batches.close()
     assert eventually(lambda: set(threading.enumerate()) <= before)
 

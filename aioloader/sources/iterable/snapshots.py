@@ -1,8 +1,6 @@
 """Resuming a user's iterable: through its own `state_dict` and `load_state_dict`, or else by reading it again."""
 
-import base64
 import threading
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from time import perf_counter
@@ -11,8 +9,8 @@ from typing import Any
 from aioloader.log import log
 from aioloader.order.cursors import Positions
 from aioloader.order.fingerprint import Fingerprint
-from aioloader.order.stateful import forget_loaded_state, has_exact_state, is_hugging_face, is_stateful
-from aioloader.tensors.codec import dumps, loads
+from aioloader.sources.iterable import stateful
+from aioloader.tensors.codec import dumps
 
 _CHEAP = 200e-6  # seconds for each sample that its state may always cost
 _SHARE = 0.1  # beyond that, of the time
@@ -20,13 +18,6 @@ _REMEDY = (
     "Seed its order by the epoch, or give it state_dict() and load_state_dict(). If it is a stream that never "
     "repeats, pass source(..., live=True)"
 )
-
-# Hugging Face datasets that we have loaded a state into, which they would apply to every later epoch too.
-_restored: "weakref.WeakSet[object]" = weakref.WeakSet()
-
-
-def _text(data: bytes) -> str:
-    return base64.b64encode(data).decode()
 
 
 class Snapshots:
@@ -44,33 +35,30 @@ class Snapshots:
         if self._saved or not replays:
             self.fingerprint.due = -1
         self.start: int = self._saved["at"] if self._saved else 0  # where the iterable stands once it is restored
-        self.taken: deque[tuple[int, bytes]] = deque()
+        self.taken: deque[tuple[int, bytes | None]] = deque()
         self.owner: Any = None
         self.previous: threading.Thread | None = None  # that read the same object, and may be in its last call
         self._first: str | None = self._saved["first"] if self._saved else None  # its state at the epoch's start
         self._credit = 0.1
         self._clock = perf_counter()
         if self._saved:
-            self.taken.append((self.start, base64.b64decode(self._saved["own"])))
+            self.taken.append((self.start, stateful.from_base64(self._saved["own"])))
 
     def attach(self, candidate: object) -> None:
         """Called with the iterable before it is iterated, and then with its iterator."""
-        if is_hugging_face(candidate) and candidate in _restored:
-            _restored.discard(candidate)
-            forget_loaded_state(candidate)
-        if self.owner is None and self._replays and (is_stateful if self._saved else has_exact_state)(candidate):
+        stateful.forget_loaded_state(candidate)
+        exact = stateful.has_exact_state(candidate)
+        if self.owner is None and self._replays and (stateful.is_stateful(candidate) if self._saved else exact):
             self.owner = candidate
             if self.previous is not None:
                 self.previous.join()
-            if not has_exact_state(candidate):
+            if not exact:
                 log.warning("this state is from a release that lost the rows in the source's shuffle buffer")
             if self._saved:
-                self.owner.load_state_dict(loads(self.taken[0][1]))
-                if is_hugging_face(candidate):
-                    _restored.add(candidate)
+                stateful.load_own_state(candidate, self.taken[0][1])
             else:
                 self.take(0)
-                self._first = _text(self.taken[0][1]) if self.taken else None
+                self._first = stateful.to_base64(self.taken[0][1]) if self.taken else None
 
     def check_replay(self) -> None:
         if self._expected:
@@ -80,7 +68,7 @@ class Snapshots:
     def dump(self, delivered: int) -> dict[str, Any]:
         """What a resume after so many samples needs, if anything."""
         if self.taken and self.taken[0][0] <= delivered:
-            return {"at": self.taken[0][0], "own": _text(self.taken[0][1]), "first": self._first}
+            return {"at": self.taken[0][0], "own": stateful.to_base64(self.taken[0][1]), "first": self._first}
         fingerprint = self._expected or self.fingerprint.dump(delivered)
         return {"fingerprint": fingerprint} if fingerprint else {}
 

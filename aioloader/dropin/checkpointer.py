@@ -8,30 +8,30 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from aioloader.dropin.generators import GLOBALS, Snapshot, capture, restore
-from aioloader.dropin.journal import Journal, Method, dataset_state
-from aioloader.dropin.places import UNSAVED, load_if_different
-from aioloader.dropin.progress import Progress
+from aioloader.dropin.generators import GLOBALS, GeneratorStates, capture, restore
+from aioloader.dropin.progress import EpochProgress
+from aioloader.dropin.recorder import EpochRecorder, ResumeMethod, dataset_state
 from aioloader.dropin.sampling import Sampling
-from aioloader.dropin.saved import Saved
+from aioloader.dropin.saved import SavedState
 from aioloader.errors import StateError
 from aioloader.log import log
 from aioloader.order.state import State
+from aioloader.sources.iterable.stateful import UNSAVED, load_if_different
 
 T = TypeVar("T")
 
 
-class History:
+class Checkpointer:
     """It holds no iterator, so dropping one still ends its workers."""
 
     def __init__(self) -> None:
-        self._journal: Journal | None = None
-        self._loaded: Saved | None = None
-        self._held: Saved | None = None  # the state before the iteration that is starting
-        self._private: Snapshot = {}
+        self._recorder: EpochRecorder | None = None
+        self._loaded: SavedState | None = None
+        self._before_start: SavedState | None = None  # the state before the iteration that is starting
+        self._private: GeneratorStates = {}
         self._user_seed = 0
         self._warned = False
-        self.has_loaded = False
+        self._ever_loaded = False
 
     @property
     def optional(self) -> bool:
@@ -39,11 +39,11 @@ class History:
 
     def save(self, loader: DataLoader[Any]) -> State:
         sampling = Sampling(loader)
-        saved = self._held or self._now(loader, sampling)
+        saved = self._before_start or self._now(loader, sampling)
         states: list[bytes | None] = list(saved.samplers.values())
         if not sampling.iterable:
-            places = saved.progress.places.values() if saved.progress else ()
-            states += [place.state for place in places] if loader.num_workers else [saved.dataset]
+            positions = saved.progress.positions.values() if saved.progress else ()
+            states += [position.state for position in positions] if loader.num_workers else [saved.dataset]
         if UNSAVED in states and not self._warned:
             self._warned = True
             log.warning(
@@ -52,25 +52,25 @@ class History:
             )
         return State(0, sampling.signature(loader), 0, 0, False, saved.dump())
 
-    def _now(self, loader: DataLoader[Any], sampling: Sampling) -> Saved:
+    def _now(self, loader: DataLoader[Any], sampling: Sampling) -> SavedState:
         epochs = sampling.epochs()
         if (saved := self._loaded) is not None:
             if saved.progress and epochs != saved.sampler_epochs:
                 saved = replace(saved, progress=replace(saved.progress, finished=True))
-        elif self._journal is not None:
-            saved = self._journal.state()
+        elif self._recorder is not None:
+            saved = self._recorder.state()
         else:
             generators = capture(sampling.generators) | self._private
-            saved = Saved(None, generators, epochs, sampling.states(), dataset=dataset_state(loader.dataset))
+            saved = SavedState(None, generators, epochs, sampling.states(), dataset=dataset_state(loader.dataset))
         return replace(saved, sampler_epochs=epochs)
 
-    def load(self, loader: DataLoader[Any], saved: Saved) -> None:
+    def load(self, loader: DataLoader[Any], saved: SavedState) -> None:
         sampling, progress = Sampling(loader), saved.progress
         if progress is not None and not progress.finished:
             saved.sampler_epochs = progress.sampler_epochs
         elif progress is None or progress.drained:  # A state from mid-epoch would cut the next one short.
             sampling.load(saved.samplers)
-        if progress and progress.workers != loader.num_workers and any(p.state for p in progress.places.values()):
+        if progress and progress.workers != loader.num_workers and any(p.state for p in progress.positions.values()):
             log.warning(
                 "the dataset's own state is not restored: each of %d workers saved its own. Keep that num_workers",
                 progress.workers,
@@ -79,31 +79,31 @@ class History:
         saved.sampler_epochs = sampling.epochs() | saved.sampler_epochs
         sampling.set_epochs(saved.sampler_epochs)
         restore(sampling.own, saved.generators)
-        self._loaded, self._journal, self._held, self.has_loaded = saved, None, None, True
+        self._loaded, self._recorder, self._before_start, self._ever_loaded = saved, None, None, True
 
     @contextmanager
     def starting(self, loader: DataLoader[Any]) -> Iterator[None]:
         """Around an iteration's start. Meanwhile, and if it is interrupted, the state is the one from before."""
-        sampling, loaded, journal = Sampling(loader), self._loaded, self._journal
-        self._held = held = self._held or self._now(loader, sampling)
+        sampling, loaded, recorder = Sampling(loader), self._loaded, self._recorder
+        self._before_start = before = self._before_start or self._now(loader, sampling)
         try:
             yield
         except StateError:
-            self._held = None
+            self._before_start = None
             raise
         except BaseException:
-            self._loaded, self._journal = loaded, journal
-            sampling.set_epochs(held.sampler_epochs)
-            if loaded is None and journal is not None:
-                journal.held = held
-            self._held = None if loaded or journal else held
+            self._loaded, self._recorder = loaded, recorder
+            sampling.set_epochs(before.sampler_epochs)
+            if loaded is None and recorder is not None:
+                recorder.before_call = before
+            self._before_start = None if loaded or recorder else before
             raise
-        self._held = None
+        self._before_start = None
 
-    def begin(self, loader: DataLoader[Any], start: Callable[[Journal], T], *, same_workers: bool) -> T:
-        """Calls `start` with the new epoch's journal, and with another while it cannot reach a loaded position."""
+    def begin(self, loader: DataLoader[Any], start: Callable[[EpochRecorder], T], *, same_workers: bool) -> T:
+        """Calls `start` with the new epoch's recorder, and with another while it cannot reach a loaded position."""
         sampling, loaded, self._loaded = Sampling(loader), self._loaded, None
-        latest = self._journal.progress if self._journal and (same_workers or not loader.num_workers) else None
+        latest = self._recorder.progress if self._recorder and (same_workers or not loader.num_workers) else None
         if loaded is not None:
             latest, self._user_seed = loaded.progress, torch.initial_seed()
             self._private = {
@@ -117,20 +117,22 @@ class History:
             # Swapping takes time with each batch, so generators that nothing has drawn from are left out.
             self._private = {name: state for name, state in self._private.items() if state != latest.opening.get(name)}
         if latest is not None and latest.workers != loader.num_workers:
-            latest = replace(latest, places={}, workers=loader.num_workers)
+            latest = replace(latest, positions={}, workers=loader.num_workers)
 
-        def attempt(progress: Progress, method: Method | None) -> T:
-            self._journal = Journal(Sampling(loader), loader.dataset, progress, self._private, loaded, method)
-            return start(self._journal)
+        def attempt(progress: EpochProgress, method: ResumeMethod | None) -> T:
+            self._recorder = EpochRecorder(
+                Sampling(loader), loader.dataset, progress, self._private, loaded, method, self._ever_loaded
+            )
+            return start(self._recorder)
 
         if not (loaded and latest and not latest.finished and sampling.epochs() == loaded.sampler_epochs):
             return attempt(_following(latest, loader), None)
-        methods = [Method.REPLAY]
+        methods = [ResumeMethod.REPLAY]
         if latest.samplers or loaded.samplers:
-            methods.append(Method.REWIND)
+            methods.append(ResumeMethod.REWIND)
         # States that reading has not changed tell no position, so a jump to them would repeat the epoch.
         if loaded.pending is not None and (latest.drained or loaded.samplers != latest.samplers):
-            methods.append(Method.JUMP)
+            methods.append(ResumeMethod.JUMP)
         for method in methods[:-1]:
             try:
                 return attempt(latest.copy(), method)
@@ -139,11 +141,13 @@ class History:
         return attempt(latest.copy(), methods[-1])
 
 
-def _following(latest: Progress | None, loader: DataLoader[Any]) -> Progress:
-    progress = Progress(loader.num_workers, loader.persistent_workers, loader.num_workers > 0)
+def _following(latest: EpochProgress | None, loader: DataLoader[Any]) -> EpochProgress:
+    progress = EpochProgress(loader.num_workers, loader.persistent_workers, loader.num_workers > 0)
     if latest is not None and latest.persistent and progress.persistent:
-        progress.number, progress.seed, progress.places = latest.number + 1, latest.seed, dict(latest.places)
+        progress.number, progress.seed, progress.positions = latest.number + 1, latest.seed, dict(latest.positions)
     elif latest is not None and not loader.num_workers:
         # The dataset in this process outlives its epoch too.
-        progress.places = {lane: replace(place, epoch=-1) for lane, place in latest.places.items() if place.has_state}
+        progress.positions = {
+            worker: replace(position, epoch=-1) for worker, position in latest.positions.items() if position.has_state
+        }
     return progress

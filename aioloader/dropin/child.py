@@ -1,0 +1,82 @@
+"""Inside a `DataLoader`'s worker process, which is set up as torch sets up its own."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe, graph_settings
+from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from aioloader.dropin.batches import STAGE, BatchRequest, BatchResult, FetchOptions, TorchCollator
+from aioloader.dropin.fetcher import SEVERAL
+from aioloader.dropin.generators import GLOBALS, capture
+from aioloader.dropin.positions import DatasetPosition
+from aioloader.dropin.resumable import ResumableFetcher
+from aioloader.engine.faults import explained
+from aioloader.executors import pickling
+from aioloader.executors.process.memory import SharedPool
+from aioloader.executors.process.status import STEP
+from aioloader.executors.process.steps import seed_globals
+from aioloader.order.permutation import digest
+
+
+@dataclass(frozen=True)
+class DatasetService:
+    options: FetchOptions
+    worker_init_fn: Callable[[int], object] | None
+    number: int
+    count: int
+    generation: int = 0  # how many workers of this number have died
+    position: DatasetPosition | None = None  # to resume from
+
+    def open(
+        self, status: "memoryview[int]", pool: SharedPool, stack: ExitStack
+    ) -> Callable[[BatchRequest], BatchResult]:
+        options, seed = self.options, self.options.base_seed + self.number
+        random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(torch_worker._generate_state(options.base_seed, self.number))  # type: ignore[no-untyped-call]
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=self.number, num_workers=self.count, seed=seed, dataset=options.dataset
+        )
+        if getattr(default_collate_fn_map[torch.Tensor], "__name__", "") == "collate_tensor_fn":
+            # Called from the user's collate_fn in a worker, torch's own would stack into /dev/shm.
+            default_collate_fn_map[torch.Tensor] = lambda batch, collate_fn_map=None: TorchCollator(pool).stack(batch)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(self.number)
+        stack.callback((runner := asyncio.Runner()).close)
+        fetcher = ResumableFetcher(options, pool, status, runner)
+        fetcher.worker, fetcher.seeded, fetcher.start = self.number, capture(GLOBALS), self.position
+        if self.generation:  # or it would repeat the augmentations of the worker that it replaces
+            seed_globals(digest(seed, self.generation))
+
+        def answer(request: BatchRequest) -> BatchResult:
+            try:
+                if request.epoch != fetcher.epoch:
+                    status[STEP] = SEVERAL
+                    if isinstance(options.dataset, IterDataPipe) and request.shared_seed is not None:
+                        generator = torch.Generator().manual_seed(request.shared_seed)
+                        graph_settings.apply_random_seed(options.dataset, generator)
+                result = fetcher.load(request)
+            except Exception as error:
+                result = BatchResult(request)
+                result.error, result.fatal = explained(error, f"in stage {STAGE!r}", with_frames=False), True
+            result.skips = [(index, pickling.portable_error(error)) for index, error in result.skips]
+            result.error = result.error and pickling.portable_error(result.error)
+            return result
+
+        return answer
+
+    def salvage(self, result: BatchResult) -> Any:
+        try:
+            pickling.pack(result.batch)
+        except Exception as why:
+            result.error = pickling.unsendable("the batch", result.batch, why, "back from a worker process")
+            result.batch, result.has_batch = None, False
+        return pickling.ByValue(result)
