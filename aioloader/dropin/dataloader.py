@@ -130,7 +130,7 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
     def stats(self) -> Stats:
         """Counts and times for all epochs so far, and what limits the rate."""
         iterator = self._latest and self._latest()
-        return snapshot(self._meters, iterator.stats.running_for if iterator else 0.0)
+        return snapshot(self._meters, 0.0 if iterator is None else iterator.stats.running_for)
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Records a timeline inside the `with` block, and writes it to `path` as JSON that Perfetto opens."""

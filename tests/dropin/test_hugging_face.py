@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 from aioloader import DataLoader
-from aioloader.order.stateful import forget_loaded_state, has_exact_state
+from aioloader.sources.iterable.stateful import forget_loaded_state, has_exact_state, load_own_state, own_state
 
 
 def rows(count=24):
