@@ -53,6 +53,7 @@ class Fetcher:
         self._read = 0  # samples of an iterable so far
         self._fingerprint = Fingerprint()
         self._stacks_early = options.batched and options.collate_fn is default_collate
+        self._unused_buffers = 0  # batches since one had samples large enough for a buffer
         self._get_list = list_getter(options.dataset) if options.batched and not options.iterable else None
         self._steps = (Step(STAGE, 0, self._get),)
 
@@ -92,6 +93,11 @@ class Fetcher:
         status = self._status
         status[INDEX], status[STEP] = index, step
         status[CALLS] += 1
+
+    def _new_buffer(self, size: int) -> BatchBuffer | None:
+        """Looking for large arrays is slow beside a batch of small ones, so then only every 16th batch does."""
+        self._unused_buffers += 1
+        return BatchBuffer(size, self._pool) if self._stacks_early and self._unused_buffers % 16 == 1 else None
 
     def _should_retry(self, error: Exception, index: Any, tries: int, result: BatchResult, final: bool = False) -> bool:
         """Records the policy's decision in `result`. False for a skip."""
@@ -154,7 +160,7 @@ class Fetcher:
     def _each(self, get: Callable[[Any], Any], request: BatchRequest, result: BatchResult, job: Job) -> None:
         status, append = self._status, job.results.append
         tried_before = bool(request.skipped or request.timeouts)
-        buffer = BatchBuffer(len(request.indices), self._pool) if self._stacks_early and not request.singly else None
+        buffer = None if request.singly else self._new_buffer(len(request.indices))
         self._publish(0, SAMPLE)
         for at, index in enumerate(request.indices):
             status[INDEX], job.attempt = at, 0
@@ -172,14 +178,16 @@ class Fetcher:
                 sample = self._recover(error, index, at, request.tries.get(at, 0), result, job)
             if buffer is not None:
                 sample = buffer.place(sample, at)
-                buffer = buffer if buffer.used else None  # Small samples are not worth the look.
+                buffer = buffer if buffer.used else None
             append(sample)
+        if buffer is not None:
+            self._unused_buffers = 0
 
     def _iterate(self, request: BatchRequest, result: BatchResult, job: Job) -> tuple[list[Any], list[int]]:
         samples, wanted = job.results, len(request.indices)
         names: list[int] = []
         get: Callable[[Any], Any] = self._get if self._options.is_async else next
-        buffer = BatchBuffer(wanted, self._pool) if self._stacks_early else None
+        buffer = self._new_buffer(wanted)
         status, iterator, first = self._status, self._iterator, self._read
         self._publish(first, SAMPLE)
         try:
@@ -206,6 +214,8 @@ class Fetcher:
                 names.append(number)
         except (StopIteration, StopAsyncIteration):
             self._iterator = None
+        if buffer is not None:
+            self._unused_buffers = 0
         result.exhausted = not samples or (len(samples) < wanted and self._options.drop_last)
         return ([], []) if result.exhausted else (samples, names)
 

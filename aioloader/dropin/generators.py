@@ -22,7 +22,7 @@ _NUMPY = struct.Struct("<i?d")
 
 
 def _get(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
+    if generator is torch.default_generator or isinstance(generator, torch.Generator):  # Its `isinstance` is slow.
         return generator.get_state()
     if generator is random or isinstance(generator, random.Random):
         return generator.getstate()

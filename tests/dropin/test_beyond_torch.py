@@ -163,7 +163,9 @@ def test_stop_iteration_in_a_dataset_is_an_error(workers):
 @raises_in_torch
 @pytest.mark.parametrize("workers", [0, 1])
 def test_unequal_shapes_are_an_error(workers):
-    with pytest.raises(CollateError, match=r"\(1,\) in sample 2 but \(2,\) in sample 1.* in the dataset, or pass collate_fn="):
+    with pytest.raises(
+        CollateError, match=r"\(1,\) in sample 2 but \(2,\) in sample 1.* in the dataset, or pass collate_fn="
+    ):
         list(DataLoader([None, torch.ones(2), torch.ones(1)], 2, sampler=[2, 1], num_workers=workers))
 
 

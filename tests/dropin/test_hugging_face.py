@@ -3,8 +3,8 @@
 import datasets
 import pytest
 
-from aioloader import DataLoader
-from aioloader.sources.iterable.stateful import forget_loaded_state, has_exact_state, load_own_state, own_state
+from aioloader import DataLoader, dumps
+from aioloader.sources.iterable.stateful import forget_loaded_state, has_exact_state, load_own_state
 
 
 def rows(count=24):
@@ -29,7 +29,7 @@ def test_a_state_is_called_exact_if_it_restores_every_position(step):
     whole, states = zip(*((row, data.state_dict()) for row in data), strict=True)
     restored = []
     for done, state in enumerate(states, 1):
-        data.load_state_dict(state)
+        load_own_state(data, dumps(state))
         restored.append(tuple(data) == whole[done:])
     assert has_exact_state(data) == all(restored)
     forget_loaded_state(data)
