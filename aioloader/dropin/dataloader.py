@@ -129,7 +129,7 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
 
     def stats(self) -> Stats:
         """Counts and times for all epochs so far, and what limits the rate."""
-        iterator = self._latest and self._latest()
+        iterator = self._latest() if self._latest else None
         return snapshot(self._meters, 0.0 if iterator is None else iterator.stats.running_for)
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
