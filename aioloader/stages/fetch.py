@@ -23,15 +23,14 @@ from aioloader.executors.workers import Scaling, WorkerContext
 from aioloader.observe.meters import Meter
 from aioloader.order.identity import LABEL
 from aioloader.storage.addresses import redact, scheme_of
-from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.cache import Cache
+from aioloader.storage.client import Client
 from aioloader.storage.local import path_of, read_file
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import final
-from aioloader.storage.stores import HTTP, LOCAL
+from aioloader.storage.store import Store, final
+from aioloader.storage.stores import HTTP, LOCAL, Stores
 
-_MOST_PARKED = 2048
-_SPARE_THREADS = 64
+_MOST_WAITING = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +50,7 @@ class Fetch(Stage):
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         meter = context.meters.stage(planned.key, self.name, "fetch")
-        fetcher = context.engine.resource((planned.key, "client"), lambda: _Fetcher(self, context, meter))
+        fetcher = context.engine.resource((planned.key, "client"), lambda: _SampleFetcher(self, context, meter))
         step = Step(self.name, planned.key, fetcher.fetch, is_async=True)
         start = partial(_FetchTasks, portal=context.engine.portal, fetcher=fetcher)
         pool = pool_for(context, planned.key, [step], [self.options], start)
@@ -96,70 +95,59 @@ class Fetch(Stage):
         return tuple(items) if isinstance(sample, tuple) else items
 
 
-class _Fetcher:
+class _SampleFetcher:
     def __init__(self, stage: Fetch, context: Context, meter: Meter) -> None:
-        # aiohttp takes a fifth of a second to import, which worker processes and local data need not pay.
-        from aioloader.storage.client import Client
-
         asked = stage.options.concurrency
         self.connections = limits.task_ceiling() if asked == "auto" else asked + max(1, asked // 16)
         self._stage = stage
-        # A lookup or a read that has timed out keeps its thread, and must not make others wait for one.
-        self._blocking = BlockingCalls(context.engine.thread_group, 2 * self.connections + _SPARE_THREADS)
-        self._client = Client(stage.settings, self._blocking, meter, self.connections)
-        self._cache = stage.settings.open_cache()
-
-    def parked(self) -> int:
-        return min(self._client.parked, _MOST_PARKED)
+        self._stores = Stores(stage.settings, context.engine.thread_group, self.connections)
+        self.client = Client(self._stores, meter)
 
     async def fetch(self, sample: Any) -> Any:
-        stage = self._stage
+        stage, stores = self._stage, self._stores
         location = stage.location_in(sample)
         scheme = scheme_of(location.lstrip())
         if stage.settings.public_only and scheme not in HTTP:
             raise final(location, "public_only=True allows only HTTP(S) URLs")
         if scheme in LOCAL:
-            body = await read_file(path_of(location) if scheme else location, stage.settings, self._blocking)
-        elif self._cache is None:
-            body = await self._client.get(location.strip())
+            body = await read_file(path_of(location) if scheme else location, stage.settings, stores.blocking)
+        elif stores.cache is None:
+            body, _ = await self.client.get(stores.of(scheme), location.strip())
         else:
-            body = await self._through(self._cache, location.strip())
+            body = await self._cached(stores.cache, stores.of(scheme), location.strip())
         return body if stage.field is None else stage.with_bytes(sample, body)
 
-    async def _through(self, cache: Cache, location: str) -> bytes:
+    async def _cached(self, cache: Cache, store: Store, location: str) -> bytes:
         settings = self._stage.settings
         key, doing = settings.cache_key("fetch", location), f"using the cache {settings.cache}"
-        kept = await self._blocking.run(partial(cache.get, key, settings.max_bytes), doing)
-        if kept is not None and await self._client.stat(location, kept[1]) == kept[1]:
+        kept = await self._stores.blocking.run(partial(cache.get, key, settings.max_bytes), doing)
+        if kept is not None and await self.client.stat(store, location, kept[1]) == kept[1]:
             return kept[0]
-        body, info = await self._client.get_with_info(location)
-        await self._blocking.run(partial(cache.put, key, info, body), doing)
+        body, info = await self.client.get(store, location)
+        await self._stores.blocking.run(partial(cache.put, key, info, body), doing)
         return body
 
     async def close(self) -> None:
-        await self._client.close()
-        self._blocking.close()
+        self.client.close()
+        await self._stores.close()
 
 
 class _FetchTasks(LoopTasks):
     queued = 64
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext, portal: Portal, fetcher: _Fetcher) -> None:
+    def __init__(self, steps: Sequence[Step], context: WorkerContext, portal: Portal, fetcher: _SampleFetcher) -> None:
         super().__init__(steps, context, portal)
         self._fetcher = fetcher
 
     def scaling(self) -> Scaling:
         connections = self._fetcher.connections
-        return (
-            super()
-            .scaling()
-            ._replace(
-                floor=8,
-                ceiling=connections - connections // 16,  # The rest is left for hedges.
-                largest_job=1,
-                tick=min(1.0, (self._context.stall or 4.0) / 4),  # The client keeps its own timeouts.
-                spare=self._fetcher.parked,
-            )
+        usual = super().scaling()
+        return usual._replace(
+            floor=8,
+            ceiling=connections - connections // 16,  # The rest is left for hedges.
+            largest_job=1,
+            tick=min(1.0, (self._context.stall or 4.0) / 4),  # The client keeps its own timeouts.
+            spare=lambda: min(self._fetcher.client.waiting, _MOST_WAITING),
         )
 
 

@@ -2,32 +2,35 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from aioloader.errors import LoaderError
 from aioloader.executors.portals import BackgroundLoop
 from aioloader.executors.thread_group import ThreadGroup
-from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.download import Download, Retrier
+from aioloader.storage.addresses import scheme_of
+from aioloader.storage.download import Download
+from aioloader.storage.retries import RetryPolicy
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import Entry, Info, Store, Transient
+from aioloader.storage.store import Entry, Info, Store, TimedOut, Transient
 from aioloader.storage.stores import Stores
 
 T = TypeVar("T")
+# One try. It gets a function, for any thread, that says that it is getting somewhere.
+_Attempt = Callable[[Store, Callable[[], None]], Awaitable[T]]
 
 _CONNECTIONS = 128
-_THREADS = 256
 
 
 class Interrupted(LoaderError):
     """Nobody wants what this thread was reading any more."""
 
 
-class Network:
-    """The stores, and the loop that they run on."""
+class Network(Stores):
+    """The stores, with the loop that they run on. Here `timeout` is for one wait, and not for a whole file."""
 
     def __init__(
         self,
@@ -36,16 +39,33 @@ class Network:
         loop: Callable[[], asyncio.AbstractEventLoop],
         on_retry: Callable[[Transient], None] = lambda _: None,
     ) -> None:
-        self.settings = settings
-        self.cache = settings.open_cache()
+        super().__init__(settings, thread_group, _CONNECTIONS)
         self.loop = loop
-        self.retrier = Retrier(settings, on_retry)
-        self._blocking = BlockingCalls(thread_group, _THREADS)
-        self.stores = Stores(settings, self._blocking, _CONNECTIONS)
+        self._on_retry = on_retry
+        self._retries = RetryPolicy(settings.retries, self._wait)
 
-    async def close(self) -> None:
-        await self.stores.close()
-        self._blocking.close()
+    async def call(self, location: str, attempt: _Attempt[T]) -> T:
+        return await self._retries.run(location, partial(self._timed, self.of(scheme_of(location)), attempt))
+
+    async def _wait(self, failure: Transient, seconds: float) -> None:
+        self._on_retry(failure)
+        await asyncio.sleep(seconds)
+
+    async def _timed(self, store: Store, attempt: _Attempt[T]) -> T:
+        timeout, loop = self.settings.timeout, asyncio.get_running_loop()
+
+        def extend() -> None:
+            with suppress(RuntimeError):  # the try is over
+                limit.reschedule(timeout and loop.time() + timeout)
+
+        def progressed() -> None:
+            loop.call_soon_threadsafe(extend)
+
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                return await attempt(store, progressed)
+        except TimeoutError:
+            raise TimedOut(f"nothing came within timeout={timeout:g} s") from None
 
 
 class Access:
@@ -61,17 +81,17 @@ class Access:
         self._interrupted = False
 
     def stat(self, location: str, known: Info | None = None) -> Info:
-        return self._retried(location, lambda store, _: store.stat(location, known))
+        return self._call(location, lambda store, _: store.stat(location, known))
 
     def list(self, folder: str) -> list[Entry]:
-        return self._retried(folder, lambda store, progressed: store.list(folder, progressed))
+        return self._call(folder, lambda store, progressed: store.list(folder, progressed))
 
     def put(self, location: str, data: bytes) -> None:
-        self._retried(location, lambda store, _: store.put(location, data))
+        self._call(location, lambda store, _: store.put(location, data))
 
     @contextmanager
     def download(self, location: str, start: int, stop: int | None, info: Info | None) -> Iterator[Download]:
-        download = Download(self._network.stores, self._network.retrier, location, start, stop, info)
+        download = Download(location, start, stop, info)
         self._downloads.add(download)
         try:
             yield download
@@ -81,7 +101,7 @@ class Access:
                 self._network.loop().call_soon_threadsafe(download.close)
 
     def read(self, download: Download) -> bytes:
-        return self._wait(download.read)
+        return self._call(download.location, download.read)
 
     def check(self) -> None:
         if self._interrupted:
@@ -96,14 +116,10 @@ class Access:
         for download in self._downloads.copy():
             download.close()
 
-    def _retried(self, location: str, call: Callable[[Store, Callable[[], None]], Awaitable[T]]) -> T:
-        stores, retrier = self._network.stores, self._network.retrier
-        return self._wait(lambda: retrier.call(location, lambda progressed: call(stores.of(location), progressed)))
-
-    def _wait(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    def _call(self, location: str, attempt: _Attempt[T]) -> T:
         with self._lock:
             self.check()
-            future = asyncio.run_coroutine_threadsafe(work(), self._network.loop())
+            future = asyncio.run_coroutine_threadsafe(self._network.call(location, attempt), self._network.loop())
             self._pending.add(future)
         try:
             return future.result()

@@ -18,6 +18,13 @@ def scheme_of(location: str) -> str:
     return match[1].lower() if match else ""
 
 
+def split_bucket(location: str) -> tuple[str, str]:
+    """The bucket's URL, and the key. A key is taken as written: `?`, `#` and `%` are part of it."""
+    scheme, _, rest = location.partition("://")
+    bucket, _, key = rest.partition("/")
+    return f"{scheme}://{bucket}", key
+
+
 def redact(location: str) -> str:
     """A URL without its credentials and query, which may hold secrets. A path is shown whole."""
     if not scheme_of(location.lstrip()):

@@ -32,10 +32,6 @@ class Cached(NamedTuple):
     info: Info
 
 
-def is_checkable(info: Info) -> bool:
-    return info.size is not None or info.version is not None
-
-
 class Cache:
     """Its methods block. None raises for a fault of the disk: then there is just no entry."""
 
@@ -46,7 +42,7 @@ class Cache:
         self._warned = False
 
     def find(self, key: str) -> Cached | None:
-        path, file = self._path(key), None
+        path, file = self.path(key), None
         try:
             file = path.open("rb")
             head = json.loads(file.readline(_LONGEST_HEAD))
@@ -66,15 +62,12 @@ class Cache:
                 return (entry.file.read(), entry.info) if most is None or entry.length <= most else None
         return None
 
-    def begin(self, key: str, info: Info, length: int | None) -> "Draft":
-        return Draft(self, self._path(key), info, length)
-
     def put(self, key: str, info: Info, data: bytes) -> None:
-        draft = self.begin(key, info, len(data))
-        draft.write(data)
-        draft.publish()
+        writer = CacheWriter(self, key, info, len(data))
+        writer.write(data)
+        writer.publish()
 
-    def _path(self, key: str) -> Path:
+    def path(self, key: str) -> Path:
         return self._entries / hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
 
     def grow(self, file: BinaryIO, size: int) -> None:
@@ -114,17 +107,17 @@ class Cache:
             log.warning("a file is not kept in the cache %s: %s", self._root.parent, problem)
 
 
-class Draft:
+class CacheWriter:
     """An entry being written."""
 
-    def __init__(self, cache: Cache, path: Path, info: Info, length: int | None) -> None:
+    def __init__(self, cache: Cache, key: str, info: Info, length: int | None) -> None:
         self._cache = cache
-        self._path = path
+        self._path = path = cache.path(key)
         self._info = info
         self._written = self._room = 0
         self._file: BinaryIO | None = None
         self._start = len(self._head())
-        if not is_checkable(info) or self._start > _LONGEST_HEAD:
+        if info == Info(None, None) or self._start > _LONGEST_HEAD:
             cache.warn("its server gives neither a version nor a size to check it by")
             return
         try:

@@ -1,7 +1,6 @@
 """Fetching a URL in spite of the network: waiting for its host, timing out, hedging and trying again."""
 
 import asyncio
-import random
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -10,30 +9,21 @@ from typing import Any
 
 from aioloader.errors import FetchError
 from aioloader.observe.meters import Meter
-from aioloader.storage.addresses import is_public, scheme_of
-from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.http.store import url_of
-from aioloader.storage.objects import split
-from aioloader.storage.pacing import LONGEST_RETRY_AFTER, MOST_HEDGES, HostPace
-from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import Info, TimedOut, Transient
-from aioloader.storage.stores import HTTP, Stores
+from aioloader.storage.pacing import MOST_HEDGES, HostPace
+from aioloader.storage.retries import LONGEST_RETRY_AFTER, RetryPolicy
+from aioloader.storage.store import Info, Store, TimedOut, Transient
+from aioloader.storage.stores import Stores
 
-# One request. It is given a function to call with the body's length, and returns the body and more about it.
-Request = Callable[[Callable[[int], None]], Awaitable[tuple[bytes, Any]]]
+# One request. It is given a function to call with the body's length, and returns the body and its Info.
+Request = Callable[[Callable[[int], None]], Awaitable[tuple[bytes, Info]]]
 
 _SWEEP = 0.01
 _MOST_HOSTS = 4096
 
 
-def _origin(location: str) -> str:
-    return url_of(location).origin.name if scheme_of(location) in HTTP else split(location)[0]
-
-
 class _Host(HostPace):
-    def __init__(self, origin: str, most: int | None) -> None:
+    def __init__(self, most: int | None) -> None:
         super().__init__(most)
-        self.origin = origin
         self.users = 0
         self.queue: deque[asyncio.Future[None]] = deque()
 
@@ -50,88 +40,61 @@ class _Try:
         self.started = self.sent = monotonic()
         self.length = 0
         self.hedges: list[asyncio.Task[None]] = []
-        self.outcome: tuple[bytes, Any] | Transient | None = None
+        self.outcome: tuple[bytes, Info] | Transient | None = None
 
     def expect(self, length: int) -> None:
         self.length = length
 
-    def interrupt(self, outcome: tuple[bytes, Any] | Transient) -> None:
+    def interrupt(self, outcome: tuple[bytes, Info] | Transient) -> None:
         if self.outcome is None:
             self.outcome = outcome
             self.task.cancel()
 
 
 class Client:
-    """No more than `connections` requests are under way, hedges included."""
+    """No more than `stores.connections` requests are under way, hedges included."""
 
-    def __init__(
-        self,
-        settings: FetchSettings,
-        blocking: BlockingCalls,
-        meter: Meter,
-        connections: int,
-        allows: Callable[[str], bool] = is_public,
-    ) -> None:
-        self.parked = 0  # fetches that are waiting for their host or for a retry, and use no connection
-        self._settings = settings
+    def __init__(self, stores: Stores, meter: Meter) -> None:
+        self.waiting = 0  # fetches that are waiting for their host or for a retry, and use no connection
+        self._settings = stores.settings
         self._meter = meter
-        self._stores = Stores(settings, blocking, connections, allows)
-        self._free = connections
-        self._starved: deque[_Host] = deque()
+        self._retries = RetryPolicy(stores.settings.retries, self._wait_to_retry)
+        self._free = stores.connections
+        self._starved: deque[_Host] = deque()  # hosts that would admit a request, if a connection were free
         self._hosts: OrderedDict[str, _Host] = OrderedDict()
         self._tries: dict[_Try, None] = {}
         self._sweeper: asyncio.TimerHandle | None = None
-        self._jitter = random.Random()
 
-    async def get(self, location: str) -> bytes:
-        if scheme_of(location) not in HTTP:
-            return (await self.get_with_info(location))[0]
-        url = url_of(location)
-        request = partial(self._stores.web.transfers.get, location, url)
-        return (await self._call(location, url.origin.name, request))[0]
+    def get(self, store: Store, location: str) -> Awaitable[tuple[bytes, Info]]:
+        return self._call(store, location, partial(store.get, location))
 
-    async def get_with_info(self, location: str) -> tuple[bytes, Info]:
-        return await self._call(location, _origin(location), partial(self._stores.of(location).get, location))
-
-    async def stat(self, location: str, known: Info) -> Info:
+    async def stat(self, store: Store, location: str, known: Info) -> Info:
         async def request(_: object) -> tuple[bytes, Info]:
-            return b"", await self._stores.of(location).stat(location, known)
+            return b"", await store.stat(location, known)
 
-        info: Info = (await self._call(location, _origin(location), request))[1]
-        return info
+        return (await self._call(store, location, request))[1]
 
-    async def _call(self, location: str, origin: str, request: Request) -> tuple[bytes, Any]:
-        host, retry = self._host(origin), 0
+    def close(self) -> None:
+        if self._sweeper is not None:
+            self._sweeper.cancel()
+
+    async def _call(self, store: Store, location: str, request: Request) -> tuple[bytes, Info]:
+        host = self._host(store.host(location))
         host.users += 1
         host.requested()
         try:
-            while True:
-                if host.queue or not self._free or not host.admits(monotonic()):
-                    await self._wait_for(host)
-                else:
-                    self._occupy(host)
-                try:
-                    return await self._try(request, host)
-                except Transient as transient:
-                    await self._before_retry(location, transient, retry)
-                retry += 1
+            return await self._retries.run(location, partial(self._try, request, host))
         finally:
             host.users -= 1
 
-    async def close(self) -> None:
-        if self._sweeper is not None:
-            self._sweeper.cancel()
-        await self._stores.close()
-
-    def _host(self, origin: str) -> _Host:
-        host = self._hosts.get(origin)
-        if host is not None:
-            self._hosts.move_to_end(origin)
-            return host
-        if len(self._hosts) >= _MOST_HOSTS and (idle := next((h for h in self._hosts.values() if not h.users), None)):
-            del self._hosts[idle.origin]
-        host = self._hosts[origin] = _Host(origin, self._settings.per_host)
-        return host
+    def _host(self, name: str) -> _Host:
+        hosts = self._hosts
+        if name not in hosts:
+            if len(hosts) >= _MOST_HOSTS and (unused := next((n for n in hosts if not hosts[n].users), None)):
+                del hosts[unused]
+            hosts[name] = _Host(self._settings.per_host)
+        hosts.move_to_end(name)
+        return hosts[name]
 
     def _occupy(self, host: _Host) -> None:
         host.active += 1
@@ -146,7 +109,7 @@ class Client:
             self._admit(host)
 
     def _admit(self, host: _Host) -> None:
-        """Hands places to those who wait for `host`, in order."""
+        """Gives connections to those who wait for `host`, in order."""
         while host.queue and host.admits(monotonic()):
             if not self._free:
                 if host not in self._starved:
@@ -160,7 +123,7 @@ class Client:
         turn = asyncio.get_running_loop().create_future()
         host.queue.append(turn)
         self._admit(host)
-        self.parked += 1
+        self.waiting += 1
         try:
             await turn
         except asyncio.CancelledError:
@@ -168,7 +131,7 @@ class Client:
                 self._vacate(host)
             raise
         finally:
-            self.parked -= 1
+            self.waiting -= 1
 
     def _end_pause(self, host: _Host) -> None:
         if (left := host.paused_until - monotonic()) > 0:
@@ -176,16 +139,19 @@ class Client:
         else:
             self._admit(host)
 
-    async def _before_retry(self, location: str, failure: Transient, retry: int) -> None:
-        delay = failure.delay(location, retry, self._settings.retries, self._jitter)
+    async def _wait_to_retry(self, failure: Transient, seconds: float) -> None:
         self._meter.retries += 1
-        self.parked += 1
+        self.waiting += 1
         try:
-            await asyncio.sleep(delay)
+            await asyncio.sleep(seconds)
         finally:
-            self.parked -= 1
+            self.waiting -= 1
 
-    async def _try(self, request: Request, host: _Host) -> tuple[bytes, Any]:
+    async def _try(self, request: Request, host: _Host) -> tuple[bytes, Info]:
+        if host.queue or not self._free or not host.admits(monotonic()):
+            await self._wait_for(host)
+        else:
+            self._occupy(host)
         task = asyncio.current_task()
         assert task is not None
         attempt = _Try(request, host, task)
@@ -206,7 +172,7 @@ class Client:
             raise attempt.outcome
         return attempt.outcome
 
-    async def _request(self, attempt: _Try) -> tuple[bytes, Any]:
+    async def _request(self, attempt: _Try) -> tuple[bytes, Info]:
         host, started = attempt.host, monotonic()
         try:
             found = await attempt.request(attempt.expect)

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from aioloader.errors import FetchError
 from aioloader.storage.access import Access
 from aioloader.storage.addresses import redact, scheme_of
-from aioloader.storage.cache import Cached
+from aioloader.storage.cache import Cached, CacheWriter
 from aioloader.storage.local import cannot_read, path_of
 from aioloader.storage.store import PIECE, Info, changed
 from aioloader.storage.stores import LOCAL
@@ -41,6 +41,7 @@ class File:
         self.info = info  # known once anything has been read
         self._access = access
         self._path = local_path(location)
+        self._key = "" if access.cache is None else access.settings.cache_key("read", location)
         self._copy: Cached | None = None  # the file itself if it is local; else in the cache, or a temporary one
         self._modified: int | None = None  # of a local file, as it was opened
         self._looked = self._fetched = False
@@ -116,10 +117,6 @@ class File:
                         entry.file.close()
             self._looked = True
 
-    @property
-    def _key(self) -> str:
-        return self._access.settings.cache_key("read", self.location)
-
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
@@ -142,25 +139,25 @@ class File:
             return data
 
     def _stream(self, start: int, *, only_for_cache: bool = False) -> Generator[bytes, None, None]:
-        cache, draft = None if start else self._access.cache, None
+        cache, writer = None if start else self._access.cache, None
         with self._access.download(self.location, start, None, self.info) as download:
             try:
                 while True:
                     piece = self._access.read(download)
                     self.info = download.info
                     if cache is not None and self.info is not None:
-                        draft = draft or cache.begin(self._key, self.info, self.info.size)
-                        draft.write(piece)
+                        writer = writer or CacheWriter(cache, self._key, self.info, self.info.size)
+                        writer.write(piece)
                         if not piece:
-                            draft.publish()
-                        elif only_for_cache and not draft.alive:
+                            writer.publish()
+                        elif only_for_cache and not writer.alive:
                             return
                     if not piece:
                         return
                     yield piece
             finally:
-                if draft is not None:
-                    draft.discard()
+                if writer is not None:
+                    writer.discard()
 
     def _fetch_into_cache(self) -> None:
         with self._lock:

@@ -2,37 +2,33 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from aioloader.errors import LoaderError
 from aioloader.extras import require
 from aioloader.storage.addresses import redact, scheme_of
-from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import PIECE, Body, Entry, Info, Transient, final, is_transient, too_large
+from aioloader.storage.store import PIECE, Body, Entry, Info, Store, Transient, check_size, final, status_error
 
 T = TypeVar("T")
 
 _VERSIONS = ("ETag", "etag", "blob_id", "sha", "checksum", "mtime", "modificationTime", "LastModified", "created")
 
 
-class FileSystems:
-    def __init__(self, settings: FetchSettings, blocking: BlockingCalls) -> None:
-        self._fsspec = require("fsspec", "cloud", "reading this scheme")
-        self._settings = settings
-        self._blocking = blocking
-
+class FsspecStore(Store):
     async def _call(self, location: str, action: Callable[[Any, str], T]) -> T:
+        fsspec = require("fsspec", "cloud", "reading this scheme")
+
         def run() -> T:
-            given = self._settings.store_options
+            given = self.settings.store_options
             options = {key: value for key, value in given.items() if not isinstance(value, Mapping)}
-            return action(*self._fsspec.url_to_fs(location, **options | given.get(scheme_of(location), {})))
+            return action(*fsspec.url_to_fs(location, **options | given.get(scheme_of(location), {})))
 
         return await self._blocking_call(location, run)
 
     async def _blocking_call(self, location: str, call: Callable[[], T]) -> T:
         try:
-            return await self._blocking.run(call, f"reading {redact(location)}")
+            return await self.blocking.run(call, f"reading {redact(location)}")
         except LoaderError:
             raise
         except Exception as error:
@@ -43,9 +39,8 @@ class FileSystems:
 
     async def get(self, location: str, on_length: Callable[[int], None]) -> tuple[bytes, Info]:
         def read(system: Any, path: str) -> tuple[bytes, Info]:
-            info, limit = _info(system, path), self._settings.max_bytes
-            if limit is not None and (info.size or 0) > limit:
-                raise too_large(redact(location), limit)
+            info = _info(system, path)
+            check_size(location, info.size, self.settings.max_bytes)
             return system.cat_file(path), info
 
         return await self._call(location, read)
@@ -65,13 +60,8 @@ class FileSystems:
             with suppress(Exception):
                 file.close()
 
-        async def read() -> bytes:
-            return await self._blocking_call(location, read_piece)
-
-        def close() -> None:
-            self._blocking.run(close_file, f"closing {redact(location)}")
-
-        return Body(info, start, read, close)
+        close = partial(self.blocking.run, close_file, f"closing {redact(location)}")
+        return Body(info, start, partial(self._blocking_call, location, read_piece), close)
 
     async def list(self, folder: str, on_page: Callable[[], None]) -> list[Entry]:
         def find(system: Any, path: str) -> list[Entry]:
@@ -88,9 +78,6 @@ class FileSystems:
     async def put(self, location: str, data: bytes) -> None:
         await self._call(location, lambda system, path: system.pipe_file(path, data))
 
-    async def close(self) -> None:
-        pass
-
 
 def _info(system: Any, path: str) -> Info:
     info = system.info(path)
@@ -105,6 +92,6 @@ def _meaning(location: str, error: Exception) -> Exception:
         return final(location, "there is no such file", 404)
     status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(status, int):
-        return Transient(reason, status) if is_transient(status) else final(location, reason, status)
+        return status_error(location, reason, status)
     lasting = ValueError | TypeError | ImportError | PermissionError | NotImplementedError | LookupError
     return final(location, reason) if isinstance(error, lasting) else Transient(reason)

@@ -84,7 +84,8 @@ def _listed(access: Access, name: str, pick: Callable[[list[Found]], list[Found]
             return pick([Found(as_url(os.path.join(path, below)), None, below) for below in _walk(path, "", ())])
         if not scheme_of(name) and path.startswith("~") and not os.path.lexists(path):
             expanded = os.path.expanduser(path)
-            return None if expanded == path else _listed(access, expanded, pick, alone) or _itself(expanded)
+            itself = [Found(expanded)] if os.path.isfile(expanded) else []
+            return None if expanded == path else _listed(access, expanded, pick, alone) or itself
         if os.path.lexists(path) or not patterns.is_glob(path):
             return None
         found = glob.glob(path, recursive=True)
@@ -103,10 +104,6 @@ def _listed(access: Access, name: str, pick: Callable[[list[Found]], list[Found]
         or (patterns.matches(steps, parts := location[len(folder) :].split("/")) and not _is_clutter(parts))
     ]
     return listed if is_glob else pick(listed)
-
-
-def _itself(path: str) -> list[Found]:
-    return [Found(path)] if os.path.isfile(path) else []
 
 
 def _exists(access: Access, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Reading a whole local file."""
+"""The local disk. It is no `Store`: it needs no retries, and threads read it without going through a loop."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ from urllib.request import url2pathname
 from aioloader.errors import FetchError, FetchTimeout
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import too_large
+from aioloader.storage.store import check_size
 
 
 def cannot_read(path: str, error: Exception) -> FetchError:
@@ -37,10 +37,10 @@ def _read(path: str, limit: int | None) -> bytes:
         size = os.fstat(file.fileno()).st_size
         if limit is None or 0 < size <= limit:
             return file.read()
+        check_size(path, size, limit)
         # A pipe or a device has no size, and may have no end.
         data = bytearray()
-        while max(size, len(data)) <= limit:
-            if not (piece := file.read(1 << 16)):
-                return bytes(data)
+        while piece := file.read(1 << 16):
             data += piece
-    raise too_large(path, limit)
+            check_size(path, len(data), limit)
+        return bytes(data)

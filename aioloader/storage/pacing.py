@@ -1,36 +1,12 @@
-"""When to try again, when to hedge, and how hard to press one host. Plain code: time is an argument."""
+"""When to hedge, and how hard to press one host. Plain code: time is an argument."""
 
 import math
-import random
 from collections import deque
-from datetime import UTC
-from email.utils import parsedate_to_datetime
 
 HEDGE_SHARE = 0.05
 MOST_HEDGES = 3  # for one request: a hedge can be slow too
-LONGEST_RETRY_AFTER = 300.0
 _FEWEST_PEERS = 10
 _SHORTEST_HEDGE_DELAY = 0.05
-
-
-def backoff(retry: int, jitter: random.Random) -> float:
-    """Seconds before retry number `retry`, counted from zero: about 0.1, doubling up to 10."""
-    return min(10.0, 0.1 * 2.0 ** min(retry, 16)) * jitter.uniform(0.5, 1.0)
-
-
-def retry_after(header: str | None, now: float) -> float | None:
-    """The seconds that a Retry-After header asks for. `now` is Unix time."""
-    if not header:
-        return None
-    try:
-        delay = float(header)
-    except ValueError:
-        try:
-            date = parsedate_to_datetime(header)
-        except ValueError:
-            return None
-        delay = (date if date.tzinfo else date.replace(tzinfo=UTC)).timestamp() - now
-    return None if math.isnan(delay) else max(0.0, delay)
 
 
 class HostPace:

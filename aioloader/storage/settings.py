@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from ssl import SSLContext
 from typing import Any
 
-from aioloader.storage import buckets
 from aioloader.storage.addresses import scheme_of
-from aioloader.storage.cache import Cache
+from aioloader.storage.buckets.config import BUCKETS, endpoint, is_option
 
 Folder = str | os.PathLike[str]
 
@@ -49,13 +48,10 @@ class FetchSettings:
     def without_cache(self) -> "FetchSettings":
         return dataclasses.replace(self, cache=None)
 
-    def open_cache(self) -> Cache | None:
-        return None if self.cache is None else Cache(self.cache, self.cache_size)
-
     def cache_key(self, use: str, location: str) -> str:
         """Two endpoints may have buckets of one name, and a server may answer by the headers."""
-        in_bucket = scheme_of(location) in buckets.SCHEMES
-        asked = buckets.endpoint(self.store_options) if in_bucket else sorted(self.headers.items()) or ""
+        in_bucket = scheme_of(location) in BUCKETS
+        asked = endpoint(self.store_options) if in_bucket else sorted(self.headers.items()) or ""
         return f"{use} {asked} {location}"
 
     def with_storage(self, storage: Mapping[str, Any] | None, *, any_key: bool = False) -> "FetchSettings":
@@ -66,7 +62,7 @@ class FetchSettings:
         others = {key: value for key, value in storage.items() if key not in _STORAGE_KEYS}
         for key, value in others.items():
             typo = difflib.get_close_matches(key, _STORAGE_KEYS, cutoff=0.8)
-            if not any_key and (typo or not (isinstance(value, Mapping) or buckets.is_option(key))):
+            if not any_key and (typo or not (isinstance(value, Mapping) or is_option(key))):
                 raise ValueError(
                     f"storage has no option {key!r}: the options are {', '.join(_STORAGE_KEYS)} for HTTP, and "
                     "obstore's (endpoint, region, access_key_id, secret_access_key, skip_signature...) for buckets"

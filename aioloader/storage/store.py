@@ -1,12 +1,14 @@
-"""What every remote store is. A store makes one try at each thing; trying again is its caller's job."""
+"""What every remote store is, and the errors that it raises."""
 
-import random
+import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from aioloader.errors import FetchError, FetchTimeout
-from aioloader.storage.addresses import redact
-from aioloader.storage.pacing import LONGEST_RETRY_AFTER, backoff
+from aioloader.errors import FetchError
+from aioloader.storage.addresses import redact, split_bucket
+from aioloader.storage.blocking import BlockingCalls
+from aioloader.storage.settings import FetchSettings
 
 PIECE = 1 << 18  # the bytes that are read, and so parsed, at a time
 NETWORK_PIECE = 1 << 20  # more, because each piece costs a hand-over between threads
@@ -29,27 +31,47 @@ class Body(NamedTuple):
 
     info: Info
     start: int
-    read: Callable[[], Awaitable[bytes]]  # empty at the end
-    close: Callable[[], None]
+    read: Callable[[], Awaitable[bytes]] = lambda: asyncio.sleep(0, b"")  # empty at the end
+    close: Callable[[], object] = lambda: None
 
 
-class Store(Protocol):
-    """Its methods raise Transient, or FetchError for a failure that is final."""
+class Store(ABC):
+    """Serves the schemes that `stores.STORES` gives it. Its methods run on a loop, and block only through `blocking`.
 
+    Each makes one try, and raises Transient if another may succeed, or else `final(...)`: with the status 404 for a
+    file that is not there. Retries, timeouts, hedges and the cache are the caller's.
+    """
+
+    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
+        self.settings = settings
+        self.blocking = blocking
+
+    def host(self, location: str) -> str:
+        """Requests to one host share `per_host`, and slow down together when it throttles."""
+        return split_bucket(location)[0]
+
+    @abstractmethod
     async def stat(self, location: str, known: Info | None = None) -> Info:
         """`known` is what the caller expects, which may save sending a body."""
 
-    async def open(self, location: str, start: int, stop: int | None) -> Body: ...
+    @abstractmethod
+    async def open(self, location: str, start: int, stop: int | None) -> Body:
+        """The bytes from `start` up to `stop`, or to the end."""
 
+    @abstractmethod
     async def get(self, location: str, on_length: Callable[[int], None]) -> tuple[bytes, Info]:
-        """The whole of it, if that is no more than `max_bytes`."""
+        """The whole file, if it is within `max_bytes`. `on_length` may be told its size before it has arrived."""
 
+    @abstractmethod
     async def list(self, folder: str, on_page: Callable[[], None]) -> list[Entry]:
-        """The files under `folder`, in any order."""
+        """The files under `folder`, in any order. Calling `on_page` starts the timeout again."""
 
-    async def put(self, location: str, data: bytes) -> None: ...
+    @abstractmethod
+    async def put(self, location: str, data: bytes) -> None:
+        """Writes a whole file, such as an index."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:  # noqa: B027
+        """Closes its connections, if it keeps any."""
 
 
 class Transient(Exception):
@@ -64,25 +86,14 @@ class Transient(Exception):
     def throttles(self) -> bool:
         return self.status in (429, 503)
 
-    def delay(self, location: str, retry: int, retries: int, jitter: random.Random) -> float:
-        """The seconds before retry number `retry`. Raises the final error if there is to be none."""
-        too_long = (self.pause or 0) > LONGEST_RETRY_AFTER
-        if retry >= retries or too_long:
-            shown = redact(location)
-            when = f"and asks for a pause of {self.pause:.0f} s" if too_long else f"on try {retry + 1}, the last"
-            kind = FetchTimeout if isinstance(self, TimedOut) else FetchError
-            error = kind(f"cannot fetch {shown}: {self} {when}", shown)
-            error.status = self.status
-            raise error from None
-        return (self.pause or 0) + backoff(retry, jitter)
-
 
 class TimedOut(Transient):
-    pass
+    """A try that took too long."""
 
 
-def is_transient(status: int) -> bool:
-    return status in (408, 429) or status >= 500
+def status_error(location: str, reason: str, status: int, pause: float | None = None) -> Exception:
+    transient = status in (408, 429) or status >= 500
+    return Transient(reason, status, pause) if transient else final(location, reason, status)
 
 
 def final(location: str, reason: str, status: int | None = None) -> FetchError:
@@ -94,5 +105,6 @@ def changed(location: str) -> FetchError:
     return final(location, "it changed while it was being read, and two versions are never joined")
 
 
-def too_large(shown: str, limit: int) -> FetchError:
-    return FetchError(f"{shown} is larger than max_bytes={limit:,}", shown)
+def check_size(location: str, size: int | None, limit: int | None) -> None:
+    if limit is not None and (size or 0) > limit:
+        raise FetchError(f"{redact(location)} is larger than max_bytes={limit:,}", redact(location))

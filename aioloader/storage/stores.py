@@ -1,62 +1,48 @@
 """Which store serves which scheme."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from pkgutil import resolve_name
 
-from aioloader.storage import buckets
-from aioloader.storage.addresses import is_public, scheme_of
+from aioloader.executors.thread_group import ThreadGroup
+from aioloader.storage.addresses import scheme_of
 from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.filesystems import FileSystems
-from aioloader.storage.objects import Objects
+from aioloader.storage.buckets.config import BUCKETS
+from aioloader.storage.cache import Cache
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import Store
 
-if TYPE_CHECKING:
-    from aioloader.storage.http.store import Web
-
 HTTP = ("http", "https")
 LOCAL = ("", "file")
+# Imported at first use: aiohttp takes a fifth of a second, which worker processes and local data need not pay.
+STORES = {
+    **dict.fromkeys(HTTP, "aioloader.storage.http.store:HttpStore"),
+    **dict.fromkeys(BUCKETS, "aioloader.storage.buckets.store:BucketStore"),
+}
+_ANY_OTHER = "aioloader.storage.filesystems:FsspecStore"
+_SPARE_THREADS = 64
 
 
 def goes_to_fsspec(location: str) -> bool:
-    return (scheme := scheme_of(location)) not in HTTP + LOCAL and scheme not in buckets.SCHEMES
+    return scheme_of(location) not in (*LOCAL, *STORES)
 
 
 class Stores:
-    """Each is made at first use, on the loop that it then belongs to."""
+    """One stage's stores, threads and cache. A store is made at first use, on the loop that it then belongs to."""
 
-    def __init__(
-        self,
-        settings: FetchSettings,
-        blocking: BlockingCalls,
-        connections: int,
-        allows: Callable[[str], bool] = is_public,
-    ) -> None:
-        self._settings = settings
-        self._blocking = blocking
-        self._connections = connections
-        self._allows = allows
-        self._web: Web | None = None
-        self._others: dict[type[Objects | FileSystems], Store] = {}
+    def __init__(self, settings: FetchSettings, thread_group: ThreadGroup, connections: int) -> None:
+        self.settings = settings
+        self.connections = connections
+        self.cache = None if settings.cache is None else Cache(settings.cache, settings.cache_size)
+        # A lookup or a read that has timed out keeps its thread, and must not make others wait for one.
+        self.blocking = BlockingCalls(thread_group, 2 * connections + _SPARE_THREADS)
+        self._made: dict[str, Store] = {}
 
-    @property
-    def web(self) -> "Web":
-        if self._web is None:
-            # aiohttp takes a fifth of a second to import, which worker processes and local data need not pay.
-            from aioloader.storage.http.store import Web
-
-            self._web = Web(self._settings, self._blocking, self._connections, self._allows)
-        return self._web
-
-    def of(self, location: str) -> Store:
-        scheme = scheme_of(location)
-        if scheme in HTTP:
-            return self.web
-        kind = Objects if scheme in buckets.SCHEMES else FileSystems
-        if kind not in self._others:
-            self._others[kind] = kind(self._settings, self._blocking)
-        return self._others[kind]
+    def of(self, scheme: str) -> Store:
+        name = STORES.get(scheme, _ANY_OTHER)
+        if name not in self._made:
+            self._made[name] = resolve_name(name)(self.settings, self.blocking, self.connections)
+        return self._made[name]
 
     async def close(self) -> None:
-        for store in filter(None, [self._web, *self._others.values()]):
+        for store in [*self._made.values()]:
             await store.close()
+        self.blocking.close()

@@ -1,6 +1,4 @@
-import asyncio
 import base64
-import contextlib
 import gzip
 import select
 import socket
@@ -13,11 +11,7 @@ import pytest
 import trustme
 
 from aioloader import FetchError, Loader, SampleTimeout, source
-from aioloader.executors.thread_group import ThreadGroup
-from aioloader.observe.meters import Meter
-from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.client import Client
-from aioloader.storage.settings import FetchSettings
+from aioloader.storage.http import connections
 from tests.server import Server
 from tests.support import PATIENCE, Gauge, load, notes, run_script
 
@@ -333,16 +327,13 @@ def test_public_only_refuses_paths_and_other_schemes(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["inside.test", "127.0.0.2"])
-async def test_public_only_holds_across_a_redirect(server, target):
+def test_public_only_holds_across_a_redirect(server, target, monkeypatch):
     """Only the server's own loopback address stands in for a public one."""
     server.answer = lambda request: request.reply(302, Location=f"http://{target}:{server.port}/secret")
     addresses = {"outside.test": ["127.0.0.1"], "inside.test": ["127.0.0.1", "127.0.0.2"]}
-    settings = FetchSettings(public_only=True, resolver=addresses.get)
-    with contextlib.closing(BlockingCalls(ThreadGroup(), 1)) as blocking:
-        client = Client(settings, blocking, Meter("fetch"), 4, allows="127.0.0.1".__eq__)
-        with pytest.raises(FetchError, match="not at a public address"):
-            await asyncio.wait_for(client.get(f"http://outside.test:{server.port}/a"), PATIENCE)
-        await client.close()
+    monkeypatch.setattr(connections, "is_public", "127.0.0.1".__eq__)
+    error = failure(f"http://outside.test:{server.port}/a", public_only=True, storage={"resolver": addresses.get})
+    assert "not at a public address" in str(error)
     assert list(server.counts) == ["/a"]
 
 

@@ -1,5 +1,4 @@
 import fnmatch
-import random
 import urllib.request
 
 import pytest
@@ -8,9 +7,9 @@ from hypothesis import strategies as st
 
 from aioloader import source
 from aioloader.storage.addresses import is_public, redact
-from aioloader.storage.http.pool import KEEP_ALIVE, Pool
+from aioloader.storage.http.pool import KEEP_ALIVE, ConnectionPool
 from aioloader.storage.http.urls import redirected, target_of
-from aioloader.storage.pacing import HostPace, backoff, retry_after
+from aioloader.storage.pacing import HostPace
 from tests.server import Server
 from tests.support import load
 
@@ -57,19 +56,6 @@ def test_redact():
     assert redact("/data/what?.jpg") == "/data/what?.jpg"
 
 
-def test_backoff_doubles_with_jitter_up_to_a_cap():
-    jitter = random.Random(0)
-    for retry, most in ((0, 0.1), (3, 0.8), (5000, 10)):
-        delays = {backoff(retry, jitter) for _ in range(20)}
-        assert len(delays) == 20 and most / 2 <= min(delays) and max(delays) <= most
-
-
-def test_retry_after_reads_seconds_and_dates():
-    assert retry_after("3", 0) == retry_after("Thu, 01 Jan 1970 00:00:13 GMT", 10) == 3
-    assert retry_after("-1", 0) == 0
-    assert [retry_after(text, 0) for text in (None, "", "soon", "nan")] == [None] * 4
-
-
 @given(st.lists(st.booleans(), max_size=400))
 def test_hedges_never_pass_five_percent(slow):
     pace, hedges = HostPace(None), 0
@@ -106,7 +92,7 @@ def test_one_burst_of_refusals_cuts_the_window_once_and_it_recovers():
     assert pace.window == 50
 
 
-class Wire:
+class FakeConnection:
     def __init__(self, route):
         self.route, self.closed = route, False
 
@@ -117,24 +103,24 @@ class Wire:
 
 @given(st.lists(st.sampled_from(["a", "b", "c", "give", "drop"]), max_size=60), st.integers(1, 5))
 def test_the_pool_lends_only_a_routes_own_open_connections_and_keeps_its_bound(steps, most):
-    pool, made, lent = Pool(most), [], []
+    pool, made, lent = ConnectionPool(most), [], []
     for now, step in enumerate(steps):
         if step in "abc":
-            if (wire := pool.take(step)) is None:
-                made.append(wire := Wire(step))
-            assert wire.route == step and not wire.closed and wire not in lent
-            lent.append(wire)
+            if (each := pool.take(step)) is None:
+                made.append(each := FakeConnection(step))
+            assert each.route == step and not each.closed and each not in lent
+            lent.append(each)
         elif lent:
-            wire = lent.pop(0)
-            wire.closed = step == "drop"
-            pool.give(wire.route, None if wire.closed else wire, now)
-        assert sum(not wire.closed for wire in made) <= max(most, len(lent))
+            each = lent.pop(0)
+            each.closed = step == "drop"
+            pool.give(each.route, None if each.closed else each, now)
+        assert sum(not each.closed for each in made) <= max(most, len(lent))
     pool.close()
-    assert [wire for wire in made if not wire.closed] == [wire for wire in made if wire in lent]
+    assert [each for each in made if not each.closed] == [each for each in made if each in lent]
 
 
 def test_an_idle_connection_is_reused_until_it_expires():
-    pool, old, new = Pool(4), Wire("a"), Wire("a")
+    pool, old, new = ConnectionPool(4), FakeConnection("a"), FakeConnection("a")
     assert pool.take("a") is pool.take("a") is None
     pool.give("a", old, 0)
     pool.give("a", new, 10)

@@ -10,7 +10,7 @@ from aioloader import FetchError, Loader, files, read, source
 from aioloader.cli.main import main
 from aioloader.executors.thread_group import ThreadGroup
 from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.objects import Objects
+from aioloader.storage.buckets.store import BucketStore
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import NETWORK_PIECE
 from bench.s3 import KEYS, bucket
@@ -124,14 +124,14 @@ async def test_reading_several_objects_at_once_leaves_the_pieces_large(server):
     settings = FetchSettings().with_storage({"endpoint": server.url, "skip_signature": True})
 
     async def first_piece():
-        with closing(await objects.open("s3://bucket/a", 0, None)) as body:
+        with closing(await store.open("s3://bucket/a", 0, None)) as body:
             return await body.read()
 
     with closing(BlockingCalls(ThreadGroup(), 1)) as blocking:
-        objects = Objects(settings, blocking)
+        store = BucketStore(settings, blocking, 8)
         await asyncio.gather(*(first_piece() for _ in range(8)))
         piece = await first_piece()
-        await objects.close()
+        await store.close()
     assert len(piece) >= NETWORK_PIECE
 
 

@@ -4,7 +4,7 @@ import asyncio
 import socket
 import time
 import urllib.request
-from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import aiohttp
@@ -12,34 +12,29 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.connector import Connection
 from yarl import URL
 
+from aioloader.storage.addresses import is_public
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.http.exchange import Route
-from aioloader.storage.http.pool import KEEP_ALIVE, Pool
+from aioloader.storage.http.failures import NotPublic
+from aioloader.storage.http.pool import KEEP_ALIVE, ConnectionPool
 from aioloader.storage.settings import FetchSettings
 
 _MOST_ROUTES = 1024
 
 
-class NotPublic(OSError):
-    """`public_only` refused an address."""
-
-    def __str__(self) -> str:
-        return "it is not at a public address, and public_only=True"
-
-
 class Resolver(AbstractResolver):
     """Looks names up in threads of our own: the loop's has four, which a few dead name servers would fill."""
 
-    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, allows: Callable[[str], bool] | None):
+    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, public_only: bool) -> None:
         self._custom = settings.resolver
         self._blocking = blocking
-        self._allows = allows
+        self._public_only = public_only
 
     async def resolve(self, host: str, port: int = 0, family: int = socket.AF_UNSPEC) -> list[ResolveResult]:
         addresses = await self._blocking.run(lambda: self._look_up(host), f"looking up {host}")
         if not addresses:
             raise socket.gaierror(socket.EAI_NONAME, "the name has no address")
-        if self._allows is not None and not all(map(self._allows, addresses)):
+        if self._public_only and not all(map(is_public, addresses)):
             raise NotPublic
         flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
         families = [socket.AF_INET6 if ":" in address else socket.AF_INET for address in addresses]
@@ -59,29 +54,21 @@ class Resolver(AbstractResolver):
 
 
 class Connections:
-    def __init__(
-        self, settings: FetchSettings, blocking: BlockingCalls, allows: Callable[[str], bool] | None, most: int
-    ) -> None:
+    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, most: int) -> None:
         self._settings = settings
         self._blocking = blocking
-        self._allows = allows
         self._connectors: dict[bool, aiohttp.TCPConnector] = {}
-        self._routes: dict[tuple[str, str], Route] = {}
-        self._pool: Pool[Connection] = Pool(most)
+        self.route = lru_cache(_MOST_ROUTES)(self._new_route)
+        self._pool: ConnectionPool[Connection] = ConnectionPool(most)
         self._sweeper: asyncio.TimerHandle | None = None
         self._proxies = urllib.request.getproxies() if settings.proxy is None else {"all": settings.proxy}
         self._from_system = settings.proxy is None and not urllib.request.getproxies_environment()
 
-    def route(self, url: URL) -> Route:
-        key = (url.scheme, url.raw_authority)
-        if key not in self._routes:
-            if len(self._routes) >= _MOST_ROUTES:
-                del self._routes[next(iter(self._routes))]
-            proxy = self._proxy_for(url)
-            self._routes[key] = Route(url, proxy, self._connector(proxied=proxy is not None), self._pool)
-            if self._sweeper is None:
-                self._sweep()
-        return self._routes[key]
+    def _new_route(self, url: URL) -> Route:
+        if self._sweeper is None:
+            self._sweep()
+        proxy = self._proxy_for(url)
+        return Route(url, proxy, self._connector(proxied=proxy is not None), self._pool)
 
     def _proxy_for(self, url: URL) -> URL | None:
         proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
@@ -98,21 +85,21 @@ class Connections:
     async def check_behind_proxy(self, url: URL) -> None:
         """The proxy connects, so the guard can only judge by our own lookup of the name."""
         host = url.raw_host or ""
-        if self._allows is None or self._allows(host):
+        if not self._settings.public_only or is_public(host):
             return
         if ":" in host or host.replace(".", "").isdecimal():
             raise NotPublic
-        await Resolver(self._settings, self._blocking, self._allows).resolve(host)
+        await Resolver(self._settings, self._blocking, public_only=True).resolve(host)
 
     def _connector(self, *, proxied: bool) -> aiohttp.TCPConnector:
         if proxied not in self._connectors:
-            allows = None if proxied else self._allows
+            guarded = self._settings.public_only and not proxied
             self._connectors[proxied] = aiohttp.TCPConnector(
                 limit=0,
                 ssl=self._settings.ssl,
-                resolver=Resolver(self._settings, self._blocking, allows),
+                resolver=Resolver(self._settings, self._blocking, guarded),
                 ttl_dns_cache=60,
-                socket_factory=None if allows is None else self._guarded_socket,
+                socket_factory=self._guarded_socket if guarded else None,
                 force_close=True,
             )
         return self._connectors[proxied]
@@ -124,7 +111,7 @@ class Connections:
     def _guarded_socket(self, target: Any) -> socket.socket:
         """Judges the very address that is about to be dialled, however it was written or found."""
         family, kind, protocol, _, address = target
-        if self._allows is not None and not self._allows(address[0]):
+        if not is_public(address[0]):
             raise NotPublic
         return socket.socket(family, kind, protocol)
 

@@ -1,4 +1,4 @@
-"""Sending one request on a connection that aiohttp's connector made, and getting its answer from aiohttp's parser.
+"""Sending one request on a connection that aiohttp's connector made, and getting its response from aiohttp's parser.
 
 `ClientSession` and the connector's pool are left out: for a small body they take most of the time, and all of it
 under the GIL. This file alone knows aiohttp's lower layer.
@@ -6,22 +6,23 @@ under the GIL. This file alone knows aiohttp's lower layer.
 
 import asyncio
 import base64
-from collections.abc import Mapping
 from time import monotonic
 
 import aiohttp
 from aiohttp.connector import Connection
-from aiohttp.http import RawResponseMessage
+from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
 
-from aioloader.storage.http.pool import Pool
-from aioloader.storage.store import NETWORK_PIECE
+from aioloader.storage.http.failures import CUT_SHORT
+from aioloader.storage.http.pool import ConnectionPool
+from aioloader.storage.store import NETWORK_PIECE, Transient
 
+_Pool = ConnectionPool[Connection]
 _NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
 _LONGEST_HEADER = 1 << 16
 
 
-class Answer:
+class Response:
     """Release it afterwards. Its connection is used again only if the whole body has arrived."""
 
     __slots__ = ("_connection", "_route", "body", "head")
@@ -37,22 +38,18 @@ class Answer:
         if connection is not None:
             self._route.release(connection)
 
-    def arrived(self) -> bytes | None:
-        """The body, if it is all here, and too small to have paused the connection."""
-        body = self.body
-        if body.is_eof() and not self.head.chunked and 0 < body.total_bytes < NETWORK_PIECE:
-            return self.unread()
-        return None
-
-    def unread(self) -> bytes:
-        """What has arrived, even if the connection then broke. aiohttp's own reads raise without giving it."""
-        rest = b"".join(self.body._buffer)
-        self.body._buffer.clear()
-        return rest
-
-
-def header_lines(headers: Mapping[str, str]) -> str:
-    return "".join(f"{name}: {text}\r\n" for name, text in headers.items())
+    async def read(self) -> bytes:
+        """The next piece of the body, or nothing at its end. What arrived before a failure is still given."""
+        try:
+            return await self.body.readany()
+        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
+            # aiohttp gives no bytes while it holds an error, so the error is put aside for one read.
+            self.body.set_exception(None)  # type: ignore[arg-type]
+            rest = self.body.read_nowait()
+            self.body.set_exception(error)
+        if rest:
+            return rest
+        raise Transient(CUT_SHORT)
 
 
 def _basic(header: str, url: URL) -> str:
@@ -65,7 +62,7 @@ def _basic(header: str, url: URL) -> str:
 class Route:
     """The way to one origin, worked out once."""
 
-    def __init__(self, url: URL, proxy: URL | None, connector: aiohttp.BaseConnector, pool: Pool[Connection]) -> None:
+    def __init__(self, url: URL, proxy: URL | None, connector: aiohttp.BaseConnector, pool: _Pool) -> None:
         self.proxied = proxy is not None
         origin = url.origin()
         self._connector = connector
@@ -86,7 +83,7 @@ class Route:
             connection = None
         self._pool.give(self, connection, monotonic())
 
-    async def ask(self, method: str, path: str, headers: str) -> Answer:
+    async def ask(self, method: str, path: str, headers: str) -> Response:
         if headers != self._headers:
             given = f"\n{headers.lower()}"
             host = "" if "\nhost:" in given else self._host
@@ -113,7 +110,7 @@ class Route:
                 head, body = await protocol.read()
                 while 100 <= head.code < 200 and head.code != 101:
                     head, body = await protocol.read()
-                return Answer(head, body, self, connection)
+                return Response(head, body, self, connection)
             except BaseException as error:
                 if connection is not None:
                     connection.close()

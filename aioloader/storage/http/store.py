@@ -1,74 +1,91 @@
 """HTTP(S) as a store."""
 
 import re
+import zlib
 from collections.abc import Callable, Mapping
-from functools import partial
+from contextlib import suppress
 
-import aiohttp
-from aiohttp.http import HttpProcessingError, RawResponseMessage
+from aiohttp.http import RawResponseMessage
+from yarl import URL
 
-from aioloader.errors import FetchError
+from aioloader.storage.addresses import redact
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.http.connections import Connections
-from aioloader.storage.http.exchange import Answer
-from aioloader.storage.http.transfer import CUT_SHORT, Transfers, check_status
-from aioloader.storage.http.urls import Target, target_of
+from aioloader.storage.http.exchange import Response
+from aioloader.storage.http.failures import CUT_SHORT, FAILURES, check_status, meaning
+from aioloader.storage.http.urls import Target, redirected, target_of
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import Body, Entry, Info, Transient, final
+from aioloader.storage.store import Body, Entry, Info, Store, Transient, check_size, final
 
 _RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+_REDIRECTS = frozenset({301, 302, 303, 307, 308})
+_MOST_REDIRECTS = 10
+_DEFAULT_HEADERS = {"User-Agent": "aioloader", "Accept": "*/*", "Accept-Encoding": "identity"}
+_HARMLESS_HEADERS = frozenset({"user-agent", "accept", "accept-language", "accept-encoding", "range"})
 
 
-class Web:
-    def __init__(
-        self,
-        settings: FetchSettings,
-        blocking: BlockingCalls,
-        connections: int,
-        allows: Callable[[str], bool],
-    ) -> None:
-        self._connections = Connections(settings, blocking, allows if settings.public_only else None, connections)
-        self.transfers = Transfers(settings, self._connections)
+class HttpStore(Store):
+    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
+        super().__init__(settings, blocking, connections)
+        self._connections = Connections(settings, blocking, connections)
+        self._limit = settings.max_bytes or 1 << 62
+        given = {name.lower() for name in settings.headers}
+        self._ranged = "range" in given
+        headers = {name: text for name, text in _DEFAULT_HEADERS.items() if name.lower() not in given}
+        lines = {name: f"{name}: {text}\r\n" for name, text in {**headers, **settings.headers}.items()}
+        self._headers = "".join(lines.values())
+        # Any other header may be a credential, so it stays with the origin that it was meant for.
+        self._elsewhere = "".join(lines[name] for name in lines if name.lower() in _HARMLESS_HEADERS)
+
+    def host(self, location: str) -> str:
+        return _target(location).origin.name
 
     async def get(self, location: str, on_length: Callable[[int], None]) -> tuple[bytes, Info]:
-        data, head = await self.transfers.get(location, url_of(location), on_length)
-        return data, _info(head)
+        response = await self._request(location)
+        try:
+            head, body = response.head, response.body
+            check_status(location, head, ranged=self._ranged)
+            data = body.read_nowait() if body.is_eof() else await self._whole(location, response, on_length)
+            if head.compression and len(data) <= self._limit:
+                data = _inflated(location, data, head.compression, self._limit)
+            check_size(location, len(data), self._limit)
+            return data, _info(head)
+        except FAILURES as error:
+            failure = meaning(location, error)
+        finally:
+            response.release()
+        raise failure
 
     async def stat(self, location: str, known: Info | None = None) -> Info:
-        head = await self._head(location, None, "HEAD")
+        head = await self._head(location, "HEAD")
         # A signed URL allows only GET, and some servers have no HEAD, or one that tells no length.
         if head.code in (400, 401, 403, 404, 405, 501) or (head.code == 200 and _info(head).size == 0):
-            headers = {"Range": "bytes=0-0"}
+            headers = "Range: bytes=0-0\r\n"
             if known is not None and known.version:
-                headers["If-None-Match" if '"' in known.version else "If-Modified-Since"] = known.version
-            head = await self._head(location, headers, "GET")
+                condition = "If-None-Match" if '"' in known.version else "If-Modified-Since"
+                headers += f"{condition}: {known.version}\r\n"
+            head = await self._head(location, "GET", headers)
             if head.code == 304 and known is not None:
                 return known
         if head.code != 416:
             check_status(location, head, ranged=True)
         return _info(head)
 
-    async def _head(self, location: str, headers: Mapping[str, str] | None, method: str) -> RawResponseMessage:
-        answer = await self.transfers.open(location, url_of(location), headers, method=method)
-        answer.release()
-        return answer.head
-
     async def open(self, location: str, start: int, stop: int | None) -> Body:
-        wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
-        answer = await self.transfers.open(location, url_of(location), wanted)
+        wanted = f"Range: bytes={start}-{'' if stop is None else stop - 1}\r\n" if start or stop else ""
+        response = await self._request(location, "GET", wanted)
         try:
-            head = answer.head
+            head = response.head
             if head.code == 416 and wanted:  # There is nothing from `start` on.
-                size = _info(head).size
-                return Body(Info(size, None), start, _nothing, answer.release)
+                return Body(Info(_info(head).size, None), start, close=response.release)
             check_status(location, head, ranged=bool(wanted))
             given = _RANGE.fullmatch(head.headers.get("Content-Range", ""))
             if head.code == 206 and not (given and given[1] and int(given[1]) <= start):
                 raise final(location, "the server sent another range than the one asked for")
             begins = int(given[1]) if given and head.code == 206 else 0
-            return Body(_info(head), begins, partial(_read, answer), answer.release)
+            return Body(_info(head), begins, response.read, response.release)
         except BaseException:
-            answer.release()
+            response.release()
             raise
 
     async def list(self, folder: str, on_page: Callable[[], None]) -> list[Entry]:
@@ -80,13 +97,63 @@ class Web:
     async def close(self) -> None:
         await self._connections.close()
 
+    async def _head(self, location: str, method: str, more: str = "") -> RawResponseMessage:
+        response = await self._request(location, method, more)
+        response.release()
+        return response.head
 
-def url_of(location: str) -> Target:
+    async def _request(self, location: str, method: str = "GET", more: str = "") -> Response:
+        """The response after any redirects, whatever its status, with its body unread. `more` is header lines."""
+        target = _target(location)
+        first, headers = target.origin, self._headers
+        for _ in range(_MOST_REDIRECTS + 1):
+            try:
+                route = self._connections.route(target.origin.url)
+                if route.proxied:
+                    await self._connections.check_behind_proxy(target.origin.url)
+                response = await route.ask(method, target.path, headers + more)
+            except FAILURES as error:
+                failure = meaning(location, error)
+                break
+            if response.head.code not in _REDIRECTS or not (following := response.head.headers.get("Location")):
+                return response
+            response.release()
+            target = _following(location, target, following)
+            if target.origin.name != first.name and not _is_upgrade(first.url, target.origin.url):
+                headers = self._elsewhere
+        else:
+            failure = final(location, f"it redirects more than {_MOST_REDIRECTS} times")
+        # Raised out here, because aiohttp's error may show a secret and must not become the context.
+        raise failure
+
+    async def _whole(self, location: str, response: Response, on_length: Callable[[int], None]) -> bytes:
+        length = int(response.head.headers.get("Content-Length", 0))
+        check_size(location, length, self._limit)
+        on_length(length)
+        pieces, size = [], 0
+        while piece := await response.body.readany():
+            pieces.append(piece)
+            check_size(location, size := size + len(piece), self._limit)
+        return b"".join(pieces)
+
+
+def _target(location: str) -> Target:
     try:
         return target_of(location)
     except ValueError:
-        error: FetchError = final(location, "it is not a valid URL")
+        error = final(location, "it is not a valid URL")
     raise error
+
+
+def _following(location: str, target: Target, header: str) -> Target:
+    try:
+        return redirected(target, header)
+    except ValueError:
+        raise final(location, f"it redirects to {redact(header.partition('?')[0])}, which is no HTTP URL") from None
+
+
+def _is_upgrade(old: URL, new: URL) -> bool:
+    return new.raw_host == old.raw_host and (old.port, new.port, new.scheme) == (80, 443, "https")
 
 
 def _info(head: RawResponseMessage) -> Info:
@@ -97,15 +164,18 @@ def _info(head: RawResponseMessage) -> Info:
     return Info(int(size) if size.isdecimal() else None, headers.get("ETag") or headers.get("Last-Modified"))
 
 
-async def _nothing() -> bytes:
-    return b""
-
-
-async def _read(answer: Answer) -> bytes:
-    try:
-        return await answer.body.readany()
-    except (aiohttp.ClientError, HttpProcessingError, OSError):
-        rest = answer.unread()
-    if rest:
-        return rest
+def _inflated(location: str, data: bytes, encoding: str, limit: int) -> bytes:
+    """Stops just past `limit`. aiohttp's own decoder would pass a gzip stream that is cut short."""
+    if encoding.lower() not in ("gzip", "deflate"):
+        raise final(location, f"its body is encoded as {encoding}, and only gzip and deflate are undone")
+    plain = bytearray()
+    with suppress(zlib.error):
+        while data and len(plain) <= limit:
+            inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
+            plain += inflater.decompress(data, limit + 1 - len(plain))
+            if not inflater.eof and len(plain) <= limit:
+                break
+            data = inflater.unused_data
+        else:
+            return bytes(plain)
     raise Transient(CUT_SHORT)

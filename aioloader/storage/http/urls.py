@@ -21,6 +21,7 @@ class Target(NamedTuple):
     path: str  # with its query
 
 
+@lru_cache(maxsize=1)  # A fetch asks twice in a row: for the host to wait for, then for the request.
 def target_of(location: str) -> Target:
     """Exactly as written, apart from characters that cannot be sent. Only a new origin pays for a full parse."""
     if not (parts := _PARTS(location)):

@@ -1,4 +1,4 @@
-"""S3, Google Cloud Storage and Azure, through obstore."""
+"""Buckets as a store."""
 
 import asyncio
 import re
@@ -9,38 +9,30 @@ from typing import Any
 
 from aioloader.errors import LoaderError
 from aioloader.extras import require
-from aioloader.storage.addresses import redact
+from aioloader.storage.addresses import split_bucket
 from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.buckets import open_bucket
+from aioloader.storage.buckets.config import open_bucket
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import NETWORK_PIECE, Body, Entry, Info, Transient, final, is_transient, too_large
+from aioloader.storage.store import NETWORK_PIECE, Body, Entry, Info, Store, Transient, check_size, final, status_error
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _PAGE = 1000
-_LETTING_GO = 0.01
+_RELEASE_WAIT = 0.01
 
 
-def split(location: str) -> tuple[str, str]:
-    """The bucket's URL, and the key. A key is taken as written: `?`, `#` and `%` are part of it."""
-    scheme, _, rest = location.partition("://")
-    bucket, _, key = rest.partition("/")
-    return f"{scheme}://{bucket}", key
-
-
-class Objects:
-    def __init__(self, settings: FetchSettings, blocking: BlockingCalls) -> None:
+class BucketStore(Store):
+    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
+        super().__init__(settings, blocking, connections)
         self._obstore = require("obstore", "cloud", "reading from an object store")
-        self._settings = settings
-        self._blocking = blocking
         self._buckets: dict[str, asyncio.Future[Any]] = {}
         self._least_piece = NETWORK_PIECE
 
     async def _find(self, location: str) -> tuple[Any, str]:
-        url, key = split(location)
+        url, key = split_bucket(location)
         if url not in self._buckets:
             # Finding credentials reads files, and may run a program.
-            opening = partial(open_bucket, url, self._settings.store_options)
-            self._buckets[url] = self._blocking.run(opening, f"finding the credentials for {url}")
+            opening = partial(open_bucket, url, self.settings.store_options)
+            self._buckets[url] = self.blocking.run(opening, f"finding the credentials for {url}")
         found = self._buckets[url]
         return found.result() if found.done() else await asyncio.shield(found), key
 
@@ -53,9 +45,8 @@ class Objects:
         bucket, key = await self._find(location)
         with _explained(location):
             result = await self._obstore.get_async(bucket, key)
-            info, limit = _info(result.meta), self._settings.max_bytes
-            if limit is not None and (info.size or 0) > limit:
-                raise too_large(redact(location), limit)
+            info = _info(result.meta)
+            check_size(location, info.size, self.settings.max_bytes)
             on_length(info.size or 0)
             return (await result.bytes_async()).to_bytes(), info
 
@@ -71,7 +62,7 @@ class Objects:
                 # The server ignores ranges, or there is nothing from `start` on.
                 info = _info(await self._obstore.head_async(bucket, key))
                 if start >= (info.size or 0):
-                    return Body(info, start, partial(asyncio.sleep, 0, b""), int)  # type: ignore[arg-type]
+                    return Body(info, start)
                 result = await self._obstore.get_async(bucket, key)
             info, begins = _info(result.meta), result.range[0]
             stream = [result.stream(self._least_piece)]
@@ -95,7 +86,7 @@ class Objects:
                 on_page()
         # Tools mark a folder with an empty object, whose closing slash obstore drops.
         parents = {key[:at] for key, _ in found for at, letter in enumerate(key) if letter == "/"}
-        url = split(folder)[0]
+        url = split_bucket(folder)[0]
         return [Entry(f"{url}/{key}", size) for key, size in found if size or key not in parents]
 
     async def put(self, location: str, data: bytes) -> None:
@@ -106,7 +97,7 @@ class Objects:
     async def close(self) -> None:
         self._buckets.clear()
         # What obstore's own threads let go of, such as a listing with its connection, is freed only at its next call.
-        await asyncio.sleep(_LETTING_GO)
+        await asyncio.sleep(_RELEASE_WAIT)
         self._obstore.store.MemoryStore()
 
 
@@ -119,13 +110,11 @@ def _info(meta: Any) -> Info:
 def _explained(location: str) -> Iterator[None]:
     try:
         yield
-        return
     except LoaderError:
         raise
     except Exception as error:
-        failure = _meaning(location, error)
-    # obstore's own message may show a signed query, so it must not be shown as the context.
-    raise failure from None
+        # obstore's own message may show a signed query, so it must not be shown as the context.
+        raise _meaning(location, error) from None
 
 
 def _meaning(location: str, error: Exception) -> Exception:
@@ -135,7 +124,7 @@ def _meaning(location: str, error: Exception) -> Exception:
         reason = f"HTTP {status}" + (f" {code[1]}" if code else " Not Found" * (status == 404))
         if status in (401, 403):
             reason += ": check the credentials, or pass storage={'skip_signature': True} for a public bucket"
-        return Transient(reason, status) if is_transient(status) else final(location, reason, status)
+        return status_error(location, reason, status)
     if isinstance(error, FileNotFoundError):
         return final(location, "there is no such object", 404)
     if "configured region" in text:

@@ -8,7 +8,7 @@ from typing import Any
 
 from aioloader.extras import require
 
-SCHEMES = frozenset({"s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl"})
+BUCKETS = frozenset({"s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl"})
 _GROUPS = ("config", "client_options", "retry_config", "credential_provider", "profile")
 _CLIENT_KEYS = frozenset({
     "allow_http", "allow_invalid_certificates", "connect_timeout", "default_content_type", "default_headers",

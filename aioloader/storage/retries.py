@@ -1,0 +1,61 @@
+"""Whether and when a failed request is tried again. Plain code: the caller does the trying and the waiting."""
+
+import math
+import random
+from collections.abc import Awaitable, Callable
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from typing import TypeVar
+
+from aioloader.errors import FetchError, FetchTimeout
+from aioloader.storage.addresses import redact
+from aioloader.storage.store import TimedOut, Transient
+
+T = TypeVar("T")
+
+LONGEST_RETRY_AFTER = 300.0
+
+
+class RetryPolicy:
+    """Allows `retries` failures in a row. Each waits for the server's pause, plus about 0.1 s doubling up to 10 s."""
+
+    def __init__(self, retries: int, wait: Callable[[Transient, float], Awaitable[None]]) -> None:
+        self._retries = retries
+        self._wait = wait
+        self._jitter = random.Random()
+
+    async def run(self, location: str, attempt: Callable[[], Awaitable[T]]) -> T:
+        retry = 0
+        while True:
+            try:
+                return await attempt()
+            except Transient as failure:
+                await self._wait(failure, self.delay(location, failure, retry))
+            retry += 1
+
+    def delay(self, location: str, failure: Transient, retry: int) -> float:
+        """The seconds before retry number `retry`, counted from zero. Raises the final error if there is to be none."""
+        pause = failure.pause or 0
+        too_long = pause > LONGEST_RETRY_AFTER
+        if retry >= self._retries or too_long:
+            when = f"and asks for a pause of {pause:.0f} s" if too_long else f"on try {retry + 1}, the last"
+            kind = FetchTimeout if isinstance(failure, TimedOut) else FetchError
+            error = kind(f"cannot fetch {redact(location)}: {failure} {when}", redact(location))
+            error.status = failure.status
+            raise error from None
+        return pause + min(10.0, 0.1 * 2.0 ** min(retry, 16)) * self._jitter.uniform(0.5, 1.0)
+
+
+def retry_after(header: str | None, now: float) -> float | None:
+    """The seconds that a Retry-After header asks for. `now` is Unix time."""
+    if not header:
+        return None
+    try:
+        delay = float(header)
+    except ValueError:
+        try:
+            date = parsedate_to_datetime(header)
+        except ValueError:
+            return None
+        delay = (date if date.tzinfo else date.replace(tzinfo=UTC)).timestamp() - now
+    return None if math.isnan(delay) else max(0.0, delay)

@@ -1,0 +1,56 @@
+import pytest
+
+from aioloader import FetchError, SampleTimeout
+from aioloader.storage.retries import RetryPolicy, retry_after
+from aioloader.storage.store import TimedOut, Transient, final
+
+URL = "http://me:secret@a.test/b?key=secret"
+
+
+async def run(retries, outcomes, waits):
+    async def attempt():
+        if isinstance(outcome := outcomes.pop(0), Exception):
+            raise outcome
+        return outcome
+
+    async def wait(failure, seconds):
+        waits.append((str(failure), seconds))
+
+    return await RetryPolicy(retries, wait).run(URL, attempt)
+
+
+async def test_each_failure_waits_longer_and_for_the_servers_pause():
+    waits = []
+    assert await run(2, [Transient("dropped"), Transient("busy", 429, pause=7), b"body"], waits) == b"body"
+    assert waits == [("dropped", pytest.approx(0.075, abs=0.025)), ("busy", pytest.approx(7.15, abs=0.05))]
+
+
+@pytest.mark.parametrize(
+    ("failure", "reason", "waited"),
+    [
+        (Transient("HTTP 500", 500), "HTTP 500 on try 3, the last", 2),
+        (TimedOut("slow"), "slow on try 3, the last", 2),
+        (Transient("HTTP 503", 503, pause=301), "HTTP 503 and asks for a pause of 301 s", 0),
+        (final(URL, "HTTP 404", 404), "HTTP 404", 0),
+    ],
+)
+async def test_the_final_error_says_why_and_hides_secrets(failure, reason, waited):
+    waits = []
+    with pytest.raises(FetchError) as raised:
+        await run(2, [failure] * 3 + [b"too late"], waits)
+    assert str(raised.value) == f"cannot fetch http://a.test/b: {reason}"
+    assert (raised.value.status, len(waits)) == (failure.status, waited)
+    assert isinstance(raised.value, SampleTimeout) == isinstance(failure, TimedOut)
+
+
+@pytest.mark.parametrize(("retry", "most"), [(0, 0.1), (3, 0.8), (5000, 10)])
+def test_backoff_doubles_with_jitter_up_to_a_cap(retry, most):
+    policy = RetryPolicy(10_000, wait=None)
+    delays = {policy.delay(URL, Transient("dropped"), retry) for _ in range(20)}
+    assert len(delays) == 20 and most / 2 <= min(delays) and max(delays) <= most
+
+
+def test_retry_after_reads_seconds_and_dates():
+    assert retry_after("3", 0) == retry_after("Thu, 01 Jan 1970 00:00:13 GMT", 10) == 3
+    assert retry_after("-1", 0) == 0
+    assert [retry_after(text, 0) for text in (None, "", "soon", "nan")] == [None] * 4
