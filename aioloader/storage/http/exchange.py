@@ -6,9 +6,11 @@ under the GIL. This file alone knows aiohttp's lower layer.
 
 import asyncio
 import base64
+from functools import partial
 from time import monotonic
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
@@ -19,7 +21,13 @@ from aioloader.storage.store import NETWORK_PIECE, Transient
 
 _Pool = ConnectionPool[Connection]
 _NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
-_LONGEST_HEADER = 1 << 16
+_new_parser = partial(
+    ResponseHandler.set_response_params,
+    read_until_eof=True,
+    auto_decompress=False,
+    max_field_size=1 << 16,
+    read_bufsize=NETWORK_PIECE,
+)
 
 
 class Response:
@@ -36,7 +44,9 @@ class Response:
     def release(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
-            self._route.release(connection)
+            # A parser is dear to make. It is kept after a small plain body, which cannot have paused it.
+            plain = not self.head.chunked and 0 < self.body.total_bytes < NETWORK_PIECE
+            self._route.release(connection, keep_parser=plain)
 
     async def read(self) -> bytes:
         """The next piece of the body, or nothing at its end. What arrived before a failure is still given."""
@@ -77,10 +87,12 @@ class Route:
         self._headers: str | None = None  # the latest that were given
         self._ending = ""  # what follows the path, with those
 
-    def release(self, connection: Connection | None) -> None:
+    def release(self, connection: Connection | None, *, keep_parser: bool = False) -> None:
         if connection is not None and ((protocol := connection.protocol) is None or protocol.should_close):
             connection.close()
             connection = None
+        elif connection is not None and protocol is not None and not keep_parser:
+            _new_parser(protocol)
         self._pool.give(self, connection, monotonic())
 
     async def ask(self, method: str, path: str, headers: str) -> Response:
@@ -99,13 +111,8 @@ class Route:
                 transport = protocol.transport
                 if transport is None or transport.is_closing() or (kept and protocol.should_close):
                     raise aiohttp.ServerDisconnectedError
-                protocol.set_response_params(
-                    read_until_eof=True,
-                    auto_decompress=False,
-                    max_field_size=_LONGEST_HEADER,
-                    skip_payload=method == "HEAD",
-                    read_bufsize=NETWORK_PIECE,
-                )
+                if not kept or method == "HEAD":
+                    _new_parser(protocol, skip_payload=method == "HEAD")
                 transport.write(request)
                 head, body = await protocol.read()
                 while 100 <= head.code < 200 and head.code != 101:

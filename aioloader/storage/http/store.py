@@ -20,6 +20,7 @@ from aioloader.storage.store import Body, Entry, Info, Store, Transient, check_s
 _RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _MOST_REDIRECTS = 10
+_UNKNOWN = Info(None, None)
 _DEFAULT_HEADERS = {"User-Agent": "aioloader", "Accept": "*/*", "Accept-Encoding": "identity"}
 _HARMLESS_HEADERS = frozenset({"user-agent", "accept", "accept-language", "accept-encoding", "range"})
 
@@ -49,7 +50,7 @@ class HttpStore(Store):
             if head.compression and len(data) <= self._limit:
                 data = _inflated(location, data, head.compression, self._limit)
             check_size(location, len(data), self._limit)
-            return data, _info(head)
+            return data, _info(head) if self.settings.cache else _UNKNOWN  # Only the cache needs it.
         except FAILURES as error:
             failure = meaning(location, error)
         finally:
