@@ -14,6 +14,7 @@ from aioloader.engine.skips import SkipLimit
 from aioloader.engine.stream import End, Notice, Skip
 from aioloader.errors import LoaderError
 from aioloader.executors.portals import Portal
+from aioloader.executors.thread_group import own_threads_cpu
 from aioloader.log import log
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
@@ -71,6 +72,7 @@ class Epoch:
         if self._start_run is not None and not self.over:
             try:
                 self._began = time.perf_counter()
+                self._meters.step.pause()
                 self._start_run(caller)
                 self._start_run = None
             except BaseException:
@@ -102,6 +104,8 @@ class Epoch:
                 run.pop()
             if type(found) is not Notice and type(found) is not End:
                 self._meters.batches += 1
+                if time.perf_counter() >= self._meters.step.due:
+                    self._meters.step.read(self._meters.consumer_wait, own_threads_cpu)
                 if self.bar is not None:
                     self.bar.advance()
                 return found

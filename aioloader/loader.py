@@ -19,7 +19,7 @@ from aioloader.engine.context import Context
 from aioloader.engine.plan import Plan
 from aioloader.engine.run import Run, Settings
 from aioloader.engine.skips import MaxSkipped, SkipLimit
-from aioloader.engine.stage import ENDLESS, is_live
+from aioloader.engine.stage import ENDLESS, Stage, is_live
 from aioloader.engine.stream import Skip, Stream
 from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import STALL
@@ -37,9 +37,11 @@ from aioloader.pipeline import Pipeline, stages_of
 from aioloader.position import EpochPosition
 from aioloader.ranks.world import Rendezvous, Shard
 from aioloader.stages.device import ToDevice
+from aioloader.stages.lanes import Lanes
 from aioloader.stages.shard import EvenRanks
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.choice import DeviceChoice
+from aioloader.workers.stage import InWorkers, WorkerCount, check_workers
 
 T = TypeVar("T")
 
@@ -51,6 +53,8 @@ _SAMPLES_FOR_A_BATCH = 64  # what `prefetch` counts as one, in a pipeline withou
 class Loader(Closing, Generic[T]):
     """Runs a pipeline. Each `async for` or `for` is the next epoch, and ends the iterator before it.
 
+    - `workers`: how many processes run the pipeline, so that it takes no time from your step. "auto" is this rank's
+      cores less one. With 0 it runs in threads of this process. The batches are the same for any number.
     - `device`: where batches are copied, such as "cuda". "auto" is this rank's GPU, or else the CPU.
     - `seed`: fixes the shuffled order and the draws of `rng()`.
     - `ordered`: False delivers samples as they become ready, so that a slow one holds up no other.
@@ -69,6 +73,7 @@ class Loader(Closing, Generic[T]):
         self,
         pipeline: Pipeline[T],
         *,
+        workers: WorkerCount = 0,
         device: str | int | torch.device | None = None,
         seed: int = 0,
         ordered: bool = True,
@@ -83,11 +88,6 @@ class Loader(Closing, Generic[T]):
         self.pipeline = pipeline
         self._device = DeviceChoice(device)
         batched, self._live = any(stage.makes_batches for stage in stages), is_live(stages)
-        if shard := stages[0].shard:
-            stages = (*stages, EvenRanks(name="shard", batched=batched, even=shard.even))
-        self._plan = Plan(
-            stages if device is None else (*stages, ToDevice(name="device", device=self._device)), ordered
-        )
         self._seed = checks.whole("seed", seed, least=-(2**63))
         per_batch = 1 if batched or self._live else _SAMPLES_FOR_A_BATCH
         self._settings = Settings(
@@ -96,6 +96,18 @@ class Loader(Closing, Generic[T]):
             stall=checks.seconds("stall_warning", stall_warning),
             live=self._live,
         )
+        added: list[Stage] = []
+        if (shard := stages[0].shard) and shard.lanes:
+            shard.spec()  # It raises if the world size does not divide them.
+            added.append(Lanes(name="lanes", count=shard.lanes))
+        self._workers = check_workers(workers)
+        if self._workers:
+            added.append(InWorkers.of(stages, self._workers, self._settings, ordered=ordered))
+        if shard:
+            added.append(EvenRanks(name="shard", batched=batched, even=shard.even))
+        if device is not None:
+            added.append(ToDevice(name="device", device=self._device))
+        self._plan = Plan((*stages, *added), ordered)
         self._max_skipped = _check_max_skipped(max_skipped)
         if on_skip is not None and checks.is_async(checks.function("on_skip", on_skip)):
             raise TypeError("on_skip must be a plain function: it is called between batches, and not awaited")
@@ -108,6 +120,8 @@ class Loader(Closing, Generic[T]):
         self._position = EpochPosition(self._plan, self._seed)
         self._warned = False
         self._caller: Portal | None = None
+        for warning in dict.fromkeys(stages[0].warnings(stages[1:], self._plan.lanes)):
+            log.warning("%s", warning)
 
     def __repr__(self) -> str:
         return f"<Loader of {self.pipeline!r}, device={self._device.fixed or self._device.name}, seed={self._seed}>"
@@ -209,7 +223,7 @@ class Loader(Closing, Generic[T]):
             return None
         plan = self._plan.measured(lambda _: _ANY_LENGTH)  # Only whether it is known matters here.
         length = plan.length()
-        if length == ENDLESS or (length is not None and not state.redealt):
+        if length == ENDLESS or (length is not None and (shard.lanes or not state.redealt)):
             return None
         rendezvous = shard.rendezvous(state.seed, plan.signature(), state.epoch)
         if rendezvous is None and not self._warned:

@@ -171,13 +171,18 @@ class Pipeline(Generic[T]):
         options = CheckedOptions.of({"concurrency": concurrency, "errors": errors})
         return self._then(Fetch(name=name or "fetch", field=field, into=into, options=options, settings=settings))
 
-    def shuffle(self, *, window: int | None = None, name: str | None = None) -> "Pipeline[T]":
+    def shuffle(self, *, window: int | None = None, files: int | None = None, name: str | None = None) -> "Pipeline[T]":
         """Reads the source in a new random order in each epoch, wherever in the pipeline it is written.
 
         `window` also shuffles each block of that many consecutive samples, at this point of the pipeline. An
-        iterable needs a `window`. After `read`, only the order of the files is shuffled without one.
+        iterable needs a `window`. After `read`, only the order of the files is shuffled without one, and `files`
+        of them (default: 8) take turns to give a record.
         """
         first, rest = self._stages[0], self._stages[1:]
+        if files is not None:
+            if (interleaved := first.interleaved(checks.whole("files", files))) is None:
+                raise ValueError("shuffle(files=) is for the files that read() streams, and this source has none")
+            first = interleaved
         shuffled = first.shuffled(must=window is None)
         if window is not None:
             rest += (Window(name=name or "shuffle", size=checks.whole("window", window)),)
@@ -193,6 +198,7 @@ class Pipeline(Generic[T]):
         group: Any = None,
         even: Even = "pad",
         timeout: float | None = TIMEOUT,
+        lanes: int | None = None,
         name: str | None = None,
     ) -> "Pipeline[T]":
         """Keeps this rank's share of the shuffled source. Only `shuffle` may come before it.
@@ -202,6 +208,8 @@ class Pipeline(Generic[T]):
         - `even`: "pad" repeats samples and "drop" leaves some out, so that all ranks take the same number of
           steps. None gives each sample exactly once.
         - `timeout`: seconds that another rank may be silent before this one raises.
+        - `lanes`: cuts the source into this many fixed shares, each of which runs the later stages by itself. The
+          world size must divide it. All such world sizes then give the same batches, and `workers` scale better.
         """
         first, rest = self._stages[0], self._stages[1:]
         if first.shard is not None:
@@ -217,9 +225,17 @@ class Pipeline(Generic[T]):
             rank, world_size = checks.whole("rank", rank, least=0), checks.whole("world_size", world_size)
             if rank >= world_size:
                 raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
+        lanes = None if lanes is None else checks.whole("lanes", lanes)
+        shard = Shard(rank, world_size, group, even, checks.seconds("timeout", timeout), lanes)
+        if lanes:
+            if is_live(self._stages):
+                raise ValueError(
+                    "a live source, such as a queue or an iterator, can be read only once, so it cannot have lanes: "
+                    "pass a function that makes a new one, source(lambda epoch: ...)"
+                )
+            shard.spec()
         for each in first.sources():
             each.prepare_to_shard()
-        shard = Shard(rank, world_size, group, even, checks.seconds("timeout", timeout))
         return Pipeline((dataclasses.replace(first, shard=shard), *rest))
 
     def bucket(

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -35,6 +36,12 @@ with contextlib.suppress(ImportError):  # The tests that run on Windows need no 
     )
     settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=3000)
     settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the scripts that the tests interrupt."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -16,6 +16,7 @@ from aioloader.observe import page
 from aioloader.observe.stats import Stats, table
 from aioloader.pipeline import Pipeline
 from aioloader.targets import resolve
+from aioloader.workers.stage import WorkerCount, worker_count
 
 Profiled: TypeAlias = "Loader[Any] | aioloader.DataLoader[Any]"
 
@@ -29,7 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "The module is imported, so keep its training under `if __name__ == '__main__'`",
     )
     add("--seconds", type=float, default=5.0, help="how long to run after the first batch (default: 5)")
-    add("--step", type=float, default=0.0, metavar="SECONDS", help="block this long for each batch, as training does")
+    add(
+        "--step",
+        type=float,
+        default=0.0,
+        metavar="SECONDS",
+        help="keep busy this long for each batch, as training does",
+    )
+    add("--workers", type=worker_count, metavar="N", help="for a Pipeline: the Loader's workers=, a number or auto")
     add("--sync", action="store_true", help="iterate with `for` instead of `async for`")
     add("--html", metavar="FILE", help="write a page with the stages, the advice and the timeline")
     add("--trace", metavar="FILE", help="write the timeline as JSON that Perfetto opens")
@@ -39,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not (arguments.seconds > 0 and 0 <= arguments.step < math.inf):
         raise ValueError("--seconds must be more than 0, and --step 0 or more")
     with contextlib.ExitStack() as stack:
-        loader = _loader(arguments.target)
+        loader = _loader(arguments.target, arguments.workers)
         stack.callback(loader.close)
         try:
             html, json = (
@@ -65,15 +73,17 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _loader(target: str) -> Profiled:
+def _loader(target: str, workers: WorkerCount | None) -> Profiled:
     try:
         found = resolve(target)
     except (AttributeError, TypeError) as error:
         raise ValueError(f"cannot profile {target}: {error}") from error
+    if isinstance(found, Pipeline):
+        return Loader(found, workers=workers or 0)
+    if workers is not None:
+        raise ValueError(f"--workers is for a Pipeline, and {target} is a {type(found).__name__}, which has its own")
     if isinstance(found, Loader):
         return found
-    if isinstance(found, Pipeline):
-        return Loader(found)
     if isinstance(found, torch.utils.data.DataLoader):
         return found if isinstance(found, aioloader.DataLoader) else _like(found)
     raise ValueError(f"{target} is a {type(found).__name__}, not a Pipeline, Loader or DataLoader")
@@ -87,6 +97,13 @@ def _like(theirs: torch.utils.data.DataLoader[Any]) -> Profiled:
     elif theirs.batch_sampler is not None:
         names -= {"sampler", "batch_size", "drop_last"}
     return aioloader.DataLoader(**{name: getattr(theirs, name) for name in names})
+
+
+def _keep_busy(seconds: float) -> None:
+    """Makes tiny torch calls, as a step does that launches kernels."""
+    end, tensor = time.monotonic() + seconds, torch.zeros(1) if seconds else None
+    while tensor is not None and time.monotonic() < end:
+        tensor.add_(1)
 
 
 class _TimedRun:
@@ -143,8 +160,7 @@ class _TimedRun:
     def _train(self) -> bool:
         """False once the time is up."""
         self._deadline = self._deadline or time.monotonic() + self._seconds
-        if self._step:
-            time.sleep(self._step)
+        _keep_busy(self._step)
         if time.monotonic() >= self._deadline:
             self.stats = self._loader.stats()
         return self.stats is None

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from aioloader.service.server import PORT, Server
 from aioloader.targets import resolve
+from aioloader.workers.stage import worker_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-clients", type=int, default=64, metavar="N", help="(default: 64)")
     add("--memory", default="512MiB", help="read-ahead for each client or job (default: 512MiB)")
     add("--prefetch", type=int, default=4, metavar="N", help="ready batches for each client or job (default: 4)")
+    add("--workers", type=worker_count, default=0, metavar="N", help="processes for each client or job, or auto")
     add("--unordered", action="store_true", help="send what is ready first")
     add("--drain", type=float, default=5.0, metavar="SECONDS", help="for running epochs after SIGTERM (default: 5)")
 
@@ -40,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise ValueError(f"cannot read {error.filename or 'the certificate or its key'}: {error.strerror}") from error
     same = ("host", "port", "unix", "insecure", "metrics_port", "max_clients", "memory", "prefetch", "drain")
-    chosen = {name: getattr(arguments, name) for name in same}
+    chosen = {name: getattr(arguments, name) for name in (*same, "workers")}
     try:
         server = Server(resolve(arguments.target), token=token, ssl=context, ordered=not arguments.unordered, **chosen)
     except (AttributeError, TypeError) as error:

@@ -20,6 +20,7 @@ from aioloader.pipeline import stages_of
 from aioloader.stages.batch import Batch
 from aioloader.stages.map import Map
 from aioloader.targets import resolve
+from aioloader.workers.stage import WorkerCount, sendable
 
 Trial = tuple[str, Callable[[], str]]
 
@@ -65,6 +66,7 @@ class _TargetTrials:
         self._found: Any = None
         self._torch_options: dict[str, Any] = {"batch_size": 2}
         self._context: Any = None
+        self._worker_count: WorkerCount = 0
         self._batch: Any = None
 
     def trials(self) -> Iterator[Trial]:
@@ -85,6 +87,7 @@ class _TargetTrials:
             self._torch_options["num_workers"] = int(bool(found.worker_init_fn and found.num_workers))
             self._context = found.multiprocessing_context
             found = found.dataset
+        self._worker_count = found._workers if isinstance(found, Loader) else 0
         self._found = found.pipeline if isinstance(found, Loader) else found
         return f"a {kind}"
 
@@ -112,6 +115,8 @@ class _TargetTrials:
         if isinstance(self._found, Pipeline):
             sent = [each for each in stages_of(self._found) if isinstance(each, Map) and each.options.on in _ELSEWHERE]
             parts = {stage.name: stage.fn for stage in sent}
+            if self._worker_count:
+                return f"{len(sendable(stages_of(self._found)))} stages"
         try:
             return f"{len(pickling.pack(parts)):,} bytes" if parts else "no stage runs in processes"
         except Exception as error:
@@ -128,7 +133,7 @@ class _TargetTrials:
 
     def _workers(self) -> str:
         if isinstance(self._found, Pipeline):
-            loader: Any = Loader(self._found)
+            loader: Any = Loader(self._found, workers=self._worker_count)
         else:
             options = {**self._torch_options, "num_workers": 2, "multiprocessing_context": self._context}
             loader = aioloader.DataLoader(self._found, **options)

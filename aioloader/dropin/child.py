@@ -73,6 +73,9 @@ class DatasetService:
 
         return answer
 
+    def host(self, answer_requests: Callable[[], None]) -> None:
+        answer_requests()
+
     def salvage(self, result: BatchResult) -> Any:
         try:
             pickling.pack(result.batch)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,10 +14,11 @@ from aioloader.engine.watchdog import CallTimer, Watchdog
 from aioloader.errors import LoaderError
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal
+from aioloader.executors.registry import StartWorkers
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread
 from aioloader.observe.meters import Meters
-from aioloader.order.sharding import ShardSpec
+from aioloader.order.sharding import ShardSpec, Stride
 from aioloader.ranks.world import Rendezvous
 from aioloader.tensors.buffers import BufferPool
 
@@ -39,18 +40,26 @@ class Context:
     fail: Callable[[BaseException], None]  # ends the run at once, for a fault of our own
     spec: ShardSpec | None = None  # of a sharded pipeline
     rendezvous: Rendezvous | None = None  # where its ranks agree on the last step, if they must
+    lanes: int = 0  # inside a lane, whose number is `spec.rank`: how many this process runs
+    stride: Stride | None = None  # in a worker that makes every nth batch
+    executors: Mapping[object, StartWorkers] = field(default_factory=dict)  # what `on=` means instead, in a worker
     resharded: bool = False  # what comes before `batch` is opened several times, for old ranks
     blocked_loop: object = None  # the event loop that a plain `for` was begun on
     on_ask: list[Callable[[], None]] = field(default_factory=list)  # on any thread: it is done with what is settled
     on_stop: list[Callable[[], None]] = field(default_factory=list)  # on the engine's, once the consumer has left
-    sample_counts: dict[Hashable, SampleCounts] = field(default_factory=dict)
+    sample_counts: dict[Hashable, dict[int, SampleCounts]] = field(default_factory=dict)
 
     def loop_for(self, on: object) -> Portal:
         """Where the user's async code runs."""
         return self.engine.background() if on == "background" or self.caller is None else self.caller
 
-    def counts(self, key: Hashable) -> SampleCounts:
-        return self.sample_counts.setdefault(key, SampleCounts())
+    @property
+    def lane(self) -> int:
+        return self.spec.rank if self.spec and self.lanes else 0
+
+    def counts(self, key: Hashable, lane: int | None = None) -> SampleCounts:
+        by_lane = self.sample_counts.setdefault(key, {})
+        return by_lane.setdefault(self.lane if lane is None else lane, SampleCounts(by_lane))
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         task = self.engine.loop.create_task(work)

@@ -71,6 +71,19 @@ class CheckedOptions:
             raise ValueError(f"on={self.on!r} is for async functions: this is sync, so use {_choices(EXECUTORS)}")
         return self.on
 
+    def check_movable(self, stage: str) -> None:
+        """Raises unless a process of `Loader(workers=)` can run it."""
+        if self.on == "caller":
+            raise ValueError(
+                f"stage {stage!r} has on='caller', and your event loop cannot move to a worker process: leave on= out, "
+                "so that it runs on the worker's own loop, or pass workers=0"
+            )
+        if self.on not in (None, "thread", "process", "background"):
+            raise ValueError(
+                f"stage {stage!r} has an executor of its own (on={self.on!r}), which cannot move to a worker process: "
+                "leave on= out, or pass workers=0"
+            )
+
 
 _USUAL = CheckedOptions()
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, length_of
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, lane_lengths, length_of
+from aioloader.order.lanes import steps_of
 from aioloader.order.sharding import ShardSpec
 
 
@@ -69,6 +70,10 @@ class Plan:
         return self.stages[0]
 
     @property
+    def lanes(self) -> int | None:
+        return self.source.shard.lanes if self.source.shard else None
+
+    @property
     def last(self) -> PlannedStage:
         return plan_stages(self.stages, ordered=self.ordered)[-1]
 
@@ -84,7 +89,11 @@ class Plan:
         return self.source.shard.spec() if self.source.shard else None
 
     def length(self) -> Length:
-        return length_of(self.stages, self.spec())
+        spec = self.spec()
+        if spec is None or not self.lanes:
+            return length_of(self.stages, spec)
+        lengths = lane_lengths(self.stages)
+        return None if lengths is None else steps_of(lengths, spec)
 
     def why_no_length(self) -> str:
         stage, length = self.source, self.source.own_length(self.spec())

@@ -28,6 +28,7 @@ class Settings:
     memory: int
     stall: float | None
     live: bool
+    in_worker: bool = False
 
 
 class Run:
@@ -216,7 +217,7 @@ class Run:
     def _check_stall(self, context: Context) -> None:
         """The net under the stages' own warnings: the consumer waits, and nothing gets through."""
         stall = self.settings.stall
-        if stall is None:
+        if stall is None or self.settings.in_worker:
             return
         self._stall_timer = self.engine.loop.call_later(stall / 4, self._check_stall, context)
         waits, timer = self._waiters and not self.settings.live, self._waiting

@@ -12,6 +12,10 @@ _FEWEST_TO_JUDGE = 10
 _EARLY = 1000  # a fraction is of at least this many samples until the epoch has ended
 
 
+def _seen_elsewhere(counts: SampleCounts) -> int:
+    return sum(each.seen for each in counts.in_other_lanes)
+
+
 class SkipLimit:
     """Judges one epoch's skips, in delivery order."""
 
@@ -31,7 +35,7 @@ class SkipLimit:
         if self._limit == "auto":
             return self._error(f"{streak} samples in a row were skipped") if streak >= STREAK else None
         if isinstance(self._limit, float):
-            return self._judge_fraction(max(_EARLY, notice.seen))
+            return self._judge_fraction(max(_EARLY, notice.seen + _seen_elsewhere(notice.counts)))
         if self._limit is not None and self._count > self._limit:
             return self._error(f"{self._count} samples were skipped")
         return None
@@ -39,11 +43,12 @@ class SkipLimit:
     def finish(self) -> LoaderError | None:
         """The verdict on a whole epoch."""
         if isinstance(self._limit, float) and self._streaks:
-            return self._judge_fraction(max(counts.seen for counts in self._streaks))
+            return self._judge_fraction(max(counts.seen + _seen_elsewhere(counts) for counts in self._streaks))
         if self._limit == "auto":
             for counts in self._streaks:
-                if counts.skipped == counts.seen >= _FEWEST_TO_JUDGE:
-                    return self._error(f"all {counts.seen} samples were skipped")
+                seen = counts.seen + _seen_elsewhere(counts)
+                if sum(each.skipped for each in (counts, *counts.in_other_lanes)) == seen >= _FEWEST_TO_JUDGE:
+                    return self._error(f"all {seen} samples were skipped")
         return None
 
     def _judge_fraction(self, seen: int) -> LoaderError | None:

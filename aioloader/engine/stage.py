@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from aioloader.engine.context import Context
 from aioloader.engine.resharding import Resharded, reshard_blocks
@@ -34,6 +34,7 @@ class Stage:
     needs_order: ClassVar[bool] = False  # `ordered=False` applies only after the last such stage
     spans_ranks: ClassVar[bool] = False  # after a change of world size, it takes old ranks' blocks with this rank's
     added_by_loader: ClassVar[bool] = False
+    indexed: ClassVar[bool] = False  # a source that has `open_indices`
 
     def open(self, planned: "PlannedStage", context: Context, saved: Any) -> Stream:
         """Starts at `saved`, a dump of the stream's cursor. Runs on the engine's thread and must not block."""
@@ -69,6 +70,15 @@ class Stage:
             saved = [None, saved]
         return saved
 
+    def in_worker(self) -> Self:
+        """As it is sent to a process of `Loader(workers=)`. Raises ValueError if it cannot move there."""
+        return replace(self, shard=None)
+
+    @property
+    def serial(self) -> bool:
+        """Its function must get the items one at a time, in order."""
+        return False
+
     def fuses_with(self, following: "Stage") -> bool:
         """Whether one call can run both."""
         return False
@@ -94,6 +104,10 @@ class Stage:
         return self.counts_input
 
     @property
+    def shuffles_window(self) -> bool:
+        return False
+
+    @property
     def makes_batches(self) -> bool:
         return False
 
@@ -115,6 +129,10 @@ class Stage:
     def why_no_length(self) -> str:
         return f"its source {self.name!r} is endless, has no length, or skips samples"
 
+    def open_indices(self, context: Context, saved: Any) -> Stream:
+        """A stream with the keys and the cursor that `open` would give, which reads no sample."""
+        raise NotImplementedError
+
     def measured(self, length_of: Callable[[Any], int] = len) -> "Stage":
         """The same, having called the user's `__len__` for the last time, since that may be slow."""
         return self
@@ -122,6 +140,14 @@ class Stage:
     def shuffled(self, *, must: bool) -> "Stage | None":
         """The same in a new order each epoch, or None if it can only be read from the start."""
         return None
+
+    def interleaved(self, files: int) -> "Stage | None":
+        """The same with this many files taking turns, or None if it streams no files."""
+        return None
+
+    def warnings(self, later: Sequence["Stage"], lanes: int | None) -> list[str]:
+        """What a loader logs when it is made, about this source and the stages that come after it."""
+        return []
 
     def prepare_to_shard(self) -> None:
         """Called by `shard()`, where it may block. Raises ValueError if it cannot be sharded."""
@@ -154,6 +180,13 @@ def length_of(stages: Sequence[Stage], spec: ShardSpec | None) -> Length:
     return length
 
 
+def lane_lengths(stages: Sequence[Stage]) -> list[float] | None:
+    """How many items each lane gives, if there are lanes and that is known."""
+    lanes = stages[0].shard.lanes or 0 if stages[0].shard else 0
+    lengths = [length_of(stages, ShardSpec(lane, lanes)) for lane in range(lanes)]
+    return [length for length in lengths if length is not None] if lanes and None not in lengths else None
+
+
 def show(stages: Sequence[Stage]) -> str:
     shard = stages[0].shard
     return " -> ".join([stages[0].show(), *([shard.show()] if shard else []), *(each.show() for each in stages[1:])])
@@ -177,6 +210,11 @@ class PlannedStage:
     passed_on: bool  # each of its items reaches the consumer by itself
     joins_ranks: bool  # after a change of world size, old ranks' blocks join in here
     is_last: bool
+
+    @property
+    def stages(self) -> list[Stage]:
+        """From the source to this one."""
+        return [*(self.upstream.stages if self.upstream else ()), self.stage]
 
     def open(self, context: Context, saved: Any) -> Stream:
         if isinstance(saved, dict):

@@ -1,7 +1,7 @@
 """What passes between stages."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias
 
@@ -52,13 +52,18 @@ class Skip:
 
 
 class SampleCounts:
-    """How many samples one stage has finished in this run, and how many of them it skipped."""
+    """How many samples one stage has finished in one lane of this run, and how many of them it skipped."""
 
-    __slots__ = ("seen", "skipped")
+    __slots__ = ("_by_lane", "seen", "skipped")
 
-    def __init__(self) -> None:
+    def __init__(self, by_lane: Mapping[int, "SampleCounts"] | None = None) -> None:
         self.seen = 0
         self.skipped = 0
+        self._by_lane = {} if by_lane is None else by_lane
+
+    @property
+    def in_other_lanes(self) -> list["SampleCounts"]:
+        return [each for each in list(self._by_lane.values()) if each is not self]
 
     def skip(self, notice: "Notice") -> "Notice":
         self.seen += 1

@@ -77,6 +77,10 @@ class Watchdog:
             self.warned_at = now
             log.warning("no progress for %g s: %s\n%s", self.stall, problem, stack())
 
+    def note_warning(self) -> None:
+        """A worker has logged a stall of its own."""
+        self.warned_at = time.monotonic()
+
     def _arm(self, delay: float) -> None:
         if self._timer is not None:
             if self._timer.when() <= self._loop.time() + delay:

@@ -52,6 +52,9 @@ class HandleGuard:
         self._began: float | None = None
         self._spent = 0.0
 
+    def __reduce__(self) -> Any:
+        return HandleGuard, (self._dataset, self._warned)
+
     @property
     def alone(self) -> bool:
         """Whether only one thread may call it now."""

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from aioloader.errors import LoaderError
+from aioloader.errors import LoaderError, WorkerDied
 from aioloader.executors.guard import HandleGuard
 from aioloader.order.identity import Identity, describe, essence
 from aioloader.order.permutation import digest
@@ -54,7 +54,11 @@ class Failure:
     step: int
     error: BaseException
     fatal: bool = False  # not the sample's fault: neither retried nor skipped
-    same_draws: bool = False  # a retry repeats the random draws
+
+    @property
+    def same_draws(self) -> bool:
+        """Whether a retry repeats the random draws."""
+        return isinstance(self.error, WorkerDied)
 
 
 class Draws(NamedTuple):

@@ -29,11 +29,17 @@ def _with_filename(rebuild: Callable[..., types.CodeType], arguments: Any, filen
     return rebuild(*arguments).replace(co_filename=filename)
 
 
-class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, reducers: Mapping[type, Callable[[Any], Any]]) -> None:
-        super().__init__(file, protocol=5)
-        self.classes: list[type] = []
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, reducers: Mapping[type, Callable[[Any], Any]], **options: Any) -> None:
+        super().__init__(file, protocol=5, **options)
+        self._classes: list[type] = []
         self._reducers = reducers
+
+    def pack(self, value: object) -> None:
+        """In the form that `unpack` reads."""
+        self.dump(value)
+        _sent.update({id(each): each for each in self._classes})
+        self.dump([(each, id(each)) for each in self._classes])
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
@@ -43,17 +49,14 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reducer(value)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
-            self.classes.append(value)
+            self._classes.append(value)
         return reduced
 
 
 def pack(value: object, reducers: Mapping[type, Callable[[Any], Any]] | None = None) -> bytes:
     """Pickles anything that cloudpickle can: lambdas, closures, and a notebook's or a script's classes."""
     file = io.BytesIO()
-    pickler = _CodePickler(file, reducers or {})
-    pickler.dump(value)
-    _sent.update({id(each): each for each in pickler.classes})
-    pickler.dump([(each, id(each)) for each in pickler.classes])
+    CodePickler(file, reducers or {}).pack(value)
     return file.getvalue()
 
 
@@ -73,7 +76,10 @@ class ByValue:
 
 
 def unpack(data: bytes) -> Any:
-    unpickler = pickle.Unpickler(io.BytesIO(data))
+    return unpack_with(pickle.Unpickler(io.BytesIO(data)))
+
+
+def unpack_with(unpickler: pickle.Unpickler) -> Any:
     value = unpickler.load()
     received.update(unpickler.load())
     return value

@@ -1,9 +1,14 @@
 """What each name for `on=` stands for."""
 
+from collections.abc import Callable, Sequence
+
+from aioloader.executors.job import Step
 from aioloader.executors.process.pool import Processes
 from aioloader.executors.ray.pool import Actors
 from aioloader.executors.thread import Threads
-from aioloader.executors.workers import Workers
+from aioloader.executors.workers import WorkerContext, Workers
+
+StartWorkers = Callable[[Sequence[Step], WorkerContext], Workers]
 
 EXECUTORS: dict[str, type[Workers]] = {
     "thread": Threads,

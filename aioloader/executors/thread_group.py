@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 
 import torch
 
@@ -14,6 +15,9 @@ from aioloader.tensors.choice import current_gpu
 
 CALL_GRACE = 1.0  # how long closing waits for a thread that is inside the user's function
 EXIT_GRACE = 10.0  # and for one that is leaving a `setup`
+
+_cpu_clocks: dict[int, int] = {}  # of running threads
+_ended_cpu = [0.0]
 
 
 def use_gpu(index: int) -> None:
@@ -42,7 +46,22 @@ class OwnThread(threading.Thread):
         if not self._parallel:
             use_one_thread()
         use_gpu(self.gpu)
-        super().run()
+        if hasattr(time, "pthread_getcpuclockid"):
+            _cpu_clocks[threading.get_ident()] = time.pthread_getcpuclockid(threading.get_ident())
+        try:
+            super().run()
+        finally:
+            if _cpu_clocks.pop(threading.get_ident(), None) is not None:
+                _ended_cpu[0] += time.thread_time()
+
+
+def own_threads_cpu() -> float:
+    """The CPU seconds of all of aioloader's threads in this process. It stays 0 where Python cannot tell, off Linux."""
+    seconds = _ended_cpu[0]
+    for clock in _cpu_clocks.copy().values():
+        with suppress(OSError):  # It has just ended, or stayed in the parent of a fork.
+            seconds += time.clock_gettime(clock)
+    return seconds
 
 
 class SingleThread:

@@ -11,8 +11,12 @@ from aioloader.executors.thread_group import ThreadGroup
 class WorkerContext(NamedTuple):
     thread_group: ThreadGroup
     post: Callable[[Callable[[Any], None], Any], None]  # from any thread: calls back on the engine's, with an argument
-    timeout: float | None = None  # the shortest among the steps
+    timeouts: Sequence[float | None] = ()  # of each step
     stall: float | None = None
+
+    @property
+    def timeout(self) -> float | None:
+        return min(filter(None, self.timeouts), default=None)
 
 
 class Scaling(NamedTuple):
@@ -33,6 +37,7 @@ class Workers:
 
     queued: int  # how many jobs to submit beyond those that can run, so that no worker waits for the engine
     splits: bool  # a running job's results are visible, and its rest can be taken away
+    supervised = False  # another process times its calls, and warns of those that are stuck
     capacity: int | None = None  # what "auto" means now, if the workers know better than a tuner
 
     def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:

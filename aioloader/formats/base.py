@@ -45,6 +45,7 @@ class Parser:
     """
 
     key_field: str | None = None  # the field that names a record in messages
+    stores_index = False  # it has `stored_starts`
 
     def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
         """`name` is the file as messages show it. The first byte to be fed is the one at `mark.offset`."""
@@ -64,6 +65,11 @@ class Parser:
     def mark(self) -> Mark:
         """Where the next item begins. It takes constant time."""
         raise NotImplementedError
+
+    @property
+    def cuts_at_newlines(self) -> bool:
+        """Whether a record can begin after any newline byte. It is asked again once it has given an item."""
+        return False
 
     @staticmethod
     def stored_starts(read_range: Callable[[int, int], bytes], size: int, name: str) -> tuple[Any, Any] | None:

@@ -58,6 +58,10 @@ def _nests_deeper(line: bytes, depth: int) -> bool:
 class JsonlParser(TextParser):
     _is_json = True
 
+    @property
+    def cuts_at_newlines(self) -> bool:
+        return self._context is None or not self._wide
+
     def _begin(self, lines: list[bytes], final: bool) -> tuple[dict[str, Any], int] | FormatError | None:
         first = lines[0].strip()
         if not first.startswith((b"[", b"{")) or type(value := self._load(first, 0)) is dict:

@@ -1,6 +1,7 @@
 """Parquet through pyarrow: one row group at a time, and only the bytes of the columns that are wanted."""
 
 import io
+import sys
 import threading
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -57,6 +58,8 @@ class _Ranges(io.RawIOBase):
 class ParquetReader(FormatReader):
     """A bookmark is a row group and a row in it. Only `record` is for several threads."""
 
+    cut_unit = "row"
+
     def __init__(self, file: ByteSource, options: Options) -> None:
         super().__init__(file, options)
         self._arrow = require("pyarrow", "tables", "reading Parquet")
@@ -75,6 +78,7 @@ class ParquetReader(FormatReader):
                 raise self._bad("it is cut short, or its footer is damaged", error.offset) from error
             what = impostor(head) or ("something else" if head else "empty")
             raise self._bad(f"it is not a Parquet file: it is {what}", 0) from error
+        self._rows: range | None = None  # once it is cut
         self._widest = 0  # the most bytes that a batch has had for each row
         self.counts: list[int] = [group.num_rows for group in self._groups]
         self._firsts = [0, *accumulate(self.counts)]
@@ -85,12 +89,34 @@ class ParquetReader(FormatReader):
         leaves = {at: schema.column(at) for at in range(len(schema))}
         self._leaves = {at: leaf for at, leaf in leaves.items() if not wanted or _is_within(leaf.path, wanted)}
 
+    def cut(self, parts: int, low: int, high: int) -> int | None:
+        """A cut moves to the end of a row group if that is near. Otherwise two readers share the group."""
+        if len(self.counts) < 2:
+            return None
+
+        def row_at(part: int) -> int:
+            row = self._firsts[-1] * part // parts
+            nearest = min(self._firsts, key=lambda first: abs(first - row))
+            return nearest if abs(nearest - row) * 4 * parts <= self._firsts[-1] else row
+
+        self._rows = range(row_at(low), row_at(high))
+        return self._rows.start
+
     def scan(self, bookmark: Any) -> Generator[ParsedRecords, None, None]:
-        first_group, first_row = bookmark or (0, 0)
+        rows = self._rows
+        first_group = 0 if rows is None else bisect_right(self._firsts, rows.start) - 1
+        first_group, first_row = bookmark or (first_group, rows.start - self._firsts[first_group] if rows else 0)
         for group in range(first_group, len(self.counts)):
             (start, stop), count, row = self.extent(group), max(1, self.counts[group]), 0
+            last_row = sys.maxsize if rows is None else rows.stop - self._firsts[group]
+            if rows is not None and (not rows or last_row <= 0):
+                return
             try:
                 for batch in self.batches(group):
+                    if row >= last_row:
+                        break
+                    if row + len(batch) > last_row:
+                        batch = batch.slice(0, last_row - row)
                     if group == first_group and row < first_row:  # A bookmark need not lie between two batches.
                         passed = min(first_row - row, len(batch))
                         batch, row = batch.slice(passed), row + passed

@@ -13,7 +13,7 @@ class ByteSource(Protocol):
 
     def size(self) -> int: ...
     def range(self, start: int, stop: int) -> bytes: ...
-    def pieces(self, start: int = 0) -> Generator[bytes, None, None]: ...
+    def pieces(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]: ...
 
 
 class ParsedRecords(NamedTuple):
@@ -28,6 +28,7 @@ class FormatReader:
     """Its calls may block. A format that is parsed from front to back needs only a `Parser`, for `StreamingReader`."""
 
     key_field: str | None = None  # the field that names a record in messages
+    cut_unit = "byte"  # of what `cut` returns
 
     def __init__(self, file: ByteSource, options: Options) -> None:
         self.file = file
@@ -36,6 +37,13 @@ class FormatReader:
     def scan(self, bookmark: Any) -> Generator[ParsedRecords, None, None]:
         """From the start if `bookmark` is None. An error that reading can go on after is an item; others are raised."""
         raise NotImplementedError
+
+    def cut(self, parts: int, low: int, high: int) -> int | None:
+        """Limits `scan` to the records from about `low / parts` of the file to `high / parts`.
+
+        Returns where they begin, or None if this file cannot be cut. The same fraction must give the same record.
+        """
+        return None
 
     def index(self) -> Sized | None:
         """What `record` needs to know, with one entry a record. Only a `StreamingReader` gives None, for a sidecar."""

@@ -21,6 +21,7 @@ _SCAN_BYTES = 1 << 20
 class MsgpackParser(Parser):
     """A mark's context is a record file's version, or "plain". It is None until the head of the file is seen."""
 
+    stores_index = True
     stored_starts = staticmethod(frames.stored_starts)
 
     def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:

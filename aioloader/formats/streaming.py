@@ -3,6 +3,8 @@
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,6 +16,9 @@ from aioloader.formats.base import Item, Mark, Options, Parser
 from aioloader.formats.cache import BlockCache
 from aioloader.formats.compression import MAGIC_BYTES, codec_of, inflated
 from aioloader.formats.reader import ByteSource, FormatReader, ParsedRecords
+
+_FIRST_PROBE = 1 << 12
+_LARGEST_PROBE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,59 @@ class StreamingReader(FormatReader):
         super().__init__(file, options)
         self._parser = parser
         self.key_field = parser.key_field
+        self._start: Mark | None = None  # and `_stop`, once it is cut
+        self._stop: int | None = None
 
     def scan(self, bookmark: Any) -> Generator[ParsedRecords, None, None]:
         *mark, codec = bookmark or [None]
-        return self._parse(self._parser(self.file.name, self.options, Mark(*mark) if mark else None), codec)
+        return self._parse(self._parser(self.file.name, self.options, Mark(*mark) if mark else self._start), codec)
+
+    def cut(self, parts: int, low: int, high: int) -> int | None:
+        parser = self._parser(self.file.name, self.options)
+        if not (parser.cuts_at_newlines or parser.stores_index) or codec_of(self.file.range(0, MAGIC_BYTES)):
+            return None
+        find = self._cut_by_index if parser.stores_index else partial(self._cut_by_lines, parser)
+        if (found := find(Fraction(low, parts), Fraction(high, parts))) is None:
+            return None
+        self._start, self._stop = found
+        return self._start.offset
+
+    def _cut_by_index(self, low: Fraction, high: Fraction) -> tuple[Mark, int] | None:
+        try:
+            index = self.index()
+        except FormatError:
+            return None
+        if index is None:
+            return None
+        start, stop = (int(index.bounds[int(len(index) * at)]) for at in (low, high))
+        return Mark(start, None, index.context), stop
+
+    def _cut_by_lines(self, parser: Parser, low: Fraction, high: Fraction) -> tuple[Mark, int] | None:
+        starts: list[int] = []
+        parser.starts = starts
+        has_items = any(map(parser.feed, self._probes(0))) or parser.finish()
+        if not has_items or parser.broken or not parser.cuts_at_newlines:
+            return None
+        start, stop = (self._line_from(int(self.file.size() * at), starts[0]) for at in (low, high))
+        return Mark(start, None, parser.mark().context), stop
+
+    def _line_from(self, offset: int, first: int) -> int:
+        """Where the first line begins that is neither before `offset` nor before the `first` record."""
+        if offset <= first or offset >= self.file.size():
+            return max(first, offset)
+        offset -= 1
+        for piece in self._probes(offset):
+            if (at := piece.find(b"\n")) >= 0:
+                return offset + at + 1
+            offset += len(piece)
+        return offset
+
+    def _probes(self, offset: int) -> Iterator[bytes]:
+        """The file from `offset` on, in pieces that begin small, since little of it is needed."""
+        size = _FIRST_PROBE
+        while offset < self.file.size() and (piece := self.file.range(offset, min(offset + size, self.file.size()))):
+            yield piece
+            offset, size = offset + len(piece), min(2 * size, _LARGEST_PROBE)
 
     def index(self) -> Offsets | None:
         stored = self._parser.stored_starts(self.file.range, self.file.size(), self.file.name)
@@ -78,9 +132,9 @@ class StreamingReader(FormatReader):
             position += len(piece)
             return piece
 
-        with closing(self.file.pieces(start)) as stored:
+        with closing(self.file.pieces(start, self._stop)) as stored:
             pieces: Iterator[bytes] = map(counted, stored)
-            if not offset:
+            if not offset and self._stop is None:
                 head = _head(pieces)
                 codec, pieces = codec_of(head), chain([head], pieces)
             if codec:
@@ -92,7 +146,7 @@ class StreamingReader(FormatReader):
                     piece = next(pieces, None)
                 except FormatError as error:
                     piece, failure = None, error
-                items = parser.finish() if piece is None else parser.feed(piece)
+                items = parser.finish(whole=self._stop is None) if piece is None else parser.feed(piece)
                 ended = piece is None or parser.broken
                 if parser.broken or (failure and items):
                     *items, last = items  # At a break in the compression, it may be only a part of a record.

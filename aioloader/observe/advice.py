@@ -8,22 +8,25 @@ from aioloader.observe.units import duration
 
 Cause = Literal[
     "keeps_up", "throttled", "blocked_loop", "blocking_call", "straggler", "gil", "concurrency", "server", "slow_stage",
-    "idle",
+    "idle", "step", "workers", "lanes",
 ]  # fmt: skip
 Diagnosis = tuple[Cause, str]
 
 _KEEPS_UP = 0.05  # of the run, spent waiting for batches
 _MATTERS = 0.2  # of the run, lost to one fault
+_TAKEN = 0.05  # of the step, lost to the loader's threads
+_BUSY = 0.7  # of a core
 _FEWEST_PROBES = 8
 _FEWEST_REFUSALS = 3
 
 _REMEDIES: dict[Kind, str] = {
+    "worker": "Make it cheaper. If it mostly waits, write it as an async function, or pass it on='thread'.",
     "process": 'It already runs in processes: make it cheaper, or give it more cores (on="ray" uses other machines).',
     "ray": "Make it cheaper, or give the Ray cluster more cores.",
     "executor": "Give its executor more workers.",
     "fetch": "Keep what it downloads with cache=, or pack small files into shards and use read().",
     "read": "One thread parses each file. If the files are remote, keep them with cache=. Otherwise split the data "
-    "into more files and shuffle(), which reads eight at once, or use a format that is quicker to parse.",
+    "into more files, and use shard(lanes=) with workers=, or a format that is quicker to parse.",
     "indexed": "Each record is a read of its own: use cache= for remote files, or stream them without indexed=True.",
     "stream": "An iterator is read one item at a time: let it yield only keys, and move the work to a map stage.",
     "collate": "Collating is the cost: move work from collate= to a map stage, or keep samples small (uint8) until "
@@ -38,21 +41,56 @@ def diagnose(meters: Meters, elapsed: float) -> Diagnosis:
     start_up = meters.first_wait if meters.batches > 1 else 0.0
     running = max(elapsed - start_up, 1e-9)
     waited = meters.consumer_wait - start_up
+    taken = _taken_from_step(meters, running)
     if waited < _KEEPS_UP * running:
+        if taken:
+            return "step", f"The loader keeps up. {taken}"
         share = f"{waited / running:.0%}"
         return "keeps_up", f"The loader is not the bottleneck: once started, your loop waited {share} of the time."
     stages = sorted(meters.stages.copy().values(), key=lambda meter: -meter.load)
     if meters.num_workers is not None:
         return _of_dataloader(stages[0], meters.num_workers, running, running - waited)
     heavy = [meter for meter in stages if meter.load >= stages[0].load / 2]
-    return (
+    cause, advice = (
         _throttled(stages, heavy)
         or _blocked(heavy, running, running - waited)
         or _straggler(stages, running, "Pass ordered=False to the Loader")
+        or _of_workers(meters, stages[0], running)
         or _gil(heavy)
         or _elsewhere(stages, running)
         or _slow(stages[0])
     )
+    return cause, f"{advice} {taken}".rstrip()
+
+
+def _taken_from_step(meters: Meters, running: float) -> str:
+    step = meters.step
+    if meters.workers or step.seconds < _MATTERS * running or step.lost < _TAKEN * step.seconds:
+        return ""
+    return (
+        f"Its threads take up to {step.lost / step.seconds:.0%} of your step's time, because they share its GIL. "
+        'Pass workers="auto" to the Loader, which moves them to other processes.'
+    )
+
+
+def _of_workers(meters: Meters, slowest: Meter, running: float) -> Diagnosis | None:
+    layout, busy = meters.workers, meters.worker_cpu / running
+    if layout is None or (busy < _BUSY and not (slowest.kind == "worker" and slowest.load >= _BUSY * running)):
+        return None
+    found = f"mostly in {slowest.name!r}"
+    if layout.how == "coordinator":
+        return "lanes", (
+            f"One worker reads and batches everything, and it is busy, {found}. Add shard(lanes=) after the source, so "
+            "that each of several workers runs the whole pipeline on its own share."
+        )
+    if layout.running < layout.asked:
+        return (
+            "lanes",
+            f"Only {layout.running} of the {layout.asked} workers have a lane, and they are busy: use more lanes.",
+        )
+    if slowest.kind == "worker" and slowest.cpu < 0.5 * slowest.busy:
+        return "workers", f"The workers are busy, {found}, which mostly waits. Raise workers=, or pass it on='thread'."
+    return "workers", f"The workers are busy, {found}. Raise workers= if cores are free; otherwise make it cheaper."
 
 
 def _throttled(stages: Sequence[Meter], heavy: Sequence[Meter]) -> Diagnosis | None:
@@ -105,7 +143,8 @@ def _gil(stages: Sequence[Meter]) -> Diagnosis | None:
     meter = max(stages, key=lambda meter: meter.cpu)
     if meter.kind != "thread" or meter.gil_probes < _FEWEST_PROBES or meter.gil_taken < 0.4 * meter.gil_probes:
         return None
-    return "gil", f'The function of {meter.name!r} holds the GIL, so its threads take turns. Pass it on="process".'
+    remedy = 'Pass it on="process", or pass workers="auto" to the Loader.'
+    return "gil", f"The function of {meter.name!r} holds the GIL, so its threads take turns. {remedy}"
 
 
 def _elsewhere(stages: Sequence[Meter], running: float) -> Diagnosis | None:

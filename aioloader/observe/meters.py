@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from time import perf_counter
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from aioloader.observe.step import StepMeter
 from aioloader.observe.trace import CONSUMER, Tap
 
 _PER_OCTAVE = 8
@@ -13,7 +14,7 @@ STRAGGLING = 0.05  # Seconds before a call counts as slow: a shorter one may onl
 
 # Where a stage's work is done, which decides what a user can change about it.
 Kind = Literal[
-    "other", "thread", "process", "ray", "executor", "caller", "background",
+    "other", "worker", "thread", "process", "ray", "executor", "caller", "background",
     "fetch", "read", "indexed", "stream", "connect", "collate", "device",
 ]  # fmt: skip
 
@@ -22,14 +23,14 @@ class Latencies:
     """A histogram whose buckets are 9% wide."""
 
     def __init__(self) -> None:
-        self._counts: dict[int, int] = {}
+        self.counts: dict[int, int] = {}
 
     def add(self, seconds: float, count: int = 1) -> None:
         bucket = round(math.log2(max(seconds, 1e-8)) * _PER_OCTAVE)
-        self._counts[bucket] = self._counts.get(bucket, 0) + count
+        self.counts[bucket] = self.counts.get(bucket, 0) + count
 
     def percentile(self, fraction: float) -> float:
-        counts = self._counts.copy()
+        counts = self.counts.copy()
         left = fraction * sum(counts.values())
         for bucket in sorted(counts):
             left -= counts[bucket]
@@ -38,11 +39,37 @@ class Latencies:
         return 0.0
 
 
+_SUMS = ("count", "busy", "cpu", "retries", "hedges", "throttled", "gil_probes", "gil_taken")
+_MEANS = ("load", "waiting", "loop_blocked", "held_up")  # over workers, which run side by side
+
+
+class MeterChange(NamedTuple):
+    """What a worker process has added to one stage's meter."""
+
+    number: float
+    name: str
+    kind: Kind
+    amounts: list[float]  # for `_SUMS`, and then `_MEANS`
+    latencies: dict[int, int]
+    concurrency: int
+    fixed: bool
+    straggler: tuple[float, str]
+
+
+class WorkerLayout(NamedTuple):
+    """How `Loader(workers=)` shares the work."""
+
+    asked: int
+    running: int  # that send batches
+    how: Literal["lanes", "batches", "coordinator"]
+
+
 class Meter:
     """One stage."""
 
     def __init__(self, name: str, kind: Kind = "other", tap: Tap | None = None, number: float = 0) -> None:
         self.name = name
+        self.number = number
         self.kind = kind
         self.fixed = False  # the user chose its concurrency
         self.cpu = 0.0  # of its threads
@@ -80,6 +107,14 @@ class Meter:
         elif count:
             self.latencies.add(seconds / count, count)
 
+    def add(self, change: MeterChange, workers: int) -> None:
+        for name, amount in zip((*_SUMS, *_MEANS), change.amounts, strict=True):
+            setattr(self, name, getattr(self, name) + (amount / workers if name in _MEANS else amount))
+        for bucket, count in change.latencies.items():
+            self.latencies.counts[bucket] = self.latencies.counts.get(bucket, 0) + count
+        self.concurrency, self.fixed = change.concurrency * workers, change.fixed
+        self.straggler = max(self.straggler, change.straggler)
+
     def is_straggler(self, seconds: float, samples: int = 1) -> bool:
         return seconds >= STRAGGLING and seconds >= 8 * samples * self.latencies.percentile(0.5)
 
@@ -99,6 +134,9 @@ class Meters:
         self.tap = tap or Tap()
         self._traces_waits = tap is None
         self.num_workers: int | None = None  # of a `DataLoader`
+        self.workers: WorkerLayout | None = None  # of a `Loader`
+        self.worker_cpu = 0.0  # the mean of those that send batches
+        self.step = StepMeter()
         self.first_wait = 0.0  # the part of `consumer_wait` before the first batch
         self.batches = 0
         self.consumer_wait = 0.0
@@ -123,3 +161,21 @@ class Meters:
 
     def saw_buffered(self, nbytes: int) -> None:
         self.peak_bytes = max(self.peak_bytes, nbytes)
+
+
+class MeterChanges:
+    def __init__(self, meters: Meters) -> None:
+        self._meters = meters
+        self._before: dict[float, tuple[list[float], Counter[int]]] = {}
+
+    def take(self) -> list[MeterChange]:
+        """What has changed since the last call."""
+        changes = []
+        for number, meter in self._meters.stages.copy().items():
+            now = [getattr(meter, name) for name in (*_SUMS, *_MEANS)], Counter(meter.latencies.counts.copy())
+            if now != (before := self._before.get(number)):
+                self._before[number], before = now, before or ([0] * len(now[0]), Counter())
+                amounts = [after - earlier for after, earlier in zip(now[0], before[0], strict=True)]
+                rest = (dict(now[1] - before[1]), meter.concurrency, meter.fixed, meter.straggler)
+                changes.append(MeterChange(number, meter.name, meter.kind, amounts, *rest))
+        return changes

@@ -53,6 +53,8 @@ class Stats:
     would help, and `cause` is the same in a word. The consumer got `batches` in `elapsed` seconds, and waited for
     `consumer_wait` of them. `peak_bytes` is the most that was read ahead. `padded` and `dropped` count the samples that
     this rank repeated or left out to even the ranks, and `padded_batches` and `dropped_batches` count whole batches.
+    The consumer spent `step_time` seconds between batches, of which the loader's threads took up to `step_lost`. Only
+    Linux can measure that.
     """
 
     stages: tuple[StageStats, ...]
@@ -67,6 +69,8 @@ class Stats:
     dropped_batches: int = 0
     advice: str = ""
     cause: Cause | None = None
+    step_time: float = 0.0
+    step_lost: float = 0.0
 
     @property
     def skips(self) -> int:
@@ -106,9 +110,10 @@ def table(stats: Stats) -> "Table":
 
 def totals(stats: Stats) -> str:
     share = stats.consumer_wait / stats.elapsed if stats.elapsed else 0.0
+    lost = f"; the loader took {stats.step_lost / stats.step_time:.0%} of the step" if stats.step_lost else ""
     return (
         f"{stats.batches:,} batches in {duration(stats.elapsed)}; the consumer waited "
-        f"{duration(stats.consumer_wait)} ({share:.0%}); peak buffered {stats.peak_bytes / 2**20:.1f} MiB"
+        f"{duration(stats.consumer_wait)} ({share:.0%}); peak buffered {stats.peak_bytes / 2**20:.1f} MiB{lost}"
     )
 
 
@@ -126,6 +131,8 @@ def snapshot(meters: Meters, running_for: float) -> Stats:
         peak_bytes=meters.peak_bytes,
         advice=advice,
         cause=cause,
+        step_time=meters.step.seconds,
+        step_lost=meters.step.lost,
         **meters.evening.copy(),
     )
 

@@ -36,6 +36,10 @@ class Trace:
     def add(self, track: Track, start: float, seconds: float, items: int) -> None:
         self._spans.append((track, start, seconds, items))
 
+    def take(self) -> list[tuple[Track, float, float, int]]:
+        """Removes the spans, as `add` takes them."""
+        return [self._spans.popleft() for _ in range(len(self._spans))]
+
     def rows(self) -> dict[Track, list[list[Span]]]:
         """For each track in order, as many rows as it had spans at once. No two spans of a row overlap."""
         tracks: defaultdict[Track, list[Span]] = defaultdict(list)

@@ -34,7 +34,7 @@ def unpack(saved: Any) -> tuple[Any, Any]:
     return (None, None) if saved is None else (saved[0], saved[1])
 
 
-def _grouped(pairs: Iterable[tuple[K | None, Any]]) -> dict[K, list[Any]]:
+def grouped(pairs: Iterable[tuple[K | None, Any]]) -> dict[K, list[Any]]:
     """The keys of each owner, from pairs of an owner and a key. Those of None are left out."""
     found: dict[K, list[Any]] = {}
     for owner, key in pairs:
@@ -178,7 +178,7 @@ class FlatMapCursor:
 
     def settle(self, keys: Sequence[tuple[FlatMapInput, int]]) -> None:
         complete = []
-        for parent, numbers in _grouped(keys).items():
+        for parent, numbers in grouped(keys).items():
             ledger = self._begun.pop(parent.name, None) or Ledger()
             ledger.add(numbers)
             if ledger.low >= parent.size:
@@ -220,11 +220,11 @@ class Passes:
         return opened
 
     def touch(self, keys: Sequence[tuple[Pass, Any]]) -> None:
-        for owner, inner in _grouped(keys).items():
+        for owner, inner in grouped(keys).items():
             owner.cursor.touch(inner)
 
     def settle(self, keys: Sequence[tuple[Pass | None, Any]]) -> None:
-        for owner, inner in _grouped(keys).items():
+        for owner, inner in grouped(keys).items():
             if items := [key for key in inner if key is not None]:
                 owner.cursor.settle(items)
             owner.settled += len(inner)

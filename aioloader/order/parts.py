@@ -1,18 +1,20 @@
 """Dividing files among ranks by their sizes.
 
 The files are laid end to end and cut into equal lengths. A cut near the end of a file moves there. Any other
-splits its file: each rank that shares it reads all of it, and keeps its stride of the records.
+splits its file: each rank that shares it reads all of it, and keeps its stride of the records. A lane reads
+only that fraction of the file instead, where the format can be cut.
 """
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from aioloader.order.interleave import ENDED, FilePosition, OpenFiles
 from aioloader.order.sharding import DONE
 
-Stride = tuple[int, int, int]  # of every `period` records, those from `low` up to `high`: (period, low, high)
+RecordStride = tuple[int, int, int]  # of every `period` records, those from `low` up to `high`: (period, low, high)
 
 _TOLERANCE = Fraction(1, 20)  # how far a cut may move, in ranks' shares
 
@@ -22,7 +24,7 @@ class FilePart(NamedTuple):
 
     file: int
     weight: Fraction = Fraction(1)
-    strides: tuple[Stride, ...] = ()
+    strides: tuple[RecordStride, ...] = ()
     start: FilePosition = FilePosition()
 
     def keep(self, numbers: Sequence[int]) -> Sequence[int]:
@@ -58,7 +60,7 @@ def split_parts(parts: Sequence[FilePart], world: int) -> list[list[FilePart]]:
     return by_rank
 
 
-def _strides(cuts: list[Fraction], slack: Fraction) -> list[Stride]:
+def _strides(cuts: list[Fraction], slack: Fraction) -> list[RecordStride]:
     """With the shortest period that comes near every cut, so that even a short file has something for each."""
     period = len(cuts) + 1
     while True:
@@ -78,6 +80,12 @@ def parts_of(
         by_rank = split_parts(parts, len(reached))
         parts = [part for pair in zip(by_rank, reached, strict=True) for part in _unread(*pair, sizes)]
     return split_parts(parts, world)[rank]
+
+
+@lru_cache(4)
+def parts_by_lane(order: tuple[int, ...], sizes: tuple[int, ...], lanes: int) -> list[list[FilePart]]:
+    """It is kept, because every lane asks."""
+    return split_parts([FilePart(file, Fraction(max(1, sizes[file]))) for file in order], lanes)
 
 
 def _unread(parts: list[FilePart], saved: Any, sizes: Sequence[int]) -> list[FilePart]:

@@ -32,6 +32,19 @@ class ShardSpec(NamedTuple):
         return length // self.world if self.even == "drop" else -(-length // self.world)
 
 
+class Stride(NamedTuple):
+    """Of the blocks of `size` that a sequence is cut into, one worker's: every nth, from its `done`th own on."""
+
+    worker: int
+    workers: int
+    size: int
+    done: int = 0
+
+    @property
+    def first(self) -> int:
+        return self.worker + self.done * self.workers
+
+
 class Leftover:
     """The positions beyond `horizons`, in their order."""
 

@@ -1,7 +1,7 @@
 """The saved form of a loader's position: `{"aioloader_rank_0": "<version>:<base64 of zlib of JSON>"}`.
 
 Format 2 adds `world`, and the cursors of files, shards and stateful iterables. Format 3 adds the fingerprint of an
-iterable that is resumed by reading it again. Each is a subset of the next.
+iterable that is resumed by reading it again, and the cursor of lanes. Each is a subset of the next.
 """
 
 import base64
@@ -17,6 +17,7 @@ from aioloader.errors import StateError
 VERSION = 3
 _PREFIX = "aioloader_rank_"
 _MAX_JSON_BYTES = 1 << 26
+_SAME_LANES = ". The lanes decide the order: keep lanes= as it was when the state was saved"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,10 @@ class State:
             raise StateError(f"the state was saved with seed={self.seed}, but this loader has seed={seed}")
         for saved, ours in zip_longest(self.stages, stages, fillvalue="nothing"):
             if saved != ours:
-                raise StateError(f"the state is from another pipeline: it has {saved} where this one has {ours}")
+                remedy = _SAME_LANES if "shard(lanes=" in saved + ours else ""
+                raise StateError(
+                    f"the state is from another pipeline: it has {saved} where this one has {ours}{remedy}"
+                )
 
 
 def ranks_in(saved: object) -> list[int]:

@@ -86,9 +86,11 @@ class Shard:
     group: Any = None
     even: Even = "pad"
     timeout: float | None = TIMEOUT
+    lanes: int | None = None
 
     def show(self) -> str:
         given = "" if self.rank is None else f"rank={self.rank}, world_size={self.world_size}, "
+        given += f"lanes={self.lanes}, " if self.lanes else ""
         return f"shard({given}even={self.even!r})"
 
     def spec(self) -> ShardSpec:
@@ -98,7 +100,14 @@ class Shard:
                 raise ValueError("this rank is not in the group that was given to shard()")
         else:
             rank, world = launched_as()
-        return ShardSpec(rank if self.rank is None else self.rank, self.world_size or world, self.even)
+        world = self.world_size or world
+        if self.lanes and self.lanes % world:
+            raise ValueError(
+                f"a world size of {world} does not divide lanes={self.lanes}: choose lanes that are a multiple of "
+                f"every world size that the run may have, such as {math.lcm(self.lanes, world)}. A saved state needs "
+                "the lanes that it was saved with"
+            )
+        return ShardSpec(rank if self.rank is None else self.rank, world, self.even)
 
     def rendezvous(self, *about: object) -> Rendezvous | None:
         """None if the ranks are not those of a process group. The ranks' n-th calls with one `about` match."""

@@ -4,7 +4,7 @@ import ssl as tls
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from aioloader import checks
 from aioloader.engine.context import Context, WatchedSignal
@@ -53,6 +53,11 @@ class Connect(Stage):
 
     def show(self) -> str:
         return f"{self.name}({self.target.address.shown})"
+
+    def in_worker(self) -> NoReturn:
+        raise ValueError(
+            "a connection cannot move to a worker process: pass workers=0 here, and workers= to the Server"
+        )
 
     def prepare_to_shard(self) -> None:
         raise ValueError(

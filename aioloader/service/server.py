@@ -28,6 +28,7 @@ from aioloader.service.jobs import ServerLimits
 from aioloader.service.metrics import serve_metrics
 from aioloader.service.served_loader import ServedLoader
 from aioloader.service.session import ServerState, Session
+from aioloader.workers.stage import WorkerCount, check_workers, sendable
 
 PORT = 7700
 
@@ -38,8 +39,8 @@ class Server(Closing):
     `pipeline` may be a function that returns one. It listens on `host` and `port` (0 picks one), or on the socket
     at the path `unix`, and with TLS if it has `ssl`. Clients must show `token`, which defaults to AIOLOADER_TOKEN;
     any host but loopback needs one, unless `insecure`. `metrics_port` serves /metrics and /health. `max_clients`
-    limits the clients, and the jobs. `memory`, `prefetch` and `ordered` are for each client's or job's loader.
-    Closing gives running epochs `drain` seconds to end. In a forked child, it leaves the parent's server alone.
+    limits the clients, and the jobs. `workers`, `memory`, `prefetch` and `ordered` are for each client's or job's
+    loader. Closing gives running epochs `drain` seconds to end. In a forked child, it leaves the parent's server alone.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Server(Closing):
         prefetch: int = 4,
         ordered: bool = True,
         drain: float = 5.0,
+        workers: WorkerCount = 0,
     ) -> None:
         made = pipeline() if callable(pipeline) else pipeline
         if not isinstance(made, Pipeline):
@@ -75,6 +77,9 @@ class Server(Closing):
         self.limits = ServerLimits(checks.whole("max_clients", max_clients), parse_bytes("memory", memory))
         self._pipeline = made
         self._options = {"memory": memory, "prefetch": checks.whole("prefetch", prefetch, least=0), "ordered": ordered}
+        if check_workers(workers):
+            self._options["workers"] = workers
+            sendable(stages_of(made))
         self._listen_on = (host, port, None if unix is None else os.path.abspath(unix))
         self._ssl = ssl
         self._metrics_port = metrics_port

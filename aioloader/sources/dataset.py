@@ -3,23 +3,24 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from time import perf_counter
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from torch.utils.data import Subset
 
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.stage import Length, PlannedStage
-from aioloader.engine.stream import Chunk, End, Message, Stream
-from aioloader.engine.wrappers import holes_in, undelivered
+from aioloader.engine.stream import Chunk, End, Message, Stream, merge
+from aioloader.engine.wrappers import Wrapper, holes_in, undelivered
 from aioloader.executors.guard import HandleGuard
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter, Meters
 from aioloader.order.cursors import Positions
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
-from aioloader.order.sharding import ShardCursor, ShardDump, ShardPositions, ShardSpec
+from aioloader.order.sharding import ShardCursor, ShardDump, ShardPositions, ShardSpec, Stride
 from aioloader.pipeline import Listing
 from aioloader.sources.base import Permutable, forward_epoch, show_source
 from aioloader.stages.map import Map
@@ -28,6 +29,7 @@ from aioloader.tensors.sizing import mean_size
 _LARGEST_PULL = 1 << 14
 _PAGE = 2048
 _LIST_WITHOUT_BATCH = 64
+_shared_permutation = lru_cache(4)(Permutation)  # among lanes
 
 
 class Indices:
@@ -57,7 +59,7 @@ class _ShardIndices:
     def __init__(self, length: int, key: int | None, spec: ShardSpec, meters: Meters, saved: Any) -> None:
         self.cursor = ShardCursor(saved)
         self._positions = ShardPositions(spec, length, self.cursor.earlier)
-        self._permutation = None if key is None else Permutation(length, key)
+        self._permutation = None if key is None else _shared_permutation(length, key)
         self._meters = meters
         self._next = self.cursor.ledger.low
         self._stop = self.cursor.horizon if spec.finishing else self._positions.count
@@ -82,7 +84,36 @@ class _ShardIndices:
         pass
 
 
+class _EveryNth(Wrapper):
+    """One worker's blocks of the indices."""
+
+    def __init__(self, indices: Stream, stride: Stride) -> None:
+        super().__init__(indices, indices.cursor)
+        self._stride = stride
+        self._others = stride.first * stride.size  # how many come before its next own
+        self._own = stride.size
+
+    async def pull(self, want: int) -> Message:
+        taken: list[Chunk] = []
+        while want > 0:
+            message = await self._upstream.pull(self._others or min(want, self._own))
+            if not isinstance(message, Chunk):
+                return merge(taken) if taken else message
+            if self._others:
+                self._others -= len(message)
+                continue
+            taken.append(message)
+            want, self._own = want - len(message), self._own - len(message)
+            if not self._own:
+                self._others, self._own = (self._stride.workers - 1) * self._stride.size, self._stride.size
+        return merge(taken)
+
+
 def open_indices(length: int, permuted: bool, context: Context, saved: Any) -> Stream:
+    if context.stride is not None:
+        return _EveryNth(
+            open_indices(length, permuted, dataclasses.replace(context, stride=None), saved), context.stride
+        )
     key = digest("source", *context.draws) if permuted else None
     if context.spec is not None:
         return undelivered(
@@ -92,14 +123,32 @@ def open_indices(length: int, permuted: bool, context: Context, saved: Any) -> S
 
 
 @dataclass(frozen=True, kw_only=True)
-class ListSource(Permutable):
+class Indexed(Permutable):
+    """A source with a `count` of samples, any of which can be read."""
+
+    indexed: ClassVar[bool] = True
+
+    @property
+    def count(self) -> int:
+        raise NotImplementedError
+
+    def open_indices(self, context: Context, saved: Any) -> Stream:
+        return open_indices(self.count, self.permuted, context, saved)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListSource(Indexed):
     """A list, tuple or range: indexing one cannot block or fail, so it needs no worker."""
 
     data: Sequence[Any]
     listing: Listing | None = field(default=None, repr=False)
 
-    def length(self, upstream: Length) -> Length:
+    @property
+    def count(self) -> int:
         return len(self.data)
+
+    def length(self, upstream: Length) -> Length:
+        return self.count
 
     def signature(self) -> str:
         files = "" if self.listing is None else f" (file list {self.listing.fingerprint})"
@@ -109,8 +158,7 @@ class ListSource(Permutable):
         return show_source(self.name, [type(self.data).__name__], self.permuted)
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        indices = open_indices(len(self.data), self.permuted, context, saved)
-        return _Lookup(indices, self.data, context.meters.stage(planned.key, self.name))
+        return _Lookup(self.open_indices(context, saved), self.data, context.meters.stage(planned.key, self.name))
 
 
 class _Lookup:
@@ -132,7 +180,7 @@ class _Lookup:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DatasetSource(Permutable, Map):
+class DatasetSource(Indexed, Map):
     """A dataset: a `map` of its `__getitem__` over the indices, so it fuses with the stages after it."""
 
     data: Any
@@ -170,6 +218,10 @@ class DatasetSource(Permutable, Map):
     def set_epoch(self, epoch: int) -> None:
         forward_epoch(self.data, epoch)
 
+    def in_worker(self) -> Self:
+        """It needs a guard only where the user has asked for threads."""
+        return dataclasses.replace(super().in_worker(), guard=self.guard if self.options.on == "thread" else None)
+
     @property
     def fusable(self) -> bool:
         return super().fusable and list_getter(self.data) is None
@@ -183,7 +235,7 @@ class DatasetSource(Permutable, Map):
         return dataclasses.replace(step, list_size=planned.batch_size or _LIST_WITHOUT_BATCH, fixed_lists=False)
 
     def open_input(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        return open_indices(self.count, self.permuted, context, saved)
+        return self.open_indices(context, saved)
 
 
 def list_getter(data: Any) -> Callable[..., Any] | None:

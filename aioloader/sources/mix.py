@@ -64,6 +64,9 @@ class Mix(Stage):
     def measured(self, length_of: Callable[[Any], int] = len) -> "Mix":
         return replace(self, parts=[(part[0].measured(length_of), *part[1:]) for part in self.parts])
 
+    def in_worker(self) -> "Mix":
+        return replace(self, shard=None, parts=[[stage.in_worker() for stage in part] for part in self.parts])
+
     def own_length(self, spec: ShardSpec | None) -> Length:
         lengths = [length_of(part, spec) for part, weight in zip(self.parts, self.weights, strict=True) if weight]
         if (all if self.until == "first" else any)(length == ENDLESS for length in lengths):
@@ -87,6 +90,14 @@ class Mix(Stage):
         firsts = [part[0].shuffled(must=must) for part in self.parts]
         parts = [(first or part[0], *part[1:]) for first, part in zip(firsts, self.parts, strict=True)]
         return None if must and None in firsts else replace(self, parts=parts)
+
+    def interleaved(self, files: int) -> "Mix | None":
+        firsts = [part[0].interleaved(files) for part in self.parts]
+        parts = [(first or part[0], *part[1:]) for first, part in zip(firsts, self.parts, strict=True)]
+        return replace(self, parts=parts) if any(firsts) else None
+
+    def warnings(self, later: Sequence[Stage], lanes: int | None) -> list[str]:
+        return [warning for part in self.parts for warning in part[0].warnings([*part[1:], *later], lanes)]
 
     @property
     def makes_batches(self) -> bool:

@@ -3,10 +3,10 @@
 import asyncio
 import dataclasses
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack, overload
 
 from torch.utils.data import Dataset, IterableDataset
 
@@ -20,13 +20,14 @@ from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.thread import Latest
 from aioloader.errors import LoaderError
 from aioloader.executors.job import Step
+from aioloader.log import log
 from aioloader.order.cursors import Positions
 from aioloader.order.sharding import ShardSpec
 from aioloader.pipeline import NEEDS_WINDOW, Pipeline
 from aioloader.sources.base import show_source
 from aioloader.sources.dataset import DatasetSource, Indices, ListSource
 from aioloader.sources.iterable.sharded import reshard_iterable
-from aioloader.sources.iterable.source import IterableSource
+from aioloader.sources.iterable.source import IterableSource, is_iterator, read_by_every_lane
 
 T = TypeVar("T")
 
@@ -138,6 +139,10 @@ class PerEpoch(Stage):
     def shuffled(self, *, must: bool) -> "PerEpoch":
         return dataclasses.replace(self, permutes=True, must_permute=self.must_permute or must)
 
+    def in_worker(self) -> Self:
+        self.options.check_movable(self.name)
+        return super().in_worker()
+
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         return reshard_iterable(dumps)  # which is right for a dataset too
 
@@ -203,27 +208,12 @@ class _Deferred:
 
     async def pull(self, want: int) -> Message:
         if self._opened is None:
-            made = await self._stream.pull(1)
-            if not isinstance(made, Chunk):
-                return made
+            source = await (self._source_of_lane() if self._context.lanes else self._source())
             self._stream.close()
-            source: Stage = await self._context.in_thread(made.values[0].measured, "in the source's __len__")
-            data, latest = (
-                getattr(source, "data", None),
-                self._context.engine.resource((self._planned.key, "data"), Latest),
-            )
-            if latest.value is not data:
-                self._context.engine.discard(self._planned.key)  # the workers of the previous epoch's data
-            self._suspect = (
-                latest.value is data
-                and isinstance(data, Iterator | AsyncIterator)
-                and self._saved is None
-                and not self._context.resharded
-            )
-            latest.value = data
-            self._stream = self._opened = dataclasses.replace(self._planned, stage=source).open(
-                self._context, self._saved
-            )
+            if not isinstance(source, Stage):
+                return source
+            planned = dataclasses.replace(self._planned, stage=source)
+            self._stream = self._opened = planned.open(self._context, self._saved)
         message = await self._opened.pull(want)
         if self._suspect and isinstance(message, End) and not message.error:
             return End(LoaderError("the source's function returned a used-up iterator: make a new one"))
@@ -232,3 +222,42 @@ class _Deferred:
 
     def close(self) -> None:
         self._stream.close()
+
+    async def _source(self) -> Stage | Message:
+        made = await self._stream.pull(1)
+        if not isinstance(made, Chunk):
+            return made
+        context = self._context
+        source: Stage = await context.in_thread(made.values[0].measured, "in the source's __len__")
+        data, latest = getattr(source, "data", None), context.engine.resource((self._planned.key, "data"), Latest)
+        if latest.value is not data:
+            context.engine.discard(self._planned.key)  # the workers of the previous epoch's data
+        elif is_iterator(data) and context.lanes:
+            return End(LoaderError("the source's function gave two lanes the same iterator: make a new one each time"))
+        self._suspect = latest.value is data and is_iterator(data) and self._saved is None and not context.resharded
+        latest.value = data
+        return source
+
+    async def _source_of_lane(self) -> Stage | Message:
+        """Lanes share an epoch's dataset and its workers. Each needs an iterable of its own."""
+        context = self._context
+        shared = context.engine.resource((self._planned.key, "lanes"), _SharedByLanes)
+        async with shared.lock:
+            if shared.value is not None and shared.value[0] == context.epoch:
+                found: Stage = shared.value[1]
+                return found
+            source = await self._source()
+            if isinstance(source, IterableSource):
+                assert context.spec is not None
+                if context.spec.world > 1 and not shared.warned:
+                    shared.warned = True
+                    log.warning("%s", read_by_every_lane(source.name, context.spec.world))
+            elif isinstance(source, Stage):
+                shared.value = (context.epoch, source)
+            return source
+
+
+class _SharedByLanes(Latest):
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()
+        self.warned = False

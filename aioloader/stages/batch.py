@@ -89,9 +89,9 @@ class Batch(Stage):
         return _Collating(gathering, parallel, step, meter, eager) if self.stacks else parallel()
 
 
-def batches_of(groups: list[Chunk], first: int) -> Chunk:
+def batches_of(groups: list[Chunk], first: int, step: int = 1) -> Chunk:
     """An item of `Gathered` for each group, numbered from `first`."""
-    numbered = list(enumerate(groups, first))
+    numbered = [(first + at * step, group) for at, group in enumerate(groups)]
     return Chunk(
         [Gathered(group.values, group.ids, number) for number, group in numbered],
         [(BATCH, group.ids[0], number) for number, group in numbered],
@@ -160,7 +160,8 @@ class _Gathering(Wrapper):
         super().__init__(upstream, Counted(Groups(upstream.cursor), number))
         self._stage = stage
         self._context = context
-        self._number = number
+        self._number = number + (context.stride.first if context.stride else 0)
+        self._step = context.stride.workers if context.stride else 1
         self.returned: Chunk | None = None  # to be given again
         self.surplus = 0  # how many batches it may give beyond those that are wanted
         self._backlog = Backlog()
@@ -212,9 +213,9 @@ class _Gathering(Wrapper):
 
     def _batches(self, count: int, size: int) -> Chunk:
         groups = [self._backlog.take(size) for _ in range(count)]
-        self._number += count
+        first, self._number = self._number, self._number + count * self._step
         self._context.budget.report(self, self._backlog.nbytes)
-        return batches_of(groups, self._number - count)
+        return batches_of(groups, first, self._step)
 
     def close(self) -> None:
         if self._pulling is not None:

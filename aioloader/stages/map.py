@@ -1,8 +1,8 @@
 """`map`, `filter` and `flat_map`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, cast
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, cast
 
 from aioloader.checks import is_async
 from aioloader.engine.blocks import BlockReader, finished_in
@@ -55,6 +55,15 @@ class Map(Stage):
     @property
     def counts_input(self) -> bool:
         return self.splits_items or bool(self.list_size)
+
+    @property
+    def serial(self) -> bool:
+        return self.options.concurrency == 1
+
+    def in_worker(self) -> Self:
+        self.options.check_movable(self.name)
+        on = self.options.on or (None if is_async(self.fn) else "process")
+        return replace(super().in_worker(), options=replace(self.options, on=on))
 
     @property
     def fusable(self) -> bool:

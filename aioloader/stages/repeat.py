@@ -10,6 +10,7 @@ from aioloader.engine.passes import InPasses, dump_of_pass, dump_of_passes
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.errors import LoaderError
+from aioloader.log import log
 from aioloader.order.cursors import unpack
 from aioloader.order.identity import PASS
 from aioloader.order.ledger import Ledger
@@ -62,7 +63,12 @@ class _Repeating(InPasses):
         if self._times is not None and number >= self._times:
             return End()
         if self._times is None and self.empty >= _MOST_EMPTY:
-            return End(LoaderError("repeat() would never end: the stages before it give no samples"))
+            if not self._context.lanes:
+                return End(LoaderError("repeat() would never end: the stages before it give no samples"))
+            if not self._meter.warned:
+                self._meter.warned = True
+                log.warning("a lane has no samples to repeat, so it ends, and its rank may too: use fewer lanes")
+            return End()
         draws = self._context.draws
         context = dataclasses.replace(self._context, draws=draws._replace(passes=(*draws.passes, number)))
         return self._planned.open_upstream(context, saved)

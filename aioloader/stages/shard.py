@@ -12,11 +12,12 @@ from typing import Any, ClassVar
 
 from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.passes import InPasses, dump_of_pass, dump_of_passes
-from aioloader.engine.stage import PlannedStage, Stage
+from aioloader.engine.stage import ENDLESS, PlannedStage, Stage, lane_lengths
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.errors import LoaderError
 from aioloader.executors.thread_group import OwnThread
 from aioloader.order.cursors import Counted, unpack
+from aioloader.order.lanes import hand_over, steps_of
 from aioloader.order.sharding import DONE, Even, ShardSpec
 from aioloader.ranks.peers import Peers
 
@@ -40,7 +41,16 @@ class EvenRanks(Stage):
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         steps = max((unpack(dump)[0] or 0 for dump in dumps if dump != DONE), default=0)
-        return [steps, dump_of_passes({0: planned.reshard_upstream(list(map(_own, dumps)), spec)})]
+        own = list(map(_own, dumps))
+        if lengths := _finite_lanes(planned):  # The count goes on from where it will end at a whole epoch's.
+            left = steps_of(lengths, spec, hand_over(own, len(lengths), spec.world))
+            steps = int(steps_of(lengths, spec) - left)
+        return [steps, dump_of_passes({0: planned.reshard_upstream(own, spec)})]
+
+
+def _finite_lanes(planned: PlannedStage) -> list[float] | None:
+    lengths = lane_lengths(planned.stages)
+    return lengths if lengths and ENDLESS not in lengths else None
 
 
 def _own(saved: Any) -> Any:
@@ -85,12 +95,16 @@ class _Evening:
         self._changed = WatchedSignal(context.watchdog, self._stuck)
         self._peers: Peers | None = None
         self._pads = context.spec.even == "pad"
+        lengths = _finite_lanes(planned) if context.spec.even and context.spec.world > 1 else None
+        self._steps = None if lengths is None else int(steps_of(lengths, context.spec))
         if context.rendezvous is not None and context.spec.even is not None:
             self._peers = Peers(context.rendezvous, context.spec.even, self._given, self._wake)
             context.engine.thread_group.start(OwnThread("ranks", self._peers.run))
 
     async def pull(self, want: int) -> Message:
         peers = self._peers
+        if self._steps is not None:
+            return await self._pull_until(self._steps, want)
         if peers is None:
             return End() if self._passes.number else await self._passes.pull(want)
         while True:
@@ -114,6 +128,20 @@ class _Evening:
                 return End(peers.error)
             else:
                 await self._wait(peers)
+
+    async def _pull_until(self, steps: int, want: int) -> Message:
+        """Lanes of a known length tell every rank the last step."""
+        left = steps - self._given
+        if self._passes.number:
+            return await self._pad(min(want, left)) if left > 0 else End()
+        if left <= 0 and not self._pads:
+            await self._count_dropped()
+            return End()
+        message = await self._passes.pull(want)
+        if isinstance(message, Chunk) and len(message) > left:
+            self._held.add(message)
+            message = self._held.take(left)
+        return self._give(message) if isinstance(message, Chunk) else message
 
     def close(self) -> None:
         self._passes.close()

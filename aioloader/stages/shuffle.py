@@ -20,6 +20,7 @@ class Window(Stage):
     size: int
 
     needs_order: ClassVar[bool] = True
+    shuffles_window: ClassVar[bool] = True
 
     def signature(self) -> str:
         return f"shuffle(window={self.size})"
@@ -32,12 +33,14 @@ class Window(Stage):
         meter = context.meters.stage(planned.key, self.name)
 
         def arrange(start: int, block: Chunk) -> Sequence[int]:
-            if block.nbytes > context.budget.limit and not meter.warned:
+            nbytes = block.nbytes * max(1, context.lanes)
+            if nbytes > context.budget.limit and not meter.warned:
                 meter.warned = True
                 log.warning(
-                    "shuffle(window=%d) holds about %.0f MiB, more than memory=%.0f MiB, which does not bound "
+                    "shuffle(window=%d) holds about %.0f MiB%s, more than memory=%.0f MiB, which does not bound "
                     "it. Use a smaller window, or shuffle before the stage that makes samples large.",
-                    *(self.size, block.nbytes / 2**20, context.budget.limit / 2**20),
+                    *(self.size, nbytes / 2**20, f" in {context.lanes} lanes" * (context.lanes > 1)),
+                    context.budget.limit / 2**20,
                 )
             started, size = perf_counter(), len(block)
             order = Permutation(size, digest("window", *context.draws, planned.number, start)).slice(0, size)

@@ -22,7 +22,7 @@ T = TypeVar("T")
 # One try. It gets a function, for any thread, that says that it is getting somewhere.
 _Attempt = Callable[[Store, Callable[[], None]], Awaitable[T]]
 
-_CONNECTIONS = 128
+CONNECTIONS = 256
 
 
 class Interrupted(LoaderError):
@@ -39,7 +39,7 @@ class Network(Stores):
         loop: Callable[[], asyncio.AbstractEventLoop],
         on_retry: Callable[[Transient], None] = lambda _: None,
     ) -> None:
-        super().__init__(settings, thread_group, _CONNECTIONS)
+        super().__init__(settings, thread_group, CONNECTIONS)
         self.loop = loop
         self._on_retry = on_retry
         self._retries = RetryPolicy(settings.retries, self._wait)
@@ -97,8 +97,12 @@ class Access:
             yield download
         finally:
             self._downloads.discard(download)
-            with suppress(RuntimeError):  # the loop has closed
-                self._network.loop().call_soon_threadsafe(download.close)
+            self.disconnect(download)
+
+    def disconnect(self, download: Download) -> None:
+        """A later `read` connects again."""
+        with suppress(RuntimeError):  # the loop has closed
+            self._network.loop().call_soon_threadsafe(download.close)
 
     def read(self, download: Download) -> bytes:
         return self._call(download.location, download.read)

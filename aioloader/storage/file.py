@@ -13,6 +13,7 @@ from aioloader.errors import FetchError
 from aioloader.storage.access import Access
 from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.cache import Cached, CacheWriter
+from aioloader.storage.download import Download
 from aioloader.storage.local import cannot_read, path_of
 from aioloader.storage.store import PIECE, Info, changed
 from aioloader.storage.stores import LOCAL
@@ -35,7 +36,7 @@ def _ends(file: BinaryIO, size: int) -> str:
 class File:
     """All that it gives is from one version of the file. `range` may be called from several threads."""
 
-    def __init__(self, access: Access, location: str, info: Info | None = None) -> None:
+    def __init__(self, access: Access, location: str, info: Info | None = None, *, piece: int = PIECE) -> None:
         self.location = location
         self.name = redact(location)
         self.info = info  # known once anything has been read
@@ -44,14 +45,26 @@ class File:
         self._key = "" if access.cache is None else access.settings.cache_key("read", location)
         self._copy: Cached | None = None  # the file itself if it is local; else in the cache, or a temporary one
         self._modified: int | None = None  # of a local file, as it was opened
-        self._looked = self._fetched = False
+        self._looked = self._fetched = self._spooled = False
+        self._piece = piece
+        self._streaming: tuple[Download, CacheWriter | None] | None = None
         self._lock = threading.RLock()
 
     def close(self) -> None:
         with self._lock:
             if self._copy is not None:
                 self._copy.file.close()
-            self._copy, self._looked, self._fetched = None, False, False
+            self._copy, self._looked, self._fetched, self._spooled = None, False, False, False
+
+    def suspend(self) -> None:
+        """Gives back its descriptors, unless it is a pipe or a temporary copy. Reading opens it again."""
+        if self._streaming is not None:
+            download, writer = self._streaming
+            self._access.disconnect(download)
+            if writer is not None:
+                writer.discard()
+        elif not self._spooled and (self._path is None or self._modified is not None):
+            self.close()
 
     def stat(self) -> Info:
         self._look()
@@ -65,16 +78,18 @@ class File:
             self._spool()
         return self._copy.length if self._copy is not None else size or 0
 
-    def pieces(self, start: int = 0) -> Generator[bytes, None, None]:
-        self._look()
-        if self._copy is None:
-            yield from self._stream(start)
-            return
-        while piece := self._from_copy(start, PIECE):
+    def pieces(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
+        while start != stop:
+            self._look()
+            if self._copy is None:
+                yield from self._stream(start, stop)
+                return
+            if not (piece := self._from_copy(start, self._piece if stop is None else min(self._piece, stop - start))):
+                if self._path is not None and start < self._copy.length:
+                    raise changed(self.location)
+                return
             start += len(piece)
             yield piece
-        if self._path is not None and start < self._copy.length:
-            raise changed(self.location)
 
     def range(self, start: int, stop: int) -> bytes:
         """Shorter where the file ends. With a cache, the whole file is fetched into it first."""
@@ -103,7 +118,8 @@ class File:
                     status = os.fstat(file.fileno())
                     regular = stat.S_ISREG(status.st_mode)
                     info = Info(status.st_size, _ends(file, status.st_size) if regular else None)
-                found, self._modified = Cached(file, 0, status.st_size, info), status.st_mtime_ns if regular else None
+                found = Cached(file, 0, status.st_size, info)
+                self._modified = self._modified or status.st_mtime_ns if regular else None
                 if self.info not in (None, found.info):
                     file.close()
                     raise changed(self.location)
@@ -138,9 +154,11 @@ class File:
                 raise changed(self.location)
             return data
 
-    def _stream(self, start: int, *, only_for_cache: bool = False) -> Generator[bytes, None, None]:
-        cache, writer = None if start else self._access.cache, None
-        with self._access.download(self.location, start, None, self.info) as download:
+    def _stream(
+        self, start: int, stop: int | None = None, *, only_for_cache: bool = False
+    ) -> Generator[bytes, None, None]:
+        cache, writer = None if start or stop is not None else self._access.cache, None
+        with self._access.download(self.location, start, stop, self.info) as download:
             try:
                 while True:
                     piece = self._access.read(download)
@@ -154,8 +172,10 @@ class File:
                             return
                     if not piece:
                         return
+                    self._streaming = (download, writer)
                     yield piece
             finally:
+                self._streaming = None
                 if writer is not None:
                     writer.discard()
 
@@ -181,3 +201,4 @@ class File:
                     file.close()
                     raise
             self._copy = Cached(file, 0, file.tell(), self.info or Info(None, None))
+            self._spooled = True

@@ -54,6 +54,7 @@ class RunningJobs:
         self._output = output
         self._cursor = cursor
         self._changed = changed
+        pool.redo_all.add(self._redo)
 
     def add(self, work: Work) -> None:
         self.count += len(work.chunk.ids)
@@ -84,6 +85,7 @@ class RunningJobs:
             self._pool.workers.cancel(job)
         self.jobs.clear()
         self.again.clear()
+        self._pool.redo_all.discard(self._redo)
         self._pool.tuner.pause()
 
     def _done(self, job: Job) -> None:
@@ -105,11 +107,16 @@ class RunningJobs:
     def check_for_handles(self) -> None:
         """If the dataset has opened one since threads began to share it, what they have made is made again."""
         if (guard := self._pool.steps[0].guard) is not None and guard.spoiled():
-            for job, work in self.jobs.items():
-                self._pool.workers.cancel(job)
-                if work.read < len(work.chunk):
-                    self.again.append(work.part(work.read, len(work.chunk)))
-            self.jobs.clear()
+            for redo in self._pool.redo_all:
+                redo()
+
+    def _redo(self) -> None:
+        for job, work in self.jobs.items():
+            self._pool.workers.cancel(job)
+            if work.read < len(work.chunk):
+                self.again.append(work.part(work.read, len(work.chunk)))
+        self.jobs.clear()
+        self._changed()
 
     def _measure(self, job: Job, work: Work, count: int) -> None:
         pool = self._pool

@@ -11,7 +11,7 @@ from aioloader.engine.parallel.tuning import CHEAP, ChunkSizer, Tuner
 from aioloader.executors import limits
 from aioloader.executors.job import Failure, Job, Step
 from aioloader.executors.loop import LoopTasks
-from aioloader.executors.registry import EXECUTORS
+from aioloader.executors.registry import EXECUTORS, StartWorkers
 from aioloader.executors.user_executor import UserExecutor
 from aioloader.executors.workers import WorkerContext, Workers
 from aioloader.observe.meters import Kind, Meter
@@ -36,9 +36,10 @@ class StagePool:
         self.scaling = scaling = workers.scaling()
         self.sizer = ChunkSizer(scaling.largest_job, scaling.job_seconds)
         self.result_size: int | None = None
+        self.redo_all: set[Callable[[], None]] = set()  # one for each lane: starts its running jobs again
         self.list_size = steps[0].list_size
         self._shares = [1.0] + [0.0] * (len(steps) - 1)  # of the time, in the latest job that timed each call
-        concurrency = options[0].concurrency
+        concurrency = "auto" if workers.supervised else options[0].concurrency
         self._follows = concurrency == "auto" and workers.capacity is not None
         if concurrency != "auto" or self._follows:
             self.tuner = Tuner.at(1 if concurrency == "auto" else concurrency)
@@ -112,7 +113,7 @@ def pool_for(
     key: Hashable,
     steps: Sequence[Step],
     options: Sequence[CheckedOptions],
-    start: Callable[[Sequence[Step], WorkerContext], Workers] | None = None,
+    start: StartWorkers | None = None,
 ) -> StagePool:
     """The loader's pool for `steps`, which share an executor and a concurrency. `start` makes other workers."""
     engine, executor = context.engine, options[0].executor(is_async=steps[0].is_async)
@@ -122,11 +123,15 @@ def pool_for(
         kind, start = "caller" if portal is context.caller else "background", partial(LoopTasks, portal=portal)
     elif start is None:
         start = EXECUTORS[executor] if isinstance(executor, str) else partial(UserExecutor, executor=executor)
+        start = context.executors.get(options[0].on, start)
 
     def make() -> StagePool:
-        timeout = min(filter(None, (each.policy.timeout for each in options)), default=None)
-        workers = start(steps, WorkerContext(engine.thread_group, engine.post, timeout, context.watchdog.stall))
-        meters = [context.meters.stage(step.number, step.name, cast(Kind, kind)) for step in steps]
+        timeouts = [each.policy.timeout for each in options]
+        workers = start(steps, WorkerContext(engine.thread_group, engine.post, timeouts, context.watchdog.stall))
+        meters = [
+            context.meters.stage(step.number, step.name, "worker" if workers.supervised else cast(Kind, kind))
+            for step in steps
+        ]
         return StagePool(steps, options, meters, workers)
 
     if portal is not None and cast(LoopTasks, engine.resource(key, make).workers).portal is not portal:

@@ -23,7 +23,7 @@ class _JobTimer(CallTimer):
 class SlowJobs:
     def __init__(self, context: Context, pool: StagePool, running: RunningJobs, changed: Callable[[], None]) -> None:
         self.overdue = 0  # jobs in a call that is far slower than usual
-        timeouts = [policy.timeout / 20 for policy in pool.policies if policy.timeout]
+        timeouts = [policy.timeout / 20 for policy in pool.policies if policy.timeout and not pool.workers.supervised]
         self.tick = max(0.002, min([pool.scaling.tick, *timeouts]))
         self._context = context
         self._pool = pool
@@ -39,7 +39,8 @@ class SlowJobs:
         workers = self._pool.workers
         now = workers.clock()
         self._pool.meters[0].loop_blocked += workers.blocked()
-        self._timers = {job: self._timers.get(job) or _JobTimer(now) for job in workers.running()}
+        jobs = [job for job in workers.running() if job.abandoned or job in self._running.jobs]  # not other lanes'
+        self._timers = {job: self._timers.get(job) or _JobTimer(now) for job in jobs}
         self.overdue = sum(self._look(job, timer, now, cpu_is_idle) for job, timer in self._timers.items())
         self._changed()
         if not self._running.jobs:
@@ -52,11 +53,11 @@ class SlowJobs:
             return False
         pool, call = self._pool, self._pool.workers.position(job)
         timer.see(call, now)
-        if timer.stalls(self._context.watchdog.stall):
+        if timer.stalls(self._context.watchdog.stall) and not pool.workers.supervised:
             self._with_stack(job, partial(self._warn, f"stuck {whereabouts(job, call)}"))
         if call.step is None or not (job.abandoned or call.sample < len(job.values)):
             return False
-        timeout = pool.policies[call.step].timeout
+        timeout = None if pool.workers.supervised else pool.policies[call.step].timeout
         # A dataset's `__getitems__` has the time of all its samples.
         if timeout and timer.exceeds(timeout * (1 if job.steps[0].fixed_lists else len(job.ids))):
             timer.expired = True

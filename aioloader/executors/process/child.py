@@ -13,6 +13,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -21,6 +22,7 @@ import torch
 from aioloader.executors import pickling
 from aioloader.executors.process.channel import receive_descriptor, send_descriptor
 from aioloader.executors.process.memory import SharedPool
+from aioloader.executors.process.parcel import Parcel
 from aioloader.executors.process.status import NOWHERE, STACKS_ASKED, STEP, open_board, write_dump
 
 # By default it is ignored, so it cannot kill a worker that is still starting; nor do job schedulers use it.
@@ -34,6 +36,9 @@ class Service(Protocol):
 
     def open(self, board: "memoryview[int]", pool: SharedPool, stack: ExitStack) -> Callable[[Any], Any]:
         """Prepares in the worker, and returns the function from a request to its reply."""
+
+    def host(self, answer_requests: Callable[[], None]) -> None:
+        """On the main thread. Calls what it is given, there or on another thread, and returns after that has."""
 
     def salvage(self, reply: Any) -> Any:
         """What to send in place of a reply that cannot be pickled."""
@@ -56,7 +61,7 @@ def die_with_parent_thread() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -> None:
+def serve(connection: Any, parent: int, tied: bool, inherited: Service | Parcel | None) -> None:
     """`tied`: the thread that started this process lives as long as the process is needed."""
     if tied:
         die_with_parent_thread()
@@ -73,6 +78,23 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
             send_descriptor(connection, descriptor, parent)
             os.close(descriptor)
 
+    def answer_requests(service: Service, answer: Callable[[Any], Any]) -> None:
+        with suppress(EOFError, ConnectionError):
+            while message := connection.recv_bytes():
+                freed, request = pickling.unpack(message)
+                pool.release(freed)
+                try:
+                    reply = answer(request)
+                except SystemExit as request_to_exit:
+                    exit_as_asked(request_to_exit)
+                try:
+                    send(reply)
+                except ConnectionError:
+                    raise
+                except Exception:
+                    send(service.salvage(reply))
+                del reply, request
+
     with suppress(EOFError, ConnectionError), ExitStack() as stack:
         board = _open_board(connection)
         dump_stacks_to(receive_descriptor(connection))
@@ -82,27 +104,16 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
         connection.send_bytes(b"")  # Hello. On Windows, a large write to a child that has died would never end.
         packed = connection.recv_bytes()
         try:
-            service = inherited or pickling.unpack(packed)
+            service: Any = inherited or pickling.unpack(packed)
             del packed
+            if isinstance(service, Parcel):
+                service = service.unpack(receive_descriptor(connection))
             answer = service.open(board, pool, stack)
         except BaseException as error:
             send(pickling.portable_error(error))
             return
         send(None)
-        while message := connection.recv_bytes():
-            freed, request = pickling.unpack(message)
-            pool.release(freed)
-            try:
-                reply = answer(request)
-            except SystemExit as request_to_exit:
-                exit_as_asked(request_to_exit)
-            try:
-                send(reply)
-            except ConnectionError:
-                raise
-            except Exception:
-                send(service.salvage(reply))
-            del reply, request
+        service.host(partial(answer_requests, service, answer))
 
 
 def _open_board(connection: Any) -> "memoryview[int]":

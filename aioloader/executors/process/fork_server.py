@@ -23,6 +23,7 @@ from aioloader.executors import pickling
 from aioloader.executors.process import launch
 from aioloader.executors.process.channel import receive_descriptor, send_descriptor
 from aioloader.executors.process.child import Service, serve
+from aioloader.executors.process.parcel import Parcel
 from aioloader.executors.process.startup import StartTimer
 
 _NUMBER = struct.Struct("q")
@@ -153,7 +154,7 @@ class ForkServer:
             self._process.wait()
             self._process = None
 
-    def _launch(self, service: Service, explain: Callable[[Exception], Exception]) -> launch.Launched:
+    def _launch(self, service: Service | Parcel, explain: Callable[[Exception], Exception]) -> launch.Launched:
         try:
             packed = pickling.pack(service)
         except Exception as error:

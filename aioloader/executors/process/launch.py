@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from aioloader.executors import pickling
 from aioloader.executors.process.child import Service, serve
+from aioloader.executors.process.parcel import Parcel
 from aioloader.executors.thread_group import EXIT_GRACE, OwnThread
 
 UNGUARDED = 87  # the exit code of a child that ran the user's script up to a loader
@@ -40,7 +41,7 @@ class Launched(NamedTuple):
     packed: bytes  # the service, unless it was inherited
 
 
-Launch = Callable[[Service, Callable[[Exception], Exception]], Launched]
+Launch = Callable[[Service | Parcel, Callable[[Exception], Exception]], Launched]
 """Starts a worker for a service. The function explains why that service could not be pickled."""
 
 
@@ -65,7 +66,7 @@ class _Packer:
     The bytes go later, over our own connection: `start()` would wait for ever on a child that died first.
     """
 
-    def __init__(self, service: Service, explain: Callable[[Exception], Exception]) -> None:
+    def __init__(self, service: Service | Parcel, explain: Callable[[Exception], Exception]) -> None:
         self._service = service
         self._explain = explain
         self.packed = b""
@@ -144,7 +145,7 @@ def _interrupts_masked() -> Iterator[None]:
 
 
 def launcher(context: Any) -> Launch:
-    def launch(service: Service, explain: Callable[[Exception], Exception]) -> Launched:
+    def launch(service: Service | Parcel, explain: Callable[[Exception], Exception]) -> Launched:
         leave_if_importing_main()
         method = context.get_start_method()
         thread = threading.current_thread()

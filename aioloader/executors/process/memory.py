@@ -129,6 +129,9 @@ class SharedPool(BufferPool):
     def wants(self, nbytes: int) -> bool:
         return nbytes >= _SHARED_FROM
 
+    def keep_idle(self, nbytes: int) -> None:
+        self._idle_limit = nbytes
+
     def release(self, numbers: list[int]) -> None:
         """`~number` stands for a segment that must never be written again."""
         for number in numbers:

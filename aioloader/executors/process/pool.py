@@ -12,13 +12,16 @@ from aioloader.errors import WorkerDied
 from aioloader.executors import limits, pickling
 from aioloader.executors.job import Failure, Job, Position, Redo, Step
 from aioloader.executors.process.fork_server import ForkServer
-from aioloader.executors.process.launch import launcher
+from aioloader.executors.process.launch import Launch, launcher
+from aioloader.executors.process.parcel import PackedOnce
 from aioloader.executors.process.status import INDEX, NOWHERE, STEP, STOP
 from aioloader.executors.process.steps import JobRequest, JobResult, StepService
-from aioloader.executors.process.worker import Died, RestartLimit, WorkerProcess
+from aioloader.executors.process.worker import FORGIVEN_KILLS, Died, RestartLimit, WorkerProcess
 from aioloader.executors.thread import Threads
 from aioloader.executors.workers import Scaling, WorkerContext
 from aioloader.order.identity import describe, name_of
+
+USES_FORK_SERVER = sys.platform == "linux"
 
 
 class RemoteWorker(Protocol):
@@ -46,6 +49,7 @@ class RemoteWorkers(Threads):
     """Workers outside this process, with a thread here for each."""
 
     splits = False
+    forgiven_kills = 0  # from outside, in one job, before the sample that they hit is blamed
 
     def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
         super().__init__(steps, context)
@@ -103,26 +107,54 @@ class RemoteWorkers(Threads):
         stack.callback(driver.close_worker)
 
         def run(job: Job) -> None:
-            cpu = driver.run(job)
+            cpu = driver.run(job, self.forgiven_kills)
             self._cpu += cpu
 
         return run
 
 
-class Processes(RemoteWorkers):
-    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
-        super().__init__(steps, context)
-        self._fork_server = ForkServer() if sys.platform == "linux" else None
+class Launcher:
+    """How the workers of one pool start: on Linux from a fork server, and elsewhere as new interpreters."""
 
-    async def close(self) -> None:
-        await super().close()
+    def __init__(self) -> None:
+        self._fork_server = ForkServer() if USES_FORK_SERVER else None
+
+    def enter(self, stack: ExitStack) -> Launch:
+        if self._fork_server is None:
+            return launcher(multiprocessing.get_context("spawn"))
+        return stack.enter_context(self._fork_server)
+
+    def interrupt(self) -> None:
         if self._fork_server is not None:
             self._fork_server.interrupt()
 
+
+class Processes(RemoteWorkers):
+    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
+        super().__init__(steps, context)
+        self._launcher = Launcher()
+
+    async def close(self) -> None:
+        await super().close()
+        self._launcher.interrupt()
+
     def _starter(self, stack: ExitStack) -> StartWorker:
-        if self._fork_server is None:
-            return partial(WorkerProcess, launcher(multiprocessing.get_context("spawn")))
-        return partial(WorkerProcess, stack.enter_context(self._fork_server))
+        return partial(WorkerProcess, self._launcher.enter(stack))
+
+
+class Helpers(Processes):
+    """Under `workers=`, the processes that run a stage's functions for the worker that coordinates."""
+
+    forgiven_kills = FORGIVEN_KILLS
+
+    def __init__(self, steps: Sequence[Step], context: WorkerContext, count: int) -> None:
+        super().__init__(steps, context)
+        self.capacity = count
+        self._packed = PackedOnce()
+
+    def _starter(self, stack: ExitStack) -> StartWorker:
+        launch = self._launcher.enter(stack)
+        return lambda service, explain: WorkerProcess(launch, self._packed.parcel(service, explain), explain)
 
 
 class _Driver:
@@ -138,7 +170,7 @@ class _Driver:
         if remote is not None:
             remote.close()
 
-    def run(self, job: Job) -> float:
+    def run(self, job: Job, forgiven_kills: int) -> float:
         """Fills the job's results, and returns the CPU time that they took."""
         while not job.abandoned:
             try:
@@ -148,7 +180,8 @@ class _Driver:
                 assert self.remote is not None
                 index, step = self.remote.board[INDEX], self.remote.board[STEP]
                 self.close_worker()
-                if asked is not None and step != NOWHERE:
+                forgiven_kills -= 1
+                if asked is not None and step != NOWHERE and (forgiven_kills < 0 or not death.restarts):
                     self._restarts.worked()
                     self._fail_sample(job, index, step, death)
                     break
@@ -186,7 +219,7 @@ class _Driver:
     def _fail_sample(self, job: Job, index: int, step: int, death: Died) -> None:
         identity = job.ids[index]
         where = f"in stage {self._steps[step].name!r}, on {describe(identity)}"
-        failure = Failure(step, WorkerDied(death.message(where), name_of(identity), death.stack), same_draws=True)
+        failure = Failure(step, WorkerDied(death.message(where), name_of(identity), death.stack))
         job.results = [failure if at == index or self._steps[0].list_size else Redo for at in range(len(job.ids))]
         job.irregular = True
 

@@ -10,6 +10,7 @@ from aioloader.executors.stacks import format_entries
 
 # The slots of the board. The worker writes the first three, and the parent the others.
 CALLS, INDEX, STEP, STOP, STACKS_ASKED = range(5)
+OWN_SLOTS = 8  # From here on, it is the service's.
 NOWHERE = -1  # in STEP: the worker is in no call
 BOARD_BYTES = 4096
 

@@ -17,7 +17,7 @@ from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
 from aioloader.order.identity import Identity
 from aioloader.tensors.buffers import BufferPool
 
-_NOT_RNG = 0x9E3779B97F4A7C15_F39CC0605CEDC834  # keeps the global generators apart from `rng()`
+NOT_RNG = 0x9E3779B97F4A7C15_F39CC0605CEDC834  # keeps the global generators apart from `rng()`
 
 
 class JobRequest(NamedTuple):
@@ -70,6 +70,9 @@ class StepService:
 
         return answer
 
+    def host(self, answer_requests: Callable[[], None]) -> None:
+        answer_requests()
+
     def salvage(self, reply: JobResult) -> JobResult:
         last, results = len(self.steps) - 1, []
         for result in reply.results:
@@ -88,7 +91,7 @@ def _reporting(call: Callable[[Any], Any], step: int, board: "memoryview[int]") 
         index = len(job.results)
         board[INDEX], board[STEP] = index, step
         board[CALLS] += 1
-        seed_globals(job.key(index, step) ^ _NOT_RNG)
+        seed_globals(job.key(index, step) ^ NOT_RNG)
         try:
             return call(value)
         except SystemExit as request:

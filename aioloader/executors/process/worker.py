@@ -17,6 +17,7 @@ from aioloader.executors.process.channel import receive_descriptor, send_descrip
 from aioloader.executors.process.child import STACK_SIGNAL, Service
 from aioloader.executors.process.launch import UNGUARDED, Launch, Launched, discard, interrupts_deferred
 from aioloader.executors.process.memory import SharedViews, anonymous_file
+from aioloader.executors.process.parcel import Parcel
 from aioloader.executors.process.startup import LOOK_EVERY, StartTimer
 from aioloader.executors.process.status import BOARD_BYTES, NOWHERE, STACKS_ASKED, STEP, STOP, open_board, read_dump
 from aioloader.executors.thread_group import EXIT_GRACE
@@ -25,6 +26,7 @@ from aioloader.log import log
 _STACK_WAIT = 0.5
 # A worker that was killed from outside is worth starting again; one that fails by itself is not.
 _KILLS_IN_A_ROW = 20
+FORGIVEN_KILLS = 2  # under `workers=`: such kills in one call, before its sample is blamed
 _OUTSIDE = (-getattr(signal, "SIGKILL", signal.SIGTERM), -signal.SIGTERM)
 _WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC00000FD: "a stack overflow", 0xC0000409: "abort()"}
 _FORK_STUCK = (
@@ -49,8 +51,11 @@ class Died(Exception):
     def message(self, where: str) -> str:
         if self.code == UNGUARDED:
             return "workers import this script when they start: put its work under `if __name__ == '__main__':`"
-        stack = f" It was at:\n{self.stack.rstrip()}" if self.stack else ""
-        return f"a worker process {ending(self.code)} {where}.{stack}"
+        return death_message(ending(self.code), where, self.stack)
+
+
+def death_message(how: str, where: str, stack: str) -> str:
+    return f"a worker process {how} {where}." + (f" It was at:\n{stack.rstrip()}" if stack else "")
 
 
 def ending(code: int) -> str:
@@ -85,8 +90,9 @@ def _release(owner: int, launched: Launched, descriptors: list[int]) -> None:
 
 
 class WorkerProcess:
-    def __init__(self, launch: Launch, service: Service, explain: Callable[[Exception], Exception]) -> None:
+    def __init__(self, launch: Launch, service: Service | Parcel, explain: Callable[[Exception], Exception]) -> None:
         self.ready = False
+        self._parcel = service if isinstance(service, Parcel) else None
         self._views = SharedViews()
         self._lock = threading.Lock()  # keeps `kill` and `stack` off what has been closed
         self._closed = False
@@ -125,7 +131,14 @@ class WorkerProcess:
             self._connection.recv_bytes()
         except (EOFError, OSError):
             raise self._death() from None
-        if (error := self._exchange(packed, partial(self._await_start, StartTimer(), _SETUP_STUCK, look))) is not None:
+
+        def await_setup() -> None:
+            parcel, self._parcel = self._parcel, None
+            if parcel is not None:
+                send_descriptor(self._connection, parcel.descriptor, self.pid)
+            self._await_start(StartTimer(), _SETUP_STUCK, look)
+
+        if (error := self._exchange(packed, await_setup)) is not None:
             error.add_note("raised while a worker process was starting")
             raise error
         self.ready = True

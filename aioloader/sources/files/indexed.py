@@ -12,8 +12,8 @@ from aioloader.engine.options import CheckedOptions
 from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Stream
 from aioloader.formats.streaming import StaleIndex
-from aioloader.sources.base import Permutable, show_source
-from aioloader.sources.dataset import DatasetSource
+from aioloader.sources.base import show_source
+from aioloader.sources.dataset import DatasetSource, Indexed
 from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.records import FileIndex, RecordDataset
 from aioloader.sources.files.streamed import network_for
@@ -21,7 +21,7 @@ from aioloader.storage.access import Access
 
 
 @dataclass(frozen=True, kw_only=True)
-class IndexedFiles(Permutable):
+class IndexedFiles(Indexed):
     collection: Collection
     indexes: Sequence[FileIndex]
     options: CheckedOptions
@@ -50,6 +50,7 @@ class IndexedFiles(Permutable):
         options = self.options
         if options.policy.errors != "raise":
             options = CheckedOptions(policy=FaultPolicy(errors=partial(_unless_stale, options.policy)))
+        options = dataclasses.replace(options, on="thread")  # in a worker too: it mostly waits for storage
         source = dataclasses.replace(DatasetSource.of(records, self.name, options), permuted=self.permuted)
         return dataclasses.replace(planned, stage=source).open(context, saved)
 

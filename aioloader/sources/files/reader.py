@@ -12,20 +12,21 @@ from typing import Any, NamedTuple
 
 from aioloader.engine.thread import EngineThread
 from aioloader.errors import FormatError, StateError
+from aioloader.executors.limits import descriptor_limit
 from aioloader.executors.thread_group import OwnThread
-from aioloader.formats.reader import ParsedRecords
+from aioloader.formats.reader import FormatReader, ParsedRecords
 from aioloader.order.identity import LABEL, RECORD, Identity
 from aioloader.order.interleave import ENDED, RecordRange, range_at
 from aioloader.order.parts import FilePart
 from aioloader.order.permutation import digest
 from aioloader.sources.files.collection import Collection
-from aioloader.storage.access import Access, Interrupted
+from aioloader.storage.access import CONNECTIONS, Access, Interrupted
 from aioloader.storage.file import File
 from aioloader.tensors.sizing import mean_size
 from aioloader.tensors.table import Table, picked
 
 
-def _identity(file: tuple[int, str], numbers: Sequence[int], keys: list[str] | None, at: int) -> Identity:
+def _identity(file: tuple[object, str], numbers: Sequence[int], keys: list[str] | None, at: int) -> Identity:
     record = (RECORD, numbers[at], file)
     return record if keys is None else (LABEL, record, keys[at])
 
@@ -41,28 +42,50 @@ class RecordChunk(NamedTuple):
     error: Exception | None = None
 
 
+class OpenFileLimit:
+    """Most readers keep their file open. Those beyond that number take turns, and close theirs while they wait."""
+
+    def __init__(self) -> None:
+        self.kept = threading.Semaphore(min(CONNECTIONS * 3 // 4, descriptor_limit() // 4))
+        self.turns = threading.Semaphore(max(1, min(CONNECTIONS // 8, descriptor_limit() // 16)))
+
+    async def close(self) -> None:
+        pass
+
+
+class ReadSettings(NamedTuple):
+    """What the readers of one stream share."""
+
+    engine: EngineThread
+    access: Access
+    collection: Collection
+    open_files: OpenFileLimit
+    room: int  # the bytes that each may read ahead
+    piece: int  # and read from a disk at a time
+    tables: bool  # whether records may stay in columns
+    on_uncut: Callable[[str], None] | None  # in a lane: told of a file of which it must read more than its part
+
+
 class FileReader:
     """Its thread only appends to `chunks` and adds to `made`; the engine only pops, and adds to `taken`."""
 
-    def __init__(
-        self, engine: EngineThread, access: Access, collection: Collection, part: FilePart, room: int, tables: bool
-    ):
-        number, start = part.file, part.start
-        self._keep = part.keep
+    def __init__(self, settings: ReadSettings, part: FilePart) -> None:
+        engine, collection, number, start = settings.engine, settings.collection, part.file, part.start
+        self._settings = settings
+        self._part = part
         self.chunks: deque[RecordChunk] = deque()
         self.ended = start.record == ENDED
         self.made = self.taken = 0  # bytes
         self.on_chunk: Callable[[Any], None] | None = None  # posted once, when there is something new
-        self.file = File(access, collection.files[number].location)
+        self.file = File(settings.access, collection.files[number].location, piece=settings.piece)
         self.thread = OwnThread("read", self._run)
         self._engine = engine
         self._open = partial(collection.reader, number, self.file)
         self._key_field: str | None = None
-        self._named = (number, self.file.name)
+        self._named: tuple[object, str] = (number, self.file.name)
         self._start = start
         self._record = start.marked  # the number of the next item that is parsed
-        self._room = room
-        self._tables = tables  # whether records may stay in columns
+        self._room = settings.room
         self._space = threading.Event()
         self._stopped = False
         self._clock = 0.0
@@ -82,17 +105,20 @@ class FileReader:
 
     def _run(self) -> None:
         self.thread.doing = lambda: f"reading {self.file.name}"
+        limit = self._settings.open_files
+        slots = limit.kept if limit.kept.acquire(blocking=False) else limit.turns
+        if slots is limit.turns:
+            slots.acquire()
         try:
             with closing(self.file):
                 reader = self._open()
                 self._key_field = reader.key_field
+                self._cut(reader)
                 with closing(reader.scan(self._start.bookmark)) as runs:
                     for run in runs:
                         self._add(run)
                         del run
-                        self._space.clear()
-                        if self.made - self.taken > self._room and not self._stopped:
-                            self._space.wait()
+                        self._wait_for_space(None if slots is limit.kept else slots)
                         if self._stopped:
                             return
             self._check()
@@ -101,8 +127,31 @@ class FileReader:
         except Exception as error:
             self._fail(error)
         finally:
+            slots.release()
             self.ended, self.thread.doing = True, None
             self._notify()
+
+    def _cut(self, reader: FormatReader) -> None:
+        """In a lane, reads only its own part of a shared file, and numbers the records from that part's start."""
+        if self._settings.on_uncut is None or not self._part.strides:
+            return
+        (stride,) = self._part.strides
+        if (offset := reader.cut(*stride)) is None:
+            return self._engine.post(self._settings.on_uncut, self.file.name)
+        self._part = self._part._replace(strides=())
+        if stride[1]:
+            self._named = ((self._part.file, offset), f"{self.file.name}, counted from {reader.cut_unit} {offset}")
+
+    def _wait_for_space(self, turns: threading.Semaphore | None) -> None:
+        self._space.clear()
+        if self.made - self.taken <= self._room or self._stopped:
+            return
+        if turns is not None:
+            self.file.suspend()
+            turns.release()
+        self._space.wait()
+        if turns is not None:
+            turns.acquire()
 
     def _fail(self, error: Exception) -> None:
         number = max(self._record, self._start.record)
@@ -129,14 +178,14 @@ class FileReader:
     def _add(self, run: ParsedRecords) -> None:
         first, items, check = self._record, run.items, self._check()
         self._record += len(items)
-        numbers = self._keep(range(max(first, self._start.record), self._record))
+        numbers = self._part.keep(range(max(first, self._start.record), self._record))
         if type(numbers) is range:
             values = items[len(items) - len(numbers) :]
         else:
             values = picked(items, [at - first for at in numbers])
         cuts = [0, len(values)]
         if type(values) is Table:
-            values = values if self._tables else list(values)
+            values = values if self._settings.tables else list(values)
         elif FormatError in map(type, values):
             bad = [at for at, value in enumerate(values) if type(value) is FormatError]
             cuts = sorted({*cuts, *bad, *(at + 1 for at in bad)})

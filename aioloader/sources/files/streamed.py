@@ -3,17 +3,18 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.faults import FaultPolicy, in_stage
-from aioloader.engine.stage import Length, PlannedStage
+from aioloader.engine.stage import Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Stream, merge, skip_notice
 from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import StateError
 from aioloader.executors.stacks import thread_stack
+from aioloader.log import log
 from aioloader.observe.meters import Meter
 from aioloader.order.deferred import DeferredIds
 from aioloader.order.identity import Identity
@@ -26,19 +27,20 @@ from aioloader.order.interleave import (
     range_at,
     share_of,
 )
-from aioloader.order.parts import FilePart, parts_of
+from aioloader.order.parts import FilePart, parts_by_lane, parts_of
 from aioloader.order.permutation import Permutation, digest
 from aioloader.order.sharding import ShardSpec
 from aioloader.sources.base import Permutable, show_source
 from aioloader.sources.files.collection import Collection
-from aioloader.sources.files.reader import FileReader, RecordChunk
+from aioloader.sources.files.reader import FileReader, OpenFileLimit, ReadSettings, RecordChunk
 from aioloader.storage.access import Access, Network
-from aioloader.storage.store import Transient
+from aioloader.storage.store import PIECE, Transient
 from aioloader.tensors.table import woven
 
-SHUFFLED_WIDTH = 8  # part of the state format: it decides the order
+SHUFFLED_WIDTH = 8  # how many files take turns by default, which is part of the state format
 _LEAST_TAKEN = 256
 _TABLE_ROWS = 4096
+_LEAST_PIECE = 1 << 14
 _FILES_AHEAD = 3
 _SMALL_FILES_AHEAD = 15
 _MOST_AHEAD = 4 << 20  # for each file
@@ -48,19 +50,32 @@ _MOST_AHEAD = 4 << 20  # for each file
 class StreamedFiles(Permutable):
     collection: Collection
     policy: FaultPolicy
+    width: int = SHUFFLED_WIDTH
 
     def length(self, upstream: Length) -> Length:
         return None
 
     def signature(self) -> str:
         count, names = len(self.collection.files), self.collection.fingerprint
-        return f"{count} {'shuffled ' * self.permuted}files as its source (file list {names})"
+        width = f", {self.width} at a time," * (self.width != SHUFFLED_WIDTH)
+        return f"{count} {'shuffled ' * self.permuted}files{width} as its source (file list {names})"
 
     def show(self) -> str:
         return show_source(self.name, [self.collection.show()], self.permuted)
 
     def why_no_length(self) -> str:
         return f"{self.name!r} streams its files; read(indexed=True) counts their records first"
+
+    def interleaved(self, files: int) -> "StreamedFiles":
+        return replace(self, width=files)
+
+    def warnings(self, later: Sequence[Stage], lanes: int | None) -> list[str]:
+        if not self.permuted or any(stage.shuffles_window for stage in later):
+            return []
+        return [
+            f"shuffle() after {self.name!r} shuffles only the order of the files, and each file's records keep theirs. "
+            "Add a window, such as shuffle(window=2000), or pass read(indexed=True) for a full shuffle"
+        ]
 
     def prepare_to_shard(self) -> None:
         _ = self.collection.sizes
@@ -76,7 +91,10 @@ class StreamedFiles(Permutable):
             if cursor.size not in (None, sum(sizes)):
                 raise StateError("the files' sizes have changed since the state was saved, and they decide the deal")
             cursor.size = sum(sizes)
-            parts = parts_of(order, sizes, cursor.saved.earlier, spec.rank, spec.world)
+            if context.lanes:
+                parts = parts_by_lane(tuple(order), tuple(sizes), spec.world)[spec.rank]
+            else:
+                parts = parts_of(order, sizes, cursor.saved.earlier, spec.rank, spec.world)
         return undelivered(_Interleaving(self, planned, context, parts, cursor), holes_in(cursor.saved.ledger))
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
@@ -148,10 +166,20 @@ class _Interleaving:
         self._stop = cursor.horizon if context.spec is not None and context.spec.finishing else sys.maxsize
         self._meter = context.meters.stage(planned.key, stage.name, "read")
         self._counts = context.counts(planned.key)
-        self._access = Access(network_for(planned, context, stage.collection, self._meter))
-        width = min(len(parts), SHUFFLED_WIDTH if stage.permuted else 1)
-        self._room = min(_MOST_AHEAD, context.budget.limit // 4 // (width + _FILES_AHEAD)) * context.reads_ahead
+        width, self._lanes = min(len(parts), stage.width if stage.permuted else 1), max(1, context.lanes)
+        share = min(_MOST_AHEAD, context.budget.limit // 4 // self._lanes // (width + _FILES_AHEAD))
+        self._room = share * context.reads_ahead
         self._tables = planned.collation is not None and not context.resharded
+        self._settings = ReadSettings(
+            context.engine,
+            Access(network_for(planned, context, stage.collection, self._meter)),
+            stage.collection,
+            context.engine.resource("open files", OpenFileLimit),
+            room=self._room,
+            piece=max(_LEAST_PIECE, min(PIECE, share)),
+            tables=self._tables,
+            on_uncut=self._warn_of_uncut if context.lanes else None,
+        )
         self._files_ahead = _FILES_AHEAD
         self._position = cursor.ledger.low
         first = OpenFiles([(at, parts[at].start) for at in range(width)], width)
@@ -192,7 +220,7 @@ class _Interleaving:
         self._context.budget.report(self, 0)
         for file in (*self._files, *self._ahead):
             file.reader.stop()
-        self._access.interrupt()
+        self._settings.access.interrupt()
 
     def _stuck(self) -> tuple[str, str]:
         reader = self._files[0].reader
@@ -200,12 +228,20 @@ class _Interleaving:
 
     def _open(self, number: int, start: FilePosition | None = None) -> _OpenFile:
         part = self._parts[number] if start is None else self._parts[number]._replace(start=start)
-        reader = FileReader(self._context.engine, self._access, self._stage.collection, part, self._room, self._tables)
-        return _OpenFile(number, reader, part.start)
+        return _OpenFile(number, FileReader(self._settings, part), part.start)
+
+    def _warn_of_uncut(self, name: str) -> None:
+        if not self._meter.warned:
+            self._meter.warned = True
+            log.warning(
+                "%s cannot be cut, so several lanes each read all of it. Use many more files than lanes, or a multiple "
+                "of them in equal sizes, or read(indexed=True), or plain JSONL, msgpack or Parquet with row groups",
+                name,
+            )
 
     def _look_ahead(self) -> None:
         ahead = self._ahead
-        while self._room and len(ahead) < min(self._files_ahead, len(self._parts) - self._opened):
+        while self._room and len(ahead) < min(-(-self._files_ahead // self._lanes), len(self._parts) - self._opened):
             ahead.append(self._open(self._opened + len(ahead)))
         readers = [file.reader for file in (*self._files, *ahead)]
         self._context.budget.report(self, sum(reader.made - reader.taken for reader in readers))

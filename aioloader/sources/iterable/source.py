@@ -1,11 +1,12 @@
 """Sources that are read from the start to the end: iterables, iterators and queues."""
 
 import asyncio
+import copy
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.faults import in_stage, timed_out
@@ -27,6 +28,18 @@ from aioloader.sources.iterable.snapshots import SnapshotPositions, ledger_in
 from aioloader.tensors.sizing import mean_size
 
 _REMEDY = "Pass a function that makes a new iterator: source(lambda epoch: ...)"
+
+
+def is_iterator(data: object) -> bool:
+    return isinstance(data, Iterator | AsyncIterator)
+
+
+def read_by_every_lane(name: str, lanes: int) -> str:
+    return (
+        f"each of the {lanes} lanes reads all of the iterable {name!r} and keeps its own share. It must give the same "
+        "items in the same order each time, or samples are lost and repeated: seed its order by the epoch. Let it "
+        "yield only keys, and do the work in a map stage"
+    )
 
 
 def _used_up() -> End:
@@ -52,7 +65,7 @@ class IterableSource(Stage):
     def live(self) -> bool:
         if self.declared_live is not None:
             return self.declared_live
-        return not self.fresh and (self.is_queue or isinstance(self.data, Iterator | AsyncIterator))
+        return not self.fresh and (self.is_queue or is_iterator(self.data))
 
     @property
     def never_replays(self) -> bool:
@@ -94,8 +107,34 @@ class IterableSource(Stage):
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         return reshard_iterable(dumps)
 
+    def warnings(self, later: Sequence[Stage], lanes: int | None) -> list[str]:
+        return [read_by_every_lane(self.name, lanes)] if lanes and lanes > 1 else []
+
+    def in_worker(self) -> Self:
+        if self.live:
+            raise ValueError(
+                "a live source, such as a queue or an iterator, cannot move to a worker process: pass workers=0, and "
+                "on='process' for the heavy stages. Or pass a function that makes it there: source(lambda epoch: ...)"
+            )
+        self.options.check_movable(self.name)
+        return super().in_worker()
+
+    def _for_lane(self, planned: PlannedStage, context: Context) -> "IterableSource":
+        """A lane reads a copy of its own, as a rank does, since iterating may change the object."""
+        if not context.lanes or type(self.data).__module__ == "builtins" or (self.fresh and is_iterator(self.data)):
+            return self
+        latest = context.engine.resource((planned.key, "copy", context.lane), Latest)
+        if latest.value is None or latest.value[0] is not self.data:
+            try:
+                latest.value = (self.data, copy.deepcopy(self.data))
+            except Exception as error:
+                problem = f"each lane needs its own copy of the iterable, which cannot be made ({error})"
+                raise LoaderError(f"{problem}. {_REMEDY}") from error
+        forward_epoch(latest.value[1], context.epoch)
+        return replace(self, data=latest.value[1])
+
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        reading = partial(_Reading, self, planned, context)
+        reading = partial(_Reading, self._for_lane(planned, context), planned, context)
         if context.spec is None:
             return undelivered(reading(saved), holes_in(ledger_in(saved)))
         empty = _used_up() if context.continues_live and self.live and not self.is_queue else End()
@@ -154,7 +193,7 @@ class _Reading:
     def _new_buffer(self) -> _LiveBuffer:
         engine, stage, start = self._context.engine, self._stage, self._start
         if self._portal is None:
-            latest = engine.resource((self._key, "reader"), Latest)
+            latest = engine.resource((self._key, "reader", self._context.lane), Latest)
             self.cursor.snapshots.previous = latest.value
             reader = ThreadReader(engine, stage.data, start, self.cursor.snapshots, stage.name)
             latest.value = reader.thread

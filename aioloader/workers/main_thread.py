@@ -1,0 +1,118 @@
+"""A worker's sync functions run one at a time on its main thread, so that each can have the global generators."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from aioloader.engine.faults import in_stage, timed_out
+from aioloader.errors import WorkerDied
+from aioloader.executors import calls
+from aioloader.executors.job import Job, Step, current_job
+from aioloader.executors.process.child import exit_as_asked
+from aioloader.executors.process.steps import NOT_RNG, seed_globals
+from aioloader.executors.process.worker import death_message
+from aioloader.executors.workers import Scaling, WorkerContext, Workers
+from aioloader.log import log
+from aioloader.order.identity import Identity, describe, name_of
+from aioloader.workers.board import SETUP, CallBoard
+from aioloader.workers.messages import Fault
+
+_KEYS = 1 << 62
+
+
+class MainThread:
+    def __init__(self, board: CallBoard) -> None:
+        self.board = board
+        self.faults: dict[int, deque[Fault]] = {}
+        self.inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def expect(self, faults: Mapping[int, Sequence[Fault]]) -> None:
+        self.faults = {key: deque(each) for key, each in faults.items()}
+
+    def run(self) -> None:
+        while work := self.inbox.get():
+            work()
+            del work  # While it waits, it must not keep a batch's memory out of the pool.
+
+
+class OnMainThread(Workers):
+    queued = 1
+    splits = True
+    capacity = 1
+    supervised = True
+
+    def __init__(self, main: MainThread, steps: Sequence[Step], context: WorkerContext) -> None:
+        super().__init__(steps, context)
+        self._main = main
+        self._setups = ExitStack()
+        self._functions: calls.Calls | None = None
+        self._job: Job | None = None
+
+    def scaling(self) -> Scaling:
+        return Scaling(1, 1, 1, job_seconds=0.01, tick=0.05)
+
+    def submit(self, job: Job) -> None:
+        self._main.inbox.put(partial(self._run, job))
+
+    def running(self) -> Sequence[Job]:
+        return [job] if (job := self._job) else []
+
+    async def close(self) -> None:
+        self._main.inbox.put(self._leave_setups)
+
+    def _run(self, job: Job) -> None:
+        if job.abandoned:
+            return
+        self._job, before = job, time.thread_time()
+        try:
+            self._functions = self._functions or self._enter_setups()
+        except BaseException as error:
+            job.fail(calls.setup_failure(error))
+        else:
+            calls.run(job, self._functions)
+        self._job, job.cpu = None, time.thread_time() - before
+        if not job.abandoned:
+            self._context.post(job.on_done, job)
+
+    def _enter_setups(self) -> calls.Calls:
+        seed_globals(0)  # so that a `setup` builds the same thing in every worker
+        self._main.board.enter(SETUP, None, f"in the setup of stage {self._steps[0].name!r}")
+        try:
+            return [partial(self._call, at, call) for at, call in enumerate(calls.enter(self._steps, self._setups))]
+        finally:
+            self._main.board.leave()
+
+    def _leave_setups(self) -> None:
+        try:
+            self._setups.close()
+        except Exception:
+            log.exception("the setup of stage %r failed as it was left", self._steps[-1].name)
+
+    def _call(self, at: int, call: Callable[[Any], Any], value: Any) -> Any:
+        job, step, timeout, main = current_job.get(), self._steps[at], self._context.timeouts[at], self._main
+        assert job is not None
+        index = len(job.results)
+        identity, seed, listed = job.ids[index], job.key(index, at), len(job.ids) if step.list_size else 1
+        key = (seed + listed) % _KEYS + 1
+        if main.faults and (faults := main.faults.get(key)):
+            raise _error_for(faults.popleft(), step.name, identity, timeout)
+        # A dataset's `__getitems__` has the time of all its samples.
+        main.board.enter(key, timeout and timeout * (1 if step.fixed_lists else listed), in_stage(step.name, identity))
+        seed_globals(seed ^ NOT_RNG)
+        try:
+            return call(value)
+        except SystemExit as request:
+            exit_as_asked(request)
+        finally:
+            main.board.leave()
+
+
+def _error_for(fault: Fault, stage: str, identity: Identity, timeout: float | None) -> Exception:
+    if fault.ending is None:
+        return timed_out(describe(identity), timeout or 0, stage, name_of(identity), fault.stack)
+    message = death_message(fault.ending, in_stage(stage, identity), fault.stack)
+    return WorkerDied(message, name_of(identity), fault.stack)

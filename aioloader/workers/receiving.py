@@ -1,0 +1,180 @@
+"""The stream of what the workers send, in the order that one process would have made it."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from aioloader.engine.context import Context, Signal
+from aioloader.engine.stream import Chunk, End, Message, Notice
+from aioloader.log import log
+from aioloader.order.lanes import Turns
+from aioloader.workers.messages import Delivery, Entry, Fault, Request, SkipReport, Start
+from aioloader.workers.reports import add_report
+from aioloader.workers.splits import Split
+from aioloader.workers.supervisor import Listener, Lost, Supervisor, WorkerPool
+
+_ASKED_BELOW = 2  # entries of one worker that wait here
+_MOST_LOGGED = 1000
+
+
+class _Share:
+    """One worker's part in this stream."""
+
+    def __init__(self, number: int, supervisor: Supervisor, lanes: int) -> None:
+        self.number = number
+        self.supervisor = supervisor
+        self.lanes = lanes  # that have more to send
+        self.entries: deque[Entry] = deque()
+        self.faults: dict[int, list[Fault]] = {}
+        self.started = self.asked = False
+        self.held = 0  # bytes, in the worker
+
+
+class Receiving:
+    def __init__(self, context: Context, pool: WorkerPool, split: Split, *, ordered: bool, reserved: int) -> None:
+        """`reserved` is the part of the memory budget that is the workers' own."""
+        self.cursor = split.cursor
+        self._context = context
+        self._pool = pool
+        self._split = split
+        self._ordered = ordered
+        self._reserved = reserved
+        self._run = next(pool.runs)
+        supervisors = pool.supervisors(len(split.lanes))
+        self._shares = [_Share(at, supervisors[at], len(lanes)) for at, lanes in enumerate(split.lanes)]
+        self._owners = {each.lane: share for share in self._shares for each in split.lanes[share.number]}
+        self._turns = Turns(each for lanes in split.lanes for each in lanes)
+        self._nbytes = self._size = 0  # of the entries that wait, and of the latest
+        self._waiting = self._closed = False
+        self._arrived = Signal()
+
+    async def pull(self, want: int) -> Message:
+        while self._turns.lanes:
+            share = self._ready_share()
+            if share is None:
+                self._waiting = True
+                self._ask()
+                if self._context.watchdog.stall is not None:
+                    self._context.watchdog.watch(self, self._context.watchdog.stall / 8)
+                await self._arrived.wait()
+                self._waiting = False
+            elif share.entries[0].kind == "item":
+                return await self._take(want)
+            elif (entry := share.entries.popleft()).kind == "error":
+                return End(entry.value)
+            elif entry.kind == "end":
+                self._turns.ended(entry.lane)
+            else:
+                notice = await self._split.notice(entry)
+                return replace(entry.value, cursor=notice.cursor, keys=notice.keys) if entry.value else notice
+        await self._split.finish()
+        return End()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._context.watchdog.forget(self)
+            for share in self._shares:
+                share.supervisor.ask(Request(0))
+                share.entries.clear()
+            self._context.budget.report(self, 0)
+
+    def inspect(self, cpu_is_idle: bool) -> float | None:
+        """A worker that is starting is not stuck. Its supervisor says when that takes too long."""
+        self._context.watchdog.headway += self._pool.starting
+        return (self._context.watchdog.stall or 0) / 8 if self._waiting else None
+
+    def _due(self) -> Sequence[_Share]:
+        """The workers whose next entry may be delivered."""
+        lanes = self._turns.lanes
+        return [self._owners[lane] for lane in (lanes[:1] if self._ordered else lanes)]
+
+    def _ready_share(self) -> _Share | None:
+        return next((share for share in self._due() if share.entries), None)
+
+    async def _take(self, want: int) -> Chunk:
+        entries: list[Entry] = []
+        keys = []
+        while len(entries) < want and (share := self._ready_share()) and share.entries[0].kind == "item":
+            entries.append(entry := share.entries.popleft())
+            keys.append(await self._split.key(entry))
+            self._turns.gave(entry.lane)
+        nbytes = sum([entry.size for entry in entries])
+        self._nbytes -= nbytes
+        self._ask()
+        values, ids = [entry.value for entry in entries], [entry.identity for entry in entries]
+        return Chunk(values, ids, keys, nbytes // len(entries))
+
+    def _ask(self) -> None:
+        context, held = self._context, sum([share.held for share in self._shares])
+        context.budget.report(self, self._nbytes + held)
+        room = (context.budget.room - max(0, self._reserved - held)) // len(self._shares)
+        ahead, needed = context.reads_ahead and room >= self._size, self._due() if self._waiting else ()
+        for share in self._shares:
+            wanted = len(share.entries) < _ASKED_BELOW if ahead else share in needed and not share.entries
+            if wanted and share.lanes and not share.asked:
+                self._send(share, room)
+
+    def _send(self, share: _Share, room: int) -> None:
+        context, start = self._context, None
+        if not share.started:
+            faults = {key: each.copy() for key, each in share.faults.items()}
+            start = Start(context.epoch, context.draws, context.spec, *self._split.share(share.number), faults)
+        share.started = share.asked = True
+        request = Request(self._run, start, room, context.meters.tap.trace is not None)
+        share.supervisor.ask(request, Listener(partial(self._answered, share), self._stalled))
+
+    def _stalled(self, stall: tuple[str, str]) -> None:
+        if not self._closed:
+            self._context.watchdog.warn(stall[0], lambda: stall[1])
+
+    def _answered(self, share: _Share, answer: Delivery | Lost | BaseException) -> None:
+        if self._closed:
+            return
+        try:
+            share.asked = False
+            if isinstance(answer, Lost):
+                share.started, share.held = False, 0
+                if answer.fault is not None:
+                    share.faults.setdefault(answer.key, []).append(answer.fault)
+                self._context.watchdog.headway += 1
+            else:
+                self._add(share, answer if isinstance(answer, Delivery) else Delivery([Entry("error", 0, answer)]))
+            if self._waiting and self._ready_share():
+                self._arrived.wake()
+            else:
+                self._ask()
+        except Exception as error:
+            self._context.fail(error)
+
+    def _add(self, share: _Share, delivery: Delivery) -> None:
+        context, share.held = self._context, delivery.held
+        if delivery.report is not None:
+            add_report(delivery.report, context, len(self._shares), evening=self._split.workers_count_evening)
+        context.watchdog.headway += delivery.headway
+        self._log(delivery)
+        for entry in delivery.entries:
+            self._split.received(entry)
+            if entry.kind == "item":
+                self._nbytes, self._size = self._nbytes + entry.size, entry.size
+            elif entry.kind == "notice":
+                entry = entry._replace(value=entry.value and self._skip_notice(entry.lane, entry.value))
+            else:
+                share.lanes = share.lanes - 1 if entry.kind == "end" else 0
+            share.entries.append(entry)
+
+    def _skip_notice(self, lane: int, report: SkipReport) -> Notice:
+        counts, meter = self._context.counts(report.counts, lane), self._context.meters.stages[report.meter]
+        return Notice(self.cursor, (), report.skip, meter, counts, counts.seen - report.behind)
+
+    def _log(self, delivery: Delivery) -> None:
+        """What every worker has to say is said once."""
+        logged = self._pool.logged
+        for level, text in delivery.logs:
+            if text not in logged:
+                log.log(level, "%s", text)
+                if not delivery.stalled and len(logged) < _MOST_LOGGED:
+                    logged.add(text)
+        if delivery.stalled:
+            self._context.watchdog.note_warning()

@@ -1,0 +1,182 @@
+"""Inside a worker: the engine runs the pipeline, the main thread its functions, and another thread answers."""
+
+import multiprocessing
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from aioloader.engine.context import Context
+from aioloader.engine.plan import Plan
+from aioloader.engine.run import Run, Settings
+from aioloader.engine.stream import End, Notice, Stream
+from aioloader.engine.thread import EngineThread
+from aioloader.executors import pickling
+from aioloader.executors.process.memory import SharedPool
+from aioloader.executors.process.pool import Helpers
+from aioloader.executors.registry import StartWorkers
+from aioloader.observe.meters import Meters
+from aioloader.workers.board import CallBoard
+from aioloader.workers.main_thread import MainThread, OnMainThread
+from aioloader.workers.messages import Delivery, Entry, Request, SkipReport, Start
+from aioloader.workers.reports import KeptLog, Reporter
+
+_LONGEST_WAIT = 0.5  # before it answers without an entry, so that its counters and its log get through
+_LOOK_EVERY = 0.02  # whether the loader still wants the answer
+
+
+@dataclass
+class PipelineService:
+    plan: Plan
+    settings: Settings
+    helpers: int  # processes of its own for each stage's sync functions
+    _worker: "_Worker" = field(init=False, repr=False, compare=False)
+
+    def open(self, board: "memoryview[int]", pool: SharedPool, stack: ExitStack) -> Callable[[Request], Delivery]:
+        multiprocessing.current_process().daemon = False  # Or it could not start helpers.
+        pool.keep_idle(self.settings.memory)
+        self._worker = _Worker(self, CallBoard(board), pool)
+        return self._worker.answer
+
+    def host(self, answer_requests: Callable[[], None]) -> None:
+        worker = self._worker
+
+        def answer() -> None:
+            try:
+                answer_requests()
+            finally:
+                worker.close()
+
+        threading.Thread(target=answer, name="aioloader-requests", daemon=True).start()
+        worker.main.run()
+
+    def salvage(self, delivery: Delivery) -> Delivery:
+        entries = []
+        for entry in delivery.entries:
+            try:
+                pickling.pack(entry.value)
+            except Exception as why:
+                error = pickling.unsendable("the result", entry.value, why, "back from a worker process")
+                entries.append(Entry("error", entry.lane, error))
+                break
+            entries.append(entry._replace(value=pickling.ByValue(entry.value)))
+        return delivery._replace(entries=entries)
+
+
+class _Worker:
+    def __init__(self, service: PipelineService, board: CallBoard, pool: SharedPool) -> None:
+        self.main = MainThread(board)
+        self._service = service
+        self._board = board
+        self._pool = pool
+        self._meters = Meters()
+        self._reporter = Reporter(self._meters)
+        self._log = KeptLog()
+        self._engine = EngineThread()
+        self._run: Run | None = None
+        self._context: Context | None = None
+        self._watched = (0, -float("inf"))  # the watchdog's headway and latest warning, as last reported
+        here: StartWorkers = partial(OnMainThread, self.main)
+        processes = partial(Helpers, count=service.helpers) if service.helpers else here
+        self._executors: dict[object, StartWorkers] = {None: here, "process": processes}
+
+    def answer(self, request: Request) -> Delivery:
+        self._reporter.trace(request.traces)
+        try:
+            if request.start is not None or not request.run:
+                self._stop()
+            if request.start is not None:
+                self._start(request.start)
+            entries = self._take(request, self._run) if self._run else []
+        except Exception as error:
+            entries = [Entry("error", 0, pickling.portable_error(error))]
+        return self._delivery(entries)
+
+    def close(self) -> None:
+        self._stop()
+        self._engine.close()
+        self.main.inbox.put(None)
+
+    def _stop(self) -> None:
+        if self._run is not None:
+            self._run.stop()
+        self._run = self._context = None
+
+    def _start(self, start: Start) -> None:
+        self._service.plan.set_epoch(start.epoch)
+        plan = self._service.plan.measured()
+        self.main.expect(start.faults)
+        self._reporter.new_run()
+        self._engine.start()
+
+        async def open_stream(context: Context) -> Stream:
+            self._context, self._watched = context, (0, context.watchdog.warned_at)
+            return plan.last.open(context, start.saved)
+
+        context = partial(
+            Context,
+            caller=None,
+            epoch=start.epoch,
+            draws=start.draws,
+            continues_live=False,
+            buffers=self._pool,
+            spec=start.spec,
+            stride=start.stride,
+            executors=self._executors,
+        )
+        self._run = Run(self._engine, self._service.settings, self._meters)
+        self._run.start(context, open_stream)
+
+    def _take(self, request: Request, run: Run) -> list[Entry]:
+        self._wait(request.run, run)
+        entries: list[Entry] = []
+        nbytes = 0
+        while run.ready and not isinstance(run.ready[0], End):
+            found = run.ready[0]
+            entry = found.keys[0] if isinstance(found, Notice) else found
+            if nbytes and nbytes + entry.size > request.room:
+                return entries
+            run.pop()
+            entries.append(entry)
+            nbytes += entry.size
+        if run.ready and isinstance(end := run.ready[0], End) and end.error is not None:
+            entries.append(Entry("error", 0, _portable(end.error)))
+        return entries
+
+    def _wait(self, number: int, run: Run) -> None:
+        ready, deadline = threading.Lock(), time.monotonic() + _LONGEST_WAIT
+        ready.acquire()
+        must_wait = not run.ready and run.when_ready(ready.release)
+        while must_wait and self._board.run == number and time.monotonic() < deadline:
+            must_wait = not ready.acquire(timeout=_LOOK_EVERY)
+        run.stop_waiting(ready.release)
+
+    def _delivery(self, entries: list[Entry]) -> Delivery:
+        context, plain = self._context, all(entry.kind == "item" for entry in entries)
+        report = self._reporter.report(context) if self._reporter.due or not (plain and entries) else None
+        if context is None:
+            return Delivery(entries, report, self._log.take())
+        if not plain:
+            entries = [self._with_skip(entry, context) if entry.kind == "notice" else entry for entry in entries]
+        before, self._watched = self._watched, (context.watchdog.headway, context.watchdog.warned_at)
+        headway, stalled = (now != then for now, then in zip(self._watched, before, strict=True))
+        return Delivery(entries, report, self._log.take(), context.budget.used, headway, stalled)
+
+    def _with_skip(self, entry: Entry, context: Context) -> Entry:
+        notice: Notice = entry.value
+        if notice.skip is None or notice.meter is None:
+            return entry._replace(value=None)
+        stages = list(context.sample_counts.items())
+        stage = next(key for key, by_lane in stages if by_lane.get(entry.lane) is notice.counts)
+        skip = replace(notice.skip, error=_portable(notice.skip.error))
+        behind = self._reporter.seen(stage, entry.lane) - notice.seen
+        return entry._replace(value=SkipReport(skip, notice.meter.number, stage, behind))
+
+
+def _portable(error: BaseException) -> Any:
+    if any("worker's traceback" in note for note in getattr(error, "__notes__", ())):
+        error.__traceback__ = None
+    return pickling.portable_error(error)

@@ -1,0 +1,143 @@
+"""How a pipeline's work is shared among workers, and how what they send is counted as delivered."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from aioloader.engine.context import Context
+from aioloader.engine.stage import Stage
+from aioloader.engine.stream import Backlog, Chunk, Notice
+from aioloader.order.cursors import Counted, Cursor, Groups, unpack
+from aioloader.order.lanes import LaneCursor, LanePosition, Turns, dump_of, positions_in
+from aioloader.order.sharding import Stride
+from aioloader.workers.export import LatestDump
+from aioloader.workers.messages import Entry
+
+
+class Split(Protocol):
+    """Each of its lanes belongs to one worker. They take turns, as those of `shard` do."""
+
+    workers_count_evening: bool  # what `shard` pads and drops
+
+    @property
+    def cursor(self) -> Cursor: ...
+
+    @property
+    def lanes(self) -> Sequence[Sequence[LanePosition]]:
+        """For each worker."""
+
+    def share(self, worker: int) -> tuple[Any, Stride | None]:
+        """Where a worker starts so as to go on after all that has been received from it: a dump, and a stride."""
+
+    def received(self, entry: Entry) -> None: ...
+
+    async def key(self, entry: Entry) -> Any:
+        """Of an item, in its turn."""
+
+    async def notice(self, entry: Entry) -> Notice: ...
+
+    async def finish(self) -> None: ...
+
+
+class _Received:
+    """How far a lane has been received."""
+
+    def __init__(self, position: LanePosition) -> None:
+        self.given = position.given
+        self.cursor = LatestDump(position.dump)
+
+
+class ByLanes:
+    """Each worker runs some of the rank's lanes, or one runs the whole of a pipeline that has none."""
+
+    workers_count_evening = True
+
+    def __init__(self, lanes: int | None, workers: int, context: Context, saved: Any) -> None:
+        spec, self._whole = context.spec, not lanes
+        positions = positions_in(saved, lanes, *spec[:2]) if lanes and spec else [LanePosition(0, 0, saved)]
+        by_lane = {each.lane: each for each in positions}
+        in_turn = [by_lane[lane] for lane in Turns(positions).lanes]
+        self.lanes = [in_turn[worker::workers] for worker in range(min(workers, len(in_turn)))]
+        self._cursors = {each.lane: LatestDump(each.dump) for each in positions}
+        self._received = {each.lane: _Received(each) for each in positions}
+        self.cursor: Cursor = (
+            self._cursors[0] if self._whole else LaneCursor(positions, self._cursors, resumed=saved is not None)
+        )
+
+    def share(self, worker: int) -> tuple[Any, None]:
+        running = [(each.lane, self._received.get(each.lane)) for each in self.lanes[worker]]
+        positions = [LanePosition(lane, found.given, found.cursor.dump()) for lane, found in running if found]
+        return positions[0].dump if self._whole else dump_of(positions), None
+
+    def received(self, entry: Entry) -> None:
+        if entry.kind == "end":
+            del self._received[entry.lane]
+        elif entry.kind != "error":
+            self._received[entry.lane].cursor.settle([entry.dump])
+            self._received[entry.lane].given += entry.kind == "item"
+
+    async def key(self, entry: Entry) -> Any:
+        return entry.dump if self._whole else (entry.lane, entry.dump)
+
+    async def notice(self, entry: Entry) -> Notice:
+        return Notice(self._cursors[entry.lane], [entry.dump])
+
+    async def finish(self) -> None:
+        pass
+
+
+class ByBatches:
+    """Of n workers, each makes every nth batch of an indexed source. The indices are drawn here too, for the cursor."""
+
+    workers_count_evening = False
+
+    def __init__(self, stages: Sequence[Stage], workers: int, context: Context, saved: Any) -> None:
+        self._size = next(filter(None, (stage.batch_size for stage in stages)), None)
+        number, before = unpack(saved) if self._size else (0, saved)
+        self._indices = stages[0].open_indices(context, before)
+        self.cursor: Cursor = Counted(Groups(self._indices.cursor), number or 0) if self._size else self._indices.cursor
+        self.lanes = [[LanePosition(worker)] for worker in range(workers)]
+        self._saved = saved
+        self._received = [0] * workers
+        self._backlog = Backlog()
+        self._keys: list[deque[Sequence[Any]]] = [deque() for _ in range(workers)]  # of each one's next batches
+        self._next = 0  # the worker that the next indices are for
+
+    def share(self, worker: int) -> tuple[Any, Stride]:
+        return self._saved, Stride(worker, len(self.lanes), self._size or 1, self._received[worker])
+
+    def received(self, entry: Entry) -> None:
+        self._received[entry.lane] += entry.kind in ("item", "notice")
+
+    async def key(self, entry: Entry) -> Any:
+        keys = await self._keys_for(entry.lane)
+        return keys if self._size else keys[0]
+
+    async def notice(self, entry: Entry) -> Notice:
+        """It stands for the short batch that `drop_last` leaves out."""
+        return Notice(self._indices.cursor, await self._keys_for(entry.lane))
+
+    async def finish(self) -> None:
+        await self._indices.pull(1)  # At their end they count what `shard` has dropped.
+
+    async def _keys_for(self, worker: int) -> Sequence[Any]:
+        size, backlog = self._size or 1, self._backlog
+        while not self._keys[worker]:
+            while backlog.count < size and isinstance(chunk := await self._indices.pull(size - backlog.count), Chunk):
+                backlog.add(chunk)
+            self._keys[self._next].append(backlog.take(min(size, backlog.count)).keys)
+            self._next = (self._next + 1) % len(self._keys)
+        return self._keys[worker].popleft()
+
+
+def spreads_by_batches(stages: Sequence[Stage]) -> bool:
+    """Whether the indices alone say what each batch holds, and any worker may make any batch."""
+    batches = [stage for stage in stages if stage.batch_size]
+    if (
+        not stages[0].indexed
+        or stages[0].length(None) is None
+        or len(batches) > 1
+        or any(stage.serial for stage in stages)
+    ):
+        return False
+    return all((stage.one_to_one or stage.batch_size) and stage.length(1) is not None for stage in stages[1:])

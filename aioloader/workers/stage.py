@@ -1,0 +1,114 @@
+"""The stage that a loader with `workers` adds. What comes before it runs in those processes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+from aioloader import checks
+from aioloader.engine.context import Context
+from aioloader.engine.plan import Plan
+from aioloader.engine.run import Settings
+from aioloader.engine.stage import PlannedStage, Stage
+from aioloader.engine.stream import Stream
+from aioloader.executors import limits, pickling
+from aioloader.executors.process.parcel import check_sendable
+from aioloader.observe.meters import WorkerLayout
+from aioloader.stages.lanes import Lanes
+from aioloader.workers.export import Export
+from aioloader.workers.receiving import Receiving
+from aioloader.workers.service import PipelineService
+from aioloader.workers.splits import ByBatches, ByLanes, Split, spreads_by_batches
+from aioloader.workers.supervisor import WorkerPool
+
+WorkerCount = int | Literal["auto"]
+
+_MOST_AUTOMATIC = 32
+
+
+def check_workers(workers: object) -> WorkerCount:
+    if isinstance(workers, str):
+        if workers != "auto":
+            raise ValueError(f"workers must be a number or 'auto', not {workers!r}")
+        return "auto"
+    return checks.whole("workers", workers, least=0)
+
+
+def worker_count(text: str) -> WorkerCount:
+    """From the command line."""
+    return check_workers(text if text == "auto" else int(text))
+
+
+def automatic_workers() -> int:
+    """This rank's cores, less one for the training step."""
+    return max(1, min(limits.cores() - 1, limits.process_ceiling(), _MOST_AUTOMATIC))
+
+
+def sendable(stages: Sequence[Stage]) -> list[Stage]:
+    """The stages as a worker has them. Raises if one cannot move to another process."""
+    sent = [stage.in_worker() for stage in stages]
+    try:
+        check_sendable(sent)
+    except Exception as error:
+        raise _explain(sent, error) from None
+    return sent
+
+
+def _explain(stages: Sequence[Stage], error: Exception) -> Exception:
+    return pickling.unsendable_among({stage.name: stage for stage in stages}, error)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InWorkers(Stage):
+    sent: Sequence[Stage]  # the pipeline, as a worker has it
+    count: int
+    lanes: int | None
+    ordered: bool
+    settings: Settings
+
+    added_by_loader: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, stages: Sequence[Stage], workers: WorkerCount, settings: Settings, *, ordered: bool) -> "InWorkers":
+        count = automatic_workers() if workers == "auto" else workers
+        lanes = stages[0].shard.lanes if stages[0].shard else None
+        return cls(name="workers", sent=sendable(stages), count=count, lanes=lanes, ordered=ordered, settings=settings)
+
+    def signatures(self, planned: PlannedStage) -> list[str]:
+        return []
+
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        stages = planned.stages[: len(self.sent)]
+        split: Split
+        if not self.lanes and spreads_by_batches(stages) and not _was_resharded(saved):
+            split = ByBatches(stages, self.count, context, saved)
+            layout = WorkerLayout(self.count, self.count, "batches")
+        else:
+            split = ByLanes(self.lanes, self.count, context, saved)
+            layout = WorkerLayout(self.count, len(split.lanes), "lanes" if self.lanes else "coordinator")
+        context.meters.workers = layout
+        pool = self._pool(planned, context, layout)
+        return Receiving(context, pool, split, ordered=planned.ordered, reserved=self.settings.memory // 2)
+
+    def _pool(self, planned: PlannedStage, context: Context, layout: WorkerLayout) -> WorkerPool:
+        """Workers are kept for as long as the pipeline is the one that they were sent."""
+        signature = (Plan(planned.stages, self.ordered).signature(), layout.how)
+
+        def make() -> WorkerPool:
+            lanes = [Lanes(name="lanes", count=self.lanes)] if self.lanes else []
+            plan = Plan([*self.sent, Export(name="export"), *lanes], self.ordered)
+            memory = self.settings.memory // 2 // max(1, layout.running)
+            settings = replace(self.settings, memory=max(1, memory), in_worker=True)
+            helpers = self.count - 1 if layout.how == "coordinator" else 0
+            return WorkerPool(
+                context.engine, PipelineService(plan, settings, helpers), partial(_explain, self.sent), signature
+            )
+
+        if context.engine.resource("workers", make).signature != signature:
+            context.engine.discard("workers")
+        return context.engine.resource("workers", make)
+
+
+def _was_resharded(saved: Any) -> bool:
+    """After a change of world size, old ranks' samples come first, which only the pipeline itself can put in order."""
+    return isinstance(saved, dict) or (isinstance(saved, list) and any(map(_was_resharded, saved[1:2])))

@@ -1,0 +1,193 @@
+"""The threads that start a loader's workers, ask them for batches, and watch the calls that they are in."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from itertools import count
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from aioloader.engine.thread import EngineThread
+from aioloader.engine.watchdog import CallTimer
+from aioloader.errors import WorkerDied
+from aioloader.executors.process.launch import Launch
+from aioloader.executors.process.parcel import PackedOnce
+from aioloader.executors.process.pool import Launcher
+from aioloader.executors.process.worker import FORGIVEN_KILLS, Died, RestartLimit, WorkerProcess, ending
+from aioloader.executors.thread_group import OwnThread
+from aioloader.workers.board import SETUP, CallBoard
+from aioloader.workers.messages import Delivery, Fault, Request
+from aioloader.workers.service import PipelineService
+
+_LOOK_EVERY = 0.1
+_CLOSING_GRACE = 0.5  # for the call that a worker is in
+_SLOW_START = 60.0  # Importing torch from a network disk may take this long.
+
+
+class Lost(NamedTuple):
+    """The worker is gone, and its share must start again. With a `fault`, the call of that `key` is to blame."""
+
+    key: int = 0
+    fault: Fault | None = None
+
+
+class Listener(NamedTuple):
+    """Its functions are called on the engine's thread."""
+
+    answered: Callable[[Delivery | Lost | BaseException], None]
+    stalled: Callable[[tuple[str, str]], None]  # with the problem and the stack
+
+
+class WorkerPool:
+    """It lasts across epochs."""
+
+    def __init__(
+        self,
+        engine: EngineThread,
+        service: PipelineService,
+        explain: Callable[[Exception], Exception],
+        signature: object,
+    ) -> None:
+        self.engine = engine
+        self.service = service
+        self.explain = explain
+        self.signature = signature  # of the pipeline as the workers have it
+        self.launcher = Launcher()
+        self.packed = PackedOnce()
+        self.runs = count(1)
+        self.logged: set[str] = set()
+        self.closed_at: float | None = None
+        self._supervisors: list[Supervisor] = []
+
+    @property
+    def starting(self) -> bool:
+        return any(supervisor.starting for supervisor in self._supervisors)
+
+    def supervisors(self, wanted: int) -> list["Supervisor"]:
+        self._supervisors += [Supervisor(self) for _ in range(wanted - len(self._supervisors))]
+        return self._supervisors[:wanted]
+
+    async def close(self) -> None:
+        self.closed_at = time.monotonic()
+        self.launcher.interrupt()
+        while self._supervisors:
+            self._supervisors.pop().close()
+
+
+class Supervisor:
+    def __init__(self, pool: WorkerPool) -> None:
+        self.starting = False
+        self._pool = pool
+        self._orders: SimpleQueue[tuple[Request, Listener | None] | None] = SimpleQueue()
+        self._wanted = 0  # the run
+        self._process: WorkerProcess | None = None
+        self._board: CallBoard | None = None
+        self._timer = CallTimer()
+        self._timed_out: Lost | None = None
+        self._restarts = RestartLimit()
+        self._kills: Counter[int] = Counter()  # from outside, by the call that they hit
+        pool.engine.thread_group.start(OwnThread("supervisor", self._run))
+
+    def ask(self, request: Request, listener: Listener | None = None) -> None:
+        self._wanted = request.run
+        if (board := self._board) is not None:
+            board.run = request.run
+        self._orders.put((request, listener))
+
+    def close(self) -> None:
+        self.ask(Request(0))
+        self._orders.put(None)
+
+    def _run(self) -> None:
+        with ExitStack() as stack:
+            launch = self._pool.launcher.enter(stack)
+            stack.callback(self._close_process)
+            while order := self._orders.get():
+                request, listener = order
+                if request.run == self._wanted and (request.run or self._process):
+                    answer = self._answer(launch, request, listener)
+                    if listener is not None:
+                        self._pool.engine.post(listener.answered, answer)
+                    del answer
+                del order, listener
+            self._let_call_end()
+        self._pool.packed.forget()
+
+    def _answer(self, launch: Launch, request: Request, listener: Listener | None) -> Delivery | Lost | BaseException:
+        lost: Lost | BaseException
+        try:
+            if self._process is None and request.start is None:
+                return Lost()
+            process = self._process or self._start(launch, listener)
+            delivery: Delivery = process.ask(process.pack(request), partial(self._look, listener), _LOOK_EVERY)
+        except Died as death:
+            lost = self._blame(death)
+        except BaseException as error:
+            lost = error
+        else:
+            if delivery.entries:
+                self._restarts.worked()
+            return delivery
+        self._close_process()
+        return lost
+
+    def _start(self, launch: Launch, listener: Listener | None) -> WorkerProcess:
+        pool = self._pool
+        self._timer, self._timed_out, self.starting = CallTimer(), None, True
+        self._process = process = WorkerProcess(launch, pool.packed.parcel(pool.service, pool.explain), pool.explain)
+        self._board = CallBoard(process.board)
+        self._board.run = self._wanted
+        process.begin(partial(self._look_at_start, listener))
+        self.starting = False
+        return process
+
+    def _look_at_start(self, listener: Listener | None) -> None:
+        assert self._process is not None
+        stall = self._pool.service.settings.stall
+        self._timer.see(None, time.monotonic())
+        if self._pool.closed_at is not None:
+            self._process.kill()
+        elif listener is not None and self._timer.stalls(stall and max(stall, _SLOW_START)):
+            self._pool.engine.post(listener.stalled, ("a worker process is still starting", self._process.stack()))
+
+    def _look(self, listener: Listener | None) -> None:
+        assert self._process is not None and self._board is not None
+        call, now, closed_at = self._board.call(), time.monotonic(), self._pool.closed_at
+        self._timer.see(call.number if call else object(), now)
+        if closed_at is not None and now > closed_at + _CLOSING_GRACE:
+            self._process.kill()
+        elif call is None or self._timed_out:
+            return
+        elif self._timer.exceeds(call.timeout):
+            self._timed_out = Lost(call.key, Fault(None, self._process.stack()))
+            self._process.kill()
+        elif listener is not None and self._timer.stalls(self._pool.service.settings.stall):
+            self._pool.engine.post(listener.stalled, (f"stuck {call.where}", self._process.stack()))
+
+    def _blame(self, death: Died) -> Lost | BaseException:
+        call = self._board.call() if self._board else None
+        if self._timed_out:
+            return self._timed_out
+        if call is not None and call.key != SETUP:
+            self._kills[call.key] += 1
+            if not death.restarts or self._kills[call.key] > FORGIVEN_KILLS:
+                self._restarts.worked()
+                return Lost(call.key, Fault(ending(death.code), death.stack))
+        if self._restarts.may_restart(death):
+            return Lost()
+        self._restarts.worked()  # The next epoch may try again.
+        return WorkerDied(death.message(call.where if call else "outside any sync function"), None, death.stack)
+
+    def _let_call_end(self) -> None:
+        """A worker that is idle by then can leave its `setup`."""
+        while self._process is not None and self._board is not None and self._board.call():
+            if time.monotonic() > (self._pool.closed_at or 0) + _CLOSING_GRACE:
+                return self._process.kill()
+            time.sleep(0.005)
+
+    def _close_process(self) -> None:
+        process, self._process, self._board, self.starting = self._process, None, None, False
+        if process is not None:
+            process.close()
