@@ -128,7 +128,7 @@ def test_images_and_faults_under_spawn_without_uvloop(tmp_path):
                 try:
                     list(loader(2, how, 5))
                 except Exception as error:
-                    note = error.__notes__[:1] if how == "raise" else ()
+                    note = error.__notes__[0].split(";")[:1] if how == "raise" else ()
                     print(type(error).__name__, str(error).splitlines()[0], *note)
             assert "uvloop" not in sys.modules
     """

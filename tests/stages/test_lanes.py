@@ -181,11 +181,11 @@ def load_some(pipeline, count):
 
 
 def test_bad_use_fails_at_the_call(monkeypatch):
-    with pytest.raises(ValueError, match="3 does not divide lanes=8.*such as 24"):
+    with pytest.raises(ValueError, match=r"3 does not divide lanes=8.*such as 24"):
         lanes_of(8, rank=0, world_size=3)
     with pytest.raises(ValueError, match="lanes"):
         lanes_of(0)
-    with pytest.raises(ValueError, match="live source.*lambda epoch"):
+    with pytest.raises(ValueError, match=r"live source.*lambda epoch"):
         lanes_of(2, iter(range(3)))
     with pytest.raises(ValueError, match="sharded alike"):
         mix([lanes_of(2), lanes_of(4)])
@@ -197,9 +197,8 @@ def test_bad_use_fails_at_the_call(monkeypatch):
 
 @pytest.mark.parametrize("other", [8, None])
 def test_a_state_with_other_lanes_is_refused(other):
-    with Loader(lanes_of(4)) as saved, Loader(lanes_of(other)) as loader:
-        with pytest.raises(StateError, match=r"lanes=4.*keep lanes="):
-            loader.load_state_dict(saved.state_dict())
+    with pytest.raises(StateError, match=r"lanes=4.*keep lanes="):
+        Loader(lanes_of(other)).load_state_dict(Loader(lanes_of(4)).state_dict())
 
 
 def golden_pipeline(rank, world):

@@ -233,7 +233,7 @@ def test_a_result_that_cannot_be_sent_back_is_an_error_in_its_place():
     with Loader(source(range(5)).map(lambda n: threading.Lock() if n == 3 else n), workers=1) as loader:
         batches = iter(loader)
         assert list(islice(batches, 3)) == [0, 1, 2]
-        with pytest.raises(LoaderError, match="lock.*back from a worker"):
+        with pytest.raises(LoaderError, match=r"lock.*back from a worker"):
             next(batches)
 
 

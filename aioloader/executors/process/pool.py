@@ -76,7 +76,7 @@ class RemoteWorkers(Threads):
 
     def stack(self, job: Job) -> str:
         driver = self._drivers.get(job.handle)
-        return driver.remote.stack() if driver and driver.remote else ""
+        return driver.remote.stack() if driver and driver.remote else "  (waiting for a worker to start)\n"
 
     def cancel(self, job: Job) -> None:
         job.abandon()

@@ -87,9 +87,9 @@ def test_the_number_of_files_is_part_of_the_state(tmp_path):
     records = read(tmp_path / write_shards(tmp_path, "jsonl", [5] * 12))
     assert load(records.shuffle(window=2, files=8)) == load(records.shuffle(window=2))
     check_resume(lambda _: records.shuffle(window=2, files=11), cuts=[3, 30])
-    with Loader(records.shuffle(window=2, files=3)) as saved, Loader(records.shuffle(window=2)) as loader:
-        with pytest.raises(StateError, match="3 at a time"):
-            loader.load_state_dict(saved.state_dict())
+    state = Loader(records.shuffle(window=2, files=3)).state_dict()
+    with pytest.raises(StateError, match="3 at a time"):
+        Loader(records.shuffle(window=2)).load_state_dict(state)
     with pytest.raises(ValueError, match="read"):
         source(range(3)).shuffle(files=2)
 
