@@ -7,15 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from bench import nginx, qualities, report, s3
+from bench import nginx, qualities, report, s3, training
 from bench.batcher import batcher
 from bench.gpu import gpu
 from bench.race import race
 from bench.resume import resume
 from bench.service import service
+from bench.text import text
 from bench.workloads import OBJECTS, WORKLOADS, Site, write_files
 
-QUALITIES = qualities.QUALITIES | {"resume": resume, "service": service, "batcher": batcher, "gpu": gpu}
+QUALITIES = {
+    **{"step": training.step, "trainer-cpu": training.trainer_cpu, "scaling": training.scaling, "text": text},
+    **qualities.QUALITIES,
+    **{"resume": resume, "service": service, "batcher": batcher, "gpu": gpu},
+}
 
 
 @contextmanager

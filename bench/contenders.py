@@ -57,7 +57,8 @@ def pipeline_for(work: Workload, server: Site, connections: Any = "auto", **run:
 def ours(work: Workload, server: Site, prefetch: int | None = None, **tuning: Any) -> Epochs:
     loader: Any
     if work.workers is None:
-        loader = aioloader.Loader(pipeline_for(work, server, **tuning), **{"prefetch": prefetch} if prefetch else {})
+        options: Any = ({"prefetch": prefetch} if prefetch else {}) | ({"workers": 2} if work.lanes else {})
+        loader = aioloader.Loader(pipeline_for(work, server, **tuning), **options)
     else:
         loader = aioloader.DataLoader(dataset_for(work, server), work.batch, num_workers=work.workers)
     return lambda: streams.pairs(loader) if work.format in streams.TABLES else loader
@@ -187,7 +188,7 @@ def contenders(work: Workload) -> dict[str, Callable[..., Epochs]]:
 
 def _by_hand(work: Workload) -> list[Setting]:
     """What a user who tuned aioloader would try, keeping the order. A drop-in's arguments are given."""
-    if work.workers is not None or "datasets" in work.peers:
+    if work.workers is not None or work.lanes or "datasets" in work.peers:
         return []
     if work.format in streams.TABLES:
         return [{"prefetch": count} for count in (2, 16, 64)]

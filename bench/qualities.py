@@ -23,8 +23,12 @@ class Quality(NamedTuple):
     name: str
     measure: str
     value: float
-    target: float  # to stay under
+    target: float | None  # to stay under, unless `at_least`
     stretch: float | None
+    at_least: bool = False
+
+    def meets(self, bound: float | None) -> bool:
+        return bound is not None and (self.value >= bound if self.at_least else self.value < bound)
 
 
 def _waiting_share(server: Site) -> float:
@@ -141,11 +145,11 @@ def _stream_cost(scale: int, server: Site) -> tuple[float, float]:
     return peak, time.perf_counter() - started
 
 
-def scaling(server: Site) -> Iterator[Quality]:
+def growth(server: Site) -> Iterator[Quality]:
     runs = [(isolated(_stream_cost, 1, server), isolated(_stream_cost, 10, server)) for _ in range(3)]
     memory, seconds = (statistics.median(tenfold[at] / once[at] for once, tenfold in runs) for at in (0, 1))
-    yield Quality("scaling", "% more resident memory with ten times the tar shards", 100 * (memory - 1), 10, None)
-    yield Quality("scaling", "time with ten times the tar shards, over ten times the time", seconds / 10, 1.2, None)
+    yield Quality("growth", "% more resident memory with ten times the tar shards", 100 * (memory - 1), 10, None)
+    yield Quality("growth", "time with ten times the tar shards, over ten times the time", seconds / 10, 1.2, None)
 
 
-QUALITIES = {"scaling": scaling, "first-batch": first_batch, "overlap": overlap, "loop-lag": loop_lag, "memory": memory}
+QUALITIES = {"growth": growth, "first-batch": first_batch, "overlap": overlap, "loop-lag": loop_lag, "memory": memory}

@@ -81,12 +81,14 @@ def targets(races: dict[str, Race], qualities: list[Quality]) -> str:
             share = race.ours.rate / race.tuned.rate
             rows.append([f"{name}: defaults over hand-tuned", f"{share:.0%}", "85%", _verdict(share >= 0.85, False)])
     for each in qualities:
-        verdict = _verdict(each.value < each.target, each.value < (each.stretch or -math.inf))
-        rows.append([f"{each.name}: {each.measure}", f"{each.value:.2f}", f"under {each.target:g}", verdict])
+        if each.target is not None:
+            bound = f"{'at least' if each.at_least else 'under'} {each.target:g}"
+            verdict = _verdict(each.meets(each.target), each.meets(each.stretch))
+            rows.append([f"{each.name}: {each.measure}", f"{each.value:.2f}", bound, verdict])
     return "\n".join(_table(["Measure", "Result", "Target", ""], rows)) + "\n"
 
 
-def headlines(races: dict[str, Race]) -> str:
+def headlines(races: dict[str, Race], qualities: list[Quality]) -> str:
     def ratios(*names: str) -> list[str]:
         found = [races[name].ratio for name in names]
         return [f"{ratio:.{1 if ratio >= 2 else 2}f}\N{MULTIPLICATION SIGN}" for ratio in found]
@@ -94,7 +96,16 @@ def headlines(races: dict[str, Race]) -> str:
     drop_ins = sorted((name for name in races if name.startswith("drop-in")), key=lambda name: races[name].ratio)
     low, high = ratios(drop_ins[0], drop_ins[-1])
     parquet, csv, jsonl = ratios("parquet-datasets", "csv-datasets", "jsonl-datasets")
+    ours, threads, torchs = (each.value for each in qualities if each.name == "step")
+    tar, images = (each.value for each in qualities if each.name == "trainer CPU")
     lines = [
+        f"While JPEGs load, a launch-bound training step loses {ours:.1f}% of its time with `workers=1`, {torchs:.1f}% to",
+        f"torch's `DataLoader` with one worker, and {threads:.0f}% with `workers=0`. For each sample, the trainer's process",
+        f"spends {tar:.2f} of the CPU time that it does with WebDataset on tar shards, and {images:.2f} of that with",
+        "torch's on images.",
+        "",
+        "In an empty loop, on its defaults:",
+        "",
         *_table(list(_HEADLINES.values()), [ratios(*_HEADLINES)])[1:],
         "",
         f"As a drop-in with the same arguments, `DataLoader` is {low} to {high} torch's on tiny and large samples.",
@@ -106,7 +117,7 @@ def headlines(races: dict[str, Race]) -> str:
 def write_docs(root: Path, races: dict[str, Race], qualities: list[Quality]) -> None:
     from matplotlib.figure import Figure
 
-    for page, text in (("docs/benchmarks.md", figures(races, qualities)), ("README.md", headlines(races))):
+    for page, text in (("docs/benchmarks.md", figures(races, qualities)), ("README.md", headlines(races, qualities))):
         (root / page).write_text(_MARKS.sub(lambda _, text=text: text, (root / page).read_text()))
     figure = Figure(figsize=(7, 0.3 * len(races) + 1.2), layout="constrained")
     axes = figure.subplots()

@@ -21,7 +21,7 @@ TABLES = ("jsonl", "csv", "parquet")
 _TYPES = {"id": int, "score": float}
 
 
-def _shards(work: Workload, site: Site) -> list[str]:
+def shards_of(work: Workload, site: Site) -> list[str]:
     root = f"{site.url}/now" if work.format == "tar" else site.folder
     return [f"{root}/{number:02}.{work.format}" for number in range(SHARDS if work.format == "tar" else 1)]
 
@@ -41,12 +41,13 @@ def _groups(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 def pipeline_for(work: Workload, site: Site, connections: Any, **run: Any) -> aioloader.Pipeline[Any]:
     if work.format == "tar":
-        return aioloader.read(_shards(work, site)).map(decode_member, **run).batch(work.batch)
+        records = aioloader.read(shards_of(work, site))
+        return (records.shard(lanes=work.lanes) if work.lanes else records).map(decode_member, **run).batch(work.batch)
     if work.format == "s3":
         keys = [(f"s3://data/{index}.bin", index) for index in range(work.length)]
         fetched = aioloader.source(keys).fetch(field=0, concurrency=connections, storage=site.storage)
         return fetched.map(as_array, **run).batch(work.batch)
-    return aioloader.read(_shards(work, site), types=_TYPES if work.format == "csv" else None).batch(work.batch)
+    return aioloader.read(shards_of(work, site), types=_TYPES if work.format == "csv" else None).batch(work.batch)
 
 
 def _samples(members: Iterable[tuple[str, bytes]]) -> Iterator[Any]:
@@ -74,7 +75,7 @@ def spdl(work: Workload, site: Site, concurrency: int, whole_batches: bool) -> E
         yield from map(default_collate, _groups(_shard_samples(url), work.batch))
 
     def epoch() -> Iterable[Any]:
-        builder: Any = PipelineBuilder().add_source(_shards(work, site))
+        builder: Any = PipelineBuilder().add_source(shards_of(work, site))
         if whole_batches:
             builder.pipe(batches, concurrency=concurrency)
         else:
@@ -90,7 +91,7 @@ def spdl(work: Workload, site: Site, concurrency: int, whole_batches: bool) -> E
 def webdataset(work: Workload, site: Site, workers: int) -> Epochs:
     import webdataset as wds
 
-    data = wds.WebDataset(_shards(work, site), shardshuffle=False).map(decode_member)
+    data = wds.WebDataset(shards_of(work, site), shardshuffle=False).map(decode_member)
     data = data.batched(work.batch, collation_fn=default_collate)
     loader = wds.WebLoader(data, batch_size=None, num_workers=workers, persistent_workers=workers > 0)
     return lambda: loader
@@ -108,14 +109,14 @@ class _Tars(torch.utils.data.IterableDataset):
 
 
 def dataloader(work: Workload, site: Site, workers: int) -> Epochs:
-    data = _Tars(_shards(work, site))
+    data = _Tars(shards_of(work, site))
     loader = torch.utils.data.DataLoader(data, work.batch, num_workers=workers, persistent_workers=workers > 0)
     return lambda: loader
 
 
 def bare_loop(work: Workload, site: Site) -> Epochs:
     """Each row parsed to a dict, and the rows gathered into columns."""
-    (path,) = _shards(work, site)
+    (path,) = shards_of(work, site)
 
     def rows() -> Iterator[dict[str, Any]]:
         if work.format == "parquet":
@@ -142,7 +143,7 @@ def datasets(work: Workload, site: Site, how: str) -> Epochs:
     import datasets
 
     builder = "json" if work.format == "jsonl" else work.format
-    data = datasets.load_dataset(builder, data_files=_shards(work, site), split="train", streaming=True)
+    data = datasets.load_dataset(builder, data_files=shards_of(work, site), split="train", streaming=True)
     if how == "DataLoader":
         return lambda: pairs(torch.utils.data.DataLoader(data, work.batch))
     return lambda: pairs(data.with_format({"lists": None}.get(how, how)).iter(work.batch))

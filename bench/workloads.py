@@ -123,6 +123,7 @@ class Workload:
     decode: Callable[[tuple[bytes, int]], Any] = as_array
     on: str = "thread"
     workers: int | None = None  # through `aioloader.DataLoader`, against torch's with the same arguments
+    lanes: int | None = None  # ours has these, and `workers=2`
     steady: bool = True  # part of an epoch shows the rate of a whole one
     format: str = ""  # files of records, or "s3", against `peers`
     peers: tuple[str, ...] = ()
@@ -145,6 +146,9 @@ WORKLOADS = {
     "jpeg": Workload(JPEGS, 32, 1.2, 1.5, path="/slow/{}.jpg", decode=decode_jpeg),
     "tail": Workload(6_400, 64, 3, 5, path="/tail/{}.bin", steady=False),
     "tar": Workload(SHARDS * PER_SHARD, 256, 1.5, 2, format="tar", peers=("SPDL", "WebDataset", "DataLoader")),
+    "shards": Workload(
+        SHARDS * PER_SHARD, 256, 2, 3, lanes=4, format="tar", peers=("SPDL", "WebDataset", "DataLoader")
+    ),
     **{
         f"{format}-{name}": Workload(ROWS, 256, target, stretch, format=format, peers=(peer,))
         for format in ("jsonl", "csv", "parquet")
