@@ -17,9 +17,15 @@ from bench.text import text
 from bench.workloads import OBJECTS, WORKLOADS, Site, write_files
 
 QUALITIES = {
-    **{"step": training.step, "trainer-cpu": training.trainer_cpu, "scaling": training.scaling, "text": text},
+    "step": training.step,
+    "trainer-cpu": training.trainer_cpu,
+    "scaling": training.scaling,
+    "text": text,
     **qualities.QUALITIES,
-    **{"resume": resume, "service": service, "batcher": batcher, "gpu": gpu},
+    "resume": resume,
+    "service": service,
+    "batcher": batcher,
+    "gpu": gpu,
 }
 
 

@@ -99,10 +99,10 @@ def headlines(races: dict[str, Race], qualities: list[Quality]) -> str:
     ours, threads, torchs = (each.value for each in qualities if each.name == "step")
     tar, images = (each.value for each in qualities if each.name == "trainer CPU")
     lines = [
-        f"While JPEGs load, a launch-bound training step loses {ours:.1f}% of its time with `workers=1`, {torchs:.1f}% to",
-        f"torch's `DataLoader` with one worker, and {threads:.0f}% with `workers=0`. For each sample, the trainer's process",
-        f"spends {tar:.2f} of the CPU time that it does with WebDataset on tar shards, and {images:.2f} of that with",
-        "torch's on images.",
+        f"While JPEGs load, a launch-bound training step loses {ours:.1f}% of its time with `workers=1`,",
+        f"{torchs:.1f}% with torch's `DataLoader` and one worker, and {threads:.0f}% with `workers=0`.",
+        f"With workers, the trainer's process spends {tar:.2f} of the CPU time on a sample that it does with",
+        f"WebDataset on tar shards, and {images:.2f} of what it does with torch's on images.",
         "",
         "In an empty loop, on its defaults:",
         "",

@@ -40,13 +40,20 @@ def _usage(process: psutil.Process) -> tuple[float, int, int, int]:
 
 
 def main(seconds: float) -> None:
+    for name, lanes, workers in (("on='process'", None, 0), ("workers and lanes", 4, 2)):
+        print(name)
+        _soak(seconds / 2, lanes, workers)
+
+
+def _soak(seconds: float, lanes: int | None, workers: int) -> None:
     process, usage, deadline = psutil.Process(), [], time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder, Server() as server:
         pattern = write_shards(Path(folder), "tar", [_RECORDS // 10] * 10, padding=500)
         server.answer = Files(Path(folder), fault=_fault)
         records = aioloader.read(f"{server.url}/{pattern}", retries=20).shuffle(window=200)
+        records = records.shard(lanes=lanes) if lanes else records
         numbers = records.map(_unreliable, on="process", concurrency=2, timeout=1, retries=1, errors="skip")
-        with aioloader.Loader(numbers.batch(32)) as loader:
+        with aioloader.Loader(numbers.batch(32), workers=workers) as loader:
             while time.monotonic() < deadline:
                 found = next(iter(loader)).tolist()
                 loader.load_state_dict(loader.state_dict())

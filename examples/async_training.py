@@ -29,7 +29,7 @@ def decode(sample: dict) -> dict:
 async def main(folder: Path) -> None:
     # The same pipeline takes URLs in place of the paths.
     pipeline = aioloader.source(write_images(folder)).shuffle().fetch(field="image").map(decode).batch(32)
-    loader = aioloader.Loader(pipeline, device="auto")
+    loader = aioloader.Loader(pipeline, workers="auto", device="auto")
     model = torch.nn.Linear(64, 10).to(loader.device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
 
@@ -48,7 +48,7 @@ async def main(folder: Path) -> None:
                 torch.save({"model": model.state_dict(), "data": loader.state_dict()}, folder / "last.pt")
                 break
 
-    async with aioloader.Loader(pipeline, device="auto") as loader:
+    async with aioloader.Loader(pipeline, workers=2, device="auto") as loader:
         loader.load_state_dict(torch.load(folder / "last.pt", weights_only=True)["data"])
         losses += [step(batch) async for batch in loader]
         print(f"{len(losses)} of {len(loader)} batches; the loss fell from {losses[0]:.2f} to {losses[-2]:.2f}")

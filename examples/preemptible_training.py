@@ -44,7 +44,7 @@ def train(folder: Path, rank: int) -> None:
     parallel = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     checkpoint, first_epoch, step = folder / "checkpoint.pt", 0, 0
     skipped: list[aioloader.Skip] = []
-    with aioloader.Loader(pipeline, seed=0, on_skip=skipped.append) as loader:
+    with aioloader.Loader(pipeline, workers="auto", seed=0, on_skip=skipped.append) as loader:
         if checkpoint.exists():
             saved = torch.load(checkpoint, weights_only=True)
             model.load_state_dict(saved["model"])

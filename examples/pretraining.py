@@ -32,17 +32,17 @@ def main(folder: Path) -> None:
         return tokenizer([record["text"] for record in records], verbose=False)["input_ids"]
 
     def rows(name: str) -> aioloader.Pipeline:
-        documents = aioloader.read(folder / f"{name}-*.jsonl").shuffle(window=500).shard()
+        documents = aioloader.read(folder / f"{name}-*.jsonl").shuffle(window=500).shard(lanes=2)
         return documents.map(tokenize, batch_size=64).repeat().pack(ROW, eos=eos)
 
     # Packed rows are mixed, so the weights are shares of the tokens.
-    pipeline = aioloader.mix([rows("prose"), rows("code")], weights=[0.7, 0.3]).batch(4).take(40)
+    pipeline = aioloader.mix([rows("prose"), rows("code")], weights=[0.7, 0.3]).batch(4).take(20)  # from each lane
     torch.manual_seed(0)
     tokens, positions, head = nn.Embedding(vocabulary, 16), nn.Embedding(ROW, 16), nn.Linear(16, vocabulary)
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
     optimizer = torch.optim.Adam(nn.ModuleList([tokens, positions, layer, head]).parameters(), lr=0.02)
     losses = []
-    with aioloader.Loader(pipeline, seed=0) as loader:
+    with aioloader.Loader(pipeline, workers="auto", seed=0) as loader:
         for batch in loader:
             ids, starts = batch["input_ids"], batch["position_ids"] == 0
             documents = starts.cumsum(1)

@@ -83,7 +83,7 @@ def decode(sample: tuple[bytes, int]) -> tuple[Any, int]:
 
 def _loader(samples: list[tuple[str, int]], device: torch.device, *, progress: bool) -> aioloader.Loader[Any]:
     pipeline = aioloader.source(samples).shuffle().fetch(field=0, storage={"proxy": ""}).map(decode).batch(32)
-    return aioloader.Loader(pipeline, device=device, progress=progress)
+    return aioloader.Loader(pipeline, workers="auto", device=device, progress=progress)
 
 
 async def _train(samples: list[tuple[str, int]], epochs: int, device: torch.device) -> None:
