@@ -41,7 +41,7 @@ from aioloader.stages.lanes import Lanes
 from aioloader.stages.shard import EvenRanks
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.choice import DeviceChoice
-from aioloader.workers.stage import InWorkers, WorkerCount, check_workers
+from aioloader.workers.stage import WorkerCount, WorkerStage, check_workers
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ class Loader(Closing, Generic[T]):
             added.append(Lanes(name="lanes", count=shard.lanes))
         self._workers = check_workers(workers)
         if self._workers:
-            added.append(InWorkers.of(stages, self._workers, self._settings, ordered=ordered))
+            added.append(WorkerStage.of(stages, self._workers, self._settings, ordered=ordered))
         if shard:
             added.append(EvenRanks(name="shard", batched=batched, even=shard.even))
         if device is not None:
@@ -229,8 +229,9 @@ class Loader(Closing, Generic[T]):
         if rendezvous is None and not self._warned:
             self._warned = True
             log.warning(
-                "the ranks may end at different steps: the length is not known beforehand, and shard(even=%r) can "
+                "the ranks may end at different steps: the length %s is not known beforehand, and shard(even=%r) can "
                 "agree on it only among the ranks of torch.distributed or of group=. Pass even=None to accept that",
+                "of what is left after a change of world size" if length is not None else "of the epoch",
                 shard.even,
             )
         return rendezvous

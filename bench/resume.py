@@ -67,6 +67,7 @@ def shuffle_quality() -> str:
         records = aioloader.read(folder)
         pipelines = {"None": records, "`shuffle()`": records.shuffle()}
         pipelines |= {f"`shuffle(window={size:_})`": records.shuffle(window=size) for size in (1000, 10_000, 25_000)}
+        pipelines["`shuffle(window=2_000, files=100)`"] = records.shuffle(window=2000, files=100)
         pipelines["`indexed=True`, `shuffle()`"] = aioloader.read(folder, indexed=True).shuffle()
         orders = {name: np.array([*aioloader.Loader(pipeline)]) for name, pipeline in pipelines.items()}
     for name, order in (orders | {"NumPy's permutation": np.random.default_rng(0).permutation(50_000)}).items():

@@ -109,8 +109,9 @@ class EngineThread:
     def close(self) -> None:
         self.begin_close()
         # The garbage collector can bring us here on one of our own threads, which cannot wait for itself.
-        if self._thread is not None and not (self.forked or isinstance(threading.current_thread(), OwnThread)):
-            self._thread.join(CALL_GRACE + EXIT_GRACE)
+        thread = None if self.forked else self._thread
+        if thread is not None and thread.is_alive() and not isinstance(threading.current_thread(), OwnThread):
+            thread.join(CALL_GRACE + EXIT_GRACE)
 
     def _run(self) -> None:
         if not self._claim.acquire(blocking=False):

@@ -1,7 +1,7 @@
 """What `Loader.stats()` returns."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from aioloader.observe.advice import Cause, diagnose
@@ -69,8 +69,8 @@ class Stats:
     dropped_batches: int = 0
     advice: str = ""
     cause: Cause | None = None
-    step_time: float = 0.0
-    step_lost: float = 0.0
+    step_time: float = field(default=0.0, kw_only=True)
+    step_lost: float = field(default=0.0, kw_only=True)
 
     @property
     def skips(self) -> int:

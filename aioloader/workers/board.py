@@ -9,7 +9,7 @@ _TEXT = 512
 SETUP = -1  # the key while a `setup` is entered
 
 
-class Call(NamedTuple):
+class CurrentCall(NamedTuple):
     number: int
     key: int  # the same whenever this call is made again
     timeout: float | None
@@ -40,8 +40,8 @@ class CallBoard:
     def leave(self) -> None:
         self._slots[_KEY] = 0
 
-    def call(self) -> Call | None:
+    def call(self) -> CurrentCall | None:
         slots = self._slots
         number, key, timeout = slots[CALLS], slots[_KEY], slots[_TIMEOUT] / 1e6
         where = str(self._bytes[_TEXT : _TEXT + slots[_LENGTH]], errors="replace")
-        return Call(number, key, timeout or None, where) if key else None
+        return CurrentCall(number, key, timeout or None, where) if key else None

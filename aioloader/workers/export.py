@@ -9,7 +9,7 @@ from aioloader.engine.context import Context
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
-from aioloader.workers.messages import Entry
+from aioloader.workers.messages import LaneEntry
 
 
 class LatestDump:
@@ -51,16 +51,20 @@ class _Exporting(Wrapper):
         if isinstance(message, Chunk):
             cursor, size = self._upstream.cursor, message.size
             entries = [
-                Entry("item", self._lane, value, self._dump_after(cursor, message.keys[at : at + 1]), identity, size)
+                LaneEntry(
+                    "item", self._lane, value, self._dump_after(cursor, message.keys[at : at + 1]), identity, size
+                )
                 for at, (value, identity) in enumerate(zip(message.values, message.ids, strict=True))
             ]
             return Chunk(entries, message.ids, [None] * len(entries), size)
         if isinstance(message, Notice):
-            return self._notice(Entry("notice", self._lane, message, self._dump_after(message.cursor, message.keys)))
+            return self._notice(
+                LaneEntry("notice", self._lane, message, self._dump_after(message.cursor, message.keys))
+            )
         if self._ended or message.error is not None:
             return message
         self._ended = True
-        return self._notice(Entry("end", self._lane))
+        return self._notice(LaneEntry("end", self._lane))
 
     def _dump_after(self, cursor: Any, keys: Sequence[Any]) -> bytes | None:
         if not self._settles:
@@ -68,6 +72,6 @@ class _Exporting(Wrapper):
         cursor.settle(keys)
         return pickle.dumps(self._upstream.cursor.dump())
 
-    def _notice(self, entry: Entry) -> Notice:
+    def _notice(self, entry: LaneEntry) -> Notice:
         """So that it takes no turn among the lanes."""
         return Notice(LatestDump(None), [entry])

@@ -28,7 +28,7 @@ class Start(NamedTuple):
     faults: Mapping[int, Sequence[Fault]]  # by the key of the call, for each try
 
 
-class Request(NamedTuple):
+class WorkerRequest(NamedTuple):
     run: int  # A new number ends the run before it, and 0 starts none.
     start: Start | None = None  # with a new number
     room: int = 0  # bytes, for items beyond the first
@@ -42,7 +42,7 @@ class SkipReport(NamedTuple):
     behind: int  # how many samples its stage had finished after it, when the reply was made
 
 
-class Entry(NamedTuple):
+class LaneEntry(NamedTuple):
     """One message of a lane. A pipeline without lanes has one for each worker."""
 
     kind: Literal["item", "notice", "end", "error"]
@@ -64,7 +64,7 @@ class Report(NamedTuple):
 
 
 class Delivery(NamedTuple):
-    entries: list[Entry]
+    entries: list[LaneEntry]
     report: Report | None = None
     logs: Sequence[tuple[int, str]] = ()
     held: int = 0  # the bytes that it has read ahead

@@ -9,10 +9,10 @@ from aioloader.engine.context import Context, Signal
 from aioloader.engine.stream import Chunk, End, Message, Notice
 from aioloader.log import log
 from aioloader.order.lanes import Turns
-from aioloader.workers.messages import Delivery, Entry, Fault, Request, SkipReport, Start
+from aioloader.workers.messages import Delivery, Fault, LaneEntry, SkipReport, Start, WorkerRequest
 from aioloader.workers.reports import add_report
 from aioloader.workers.splits import Split
-from aioloader.workers.supervisor import Listener, Lost, Supervisor, WorkerPool
+from aioloader.workers.supervisor import Callbacks, Lost, WorkerPool, WorkerSupervisor
 
 _ASKED_BELOW = 2  # entries of one worker that wait here
 _MOST_LOGGED = 1000
@@ -21,11 +21,11 @@ _MOST_LOGGED = 1000
 class _Share:
     """One worker's part in this stream."""
 
-    def __init__(self, number: int, supervisor: Supervisor, lanes: int) -> None:
+    def __init__(self, number: int, supervisor: WorkerSupervisor, lanes: int) -> None:
         self.number = number
         self.supervisor = supervisor
         self.lanes = lanes  # that have more to send
-        self.entries: deque[Entry] = deque()
+        self.entries: deque[LaneEntry] = deque()
         self.faults: dict[int, list[Fault]] = {}
         self.started = self.asked = False
         self.held = 0  # bytes, in the worker
@@ -76,7 +76,7 @@ class Receiving:
             self._closed = True
             self._context.watchdog.forget(self)
             for share in self._shares:
-                share.supervisor.ask(Request(0))
+                share.supervisor.ask(WorkerRequest(0))
                 share.entries.clear()
             self._context.budget.report(self, 0)
 
@@ -94,7 +94,7 @@ class Receiving:
         return next((share for share in self._due() if share.entries), None)
 
     async def _take(self, want: int) -> Chunk:
-        entries: list[Entry] = []
+        entries: list[LaneEntry] = []
         keys = []
         while len(entries) < want and (share := self._ready_share()) and share.entries[0].kind == "item":
             entries.append(entry := share.entries.popleft())
@@ -122,8 +122,8 @@ class Receiving:
             faults = {key: each.copy() for key, each in share.faults.items()}
             start = Start(context.epoch, context.draws, context.spec, *self._split.share(share.number), faults)
         share.started = share.asked = True
-        request = Request(self._run, start, room, context.meters.tap.trace is not None)
-        share.supervisor.ask(request, Listener(partial(self._answered, share), self._stalled))
+        request = WorkerRequest(self._run, start, room, context.meters.tap.trace is not None)
+        share.supervisor.ask(request, Callbacks(partial(self._answered, share), self._stalled))
 
     def _stalled(self, stall: tuple[str, str]) -> None:
         if not self._closed:
@@ -140,7 +140,7 @@ class Receiving:
                     share.faults.setdefault(answer.key, []).append(answer.fault)
                 self._context.watchdog.headway += 1
             else:
-                self._add(share, answer if isinstance(answer, Delivery) else Delivery([Entry("error", 0, answer)]))
+                self._add(share, answer if isinstance(answer, Delivery) else Delivery([LaneEntry("error", 0, answer)]))
             if self._waiting and self._ready_share():
                 self._arrived.wake()
             else:

@@ -21,7 +21,7 @@ from aioloader.executors.registry import StartWorkers
 from aioloader.observe.meters import Meters
 from aioloader.workers.board import CallBoard
 from aioloader.workers.main_thread import MainThread, OnMainThread
-from aioloader.workers.messages import Delivery, Entry, Request, SkipReport, Start
+from aioloader.workers.messages import Delivery, LaneEntry, SkipReport, Start, WorkerRequest
 from aioloader.workers.reports import KeptLog, Reporter
 
 _LONGEST_WAIT = 0.5  # before it answers without an entry, so that its counters and its log get through
@@ -33,12 +33,12 @@ class PipelineService:
     plan: Plan
     settings: Settings
     helpers: int  # processes of its own for each stage's sync functions
-    _worker: "_Worker" = field(init=False, repr=False, compare=False)
+    _worker: "_PipelineWorker" = field(init=False, repr=False, compare=False)
 
-    def open(self, board: "memoryview[int]", pool: SharedPool, stack: ExitStack) -> Callable[[Request], Delivery]:
+    def open(self, board: "memoryview[int]", pool: SharedPool, stack: ExitStack) -> Callable[[WorkerRequest], Delivery]:
         multiprocessing.current_process().daemon = False  # Or it could not start helpers.
         pool.keep_idle(self.settings.memory)
-        self._worker = _Worker(self, CallBoard(board), pool)
+        self._worker = _PipelineWorker(self, CallBoard(board), pool)
         return self._worker.answer
 
     def host(self, answer_requests: Callable[[], None]) -> None:
@@ -60,13 +60,13 @@ class PipelineService:
                 pickling.pack(entry.value)
             except Exception as why:
                 error = pickling.unsendable("the result", entry.value, why, "back from a worker process")
-                entries.append(Entry("error", entry.lane, error))
+                entries.append(LaneEntry("error", entry.lane, error))
                 break
             entries.append(entry._replace(value=pickling.ByValue(entry.value)))
         return delivery._replace(entries=entries)
 
 
-class _Worker:
+class _PipelineWorker:
     def __init__(self, service: PipelineService, board: CallBoard, pool: SharedPool) -> None:
         self.main = MainThread(board)
         self._service = service
@@ -83,7 +83,7 @@ class _Worker:
         processes = partial(Helpers, count=service.helpers) if service.helpers else here
         self._executors: dict[object, StartWorkers] = {None: here, "process": processes}
 
-    def answer(self, request: Request) -> Delivery:
+    def answer(self, request: WorkerRequest) -> Delivery:
         self._reporter.trace(request.traces)
         try:
             if request.start is not None or not request.run:
@@ -92,7 +92,7 @@ class _Worker:
                 self._start(request.start)
             entries = self._take(request, self._run) if self._run else []
         except Exception as error:
-            entries = [Entry("error", 0, pickling.portable_error(error))]
+            entries = [LaneEntry("error", 0, pickling.portable_error(error))]
         return self._delivery(entries)
 
     def close(self) -> None:
@@ -130,9 +130,9 @@ class _Worker:
         self._run = Run(self._engine, self._service.settings, self._meters)
         self._run.start(context, open_stream)
 
-    def _take(self, request: Request, run: Run) -> list[Entry]:
+    def _take(self, request: WorkerRequest, run: Run) -> list[LaneEntry]:
         self._wait(request.run, run)
-        entries: list[Entry] = []
+        entries: list[LaneEntry] = []
         nbytes = 0
         while run.ready and not isinstance(run.ready[0], End):
             found = run.ready[0]
@@ -143,7 +143,7 @@ class _Worker:
             entries.append(entry)
             nbytes += entry.size
         if run.ready and isinstance(end := run.ready[0], End) and end.error is not None:
-            entries.append(Entry("error", 0, _portable(end.error)))
+            entries.append(LaneEntry("error", 0, _portable(end.error)))
         return entries
 
     def _wait(self, number: int, run: Run) -> None:
@@ -154,7 +154,7 @@ class _Worker:
             must_wait = not ready.acquire(timeout=_LOOK_EVERY)
         run.stop_waiting(ready.release)
 
-    def _delivery(self, entries: list[Entry]) -> Delivery:
+    def _delivery(self, entries: list[LaneEntry]) -> Delivery:
         context, plain = self._context, all(entry.kind == "item" for entry in entries)
         report = self._reporter.report(context) if self._reporter.due or not (plain and entries) else None
         if context is None:
@@ -165,7 +165,7 @@ class _Worker:
         headway, stalled = (now != then for now, then in zip(self._watched, before, strict=True))
         return Delivery(entries, report, self._log.take(), context.budget.used, headway, stalled)
 
-    def _with_skip(self, entry: Entry, context: Context) -> Entry:
+    def _with_skip(self, entry: LaneEntry, context: Context) -> LaneEntry:
         notice: Notice = entry.value
         if notice.skip is None or notice.meter is None:
             return entry._replace(value=None)

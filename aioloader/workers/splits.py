@@ -11,7 +11,7 @@ from aioloader.order.cursors import Counted, Cursor, Groups, unpack
 from aioloader.order.lanes import LaneCursor, LanePosition, Turns, dump_of, positions_in
 from aioloader.order.sharding import Stride
 from aioloader.workers.export import LatestDump
-from aioloader.workers.messages import Entry
+from aioloader.workers.messages import LaneEntry
 
 
 class Split(Protocol):
@@ -29,17 +29,17 @@ class Split(Protocol):
     def share(self, worker: int) -> tuple[Any, Stride | None]:
         """Where a worker starts so as to go on after all that has been received from it: a dump, and a stride."""
 
-    def received(self, entry: Entry) -> None: ...
+    def received(self, entry: LaneEntry) -> None: ...
 
-    async def key(self, entry: Entry) -> Any:
+    async def key(self, entry: LaneEntry) -> Any:
         """Of an item, in its turn."""
 
-    async def notice(self, entry: Entry) -> Notice: ...
+    async def notice(self, entry: LaneEntry) -> Notice: ...
 
     async def finish(self) -> None: ...
 
 
-class _Received:
+class _ReceivedLane:
     """How far a lane has been received."""
 
     def __init__(self, position: LanePosition) -> None:
@@ -59,7 +59,7 @@ class ByLanes:
         in_turn = [by_lane[lane] for lane in Turns(positions).lanes]
         self.lanes = [in_turn[worker::workers] for worker in range(min(workers, len(in_turn)))]
         self._cursors = {each.lane: LatestDump(each.dump) for each in positions}
-        self._received = {each.lane: _Received(each) for each in positions}
+        self._received = {each.lane: _ReceivedLane(each) for each in positions}
         self.cursor: Cursor = (
             self._cursors[0] if self._whole else LaneCursor(positions, self._cursors, resumed=saved is not None)
         )
@@ -69,17 +69,17 @@ class ByLanes:
         positions = [LanePosition(lane, found.given, found.cursor.dump()) for lane, found in running if found]
         return positions[0].dump if self._whole else dump_of(positions), None
 
-    def received(self, entry: Entry) -> None:
+    def received(self, entry: LaneEntry) -> None:
         if entry.kind == "end":
             del self._received[entry.lane]
         elif entry.kind != "error":
             self._received[entry.lane].cursor.settle([entry.dump])
             self._received[entry.lane].given += entry.kind == "item"
 
-    async def key(self, entry: Entry) -> Any:
+    async def key(self, entry: LaneEntry) -> Any:
         return entry.dump if self._whole else (entry.lane, entry.dump)
 
-    async def notice(self, entry: Entry) -> Notice:
+    async def notice(self, entry: LaneEntry) -> Notice:
         return Notice(self._cursors[entry.lane], [entry.dump])
 
     async def finish(self) -> None:
@@ -106,14 +106,14 @@ class ByBatches:
     def share(self, worker: int) -> tuple[Any, Stride]:
         return self._saved, Stride(worker, len(self.lanes), self._size or 1, self._received[worker])
 
-    def received(self, entry: Entry) -> None:
+    def received(self, entry: LaneEntry) -> None:
         self._received[entry.lane] += entry.kind in ("item", "notice")
 
-    async def key(self, entry: Entry) -> Any:
+    async def key(self, entry: LaneEntry) -> Any:
         keys = await self._keys_for(entry.lane)
         return keys if self._size else keys[0]
 
-    async def notice(self, entry: Entry) -> Notice:
+    async def notice(self, entry: LaneEntry) -> Notice:
         """It stands for the short batch that `drop_last` leaves out."""
         return Notice(self._indices.cursor, await self._keys_for(entry.lane))
 

@@ -59,7 +59,7 @@ def _explain(stages: Sequence[Stage], error: Exception) -> Exception:
 
 
 @dataclass(frozen=True, kw_only=True)
-class InWorkers(Stage):
+class WorkerStage(Stage):
     sent: Sequence[Stage]  # the pipeline, as a worker has it
     count: int
     lanes: int | None
@@ -69,7 +69,7 @@ class InWorkers(Stage):
     added_by_loader: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, stages: Sequence[Stage], workers: WorkerCount, settings: Settings, *, ordered: bool) -> "InWorkers":
+    def of(cls, stages: Sequence[Stage], workers: WorkerCount, settings: Settings, *, ordered: bool) -> "WorkerStage":
         count = automatic_workers() if workers == "auto" else workers
         lanes = stages[0].shard.lanes if stages[0].shard else None
         return cls(name="workers", sent=sendable(stages), count=count, lanes=lanes, ordered=ordered, settings=settings)

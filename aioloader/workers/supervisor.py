@@ -18,7 +18,7 @@ from aioloader.executors.process.pool import Launcher
 from aioloader.executors.process.worker import FORGIVEN_KILLS, Died, RestartLimit, WorkerProcess, ending
 from aioloader.executors.thread_group import OwnThread
 from aioloader.workers.board import SETUP, CallBoard
-from aioloader.workers.messages import Delivery, Fault, Request
+from aioloader.workers.messages import Delivery, Fault, WorkerRequest
 from aioloader.workers.service import PipelineService
 
 _LOOK_EVERY = 0.1
@@ -33,7 +33,7 @@ class Lost(NamedTuple):
     fault: Fault | None = None
 
 
-class Listener(NamedTuple):
+class Callbacks(NamedTuple):
     """Its functions are called on the engine's thread."""
 
     answered: Callable[[Delivery | Lost | BaseException], None]
@@ -59,14 +59,14 @@ class WorkerPool:
         self.runs = count(1)
         self.logged: set[str] = set()
         self.closed_at: float | None = None
-        self._supervisors: list[Supervisor] = []
+        self._supervisors: list[WorkerSupervisor] = []
 
     @property
     def starting(self) -> bool:
         return any(supervisor.starting for supervisor in self._supervisors)
 
-    def supervisors(self, wanted: int) -> list["Supervisor"]:
-        self._supervisors += [Supervisor(self) for _ in range(wanted - len(self._supervisors))]
+    def supervisors(self, wanted: int) -> list["WorkerSupervisor"]:
+        self._supervisors += [WorkerSupervisor(self) for _ in range(wanted - len(self._supervisors))]
         return self._supervisors[:wanted]
 
     async def close(self) -> None:
@@ -76,11 +76,11 @@ class WorkerPool:
             self._supervisors.pop().close()
 
 
-class Supervisor:
+class WorkerSupervisor:
     def __init__(self, pool: WorkerPool) -> None:
         self.starting = False
         self._pool = pool
-        self._orders: SimpleQueue[tuple[Request, Listener | None] | None] = SimpleQueue()
+        self._orders: SimpleQueue[tuple[WorkerRequest, Callbacks | None] | None] = SimpleQueue()
         self._wanted = 0  # the run
         self._process: WorkerProcess | None = None
         self._board: CallBoard | None = None
@@ -90,14 +90,14 @@ class Supervisor:
         self._kills: Counter[int] = Counter()  # from outside, by the call that they hit
         pool.engine.thread_group.start(OwnThread("supervisor", self._run))
 
-    def ask(self, request: Request, listener: Listener | None = None) -> None:
+    def ask(self, request: WorkerRequest, callbacks: Callbacks | None = None) -> None:
         self._wanted = request.run
         if (board := self._board) is not None:
             board.run = request.run
-        self._orders.put((request, listener))
+        self._orders.put((request, callbacks))
 
     def close(self) -> None:
-        self.ask(Request(0))
+        self.ask(WorkerRequest(0))
         self._orders.put(None)
 
     def _run(self) -> None:
@@ -105,23 +105,25 @@ class Supervisor:
             launch = self._pool.launcher.enter(stack)
             stack.callback(self._close_process)
             while order := self._orders.get():
-                request, listener = order
+                request, callbacks = order
                 if request.run == self._wanted and (request.run or self._process):
-                    answer = self._answer(launch, request, listener)
-                    if listener is not None:
-                        self._pool.engine.post(listener.answered, answer)
+                    answer = self._answer(launch, request, callbacks)
+                    if callbacks is not None:
+                        self._pool.engine.post(callbacks.answered, answer)
                     del answer
-                del order, listener
+                del order, callbacks
             self._let_call_end()
         self._pool.packed.forget()
 
-    def _answer(self, launch: Launch, request: Request, listener: Listener | None) -> Delivery | Lost | BaseException:
+    def _answer(
+        self, launch: Launch, request: WorkerRequest, callbacks: Callbacks | None
+    ) -> Delivery | Lost | BaseException:
         lost: Lost | BaseException
         try:
             if self._process is None and request.start is None:
                 return Lost()
-            process = self._process or self._start(launch, listener)
-            delivery: Delivery = process.ask(process.pack(request), partial(self._look, listener), _LOOK_EVERY)
+            process = self._process or self._start(launch, callbacks)
+            delivery: Delivery = process.ask(process.pack(request), partial(self._look, callbacks), _LOOK_EVERY)
         except Died as death:
             lost = self._blame(death)
         except BaseException as error:
@@ -133,26 +135,26 @@ class Supervisor:
         self._close_process()
         return lost
 
-    def _start(self, launch: Launch, listener: Listener | None) -> WorkerProcess:
+    def _start(self, launch: Launch, callbacks: Callbacks | None) -> WorkerProcess:
         pool = self._pool
         self._timer, self._timed_out, self.starting = CallTimer(), None, True
         self._process = process = WorkerProcess(launch, pool.packed.parcel(pool.service, pool.explain), pool.explain)
         self._board = CallBoard(process.board)
         self._board.run = self._wanted
-        process.begin(partial(self._look_at_start, listener))
+        process.begin(partial(self._look_at_start, callbacks))
         self.starting = False
         return process
 
-    def _look_at_start(self, listener: Listener | None) -> None:
+    def _look_at_start(self, callbacks: Callbacks | None) -> None:
         assert self._process is not None
         stall = self._pool.service.settings.stall
         self._timer.see(None, time.monotonic())
         if self._pool.closed_at is not None:
             self._process.kill()
-        elif listener is not None and self._timer.stalls(stall and max(stall, _SLOW_START)):
-            self._pool.engine.post(listener.stalled, ("a worker process is still starting", self._process.stack()))
+        elif callbacks is not None and self._timer.stalls(stall and max(stall, _SLOW_START)):
+            self._pool.engine.post(callbacks.stalled, ("a worker process is still starting", self._process.stack()))
 
-    def _look(self, listener: Listener | None) -> None:
+    def _look(self, callbacks: Callbacks | None) -> None:
         assert self._process is not None and self._board is not None
         call, now, closed_at = self._board.call(), time.monotonic(), self._pool.closed_at
         self._timer.see(call.number if call else object(), now)
@@ -163,8 +165,8 @@ class Supervisor:
         elif self._timer.exceeds(call.timeout):
             self._timed_out = Lost(call.key, Fault(None, self._process.stack()))
             self._process.kill()
-        elif listener is not None and self._timer.stalls(self._pool.service.settings.stall):
-            self._pool.engine.post(listener.stalled, (f"stuck {call.where}", self._process.stack()))
+        elif callbacks is not None and self._timer.stalls(self._pool.service.settings.stall):
+            self._pool.engine.post(callbacks.stalled, (f"stuck {call.where}", self._process.stack()))
 
     def _blame(self, death: Died) -> Lost | BaseException:
         call = self._board.call() if self._board else None

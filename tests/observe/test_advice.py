@@ -102,7 +102,7 @@ def test_a_throttling_store_is_asked_for_less(server):
         request.reply(429 if refused else 200)
 
     server.answer = lambda request: request.reply(429 if request.number == 1 else 200)
-    stats = run(source(server.urls(6)).fetch(retries=30, hedge=False))
+    stats = run(source(server.urls(6)).fetch(retries=30, hedge=False).batch(6))
     assert stats.cause == "throttled" and "per_host=" in stats.advice
     server.answer = answer
     stats = run(source(server.urls(60)).fetch(per_host=3, hedge=False))

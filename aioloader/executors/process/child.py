@@ -28,6 +28,7 @@ from aioloader.executors.process.status import NOWHERE, STACKS_ASKED, STEP, open
 # By default it is ignored, so it cannot kill a worker that is still starting; nor do job schedulers use it.
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
 _PR_SET_PDEATHSIG = 1
+_NO_CRASH_DIALOG = 0x0003  # SEM_FAILCRITICALERRORS | SEM_NOGPFAULTERRORBOX
 _exit = os._exit
 
 
@@ -145,7 +146,9 @@ def _take_over_signals() -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if sys.platform != "win32":
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.SetErrorMode(_NO_CRASH_DIALOG)  # A crashed worker would live until it was answered.
+    else:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
