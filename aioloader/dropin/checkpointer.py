@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from aioloader.dropin.generators import GLOBALS, GeneratorStates, capture, restore
 from aioloader.dropin.progress import EpochProgress
 from aioloader.dropin.recorder import EpochRecorder, ResumeMethod, dataset_state
 from aioloader.dropin.sampling import Sampling
 from aioloader.dropin.saved import SavedState
 from aioloader.errors import StateError
+from aioloader.executors.generators import GLOBALS, GeneratorStates, capture, restore
 from aioloader.log import log
 from aioloader.order.state import State
 from aioloader.sources.iterable.stateful import UNSAVED, load_if_different

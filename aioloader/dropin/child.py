@@ -15,14 +15,13 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from aioloader.dropin.batches import STAGE, BatchRequest, BatchResult, FetchOptions, TorchCollator
 from aioloader.dropin.fetcher import SEVERAL
-from aioloader.dropin.generators import GLOBALS, capture
 from aioloader.dropin.positions import DatasetPosition
 from aioloader.dropin.resumable import ResumableFetcher
 from aioloader.engine.faults import explained
 from aioloader.executors import pickling
+from aioloader.executors.generators import GLOBALS, capture, seed_globals
 from aioloader.executors.process.memory import SharedPool
 from aioloader.executors.process.status import STEP
-from aioloader.executors.process.steps import seed_globals
 from aioloader.order.permutation import digest
 
 

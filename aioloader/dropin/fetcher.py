@@ -13,9 +13,9 @@ from aioloader.dropin.positions import add_sample
 from aioloader.engine.faults import explained, timed_out
 from aioloader.engine.skips import STREAK
 from aioloader.executors.calls import survives_errors
+from aioloader.executors.generators import seed_globals
 from aioloader.executors.job import Draws, Job, Step, current_job
 from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
-from aioloader.executors.process.steps import seed_globals
 from aioloader.executors.stacks import coroutine_stack
 from aioloader.order.fingerprint import Fingerprint
 from aioloader.order.permutation import digest

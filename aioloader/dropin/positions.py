@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from aioloader.dropin.generators import GeneratorStates, from_text, to_text
 from aioloader.errors import StateError
+from aioloader.executors.generators import GeneratorStates, from_text, to_text
 from aioloader.log import log
 from aioloader.order.fingerprint import Fingerprint
 from aioloader.sources.iterable.stateful import (

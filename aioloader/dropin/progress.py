@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
-from aioloader.dropin.generators import GeneratorStates, from_text, to_text
 from aioloader.dropin.positions import DatasetPosition
+from aioloader.executors.generators import GeneratorStates, from_text, to_text
 
 _PRIME = 2**61 - 1
 _COUNTS = ("number", "seed", "workers", "drawn", "checksum", "delivered", "turn", "samples")

@@ -8,13 +8,13 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from aioloader.dropin.batches import BatchRequest, BatchResult
-from aioloader.dropin.generators import Generators, GeneratorStates, capture, drawing_from, peek, restore
 from aioloader.dropin.positions import DatasetPosition
 from aioloader.dropin.progress import EpochProgress, fingerprint
 from aioloader.dropin.resumable import ResumableFetcher
 from aioloader.dropin.sampling import Sampling
 from aioloader.dropin.saved import SavedState
 from aioloader.errors import StateError
+from aioloader.executors.generators import Generators, GeneratorStates, capture, drawing_from, peek, restore
 from aioloader.loader import Loader
 from aioloader.sources.iterable.stateful import has_exact_state, is_hugging_face, is_stateful, own_state
 from aioloader.tensors.codec import dumps

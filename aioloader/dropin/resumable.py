@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from aioloader.dropin.batches import BatchRequest, BatchResult
 from aioloader.dropin.fetcher import Fetcher
-from aioloader.dropin.generators import GLOBALS, GeneratorStates, changed_since, restore
 from aioloader.dropin.positions import DatasetPosition, is_due
+from aioloader.executors.generators import GLOBALS, GeneratorStates, changed_since, restore
 from aioloader.order.fingerprint import Fingerprint
 from aioloader.sources.iterable.stateful import is_stateful, load_own_state, open_iterator, own_state
 

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from torch.utils.data.dataloader import _get_distributed_settings
 
 from aioloader.dropin.batches import is_iterable
-from aioloader.dropin.generators import GLOBALS, KINDS
+from aioloader.executors.generators import GLOBALS, KINDS
 from aioloader.sources.iterable.stateful import is_hugging_face, is_stateful, load_if_different, own_state
 from aioloader.tensors.codec import loads
 

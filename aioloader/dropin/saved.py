@@ -9,10 +9,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from aioloader.dropin.batches import BatchRequest
-from aioloader.dropin.generators import drawing_from, encoded, from_text, to_text
 from aioloader.dropin.progress import EpochProgress
 from aioloader.dropin.sampling import Sampling
 from aioloader.errors import StateError
+from aioloader.executors.generators import drawing_from, encoded, from_text, to_text
 from aioloader.order.state import State
 from aioloader.sources.iterable.stateful import from_base64, to_base64
 from aioloader.tensors.codec import dumps, loads

@@ -59,6 +59,10 @@ class BlockReader(Wrapper):
                     return message
         return self._output.take(min(self._output.count, want if self._arrange else self._size))
 
+    def close(self) -> None:
+        self._input, self._output = Backlog(), Backlog()
+        super().close()
+
     def _close_block(self, size: int) -> None:
         holes, self._holes = self._holes, []
         block = self._input.take(size - len(holes)) if size > len(holes) else Chunk([], [], [], 0)

@@ -1,6 +1,7 @@
 """What the stages of one epoch share."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable, Coroutine, Hashable, Mapping
 from concurrent.futures import Future
@@ -43,6 +44,7 @@ class Context:
     lanes: int = 0  # inside a lane, whose number is `spec.rank`: how many this process runs
     stride: Stride | None = None  # in a worker that makes every nth batch
     executors: Mapping[object, StartWorkers] = field(default_factory=dict)  # what `on=` means instead, in a worker
+    generators: "threading.Lock | None" = None  # in a worker: held by whoever uses the global generators
     resharded: bool = False  # what comes before `batch` is opened several times, for old ranks
     blocked_loop: object = None  # the event loop that a plain `for` was begun on
     on_ask: list[Callable[[], None]] = field(default_factory=list)  # on any thread: it is done with what is settled

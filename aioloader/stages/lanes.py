@@ -77,6 +77,8 @@ class _TakingTurns:
             task.cancel()
         for stream in self._streams.values():
             stream.close()
+        for held in (self._pulling, self._pulled, self._streams):  # A cancelled task refers back to this.
+            held.clear()
         self._context.budget.report(self, 0)
 
     def _ready_lane(self) -> int | None:

@@ -1,5 +1,7 @@
 """A worker's sync functions run one at a time on its main thread, so that each can have the global generators."""
 
+import secrets
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +13,10 @@ from typing import Any
 from aioloader.engine.faults import in_stage, timed_out
 from aioloader.errors import WorkerDied
 from aioloader.executors import calls
+from aioloader.executors.generators import seed_globals
 from aioloader.executors.job import Job, Step, current_job
 from aioloader.executors.process.child import exit_as_asked
-from aioloader.executors.process.steps import NOT_RNG, seed_globals
+from aioloader.executors.process.steps import NOT_RNG
 from aioloader.executors.process.worker import death_message
 from aioloader.executors.workers import Scaling, WorkerContext, Workers
 from aioloader.log import log
@@ -22,15 +25,19 @@ from aioloader.workers.board import SETUP, CallBoard
 from aioloader.workers.messages import Fault
 
 _KEYS = 1 << 62
+_LOOK_EVERY = 0.1  # whether a job that waits for its turn is still wanted
 
 
 class MainThread:
     def __init__(self, board: CallBoard) -> None:
         self.board = board
         self.faults: dict[int, deque[Fault]] = {}
+        self.generators = threading.Lock()  # An iterable that is read on another thread takes turns at them.
         self.inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
-    def expect(self, faults: Mapping[int, Sequence[Fault]]) -> None:
+    def begin_run(self, faults: Mapping[int, Sequence[Fault]]) -> None:
+        seed_globals(secrets.randbits(128))  # Or async functions would draw the same in every worker.
+        self.generators = threading.Lock()  # The last run's iterable may be stuck with the old one.
         self.faults = {key: deque(each) for key, each in faults.items()}
 
     def run(self) -> None:
@@ -65,8 +72,15 @@ class OnMainThread(Workers):
         self._main.inbox.put(self._leave_setups)
 
     def _run(self, job: Job) -> None:
-        if job.abandoned:
-            return
+        generators = self._main.generators
+        while not job.abandoned:
+            if generators.acquire(timeout=_LOOK_EVERY):
+                try:
+                    return self._run_in_turn(job)
+                finally:
+                    generators.release()
+
+    def _run_in_turn(self, job: Job) -> None:
         self._job, before = job, time.thread_time()
         try:
             self._functions = self._functions or self._enter_setups()

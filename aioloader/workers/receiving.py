@@ -7,6 +7,7 @@ from functools import partial
 
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.stream import Chunk, End, Message, Notice
+from aioloader.errors import StateError
 from aioloader.log import log
 from aioloader.order.lanes import Turns
 from aioloader.workers.messages import Delivery, Fault, LaneEntry, SkipReport, Start, WorkerRequest
@@ -27,7 +28,7 @@ class _Share:
         self.lanes = lanes  # that have more to send
         self.entries: deque[LaneEntry] = deque()
         self.faults: dict[int, list[Fault]] = {}
-        self.started = self.asked = False
+        self.started = self.asked = self.lost = False
         self.held = 0  # bytes, in the worker
 
 
@@ -135,7 +136,7 @@ class Receiving:
         try:
             share.asked = False
             if isinstance(answer, Lost):
-                share.started, share.held = False, 0
+                share.started, share.lost, share.held = False, True, 0
                 if answer.fault is not None:
                     share.faults.setdefault(answer.key, []).append(answer.fault)
                 self._context.watchdog.headway += 1
@@ -161,6 +162,10 @@ class Receiving:
             elif entry.kind == "notice":
                 entry = entry._replace(value=entry.value and self._skip_notice(entry.lane, entry.value))
             else:
+                if share.lost and isinstance(entry.value, StateError):
+                    entry.value.add_note(
+                        "A worker died, and the new one had to read the source again up to that place."
+                    )
                 share.lanes = share.lanes - 1 if entry.kind == "end" else 0
             share.entries.append(entry)
 

@@ -108,7 +108,7 @@ class _PipelineWorker:
     def _start(self, start: Start) -> None:
         self._service.plan.set_epoch(start.epoch)
         plan = self._service.plan.measured()
-        self.main.expect(start.faults)
+        self.main.begin_run(start.faults)
         self._reporter.new_run()
         self._engine.start()
 
@@ -126,6 +126,7 @@ class _PipelineWorker:
             spec=start.spec,
             stride=start.stride,
             executors=self._executors,
+            generators=self.main.generators,
         )
         self._run = Run(self._engine, self._service.settings, self._meters)
         self._run.start(context, open_stream)

@@ -12,7 +12,8 @@ from aioloader.engine.run import Settings
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Stream
 from aioloader.executors import limits, pickling
-from aioloader.executors.process.parcel import check_sendable
+from aioloader.executors.process.parcel import fingerprint
+from aioloader.log import log
 from aioloader.observe.meters import WorkerLayout
 from aioloader.stages.lanes import Lanes
 from aioloader.workers.export import Export
@@ -48,7 +49,7 @@ def sendable(stages: Sequence[Stage]) -> list[Stage]:
     """The stages as a worker has them. Raises if one cannot move to another process."""
     sent = [stage.in_worker() for stage in stages]
     try:
-        check_sendable(sent)
+        fingerprint(sent)
     except Exception as error:
         raise _explain(sent, error) from None
     return sent
@@ -72,6 +73,12 @@ class WorkerStage(Stage):
     def of(cls, stages: Sequence[Stage], workers: WorkerCount, settings: Settings, *, ordered: bool) -> "WorkerStage":
         count = automatic_workers() if workers == "auto" else workers
         lanes = stages[0].shard.lanes if stages[0].shard else None
+        if lanes and min(lanes, count) > 1 and (serial := next((each for each in stages if each.serial), None)):
+            log.warning(
+                "stage %r has concurrency=1, but each worker calls its own copy on its own lanes. If it remembers "
+                "anything between samples, the batches depend on the number of workers: leave out lanes=",
+                serial.name,
+            )
         return cls(name="workers", sent=sendable(stages), count=count, lanes=lanes, ordered=ordered, settings=settings)
 
     def signatures(self, planned: PlannedStage) -> list[str]:

@@ -13,10 +13,11 @@ from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import CallTimer
 from aioloader.errors import WorkerDied
 from aioloader.executors.process.launch import Launch
-from aioloader.executors.process.parcel import PackedOnce
+from aioloader.executors.process.parcel import ChangeWatch, PackedOnce
 from aioloader.executors.process.pool import Launcher
 from aioloader.executors.process.worker import FORGIVEN_KILLS, Died, RestartLimit, WorkerProcess, ending
 from aioloader.executors.thread_group import OwnThread
+from aioloader.log import log
 from aioloader.workers.board import SETUP, CallBoard
 from aioloader.workers.messages import Delivery, Fault, WorkerRequest
 from aioloader.workers.service import PipelineService
@@ -60,14 +61,25 @@ class WorkerPool:
         self.logged: set[str] = set()
         self.closed_at: float | None = None
         self._supervisors: list[WorkerSupervisor] = []
+        # Data that is told of each epoch changes by itself, in the workers too.
+        told = any(hasattr(getattr(each, "data", None), "set_epoch") for each in service.plan.source.sources())
+        self._changes = None if told else ChangeWatch(service.plan)
 
     @property
     def starting(self) -> bool:
         return any(supervisor.starting for supervisor in self._supervisors)
 
     def supervisors(self, wanted: int) -> list["WorkerSupervisor"]:
-        self._supervisors += [WorkerSupervisor(self) for _ in range(wanted - len(self._supervisors))]
+        self._supervisors += [WorkerSupervisor(self, first=not at) for at in range(len(self._supervisors), wanted)]
         return self._supervisors[:wanted]
+
+    def look_for_changes(self) -> None:
+        if self._changes is not None and self._changes.changed():
+            self._changes = None
+            log.warning(
+                "the pipeline's data or functions have changed since they were sent to the workers, which go on with "
+                "what they have. Make the change in the dataset's set_epoch(epoch), or make a new Loader"
+            )
 
     async def close(self) -> None:
         self.closed_at = time.monotonic()
@@ -77,8 +89,9 @@ class WorkerPool:
 
 
 class WorkerSupervisor:
-    def __init__(self, pool: WorkerPool) -> None:
+    def __init__(self, pool: WorkerPool, *, first: bool) -> None:
         self.starting = False
+        self._first = first
         self._pool = pool
         self._orders: SimpleQueue[tuple[WorkerRequest, Callbacks | None] | None] = SimpleQueue()
         self._wanted = 0  # the run
@@ -122,6 +135,8 @@ class WorkerSupervisor:
         try:
             if self._process is None and request.start is None:
                 return Lost()
+            if self._first and request.start is not None:
+                self._pool.look_for_changes()
             process = self._process or self._start(launch, callbacks)
             delivery: Delivery = process.ask(process.pack(request), partial(self._look, callbacks), _LOOK_EVERY)
         except Died as death:

@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import random
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,7 @@ def test_a_shared_list_acts_as_the_list(items, index, part):
 
 def test_long_lists_of_values_are_shared_and_others_stay_lists():
     paths, rows = [(Path(str(n)), n) for n in range(50_000)], [{"n": n} for n in range(50_000)]
-    first, again, mutable, nested = sent([paths, paths, rows, [(rows[0],)] * 50_000])
+    first, again, mutable, nested = sent((paths, paths, rows, [(rows[0],)] * 50_000))
     assert first is again and type(first) is SharedList and first[-1] == paths[-1]
     assert type(mutable) is type(nested) is list and mutable == rows
 
@@ -84,3 +85,21 @@ class Paths:
 def test_a_worker_that_has_read_all_of_a_dataset_holds_no_copy(errors):
     small, large = (max(load(source(Paths(count), errors=errors), workers=2)) for count in (1, 500_000))
     assert large - small < 20 << 20
+
+
+def test_views_take_the_room_of_what_they_view():
+    rows, line = torch.arange(200_000).reshape(400, -1), np.arange(200_000)
+    values = [*rows, rows.T[3:, ::2], rows.bfloat16()[1], rows.view(torch.uint8)[2, 3:], line, torch.zeros(0)]
+    windows = np.lib.stride_tricks.sliding_window_view(line, 512)
+    parcel = Parcel([values, windows])
+    assert os.fstat(parcel.descriptor).st_size < 4 * line.nbytes
+    found, same_windows = sent([values, windows])
+    assert all(one.dtype == two.dtype and one.tolist() == two.tolist() for one, two in zip(values, found, strict=True))
+    assert np.array_equal(windows[::997], same_windows[::997])
+
+
+def test_a_samples_long_list_and_a_list_of_local_tuples_stay_lists():
+    Local = namedtuple("Local", "n")
+    tokens = list(range(50_000))
+    found = sent({"samples": [{"ids": tokens}, (tokens.copy(), 1)], "local": [Local(1)] * 50_000})
+    assert type(found["samples"][0]["ids"]) is type(found["samples"][1][0]) is type(found["local"]) is list

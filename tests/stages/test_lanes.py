@@ -211,3 +211,9 @@ def test_a_stored_state_of_lanes_opens():
     with Loader(golden_pipeline(0, 1), seed=5) as loader:
         loader.load_state_dict(golden["state"])
         assert list(loader) == golden["rest"]
+
+
+def test_each_lane_gets_its_copy_of_a_hugging_face_iterable():
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"n": range(24)}).to_iterable_dataset(num_shards=4)
+    assert [row["n"] for row in load(source(rows).shard(lanes=4))] == list(range(24))

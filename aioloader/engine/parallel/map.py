@@ -70,7 +70,7 @@ class ParallelMap:
 
     async def pull(self, want: int) -> Message:
         self._last_want = want
-        if self._input_task is None:
+        if self._input_task is None and not self._closed:
             self._input_task = self._context.spawn(self._read_input())
         while not self._output.ready:
             self._want = want
@@ -86,6 +86,8 @@ class ParallelMap:
             self._closed = True
             if self._input_task is not None:
                 self._input_task.cancel()
+            self._input_task, self._backlog = None, Backlog()
+            self._output.discard()  # This is in reference cycles, so only a full collection would free them.
             self._running.close()
             self._slow.close()
             self._upstream.close()

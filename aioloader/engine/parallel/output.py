@@ -82,6 +82,10 @@ class OutputQueue:
             self.nbytes -= part.nbytes
         return message if len(parts) == 1 else merge(parts)
 
+    def discard(self) -> None:
+        self.ready.clear()
+        self._reorder = Reorder()
+
     def _release_at(self, start: int, outcome: Message) -> None:
         while self._notices:
             self._catch_up(start)

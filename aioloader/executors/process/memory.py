@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from aioloader.executors import pickling
+from aioloader.executors.process.shared_list import SharedList
 from aioloader.tensors.buffers import BufferPool, Bytes
 from aioloader.tensors.moving import dense_parts
 
@@ -104,6 +105,8 @@ class ReplyPickler(pickle.Pickler):
                 return _tensor, (value.numpy(), None, ())
             except TypeError:  # NumPy has no such dtype
                 return _tensor, (value.view(-1).view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
+        if type(value) is SharedList:
+            return list, (list(value),)
         if isinstance(value, type) and value in pickling.received:
             return pickling.sent_class, (pickling.received[value],)
         if isinstance(value, type | type(_tensor)) and "<" in value.__qualname__:

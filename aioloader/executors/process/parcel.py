@@ -5,21 +5,26 @@ import mmap
 import os
 import pickle
 import threading
+import time
 import weakref
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
 
 from aioloader.executors import pickling
 from aioloader.executors.process.memory import anonymous_file
 from aioloader.executors.process.shared_list import SharedList, holds_only_values
-from aioloader.tensors.placement import plain_array
 
 _LARGE_BYTES = 1 << 20
 _LONG_LIST = 50_000
 _ALIGNMENT = 64
+_SAMPLED = 256  # of the items of a long list, or the bytes of a large array
+_QUICK = 0.02  # the seconds that a look for changes may always take; beyond that, this share of the time
 
 
 def _mapped_again(path: str, mode: Any, start: int, size: int, layout: tuple[Any, ...]) -> Any:
@@ -38,29 +43,72 @@ def _by_file(array: "np.memmap[Any, Any]") -> Any:
     return _mapped_again, (whole.filename, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes, layout)
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return tensor.is_cpu and tensor.layout is torch.strided and not (special or vars(tensor)) and tensor.numel() > 0
+
+
+def _tensor_view(whole: torch.Tensor, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype).set_(whole.untyped_storage(), *layout)
+
+
+def _overlapping(array: NDArray[Any]) -> Any:
+    """Sliding windows and broadcasts span far fewer bytes than NumPy would pickle."""
+    if array.dtype.hasobject or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        return NotImplemented
+    span = (
+        1 + sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)) // array.itemsize
+    )
+    if span >= array.size:
+        return NotImplemented
+    return as_strided, (as_strided(array, (span,), (array.itemsize,)), array.shape, array.strides)
+
+
+def _lists_in(samples: list[Any]) -> Iterator[list[Any]]:
+    for sample in samples if samples and type(samples[0]) in (dict, tuple, list) else ():
+        fields = sample.values() if type(sample) is dict else sample if type(sample) is tuple else (sample,)
+        yield from (field for field in fields if type(field) is list and len(field) >= _LONG_LIST)
+
+
 class _SharingPickler(pickling.CodePickler):
     def __init__(self, file: io.BytesIO, share: Callable[[list[Any]], Any]) -> None:
         self.large: list[memoryview] = []
         super().__init__(file, {}, buffer_callback=self._stays_inline)
         self._share = share
         self._lists: dict[int, tuple[list[Any], Any]] = {}  # The list is kept, so that its id stays its own.
+        self._storages: dict[tuple[int, int], torch.Tensor] = {}
 
     def persistent_id(self, value: Any) -> Any:
         """pickle asks nothing else about a list."""
-        if type(value) is not list or len(value) < _LONG_LIST:
+        if type(value) is not list:
             return None
         if id(value) not in self._lists:
-            self._lists[id(value)] = (value, self._share(value))
+            shared = self._share(value) if len(value) >= _LONG_LIST else None
+            if shared is None:  # What may be a sample's field stays a real list.
+                self._lists |= {id(field): (field, None) for field in _lists_in(value)}
+                return None
+            self._lists[id(value)] = (value, shared)
         return self._lists[id(value)][1]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.memmap and value.size and (reduced := _by_file(value)) is not NotImplemented:
             return reduced
-        if type(value) is torch.Tensor and (array := plain_array(value)) is not None and array.nbytes >= _LARGE_BYTES:
-            return torch.from_numpy, (array,)
+        if type(value) is torch.Tensor and _is_plain(value):
+            return self._by_storage(value)
         if type(value) is np.ndarray and value.nbytes >= _LARGE_BYTES and not value.flags.forc:
-            return np.ascontiguousarray(value).__reduce_ex__(5)
+            reduced = _overlapping(value)
+            return np.ascontiguousarray(value).__reduce_ex__(5) if reduced is NotImplemented else reduced
         return super().reducer_override(value)
+
+    def _by_storage(self, tensor: torch.Tensor) -> Any:
+        """torch would pickle a whole storage again for each of its views."""
+        storage = tensor.untyped_storage()
+        key = (storage.data_ptr(), storage.nbytes())
+        if tensor is self._storages.get(key):
+            return torch.from_numpy, (tensor.numpy(),)
+        if key not in self._storages:
+            self._storages[key] = torch.empty(0, dtype=torch.uint8).set_(storage)
+        return _tensor_view, (self._storages[key], tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def _stays_inline(self, buffer: pickle.PickleBuffer) -> bool:
         if (raw := buffer.raw()).nbytes >= _LARGE_BYTES:
@@ -73,9 +121,37 @@ class _SharingUnpickler(pickle.Unpickler):
         return shared
 
 
-def check_sendable(value: object) -> None:
-    """Raises what pickling it would. It is quick, because it passes over large arrays and long lists."""
-    _SharingPickler(io.BytesIO(), len).dump(value)
+def _some_of(items: Any) -> Any:
+    return len(items), items[:: max(1, len(items) // _SAMPLED)]
+
+
+def fingerprint(value: object) -> int:
+    """Raises what pickling it would. It is quick, because it only samples large arrays and long lists."""
+    pickled = io.BytesIO()
+    pickler = _SharingPickler(pickled, _some_of)
+    pickler.dump(value)
+    return zlib.crc32(b"".join([pickled.getvalue(), *(bytes(_some_of(each)[1]) for each in pickler.large)]))
+
+
+class ChangeWatch:
+    """Tells whether something has changed since the first look. What is slow to pickle is looked at less often."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+        self._first: int | None = None
+        self._due = 0.0
+
+    def changed(self) -> bool:
+        if (started := time.monotonic()) < self._due:
+            return False
+        try:
+            found = fingerprint(self._value)
+        except Exception:  # It has opened a file, say, which the workers do for themselves.
+            return False
+        seconds = time.monotonic() - started
+        self._due = started + seconds / _QUICK * (seconds > _QUICK)
+        self._first = found if self._first is None else self._first
+        return found != self._first
 
 
 class Parcel:

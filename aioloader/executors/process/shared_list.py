@@ -4,6 +4,7 @@ A real list cannot be shared: using an item changes its reference count, so each
 """
 
 import pickle
+import sys
 from collections import UserList
 from collections.abc import Iterator
 from functools import cached_property
@@ -18,10 +19,17 @@ _BLOCK = 16  # items that are pickled together
 _IMMUTABLE = (str, bytes, int, float, complex, type(None), PurePath, np.number)
 
 
+def _importable(kind: type) -> bool:
+    found = getattr(sys.modules.get(kind.__module__), kind.__qualname__, type(None))
+    return found is kind and kind.__module__ != "__main__"
+
+
 def holds_only_values(items: list[Any]) -> bool:
     """Whether nothing in it can be changed in place. Such a change would be lost in a `SharedList`."""
     kinds = set(map(type, items))
     if not all(issubclass(kind, (*_IMMUTABLE, tuple)) for kind in kinds):
+        return False
+    if not all(map(_importable, kinds)):
         return False
     if not any(issubclass(kind, tuple) for kind in kinds):
         return True

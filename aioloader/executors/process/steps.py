@@ -1,16 +1,13 @@
 """What a worker of `on="process"` does: a stage's functions, with the global generators seeded for each call."""
 
-import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from aioloader.executors import calls, pickling
+from aioloader.executors.generators import seed_globals
 from aioloader.executors.job import Draws, Failure, Job, ResultHook, Step, current_job
 from aioloader.executors.process.child import exit_as_asked
 from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
@@ -43,12 +40,6 @@ class JobResult(NamedTuple):
     def fill(self, job: Job) -> None:
         job.results, job.seconds, job.timings, job.drew = self.results, self.seconds, self.timings, self.drew
         job.irregular = True
-
-
-def seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed((seed >> 64) % 2**32)
-    torch.default_generator.manual_seed(seed % 2**63)  # torch.manual_seed takes a hundred times as long
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ _LEAST_TAKEN = 256
 _TABLE_ROWS = 4096
 _LEAST_PIECE = 1 << 14
 _FILES_AHEAD = 3
+_MANY_OPEN = 600
 _SMALL_FILES_AHEAD = 15
 _MOST_AHEAD = 4 << 20  # for each file
 
@@ -167,6 +168,13 @@ class _Interleaving:
         self._meter = context.meters.stage(planned.key, stage.name, "read")
         self._counts = context.counts(planned.key)
         width, self._lanes = min(len(parts), stage.width if stage.permuted else 1), max(1, context.lanes)
+        if width * self._lanes > _MANY_OPEN and not self._meter.warned:
+            self._meter.warned = True
+            log.warning(
+                "%d lanes each read %d files at a time, and each has a thread and a buffer, whatever memory= says. "
+                "Lanes mix files too, so lower shuffle(files=), or spread the lanes over more workers",
+                *(self._lanes, width),
+            )
         share = min(_MOST_AHEAD, context.budget.limit // 4 // self._lanes // (width + _FILES_AHEAD))
         self._room = share * context.reads_ahead
         self._tables = planned.collation is not None and not context.resharded

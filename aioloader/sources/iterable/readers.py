@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
@@ -101,8 +102,18 @@ class IterableReader:
 class ThreadReader(IterableReader):
     """One thread makes the iterator and reads all of it, as thread-bound handles need."""
 
-    def __init__(self, engine: EngineThread, data: Any, discard: int, snapshots: Snapshots, name: str) -> None:
+    def __init__(
+        self,
+        engine: EngineThread,
+        data: Any,
+        discard: int,
+        snapshots: Snapshots,
+        name: str,
+        turn: AbstractContextManager[None],
+    ) -> None:
+        """The iterable is read only inside `turn`."""
         super().__init__(engine, data, discard, snapshots)
+        self._turn = turn
         self._name = name
         self._asked = threading.Event()
         self.thread = OwnThread(name, self._read)
@@ -128,9 +139,10 @@ class ThreadReader(IterableReader):
                 if self._closed:
                     return
                 self.thread.doing = lambda: f"in stage {self._name!r}, on sample {self.count}"
-                started = perf_counter()
-                iterator = self._begin(iter) if iterator is None else iterator
-                self._read_some(iterator)
+                with self._turn:
+                    started = perf_counter()
+                    iterator = self._begin(iter) if iterator is None else iterator
+                    self._read_some(iterator)
                 self.busy += perf_counter() - started
                 self.thread.doing = None
         except BaseException as error:

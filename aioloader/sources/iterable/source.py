@@ -1,9 +1,9 @@
 """Sources that are read from the start to the end: iterables, iterators and queues."""
 
 import asyncio
-import copy
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -18,13 +18,16 @@ from aioloader.engine.watchdog import TICK, CallTimer
 from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import LoaderError, StateError
 from aioloader.executors.calls import survives_errors
+from aioloader.executors.generators import OwnGlobals
 from aioloader.log import log
+from aioloader.order.permutation import digest
 from aioloader.order.sharding import ShardDump, ShardSpec
 from aioloader.sources.base import forward_epoch, show_source
 from aioloader.sources.iterable.queue import QueueReader
 from aioloader.sources.iterable.readers import IterableReader, LoopReader, Raised, ThreadReader
 from aioloader.sources.iterable.sharded import ShardedIterable, reshard_iterable
 from aioloader.sources.iterable.snapshots import SnapshotPositions, ledger_in
+from aioloader.sources.iterable.stateful import copy_of
 from aioloader.tensors.sizing import mean_size
 
 _REMEDY = "Pass a function that makes a new iterator: source(lambda epoch: ...)"
@@ -37,8 +40,8 @@ def is_iterator(data: object) -> bool:
 def read_by_every_lane(name: str, lanes: int) -> str:
     return (
         f"each of the {lanes} lanes reads all of the iterable {name!r} and keeps its own share. It must give the same "
-        "items in the same order each time, or samples are lost and repeated: seed its order by the epoch. Let it "
-        "yield only keys, and do the work in a map stage"
+        "items in the same order each time, or samples are lost and repeated: shuffle with a generator of its own, "
+        "such as random.Random(epoch). Let it yield only keys, and do the work in a map stage"
     )
 
 
@@ -126,7 +129,7 @@ class IterableSource(Stage):
         latest = context.engine.resource((planned.key, "copy", context.lane), Latest)
         if latest.value is None or latest.value[0] is not self.data:
             try:
-                latest.value = (self.data, copy.deepcopy(self.data))
+                latest.value = (self.data, copy_of(self.data))
             except Exception as error:
                 problem = f"each lane needs its own copy of the iterable, which cannot be made ({error})"
                 raise LoaderError(f"{problem}. {_REMEDY}") from error
@@ -195,13 +198,20 @@ class _Reading:
         if self._portal is None:
             latest = engine.resource((self._key, "reader", self._context.lane), Latest)
             self.cursor.snapshots.previous = latest.value
-            reader = ThreadReader(engine, stage.data, start, self.cursor.snapshots, stage.name)
+            reader = ThreadReader(engine, stage.data, start, self.cursor.snapshots, stage.name, self._turn())
             latest.value = reader.thread
             return _LiveBuffer(reader, start)
         kind, own_loop = QueueReader if stage.is_queue else LoopReader, self._portal is not self._context.caller
         return _LiveBuffer(
             kind(engine, stage.data, start, self.cursor.snapshots, self._portal, own_loop=own_loop), start
         )
+
+    def _turn(self) -> AbstractContextManager[None]:
+        """In a worker, seeding each call must not disturb an iterable's draws. Every lane's copy draws the same."""
+        lock, draws = self._context.generators, self._context.draws
+        if lock is None or self._stage.options.on == "thread":
+            return nullcontext()
+        return OwnGlobals(lock, digest("iterable", *draws, self._key))
 
     def _warn_of_discarded(self) -> None:
         discarded = self._buffer.reader.count - self.cursor.ledger.low

@@ -1,6 +1,7 @@
 """Taking and loading the state of a user's object that has `state_dict` and `load_state_dict`."""
 
 import base64
+import copy
 import sys
 import weakref
 from collections.abc import Callable
@@ -24,6 +25,12 @@ def is_stateful(value: object) -> bool:
 def is_hugging_face(value: object) -> bool:
     """Whether it is an `IterableDataset` of `datasets`, which is slow to import and so is only looked up."""
     return isinstance(value, getattr(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", ()))
+
+
+def copy_of(data: Any) -> Any:
+    """Copying Hugging Face's cache of file systems adds to it, which breaks the copy, so that part is shared."""
+    shared = [value for name, value in vars(data).items() if "hffs_cache" in name] if is_hugging_face(data) else []
+    return copy.deepcopy(data, {id(value): value for value in shared})
 
 
 def has_exact_state(value: object) -> bool:

@@ -1,9 +1,10 @@
-"""Reading and setting the state of random generators, as bytes."""
+"""Seeding the global random generators, and reading and setting the state of any generator as bytes."""
 
 import base64
 import json
 import random
 import struct
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,12 @@ KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Genera
 
 _PYTHON = struct.Struct("<625I?d")
 _NUMPY = struct.Struct("<i?d")
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed((seed >> 64) % 2**32)
+    torch.default_generator.manual_seed(seed % 2**63)  # torch.manual_seed takes a hundred times as long
 
 
 def _get(generator: Any) -> Any:
@@ -92,6 +99,26 @@ def drawing_from(copies: GeneratorStates) -> Iterator[None]:
     finally:
         copies.update(capture(swapped))
         restore(swapped, real)
+
+
+class OwnGlobals:
+    """Inside `with`, one user has the global generators, as it left them. Their other users must hold `lock`."""
+
+    def __init__(self, lock: threading.Lock, seed: int) -> None:
+        self._lock = lock
+        self._seed = seed
+        self._states: GeneratorStates = {}
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        if self._states:
+            restore(GLOBALS, self._states)
+        else:
+            seed_globals(self._seed)
+
+    def __exit__(self, *_: object) -> None:
+        self._states = capture(GLOBALS)
+        self._lock.release()
 
 
 def to_text(snapshot: GeneratorStates) -> dict[str, str]:
