@@ -17,16 +17,18 @@ from aioloader.errors import (
 from aioloader.executors.job import rng
 from aioloader.formats.decode import decode
 from aioloader.loader import Loader
-from aioloader.observe.stats import StageStats, Stats
+from aioloader.observe.stats import SourceStats, StageStats, Stats
+from aioloader.origins import Origin
 from aioloader.pipeline import Pipeline
 from aioloader.service.client import connect
 from aioloader.service.server import Server
 from aioloader.sources.files.read import files, read
-from aioloader.sources.mix import mix
+from aioloader.sources.mix.arguments import mix
 from aioloader.sources.source import source
 from aioloader.tensors.codec import dumps, loads
 from aioloader.tensors.collate import collate
 from aioloader.tensors.device import to_device
+from aioloader.tensors.packed import collate_packed
 from aioloader.writing.writer import Writer
 
 if TYPE_CHECKING:
@@ -56,17 +58,20 @@ __all__ = [
     "FormatError",
     "Loader",
     "LoaderError",
+    "Origin",
     "Overloaded",
     "Pipeline",
     "SampleTimeout",
     "Server",
     "Skip",
+    "SourceStats",
     "StageStats",
     "StateError",
     "Stats",
     "WorkerDied",
     "Writer",
     "collate",
+    "collate_packed",
     "connect",
     "decode",
     "dumps",

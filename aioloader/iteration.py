@@ -1,5 +1,6 @@
 """The consumer's side of one epoch."""
 
+import copy
 import math
 import threading
 import time
@@ -18,6 +19,7 @@ from aioloader.executors.thread_group import own_threads_cpu
 from aioloader.log import log
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
+from aioloader.order.identity import Identity
 from aioloader.order.state import State
 from aioloader.tensors.device import Arriving
 
@@ -52,6 +54,8 @@ class Epoch:
         self.finished = False  # it reached its end
         self.over = False  # for that reason or any other
         self.displaced = False  # a new iteration cut it short
+        self.delivered = start.delivered
+        self.caller: Portal | None = None
         self.bar: ProgressBar | None = None
         self._start_run: Callable[[Portal | None], None] | None = start_run
         self._meters = meters
@@ -68,9 +72,29 @@ class Epoch:
     def dump(self) -> Any:
         return self._run.dump(self.start.cursor)
 
+    def latest(self) -> Identity | None:
+        return self._run.latest()
+
+    @property
+    def is_sound(self) -> bool:
+        """It has not been stopped, and has met no error that a new start might not."""
+        ready = self._run.ready
+        return not (self.over or (ready and type(ready[-1]) is End and ready[-1].error))
+
+    def suits(self, caller: Portal | None) -> bool:
+        """Whether its stages run where they would if `caller` had begun it."""
+        return caller is self.caller or not self._run.wants_caller
+
+    def needs_loop(self, loop: object) -> bool:
+        return self.caller is not None and self.caller.loop is loop and self._run.wants_caller
+
+    def restart_clock(self) -> None:
+        self._began = self._began and time.perf_counter()
+
     def begin(self, caller: Portal | None) -> None:
         if self._start_run is not None and not self.over:
             try:
+                self.caller = caller
                 self._began = time.perf_counter()
                 self._meters.step.pause()
                 self._start_run(caller)
@@ -85,7 +109,7 @@ class Epoch:
         self._meters.elapsed += self.running_for
         self._began, bar, self.bar = None, self.bar, None
         if bar is not None:
-            bar.close()
+            bar.close(self.delivered)
 
     def poll(self) -> Any:
         """The next batch, or `Nothing` if none is ready or the epoch is over."""
@@ -104,10 +128,11 @@ class Epoch:
                 run.pop()
             if type(found) is not Notice and type(found) is not End:
                 self._meters.batches += 1
+                self.delivered += 1
                 if time.perf_counter() >= self._meters.step.due:
                     self._meters.step.read(self._meters.consumer_wait, own_threads_cpu)
                 if self.bar is not None:
-                    self.bar.advance()
+                    self.bar.show(self.delivered)
                 return found
             if isinstance(found, End):
                 error = found.error or self._limit.finish()
@@ -121,8 +146,8 @@ class Epoch:
         if self.displaced:
             self.displaced = False
             log.warning(
-                "epoch %d ends early, because a new iteration over the same loader began. To look at a batch in "
-                "mid-epoch, as with next(iter(loader)), use a second Loader",
+                "epoch %d ends early, because a new iteration over the same loader began. To look at a batch, "
+                "write loader.peek() in place of next(iter(loader))",
                 self.start.epoch,
             )
         return Nothing
@@ -169,6 +194,43 @@ class Epoch:
             self._meters.waited(started, time.perf_counter(), first=not self._meters.batches)
 
 
+class Peek:
+    """A look at an epoch's next batch. It pops nothing, so skips are reported later and the position stays."""
+
+    def __init__(self, epoch: Epoch, limit: SkipLimit) -> None:
+        self.batch: Any = Nothing
+        self._epoch = epoch
+        self._run = epoch._run
+        self._limit = limit
+
+    def __enter__(self) -> "Peek":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._run.looked_past = 0
+
+    def must_wait(self) -> bool:
+        epoch, run = self._epoch, self._run
+        while not epoch.over:
+            with epoch._lock:
+                if len(run.ready) <= run.looked_past:
+                    return True
+                found = run.ready[run.looked_past]
+                if type(found) is Arriving:
+                    found = run.ready[run.looked_past] = epoch._receive(found)
+            if type(found) is Notice:
+                run.looked_past += 1
+                if found.skip is not None and found.meter is not None and (error := self._limit.add(found)):
+                    raise error
+                continue
+            if type(found) is not End:
+                self.batch = copy.deepcopy(found)
+            elif failure := found.error or self._limit.finish():
+                raise failure
+            break
+        return False
+
+
 class Owner(Protocol):
     def _portal(self) -> Portal | None: ...
 
@@ -196,6 +258,8 @@ class Iteration(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        if (hook := self._epoch._meters.before_batch) is not None:
+            hook()
         found: T = self.next_by(math.inf)
         return found
 

@@ -1,13 +1,14 @@
 """Running a pipeline: epochs, state and closing."""
 
+import math
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import anyio
 import torch
@@ -27,12 +28,14 @@ from aioloader.errors import LoaderError
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal, portal_to, running_loop, until_done
 from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE, use_gpu
-from aioloader.iteration import Epoch, Iteration, forked_error
+from aioloader.fit_loop import GuidedState, calling_loop, is_probing, restoring_loop
+from aioloader.iteration import Epoch, Iteration, Nothing, Peek, forked_error
 from aioloader.log import log
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
 from aioloader.observe.stats import Stats, snapshot
 from aioloader.order.state import State
+from aioloader.origins import Origin, origins_of
 from aioloader.pipeline import Pipeline, stages_of
 from aioloader.position import EpochPosition
 from aioloader.ranks.world import Rendezvous, Shard
@@ -127,13 +130,15 @@ class Loader(Closing, Generic[T]):
         return f"<Loader of {self.pipeline!r}, device={self._device.fixed or self._device.name}, seed={self._seed}>"
 
     def __iter__(self) -> Iteration[T]:
-        iteration: Iteration[T] = Iteration(self, epoch := self._next_epoch())
+        if self._position.loaded is not None and is_probing():  # That must not use up a loaded position.
+            return cast(Iteration[T], iter(()))
+        iteration: Iteration[T] = Iteration(self, epoch := self._next_epoch(None))
         epoch.begin(None)
         return iteration
 
     def __aiter__(self) -> Iteration[T]:
-        iteration: Iteration[T] = Iteration(self, epoch := self._next_epoch())
-        if caller := self._portal():
+        iteration: Iteration[T] = Iteration(self, epoch := self._next_epoch(caller := self._portal()))
+        if caller:
             epoch.begin(caller)
         return iteration
 
@@ -160,9 +165,54 @@ class Loader(Closing, Generic[T]):
         self._device.fixed = device
 
     @property
+    def epoch(self) -> int:
+        """The number of the epoch that is running, or else of the next one."""
+        if "epoch" in vars(self):
+            return cast(int, vars(self)["epoch"])
+        running = self._parts.running
+        return (running.start if running else self._position.upcoming(self._parts.epoch)[0]).epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        """For subclasses that keep a count of their own."""
+        if type(self) is Loader and "epoch" not in vars(self):
+            log.warning("assigning to loader.epoch does not choose the epoch: call loader.set_epoch(%r)", epoch)
+        vars(self)["epoch"] = epoch
+
+    @property
     def skipped(self) -> list[Skip]:
         """This epoch's latest thousand skips."""
         return list(self._skipped)
+
+    def peek(self) -> T:
+        """A copy of the next batch, which stays the next. Outside an iteration, that is the next epoch's first."""
+        for epoch in self._epochs_to_peek_at(None):
+            with Peek(epoch, SkipLimit(self._max_skipped)) as peek:
+                while peek.must_wait():
+                    if epoch.needs_loop(running_loop()):
+                        raise LoaderError("peek() would block the loop that makes the batch: write await apeek()")
+                    epoch.wait(math.inf)
+            if peek.batch is not Nothing:
+                return cast(T, peek.batch)
+        raise self._nothing_to_peek_at()
+
+    async def apeek(self) -> T:
+        """As `peek`, without blocking the loop."""
+        portal = self._portal()
+        assert portal is not None
+        for epoch in self._epochs_to_peek_at(portal):
+            with Peek(epoch, SkipLimit(self._max_skipped)) as peek:
+                while peek.must_wait():
+                    await epoch.wait_on(portal)
+            if peek.batch is not Nothing:
+                return cast(T, peek.batch)
+        raise self._nothing_to_peek_at()
+
+    def origins(self) -> list[Origin]:
+        """Where each sample of the batch last delivered came from. For packed rows, each document."""
+        if self._parts.epoch is None or (identity := self._parts.epoch.latest()) is None:
+            raise LoaderError("origins() describes the batch last delivered, and this epoch has not delivered one")
+        return origins_of(identity, self._plan.source)
 
     def stats(self) -> Stats:
         """Counts and times for each stage over all epochs so far, with the bottleneck and what would help."""
@@ -192,7 +242,11 @@ class Loader(Closing, Generic[T]):
         To resume on another number of ranks, pass the state of all the old ranks: this rank takes its share of
         what they had left. Raises `StateError` if the seed, the source's length or the stages differ.
         """
-        self._position.load(state, self._parts.epoch)
+        if isinstance(state, GuidedState):
+            return state.load_into(self)
+        if (loop := restoring_loop()) is None or self._position.can_load_under(loop):
+            self._position.load(state, self._parts.epoch)
+            self._parts.drop_peeked()
 
     def close(self) -> None:
         """Ends the iteration and every thread and connection. It does not wait for the caller's loop."""
@@ -223,7 +277,7 @@ class Loader(Closing, Generic[T]):
             return None
         plan = self._plan.measured(lambda _: _ANY_LENGTH)  # Only whether it is known matters here.
         length = plan.length()
-        if length == ENDLESS or (length is not None and (shard.lanes or not state.redealt)):
+        if length == ENDLESS or (length is not None and not state.remixed and (shard.lanes or not state.redealt)):
             return None
         rendezvous = shard.rendezvous(state.seed, plan.signature(), state.epoch)
         if rendezvous is None and not self._warned:
@@ -231,23 +285,64 @@ class Loader(Closing, Generic[T]):
             log.warning(
                 "the ranks may end at different steps: the length %s is not known beforehand, and shard(even=%r) can "
                 "agree on it only among the ranks of torch.distributed or of group=. Pass even=None to accept that",
-                "of what is left after a change of world size" if length is not None else "of the epoch",
+                "of what is left after a change of world size or mix" if length is not None else "of the epoch",
                 shard.even,
             )
         return rendezvous
 
-    def _next_epoch(self) -> Epoch:
+    def _epochs_to_peek_at(self, caller: Portal | None) -> Iterator[Epoch]:
+        """The position knows nothing of an epoch that a peek began, until an iteration takes it over."""
+        self._check_open()
         parts = self._parts
-        if parts.closed:
+        if running := parts.running:
+            running.begin(caller)
+            yield running
+            return
+        state, continues_live = self._position.upcoming(parts.epoch)
+        may_be_over = state.cursor is not None and not self._live  # It may be from after its epoch's last batch.
+        for start in [state, self._position.fresh(state.epoch + 1)] if may_be_over else [state]:
+            if parts.peeked is None or not parts.has_peeked(start, caller):
+                parts.drop_peeked()
+                parts.peeked = self._make_epoch(start, continues_live, None)
+            parts.peeked.epoch.begin(caller)
+            yield parts.peeked.epoch
+
+    def _nothing_to_peek_at(self) -> LoaderError:
+        return LoaderError(f"there is no batch to peek at: epoch {self.epoch} has none left")
+
+    def _check_open(self) -> None:
+        if self._parts.closed:
             raise LoaderError("this loader is closed: make a new one")
-        if parts.engine is not None and parts.engine.forked:
+        if self._parts.engine is not None and self._parts.engine.forked:
             raise forked_error()
+
+    def _next_epoch(self, caller: Portal | None) -> Epoch:
+        self._check_open()
+        parts, position = self._parts, self._position
+        if parts.epoch is None and (loop := calling_loop("setup_data")) is not None:
+            position.begin_under(loop)
         if parts.epoch is not None:
             parts.epoch.displaced = not (parts.epoch.over or self._live)
             parts.epoch.stop()
-        state, continues_live = self._position.upcoming(parts.epoch)
-        self._plan.set_epoch(state.epoch)
+        state, continues_live = position.upcoming(parts.epoch)
+        rendezvous = self._rendezvous(state)  # A peek has none, since the other ranks may not peek.
+        if parts.peeked is not None and rendezvous is None and parts.has_peeked(state, caller):
+            (epoch, plan, bar), parts.peeked = parts.peeked, None
+            epoch.restart_clock()
+        else:
+            parts.drop_peeked()
+            epoch, plan, bar = self._make_epoch(state, continues_live, rendezvous)
         self._skipped.clear()
+        if bar is not None:
+            epoch.bar = bar
+            bar.start()
+        # In one statement without a call, so that a signal handler finds the position in one place or the other.
+        parts.epoch, position.measured, position.loaded, position.chosen = epoch, plan, None, None
+        return epoch
+
+    def _make_epoch(self, state: State, continues_live: bool, rendezvous: Rendezvous | None) -> "_Prepared":
+        parts = self._parts
+        self._plan.set_epoch(state.epoch)
         gpu = self._device.fix()
         parts.buffers.pinned = str(self._device.fixed).startswith("cuda")
         context = partial(
@@ -257,10 +352,12 @@ class Loader(Closing, Generic[T]):
             continues_live=continues_live,
             buffers=parts.buffers,
             spec=self._plan.spec(),
-            rendezvous=self._rendezvous(state),
+            rendezvous=rendezvous,
+            remixed=state.remixed,
         )
-        plan, bar = _once(self._plan.measured), ProgressBar(state.epoch) if self._progress else None
-        open_stream = partial(_open, plan, state.cursor, bar if state.cursor is None else None)
+        plan, bar = _once(self._plan.measured), ProgressBar(state.epoch, state.delivered) if self._progress else None
+        # A state of an earlier format does not say how much was delivered.
+        open_stream = partial(_open, plan, state.cursor, bar if state.cursor is None or state.delivered else None)
         parts.engine = parts.engine or EngineThread()
         run = Run(parts.engine, self._settings, self._meters)
         epoch = Epoch(
@@ -271,11 +368,13 @@ class Loader(Closing, Generic[T]):
             limit=SkipLimit(self._max_skipped),
             on_skip=partial(_report_skip, self._skipped, self._on_skip),
         )
-        epoch.bar = bar
-        # In one statement without a call, so that a signal handler finds the position in one place or the other.
-        position = self._position
-        parts.epoch, position.measured, position.loaded, position.chosen = epoch, plan, None, None
-        return epoch
+        return _Prepared(epoch, plan, bar)
+
+
+class _Prepared(NamedTuple):
+    epoch: Epoch
+    plan: Callable[[], Plan]
+    bar: ProgressBar | None
 
 
 class _Parts:
@@ -285,7 +384,21 @@ class _Parts:
         self.buffers = buffers
         self.engine: EngineThread | None = None
         self.epoch: Epoch | None = None
+        self.peeked: _Prepared | None = None
         self.closed = False
+
+    @property
+    def running(self) -> Epoch | None:
+        return None if self.epoch is None or self.epoch.over else self.epoch
+
+    def has_peeked(self, start: State, caller: Portal | None) -> bool:
+        epoch = self.peeked and self.peeked.epoch
+        return epoch is not None and epoch.is_sound and epoch.start == start and epoch.suits(caller)
+
+    def drop_peeked(self) -> None:
+        peeked, self.peeked = self.peeked, None
+        if peeked is not None:
+            peeked.epoch.stop()
 
     def begin_close(self) -> None:
         self.closed = True
@@ -293,6 +406,7 @@ class _Parts:
             return
         if self.epoch is not None:
             self.epoch.stop()
+        self.drop_peeked()
         if self.engine is not None:
             self.engine.begin_close()
 
@@ -327,8 +441,8 @@ def _start(run: Run, gpu: int, context: Callable[..., Context], open_stream: Any
 async def _open(plan: Callable[[], Plan], saved: Any, bar: ProgressBar | None, context: Context) -> Stream:
     def measure() -> Plan:
         measured = plan()
-        if bar is not None and (length := measured.length()) is not None and length != ENDLESS:
-            bar.set_total(int(length))
+        if bar is not None and (length := measured.without_skips().length()) is not None and length != ENDLESS:
+            bar.set_total(int(length), exact=measured.length() is not None)
         return measured
 
     return (await context.in_thread(measure, "in the source's __len__")).last.open(context, saved)

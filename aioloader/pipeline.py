@@ -5,6 +5,9 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterab
 from functools import partial
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar, Unpack, overload
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from aioloader import checks
 from aioloader.checks import parse_bytes
 from aioloader.engine.faults import Errors
@@ -17,10 +20,14 @@ from aioloader.stages.bucket import Bucket, measure
 from aioloader.stages.fetch import Fetch
 from aioloader.stages.map import Map
 from aioloader.stages.pack import Pack
+from aioloader.stages.pack_whole import PackWhole, TooLong, default_window, fitting_document, fitting_pieces
 from aioloader.stages.repeat import Repeat
 from aioloader.stages.shuffle import Window
+from aioloader.stages.split import folds_of, split_stages
 from aioloader.stages.take import Take
 from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
+from aioloader.tensors.packed import RowMaker
+from aioloader.tensors.padding import Fill, Padding
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -171,14 +178,48 @@ class Pipeline(Generic[T]):
         options = CheckedOptions.of({"concurrency": concurrency, "errors": errors})
         return self._then(Fetch(name=name or "fetch", field=field, into=into, options=options, settings=settings))
 
-    def shuffle(self, *, window: int | None = None, files: int | None = None, name: str | None = None) -> "Pipeline[T]":
+    def split(
+        self, fractions: Iterable[float], *, seed: int = 0, key: Callable[[T], Any] | None = None
+    ) -> "list[Pipeline[T]]":
+        """Divides the source's samples at random, and gives a pipeline for each of `fractions`, such as [0.9, 0.1].
+
+        The parts depend on `seed` alone, and not on the epoch or the loader's seed. Their sizes are exact if the source
+        has an index. Samples with the same `key(sample)`, such as one patient's, go to the same part.
+        """
+        if key is not None and checks.is_async(checks.function("key", key)):
+            raise TypeError("key must be a plain function")
+        if is_live(self._stages):
+            raise ValueError(
+                "a queue or an iterator can be read only once, so each part would lose the others' samples: "
+                "pass a function that makes a new one, source(lambda epoch: ...)"
+            )
+        folds = folds_of(fractions, checks.whole("seed", seed, least=-(2**63)))
+        return [Pipeline(split_stages(self._stages, fold, key)) for fold in folds]
+
+    def shuffle(
+        self,
+        *,
+        window: int | None = None,
+        files: int | None = None,
+        weights: ArrayLike | None = None,
+        name: str | None = None,
+    ) -> "Pipeline[T]":
         """Reads the source in a new random order in each epoch, wherever in the pipeline it is written.
 
         `window` also shuffles each block of that many consecutive samples, at this point of the pipeline. An
         iterable needs a `window`. After `read`, only the order of the files is shuffled without one, and `files`
         of them (default: 8) take turns to give a record.
+
+        With `weights`, one for each sample of an indexed source, an epoch is as many draws, with replacement.
         """
         first, rest = self._stages[0], self._stages[1:]
+        if weights is not None:
+            if (weighted := first.weighted(_checked_weights(weights))) is None:
+                raise ValueError(
+                    "shuffle(weights=) needs a source with an index: a dataset, a list, files() or read(indexed=True). "
+                    "To weigh whole sources, use mix()"
+                )
+            first = weighted
         if files is not None:
             if (interleaved := first.interleaved(checks.whole("files", files))) is None:
                 raise ValueError("shuffle(files=) is for the files that read() streams, and this source has none")
@@ -215,7 +256,7 @@ class Pipeline(Generic[T]):
         if first.shard is not None:
             raise ValueError("this pipeline is sharded already")
         for stage in rest:
-            if not isinstance(stage, Window):
+            if not stage.precedes_shard:
                 raise ValueError(f"shard() splits the source before anything is read: write it before {stage.name!r}")
         if even not in ("pad", "drop", None):
             raise ValueError(f"even must be 'pad', 'drop' or None, not {even!r}")
@@ -245,14 +286,15 @@ class Pipeline(Generic[T]):
         *,
         window: int = 1000,
         collate: Callable[[list[T]], Any] | None = None,
-        pad: float = 0,
+        pad: Fill = 0,
         name: str | None = None,
     ) -> "Pipeline[Any]":
         """Makes padded batches of samples whose `length_fn(sample)` is similar, and adds the lengths to each.
 
         - `max_tokens`: the limit on a batch's size times its longest sample. A longer sample raises.
         - `window`: how many consecutive samples are sorted by length together.
-        - `pad`: the value that arrays and lists of numbers are padded with.
+        - `pad`: the value that arrays and lists of numbers are padded with, or one for each field, such as
+          `{"labels": -100}`. The fields that it does not name get 0.
         - `collate`: makes a batch from the list of samples, in place of the padding and the lengths.
         """
         if checks.is_async(checks.function("length_fn", length_fn)):
@@ -261,22 +303,45 @@ class Pipeline(Generic[T]):
         collate = None if collate is None else checks.function("collate", collate)
         measured = self.map(partial(measure, length_fn, max_tokens), name=checks.name_for(length_fn, None))
         return measured._then(
-            Bucket(name=name or "bucket", max_tokens=max_tokens, window=window, pad=pad, collate=collate)
+            Bucket(name=name or "bucket", max_tokens=max_tokens, window=window, padding=Padding(pad), collate=collate)
         )
 
     def pack(
-        self, row_length: int, *, eos: int | None = None, pad: int | None = None, name: str | None = None
+        self,
+        row_length: int,
+        *,
+        eos: int | None = None,
+        pad: int | None = None,
+        whole: bool = False,
+        window: int | None = None,
+        too_long: TooLong = "error",
+        name: str | None = None,
     ) -> "Pipeline[dict[str, Any]]":
         """Lays documents of tokens end to end, and cuts them into rows of `row_length` tokens.
 
-        A row is a dict of `input_ids`, `position_ids` and `attention_mask`. `eos` is added after each document.
-        The last row is filled up with `pad` (default: `eos`, or 0), and its mask is 0 there.
+        A row is a dict of `input_ids`, `position_ids`, `attention_mask`, and every other field that has a number for
+        each token, such as `labels`.
+
+        - `eos`: is added after each document.
+        - `pad`: fills up a row (default: `eos`, or 0). The mask is 0 there, and `labels` is -100.
+        - `whole`: cuts no document, and fills the rows by best fit among each `window` of documents.
+        - `too_long`: with `whole`, a document longer than a row is an "error", or else "truncate" or "split" it.
         """
+        row_length, name = checks.whole("row_length", row_length), name or "pack"
         eos = None if eos is None else checks.whole("eos", eos, least=-(2**63))
-        pad = eos or 0 if pad is None else checks.whole("pad", pad, least=-(2**63))
-        return self._then(
-            Pack(name=name or "pack", row_length=checks.whole("row_length", row_length), eos=eos, pad=pad)
-        )
+        rows = RowMaker(row_length, eos or 0 if pad is None else checks.whole("pad", pad, least=-(2**63)))
+        if too_long not in ("error", "truncate", "split"):
+            raise ValueError(f"too_long must be 'error', 'truncate' or 'split', not {too_long!r}")
+        if not whole:
+            if window is not None or too_long != "error":
+                raise ValueError("window= and too_long= need whole=True: without it, pack() cuts wherever a row ends")
+            return self._then(Pack(name=name, row_length=row_length, eos=eos, rows=rows))
+        window = default_window(row_length) if window is None else checks.whole("window", window)
+        if too_long == "split":
+            documents = self.flat_map(partial(fitting_pieces, row_length, eos), name=f"{name} (documents)")
+        else:
+            documents = self.map(partial(fitting_document, row_length, eos, too_long), name=f"{name} (documents)")
+        return documents._then(PackWhole(name=name, row_length=row_length, eos=eos, window=window, rows=rows))
 
     def batch(
         self,
@@ -330,6 +395,13 @@ class Pipeline(Generic[T]):
 
     def _then(self, stage: Stage) -> "Pipeline[Any]":
         return Pipeline((*self._stages, stage))
+
+
+def _checked_weights(weights: ArrayLike) -> NDArray[np.float64]:
+    array = np.asarray(weights).astype(np.float64, order="C")
+    if array.ndim != 1 or not np.isfinite(array.sum()) or (array < 0).any():
+        raise ValueError("weights must be a flat list of finite numbers, none of them negative")
+    return array
 
 
 def stages_of(pipeline: object) -> Sequence[Stage]:

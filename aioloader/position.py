@@ -5,12 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from aioloader.engine.plan import Plan
-from aioloader.engine.stage import is_live
+from aioloader.engine.stage import ENDLESS, is_live
+from aioloader.fit_loop import USE_THE_CALLBACK, has_callback, has_state
 from aioloader.iteration import Epoch
 from aioloader.log import log
+from aioloader.order.flushing import flush
+from aioloader.order.notes import Notes, changes, check_sources, is_reordered, with_removed
 from aioloader.order.sharding import DONE, ShardSpec
 from aioloader.order.state import State, decode, decode_world, ranks_in
-from aioloader.ranks.world import own_rank
+from aioloader.ranks.world import own_rank, warn_if_unsharded
 
 
 class EpochPosition:
@@ -26,28 +29,74 @@ class EpochPosition:
 
     def save(self, latest: Epoch | None) -> State:
         if self.loaded is None and latest is not None and (self.chosen is None or not latest.over):
-            stages = self.measured().signature()
-            return replace(latest.start, stages=stages, finished=latest.finished, cursor=latest.dump())
+            state = replace(latest.start, finished=latest.finished, cursor=latest.dump(), delivered=latest.delivered)
+            return _described(state, self.measured())
         state, _ = self.upcoming(latest)
-        return replace(state, stages=state.stages or self._plan.signature())
+        return state if state.stages else _described(state, self._plan)
 
     def load(self, saved: Mapping[str, Any], latest: Epoch | None) -> None:
         spec, ranks = self._plan.spec(), ranks_in(saved)
         rank = spec.rank if spec else own_rank()
         state = decode(saved, rank if rank in ranks or spec is None else ranks[0])
-        if state.stages != (signature := self._plan.signature()):  # A dataset's length may depend on the epoch.
+        signature, notes = self._plan.signature(), self._plan.notes()
+        if state.stages != signature or notes:  # A dataset's length may depend on the epoch.
             self._plan.set_epoch(state.epoch)
-            signature = self._plan.signature()
+            signature, notes = self._plan.signature(), self._plan.notes()
         state.check_fits(self._seed, signature)
-        if spec is not None and state.world == spec.world:
+        check_sources(state.sources or {}, notes)
+        changed = self._report_changes(state.sources or {}, notes)
+        if spec is None or state.world == spec.world:
             state = decode(saved, rank)
-        elif spec is not None:
-            state = self._resharded(decode_world(saved, state.world or 1), spec, signature)
+            state = self._flushed(state) if changed else state
+        else:
+            states = decode_world(saved, state.world or 1)
+            if changed or (self._plan.source.changeable and not self._plan.lanes):
+                states = list(map(self._flushed, states))
+            state = self._resharded(states, spec, signature)
+        remixed = state.remixed or (changed and state.cursor is not None)
+        state = replace(state, sources=with_removed(state.sources, notes), remixed=remixed)
         if latest is not None:
             latest.stop()
         if any(source.never_replays for source in self._plan.source.sources()):
             state = self._without_replay(state, latest)
         self.loaded, self.chosen = state, None
+
+    def can_load_under(self, loop: Any) -> bool:
+        """When Lightning's fit `loop` loads a state. It warns if that is not exact."""
+        if loop.trainer.world_size > 1:
+            problem = "Lightning kept only rank 0's state, so the epoch starts afresh"
+        elif loop.epoch_loop.batch_progress.is_last_batch:
+            problem = "the checkpoint is from an epoch's last batch, so Lightning may leave out an epoch"
+        elif self._plan.length() in (None, ENDLESS):
+            problem = "Lightning had read one batch ahead, which is lost"
+        else:
+            return True
+        log.warning("the Loader does not resume exactly: %s. %s", problem, USE_THE_CALLBACK)
+        return bool(loop.trainer.world_size == 1)
+
+    def begin_under(self, loop: Any) -> None:
+        """When Lightning's fit `loop` begins the loader's first iteration."""
+        trainer = loop.trainer
+        warn_if_unsharded(self._plan.source.shard, trainer.world_size)
+        resumes = trainer.ckpt_path is not None and (loop.is_resuming or not trainer.global_step)
+        if resumes and self.loaded is None and self.chosen is None and not has_callback(loop):
+            self.chosen = loop.epoch_progress.current.processed
+            if not has_state(loop):
+                log.warning("Lightning gives the Loader no state, so it starts an epoch afresh. %s", USE_THE_CALLBACK)
+
+    def _report_changes(self, saved: Notes, ours: Notes) -> bool:
+        """Whether the mix now gives another order."""
+        if not self._plan.source.changeable:
+            return False
+        found = changes(saved, ours)
+        if told := found + ["the sources are in another order, which changes nothing"] * is_reordered(saved, ours):
+            log.warning("the mix has changed since the state was saved: %s. Each keeps its place", "; ".join(told))
+        return bool(found)
+
+    def _flushed(self, state: State) -> State:
+        if state.cursor is not None and not state.finished:
+            self._plan.check_can_flush()
+        return replace(state, cursor=flush(state.cursor))
 
     def upcoming(self, latest: Epoch | None) -> tuple[State, bool]:
         """Where the next iteration starts, and whether that is a live stream going on in a new epoch."""
@@ -59,9 +108,12 @@ class EpochPosition:
         elif latest is not None:
             number, draws, cursor = latest.start.epoch, latest.start.draws, latest.dump() if self._live else None
         else:
-            return self._state(chosen or 0, chosen or 0, None), False
+            return self.fresh(chosen or 0), False
         number = number + 1 if chosen is None else chosen
-        return (self._state(number, draws, cursor), True) if self._live else (self._state(number, number, None), False)
+        return (self._state(number, draws, cursor), True) if self._live else (self.fresh(number), False)
+
+    def fresh(self, epoch: int) -> State:
+        return self._state(epoch, epoch, None)
 
     def _state(self, epoch: int, draws: int, cursor: Any, finished: bool = False) -> State:
         """Its `stages` are left for `save` to fill in, because they take the dataset's length."""
@@ -86,4 +138,10 @@ class EpochPosition:
         dumps = [DONE if state.finished and not self._live else state.cursor for state in states]
         cursor = self._plan.last.reshard(dumps, spec) if any(dumps) else None
         finished = all(each.finished for each in states)
-        return replace(states[0], cursor=cursor, finished=finished, world=spec.world, redealt=cursor is not None)
+        delivered = sum(each.delivered for each in states) // spec.world
+        state = replace(states[0], cursor=cursor, finished=finished, world=spec.world, redealt=cursor is not None)
+        return replace(state, delivered=delivered, remixed=any(each.remixed for each in states))
+
+
+def _described(state: State, plan: Plan) -> State:
+    return replace(state, stages=plan.signature(), sources=with_removed(state.sources, plan.notes()))

@@ -40,6 +40,13 @@ SOURCES = {
     "function of a list": lambda: source(lambda epoch: list(range(epoch, N))).shuffle(),
     "function of a generator": lambda: source(lambda epoch: iter(range(epoch, N))),
     "mix": lambda: mix([source(Numbers(N)).shuffle(), source(range(100, 120)).map(draw)], [2, 1], until="last"),
+    "named mix": lambda: mix(
+        {"b": source(Numbers(N)).shuffle(), "a": source(range(100, 120)).map(draw)}, {"a": 1, "b": 2}, until="last"
+    ),
+    "measured mix": lambda: mix({"a": source(Stream(N)), "b": source(range(20))}, by=lambda n: n % 3, until="last"),
+    "split": lambda: source(Numbers(2 * N)).split([0.5, 0.5])[1].shuffle(),
+    "split iterable": lambda: source(Stream(2 * N)).split([0.5, 0.5])[0],
+    "weighted": lambda: source(Numbers(N)).shuffle(weights=range(N)),
 }
 # Each takes numbers and gives numbers, so they can follow each other.
 STAGES = {
@@ -53,6 +60,9 @@ STAGES = {
     "take": lambda p: p.take(6),
     "repeat": lambda p: p.repeat(2),
     "pack": lambda p: p.map(document).pack(5).map(lambda row: int(row["input_ids"].sum())),
+    "pack whole": lambda p: (
+        p.map(document).pack(3, whole=True, window=5, too_long="split").map(lambda row: int(row["input_ids"].sum()))
+    ),
     "bucket": lambda p: p.bucket(lambda n: 1 + n % 4, 6, window=5, collate=sum),
     "batch": lambda p: p.batch(3, collate=list),
     "full batches": lambda p: p.batch(2, drop_last=True).map(lambda batch: int(batch.sum())),

@@ -24,6 +24,7 @@ from aioloader.engine.faults import Errors, FaultPolicy
 from aioloader.engine.stream import Skip
 from aioloader.engine.watchdog import STALL
 from aioloader.errors import StateError
+from aioloader.fit_loop import GuidedState, restoring_loop
 from aioloader.loader import SKIPS_KEPT
 from aioloader.observe.meters import Meters
 from aioloader.observe.stats import Stats, snapshot
@@ -150,7 +151,9 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         def parse() -> SavedState:
             return SavedState.parse(decode(state, own_rank()), self)
 
-        loop = lightning.restoring_loop()
+        if isinstance(state, GuidedState):
+            return state.load_into(self)
+        loop = restoring_loop()
         if saved := parse() if loop is None else lightning.in_step_with(loop, parse):
             if self._latest and (iterator := self._latest()) is not None:
                 iterator.close()

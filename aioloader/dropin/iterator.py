@@ -208,6 +208,8 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
                 self._requests.put(request)
 
     def __next__(self) -> Any:
+        if (hook := self.stats.meters.before_batch) is not None:
+            hook()
         started, batch = self._before_next(), Nothing
         try:
             try:

@@ -1,26 +1,13 @@
-"""Lightning loads a state into any loader that can take one, but counts an epoch's batches by itself.
+"""A `DataLoader`'s resume under Lightning, without `ResumeLoader`."""
 
-It never reads an epoch to its end, so a state cannot tell that the epoch is over, and it gives rank 0's
-state to every rank. It passes the loader nothing else, so its loop is looked up among the callers.
-"""
-
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from aioloader.dropin.saved import SavedState
 from aioloader.errors import StateError
-
-
-def restoring_loop() -> Any:
-    """Lightning's fit loop, if that is what is loading a state."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "_load_combined_loader_states":
-            return frame.f_locals.get("self")
-        frame = frame.f_back
-    return None
+from aioloader.fit_loop import USE_THE_CALLBACK
+from aioloader.log import log
 
 
 def warn_afresh(error: StateError) -> None:
@@ -30,6 +17,7 @@ def warn_afresh(error: StateError) -> None:
 def in_step_with(loop: Any, parse: Callable[[], SavedState]) -> SavedState | None:
     """What to load, so that the next iteration has every batch that Lightning will ask for."""
     if loop.trainer.world_size > 1:
+        log.warning("the DataLoader starts its epoch afresh: Lightning kept only rank 0's state. %s", USE_THE_CALLBACK)
         return None
     try:
         saved = parse()
@@ -40,4 +28,6 @@ def in_step_with(loop: Any, parse: Callable[[], SavedState]) -> SavedState | Non
     batches = loop.epoch_loop.batch_progress
     if saved.progress and (batches.is_last_batch or batches.current.ready != saved.progress.delivered):
         saved.progress.finished = True
+        if not batches.is_last_batch:
+            log.warning("the DataLoader starts its epoch afresh: Lightning had read ahead of it. %s", USE_THE_CALLBACK)
     return saved

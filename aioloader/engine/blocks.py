@@ -1,12 +1,16 @@
 """Reading consecutive blocks of a stream, so that a resume can read a half-delivered one again."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from aioloader.engine.context import Context
+from aioloader.engine.stage import PlannedStage
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
-from aioloader.order.cursors import Blocks, BlocksDump
+from aioloader.order.cursors import Blocks, BlocksDump, Groups, unpack
+from aioloader.order.ledger import Ledger
+from aioloader.order.permutation import Permutation, digest
 
 Arrange = Callable[[int, Chunk], Sequence[int]]  # from a block and its first position to its output order
 
@@ -18,9 +22,15 @@ def finished_in(saved: Any) -> Sequence[int] | None:
 
 class BlockReader(Wrapper):
     def __init__(
-        self, context: Context, upstream: Stream, size: int, saved: Any, arrange: Arrange | None = None
+        self,
+        planned: PlannedStage,
+        context: Context,
+        upstream: Stream,
+        size: int,
+        saved: Any,
+        arrange: Arrange | None = None,
     ) -> None:
-        self._blocks = Blocks(upstream.cursor, saved)
+        self._blocks = Blocks(upstream.cursor, saved, consumes=planned.changeable)
         super().__init__(upstream, self._blocks)
         self._context = context
         self._size = size
@@ -72,14 +82,52 @@ class BlockReader(Wrapper):
         if self._replays:
             self._replays.pop()
         for hole in holes:
-            block = Chunk(_insert(block.values, hole), _insert(block.ids, hole), (), block.size)
+            block = Chunk(_insert(block.values, hole), _insert(block.ids, hole), _insert(block.keys, hole), block.size)
         order = self._arrange(positions.start, block) if self._arrange else range(size)
+        if self._blocks.consumes:
+            pairs = zip(positions, order, strict=True)
+            self._blocks.arranged({position: block.keys[at] for position, at in pairs if block.ids[at] is not None})
         block = Chunk([block.values[at] for at in order], [block.ids[at] for at in order], positions, block.size)
         if holes:
             self._notice = Notice(self.cursor, [positions[at] for at in range(size) if block.ids[at] is None])
             block = block.pick([at for at in range(size) if block.ids[at] is not None])
         if block:
             self._output.add(block)
+
+
+class GroupReader:
+    """Divides each block into groups, and gives those in a random order.
+
+    A key is a group's input positions. So if a fault changes the groups on a resume, each sample still comes once.
+    """
+
+    def __init__(
+        self,
+        planned: PlannedStage,
+        context: Context,
+        saved: Any,
+        size: int,
+        divide: Callable[[list[Any]], list[list[int]]],
+    ) -> None:
+        own, before = unpack(saved)
+        self.blocks = BlockReader(planned, context, planned.open_upstream(context, before), size, own)
+        self.cursor = Groups(self.blocks.cursor)
+        self._size = size
+        self._divide = divide
+        self._key = digest("bucket", *context.draws, planned.number)
+        self._finished = Ledger(finished_in(own))
+        self._groups: deque[Chunk] = deque()
+
+    async def take(self, want: int) -> list[Chunk] | Notice | End:
+        while not self._groups:
+            block = await self.blocks.pull(self._size)
+            if not isinstance(block, Chunk):
+                return block
+            groups = self._divide(block.values)
+            for at in Permutation(len(groups), digest(self._key, block.keys[0])).slice(0, len(groups)):
+                if positions := [position for position in groups[at] if block.keys[position] not in self._finished]:
+                    self._groups.append(block.pick(positions))
+        return [self._groups.popleft() for _ in range(min(want, len(self._groups)))]
 
 
 def _insert(column: Sequence[Any], at: int) -> list[Any]:

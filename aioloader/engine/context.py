@@ -46,13 +46,17 @@ class Context:
     executors: Mapping[object, StartWorkers] = field(default_factory=dict)  # what `on=` means instead, in a worker
     generators: "threading.Lock | None" = None  # in a worker: held by whoever uses the global generators
     resharded: bool = False  # what comes before `batch` is opened several times, for old ranks
+    remixed: bool = False  # its mix has changed in this epoch, so the lengths that follow from the plan do not hold
     blocked_loop: object = None  # the event loop that a plain `for` was begun on
     on_ask: list[Callable[[], None]] = field(default_factory=list)  # on any thread: it is done with what is settled
     on_stop: list[Callable[[], None]] = field(default_factory=list)  # on the engine's, once the consumer has left
+    on_caller: set[object] = field(default_factory=set)  # not empty once a stage has asked for the caller's loop
     sample_counts: dict[Hashable, dict[int, SampleCounts]] = field(default_factory=dict)
 
     def loop_for(self, on: object) -> Portal:
         """Where the user's async code runs."""
+        if on != "background":
+            self.on_caller.add(on)
         return self.engine.background() if on == "background" or self.caller is None else self.caller
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
 
 from aioloader.checks import seconds, whole
@@ -58,6 +58,9 @@ class CheckedOptions:
         found, usual = ({"on": each.on, "concurrency": each.concurrency} | vars(each.policy) for each in (self, _USUAL))
         shown = {key: repr(value) if isinstance(value, str | int | float) else "..." for key, value in found.items()}
         return [f"{key}={shown[key]}" for key in found if found[key] != usual[key]]
+
+    def without_skips(self) -> "CheckedOptions":
+        return replace(self, policy=replace(self.policy, errors="raise"))
 
     def executor(self, *, is_async: bool) -> str | Executor:
         """Where a function of that kind runs. Raises if `on` is for the other kind."""

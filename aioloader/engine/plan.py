@@ -2,19 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, lane_lengths, length_of
+from aioloader.errors import StateError
 from aioloader.order.lanes import steps_of
+from aioloader.order.notes import SourceNote
 from aioloader.order.sharding import ShardSpec
 
 
 def plan_stages(
-    stages: Sequence[Stage], *, ordered: bool = True, origin: float = 0, spacing: float = 1, mixed: bool = False
+    stages: Sequence[Stage],
+    *,
+    ordered: bool = True,
+    origin: float = 0,
+    spacing: float = 1,
+    mixed: bool = False,
+    named: bool = False,
 ) -> list[PlannedStage]:
     """`mixed`: they are one of the pipelines of a `mix`, whose keys start at `origin` and lie `spacing` apart."""
     ordered_up_to = len(stages) if ordered else _ordered_up_to(stages)
-    joint, live = -1 if mixed else _joint(stages), is_live(stages)
+    changeable, live = stages[0].changeable and not mixed, is_live(stages)
+    joint = -1 if mixed or changeable else _joint(stages)  # The sources of a named mix each have their own.
     planned: list[PlannedStage] = []
     for number, stage in enumerate(stages):
         following = stages[number + 1 :]
@@ -34,6 +44,8 @@ def plan_stages(
                 passed_on=not mixed and all(each.one_to_one for each in following),
                 joins_ranks=number == joint,
                 is_last=not following,
+                changeable=changeable,
+                draw_key=number if named else None,
             )
         )
     return planned
@@ -95,6 +107,9 @@ class Plan:
         lengths = lane_lengths(self.stages)
         return None if lengths is None else steps_of(lengths, spec)
 
+    def without_skips(self) -> "Plan":
+        return replace(self, stages=[stage.without_skips() for stage in self.stages])
+
     def why_no_length(self) -> str:
         stage, length = self.source, self.source.own_length(self.spec())
         for later in self.stages[1:]:
@@ -104,6 +119,18 @@ class Plan:
         if stage is self.source:
             return stage.why_no_length()
         return f"stage {stage.name!r} is endless, or decides the number as it runs (as filters and skips do)"
+
+    def check_can_flush(self) -> None:
+        for one, later in combinations(self.stages, 2):
+            if one.joins_items and later.cuts_items:
+                raise StateError(
+                    f"stage {later.name!r} cuts up what {one.name!r} has put together, which another mix or world size "
+                    "would not form again. Resume without the change. To keep such stages in a mix that changes, write "
+                    "them before the mix, or use map(batch_size=) in their place"
+                )
+
+    def notes(self) -> dict[str, SourceNote]:
+        return self.source.notes(plan_stages(self.stages)[0])
 
     def signature(self) -> list[str]:
         """What a state must share with this plan."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from aioloader.engine.stream import Chunk, End, Message, Notice
 from aioloader.order.cursors import Cursor
+from aioloader.order.identity import Identity
 
 
 class ReadyQueue:
@@ -23,15 +24,16 @@ class ReadyQueue:
         self.on_ask: list[Callable[[], None]] = []  # called when the consumer is done with all that is settled
         # Of what has not been settled:
         self.values = self.nbytes = self.notices = 0
-        self._unsettled: deque[tuple[Sequence[Any], int] | Notice | End] = deque()  # a chunk as its keys and size
+        self._unsettled: deque[Chunk | Notice | End] = deque()  # a chunk without its values
         self._offset = 0  # into the first of them
+        self.latest: tuple[Sequence[Identity], int] | None = None  # the last settled value's identity is among these
 
     def put(self, message: Message) -> None:
         with self.lock:
             if isinstance(message, Chunk):
                 self.values += len(message)
                 self.nbytes += message.nbytes
-                self._unsettled.append((message.keys, message.size))
+                self._unsettled.append(Chunk([], message.ids, message.keys, message.size))
                 self.items.extend(message.values)
             else:
                 self.notices += 1
@@ -45,20 +47,22 @@ class ReadyQueue:
                 for hook in self.on_ask:
                     hook()
                 oldest = self._unsettled[0]
-                if isinstance(oldest, tuple):
-                    self._settle_values(*oldest, 1 if self.on_ask else taken)
+                if isinstance(oldest, Chunk):
+                    self._settle_values(oldest, 1 if self.on_ask else taken)
                     continue
                 self.notices -= 1
                 self._unsettled.popleft()
                 if isinstance(oldest, Notice):
                     oldest.cursor.settle(oldest.keys)
 
-    def _settle_values(self, keys: Sequence[Any], size: int, most: int) -> None:
+    def _settle_values(self, chunk: Chunk, most: int) -> None:
         assert self.cursor is not None
+        keys, size = chunk.keys, chunk.size
         taken = keys[self._offset : self._offset + most]
         self.values -= len(taken)
         self.nbytes -= len(taken) * size
         self._offset += len(taken)
+        self.latest = (chunk.ids, self._offset - 1)
         if self._offset == len(keys):
             self._unsettled.popleft()
             self._offset = 0

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from aioloader.engine.budget import Budget
 from aioloader.engine.context import Context, Signal
@@ -17,6 +17,9 @@ from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import CallTimer, Watchdog
 from aioloader.executors.stacks import thread_stack
 from aioloader.observe.meters import Meters
+from aioloader.order.identity import Identity
+
+T = TypeVar("T")
 
 _MOST_NOTICES = 1024
 _TURN = 0.002
@@ -40,6 +43,7 @@ class Run:
         self._meters = meters
         self._queue = ReadyQueue()
         self.ready = self._queue.items  # The consumer may look at the first, and then `pop` it.
+        self.looked_past = 0  # how many notices it has left there, while it peeks at what follows them
         self._waiters: dict[Callable[[], object], None] = {}
         self._made = 0
         self._driver_idle = False
@@ -74,7 +78,7 @@ class Run:
     def when_ready(self, wake: Callable[[], object]) -> bool:
         """Arranges for `wake` to be called once, from any thread. False if there is no need to wait."""
         self._waiters[wake] = None
-        if self.ready or self._over:
+        if len(self.ready) > self.looked_past or self._over:
             return False
         if self._driver_idle or self._queue.on_ask or not self.settings.ahead:
             self.engine.post(self._wake)
@@ -90,16 +94,29 @@ class Run:
 
     def dump(self, otherwise: Any) -> Any:
         """The cursor after the last item that was popped, or `otherwise` if the stream has not been opened."""
-        queue, found, done = self._queue, [], threading.Lock()
+        return self._when_settled(lambda queue: otherwise if queue.cursor is None else queue.cursor.dump())
 
-        def settle_and_dump() -> Any:
+    def latest(self) -> Identity | None:
+        """Of the last value that was popped."""
+        return self._when_settled(lambda queue: queue.latest and queue.latest[0][queue.latest[1]])
+
+    @property
+    def wants_caller(self) -> bool:
+        """Whether a stage runs on the caller's loop, if there is one."""
+        return self._context is not None and bool(self._context.on_caller)
+
+    def _when_settled(self, read: Callable[[ReadyQueue], T]) -> T:
+        queue, done = self._queue, threading.Lock()
+        found: list[T] = []
+
+        def settle_and_read() -> T:
             with queue.lock:
                 queue.settle()
-                return otherwise if queue.cursor is None else queue.cursor.dump()
+                return read(queue)
 
         def beyond_signals() -> None:
             with suppress(Exception):  # It is met again below, by the caller.
-                found.append(settle_and_dump())
+                found.append(settle_and_read())
             done.release()
 
         if self.engine.forked:
@@ -110,7 +127,7 @@ class Run:
             with suppress(RuntimeError):  # Python is shutting down.
                 _thread.start_new_thread(beyond_signals, ())
                 done.acquire()
-        return found[0] if found else settle_and_dump()
+        return found[0] if found else settle_and_read()
 
     # The engine's side.
 
@@ -168,7 +185,7 @@ class Run:
         queue.settle()
         budget.report(self, queue.nbytes)
         # A live source keeps a dropped sample until the consumer has taken its notice.
-        if queue.notices >= (1 if self.settings.live and not budget.room else _MOST_NOTICES):
+        if queue.notices - self.looked_past >= (1 if self.settings.live and not budget.room else _MOST_NOTICES):
             return 0
         if not ahead:
             return int(not queue.values and bool(self._waiters))

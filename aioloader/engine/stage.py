@@ -6,10 +6,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from aioloader.engine.context import Context
 from aioloader.engine.resharding import Resharded, reshard_blocks
 from aioloader.engine.stream import Stream
 from aioloader.order.cursors import unpack
+from aioloader.order.flushing import Flushed
+from aioloader.order.identity import Identity, index_of
+from aioloader.order.notes import SourceNote
+from aioloader.order.selection import Fold
 from aioloader.order.sharding import DONE, ShardCursor, ShardSpec
 from aioloader.ranks.world import Shard
 
@@ -34,6 +41,9 @@ class Stage:
     needs_order: ClassVar[bool] = False  # `ordered=False` applies only after the last such stage
     spans_ranks: ClassVar[bool] = False  # after a change of world size, it takes old ranks' blocks with this rank's
     added_by_loader: ClassVar[bool] = False
+    precedes_shard: ClassVar[bool] = False  # `shard` may be written after it
+    limits_count: ClassVar[bool] = False  # it ends after so many items, whichever they are
+    joins_items: ClassVar[bool] = False  # it makes one item from several
     indexed: ClassVar[bool] = False  # a source that has `open_indices`
 
     def open(self, planned: "PlannedStage", context: Context, saved: Any) -> Stream:
@@ -42,6 +52,10 @@ class Stage:
 
     def length(self, upstream: Length) -> Length:
         return upstream
+
+    def without_skips(self) -> Self:
+        """As it would be with errors="raise", to estimate a length."""
+        return self
 
     def signature(self) -> str:
         """Whatever about this stage gives a saved cursor its meaning."""
@@ -63,12 +77,18 @@ class Stage:
         """From the dumps of all ranks of another world size, where `spec` starts on what none of them has begun."""
         if planned.upstream is None:
             return ShardCursor.reshard(dumps)
+        own = None
         for _ in range(self.layers(planned)):
+            own = self.carried([unpack(dump)[0] for dump in dumps if dump != DONE]) if planned.changeable else None
             dumps = [DONE if dump == DONE else unpack(dump)[1] for dump in dumps]
         saved = planned.reshard_upstream(dumps, spec)
         for _ in range(self.layers(planned)):
-            saved = [None, saved]
+            saved = [own, saved]
         return saved
+
+    def carried(self, flushed: Sequence[Any]) -> Any:
+        """After a named mix: from the own part of each old rank's flushed dump to that of every new rank's."""
+        return None
 
     def in_worker(self) -> Self:
         """As it is sent to a process of `Loader(workers=)`. Raises ValueError if it cannot move there."""
@@ -92,6 +112,11 @@ class Stage:
     def splits_items(self) -> bool:
         """It gives several items for one."""
         return False
+
+    @property
+    def cuts_items(self) -> bool:
+        """A state may be from when only part of one of its inputs had been delivered."""
+        return self.splits_items
 
     @property
     def counts_input(self) -> bool:
@@ -140,6 +165,40 @@ class Stage:
     def shuffled(self, *, must: bool) -> "Stage | None":
         """The same in a new order each epoch, or None if it can only be read from the start."""
         return None
+
+    def weighted(self, weights: NDArray[np.float64]) -> "Stage | None":
+        """The same, drawn by weight with replacement, or None if it has no index."""
+        return None
+
+    def split(self, fold: Fold) -> "Stage | None":
+        """The same with only that fold's samples, or None if their positions may change between epochs."""
+        return None
+
+    def locate(self, identity: Identity) -> tuple[str | None, int]:
+        """The file of one of its own samples, and its index there. It may block."""
+        return None, index_of(identity)
+
+    def part(self, name: int | str) -> "Stage":
+        """The source of one of the pipelines that it mixes."""
+        raise NotImplementedError
+
+    @property
+    def contents(self) -> object:
+        """Something small that tells it from another source of the same length."""
+        return self.show()
+
+    @property
+    def changeable(self) -> bool:
+        """A state resumes on it with other sources and weights."""
+        return False
+
+    def notes(self, planned: "PlannedStage") -> dict[str, SourceNote]:
+        """What a state holds about the pipelines that it mixes."""
+        return {}
+
+    def patience(self) -> float:
+        """How many seconds a mix of live sources would now wait for its next item, before it takes another's."""
+        return math.inf
 
     def interleaved(self, files: int) -> "Stage | None":
         """The same with this many files taking turns, or None if it streams no files."""
@@ -210,11 +269,16 @@ class PlannedStage:
     passed_on: bool  # each of its items reaches the consumer by itself
     joins_ranks: bool  # after a change of world size, old ranks' blocks join in here
     is_last: bool
+    changeable: bool  # the loader's source is, so cursors consume
+    draw_key: int | None  # in a named source, whose `key` depends on the others: it seeds `rng()` instead
 
     @property
     def stages(self) -> list[Stage]:
         """From the source to this one."""
         return [*(self.upstream.stages if self.upstream else ()), self.stage]
+
+    def flushed(self, saved: Any) -> Flushed | None:
+        return Flushed.of(saved) if self.changeable else None
 
     def open(self, context: Context, saved: Any) -> Stream:
         if isinstance(saved, dict):

@@ -45,6 +45,7 @@ class Step:
     fixed_lists: bool = True  # the lists do not depend on timing, so they may share random draws
     set_epoch: Callable[[int], object] | None = None  # for a worker that has its own copy of the dataset
     guard: HandleGuard | None = None  # for threads that share one
+    draw_key: int | None = None  # keys its random draws in place of `number`
 
 
 @dataclass(frozen=True)
@@ -143,8 +144,9 @@ class Job:
 
     def key(self, index: int, step: int) -> int:
         """The seed of one call."""
-        attempt = 0 if step else self.attempt
-        return digest(*self.draws, self.steps[step].number, essence(self.ids[index]), attempt)
+        attempt, stage = 0 if step else self.attempt, self.steps[step]
+        key = stage.number if stage.draw_key is None else stage.draw_key
+        return digest(*self.draws, key, essence(self.ids[index]), attempt)
 
     def generator(self) -> np.random.Generator:
         call = (min(len(self.results), len(self.ids) - 1), self.step or 0)

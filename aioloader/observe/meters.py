@@ -1,8 +1,8 @@
 """The counters behind `stats()`. Each has one writing thread; readers take what is there."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Literal, NamedTuple
 
@@ -54,6 +54,7 @@ class MeterChange(NamedTuple):
     concurrency: int
     fixed: bool
     straggler: tuple[float, str]
+    mixed: dict[int | str, tuple[int, float, int]]  # for each source of a mix: its count, amount and passes
 
 
 class WorkerLayout(NamedTuple):
@@ -92,6 +93,16 @@ class Meter:
         self.concurrency = 1
         self.warned = False  # for a stage that has something to say once
         self.latencies = Latencies()
+        # Of a mix, by source.
+        self.mixed_counts: defaultdict[int | str, int] = defaultdict(int)
+        self.mixed_amounts: defaultdict[int | str, float] = defaultdict(float)
+        self.passes: dict[int | str, int] = {}
+
+    def mixed(self) -> dict[int | str, tuple[int, float, int]]:
+        counts, amounts = self.mixed_counts, self.mixed_amounts
+        return {
+            name: (counts.get(name, 0), amounts.get(name, 0), passes) for name, passes in self.passes.copy().items()
+        }
 
     def record(self, count: int, seconds: float, level: int = 1, each: Sequence[float] = (), began: float = 0) -> None:
         """Without `began`, the work is taken to have ended just now."""
@@ -114,6 +125,10 @@ class Meter:
             self.latencies.counts[bucket] = self.latencies.counts.get(bucket, 0) + count
         self.concurrency, self.fixed = change.concurrency * workers, change.fixed
         self.straggler = max(self.straggler, change.straggler)
+        for source, (count, amount, passes) in change.mixed.items():
+            self.mixed_counts[source] += count
+            self.mixed_amounts[source] += amount
+            self.passes[source] = max(self.passes.get(source, 0), passes)
 
     def is_straggler(self, seconds: float, samples: int = 1) -> bool:
         return seconds >= STRAGGLING and seconds >= 8 * samples * self.latencies.percentile(0.5)
@@ -137,6 +152,7 @@ class Meters:
         self.workers: WorkerLayout | None = None  # of a `Loader`
         self.worker_cpu = 0.0  # the mean of those that send batches
         self.step = StepMeter()
+        self.before_batch: Callable[[], None] | None = None  # is called as the consumer asks for one
         self.first_wait = 0.0  # the part of `consumer_wait` before the first batch
         self.batches = 0
         self.consumer_wait = 0.0
@@ -167,6 +183,7 @@ class MeterChanges:
     def __init__(self, meters: Meters) -> None:
         self._meters = meters
         self._before: dict[float, tuple[list[float], Counter[int]]] = {}
+        self._mixed: dict[tuple[float, int | str], tuple[int, float]] = {}
 
     def take(self) -> list[MeterChange]:
         """What has changed since the last call."""
@@ -177,5 +194,13 @@ class MeterChanges:
                 self._before[number], before = now, before or ([0] * len(now[0]), Counter())
                 amounts = [after - earlier for after, earlier in zip(now[0], before[0], strict=True)]
                 rest = (dict(now[1] - before[1]), meter.concurrency, meter.fixed, meter.straggler)
-                changes.append(MeterChange(number, meter.name, meter.kind, amounts, *rest))
+                changes.append(MeterChange(number, meter.name, meter.kind, amounts, *rest, self._newly_mixed(meter)))
+        return changes
+
+    def _newly_mixed(self, meter: Meter) -> dict[int | str, tuple[int, float, int]]:
+        changes = {}
+        for source, (count, amount, passes) in meter.mixed().items():
+            before = self._mixed.get((meter.number, source), (0, 0))
+            self._mixed[meter.number, source] = count, amount
+            changes[source] = (count - before[0], amount - before[1], passes)
         return changes

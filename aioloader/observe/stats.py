@@ -46,6 +46,20 @@ class StageStats:
 
 
 @dataclass(frozen=True)
+class SourceStats:
+    """One source of a mix, by its `name` or position.
+
+    It gave `count` items, which are `share` of the mix's items, or of what `by=` measures. `passes` is how many times
+    `repeat` has begun it in one epoch.
+    """
+
+    name: str | int
+    count: int
+    share: float
+    passes: int
+
+
+@dataclass(frozen=True)
 class Stats:
     """Totals over a loader's epochs. `print` shows them as a table, and `stats[name]` is one of the `stages`.
 
@@ -54,7 +68,7 @@ class Stats:
     `consumer_wait` of them. `peak_bytes` is the most that was read ahead. `padded` and `dropped` count the samples that
     this rank repeated or left out to even the ranks, and `padded_batches` and `dropped_batches` count whole batches.
     The consumer spent `step_time` seconds between batches, of which the loader's threads took up to `step_lost`. Only
-    Linux can measure that.
+    Linux can measure that. A mix has its `sources`.
     """
 
     stages: tuple[StageStats, ...]
@@ -71,6 +85,7 @@ class Stats:
     cause: Cause | None = None
     step_time: float = field(default=0.0, kw_only=True)
     step_lost: float = field(default=0.0, kw_only=True)
+    sources: tuple[SourceStats, ...] = field(default=(), kw_only=True)
 
     @property
     def skips(self) -> int:
@@ -92,7 +107,11 @@ class Stats:
         Console(file=text, width=400, color_system=None, force_jupyter=False).print(table(self))
         counts = {name: getattr(self, name) for name in ("padded", "dropped", "padded_batches", "dropped_batches")}
         evened = "".join(f"{name.replace('_', ' ')} to even the ranks: {n:,}\n" for name, n in counts.items() if n)
-        return f"{text.getvalue()}{totals(self)}\n{evened}bottleneck: {self.bottleneck}\n{self.advice}"
+        mixed = "".join(
+            f"source {each.name!r}: {each.share:.1%} of the mix, {each.count:,} items, pass {each.passes}\n"
+            for each in self.sources
+        )
+        return f"{text.getvalue()}{totals(self)}\n{mixed}{evened}bottleneck: {self.bottleneck}\n{self.advice}"
 
 
 def table(stats: Stats) -> "Table":
@@ -133,8 +152,15 @@ def snapshot(meters: Meters, running_for: float) -> Stats:
         cause=cause,
         step_time=meters.step.seconds,
         step_lost=meters.step.lost,
+        sources=_sources(meters.stages.get(0)),
         **meters.evening.copy(),
     )
+
+
+def _sources(source: Meter | None) -> tuple[SourceStats, ...]:
+    mixed = {} if source is None else source.mixed()
+    total = sum(amount for _, amount, _ in mixed.values()) or 1
+    return tuple(SourceStats(name, count, amount / total, passes) for name, (count, amount, passes) in mixed.items())
 
 
 def _stage(meter: Meter, elapsed: float) -> StageStats:

@@ -11,11 +11,12 @@ One thread at a time settles or dumps. A dump is JSON data without samples, or N
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from aioloader.order.flushing import Divided, Flushed, PartsConsumed, consume, with_flushed
 from aioloader.order.ledger import Ledger
 
 K = TypeVar("K")
@@ -84,6 +85,9 @@ class Groups:
     def touch(self, keys: Sequence[Sequence[Any]]) -> None:
         self._upstream.touch(list(chain.from_iterable(keys)))
 
+    def consume(self, keys: Sequence[Sequence[Any]]) -> None:
+        consume(self._upstream, concatenated(keys))
+
     def dump(self) -> Any:
         return self._upstream.dump()
 
@@ -102,6 +106,9 @@ class Counted:
     def touch(self, keys: Sequence[Any]) -> None:
         self._upstream.touch(keys)
 
+    def consume(self, keys: Sequence[Any]) -> None:
+        consume(self._upstream, keys)
+
     def dump(self) -> Any:
         return _pack(self._count, self._upstream)
 
@@ -117,8 +124,10 @@ class BlocksDump(NamedTuple):
 class Blocks:
     """A key is a position in the output. A block's input is settled only once all its output is."""
 
-    def __init__(self, upstream: Cursor, saved: Any) -> None:
+    def __init__(self, upstream: Cursor, saved: Any, *, consumes: bool = False) -> None:
         self._upstream = upstream
+        self.consumes = consumes
+        self._unconsumed: dict[int, Any] = {}  # the input's key for each position
         start, sizes, finished = BlocksDump(*saved or ())
         self.start = start
         self._sizes: deque[int] = deque(sizes)  # of the blocks from `start` on
@@ -135,7 +144,16 @@ class Blocks:
         else:
             self._sizes.append(size)
 
+    def arranged(self, inputs: Mapping[int, Any]) -> None:
+        """If it consumes: the input's key for each of that block's positions."""
+        self._unconsumed.update({position: key for position, key in inputs.items() if position not in self._ledger})
+
+    def consume(self, keys: Sequence[int]) -> None:
+        consume(self._upstream, [self._unconsumed.pop(key) for key in keys if key in self._unconsumed])
+
     def settle(self, keys: Sequence[int]) -> None:
+        if self.consumes:
+            self.consume(keys)
         self._ledger.add(keys)
         while self._inputs and self._sizes and self._ledger.low >= self.start + self._sizes[0]:
             self.start += self._sizes.popleft()
@@ -157,43 +175,45 @@ class Blocks:
                 break
             begun.append(size)
             end += size
-        return _pack(high and list(BlocksDump(self.start, begun, self._ledger.dump())), self._upstream)
-
-
-@dataclass(eq=False, slots=True)
-class FlatMapInput:
-    """One input of `flat_map`, and how many outputs it had."""
-
-    name: str
-    key: Any
-    size: int
+        dump = _pack(high and list(BlocksDump(self.start, begun, self._ledger.dump())), self._upstream)
+        return with_flushed(dump, None) if self.consumes else dump
 
 
 class FlatMapCursor:
     """A key is (input, the output's number). An input is settled with its last output."""
 
-    def __init__(self, upstream: Cursor, saved: Any) -> None:
+    def __init__(self, upstream: Cursor, saved: Any, flushed: Flushed | None = None) -> None:
         self._upstream = upstream
         self._begun = {name: Ledger(finished) for name, finished in (saved or {}).items()}
+        self._consumed = None if flushed is None else PartsConsumed(upstream, flushed.own)
 
-    def settle(self, keys: Sequence[tuple[FlatMapInput, int]]) -> None:
+    def settle(self, keys: Sequence[tuple[Divided, int]]) -> None:
+        self.consume(keys)
         complete = []
         for parent, numbers in grouped(keys).items():
             ledger = self._begun.pop(parent.name, None) or Ledger()
             ledger.add(numbers)
             if ledger.low >= parent.size:
                 complete.append(parent.key)
+                if self._consumed is not None:
+                    self._consumed.finish(parent)
             else:
                 self._begun[parent.name] = ledger
                 self._upstream.touch([parent.key])
         if complete:
             self._upstream.settle(complete)
 
-    def touch(self, keys: Sequence[tuple[FlatMapInput, int]]) -> None:
+    def touch(self, keys: Sequence[tuple[Divided, int]]) -> None:
         self._upstream.touch([parent.key for parent in dict(keys)])
 
+    def consume(self, keys: Sequence[tuple[Divided, int]]) -> None:
+        if self._consumed is not None:
+            for parent, numbers in grouped(keys).items():
+                self._consumed.add(parent, numbers)
+
     def dump(self) -> Any:
-        return _pack({name: ledger.dump() for name, ledger in self._begun.items()}, self._upstream)
+        dump = _pack({name: ledger.dump() for name, ledger in self._begun.items()}, self._upstream)
+        return dump if self._consumed is None else with_flushed(dump, self._consumed.dump())
 
 
 @dataclass(eq=False, slots=True)
@@ -222,6 +242,10 @@ class Passes:
     def touch(self, keys: Sequence[tuple[Pass, Any]]) -> None:
         for owner, inner in grouped(keys).items():
             owner.cursor.touch(inner)
+
+    def consume(self, keys: Sequence[tuple[Pass, Any]]) -> None:
+        for owner, inner in grouped(keys).items():
+            consume(owner.cursor, inner)
 
     def settle(self, keys: Sequence[tuple[Pass | None, Any]]) -> None:
         for owner, inner in grouped(keys).items():

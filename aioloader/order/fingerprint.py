@@ -97,6 +97,15 @@ class Fingerprint:
         return len(set(values)) == len(values) >= 8
 
 
+def mark_of(contents: object) -> str:
+    """A hash of a few of an object's fields."""
+    try:
+        fields = [(path, data) for path, data, _ in islice(_fields(contents, ""), _LOOKED_AT)]
+    except Exception:  # An unusual object must not stop a run that never resumes.
+        fields = []
+    return f"{zlib.crc32(repr(fields).encode(errors='replace')):08x}"
+
+
 def _repeats(pairs: list[tuple[Any, Any]]) -> bool:
     """Noise may change a few values here and there, while a row that was added or removed changes all after it."""
     same = [old == new for old, new in pairs]

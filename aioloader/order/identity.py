@@ -4,6 +4,8 @@ An identity is the sample's index in its source, or `(tag, inner identity, detai
 tuples because one is made for each sample.
 """
 
+import pickle
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 Identity: TypeAlias = int | tuple[str, Any, Any]
@@ -12,9 +14,27 @@ CHILD = "child"  # detail: its number among what `flat_map` returned
 PASS = "pass"  # detail: the pass of `repeat`
 BATCH = "batch"  # inner: the first sample; detail: the batch's number
 NAMED = "named"  # inner: its position; detail: the index or key that a sampler asked for
-MIXED = "mixed"  # detail: which pipeline of a `mix`
+MIXED = "mixed"  # detail: the position or the name of a pipeline of a `mix`
+DRAW = "draw"  # detail: which draw with replacement
+PARTS = "parts"  # detail: the `Parts` that were put together
 RECORD = "record"  # inner: its number in its file; detail: the file's number and name
 LABEL = "label"  # detail: something whose `str()` a person would know it by, such as its URL
+
+
+class Parts:
+    """The identities in a batch or a packed row. Another process leaves them pickled until someone asks."""
+
+    __slots__ = ("_ids", "are_rows")
+
+    def __init__(self, ids: Sequence[Identity] | bytes, are_rows: bool) -> None:
+        self._ids = ids
+        self.are_rows = are_rows
+
+    def __iter__(self) -> Iterator[Identity]:
+        return iter(pickle.loads(self._ids) if isinstance(self._ids, bytes) else self._ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parts, (self._ids if isinstance(self._ids, bytes) else pickle.dumps(self._ids), self.are_rows)
 
 
 def essence(identity: Identity) -> Identity:
@@ -22,7 +42,7 @@ def essence(identity: Identity) -> Identity:
     if isinstance(identity, int):
         return identity
     tag, inner, detail = identity
-    if tag in (LABEL, NAMED):
+    if tag in (LABEL, NAMED, PARTS):
         return essence(inner)
     return (tag, essence(inner), 0 if tag == BATCH else detail[0] if tag == RECORD else detail)
 
@@ -30,6 +50,11 @@ def essence(identity: Identity) -> Identity:
 def index_of(identity: Identity) -> int:
     """The index in the source, or in its file, of the sample that this came from."""
     return identity if isinstance(identity, int) else index_of(identity[1])
+
+
+def pass_of(identity: Identity) -> int:
+    """Of the last `repeat` that it went through."""
+    return 0 if isinstance(identity, int) else identity[2] if identity[0] == PASS else pass_of(identity[1])
 
 
 def name_of(identity: Identity) -> Any:
@@ -59,7 +84,9 @@ def describe(identity: Identity) -> str:
     if tag == CHILD:
         return f"item {detail} of {describe(inner)}"
     if tag == MIXED:
-        return f"{describe(inner)} of the mix's pipeline {detail}"
+        return f"{describe(inner)} of the mix's pipeline {detail!r}"
+    if tag in (PARTS, DRAW):
+        return describe(inner)
     if tag == PASS:
         return f"{describe(inner)} in pass {detail}"
     return f"{describe(inner)} ({detail})"

@@ -1,6 +1,7 @@
 """A set of finished positions that stays small because most of it is one run from zero."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 
 class Ledger:
@@ -27,6 +28,17 @@ class Ledger:
             above.remove(low)
             low += 1
         self.low = low
+
+    def merge(self, positions: Sequence[int]) -> None:
+        """As `add`, for positions that may be finished already."""
+        if type(positions) is range and positions.start <= self.low:
+            self.add(range(self.low, positions.stop))
+            self._above = {position for position in self._above if position > self.low}
+        else:
+            self.add([position for position in positions if position >= self.low])
+
+    def __iter__(self) -> Iterator[int]:
+        return chain(range(self.low), sorted(self._above))
 
     def __contains__(self, position: int) -> bool:
         return position < self.low or position in self._above

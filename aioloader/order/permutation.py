@@ -28,7 +28,11 @@ def _mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 def uniform(seed: int, start: int, stop: int) -> NDArray[np.float64]:
     """A slice of an endless sequence of numbers between 0 and 1, fixed by `seed`."""
-    words = _mix(_mix(np.arange(start, stop, dtype=np.uint64) + np.uint64(seed % 2**64)) ^ np.uint64(seed >> 64))
+    return uniform_at(seed, np.arange(start, stop, dtype=np.int64))
+
+
+def uniform_at(seed: int, positions: NDArray[np.int64]) -> NDArray[np.float64]:
+    words = _mix(_mix(positions.astype(np.uint64) + np.uint64(seed % 2**64)) ^ np.uint64(seed >> 64))
     return ((words >> np.uint64(12)).astype(np.float64) + 0.5) / 2**52
 
 

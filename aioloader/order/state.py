@@ -1,7 +1,8 @@
 """The saved form of a loader's position: `{"aioloader_rank_0": "<version>:<base64 of zlib of JSON>"}`.
 
 Format 2 adds `world`, and the cursors of files, shards and stateful iterables. Format 3 adds the fingerprint of an
-iterable that is resumed by reading it again, and the cursor of lanes. Each is a subset of the next.
+iterable that is resumed by reading it again, the cursors of lanes and of named mixes, and the last three fields of
+`State`. Each is a subset of the next.
 """
 
 import base64
@@ -30,6 +31,9 @@ class State:
     cursor: Any
     world: int | None = None  # of a sharded pipeline
     redealt: bool = False  # the world size changed in this epoch, so the ranks' parts may differ in length
+    delivered: int = 0  # about how many batches of the epoch, for the progress bar
+    sources: dict[str, list[Any]] | None = None  # of a mix: a `SourceNote` for each
+    remixed: bool = False  # the mix changed in this epoch
 
     def encode(self, rank: int) -> dict[str, str]:
         text = json.dumps(vars(self), separators=(",", ":"))
@@ -87,7 +91,8 @@ def decode_world(saved: Any, world: int) -> list[State]:
     epoch = max(state.epoch for state in states)
     for at, state in enumerate(states):
         if state.finished and state.epoch == epoch - 1:
-            states[at] = replace(state, epoch=epoch, draws=epoch, finished=False, cursor=None, redealt=False)
+            states[at] = replace(state, epoch=epoch, draws=epoch, finished=False, cursor=None)
+            states[at] = replace(states[at], redealt=False, delivered=0, remixed=False)
     for what, found in (("world sizes", {each.world for each in states}), ("epochs", {each.epoch for each in states})):
         if len(found) > 1:
             raise StateError(f"the ranks' states are not from one moment: they have the {what} {found}")

@@ -15,6 +15,7 @@ from aioloader.errors import FormatError, LoaderError
 from aioloader.log import log
 from aioloader.order.cursors import Positions
 from aioloader.order.permutation import digest
+from aioloader.order.selection import Fold
 from aioloader.pipeline import Pipeline
 from aioloader.service import payload
 from aioloader.service.address import Address, token_bytes
@@ -63,6 +64,9 @@ class Connect(Stage):
         raise ValueError(
             "shard() does not apply here: the clients of a server split an epoch by naming one job, connect(job=...)"
         )
+
+    def split(self, fold: Fold) -> NoReturn:
+        raise ValueError("split() does not apply to a server's batches: split the pipeline that it serves")
 
     def length(self, upstream: Length) -> Length:
         return None

@@ -27,7 +27,7 @@ class ServedLoader(Loader[Any]):
             self.load_state_dict(state)
         self.set_epoch(epoch)
         self._skips.clear()
-        started = self._next_epoch()
+        started = self._next_epoch(self._caller)
         started.begin(self._caller)
         self._batches = Iteration(self, started)
 

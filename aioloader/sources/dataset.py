@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from time import perf_counter
 from typing import Any, ClassVar, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import Subset
 
 from aioloader.engine.context import Context
@@ -14,16 +17,20 @@ from aioloader.engine.options import CheckedOptions
 from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Chunk, End, Message, Stream, merge
 from aioloader.engine.wrappers import Wrapper, holes_in, undelivered
+from aioloader.errors import LoaderError
 from aioloader.executors.guard import HandleGuard
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter, Meters
 from aioloader.order.cursors import Positions
+from aioloader.order.identity import DRAW, Identity, index_of
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
+from aioloader.order.selection import Fold, Selection
 from aioloader.order.sharding import ShardCursor, ShardDump, ShardPositions, ShardSpec, Stride
 from aioloader.pipeline import Listing
 from aioloader.sources.base import Permutable, forward_epoch, show_source
 from aioloader.stages.map import Map
+from aioloader.storage.addresses import redact
 from aioloader.tensors.sizing import mean_size
 
 _LARGEST_PULL = 1 << 14
@@ -122,18 +129,72 @@ def open_indices(length: int, permuted: bool, context: Context, saved: Any) -> S
     return undelivered(Indices(length, key, Ledger(saved).low, Positions(saved)), holes_in(saved))
 
 
+class _Selected(Wrapper):
+    """Turns an epoch's slots into indices."""
+
+    def __init__(self, slots: Stream, selection: Selection, key: int) -> None:
+        super().__init__(slots, slots.cursor)
+        self._selection = selection
+        self._key = key
+
+    async def pull(self, want: int) -> Message:
+        message = await self._upstream.pull(want)
+        if not isinstance(message, Chunk):
+            return message
+        indices = self._selection.indices(message.values, self._key)
+        ids: Sequence[Identity] = indices.copy()
+        if self._selection.weights is not None:  # A sample that is drawn twice is augmented in two ways.
+            ids = [(DRAW, index, slot) for index, slot in zip(indices, message.values, strict=True)]
+        return Chunk(indices, ids, message.keys, 0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Indexed(Permutable):
-    """A source with a `count` of samples, any of which can be read."""
+    """A source with a `total` of samples, any of which can be read."""
+
+    selection: Selection | None = None
 
     indexed: ClassVar[bool] = True
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         raise NotImplementedError
 
+    @property
+    def count(self) -> int:
+        """In an epoch."""
+        if self.selection is not None and self.selection.total != (total := self.total):
+            raise LoaderError(
+                f"the source had {self.selection.total:,} samples when split() or shuffle(weights=) was called, and "
+                f"has {total:,} now. Their choice of samples depends on that number: build the pipeline again"
+            )
+        return self.total if self.selection is None else self.selection.count
+
+    def split(self, fold: Fold) -> Self:
+        selection = self.selection or Selection(self.total)
+        return self._selecting(dataclasses.replace(selection, folds=(*selection.folds, fold)))
+
+    def weighted(self, weights: NDArray[np.float64]) -> Self:
+        selection = self.selection or Selection(self.total)
+        if len(weights) != selection.total:
+            whole = ", as it was before split()" * bool(selection.folds)
+            raise ValueError(
+                f"there are {len(weights):,} weights, but the source has {selection.total:,} samples{whole}"
+            )
+        return self._selecting(dataclasses.replace(selection, weights=weights))
+
+    def _selecting(self, selection: Selection) -> Self:
+        if selection.weights is not None and selection.count and not selection.cumulative[-1]:
+            raise ValueError("every sample has a weight of 0, so none can be drawn")
+        return dataclasses.replace(self, selection=selection)
+
+    def _signature(self, unit: str) -> str:
+        selected = "" if self.selection is None else self.selection.signature
+        return f"a {'shuffled ' * self.permuted}source of {self.total} {unit}{selected}"
+
     def open_indices(self, context: Context, saved: Any) -> Stream:
-        return open_indices(self.count, self.permuted, context, saved)
+        slots = open_indices(self.count, self.permuted, context, saved)
+        return slots if self.selection is None else _Selected(slots, self.selection, digest("weights", *context.draws))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,15 +205,25 @@ class ListSource(Indexed):
     listing: Listing | None = field(default=None, repr=False)
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return len(self.data)
+
+    @property
+    def contents(self) -> object:
+        return list(islice(self.data, 16))
 
     def length(self, upstream: Length) -> Length:
         return self.count
 
     def signature(self) -> str:
         files = "" if self.listing is None else f" (file list {self.listing.fingerprint})"
-        return _signature(len(self.data), self.permuted) + files
+        return self._signature("samples") + files
+
+    def locate(self, identity: Identity) -> tuple[str | None, int]:
+        index = index_of(identity)
+        if self.listing is None:
+            return None, index
+        return redact(self.data[index] if self.listing.classes is None else self.data[index][0]), index
 
     def show(self) -> str:
         return show_source(self.name, [type(self.data).__name__], self.permuted)
@@ -198,8 +269,12 @@ class DatasetSource(Indexed, Map):
         return dataclasses.replace(self, guard=guard, options=options)
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return len(self.data) if self.size is None else self.size
+
+    @property
+    def contents(self) -> object:
+        return type(self.data).__name__, getattr(self.data, "_fingerprint", None), self.data  # as `datasets` has
 
     def measured(self, length_of: Callable[[Any], int] = len) -> "DatasetSource":
         if self.guard is not None and length_of is len:  # Another loader may have opened a handle since.
@@ -210,7 +285,7 @@ class DatasetSource(Indexed, Map):
         return super().length(self.count)
 
     def signature(self) -> str:
-        return _signature(self.count, self.permuted)
+        return self._signature("samples")
 
     def show(self) -> str:
         return show_source(self.name, [type(self.data).__name__, *self.options.show()], self.permuted)
@@ -245,7 +320,3 @@ def list_getter(data: Any) -> Callable[..., Any] | None:
         inner = inner.dataset
     found: Callable[..., Any] | None = data.__getitems__ if callable(getattr(inner, "__getitems__", None)) else None
     return found
-
-
-def _signature(count: int, permuted: bool) -> str:
-    return f"a {'shuffled ' * permuted}source of {count} samples"

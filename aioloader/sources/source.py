@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from torch.utils.data import Dataset, IterableDataset
 
-from aioloader.checks import is_async
+from aioloader.checks import is_async, name_for
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions, RunOptions
 from aioloader.engine.parallel.map import ParallelMap
@@ -126,6 +126,10 @@ class PerEpoch(Stage):
     permutes: bool = False
     must_permute: bool = False
     warned: set[str] = dataclasses.field(default_factory=set, compare=False)
+
+    @property
+    def contents(self) -> object:
+        return name_for(self.make, None), getattr(self.make, "args", ())
 
     def length(self, upstream: Length) -> Length:
         return None

@@ -19,7 +19,7 @@ from aioloader.engine.wrappers import Wrapper
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Counted, Groups, unpack
-from aioloader.order.identity import BATCH, Identity, describe
+from aioloader.order.identity import BATCH, PARTS, Identity, Parts, describe
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator, collate
 from aioloader.tensors.stacking import is_quick, stacked_among
@@ -41,6 +41,7 @@ class Batch(Stage):
     max_wait: float | None
 
     spans_ranks: ClassVar[bool] = True
+    joins_items: ClassVar[bool] = True
     makes_batches: ClassVar[bool] = True
 
     @property
@@ -94,7 +95,7 @@ def batches_of(groups: list[Chunk], first: int, step: int = 1) -> Chunk:
     numbered = [(first + at * step, group) for at, group in enumerate(groups)]
     return Chunk(
         [Gathered(group.values, group.ids, number) for number, group in numbered],
-        [(BATCH, group.ids[0], number) for number, group in numbered],
+        [(PARTS, (BATCH, group.ids[0], number), Parts(group.ids, are_rows=True)) for number, group in numbered],
         [group.keys for group in groups],
         max(group.nbytes for group in groups),
     )

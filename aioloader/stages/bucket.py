@@ -1,29 +1,26 @@
 """`bucket`: batches of samples of similar length, under a budget of tokens."""
 
 import operator
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
 from aioloader.checks import is_async
-from aioloader.engine.blocks import BlockReader, finished_in
+from aioloader.engine.blocks import GroupReader
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.map import ParallelMap
 from aioloader.engine.parallel.pool import pool_for
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
-from aioloader.engine.stream import Chunk, Message, Stream
+from aioloader.engine.stream import Message, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.executors.job import Step
-from aioloader.order.cursors import Counted, Groups, unpack
+from aioloader.order.cursors import Counted, unpack
 from aioloader.order.identity import describe
-from aioloader.order.ledger import Ledger
-from aioloader.order.permutation import Permutation, digest
 from aioloader.stages.batch import Gathered, batches_of
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.padding import padded_batch
+from aioloader.tensors.padding import Padding
 
 
 def measure(length_fn: Callable[[Any], Any], max_tokens: int, sample: Any) -> tuple[int, Any]:
@@ -50,10 +47,11 @@ def by_length(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
 class Bucket(Stage):
     max_tokens: int
     window: int
-    pad: float
+    padding: Padding
     collate: Callable[[list[Any]], Any] | None
 
     needs_order: ClassVar[bool] = True
+    joins_items: ClassVar[bool] = True
     makes_batches: ClassVar[bool] = True
 
     def length(self, upstream: Length) -> Length:
@@ -70,11 +68,8 @@ class Bucket(Stage):
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         number, inner = unpack(saved)
-        own, before = unpack(inner)
-        blocks = BlockReader(context, planned.open_upstream(context, before), self.window, own)
-        sorting = _Sorting(
-            self, digest("bucket", *context.draws, planned.number), blocks, number or 0, finished_in(own)
-        )
+        groups = GroupReader(planned, context, inner, self.window, partial(_by_measure, self.max_tokens))
+        sorting = _Sorting(groups, number or 0)
         waits = self.collate is not None and is_async(self.collate)
         step = Step(
             self.name,
@@ -92,32 +87,26 @@ def _collate(stage: Bucket, buffers: BufferPool, members: Gathered) -> Any:
     lengths, samples = map(list, zip(*pairs, strict=True))
     if stage.collate is not None:
         return stage.collate(samples)
-    return padded_batch(samples, lengths, stage.pad, buffers, lambda at: describe(ids[at]), f" (batch {number})")
+    return stage.padding.batch(samples, lengths, buffers, lambda at: describe(ids[at]), f" (batch {number})")
 
 
 async def _await_collate(stage: Bucket, buffers: BufferPool, members: Gathered) -> Any:
     return await _collate(stage, buffers, members)
 
 
-class _Sorting(Wrapper):
-    """Its keys are input positions. So if a fault changes the groups on a resume, each sample still comes once."""
+def _by_measure(max_tokens: int, pairs: list[tuple[int, Any]]) -> list[list[int]]:
+    return by_length([length for length, _ in pairs], max_tokens)
 
-    def __init__(self, stage: Bucket, key: int, blocks: BlockReader, number: int, finished: Any) -> None:
-        super().__init__(blocks, Counted(Groups(blocks.cursor), number))
-        self._stage = stage
-        self._key = key
+
+class _Sorting(Wrapper):
+    def __init__(self, groups: GroupReader, number: int) -> None:
+        super().__init__(groups.blocks, Counted(groups.cursor, number))
+        self._groups = groups
         self._number = number
-        self._finished = Ledger(finished)
-        self._groups: deque[Chunk] = deque()
 
     async def pull(self, want: int) -> Message:
-        while not self._groups:
-            block = await self._upstream.pull(self._stage.window)
-            if not isinstance(block, Chunk):
-                return block
-            groups = by_length([length for length, _ in block.values], self._stage.max_tokens)
-            for at in Permutation(len(groups), digest(self._key, block.keys[0])).slice(0, len(groups)):
-                if positions := [position for position in groups[at] if block.keys[position] not in self._finished]:
-                    self._groups.append(block.pick(positions))
-        self._number += (count := min(want, len(self._groups)))
-        return batches_of([self._groups.popleft() for _ in range(count)], self._number - count)
+        groups = await self._groups.take(want)
+        if not isinstance(groups, list):
+            return groups
+        self._number += len(groups)
+        return batches_of(groups, self._number - len(groups))

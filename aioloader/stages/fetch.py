@@ -3,9 +3,9 @@
 import copy
 import os
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
@@ -44,6 +44,9 @@ class Fetch(Stage):
 
     def length(self, upstream: Length) -> Length:
         return upstream if self.options.policy.errors == "raise" or upstream in (0, ENDLESS) else None
+
+    def without_skips(self) -> Self:
+        return replace(self, options=self.options.without_skips())
 
     def signature(self) -> str:
         return "fetch"

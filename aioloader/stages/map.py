@@ -1,6 +1,6 @@
 """`map`, `filter` and `flat_map`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, cast
 
@@ -15,7 +15,8 @@ from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper, undelivered
 from aioloader.executors.job import Dropped, Step
-from aioloader.order.cursors import FlatMapCursor, FlatMapInput, Groups, unpack
+from aioloader.order.cursors import FlatMapCursor, Groups, unpack
+from aioloader.order.flushing import Divided, Flushed, parts_of_all
 from aioloader.order.identity import CHILD, Identity, essence
 from aioloader.order.ledger import Ledger
 from aioloader.tensors.early import EarlyCollation
@@ -34,6 +35,9 @@ class Map(Stage):
         if upstream in (0, ENDLESS) or (self.kind == "map" and self.options.policy.errors == "raise"):
             return upstream
         return None
+
+    def without_skips(self) -> Self:
+        return replace(self, options=self.options.without_skips())
 
     def signature(self) -> str:
         return self.kind + (f"(batch_size={self.list_size})" if self.list_size else "")
@@ -82,7 +86,8 @@ class Map(Stage):
         )
 
     def step(self, planned: PlannedStage) -> Step:
-        return Step(self.name, planned.key, self.fn, self.kind, is_async(self.fn), self.options.setup, self.list_size)
+        step = Step(self.name, planned.key, self.fn, self.kind, is_async(self.fn), self.options.setup, self.list_size)
+        return replace(step, draw_key=planned.draw_key)
 
     def replays_lists(self, planned: PlannedStage) -> bool:
         """Whether a resume must rebuild the very same lists, which it can when they do not depend on timing."""
@@ -90,6 +95,9 @@ class Map(Stage):
 
     def layers(self, planned: PlannedStage) -> int:
         return int(self.kind == "flat_map" or self.replays_lists(planned))
+
+    def carried(self, flushed: Sequence[Any]) -> Any:
+        return parts_of_all(flushed) if self.splits_items else None
 
     def open_input(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         return planned.open_upstream(context, saved)
@@ -101,10 +109,10 @@ class Map(Stage):
         stages = [cast(Map, each.stage) for each in fused]
         steps = [stage.step(each) for stage, each in zip(stages, fused, strict=True)]
         pool = pool_for(context, planned.key, steps, [stage.options for stage in stages])
-        own, saved = unpack(saved) if self.layers(planned) else (None, saved)
-        stream = stages[0].open_input(fused[0], context, saved)
+        own, before = unpack(saved) if self.layers(planned) else (None, saved)
+        stream = stages[0].open_input(fused[0], context, before)
         if self.list_size and self.replays_lists(planned):
-            stream = BlockReader(context, stream, self.list_size, own)
+            stream = BlockReader(planned, context, stream, self.list_size, own)
         drops = any(stage.kind != "map" for stage in stages)
         early = None if drops else _early_collation(planned, context, pool)
         stream = ParallelMap(context, stream, pool, ordered=planned.ordered, live=planned.live, grouping=early)
@@ -112,7 +120,7 @@ class Map(Stage):
             return undelivered(stream, finished_in(own))
         if drops:
             stream = DropFiltered(stream, live=planned.live)
-        return Flatten(stream, own) if self.kind == "flat_map" else stream
+        return Flatten(stream, own, planned.flushed(saved)) if self.kind == "flat_map" else stream
 
 
 def _early_collation(planned: PlannedStage, context: Context, pool: StagePool) -> EarlyCollation | None:
@@ -161,8 +169,8 @@ class DropFiltered(Wrapper):
 class Flatten(Wrapper):
     """Turns each list of children into samples, leaving out those that a saved state has as delivered."""
 
-    def __init__(self, upstream: Stream, saved: Mapping[str, Any] | None) -> None:
-        super().__init__(upstream, FlatMapCursor(upstream.cursor, saved))
+    def __init__(self, upstream: Stream, saved: Mapping[str, Any] | None, flushed: Flushed | None) -> None:
+        super().__init__(upstream, FlatMapCursor(upstream.cursor, saved, flushed))
         self._begun = {name: Ledger(finished) for name, finished in (saved or {}).items()}
         self._per_parent: float | None = None
 
@@ -178,10 +186,10 @@ class Flatten(Wrapper):
     def _spread(self, chunk: Chunk) -> Chunk:
         values: list[Any] = []
         ids: list[Identity] = []
-        keys: list[tuple[FlatMapInput, int]] = []
+        keys: list[tuple[Divided, int]] = []
         total = 0
         for children, identity, key in zip(chunk.values, chunk.ids, chunk.keys, strict=True):
-            family = FlatMapInput(repr(essence(identity)), key, len(children))
+            family = Divided(repr(essence(identity)), key, len(children))
             finished = self._begun.pop(family.name, ())
             numbers = [number for number in range(len(children)) if number not in finished]
             values += [children[number] for number in numbers]

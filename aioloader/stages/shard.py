@@ -44,7 +44,7 @@ class EvenRanks(Stage):
         own = list(map(_own, dumps))
         if lengths := _finite_lanes(planned):  # The count goes on from where it will end at a whole epoch's.
             left = steps_of(lengths, spec, hand_over(own, len(lengths), spec.world))
-            steps = int(steps_of(lengths, spec) - left)
+            steps = max(0, int(steps_of(lengths, spec) - left))
         return [steps, dump_of_passes({0: planned.reshard_upstream(own, spec)})]
 
 
@@ -95,7 +95,8 @@ class _Evening:
         self._changed = WatchedSignal(context.watchdog, self._stuck)
         self._peers: Peers | None = None
         self._pads = context.spec.even == "pad"
-        lengths = _finite_lanes(planned) if context.spec.even and context.spec.world > 1 else None
+        counts = context.spec.even and context.spec.world > 1 and not context.remixed
+        lengths = _finite_lanes(planned) if counts else None
         self._steps = None if lengths is None else int(steps_of(lengths, context.spec))
         if context.rendezvous is not None and context.spec.even is not None:
             self._peers = Peers(context.rendezvous, context.spec.even, self._given, self._wake)

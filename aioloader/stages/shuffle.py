@@ -20,6 +20,7 @@ class Window(Stage):
     size: int
 
     needs_order: ClassVar[bool] = True
+    precedes_shard: ClassVar[bool] = True
     shuffles_window: ClassVar[bool] = True
 
     def signature(self) -> str:
@@ -48,4 +49,4 @@ class Window(Stage):
             return order
 
         upstream = planned.open_upstream(context, before)
-        return undelivered(BlockReader(context, upstream, self.size, own, arrange), finished_in(own))
+        return undelivered(BlockReader(planned, context, upstream, self.size, own, arrange), finished_in(own))

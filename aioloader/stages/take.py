@@ -19,6 +19,7 @@ class Take(Stage):
 
     needs_order: ClassVar[bool] = True
     spans_ranks: ClassVar[bool] = True
+    limits_count: ClassVar[bool] = True
     holds_blocks: ClassVar[bool] = False
 
     def length(self, upstream: Length) -> Length:

@@ -56,14 +56,18 @@ def find(access: Access, names: list[str], pick: Callable[[list[Found]], list[Fo
     return sorted([*written, *matched.values()], key=lambda found: found.location)
 
 
-def fingerprint(files: Sequence[Found]) -> str:
-    """Of their names without the folder that they share, so that a copy of them elsewhere has the same."""
+def relative_names(files: Sequence[Found]) -> list[str]:
+    """Without the folder that they share, so that a copy of them elsewhere has the same."""
     names = [redact(file.location).replace("\\", "/") for file in files]
     first, last = min(names, default=""), max(names, default="")
     cut = first.rfind("/") + 1
     while first[:cut] != last[:cut]:
         cut = first.rfind("/", 0, cut - 1) + 1
-    return f"{digest(*(name[cut:] for name in names)):032x}"[:12]
+    return [name[cut:] for name in names]
+
+
+def fingerprint(files: Sequence[Found]) -> str:
+    return f"{digest(*relative_names(files)):032x}"[:12]
 
 
 def _same(found: Found) -> str:

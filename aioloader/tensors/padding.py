@@ -8,28 +8,73 @@ from typing import Any
 import numpy as np
 import torch
 
+from aioloader.errors import CollateError
+from aioloader.log import log
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator, as_tensor
 
+Fill = float | Mapping[Any, float]
+
+IGNORED = -100  # the label that cross-entropy leaves out
 _NUMBERS = (int, float, np.number)
 
 
-def padded_batch(
-    samples: list[Any], lengths: list[int], fill: float, pool: BufferPool, describe: Callable[[int], str], where: str
-) -> Any:
-    """A dict gains "lengths", a tuple gains them as its last field, and anything else becomes (batch, lengths)."""
-    batch, sizes = _Padder(fill, pool, describe, where).batch(samples), torch.tensor(lengths)
-    if isinstance(batch, Mapping):
-        return {"lengths": sizes, **batch} if "lengths" in batch else {**batch, "lengths": sizes}
-    return [*batch, sizes] if isinstance(samples[0], tuple) else [batch, sizes]
+class Padding:
+    """`fill` is one value for every field, or a value for some of them by key or position. The others get 0."""
+
+    def __init__(self, fill: Fill) -> None:
+        if not all(isinstance(each, _NUMBERS) for each in (fill.values() if isinstance(fill, Mapping) else [fill])):
+            raise TypeError(f"pad must be a number, or a dict of numbers such as {{'labels': -100}}, not {fill!r}")
+        self._fill = dict(fill) if isinstance(fill, Mapping) else fill
+        self._warned = False
+
+    def batch(
+        self, samples: list[Any], lengths: list[int], pool: BufferPool, describe: Callable[[int], str], where: str
+    ) -> Any:
+        """A dict gains "lengths", a tuple gains them as its last field, and anything else becomes (batch, lengths)."""
+        padder = _Padder(self._value_for, pool, describe, where)
+        batch, sizes = padder.batch(samples), torch.tensor(lengths)
+        self._check(padder)
+        if isinstance(batch, Mapping):
+            return {"lengths": sizes, **batch} if "lengths" in batch else {**batch, "lengths": sizes}
+        return [*batch, sizes] if isinstance(samples[0], tuple) else [batch, sizes]
+
+    def _value_for(self, path: str) -> float:
+        if not isinstance(self._fill, dict):
+            return self._fill
+        named = [key for key in self._fill if _names(key, path)]
+        return self._fill[max(named, key=lambda key: path.rfind(repr(key)))] if named else 0
+
+    def _check(self, padder: "_Padder") -> None:
+        if isinstance(self._fill, dict):
+            for key in self._fill:
+                if not any(_names(key, path) for path in padder.paths):
+                    fields = ", ".join(filter(None, padder.paths)) or "none"
+                    raise CollateError(f"pad= names the field {key!r}, but the samples' fields are: {fields}")
+        elif not self._warned and len(padder.padded) > 1 and any(_names("labels", path) for path in padder.padded):
+            self._warned = True
+            log.warning(
+                "bucket(pad=%r) pads %s with that one value, but a loss leaves out only labels of -100, and the inputs "
+                "need another. Give a value for each field: pad={'labels': -100}",
+                *(self._fill, ", ".join(padder.padded)),
+            )
+
+
+def _names(key: object, path: str) -> bool:
+    return f"[{key!r}]" in path or f".{key}." in path.replace("[", ".") + "."
 
 
 class _Padder(Collator):
-    def __init__(self, fill: float, pool: BufferPool, describe: Callable[[int], str], where: str) -> None:
+    def __init__(
+        self, value_for: Callable[[str], float], pool: BufferPool, describe: Callable[[int], str], where: str
+    ) -> None:
         super().__init__(pool, describe, where)
-        self._fill = fill
+        self._value_for = value_for
+        self.paths: list[str] = []
+        self.padded: list[str] = []
 
     def _field(self, values: Sequence[Any], path: str) -> Any:
+        self.paths.append(path)
         if all(type(value) is list and (not value or isinstance(value[0], _NUMBERS)) for value in values):
             arrays = [np.array(value) for value in values]
             kind = np.result_type(*({array.dtype for array in arrays if array.size} or {np.dtype(np.int64)}))
@@ -46,11 +91,14 @@ class _Padder(Collator):
         shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
         kinds = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
         kind = reduce(torch.promote_types, kinds)
+        if any(list(tensor.shape) != shape for tensor in tensors):
+            self.padded.append(path)
         shape.insert(0, len(tensors))
+        fill = self._value_for(path)
         if self._pool is not None and self._pool.pinned and math.prod(shape):
-            batch = self._pool.tensor(tuple(shape), kind).fill_(self._fill)
+            batch = self._pool.tensor(tuple(shape), kind).fill_(fill)
         else:
-            batch = torch.full(shape, self._fill, dtype=kind)
+            batch = torch.full(shape, fill, dtype=kind)
         for at, tensor in enumerate(tensors):
             batch[at][tuple(slice(size) for size in tensor.shape)] = tensor
         return batch

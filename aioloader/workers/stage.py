@@ -99,7 +99,8 @@ class WorkerStage(Stage):
 
     def _pool(self, planned: PlannedStage, context: Context, layout: WorkerLayout) -> WorkerPool:
         """Workers are kept for as long as the pipeline is the one that they were sent."""
-        signature = (Plan(planned.stages, self.ordered).signature(), layout.how)
+        whole = Plan(planned.stages, self.ordered)
+        signature = (whole.signature(), whole.notes(), layout.how)
 
         def make() -> WorkerPool:
             lanes = [Lanes(name="lanes", count=self.lanes)] if self.lanes else []

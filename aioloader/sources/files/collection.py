@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ from aioloader.formats.registry import FORMATS, extension_of, format_named
 from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import redact
 from aioloader.storage.file import File
-from aioloader.storage.listing import Found, find, fingerprint
+from aioloader.storage.listing import Found, find, fingerprint, relative_names
 from aioloader.storage.settings import FetchSettings
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ class Collection:
     formats: Sequence[str]
     options: Options
     settings: FetchSettings
+    _counted: dict[tuple[int, int], int] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, names: list[str], format: str | None, options: Options, settings: FetchSettings) -> "Collection":
@@ -40,6 +41,21 @@ class Collection:
 
     def reader(self, number: int, file: File) -> FormatReader:
         return FORMATS[self.formats[number]].open(file, self.options)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return relative_names(self.files)
+
+    def records_before(self, number: int, offset: int, parts: int, low: int) -> int:
+        """How many records of a file come before the cut at `low / parts` of it, which is at `offset`."""
+        if (number, offset) not in self._counted:
+            with temporary_access(self.settings) as access, closing(File(access, self.files[number].location)) as file:
+                reader = self.reader(number, file)
+                if reader.cut_unit == "row":
+                    return offset
+                reader.cut(parts, 0, low)
+                self._counted[number, offset] = sum(len(run.items) for run in reader.scan(None))
+        return self._counted[number, offset]
 
     def show(self) -> str:
         return redact(self.files[0].location) + f" and {len(self.files) - 1:,} more" * (len(self.files) > 1)

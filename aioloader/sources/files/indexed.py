@@ -1,10 +1,12 @@
 """`read(indexed=True)`: files as a dataset."""
 
 import dataclasses
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any, Self
 
 from aioloader.engine.context import Context
 from aioloader.engine.faults import FaultPolicy
@@ -12,12 +14,14 @@ from aioloader.engine.options import CheckedOptions
 from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Stream
 from aioloader.formats.streaming import StaleIndex
+from aioloader.order.identity import Identity, index_of
 from aioloader.sources.base import show_source
 from aioloader.sources.dataset import DatasetSource, Indexed
 from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.records import FileIndex, RecordDataset
 from aioloader.sources.files.streamed import network_for
 from aioloader.storage.access import Access
+from aioloader.storage.addresses import redact
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,17 +30,26 @@ class IndexedFiles(Indexed):
     indexes: Sequence[FileIndex]
     options: CheckedOptions
 
+    @cached_property
+    def _firsts(self) -> list[int]:
+        return [0, *accumulate(len(each.records) for each in self.indexes)]
+
     @property
-    def count(self) -> int:
-        return sum(len(each.records) for each in self.indexes)
+    def total(self) -> int:
+        return self._firsts[-1]
 
     def length(self, upstream: Length) -> Length:
         return self.count if self.options.policy.errors == "raise" else None
 
+    def without_skips(self) -> Self:
+        return dataclasses.replace(self, options=self.options.without_skips())
+
     def signature(self) -> str:
-        return (
-            f"a {'shuffled ' * self.permuted}source of {self.count} records (file list {self.collection.fingerprint})"
-        )
+        return f"{self._signature('records')} (file list {self.collection.fingerprint})"
+
+    def locate(self, identity: Identity) -> tuple[str, int]:
+        number = bisect_right(self._firsts, index := index_of(identity)) - 1
+        return redact(self.collection.files[number].location), index - self._firsts[number]
 
     def show(self) -> str:
         return show_source(self.name, [self.collection.show(), *self.options.show()], self.permuted)
@@ -51,7 +64,8 @@ class IndexedFiles(Indexed):
         if options.policy.errors != "raise":
             options = CheckedOptions(policy=FaultPolicy(errors=partial(_unless_stale, options.policy)))
         options = dataclasses.replace(options, on="thread")  # in a worker too: it mostly waits for storage
-        source = dataclasses.replace(DatasetSource.of(records, self.name, options), permuted=self.permuted)
+        source = DatasetSource.of(records, self.name, options)
+        source = dataclasses.replace(source, permuted=self.permuted, selection=self.selection)
         return dataclasses.replace(planned, stage=source).open(context, saved)
 
 

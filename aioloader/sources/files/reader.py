@@ -19,6 +19,7 @@ from aioloader.order.identity import LABEL, RECORD, Identity
 from aioloader.order.interleave import ENDED, RecordRange, range_at
 from aioloader.order.parts import FilePart
 from aioloader.order.permutation import digest
+from aioloader.order.selection import Fold, in_folds
 from aioloader.sources.files.collection import Collection
 from aioloader.storage.access import CONNECTIONS, Access, Interrupted
 from aioloader.storage.file import File
@@ -26,7 +27,7 @@ from aioloader.tensors.sizing import mean_size
 from aioloader.tensors.table import Table, picked
 
 
-def _identity(file: tuple[object, str], numbers: Sequence[int], keys: list[str] | None, at: int) -> Identity:
+def _identity(file: tuple[Any, ...], numbers: Sequence[int], keys: list[str] | None, at: int) -> Identity:
     record = (RECORD, numbers[at], file)
     return record if keys is None else (LABEL, record, keys[at])
 
@@ -64,6 +65,7 @@ class ReadSettings(NamedTuple):
     piece: int  # and read from a disk at a time
     tables: bool  # whether records may stay in columns
     on_uncut: Callable[[str], None] | None  # in a lane: told of a file of which it must read more than its part
+    folds: Sequence[Fold]  # of `split`, which goes by the records' numbers in the whole file
 
 
 class FileReader:
@@ -82,7 +84,7 @@ class FileReader:
         self._engine = engine
         self._open = partial(collection.reader, number, self.file)
         self._key_field: str | None = None
-        self._named: tuple[object, str] = (number, self.file.name)
+        self._named: tuple[Any, ...] = (number, self.file.name)
         self._start = start
         self._record = start.marked  # the number of the next item that is parsed
         self._room = settings.room
@@ -136,11 +138,12 @@ class FileReader:
         if self._settings.on_uncut is None or not self._part.strides:
             return
         (stride,) = self._part.strides
-        if (offset := reader.cut(*stride)) is None:
+        if self._settings.folds or (offset := reader.cut(*stride)) is None:
             return self._engine.post(self._settings.on_uncut, self.file.name)
         self._part = self._part._replace(strides=())
         if stride[1]:
-            self._named = ((self._part.file, offset), f"{self.file.name}, counted from {reader.cut_unit} {offset}")
+            name = f"{self.file.name}, counted from {reader.cut_unit} {offset}"
+            self._named = ((self._part.file, offset), name, *stride[:2])
 
     def _wait_for_space(self, turns: threading.Semaphore | None) -> None:
         self._space.clear()
@@ -179,6 +182,8 @@ class FileReader:
         first, items, check = self._record, run.items, self._check()
         self._record += len(items)
         numbers = self._part.keep(range(max(first, self._start.record), self._record))
+        if self._settings.folds:
+            numbers = in_folds(self._settings.folds, self._settings.collection.names[self._part.file], numbers)
         if type(numbers) is range:
             values = items[len(items) - len(numbers) :]
         else:

@@ -29,11 +29,13 @@ from aioloader.order.interleave import (
 )
 from aioloader.order.parts import FilePart, parts_by_lane, parts_of
 from aioloader.order.permutation import Permutation, digest
+from aioloader.order.selection import Fold, show_folds
 from aioloader.order.sharding import ShardSpec
 from aioloader.sources.base import Permutable, show_source
 from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.reader import FileReader, OpenFileLimit, ReadSettings, RecordChunk
 from aioloader.storage.access import Access, Network
+from aioloader.storage.addresses import redact
 from aioloader.storage.store import PIECE, Transient
 from aioloader.tensors.table import woven
 
@@ -52,6 +54,7 @@ class StreamedFiles(Permutable):
     collection: Collection
     policy: FaultPolicy
     width: int = SHUFFLED_WIDTH
+    folds: tuple[Fold, ...] = ()
 
     def length(self, upstream: Length) -> Length:
         return None
@@ -59,7 +62,9 @@ class StreamedFiles(Permutable):
     def signature(self) -> str:
         count, names = len(self.collection.files), self.collection.fingerprint
         width = f", {self.width} at a time," * (self.width != SHUFFLED_WIDTH)
-        return f"{count} {'shuffled ' * self.permuted}files{width} as its source (file list {names})"
+        return f"{count} {'shuffled ' * self.permuted}files{width} as its source (file list {names})" + show_folds(
+            self.folds
+        )
 
     def show(self) -> str:
         return show_source(self.name, [self.collection.show()], self.permuted)
@@ -69,6 +74,17 @@ class StreamedFiles(Permutable):
 
     def interleaved(self, files: int) -> "StreamedFiles":
         return replace(self, width=files)
+
+    def split(self, fold: Fold) -> "StreamedFiles":
+        return replace(self, folds=(*self.folds, fold))
+
+    def locate(self, identity: Identity) -> tuple[str, int]:
+        assert not isinstance(identity, int)
+        _, number, (file, _, *cut) = identity
+        if cut:
+            file, offset = file
+            number += self.collection.records_before(file, offset, *cut)
+        return redact(self.collection.files[file].location), number
 
     def warnings(self, later: Sequence[Stage], lanes: int | None) -> list[str]:
         if not self.permuted or any(stage.shuffles_window for stage in later):
@@ -187,6 +203,7 @@ class _Interleaving:
             piece=max(_LEAST_PIECE, min(PIECE, share)),
             tables=self._tables,
             on_uncut=self._warn_of_uncut if context.lanes else None,
+            folds=stage.folds,
         )
         self._files_ahead = _FILES_AHEAD
         self._position = cursor.ledger.low
@@ -242,9 +259,11 @@ class _Interleaving:
         if not self._meter.warned:
             self._meter.warned = True
             log.warning(
-                "%s cannot be cut, so several lanes each read all of it. Use many more files than lanes, or a multiple "
-                "of them in equal sizes, or read(indexed=True), or plain JSONL, msgpack or Parquet with row groups",
+                "%s cannot be cut%s, so several lanes each read all of it. Use many more files than lanes, or a "
+                "multiple of them in equal sizes, or read(indexed=True)%s",
                 name,
+                " after split()" if self._stage.folds else "",
+                "" if self._stage.folds else ", or plain JSONL, msgpack or Parquet with row groups",
             )
 
     def _look_ahead(self) -> None:

@@ -1,6 +1,7 @@
 """Sources that are read from the start to the end: iterables, iterators and queues."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
@@ -74,6 +75,16 @@ class IterableSource(Stage):
     def never_replays(self) -> bool:
         return self.is_queue or bool(self.declared_live)
 
+    @property
+    def contents(self) -> object:
+        return type(self.data).__name__, self.data
+
+    def patience(self) -> float:
+        """A plain iterator is waited for, so that a seed fixes the order."""
+        if self.is_queue and self.data.qsize():
+            return math.inf
+        return 0 if self.never_replays else 1 if self.is_async else math.inf
+
     def check(self) -> None:
         if self.is_queue and self.declared_live is False:
             raise ValueError("a queue cannot be read again, so it cannot have live=False")
@@ -97,6 +108,9 @@ class IterableSource(Stage):
         if spec is not None and spec.even is not None and spec.world > 1:
             return None
         return super().own_length(spec and spec._replace(even=None))
+
+    def without_skips(self) -> Self:
+        return replace(self, options=self.options.without_skips())
 
     def signature(self) -> str:
         return "a stream as its source"
@@ -163,6 +177,7 @@ class _Reading:
         self.cursor = SnapshotPositions(saved, replays=not stage.never_replays)
         self._stage = stage
         self._key = planned.key
+        self._draw_key = planned.key if planned.draw_key is None else planned.draw_key
         self._context = context
         self._meter = context.meters.stage(planned.key, stage.name, "stream")
         self._counts = context.counts(planned.key)
@@ -211,7 +226,7 @@ class _Reading:
         lock, draws = self._context.generators, self._context.draws
         if lock is None or self._stage.options.on == "thread":
             return nullcontext()
-        return OwnGlobals(lock, digest("iterable", *draws, self._key))
+        return OwnGlobals(lock, digest("iterable", *draws, self._draw_key))
 
     def _warn_of_discarded(self) -> None:
         discarded = self._buffer.reader.count - self.cursor.ledger.low

@@ -11,13 +11,13 @@ from aioloader.storage.addresses import sendable
 _PARTS = re.compile(r"([^/?#]*//[^/?#]*)([^#]*)").match
 
 
-class Origin(NamedTuple):
+class UrlOrigin(NamedTuple):
     url: URL  # the scheme, the credentials, the host and the port
     name: str  # without the credentials
 
 
 class Target(NamedTuple):
-    origin: Origin
+    origin: UrlOrigin
     path: str  # with its query
 
 
@@ -42,10 +42,10 @@ def redirected(base: Target, location: str) -> Target:
 
 
 @lru_cache(maxsize=1024)
-def _origin(text: str) -> Origin:
+def _origin(text: str) -> UrlOrigin:
     url = URL(sendable(text), encoded=True)
     if not text.isascii() and url.raw_host and "%" in url.raw_host:
         url = url.with_host(URL(text).host or "")
     if url.scheme not in ("http", "https") or not url.raw_host or url.port is None:
         raise ValueError("it is not an HTTP URL")
-    return Origin(url, f"{url.scheme}://{url.raw_host}:{url.port}")
+    return UrlOrigin(url, f"{url.scheme}://{url.raw_host}:{url.port}")

@@ -1,0 +1,1 @@
+"""`mix`: a source whose items come from several pipelines."""

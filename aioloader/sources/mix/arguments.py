@@ -1,0 +1,73 @@
+"""The `mix` function, which checks its arguments."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+from aioloader import checks
+from aioloader.order.fingerprint import mark_of
+from aioloader.pipeline import Pipeline, stages_of
+from aioloader.sources.mix.named import NamedMix
+from aioloader.sources.mix.stage import Mix, MixPart
+
+T = TypeVar("T")
+
+
+def mix(
+    pipelines: Iterable[Pipeline[T]] | Mapping[str, Pipeline[T]],
+    weights: Iterable[float] | Mapping[str, float] | None = None,
+    *,
+    until: Literal["first", "last"] = "first",
+    by: Callable[[T], float] | None = None,
+    name: str | None = None,
+) -> Pipeline[T]:
+    """Draws each item from one of `pipelines`, by weight, `until` the first or the last of them runs out.
+
+    With a dict from names to pipelines, and `weights` by the same names, a state resumes with other weights and
+    sources. `pipelines` may also be a list, or a dict from each pipeline to its weight. With `by`, such as `len`, the
+    weights are shares of that measure, and not of the items.
+    """
+    given: dict[Any, Any]
+    named = isinstance(pipelines, Mapping) and all(isinstance(key, str) for key in pipelines)
+    if isinstance(pipelines, Mapping) and named:
+        given = dict(pipelines)
+        weights = _by_name(weights, list(given))
+    else:
+        given = {} if isinstance(pipelines, Pipeline) else dict(enumerate(pipelines))
+        if weights is None and isinstance(pipelines, Mapping):
+            weights = list[Any](pipelines.values())
+    if not given or not all(isinstance(each, Pipeline) for each in given.values()):
+        raise TypeError("mix() takes a list of one or more pipelines, such as [source(a), read(b)], or a dict by name")
+    if isinstance(weights, Mapping):
+        raise TypeError(
+            "weights by name need pipelines by name: mix({'web': web, 'code': code}, {'web': 3, 'code': 1})"
+        )
+    shares = [1.0] * len(given) if weights is None else list(map(float, weights))
+    if len(shares) != len(given) or not all(0 <= share < math.inf for share in shares) or not any(shares):
+        raise ValueError(f"weights must be {len(given)} numbers, none negative and not all zero, not {shares}")
+    if until not in ("first", "last"):
+        raise ValueError(f"until must be 'first' or 'last', not {until!r}")
+    if by is not None and checks.is_async(checks.function("by", by)):
+        raise TypeError("by must be a plain function")
+    total = math.fsum(shares) if named else sum(shares)
+    parts = [
+        _part(key, given[key], share / total, at) for at, (key, share) in enumerate(zip(given, shares, strict=True))
+    ]
+    parts.sort(key=lambda part: part.name)
+    shard = parts[0].stages[0].shard
+    if any(part.stages[0].shard != shard for part in parts):
+        raise ValueError("the pipelines of a mix must be sharded alike: shard none of them, and write mix(...).shard()")
+    return Pipeline(((NamedMix if named else Mix)(name=name or "mix", parts=parts, until=until, by=by, shard=shard),))
+
+
+def _by_name(weights: Any, names: list[Any]) -> Any:
+    if not isinstance(weights, Mapping):
+        return weights
+    if weights.keys() != set(names):
+        raise ValueError(f"the weights are for {list(weights)}, but the pipelines are {names}: give each a weight")
+    return [weights[name] for name in names]
+
+
+def _part(name: Any, pipeline: Pipeline[Any], weight: float, written: int) -> MixPart:
+    stages = stages_of(pipeline)
+    return MixPart(name, stages, weight, written, mark_of([source.contents for source in stages[0].sources()]))

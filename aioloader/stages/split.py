@@ -1,0 +1,88 @@
+"""`split`: a source that knows its samples' positions splits itself, and any other is followed by this filter."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar
+
+import msgpack
+
+from aioloader.engine.options import CheckedOptions
+from aioloader.engine.stage import Stage
+from aioloader.log import log
+from aioloader.order.permutation import digest
+from aioloader.order.selection import Fold, show_folds
+from aioloader.stages.map import Map
+from aioloader.tensors.codec import dumps
+
+_PASS_A_KEY = "Pass key=, such as split(..., key=lambda sample: sample['id'])"
+
+
+def folds_of(fractions: Iterable[float], seed: int) -> list[Fold]:
+    shares = list(map(float, fractions)) if isinstance(fractions, Iterable) else []
+    if not (all(share >= 0 for share in shares) and math.isclose(sum(shares), 1, abs_tol=1e-6)):
+        raise ValueError(f"split() takes fractions that add up to 1, such as [0.9, 0.1], not {fractions!r}")
+    edges = [0.0, *accumulate(shares)]
+    return [Fold(seed, low / edges[-1], high / edges[-1]) for low, high in pairwise(edges)]
+
+
+def split_stages(stages: Sequence[Stage], fold: Fold, key: Callable[[Any], Any] | None = None) -> list[Stage]:
+    for stage in stages:
+        if stage.limits_count:
+            raise ValueError(f"each part would have its own {stage.show()}: write split() before it")
+    first, *rest = stages
+    if (split := first.split(fold) if key is None else None) is not None:
+        return [split, *rest]
+    test = _InFold(fold, sum(isinstance(stage, SplitFilter) for stage in stages), key)
+    sift = SplitFilter(name="split", fn=test, options=CheckedOptions(), kind="filter", fold=fold)
+    return [first, sift, *rest] if key is None else [*stages, sift]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitFilter(Map):
+    fold: Fold
+
+    precedes_shard: ClassVar[bool] = True
+
+    def signature(self) -> str:
+        return "filter" + show_folds([self.fold])
+
+    def show(self) -> str:
+        return f"split({self.fold.low:g} to {self.fold.high:g})"
+
+
+@dataclass
+class _InFold:
+    """It goes by content, because an iterable may give its samples in another order each time."""
+
+    fold: Fold
+    depth: int
+    key: Callable[[Any], Any] | None
+    warned: bool = False
+
+    def __call__(self, sample: Any) -> bool:
+        content = self._content(sample) if self.key is None else dumps(self.key(sample))
+        seed, low, high = self.fold
+        return low <= digest("split", seed, self.depth, content) % 2**52 / 2**52 < high
+
+    def _content(self, sample: Any) -> bytes:
+        try:
+            plain: bytes = msgpack.packb(sample)
+            return plain
+        except TypeError:
+            pass
+        try:
+            content = dumps(sample)
+        except TypeError as error:
+            raise TypeError(
+                f"split() tells an iterable's samples apart by content, but {error}. {_PASS_A_KEY}"
+            ) from None
+        if not self.warned:
+            self.warned = True
+            log.warning(
+                "split() tells an iterable's samples apart by content, and these hold arrays. If the source augments "
+                "them, a sample changes parts from epoch to epoch. %s",
+                _PASS_A_KEY,
+            )
+        return content
