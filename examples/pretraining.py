@@ -1,14 +1,17 @@
-"""Language-model pretraining from two JSONL corpora, mixed by tokens. It downloads GPT-2's tokenizer."""
+"""Pretraining from JSONL corpora in lanes, with a mix that changes at a resume. It downloads GPT-2's tokenizer."""
 
+import doctest
 import inspect
+import logging
 import pydoc_data.topics
 import statistics
+import sys
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 import torch
-from torch import nn
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import aioloader
 
@@ -18,6 +21,7 @@ ROW = 32
 def write_corpora(folder: Path) -> None:
     """Python's own manual, and some of its code."""
     texts = {"prose": "\n\n".join(pydoc_data.topics.topics.values()), "code": inspect.getsource(statistics)}
+    texts["tests"] = inspect.getsource(doctest)
     for name, text in texts.items():
         with aioloader.Writer(folder / f"{name}-{{:02d}}.jsonl", max_records=200) as writer:
             for paragraph in text.split("\n\n"):
@@ -31,33 +35,36 @@ def main(folder: Path) -> None:
     def tokenize(records: list[dict]) -> list[list[int]]:
         return tokenizer([record["text"] for record in records], verbose=False)["input_ids"]
 
-    def rows(name: str) -> aioloader.Pipeline:
-        documents = aioloader.read(folder / f"{name}-*.jsonl").shuffle(window=500).shard(lanes=2)
-        return documents.map(tokenize, batch_size=64).repeat().pack(ROW, eos=eos)
+    def documents(name: str) -> aioloader.Pipeline:
+        records = aioloader.read(folder / f"{name}-*.jsonl").shuffle(window=500).shard(lanes=2)
+        return records.map(tokenize, batch_size=64).repeat()
 
-    # Packed rows are mixed, so the weights are shares of the tokens.
-    pipeline = aioloader.mix([rows("prose"), rows("code")], weights=[0.7, 0.3]).batch(4).take(20)  # from each lane
     torch.manual_seed(0)
-    tokens, positions, head = nn.Embedding(vocabulary, 16), nn.Embedding(ROW, 16), nn.Linear(16, vocabulary)
-    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
-    optimizer = torch.optim.Adam(nn.ModuleList([tokens, positions, layer, head]).parameters(), lr=0.02)
-    losses = []
-    with aioloader.Loader(pipeline, workers="auto", seed=0) as loader:
-        for batch in loader:
-            ids, starts = batch["input_ids"], batch["position_ids"] == 0
-            documents = starts.cumsum(1)
-            unseen = (documents[:, :, None] != documents[:, None, :]) | torch.ones(ROW, ROW, dtype=torch.bool).triu(1)
-            hidden = layer(tokens(ids) + positions(batch["position_ids"]), unseen.repeat_interleave(2, 0))
-            predicts = ~starts[:, 1:]  # Nothing predicts a document's first token, or padding.
-            loss = nn.functional.cross_entropy(head(hidden[:, :-1][predicts]), ids[:, 1:][predicts])
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
+    config = LlamaConfig(
+        vocab_size=vocabulary, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = LlamaForCausalLM(config)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    losses, state = [], None
+    for weights in ({"prose": 0.7, "code": 0.3}, {"prose": 0.2, "code": 0.4, "tests": 0.4}):  # shares of the tokens
+        mixed = aioloader.mix({name: documents(name) for name in weights}, weights, by=len)
+        pipeline = mixed.pack(ROW, eos=eos).batch(4, collate=aioloader.collate_packed)
+        with aioloader.Loader(pipeline, workers="auto", seed=0) as loader:
+            if state is not None:
+                loader.load_state_dict(state)  # Each source goes on from its place, and the change is logged.
+            for batch in islice(loader, 20):
+                loss = model(**batch).loss
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.item())
+            state = loader.state_dict(all_ranks=True)
+            print(", ".join(f"{each.name} {each.share:.0%}" for each in loader.stats().sources))
     print(f"{len(losses)} steps; the loss fell from {losses[0]:.1f} to {statistics.mean(losses[-5:]):.1f}")
 
 
 if __name__ == "__main__":
+    logging.getLogger("aioloader").addHandler(logging.StreamHandler(sys.stdout))
     with tempfile.TemporaryDirectory() as scratch:
         write_corpora(Path(scratch))
         main(Path(scratch))

@@ -14,15 +14,21 @@ from tests.support import need_model, run_script
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES = [page for page in MANUAL if BLOCK.search(page.read_text("utf-8"))]
-SLOW = {"async_training.py", "pretraining.py", "rollouts.py", "serving_app.py"}
+PAGES = [
+    pytest.param(page, marks=[pytest.mark.slow] * (page.name == "trainers.md"))
+    for page in MANUAL
+    if BLOCK.search(page.read_text("utf-8"))
+]
+SLOW = {"async_training.py", "fine_tuning.py", "pretraining.py", "rollouts.py", "serving_app.py"}
 EXAMPLES = [
     pytest.param(path, marks=[pytest.mark.slow] * (path.name in SLOW)) for path in sorted(ROOT.glob("examples/*.py"))
 ]
 PRINTS = {
     "async_training.py": r"57 of 57 batches; the loss fell from 2\.\d+ to 0\.\d+",
     "preemptible_training.py": r"rank 0 finished at step 87 with weights \w+",
-    "pretraining.py": r"40 steps; the loss fell from 1\d\.\d to [4-7]\.\d",
+    "fine_tuning.py": r"(?s)code 137.*reached step 8 with 4 more batches; loss [3-9]\.\d -> [01]\.\d",
+    "pretraining.py": r"(?s)'tests' is new.*code \d+%, prose \d+%, tests \d+%\n"
+    r"40 steps; the loss fell from 1\d\.\d to [4-7]\.\d",
     "rollouts.py": "the best arm is 2",
     "batch_inference.py": "1000 results for 1000 samples",
     "database_rows.py": "the values add up to 249750",
@@ -63,7 +69,7 @@ def test_the_code_on_a_page_runs(page, tmp_path):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_an_example_prints_what_it_should(example, tmp_path):
-    if model := re.search(r'from_pretrained\("(.*?)"', example.read_text()):
+    if model := re.search(r'(?:from_pretrained\(|MODEL = )"(.*?)"', example.read_text()):
         need_model(model[1])
     done = run_script(tmp_path, example.read_text(), nested=True)
     assert re.search(PRINTS[example.name], done.stdout) and not done.stderr, done.stdout + done.stderr
