@@ -36,6 +36,7 @@ class _Moment(NamedTuple):
     batches: int  # of that epoch, that have been trained on. With 0, the states are from the end of the one before
     last: bool  # the epoch has no further batch
     validated: bool  # since the latest batch
+    reloaded: int  # the epoch in which Lightning last asked for its loaders
     states: _States  # of all ranks
     generators: list[dict[str, str]]  # each rank's global ones
 
@@ -72,12 +73,19 @@ class ResumeLoader(Callback):
         self._epoch = resuming.epoch if resuming else trainer.current_epoch
         self._after = {resuming.batches: resuming.states} if resuming else {}
         self._validated = resuming.validated if resuming else True
+        every = getattr(trainer, "reload_dataloaders_every_n_epochs", 0)
+        if resuming and resuming.epoch - resuming.reloaded < every:  # Lightning would count from the resume.
+            trainer.fit_loop._last_train_dl_reload_epoch = resuming.reloaded
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.current_epoch != self._epoch and self._after:
+        moved_on = trainer.current_epoch != self._epoch
+        if moved_on and self._after:
             self._after = {0: self._after[max(self._after)]}
         self._epoch, self._epoch_is_over = trainer.current_epoch, False
         self._watch(trainer)
+        if moved_on and trainer.fit_loop._last_train_dl_reload_epoch == self._epoch:
+            for loader in self._loaders:
+                _keep_count(loader, self._epoch)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._after = {count: states for count, states in self._after.items() if count == batch_idx}
@@ -106,7 +114,10 @@ class ResumeLoader(Callback):
         ranks = _gathered((states, to_text(encoded(capture(GLOBALS)))))
         if states is not None and any(states):
             merged = [_merged([own[at] for own, _ in ranks]) for at in range(len(states))]
-            moment = _Moment(epoch, batches, last, self._validated, merged, [generators for _, generators in ranks])
+            reloaded = int(trainer.fit_loop._last_train_dl_reload_epoch)
+            moment = _Moment(
+                epoch, batches, last, self._validated, reloaded, merged, [generators for _, generators in ranks]
+            )
             checkpoint[_KEY] = {"version": VERSION, **moment._asdict()}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -121,6 +132,12 @@ class ResumeLoader(Callback):
             raise StateError(f"the checkpoint has version {version} of ResumeLoader's state: upgrade aioloader")
         self._resuming = moment = _Moment(**saved)
         self._epoch_is_over = moment.last
+        if not moment.last and (pending := moment.batches % trainer.accumulate_grad_batches):
+            log.warning(
+                "this checkpoint is from between two optimizer steps, and Lightning has not saved the gradients of its "
+                "last %d batches. They are not read again: resume from one that was saved after an optimizer step",
+                pending,
+            )
         loop = checkpoint["loops"]["fit_loop"]
         _set_progress(loop, moment)
         loop["state_dict"]["combined_loader"] = [
@@ -133,10 +150,11 @@ class ResumeLoader(Callback):
         if self._reload_every is not None:
             trainer.reload_dataloaders_every_n_epochs, self._reload_every = self._reload_every, None
         generators = moment.generators[trainer.global_rank] if len(moment.generators) == trainer.world_size else {}
+        reloads = 0 < trainer.reload_dataloaders_every_n_epochs <= moment.epoch - moment.reloaded
         try:
             loader.load_state_dict(_continued(state, generators, finished=not moment.batches))
         except StateError:
-            if moment.batches or not trainer.reload_dataloaders_every_n_epochs:  # Else it is another epoch's loader.
+            if not reloads:  # Otherwise it is another loader than the one that was saved.
                 raise
         restore(GLOBALS, from_text(generators))
         for sampler in (
@@ -145,6 +163,10 @@ class ResumeLoader(Callback):
         ):
             if sampler is not None and hasattr(sampler, "set_epoch"):  # Lightning does that only afterwards.
                 sampler.set_epoch(moment.epoch)
+        if reloads:
+            _keep_count(loader, moment.epoch)
+            if isinstance(loader, DataLoader):
+                iter(loader)  # After a reload Lightning begins two iterations, and each draws a seed.
         self._loaders.append(loader)
         loader._meters.before_batch = partial(self._before_batch, loader)
 
@@ -176,6 +198,12 @@ class ResumeLoader(Callback):
 
 def _is_ours(loader: object) -> bool:
     return isinstance(loader, Loader | DataLoader)
+
+
+def _keep_count(loader: object, epoch: int) -> None:
+    """After a reload, which may have made a new one. Lightning's check of the first one used up epoch 0."""
+    if isinstance(loader, Loader):
+        loader.set_epoch(epoch + 1)
 
 
 def _gathered(own: Any) -> list[Any]:

@@ -155,6 +155,8 @@ class _Evaluation:
     def __init__(self, loader: Loader[Any], trainer: Trainer) -> None:
         if trainer.args.batch_eval_metrics:
             raise ValueError("batch_eval_metrics must know the last batch beforehand, so it cannot evaluate a Loader")
+        if trainer.is_in_train and loader is trainer.train_dataset:
+            raise ValueError("evaluating the Loader that is being trained on would end its epoch: make a second one")
         self.samples = 0
         self.loss_is_next = False
         self._loader = loader

@@ -183,9 +183,9 @@ class Stage:
         raise NotImplementedError
 
     @property
-    def contents(self) -> object:
-        """Something small that tells it from another source of the same length."""
-        return self.show()
+    def contents(self) -> Sequence[object]:
+        """What tells it from another source of the same length."""
+        return [self.show()]
 
     @property
     def changeable(self) -> bool:

@@ -9,7 +9,7 @@ label.
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -21,6 +21,7 @@ from aioloader.log import log
 
 _MOST_FIELDS = 8
 _LOOKED_AT = 64  # fields, among which the identifiers are preferred
+_MARKED = 4096  # fields of a dataset
 _ID = "#"  # begins the path of an identifier
 _NAMED = re.compile(r"#.*[/_](id|idx|index|key|label|class|target|path|file|filename|url)_*", re.IGNORECASE)
 _REFERENCE = re.compile(r"[!-~]*[0-9/.][!-~]*")  # one ASCII word with a digit, a slash or a dot
@@ -97,10 +98,10 @@ class Fingerprint:
         return len(set(values)) == len(values) >= 8
 
 
-def mark_of(contents: object) -> str:
-    """A hash of a few of an object's fields."""
+def mark_of(contents: Iterable[object]) -> str:
+    """A hash of some of these objects' fields."""
     try:
-        fields = [(path, data) for path, data, _ in islice(_fields(contents, ""), _LOOKED_AT)]
+        fields = [field[:2] for each in contents for field in islice(_fields(each, "", private=True), _MARKED)]
     except Exception:  # An unusual object must not stop a run that never resumes.
         fields = []
     return f"{zlib.crc32(repr(fields).encode(errors='replace')):08x}"
@@ -119,7 +120,7 @@ def _preference(field: _Field) -> tuple[bool, bool]:
     return not _NAMED.fullmatch(field[0]), not field[0].startswith(_ID)
 
 
-def _fields(value: Any, path: str) -> Iterator[_Field]:
+def _fields(value: Any, path: str, *, private: bool = False) -> Iterator[_Field]:
     if isinstance(value, torch.Tensor):
         value = (value.float() if value.is_floating_point() else value).detach().numpy() if value.is_cpu else None
     if isinstance(value, np.generic | np.ndarray) and not value.ndim:
@@ -133,6 +134,8 @@ def _fields(value: Any, path: str) -> Iterator[_Field]:
         yield _ID * bool(is_id) + path, value[:1024].encode(errors="replace"), []
     elif isinstance(value, bytes):
         yield path, value[:: len(value) // 256 + 1], []
+    elif isinstance(value, range):
+        yield path, repr(value).encode(), []
     elif isinstance(value, float):
         yield path, value.hex().encode(), []
     elif isinstance(value, np.ndarray):
@@ -144,5 +147,5 @@ def _fields(value: Any, path: str) -> Iterator[_Field]:
         if isinstance(value, tuple | list):
             value = dict(enumerate(value[:_LOOKED_AT]))
         for name, item in (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items():
-            if not (isinstance(name, str) and name.startswith("_") and not name.startswith("__")):
-                yield from _fields(item, f"{path}/{name}")
+            if private or not (isinstance(name, str) and name.startswith("_") and not name.startswith("__")):
+                yield from _fields(item, f"{path}/{name}", private=private)

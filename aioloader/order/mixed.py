@@ -88,17 +88,17 @@ class Numbered:
             self._upstream.settle(done)
 
     def touch(self, keys: Sequence[int]) -> None:
-        """A change of world size flushes the later blocks, so only what is consumed matters."""
+        if (first := max(self._touched, self.start)) <= (last := max(keys, default=-1)):
+            inner = list(islice(self._keys.copy(), first - self.start, last + 1 - self.start))
+            self._touched = first + len(inner)
+            self._upstream.touch([key for key in inner if key is not self.NO_KEY])
 
     def consume(self, keys: Sequence[int]) -> None:
         self._consumed.merge(keys)
 
     def dump(self) -> Any:
         high = self._consumed.high
-        if (first := max(self._touched, self.start)) < high:
-            keys = list(islice(self._keys.copy(), first - self.start, high - self.start))
-            self._touched = first + len(keys)
-            self._upstream.touch([key for key in keys if key is not self.NO_KEY])
+        self.touch([high - 1])
         before = self._upstream.dump()
         if not high:
             return before and [None, before]

@@ -209,7 +209,7 @@ class ListSource(Indexed):
         return len(self.data)
 
     @property
-    def contents(self) -> object:
+    def contents(self) -> Sequence[object]:
         return list(islice(self.data, 16))
 
     def length(self, upstream: Length) -> Length:
@@ -273,7 +273,7 @@ class DatasetSource(Indexed, Map):
         return len(self.data) if self.size is None else self.size
 
     @property
-    def contents(self) -> object:
+    def contents(self) -> Sequence[object]:
         return type(self.data).__name__, getattr(self.data, "_fingerprint", None), self.data  # as `datasets` has
 
     def measured(self, length_of: Callable[[Any], int] = len) -> "DatasetSource":

@@ -128,7 +128,7 @@ class PerEpoch(Stage):
     warned: set[str] = dataclasses.field(default_factory=set, compare=False)
 
     @property
-    def contents(self) -> object:
+    def contents(self) -> Sequence[object]:
         return name_for(self.make, None), getattr(self.make, "args", ())
 
     def length(self, upstream: Length) -> Length:

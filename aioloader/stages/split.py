@@ -1,12 +1,14 @@
 """`split`: a source that knows its samples' positions splits itself, and any other is followed by this filter."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import msgpack
+import numpy as np
+import torch
 
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.stage import Stage
@@ -52,6 +54,17 @@ class SplitFilter(Map):
         return f"split({self.fold.low:g} to {self.fold.high:g})"
 
 
+def _canonical(value: Any) -> Any:
+    """The same for values that are equal, such as 7, 7.0 and `np.int64(7)`, or dicts in another order."""
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and not value.ndim:
+        value = value.item()
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer() and abs(value) < 2**63):
+        return int(value)
+    if isinstance(value, Mapping):
+        return [[_canonical(key), _canonical(value[key])] for key in sorted(value, key=str)]
+    return list(map(_canonical, value)) if isinstance(value, list | tuple) else value
+
+
 @dataclass
 class _InFold:
     """It goes by content, because an iterable may give its samples in another order each time."""
@@ -62,7 +75,7 @@ class _InFold:
     warned: bool = False
 
     def __call__(self, sample: Any) -> bool:
-        content = self._content(sample) if self.key is None else dumps(self.key(sample))
+        content = self._content(_canonical(sample)) if self.key is None else dumps(_canonical(self.key(sample)))
         seed, low, high = self.fold
         return low <= digest("split", seed, self.depth, content) % 2**52 / 2**52 < high
 

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,18 +57,25 @@ def find(access: Access, names: list[str], pick: Callable[[list[Found]], list[Fo
     return sorted([*written, *matched.values()], key=lambda found: found.location)
 
 
-def relative_names(files: Sequence[Found]) -> list[str]:
-    """Without the folder that they share, so that a copy of them elsewhere has the same."""
+def fingerprint(files: Sequence[Found]) -> str:
+    """Of their names without the folder that they share, so that a copy of them elsewhere has the same."""
     names = [redact(file.location).replace("\\", "/") for file in files]
     first, last = min(names, default=""), max(names, default="")
     cut = first.rfind("/") + 1
     while first[:cut] != last[:cut]:
         cut = first.rfind("/", 0, cut - 1) + 1
-    return [name[cut:] for name in names]
+    return f"{digest(*(name[cut:] for name in names)):032x}"[:12]
 
 
-def fingerprint(files: Sequence[Found]) -> str:
-    return f"{digest(*relative_names(files)):032x}"[:12]
+def short_names(files: Sequence[Found]) -> list[str]:
+    """Each one's name, with only as many of its folders as tell it from the others."""
+    paths = [tuple(redact(file.location).replace("\\", "/").split("/")) for file in files]
+    names, left, depth = {}, set(paths), 1
+    while left:
+        counts = Counter(path[-depth:] for path in left)
+        names.update({path: "/".join(path[-depth:]) for path in left if counts[path[-depth:]] == 1})
+        left, depth = left - names.keys(), depth + 1
+    return [names[path] for path in paths]
 
 
 def _same(found: Found) -> str:

@@ -91,7 +91,7 @@ def _aligned(sample: Mapping[Any, Any], length: int) -> tuple[dict[Any, NDArray[
         elif array is not None:
             if length:
                 fields[name] = array
-        elif name == "labels" or (size == length > 8):  # Short lists, such as of messages, may match by chance.
+        elif name == "labels" or (size and size > 8 and abs(size - length) <= 2):  # It seems meant to be aligned.
             left_out.append(name)
     return fields, tuple(left_out)
 
@@ -167,7 +167,10 @@ def collate_packed(rows: Sequence[Mapping[str, Any]], *, flash_attention: bool =
             found = f"the keys {list(row)}" if isinstance(row, Mapping) else f"a {type(row).__name__}"
             raise CollateError(f"collate_packed takes the rows that pack() makes, but got {found}")
     if odd := {name for row in rows for name in row if not all(name in other for other in rows)} - {"labels"}:
-        raise CollateError(f"only some of the packed rows have the field {odd.pop()!r}: give it to every document")
+        raise CollateError(
+            f"only some of the packed rows have the field {odd.pop()!r}: pack() carries a field where it has a number "
+            "for each token. Make it so in every document, or remove it before pack()"
+        )
     batch: dict[str, Any] = collate([{"labels": row["input_ids"], **row} for row in rows])
     padding = batch.pop("attention_mask") == 0
     # As one document, since each restart of the positions costs FlashAttention a sequence.

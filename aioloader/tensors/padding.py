@@ -60,7 +60,14 @@ class Padding:
             )
 
 
+def _holds(kind: torch.dtype, fill: float) -> bool:
+    """A mask of booleans takes any value as true or false."""
+    return kind is torch.bool or torch.iinfo(kind).min <= fill <= torch.iinfo(kind).max
+
+
 def _names(key: object, path: str) -> bool:
+    if isinstance(key, int):
+        return path.startswith(f"[{key}]")
     return f"[{key!r}]" in path or f".{key}." in path.replace("[", ".") + "."
 
 
@@ -95,6 +102,8 @@ class _Padder(Collator):
             self.padded.append(path)
         shape.insert(0, len(tensors))
         fill = self._value_for(path)
+        if not (kind.is_floating_point or kind.is_complex or _holds(kind, fill)):
+            kind = torch.int64
         if self._pool is not None and self._pool.pinned and math.prod(shape):
             batch = self._pool.tensor(tuple(shape), kind).fill_(fill)
         else:

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
+from torch.utils.data import Subset
 
 from aioloader import Loader, StateError, mix, read, rng, source
 from tests.resume import check_resume
 from tests.support import Numbers, Stream, load, notes
 
 N = 24
-BASES = {"a": 100, "b": 200, "c": 300}
+BASES = {"a": 100, "b": 200, "c": 300, "d": 400}
 
 
 def document(number):
@@ -33,8 +34,11 @@ def part(name):
         "a": lambda: source(Numbers(N)).shuffle(),
         "b": lambda: source(Stream(N)),
         "c": lambda: source(range(N)).shuffle(window=4),
+        "d": lambda: source(range(N)),
     }[name]()
     documents = numbers.map(lambda number: document(BASES[name] + number))
+    if name == "d":
+        return documents.pack(7).map(tokens_of)
     return documents.map(flaky, errors="skip") if name == "a" else documents
 
 
@@ -114,6 +118,7 @@ stages = st.lists(st.sampled_from(list(AFTER)), max_size=3).filter(lambda after:
 @given(phases, stages, st.sampled_from([None, {}, {"lanes": 4}]))
 @example(CHANGES, ["window", "pack", "window"], {})
 @example(CHANGES, ["flat_map", "whole"], {})
+@example([({"d": 1}, 4, 1, False)], ["pack"], {})
 @example(CHANGES, ["pack", "bucket"], {"lanes": 4})
 def test_every_token_comes_once_however_the_mix_and_the_world_change(phases, after, sharding):
     found = run_phases(phases, after, sharding)
@@ -135,7 +140,7 @@ def test_workers_give_the_same_batches_across_changes(sharding):
 def test_an_unchanged_mix_resumes_at_every_cut(ordered, by):
     def build(concurrency):
         parts = {name: source(range(base, base + 7)).shuffle().map(document) for name, base in BASES.items()}
-        rows = mix(parts, {"a": 1, "b": 2, "c": 3}, until="last", by=by).shuffle(window=4).pack(7)
+        rows = mix(parts, {"a": 1, "b": 2, "c": 3, "d": 1}, until="last", by=by).shuffle(window=4).pack(7)
         return rows.map(tokens_of, concurrency=concurrency)
 
     assert len(check_resume(build, ordered=ordered)) > 5
@@ -179,11 +184,11 @@ def test_one_line_says_what_has_changed(caplog):
 class Rows(Numbers):
     def __init__(self, path):
         super().__init__(5)
-        self.path = path
+        self._path = path
 
 
 @pytest.mark.parametrize("named", [True, False])
-@pytest.mark.parametrize("kind", ["list", "dataset", "files"])
+@pytest.mark.parametrize("kind", ["list", "dataset", "subset", "files"])
 def test_two_sources_of_equal_length_cannot_be_swapped(tmp_path, named, kind):
     for name in "xy":
         (tmp_path / name).mkdir()
@@ -191,6 +196,7 @@ def test_two_sources_of_equal_length_cannot_be_swapped(tmp_path, named, kind):
     one = {
         "list": lambda name: source([name] * 5),
         "dataset": lambda name: source(Rows(name)),
+        "subset": lambda name: source(Subset(Numbers(200), range(ord(name), ord(name) + 5))),
         "files": lambda name: read(tmp_path / name),
     }[kind]
 
@@ -227,6 +233,10 @@ def test_a_measure_that_makes_no_sense_names_the_sample(by, message):
     with pytest.raises(TypeError, match=message) as raised:
         load(mix({"a": source([{"text": "x"}])}, by=by))
     assert "sample 0 of the mix's pipeline 'a'" in notes(raised.value)
+
+
+def test_a_source_of_empty_documents_does_not_take_every_turn():
+    assert [1] in load(mix({"a": source([[]]).repeat(), "b": source([[1]]).repeat()}, by=len).take(3))
 
 
 def test_weights_and_pipelines_must_have_the_same_names():

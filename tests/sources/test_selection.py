@@ -4,7 +4,9 @@ import json
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -75,6 +77,20 @@ def test_files_split_alike_after_a_move_and_differently_from_each_other(folder):
     moved = shutil.copytree(folder, folder.with_name("elsewhere"))
     assert sorted(load(read(moved / "*/rows.jsonl").split([0.5, 0.5])[0])) == before
     assert [n for n in before if n < 100] != [n - 100 for n in before if n >= 100]
+
+
+def test_a_file_splits_alike_when_others_are_added(folder):
+    before = load(read(folder / "0/*.jsonl").split([0.5, 0.5])[0])
+    (folder / "1/rows.jsonl").rename(folder / "1/more.jsonl")
+    assert [n for n in load(read(folder / "*/*.jsonl").split([0.5, 0.5])[0]) if n < 100] == before
+
+
+def test_equal_keys_and_equal_samples_go_to_the_same_part():
+    kinds = (int, float, np.int32, torch.tensor)
+    parts = [load(source(range(40)).split([0.5, 0.5], key=kind)[0]) for kind in kinds]
+    assert parts == [parts[0]] * 4
+    rows = [row for n in range(40) for row in ({"a": n, "b": 1}, {"b": 1, "a": n})]
+    assert set(Counter(row["a"] for row in load(source(lambda _: rows).split([0.5, 0.5])[0])).values()) == {2}
 
 
 def test_samples_with_one_key_stay_together():

@@ -101,6 +101,8 @@ def test_fields_that_cannot_be_carried_raise_or_warn(caplog):
         load(source([{"input_ids": [1, 2], "labels": [1, 2, 3]}]).pack(4))
     load(source([{"input_ids": [1, 2], "labels": 1}] * 9).pack(4))
     assert caplog.text.count("leaves out the field 'labels'") == 1
+    load(source([{"input_ids": [1] * 20, "loss_mask": [1] * 19}]).pack(4))
+    assert "leaves out the field 'loss_mask'" in caplog.text
     (row,) = load(source([{"input_ids": [1, 2], "labels": [-100, 2], "kind": [1, 1]}, [3, 4]]).pack(4))
     assert row["labels"].tolist() == [-100, 2, 3, 4] and "kind" not in row
     assert "every token of the latter is learned" in caplog.text and "leaves out the field 'kind'" in caplog.text
@@ -177,6 +179,12 @@ def test_bucket_pads_each_field_with_its_own_value(shape, pad):
     (batch,) = load(source([1, 2]).map(speech).map(shape).bucket(lambda _: 1, 9, pad={pad: -100}))
     audio, labels, _ = batch.values() if isinstance(batch, dict) else batch
     assert (audio.tolist(), labels.tolist()) == ([[1, 0], [1, 1]], [[7, -100], [7, 7]])
+
+
+def test_bucket_widens_a_type_that_cannot_hold_its_value_and_counts_positions_from_the_top():
+    samples = [(([1] * size, [2] * size), np.full(size, 3, np.uint16)) for size in (1, 2)]
+    (((_, inner), labels, _),) = load(source(samples).bucket(lambda _: 1, 9, pad={1: -100}))
+    assert (inner.tolist(), labels.tolist()) == ([[2, 0], [2, 2]], [[3, -100], [3, 3]])
 
 
 def test_bucket_tells_of_a_value_that_is_likely_wrong(caplog):

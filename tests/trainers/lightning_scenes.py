@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
 import lightning
@@ -75,7 +76,7 @@ class Saver(lightning.pytorch.callbacks.Checkpoint):
 def fit(kind, checkpoint=None, *, folder=None, callback=True, estimates=False, **options):
     torch.manual_seed(0 if checkpoint is None else 1)
     model = Model(estimates)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), ExitStack() as loaders:
         trainer = lightning.Trainer(
             accelerator="cpu",
             devices=WORLD,
@@ -89,9 +90,8 @@ def fit(kind, checkpoint=None, *, folder=None, callback=True, estimates=False, *
             num_sanity_val_steps=0,
             **options,
         )
-        loader = make_loader(kind)
-        trainer.fit(model, loader, torch.utils.data.DataLoader([0] * WORLD), ckpt_path=checkpoint)
-    loader.close()
+        model.train_dataloader = lambda: loaders.enter_context(make_loader(kind))
+        trainer.fit(model, val_dataloaders=torch.utils.data.DataLoader([0] * WORLD), ckpt_path=checkpoint)
     return model.events, trainer
 
 

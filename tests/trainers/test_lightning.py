@@ -22,6 +22,7 @@ def scenes():
 
 
 KINDS = ["loader", "unsized loader", "dataloader", "dataloader with workers", "unsized dataloader"]
+RELOADS = [{"reload_dataloaders_every_n_epochs": every} for every in (1, 2)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -32,7 +33,7 @@ def test_every_checkpoint_resumes_exactly(scenes, tmp_path, kind):
 @pytest.mark.parametrize("kind", ["loader", "unsized loader", "dataloader"])
 @pytest.mark.parametrize(
     "options",
-    [{"limit_train_batches": 2}, {"val_check_interval": 2}, {"limit_val_batches": 0}, {"estimates": True}],
+    [{"limit_train_batches": 2}, {"val_check_interval": 2}, {"limit_val_batches": 0}, {"estimates": True}, *RELOADS],
     ids=lambda options: next(iter(options)),
 )
 def test_it_does_so_with_the_trainers_other_options(scenes, tmp_path, kind, options):
@@ -60,6 +61,17 @@ def test_without_the_callback_a_loader_resumes_exactly_or_warns(scenes, tmp_path
         warned[path.stem] = "ResumeLoader" in caplog.text
         assert warned[path.stem] or rest == whole[int(path.stem.split("-")[0]) :]
     assert any(warned.values()) and (kind == "unsized loader" or not all(warned.values()))
+
+
+def test_reloaded_loaders_go_on_to_new_orders(scenes):
+    assert scenes.fit("loader", **RELOADS[0])[0] == scenes.fit("loader")[0]
+
+
+def test_a_checkpoint_from_between_two_optimizer_steps_warns(scenes, tmp_path, caplog):
+    scenes.fit("loader", folder=tmp_path, accumulate_grad_batches=2)
+    for batches, warns in ((2, False), (3, False), (1, True)):
+        scenes.fit("loader", tmp_path / f"{batches}-batch.ckpt", accumulate_grad_batches=2)
+        assert ("has not saved the gradients" in caplog.text) == warns
 
 
 def test_a_state_that_was_loaded_before_fit_is_kept(scenes, monkeypatch):

@@ -46,6 +46,13 @@ def test_a_checkpoint_that_does_not_fit_is_reported(scenes, tmp_path, caplog):
     assert trainer.state.global_step == 2
 
 
+def test_the_training_loader_is_not_evaluated_in_mid_epoch(scenes, tmp_path):
+    trainer = scenes.make_trainer(tmp_path, True)
+    trainer.eval_dataset, trainer.args.eval_on_start = trainer.train_dataset, True
+    with pytest.raises(ValueError, match="make a second one"):
+        scenes.weights_after(trainer)
+
+
 def test_evaluation_counts_each_sample_once(scenes, tmp_path):
     assert scenes.evaluation(tmp_path, 5, True) == ([0, 1, 2, 3, 4], pytest.approx(0, abs=1e-5))
 

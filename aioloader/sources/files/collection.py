@@ -14,7 +14,7 @@ from aioloader.formats.registry import FORMATS, extension_of, format_named
 from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import redact
 from aioloader.storage.file import File
-from aioloader.storage.listing import Found, find, fingerprint, relative_names
+from aioloader.storage.listing import Found, find, fingerprint, short_names
 from aioloader.storage.settings import FetchSettings
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Collection:
 
     @cached_property
     def names(self) -> list[str]:
-        return relative_names(self.files)
+        return short_names(self.files)
 
     def records_before(self, number: int, offset: int, parts: int, low: int) -> int:
         """How many records of a file come before the cut at `low / parts` of it, which is at `offset`."""

@@ -76,7 +76,7 @@ class IterableSource(Stage):
         return self.is_queue or bool(self.declared_live)
 
     @property
-    def contents(self) -> object:
+    def contents(self) -> Sequence[object]:
         return type(self.data).__name__, self.data
 
     def patience(self) -> float:

@@ -70,4 +70,6 @@ def _by_name(weights: Any, names: list[Any]) -> Any:
 
 def _part(name: Any, pipeline: Pipeline[Any], weight: float, written: int) -> MixPart:
     stages = stages_of(pipeline)
-    return MixPart(name, stages, weight, written, mark_of([source.contents for source in stages[0].sources()]))
+    return MixPart(
+        name, stages, weight, written, mark_of(each for source in stages[0].sources() for each in source.contents)
+    )

@@ -90,7 +90,8 @@ class Mixing:
                 break
             values.append(value)
             ids.append(identity)
-            keys.append((self._schedule.take(amount), at, key))
+            # An empty item counts a little, or a source of nothing else would take every turn.
+            keys.append((self._schedule.take(amount or 1), at, key))
             counts[source.name] += 1
             amounts[source.name] += amount
             nbytes += size
