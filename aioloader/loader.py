@@ -2,13 +2,12 @@
 
 import math
 import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from functools import cache, partial
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from functools import partial
+from typing import Any, Generic, TypeVar, cast
 
 import anyio
 import torch
@@ -21,13 +20,13 @@ from aioloader.engine.plan import Plan
 from aioloader.engine.run import Run, Settings
 from aioloader.engine.skips import MaxSkipped, SkipLimit
 from aioloader.engine.stage import ENDLESS, Stage, is_live
-from aioloader.engine.stream import Skip, Stream
+from aioloader.engine.stream import Skip
 from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import STALL
 from aioloader.errors import LoaderError
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal, portal_to, running_loop, until_done
-from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE, use_gpu
+from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE
 from aioloader.fit_loop import GuidedState, calling_loop, is_probing, restoring_loop
 from aioloader.iteration import Epoch, Iteration, Nothing, Peek, forked_error
 from aioloader.log import log
@@ -39,6 +38,7 @@ from aioloader.origins import Origin, origins_of
 from aioloader.pipeline import Pipeline, stages_of
 from aioloader.position import EpochPosition
 from aioloader.ranks.world import Rendezvous, Shard
+from aioloader.running import LoaderParts, PreparedEpoch, once, open_plan, start_run
 from aioloader.stages.device import ToDevice
 from aioloader.stages.lanes import Lanes
 from aioloader.stages.shard import EvenRanks
@@ -118,7 +118,7 @@ class Loader(Closing, Generic[T]):
         self._progress = progress
         self._meters = Meters()
         self._skipped: deque[Skip] = deque(maxlen=SKIPS_KEPT)
-        self._parts = _Parts(BufferPool(self._settings.memory))
+        self._parts = LoaderParts(BufferPool(self._settings.memory))
         weakref.finalize(self, self._parts.close)
         self._position = EpochPosition(self._plan, self._seed)
         self._warned = False
@@ -340,7 +340,7 @@ class Loader(Closing, Generic[T]):
         parts.epoch, position.measured, position.loaded, position.chosen = epoch, plan, None, None
         return epoch
 
-    def _make_epoch(self, state: State, continues_live: bool, rendezvous: Rendezvous | None) -> "_Prepared":
+    def _make_epoch(self, state: State, continues_live: bool, rendezvous: Rendezvous | None) -> PreparedEpoch:
         parts = self._parts
         self._plan.set_epoch(state.epoch)
         gpu = self._device.fix()
@@ -355,97 +355,20 @@ class Loader(Closing, Generic[T]):
             rendezvous=rendezvous,
             remixed=state.remixed,
         )
-        plan, bar = _once(self._plan.measured), ProgressBar(state.epoch, state.delivered) if self._progress else None
+        plan, bar = once(self._plan.measured), ProgressBar(state.epoch, state.delivered) if self._progress else None
         # A state of an earlier format does not say how much was delivered.
-        open_stream = partial(_open, plan, state.cursor, bar if state.cursor is None or state.delivered else None)
+        open_stream = partial(open_plan, plan, state.cursor, bar if state.cursor is None or state.delivered else None)
         parts.engine = parts.engine or EngineThread()
         run = Run(parts.engine, self._settings, self._meters)
         epoch = Epoch(
             state,
             run=run,
-            start_run=partial(_start, run, gpu, context, open_stream),
+            start_run=partial(start_run, run, gpu, context, open_stream),
             meters=self._meters,
             limit=SkipLimit(self._max_skipped),
             on_skip=partial(_report_skip, self._skipped, self._on_skip),
         )
-        return _Prepared(epoch, plan, bar)
-
-
-class _Prepared(NamedTuple):
-    epoch: Epoch
-    plan: Callable[[], Plan]
-    bar: ProgressBar | None
-
-
-class _Parts:
-    """What must be closed. Nothing here refers to the loader, so dropping the loader closes it."""
-
-    def __init__(self, buffers: BufferPool) -> None:
-        self.buffers = buffers
-        self.engine: EngineThread | None = None
-        self.epoch: Epoch | None = None
-        self.peeked: _Prepared | None = None
-        self.closed = False
-
-    @property
-    def running(self) -> Epoch | None:
-        return None if self.epoch is None or self.epoch.over else self.epoch
-
-    def has_peeked(self, start: State, caller: Portal | None) -> bool:
-        epoch = self.peeked and self.peeked.epoch
-        return epoch is not None and epoch.is_sound and epoch.start == start and epoch.suits(caller)
-
-    def drop_peeked(self) -> None:
-        peeked, self.peeked = self.peeked, None
-        if peeked is not None:
-            peeked.epoch.stop()
-
-    def begin_close(self) -> None:
-        self.closed = True
-        if self.engine is not None and self.engine.forked:
-            return
-        if self.epoch is not None:
-            self.epoch.stop()
-        self.drop_peeked()
-        if self.engine is not None:
-            self.engine.begin_close()
-
-    def close(self) -> None:
-        self.begin_close()
-        if self.engine is not None:
-            self.engine.close()
-        self.buffers.close()
-
-
-def _once(make: Callable[[], T]) -> Callable[[], T]:
-    lock, cached = threading.RLock(), cache(make)
-
-    def get() -> T:
-        with lock:
-            return cached()
-
-    return get
-
-
-def _start(run: Run, gpu: int, context: Callable[..., Context], open_stream: Any, caller: Portal | None) -> None:
-    engine = run.engine
-    if gpu != engine.thread_group.gpu:
-        engine.thread_group.gpu = gpu
-        engine.post(use_gpu, gpu)
-        if engine.started:
-            engine.post(lambda _: engine.background().call(partial(use_gpu, gpu)))
-    engine.start()
-    run.start(partial(context, caller=caller, blocked_loop=None if caller else running_loop()), open_stream)
-
-
-async def _open(plan: Callable[[], Plan], saved: Any, bar: ProgressBar | None, context: Context) -> Stream:
-    def measure() -> Plan:
-        measured = plan()
-        if bar is not None and (length := measured.without_skips().length()) is not None and length != ENDLESS:
-            bar.set_total(int(length), exact=measured.length() is not None)
-        return measured
-
-    return (await context.in_thread(measure, "in the source's __len__")).last.open(context, saved)
+        return PreparedEpoch(epoch, plan, bar)
 
 
 def _report_skip(kept: deque[Skip], on_skip: Callable[[Skip], object], skip: Skip) -> None:
