@@ -1,6 +1,8 @@
 """Documents of tokens, the rows that `pack` lays them in, and the batch that transformers takes."""
 
+from array import array as stdlib_array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +56,7 @@ class Document:
                 learned = len(array) and array[-1] != IGNORED
                 last = np.array([eos if learned and self._labels_are_tokens() else IGNORED])
             fields[name] = np.concatenate([array, last])
-        return Document(np.append(self.tokens, eos), fields, self.left_out)
+        return Document(np.concatenate([self.tokens, (eos,)]), fields, self.left_out)
 
     def _labels_are_tokens(self) -> bool:
         labels = self.fields["labels"]
@@ -63,6 +65,9 @@ class Document:
 
 def _token_ids(sample: Any) -> NDArray[np.int64]:
     found = sample.get("input_ids", sample) if isinstance(sample, Mapping) else getattr(sample, "ids", sample)
+    if type(found) is list and found and type(found[0]) is int:
+        with suppress(TypeError, OverflowError):  # This is twice as quick as NumPy, which first looks for a type.
+            return np.frombuffer(stdlib_array("q", found), np.int64)
     array = np.asarray(found if isinstance(found, _SEQUENCES) else None)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         shape = f" of {array.dtype} with shape {array.shape}" if array.ndim else ""
@@ -112,19 +117,19 @@ class RowMaker:
     def __init__(self, length: int, pad: int) -> None:
         self._length = length
         self._pad = pad
+        self._positions = np.arange(length)
         self._warned: set[Any] = set()
 
     def row(self, pieces: Sequence[Document]) -> dict[Any, torch.Tensor]:
-        pieces = [piece for piece in pieces if len(piece)]
-        tokens, positions, mask = (np.full(self._length, fill, np.int64) for fill in (self._pad, 0, 0))
+        pieces = [piece for piece in pieces if piece.tokens.size]
+        tokens, positions, mask = (np.zeros(self._length, np.int64) for _ in range(3))
         filled = 0
         for piece in pieces:
-            tokens[filled : filled + len(piece)] = piece.tokens
-            positions[filled : filled + len(piece)] = np.arange(len(piece))
-            filled += len(piece)
+            start, filled = filled, filled + piece.tokens.size
+            tokens[start:filled], positions[start:filled] = piece.tokens, self._positions[: filled - start]
             for name in piece.left_out:
                 self._warn(name, "pack() leaves out the field %r, since it does not have a number for each token")
-        mask[:filled] = 1
+        mask[:filled], tokens[filled:] = 1, self._pad
         fields = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask}
         for name in dict.fromkeys(name for piece in pieces for name in piece.fields):
             if (column := self._column(name, pieces)) is not None:
