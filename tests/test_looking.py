@@ -10,6 +10,7 @@ import pytest
 from aioloader import Loader, LoaderError, Origin, files, mix, read, source
 from tests.support import AsyncNumbers, Numbers, load
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
 PIPELINE = source(Numbers(12)).shuffle().batch(4, collate=list)
 
 

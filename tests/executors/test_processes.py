@@ -174,6 +174,7 @@ def test_processes_resume_what_threads_began():
 
 def test_large_batches_are_stacked_in_shared_memory_that_is_reused_and_outlives_the_workers(monkeypatch):
     monkeypatch.setattr(mmap, "mmap", ListedMap)
+    of_earlier_tests = set(shared_memory())
     with Loader(source(Images(1200), on="process", concurrency=2).batch(8), memory="64MiB") as loader:
         list(islice(loader, 10))
         addresses, kept = [], []
@@ -185,7 +186,7 @@ def test_large_batches_are_stacked_in_shared_memory_that_is_reused_and_outlives_
     assert all(torch.equal(images[:, 0, 0, 0].long(), labels) for images, labels in kept)
     del kept, images
     gc.collect()
-    assert not shared_memory()
+    assert set(shared_memory()) <= of_earlier_tests
 
 
 def test_what_cannot_be_sent_is_named_down_to_the_attribute():

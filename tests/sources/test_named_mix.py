@@ -128,6 +128,7 @@ def test_every_token_comes_once_however_the_mix_and_the_world_change(phases, aft
     assert {token: count for token, count in left.items() if count} == {}
 
 
+@pytest.mark.usefixtures("warm_workers")
 @pytest.mark.parametrize("sharding", [None, {"lanes": 4}])
 def test_workers_give_the_same_batches_across_changes(sharding):
     changes = [(weights, 1, steps, measured) for weights, _, steps, measured in CHANGES[:2]]
@@ -215,6 +216,7 @@ def test_a_source_that_has_changed_is_named():
         Loader(mix({"b": source(range(7))})).load_state_dict(state)
 
 
+@pytest.mark.usefixtures("warm_workers")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_by_len_weighs_by_tokens_and_stats_show_it(workers):
     parts = {"long": source([{"input_ids": [1] * 20}] * 10).repeat(), "short": source([[2] * 2] * 1000).repeat()}

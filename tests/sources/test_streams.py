@@ -64,11 +64,23 @@ def test_a_mix_with_a_live_stream_says_that_its_other_sources_start_again(caplog
 
 @pytest.mark.parametrize(("live", "warnings"), [(None, 1), (False, 0)])
 async def test_leaving_an_async_iterable_warns_once_of_what_it_discards(caplog, live, warnings):
-    async with Loader(source(AsyncStream(100), live=live).batch(4)) as loader:
+    read_ahead = asyncio.Event()
+
+    class Telling(AsyncStream):
+        async def __aiter__(self):
+            for number in range(self.length):
+                if number == 6:
+                    read_ahead.set()
+                yield number
+
+    async with Loader(source(Telling(100), live=live).batch(4)) as loader:
         assert len([batch async for batch in loader]) == 25
         assert not caplog.text
         for _ in range(2):
-            assert (await anext(aiter(loader))).tolist() == [0, 1, 2, 3]
+            read_ahead.clear()
+            batches = aiter(loader)
+            assert (await anext(batches)).tolist() == [0, 1, 2, 3]
+            await read_ahead.wait()
     assert caplog.text.count("live=True") == warnings
 
 

@@ -72,7 +72,7 @@ def test_a_stream_that_is_left_or_an_entry_that_is_cut_is_never_served(server, t
 
 READER = """
 import sys, aioloader
-pipeline = aioloader.read(sys.argv[1], cache=sys.argv[2], cache_size=int(sys.argv[3])).shuffle()
+pipeline = aioloader.read(sys.argv[1], cache=sys.argv[2], cache_size=int(sys.argv[3])).shuffle(window=10)
 with aioloader.Loader(pipeline, seed=int(sys.argv[4])) as loader:
     print(*(sum(int(record["n"]) for record in loader) for epoch in range(3)))
 """
