@@ -10,12 +10,13 @@ import torch.distributed as dist
 
 from aioloader.dropin.dataloader import DataLoader
 from aioloader.errors import StateError
-from aioloader.executors.generators import GLOBALS, capture, encoded, from_text, restore, to_text
+from aioloader.executors.generators import GLOBALS, capture, from_text, restore, to_text
 from aioloader.extras import require
 from aioloader.fit_loop import GuidedState
 from aioloader.loader import Loader
 from aioloader.log import log
 from aioloader.order.state import decode, ranks_in
+from aioloader.ranks.world import is_distributed
 
 if not TYPE_CHECKING:
     require("lightning", "lightning", "aioloader.lightning")
@@ -106,12 +107,10 @@ class ResumeLoader(Callback):
         batches = 0 if self._after.keys() == {0} else progress["current"]["processed"]
         last = bool(batches) and (progress["is_last_batch"] or batches >= trainer.num_training_batches)
         last = last and progress["current"]["ready"] == batches
-        epoch = self._epoch
+        epoch, states = self._epoch, self._after.get(batches)
         if last and loop["epoch_progress"]["total"]["processed"] > epoch:
-            epoch, last, states, batches = epoch + 1, False, self._after.get(batches), 0
-        else:
-            states = self._after.get(batches)
-        ranks = _gathered((states, to_text(encoded(capture(GLOBALS)))))
+            epoch, last, batches = epoch + 1, False, 0
+        ranks = _gathered((states, to_text(capture(GLOBALS))))
         if states is not None and any(states):
             merged = [_merged([own[at] for own, _ in ranks]) for at in range(len(states))]
             reloaded = int(trainer.fit_loop._last_train_dl_reload_epoch)
@@ -207,7 +206,7 @@ def _keep_count(loader: object, epoch: int) -> None:
 
 
 def _gathered(own: Any) -> list[Any]:
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_distributed():
         return [own]
     ranks = [None] * dist.get_world_size()
     dist.all_gather_object(ranks, own)

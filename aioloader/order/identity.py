@@ -47,6 +47,11 @@ def essence(identity: Identity) -> Identity:
     return (tag, essence(inner), 0 if tag == BATCH else detail[0] if tag == RECORD else detail)
 
 
+def saved_name(identity: Identity) -> str:
+    """What a state calls an item of which only part has been delivered."""
+    return repr(essence(identity))
+
+
 def index_of(identity: Identity) -> int:
     """The index in the source, or in its file, of the sample that this came from."""
     return identity if isinstance(identity, int) else index_of(identity[1])

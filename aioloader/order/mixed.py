@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from aioloader.order.cursors import Cursor, unpack
+from aioloader.order.cursors import Cursor, grouped, unpack
 from aioloader.order.flushing import Flushed, consume, with_flushed
 from aioloader.order.ledger import Ledger
 from aioloader.order.schedules import Schedule
@@ -21,9 +21,7 @@ class Mixed:
         self._sources = sources
 
     def _by_source(self, keys: Sequence[MixedKey]) -> Iterator[tuple[Cursor, list[Any]]]:
-        found: dict[int, list[Any]] = {}
-        for _, source, key in keys:
-            found.setdefault(source, []).append(key)
+        found = grouped((source, key) for _, source, key in keys)
         return ((self._sources[source], inner) for source, inner in found.items())
 
     def settle(self, keys: Sequence[MixedKey]) -> None:

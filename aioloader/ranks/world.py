@@ -21,7 +21,7 @@ POLL = 0.002
 _exchanges: Counter[int] = Counter()
 
 
-def _distributed() -> bool:
+def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
@@ -94,7 +94,7 @@ class Shard:
         return f"shard({given}even={self.even!r})"
 
     def spec(self) -> ShardSpec:
-        if self.group is not None or _distributed():
+        if self.group is not None or is_distributed():
             rank, world = dist.get_rank(self.group), dist.get_world_size(self.group)
             if rank < 0:
                 raise ValueError("this rank is not in the group that was given to shard()")
@@ -112,7 +112,7 @@ class Shard:
     def rendezvous(self, *about: object) -> Rendezvous | None:
         """None if the ranks are not those of a process group. The ranks' n-th calls with one `about` match."""
         rank, world = self.spec()[:2]
-        if world == 1 or not _distributed() or (rank, world) != Shard(group=self.group).spec()[:2]:
+        if world == 1 or not is_distributed() or (rank, world) != Shard(group=self.group).spec()[:2]:
             return None
         members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
         name = digest(members, os.environ.get("TORCHELASTIC_RUN_ID"), *about)

@@ -17,7 +17,7 @@ from aioloader.engine.wrappers import Wrapper, undelivered
 from aioloader.executors.job import Dropped, Step
 from aioloader.order.cursors import FlatMapCursor, Groups, unpack
 from aioloader.order.flushing import Divided, Flushed, parts_of_all
-from aioloader.order.identity import CHILD, Identity, essence
+from aioloader.order.identity import CHILD, Identity, saved_name
 from aioloader.order.ledger import Ledger
 from aioloader.tensors.early import EarlyCollation
 
@@ -189,7 +189,7 @@ class Flatten(Wrapper):
         keys: list[tuple[Divided, int]] = []
         total = 0
         for children, identity, key in zip(chunk.values, chunk.ids, chunk.keys, strict=True):
-            family = Divided(repr(essence(identity)), key, len(children))
+            family = Divided(saved_name(identity), key, len(children))
             finished = self._begun.pop(family.name, ())
             numbers = [number for number in range(len(children)) if number not in finished]
             values += [children[number] for number in numbers]

@@ -14,7 +14,7 @@ from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper, holes_in, undelivered
 from aioloader.order.cursors import unpack
 from aioloader.order.flushing import Divided, parts_of_all
-from aioloader.order.identity import CHILD, PARTS, Identity, Parts, essence
+from aioloader.order.identity import CHILD, PARTS, Identity, Parts, saved_name
 from aioloader.order.ledger import Ledger
 from aioloader.order.rows import PackedRow, Rows, RowsDump
 from aioloader.tensors.packed import Document, RowMaker
@@ -120,7 +120,7 @@ class _Packing(Wrapper):
             except Exception as error:
                 self._end = End(explained(error, in_stage(self._stage.name, identity)))
                 return
-            name = _name(identity) if self._named or self._rest else ""
+            name = saved_name(identity) if self._named or self._rest else ""
             left = self._unused(name, len(document))
             self._documents.append(_Unpacked(document, identity, Divided(name, key, len(document)), left))
             self._tokens += sum(map(len, left))
@@ -157,10 +157,6 @@ class _Packing(Wrapper):
                 whole.append(documents.popleft().whole)
                 half = None
         self._tokens -= self._stage.row_length - room
-        rest = (_name(half.identity), half.left[0].start) if half else None
+        rest = (saved_name(half.identity), half.left[0].start) if half else None
         self._rows.note(PackedRow(pieces, whole, [half.whole.key] if half else [], rest))
         return row_identity(first, used, members), self._stage.rows.row(parts)
-
-
-def _name(identity: Identity) -> str:
-    return repr(essence(identity))
