@@ -77,15 +77,17 @@ class _Packing(Wrapper):
         self._stage = stage
         self._context = context
         self._meter = context.meters.stage(planned.key, stage.name)
-        self._number = Ledger(finished).low
+        self._number, self._high = Ledger(finished).low, Ledger(finished).high
         self._documents: deque[_Unpacked] = deque()
         self._tokens = 0  # unused, in `_documents`
         self._seen = (0, 0)  # documents and their tokens so far
         self._end: End | None = None
 
     async def pull(self, want: int) -> Message:
-        length = self._stage.row_length
-        while self._tokens < length and self._end is None:
+        # Rows that overtook this one before a resume are settled with it, so they must be made again first.
+        length, least = self._stage.row_length, max(1, self._high - self._number)
+        want = max(want, least)
+        while self._tokens < least * length and self._end is None:
             documents, tokens = self._seen
             message = await self._upstream.pull(max(1, (want * length - self._tokens) * documents // max(1, tokens)))
             if isinstance(message, Notice):
@@ -95,6 +97,8 @@ class _Packing(Wrapper):
             else:
                 self._end = message
         count = min(want, self._tokens // length)
+        if 0 < count < least and self._end is not None and self._end.error is None:
+            count = -(-self._tokens // length)
         if not count and self._end is not None:
             if self._end.error is not None or not self._documents:
                 return self._end

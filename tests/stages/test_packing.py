@@ -1,7 +1,9 @@
 """What `pack` carries, `whole=True`, `collate_packed`, and the padding of `bucket`."""
 
+import threading
 from collections import Counter, namedtuple
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -9,9 +11,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aioloader import CollateError, collate_packed, source
+from aioloader import CollateError, Loader, collate_packed, source
 from tests.resume import check_resume
-from tests.support import load, notes
+from tests.support import PATIENCE, load, notes
 
 
 def chat(number, length):
@@ -117,6 +119,29 @@ def test_whole_resumes_at_every_cut(ordered, too_long):
         return rows.map(as_lists, concurrency=concurrency)
 
     assert len(check_resume(build, ordered=ordered)) > 5
+
+
+@pytest.mark.parametrize("count", [7, 30])
+def test_an_unordered_resume_counts_the_rows_that_overtook_a_slow_one(count):
+    released = threading.Event()
+
+    def first_token(row):
+        token = int(row["input_ids"][0])
+        assert token or released.wait(PATIENCE)
+        return token
+
+    def loader(concurrency, **options):
+        rows = source([[token] for token in range(count)]).pack(2).map(first_token, concurrency=concurrency)
+        return Loader(rows, ordered=False, **options)
+
+    with loader(2) as first:
+        found, state = list(islice(first, 3)), first.state_dict()
+        released.set()
+    with loader(1, prefetch=0) as second, loader(1) as third:
+        second.load_state_dict(state)
+        found += islice(second, 1)
+        third.load_state_dict(second.state_dict())
+        assert sorted(found + list(third)) == list(range(0, count, 2))
 
 
 @pytest.mark.slow
