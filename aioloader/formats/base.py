@@ -27,6 +27,8 @@ class Options:
     delimiter: str | None = None
     encoding: str | None = None
     limits: Limits = field(default_factory=Limits)
+    header: bool = True
+    arrays: bool = False
 
 
 class Mark(NamedTuple):

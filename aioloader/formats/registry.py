@@ -9,11 +9,13 @@ from aioloader.formats.base import Options
 from aioloader.formats.compression import SUFFIXES
 from aioloader.formats.csv import CsvParser, TsvParser
 from aioloader.formats.jsonl import JsonlParser
+from aioloader.formats.mds import MdsParser
 from aioloader.formats.parquet import ParquetReader
 from aioloader.formats.reader import ByteSource, FormatReader
 from aioloader.formats.records import MsgpackParser
 from aioloader.formats.streaming import StreamingReader
 from aioloader.formats.tar import TarParser
+from aioloader.formats.tfrecord import TfRecordParser
 
 
 class Format(NamedTuple):
@@ -28,6 +30,8 @@ FORMATS = {
     "tsv": Format(partial(StreamingReader, TsvParser), ("tab",)),
     "msgpack": Format(partial(StreamingReader, MsgpackParser), ("mpk",)),
     "parquet": Format(ParquetReader, ("pq", "parq")),
+    "mds": Format(partial(StreamingReader, MdsParser)),
+    "tfrecord": Format(partial(StreamingReader, TfRecordParser), ("tfrecords", "tfrec")),
 }
 
 

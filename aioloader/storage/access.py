@@ -80,6 +80,9 @@ class Access:
         self._downloads: set[Download] = set()
         self._interrupted = False
 
+    def pin(self, pattern: str) -> str:
+        return self._call(pattern, lambda store, _: store.pin(pattern))
+
     def stat(self, location: str, known: Info | None = None) -> Info:
         return self._call(location, lambda store, _: store.stat(location, known))
 

@@ -14,7 +14,7 @@ from aioloader.storage.access import Access
 from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.file import local_path
 from aioloader.storage.local import cannot_read
-from aioloader.storage.stores import HTTP
+from aioloader.storage.stores import HTTP, HUB
 
 SIDECAR = ".aioidx"
 _CLUTTER = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "_SUCCESS"})
@@ -41,6 +41,7 @@ def find(access: Access, names: list[str], pick: Callable[[list[Found]], list[Fo
     matched: dict[str, Found] = {}
     for name in names:
         path = local_path(name)
+        name = access.pin(name) if scheme_of(name) == HUB else name
         each = [name] if path is not None and os.path.lexists(path) else patterns.expand(name)
         listings = [_listed(access, one, pick, alone=len(names) == len(each) == 1) for one in each]
         if all(listed == [] for listed in listings):

@@ -50,6 +50,10 @@ class Store(ABC):
         """Requests to one host share `per_host`, and slow down together when it throttles."""
         return split_bucket(location)[0]
 
+    async def pin(self, pattern: str) -> str:
+        """The pattern, with whatever in it may move, such as a branch, replaced by what it stands for now."""
+        return pattern
+
     @abstractmethod
     async def stat(self, location: str, known: Info | None = None) -> Info:
         """`known` is what the caller expects, which may save sending a body."""

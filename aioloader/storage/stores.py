@@ -11,18 +11,20 @@ from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import Store
 
 HTTP = ("http", "https")
+HUB = "hf"
 LOCAL = ("", "file")
 # Imported at first use: aiohttp takes a fifth of a second, which worker processes and local data need not pay.
 STORES = {
     **dict.fromkeys(HTTP, "aioloader.storage.http.store:HttpStore"),
     **dict.fromkeys(BUCKETS, "aioloader.storage.buckets.store:BucketStore"),
+    HUB: "aioloader.storage.hub:HubStore",
 }
 _ANY_OTHER = "aioloader.storage.filesystems:FsspecStore"
 _SPARE_THREADS = 64
 
 
 def goes_to_fsspec(location: str) -> bool:
-    return scheme_of(location) not in (*LOCAL, *STORES)
+    return scheme_of(location) == HUB or scheme_of(location) not in (*LOCAL, *STORES)
 
 
 class Stores:

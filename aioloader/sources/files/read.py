@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from aioloader import checks
@@ -68,6 +69,8 @@ def read(
     skip_rows: int | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
+    header: bool = True,
+    arrays: bool = False,
     timeout: float | None = TIMEOUT,
     retries: int = RETRIES,
     max_record_bytes: int | str = Limits.max_record_bytes,
@@ -100,6 +103,7 @@ def read(
         checks.whole("max_ratio", max_ratio),
     )
     how = record_options(columns, types, skip_rows, delimiter, encoding, limits)
+    how = replace(how, header=bool(header), arrays=bool(arrays))
     collection = Collection.of(names, format, how, settings)
     if indexed:
         indexes = load_indexes(collection)

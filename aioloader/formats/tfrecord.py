@@ -1,0 +1,5 @@
+from aioloader.formats.base import Parser
+
+
+class TfRecordParser(Parser):
+    pass
