@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Awaitable, Callable
 from datetime import UTC
 from email.utils import parsedate_to_datetime
@@ -14,6 +15,7 @@ from aioloader.storage.store import TimedOut, Transient
 T = TypeVar("T")
 
 LONGEST_RETRY_AFTER = 300.0
+_QUOTA_FIELD = re.compile(r";\s*([rt])\s*=\s*(\d{1,9})\b")
 
 
 class RetryPolicy:
@@ -59,3 +61,13 @@ def retry_after(header: str | None, now: float) -> float | None:
             return None
         delay = (date if date.tzinfo else date.replace(tzinfo=UTC)).timestamp() - now
     return None if math.isnan(delay) else max(0.0, delay)
+
+
+def rate_limit_reset(header: str | None) -> float | None:
+    """The seconds until every quota that a RateLimit header, such as `"api";r=0;t=55`, says is used up begins anew."""
+    quotas = [dict(_QUOTA_FIELD.findall(quota)) for quota in (header or "").split(",")]
+    waits = [float(quota["t"]) for quota in quotas if "t" in quota and quota.get("r") == "0"]
+    if not waits:
+        return None
+    # It gives whole seconds, which may be rounded down.
+    return max(waits) + (max(waits) < LONGEST_RETRY_AFTER)

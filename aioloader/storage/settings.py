@@ -11,11 +11,13 @@ from typing import Any
 
 from aioloader.storage.addresses import scheme_of
 from aioloader.storage.buckets.config import BUCKETS, endpoint, is_option
+from aioloader.storage.hub_paths import unpinned
 
 Folder = str | os.PathLike[str]
 
 CACHE_SIZE = "10GiB"
 _STORAGE_KEYS = ("headers", "proxy", "ssl", "resolver")
+_HUB_KEYS = ("token", "endpoint")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -49,10 +51,13 @@ class FetchSettings:
         return dataclasses.replace(self, cache=None)
 
     def cache_key(self, use: str, location: str) -> str:
-        """Two endpoints may have buckets of one name, and a server may answer by the headers."""
+        """Two endpoints may have buckets of one name, and a server may answer by the headers.
+
+        The Hub's commit is left out: an entry's version tells whether a later commit has changed the file.
+        """
         in_bucket = scheme_of(location) in BUCKETS
         asked = endpoint(self.store_options) if in_bucket else sorted(self.headers.items()) or ""
-        return f"{use} {asked} {location}"
+        return f"{use} {asked} {unpinned(location)}"
 
     def with_storage(self, storage: Mapping[str, Any] | None, *, any_key: bool = False) -> "FetchSettings":
         """`any_key`: they are for fsspec, whose options cannot be checked."""
@@ -62,9 +67,10 @@ class FetchSettings:
         others = {key: value for key, value in storage.items() if key not in _STORAGE_KEYS}
         for key, value in others.items():
             typo = difflib.get_close_matches(key, _STORAGE_KEYS, cutoff=0.8)
-            if not any_key and (typo or not (isinstance(value, Mapping) or is_option(key))):
+            if not any_key and (typo or not (isinstance(value, Mapping) or key in _HUB_KEYS or is_option(key))):
                 raise ValueError(
-                    f"storage has no option {key!r}: the options are {', '.join(_STORAGE_KEYS)} for HTTP, and "
+                    f"storage has no option {key!r}: the options are {', '.join(_STORAGE_KEYS)} for HTTP, "
+                    f"{' and '.join(_HUB_KEYS)} for the Hugging Face Hub, and "
                     "obstore's (endpoint, region, access_key_id, secret_access_key, skip_signature...) for buckets"
                 )
         given = storage.get("headers") or {}

@@ -7,7 +7,7 @@ import time
 import aiohttp
 from aiohttp.http import HttpProcessingError, RawResponseMessage
 
-from aioloader.storage.retries import retry_after
+from aioloader.storage.retries import rate_limit_reset, retry_after
 from aioloader.storage.store import Transient, final, status_error
 
 FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError, ValueError)
@@ -25,7 +25,12 @@ def check_status(location: str, head: RawResponseMessage, *, ranged: bool) -> No
     status = head.code
     if not 200 <= status < 300 or (status == 206 and not ranged):
         reason = f"HTTP {status} {head.reason}".rstrip()
-        raise status_error(location, reason, status, retry_after(head.headers.get("Retry-After"), time.time()))
+        raise status_error(location, reason, status, asked_pause(head))
+
+
+def asked_pause(head: RawResponseMessage) -> float | None:
+    pause = retry_after(head.headers.get("Retry-After"), time.time())
+    return rate_limit_reset(head.headers.get("RateLimit")) if pause is None and head.code == 429 else pause
 
 
 def meaning(location: str, error: Exception) -> Exception:
