@@ -4,7 +4,18 @@ import ipaddress
 import re
 from urllib.parse import quote
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+# The links of a chained URL, such as `zip://a.csv::simplecache::s3://b/set.zip`, that stand before another.
+ARCHIVES = ("zip", "tar", "libarchive", "reference", "dir")
+COMPRESSIONS = ("gzip", "bz2", "xz", "zstd")
+_CACHES = ("simplecache", "filecache", "blockcache", "cached")
+_WRAPPERS = (*ARCHIVES, *COMPRESSIONS, *_CACHES)
+_NEVER_CHAINED = ("file", "http", "https")  # `::` is part of a name or of a query
+
+_NAME = r"[A-Za-z][A-Za-z0-9+.-]+"
+_WRAPPER = f"(?:{'|'.join(_WRAPPERS)})(?=::)"
+_SCHEME = re.compile(rf"{_NAME}(?=://|::{_NAME}://|::{_WRAPPER})|{_WRAPPER}")
+_NEXT_LINK = re.compile(rf"::(?=\s*(?:{_NAME}://|{_WRAPPER}))")
+_NEXT_URL = re.compile(rf"::(?={_NAME}://)")
 _CREDENTIALS = re.compile(r"(?<=://)[^/?#]*@")
 _UNSENDABLE = re.compile(r"[^\x21-\x7e]+")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
@@ -13,9 +24,57 @@ _PROTOCOL_ASSIGNMENTS = ipaddress.ip_network("192.0.0.0/24")  # older Pythons ca
 
 
 def scheme_of(location: str) -> str:
-    """In lower case; empty for a path."""
+    """In lower case; empty for a path. That of a chained URL is its first link's."""
     match = _SCHEME.match(location)
-    return match[1].lower() if match else ""
+    return match[0].lower() if match else ""
+
+
+def first_link(location: str) -> tuple[str, str]:
+    """The first link of a chained URL, and the rest, which is empty if it is not chained."""
+    if "::" not in location or not (scheme := scheme_of(location)) or scheme in _NEVER_CHAINED:
+        return location, ""
+    if location.startswith("::", len(scheme)):
+        at = len(scheme)
+    elif scheme in _WRAPPERS:  # Before a path, any `::` but the last is part of a member's name.
+        following = _NEXT_LINK.search(location)
+        at = following.start() if following else location.rfind("::")
+    elif following := _NEXT_URL.search(location):  # Any other `::` is part of a key, a password or an address.
+        at = following.start()
+    else:
+        return location, ""
+    return location[:at], location[at + 2 :]
+
+
+def links_of(location: str) -> list[str]:
+    links: list[str] = []
+    while location or not links:
+        link, location = first_link(location)
+        links.append(link)
+    return links
+
+
+def split_archive(location: str) -> tuple[str, str]:
+    """A chained URL up to the end of the file's own name, and the archive that holds it, which may be empty."""
+    link, rest = first_link(location)
+    while rest and link.removesuffix("://") in (*COMPRESSIONS, *_CACHES):
+        link, rest = first_link(rest)
+    return location.removesuffix(f"::{rest}") if rest else location, rest
+
+
+def inner_name(location: str) -> str:
+    """The part that has the file's own name: its path in an archive, or else the last link of a chain."""
+    if "::" not in location:
+        return location
+    *before, last = links_of(location)
+    return next(filter(None, (link.partition("://")[2] for link in before)), last)
+
+
+def unchained(location: str) -> str:
+    """Where the file would be if each archive were a folder of the same name."""
+    if "::" not in location:
+        return location
+    *before, last = links_of(location)
+    return "/".join([last, *filter(None, (link.partition("://")[2] for link in reversed(before)))])
 
 
 def split_bucket(location: str) -> tuple[str, str]:
@@ -27,6 +86,13 @@ def split_bucket(location: str) -> tuple[str, str]:
 
 def redact(location: str) -> str:
     """A URL without its credentials and query, which may hold secrets. A path is shown whole."""
+    if "::" in location and len(links := links_of(location.lstrip())) > 1:
+        # A member's name has no secrets, and may look as if it had: `logo@2x.png`.
+        return "::".join(link if scheme_of(link) in ARCHIVES else _redacted(link) for link in links)
+    return _redacted(location)
+
+
+def _redacted(location: str) -> str:
     if not scheme_of(location.lstrip()):
         return location
     # In a store's key these signs are ordinary, unless they look like a query.

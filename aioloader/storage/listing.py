@@ -11,7 +11,8 @@ from aioloader.errors import FetchError, NothingMatches
 from aioloader.order.permutation import digest
 from aioloader.storage import patterns
 from aioloader.storage.access import Access
-from aioloader.storage.addresses import redact, scheme_of
+from aioloader.storage.addresses import COMPRESSIONS, links_of, redact, scheme_of, split_archive, unchained
+from aioloader.storage.buckets.config import BUCKETS
 from aioloader.storage.file import local_path
 from aioloader.storage.local import cannot_read
 from aioloader.storage.stores import HTTP, HUB
@@ -28,6 +29,9 @@ class Found(NamedTuple):
     below: str | None = None  # its path inside the folder that was named, if one was
 
 
+_Pick = Callable[[list[Found]], list[Found]]
+
+
 def names_in(pattern: Any) -> list[str]:
     given: list[Any] = [*pattern] if isinstance(pattern, Iterable) and not isinstance(pattern, str) else [pattern]
     if not all(isinstance(each, str | os.PathLike) for each in given):
@@ -35,14 +39,13 @@ def names_in(pattern: Any) -> list[str]:
     return [os.fspath(each) for each in given]
 
 
-def find(access: Access, names: list[str], pick: Callable[[list[Found]], list[Found]] = list) -> list[Found]:
+def find(access: Access, names: list[str], pick: _Pick = list) -> list[Found]:
     """Sorted. `pick` chooses among a folder's files. Only a name that is written twice is there twice."""
     written: list[Found] = []
     matched: dict[str, Found] = {}
     for name in names:
-        path = local_path(name)
-        name = access.pin(name) if scheme_of(name) == HUB else name
-        each = [name] if path is not None and os.path.lexists(path) else patterns.expand(name)
+        name = _pinned(access, name)
+        each = _expanded(name)
         listings = [_listed(access, one, pick, alone=len(names) == len(each) == 1) for one in each]
         if all(listed == [] for listed in listings):
             raise _nothing(name)
@@ -55,12 +58,12 @@ def find(access: Access, names: list[str], pick: Callable[[list[Found]], list[Fo
     paths = (local_path(found.location) for found in written)
     if not matched and not any(path is None or os.path.exists(path) for path in paths):
         raise _nothing(names[0] if names else "an empty list")
-    return sorted([*written, *matched.values()], key=lambda found: found.location)
+    return sorted([*written, *matched.values()], key=lambda found: unchained(found.location))
 
 
 def fingerprint(files: Sequence[Found]) -> str:
     """Of their names without the folder that they share, so that a copy of them elsewhere has the same."""
-    names = [redact(file.location).replace("\\", "/") for file in files]
+    names = [path_shown(file.location) for file in files]
     first, last = min(names, default=""), max(names, default="")
     cut = first.rfind("/") + 1
     while first[:cut] != last[:cut]:
@@ -70,13 +73,44 @@ def fingerprint(files: Sequence[Found]) -> str:
 
 def short_names(files: Sequence[Found]) -> list[str]:
     """Each one's name, with only as many of its folders as tell it from the others."""
-    paths = [tuple(redact(file.location).replace("\\", "/").split("/")) for file in files]
+    paths = [tuple(path_shown(file.location).split("/")) for file in files]
     names, left, depth = {}, set(paths), 1
     while left:
         counts = Counter(path[-depth:] for path in left)
         names.update({path: "/".join(path[-depth:]) for path in left if counts[path[-depth:]] == 1})
         left, depth = left - names.keys(), depth + 1
     return [names[path] for path in paths]
+
+
+def path_shown(location: str) -> str:
+    """Without secrets, with `/` between its folders, and with an archive as one of them."""
+    return unchained(redact(location)).replace("\\", "/")
+
+
+def sidecar_of(location: str) -> str:
+    """Where a file's index is. That of an archive's member is beside the archive."""
+    inside, archive = split_archive(location)
+    mark = ""
+    while archive:
+        mark += f".{digest(inside):032x}"[:13]
+        inside, archive = split_archive(archive)
+    *before, last = links_of(inside)
+    path, sign, query = last.partition("?") if scheme_of(last) in HTTP else (last, "", "")
+    caches = [link for link in before if link.removesuffix("://") not in COMPRESSIONS]
+    return "::".join([*caches, f"{path}{mark}{SIDECAR}{sign}{query}"])
+
+
+def _pinned(access: Access, name: str) -> str:
+    last = links_of(name)[-1]
+    return name.removesuffix(last) + access.pin(last) if scheme_of(last) == HUB else name
+
+
+def _expanded(name: str) -> list[str]:
+    """The names that its braces stand for, unless they are part of the name of a file that is there."""
+    last = links_of(name)[-1]
+    if (path := local_path(last)) is None or not os.path.lexists(path):
+        return patterns.expand(name)
+    return [before + last for before in patterns.expand(name.removesuffix(last))]
 
 
 def _same(found: Found) -> str:
@@ -88,7 +122,7 @@ def _nothing(name: str) -> NothingMatches:
     return NothingMatches(f"no files match {redact(name)}{where}", redact(name), 404)
 
 
-def _listed(access: Access, name: str, pick: Callable[[list[Found]], list[Found]], alone: bool) -> list[Found] | None:
+def _listed(access: Access, name: str, pick: _Pick, alone: bool) -> list[Found] | None:
     """The files in a folder or of a glob. None if `name` is a file's own."""
     path = local_path(name)
     if path is not None:
@@ -103,28 +137,78 @@ def _listed(access: Access, name: str, pick: Callable[[list[Found]], list[Found]
             return None
         found = glob.glob(path, recursive=True)
         return [Found(as_url(each)) for each in found if os.path.isfile(each) and not _is_clutter(Path(each).parts)]
-    if scheme_of(name) in HTTP:
+    inside, archive = split_archive(name)
+    if archive:
+        return _in_archives(access, inside if "://" in inside else f"{inside}://", archive, pick, alone)
+    last = links_of(name)[-1]
+    if local_path(last) is not None:  # behind a compression or a cache
+        behind, before = _listed(access, last, pick, alone), name.removesuffix(last)
+        return behind and [found._replace(location=before + found.location) for found in behind]
+    if scheme_of(last) in HTTP:
         plain = name.partition("?")[0]
         return [Found(*entry) for entry in access.list(name)] if "*" in plain or plain.endswith("/") else None
+    return _in_store(access, name, "", pick, alone)
+
+
+def _in_archives(access: Access, name: str, archive: str, pick: _Pick, alone: bool) -> list[Found] | None:
+    """`archive` may be a pattern too."""
+    archives = _listed(access, archive, list, alone=False)
+    listed: list[Found] = []
+    for each in [archive] if archives is None else [found.location for found in archives]:
+        try:
+            inside = _in_store(access, name, f"::{each}", pick, alone=True)
+        except FetchError as error:
+            if error.status == 404:
+                raise _nothing(each) from None
+            raise
+        if archives is None:
+            return None if inside == [] and not alone and not _is_many(name) else inside
+        if inside == [] and not _is_many(name):
+            raise _nothing(f"{name}::{each}")
+        listed += [Found(f"{name}::{each}")] if inside is None else inside
+    return listed
+
+
+def _is_many(name: str) -> bool:
+    return patterns.is_glob(name) or name.endswith("/")
+
+
+def _in_store(access: Access, name: str, archive: str, pick: _Pick, alone: bool) -> list[Found] | None:
+    """`archive` is what follows the name in a chained URL, with its `::`."""
+    refusal = None
+    if not _is_many(name):
+        try:
+            if not alone or _exists(access, name, archive):
+                return None
+        except FetchError as error:
+            # A policy that allows `train/*` refuses `train` itself.
+            if error.status != 403 or archive:
+                raise
+            refusal = error
     is_glob = patterns.is_glob(name)
-    if not is_glob and not name.endswith("/") and (not alone or _exists(access, name)):
-        return None
-    folder, steps = patterns.split_glob(name) if is_glob else (name.rstrip("/") + "/", ["**"])
-    listed = [
-        Found(location, size, None if is_glob else location[len(folder) :])
-        for location, size in access.list(folder)
-        if location == name
-        or (patterns.matches(steps, parts := location[len(folder) :].split("/")) and not _is_clutter(parts))
-    ]
+    scheme, _, path = name.rpartition("://")
+    top = f"{scheme}://{path.rstrip('/')}/" if path.strip("/") else f"{scheme}://{path[:1]}"
+    folder, steps = patterns.split_glob(name) if is_glob else (top, ["**"])
+    try:
+        entries = access.list(folder + archive)
+    except FetchError as error:
+        raise (refusal or error) from error.__cause__
+    if refusal and not entries:
+        raise refusal
+    listed = []
+    for location, size in entries:
+        below = location[len(folder) : len(location) - len(archive)]
+        if folder + below == name or (patterns.matches(steps, parts := below.split("/")) and not _is_clutter(parts)):
+            listed.append(Found(location, size, None if is_glob else below))
     return listed if is_glob else pick(listed)
 
 
-def _exists(access: Access, name: str) -> bool:
+def _exists(access: Access, name: str, archive: str) -> bool:
     """Without an extension it may as well be a folder, and a store may answer for the folder's marker."""
-    if "/" not in name.partition("://")[2]:
+    if not archive and scheme_of(name) in (*BUCKETS, HUB) and "/" not in name.partition("://")[2]:
         return False
     try:
-        return bool(access.stat(name).size) or "." in name.rpartition("/")[2]
+        return access.stat(name + archive).size != 0 or bool(archive) or "." in name.rpartition("/")[2]
     except FetchError as error:
         if error.status != 404:
             raise

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from aioloader.errors import FetchError, FetchTimeout
+from aioloader.storage.addresses import redact
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import check_size
@@ -18,7 +19,7 @@ def cannot_read(path: str, error: Exception) -> FetchError:
 def path_of(url: str) -> str:
     parts = urlsplit(url)
     if parts.netloc not in ("", "localhost"):
-        raise FetchError(f"{url} names another machine: a local file is file:///path", url)
+        raise FetchError(f"{redact(url)} names another machine: a local file is file:///path", redact(url))
     return url2pathname(parts.path)
 
 

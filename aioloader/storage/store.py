@@ -42,6 +42,8 @@ class Store(ABC):
     file that is not there. Retries, timeouts, hedges and the cache are the caller's.
     """
 
+    store_of: Callable[[str], "Store"]  # by scheme, for a store whose files are inside those of another
+
     def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
         self.settings = settings
         self.blocking = blocking

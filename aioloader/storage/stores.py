@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 
 from aioloader.executors.thread_group import ThreadGroup
-from aioloader.storage.addresses import scheme_of
+from aioloader.storage.addresses import first_link, scheme_of
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.buckets.config import BUCKETS
 from aioloader.storage.cache import Cache
@@ -12,18 +12,23 @@ from aioloader.storage.store import Store
 
 HTTP = ("http", "https")
 HUB = "hf"
+ZIP = "zip"
 LOCAL = ("", "file")
 # Imported at first use: aiohttp takes a fifth of a second, which worker processes and local data need not pay.
 STORES = {
     **dict.fromkeys(HTTP, "aioloader.storage.http.store:HttpStore"),
     **dict.fromkeys(BUCKETS, "aioloader.storage.buckets.store:BucketStore"),
     HUB: "aioloader.storage.hub:HubStore",
+    ZIP: "aioloader.storage.zip:ZipStore",
 }
 _ANY_OTHER = "aioloader.storage.filesystems:FsspecStore"
 _SPARE_THREADS = 64
 
 
 def goes_to_fsspec(location: str) -> bool:
+    while scheme_of(location) == ZIP:
+        if not (location := first_link(location)[1]):
+            return True  # Its archive is in the options, as fsspec's `fo`.
     return scheme_of(location) == HUB or scheme_of(location) not in (*LOCAL, *STORES)
 
 
@@ -42,6 +47,7 @@ class Stores:
         name = STORES.get(scheme, _ANY_OTHER)
         if name not in self._made:
             self._made[name] = resolve_name(name)(self.settings, self.blocking, self.connections)
+            self._made[name].store_of = self.of
         return self._made[name]
 
     async def close(self) -> None:
