@@ -7,7 +7,7 @@ TORCH = torch==2.13.0
 JOBS ?= 2
 PYTEST = $(BIN)/python -m pytest -q -rs -n $(JOBS) --dist loadfile
 
-.PHONY: demo test test-slow test-all test-windows lint bench servers
+.PHONY: demo test test-slow test-all test-windows lint bench servers golden-mds
 
 demo: $(VENV)/.has-demo
 	$(BIN)/aioloader demo
@@ -30,8 +30,16 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy aioloader
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.has-bench servers
+bench: $(VENV)/.has-bench $(VENV)/mds/streaming servers
 	$(BIN)/python -m bench
+
+golden-mds: $(VENV)/.has-bench $(VENV)/mds/streaming
+	$(BIN)/python -m tests.golden.mds.make
+
+# MDS's own reader and writer pin old versions of NumPy and transformers, so they get a folder of their own.
+$(VENV)/mds/streaming: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $(VENV)/mds \
+		mosaicml-streaming==0.13.0 brotli catalogue cramjam python-snappy zstd
 
 # The tests that need a server which could not be fetched are skipped, and listed.
 servers: | $(BIN)/pip

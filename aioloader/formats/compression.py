@@ -1,4 +1,4 @@
-"""Undoing gzip, zstd, bz2 and xz on a stream, in bounded memory."""
+"""Undoing gzip, zlib, zstd, bz2 and xz on a stream, in bounded memory."""
 
 import bz2
 import lzma
@@ -20,7 +20,9 @@ _MAGIC = {
     "bz2": re.compile(rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)"),
     "xz": re.compile(rb"\xfd7zXZ\0"),
 }
-MAGIC_BYTES = 10
+# Too short to tell zlib from plain data, so only a format that can rule that out looks for it.
+ZLIB_MAGIC = re.compile(rb"\x78[\x01\x5e\x9c\xda]")
+MAGIC_BYTES = 12
 _PIECE = 1 << 18
 _SLICE = 1 << 16
 _RATIO_FLOOR = 1 << 26
@@ -97,12 +99,12 @@ def _members(source: _Input, codec: str, limits: Limits) -> Iterator[bytes]:
         source.put_back(head)
         if source.offset and not head[0]:
             source.put_back(source.some(_SLICE).lstrip(b"\0"))
-        elif not _MAGIC[codec].match(head):
+        elif not (ZLIB_MAGIC if codec == "zlib" else _MAGIC[codec]).match(head):
             if len(head) < MAGIC_BYTES and not source.offset:
                 raise _Damaged("is truncated")
             raise _Damaged("is followed by garbage" if source.offset else f"is something else: it begins {head!r}")
-        elif codec == "gzip":
-            yield from _gzip(source)
+        elif codec in ("gzip", "zlib"):
+            yield from _deflate(source, 31 if codec == "gzip" else 15)
         elif codec == "zstd":
             yield from _zstd(source, window)
         else:
@@ -111,8 +113,8 @@ def _members(source: _Input, codec: str, limits: Limits) -> Iterator[bytes]:
             )
 
 
-def _gzip(source: _Input) -> Iterator[bytes]:
-    inflater, full = zlib.decompressobj(31), False
+def _deflate(source: _Input, wbits: int) -> Iterator[bytes]:
+    inflater, full = zlib.decompressobj(wbits), False
     while not inflater.eof:
         data = source.some(_SLICE) if full else source.more()
         before = inflater.copy()

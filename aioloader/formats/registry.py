@@ -9,13 +9,13 @@ from aioloader.formats.base import Options
 from aioloader.formats.compression import SUFFIXES
 from aioloader.formats.csv import CsvParser, TsvParser
 from aioloader.formats.jsonl import JsonlParser
-from aioloader.formats.mds import MdsParser
+from aioloader.formats.mds import MdsParser, codec_of_mds
 from aioloader.formats.parquet import ParquetReader
 from aioloader.formats.reader import ByteSource, FormatReader
 from aioloader.formats.records import MsgpackParser
 from aioloader.formats.streaming import StreamingReader
 from aioloader.formats.tar import TarParser
-from aioloader.formats.tfrecord import TfRecordParser
+from aioloader.formats.tfrecord import TfRecordParser, codec_of_tfrecord
 
 
 class Format(NamedTuple):
@@ -30,14 +30,17 @@ FORMATS = {
     "tsv": Format(partial(StreamingReader, TsvParser), ("tab",)),
     "msgpack": Format(partial(StreamingReader, MsgpackParser), ("mpk",)),
     "parquet": Format(ParquetReader, ("pq", "parq")),
-    "mds": Format(partial(StreamingReader, MdsParser)),
-    "tfrecord": Format(partial(StreamingReader, TfRecordParser), ("tfrecords", "tfrec")),
+    "mds": Format(partial(StreamingReader, MdsParser, codec_of=codec_of_mds)),
+    "tfrecord": Format(partial(StreamingReader, TfRecordParser, codec_of=codec_of_tfrecord), ("tfrecords", "tfrec")),
 }
+
+# What may follow these two extensions: a compression that only they use, or the number of a shard.
+_TAILS = re.compile(r"(?:(\.mds)\.(?:br|snappy)|(\.tfrec(?:ords?)?)(?:-\d+-of-\d+|\.(?:gz|gzip|zlib|zz))+)(?=\.|$)")
 
 
 def extension_of(name: str) -> str:
     """In lower case, and without a compression's own."""
-    parts = re.split(r"[/\\]", name)[-1].lower().split(".")[1:]
+    parts = _TAILS.sub(r"\1\2", re.split(r"[/\\]", name)[-1].lower()).split(".")[1:]
     while parts and parts[-1] in SUFFIXES:
         parts.pop()
     return parts[-1] if parts else ""

@@ -1,6 +1,6 @@
 """Reading a format that has a `Parser`: in order, compressed or not, and by the offsets of its records."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
@@ -42,8 +42,17 @@ def stale(name: str) -> FormatError:
 class StreamingReader(FormatReader):
     """A bookmark is a mark's fields and then the name of the compression."""
 
-    def __init__(self, parser: type[Parser], file: ByteSource, options: Options) -> None:
+    def __init__(
+        self,
+        parser: type[Parser],
+        file: ByteSource,
+        options: Options,
+        *,
+        codec_of: Callable[[bytes], str | None] = codec_of,
+    ) -> None:
+        """`codec_of` tells the compression from the first bytes, for a format that knows better than the magic."""
         super().__init__(file, options)
+        self._codec_of = codec_of
         self._parser = parser
         self.key_field = parser.key_field
         self._start: Mark | None = None  # and `_stop`, once it is cut
@@ -55,7 +64,7 @@ class StreamingReader(FormatReader):
 
     def cut(self, parts: int, low: int, high: int) -> int | None:
         parser = self._parser(self.file.name, self.options)
-        if not (parser.cuts_at_newlines or parser.stores_index) or codec_of(self.file.range(0, MAGIC_BYTES)):
+        if not (parser.cuts_at_newlines or parser.stores_index) or self._codec():
             return None
         find = self._cut_by_index if parser.stores_index else partial(self._cut_by_lines, parser)
         if (found := find(Fraction(low, parts), Fraction(high, parts))) is None:
@@ -117,10 +126,22 @@ class StreamingReader(FormatReader):
 
     def find_offsets(self) -> tuple[Offsets, int]:
         """Parses the whole file. Also returns how many of its records are bad."""
+        self.check_seekable()
         parser = self._parser(self.file.name, self.options)
         parser.starts = []
         bad = sum(type(item) is FormatError for run in self._parse(parser, None) for item in run.items)
         return Offsets(np.array([*parser.starts, self.file.size()], "<u8"), parser.mark().context), bad
+
+    def check_seekable(self) -> None:
+        if codec := self._codec():
+            raise FormatError(
+                f"{self.file.name} is compressed ({codec}), so it cannot be read by index: decompress it, or read it "
+                "as a stream with shuffle(window=...)",
+                self.file.name,
+            )
+
+    def _codec(self) -> str | None:
+        return self._codec_of(self.file.range(0, min(MAGIC_BYTES, self.file.size())))
 
     def _parse(self, parser: Parser, codec: str | None) -> Generator[ParsedRecords, None, None]:
         """A compressed file cannot seek, so it is undone again up to the parser's mark, but not parsed."""
@@ -136,7 +157,7 @@ class StreamingReader(FormatReader):
             pieces: Iterator[bytes] = map(counted, stored)
             if not offset and self._stop is None:
                 head = _head(pieces)
-                codec, pieces = codec_of(head), chain([head], pieces)
+                codec, pieces = self._codec_of(head), chain([head], pieces)
             if codec:
                 pieces = _after(offset, inflated(pieces, codec, self.file.name, self.options.limits))
             ended, failure = False, None
