@@ -4,10 +4,10 @@ import dataclasses
 import json
 import os
 import re
-import time
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
+from time import monotonic
 from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin
 
@@ -30,6 +30,7 @@ _MOST_REDIRECTS = 10
 _MOST_SIGNED = 4096
 _LOGIN_LASTS = 60.0  # A saved token may be one that huggingface_hub renews.
 _NEXT_PAGE = re.compile(r'<([^>]*)>\s*;\s*rel="?next\b')
+_LIMITED = "the Hub's rate limit is used up"
 _LOG_IN = "log in with `hf auth login`, set HF_TOKEN, or pass storage={'token': ...}"
 
 
@@ -51,16 +52,16 @@ class HubHttp(HttpStore):
     def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
         # `headers` are meant for the HTTP URLs beside these.
         super().__init__(dataclasses.replace(settings, headers={}), blocking, connections)
+        self.options = {**settings.store_options, **settings.store_options.get("hf", {})}
         self._login: HubLogin | None = None
         self._login_until = 0.0
         self._limited_until = 0.0
         self._signed: OrderedDict[str, Target] = OrderedDict()
 
     async def login(self, location: str) -> HubLogin:
-        if self._login is None or time.monotonic() > self._login_until:
-            options = self.settings.store_options
-            self._login = await self.blocking.run(lambda: _login(location, options), "looking for the Hub's token")
-            self._login_until = time.monotonic() + _LOGIN_LASTS
+        if self._login is None or monotonic() > self._login_until:
+            self._login = await self.blocking.run(lambda: _login(location, self.options), "looking for the Hub's token")
+            self._login_until = monotonic() + _LOGIN_LASTS
         return self._login
 
     async def api(self, location: str, url: str) -> tuple[Any, str | None]:
@@ -99,8 +100,8 @@ class HubHttp(HttpStore):
 
     async def _ask_hub(self, location: str, url: str, method: str, more: str) -> tuple[Response, Target]:
         login = await self.login(location)
-        if (left := self._limited_until - time.monotonic()) > 0:
-            raise Transient("the Hub's rate limit is used up", 429, left)
+        if (left := self._limited_until - monotonic()) > 0:
+            raise Transient(_LIMITED, 429, min(left, LONGEST_RETRY_AFTER))
         response, target = await self._follow(location, login, target_of(url), method, more)
         if _is_answer(response):
             return response, target
@@ -136,17 +137,16 @@ class HubHttp(HttpStore):
         raise failure  # out here, because aiohttp's error may show a signature
 
     def _rate_limited(self, login: HubLogin, pause: float | None) -> Transient:
-        now = time.monotonic()
-        if pause and pause <= LONGEST_RETRY_AFTER and now >= self._limited_until:
+        now = monotonic()
+        if pause and pause <= LONGEST_RETRY_AFTER and self.settings.retries and now >= self._limited_until:
             self._limited_until = now + pause
             log.warning(
-                "the Hub's rate limit is used up: waiting %.0f s, which does not count against timeout%s",
+                "%s: waiting %.0f s, which does not count against timeout%s",
+                _LIMITED,
                 pause,
                 "" if login.token else f". The limit is higher with a token: {_LOG_IN}",
             )
-        if pause and pause <= LONGEST_RETRY_AFTER:
-            pause = min(LONGEST_RETRY_AFTER, max(pause, self._limited_until - now))
-        return Transient("the Hub's rate limit is used up", 429, pause)
+        return Transient(_LIMITED, 429, pause)
 
 
 def not_a_hub(location: str) -> FetchError:
@@ -161,13 +161,12 @@ def _is_hub(login: HubLogin, target: Target) -> bool:
     return target.origin.name == target_of(login.endpoint).origin.name
 
 
-def _login(location: str, options: Mapping[str, Any]) -> HubLogin:
+def _login(location: str, given: Mapping[str, Any]) -> HubLogin:
     constants = require("huggingface_hub.constants", "hub", "reading from the Hugging Face Hub")
     utils = require("huggingface_hub.utils", "hub", "reading from the Hugging Face Hub")
     # huggingface_hub reads these two variables only as it is imported.
     if constants.HF_HUB_OFFLINE or os.environ.get("HF_HUB_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES:
         raise final(location, "HF_HUB_OFFLINE is set: unset it, or read a local copy of the files")
-    given = {**options, **options.get("hf", {})}
     endpoint = str(given.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
     try:
         target_of(endpoint)

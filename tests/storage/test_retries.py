@@ -1,7 +1,7 @@
 import pytest
 
 from aioloader import FetchError, SampleTimeout
-from aioloader.storage.retries import RetryPolicy, retry_after
+from aioloader.storage.retries import RetryPolicy, rate_limit_reset, retry_after
 from aioloader.storage.store import TimedOut, Transient, final
 
 URL = "http://me:secret@a.test/b?key=secret"
@@ -54,3 +54,19 @@ def test_retry_after_reads_seconds_and_dates():
     assert retry_after("3", 0) == retry_after("Thu, 01 Jan 1970 00:00:13 GMT", 10) == 3
     assert retry_after("-1", 0) == 0
     assert [retry_after(text, 0) for text in (None, "", "soon", "nan")] == [None] * 4
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [
+        ('"api";r=0;t=55', 56),
+        ('"api"; t=300; r=0', 300),
+        ('"pages";r=7;t=200, "api";r=0;t=5, "resolvers";r=0;t=9', 10),
+        ('"api";r=10;t=55', None),
+        ('"api";r=0', None),
+        (f'"api";r=0;t={"9" * 400}', None),
+        (None, None),
+    ],
+)
+def test_a_rate_limit_lasts_until_every_used_up_quota_begins_anew(header, seconds):
+    assert rate_limit_reset(header) == seconds
