@@ -13,6 +13,7 @@ from aioloader.checks import parse_bytes
 from aioloader.engine.faults import Errors
 from aioloader.engine.options import CheckedOptions, Concurrency, RunOptions
 from aioloader.engine.stage import Stage, is_live, show
+from aioloader.log import log
 from aioloader.order.sharding import Even
 from aioloader.ranks.world import TIMEOUT, Shard
 from aioloader.stages.batch import Batch
@@ -25,6 +26,7 @@ from aioloader.stages.repeat import Repeat
 from aioloader.stages.shuffle import Window
 from aioloader.stages.split import folds_of, split_stages
 from aioloader.stages.take import Take
+from aioloader.storage.addresses import scheme_of
 from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
 from aioloader.tensors.packed import RowMaker
 from aioloader.tensors.padding import Fill, Padding
@@ -46,7 +48,7 @@ class Listing(NamedTuple):
 class Pipeline(Generic[T]):
     """A source and its stages. Each method returns a new pipeline, and nothing runs until a `Loader` does.
 
-    Start one with `source`, `files`, `read` or `mix`. A stage's `name` is what errors and `stats()` call it.
+    Start one with `source`, `files`, `read`, `tokens` or `mix`. A stage's `name` is what errors and `stats()` call it.
     """
 
     __slots__ = ("_stages",)
@@ -169,10 +171,8 @@ class Pipeline(Generic[T]):
             hedge=hedge,
             public_only=public_only,
         ).with_cache(cache, parse_bytes("cache_size", cache_size))
-        if storage is None and (listing := self._listing):
-            # A function may have put in other URLs, which the headers were not meant for.
-            same = all(getattr(stage, "kind", "filter") == "filter" for stage in self._stages)
-            settings = settings.with_storage(listing.storage | ({} if same else {"headers": None}), any_key=True)
+        if storage is None:
+            settings = settings.with_storage(_inherited_storage(self._stages), any_key=True)
         else:
             settings = settings.with_storage(storage)
         options = CheckedOptions.of({"concurrency": concurrency, "errors": errors})
@@ -395,6 +395,31 @@ class Pipeline(Generic[T]):
 
     def _then(self, stage: Stage) -> "Pipeline[Any]":
         return Pipeline((*self._stages, stage))
+
+
+def _inherited_storage(stages: Sequence[Stage]) -> dict[str, Any]:
+    """The `storage` that `files` was given. In a mix, one source's credentials are not used for another's files."""
+    listed = [(source, getattr(source, "listing", None)) for source in stages[0].sources()]
+    storages = [each.storage for source, each in listed if each and (len(listed) == 1 or _lists_urls(source))]
+    if any(storage != storages[0] for storage in storages):
+        log.warning(
+            "the files() of this mix have different storage options, so fetch() uses none of them: "
+            "write fetch() in each pipeline before mix(), or pass it storage="
+        )
+        return {}
+    # A function or another source may have put in other URLs, which the headers were not meant for.
+    same = all(each for _, each in listed) and _keeps_samples(stages)
+    return storages[0] | ({} if same else {"headers": None}) if storages else {}
+
+
+def _lists_urls(source: Any) -> bool:
+    return any(scheme_of(each if isinstance(each, str) else each[0]) not in ("", "file") for each in source.data)
+
+
+def _keeps_samples(stages: Sequence[Stage]) -> bool:
+    mixed = getattr(stages[0], "parts", ())
+    own = all(getattr(stage, "kind", "filter") == "filter" for stage in stages)
+    return own and all(_keeps_samples(part.stages) for part in mixed)
 
 
 def _checked_weights(weights: ArrayLike) -> NDArray[np.float64]:

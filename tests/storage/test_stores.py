@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing
 
+import boto3
 import fsspec
 import pytest
 
@@ -54,6 +55,16 @@ def test_a_listing_goes_past_a_thousand_keys_and_has_labels(s3):
     for nothing in ("s3://data/tre", "s3://data/tree/*.txt", "s3://data/none/a.tar"):
         with pytest.raises(FetchError, match="no files match"):
             files(nothing, storage=s3)
+
+
+@pytest.mark.slow
+def test_an_empty_folder_is_no_sample_and_an_empty_file_is_one(s3):
+    upload(s3, {"marked/a/full": b"x", "marked/a/empty": b""})
+    login = boto3.Session(*KEYS.values(), region_name="us-east-1")
+    with closing(login.client("s3", endpoint_url=s3["endpoint"])) as client:
+        for marker in ("marked/", "marked/a/", "marked/b/"):
+            client.put_object(Bucket="data", Key=marker)
+    assert load(files("s3://data/marked/", storage=s3).fetch()) == [b"", b"x"]
 
 
 @pytest.mark.slow

@@ -3,10 +3,14 @@
 import os
 from collections.abc import Mapping
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from aioloader.extras import require
+from aioloader.storage.addresses import redact, scheme_of
+from aioloader.storage.buckets.aws import ENDPOINT_VARIABLES, AwsSetup, aws_setup
+from aioloader.storage.buckets.credentials import azure_type, check_google, given_in
 
 BUCKETS = frozenset({"s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl"})
 _GROUPS = ("config", "client_options", "retry_config", "credential_provider", "profile")
@@ -16,10 +20,14 @@ _CLIENT_KEYS = frozenset({
     "http2_only", "pool_idle_timeout", "pool_max_idle_per_host", "proxy_ca_certificate", "proxy_excludes",
     "proxy_url", "randomize_addresses", "read_timeout", "root_certificate", "timeout", "user_agent",
 })  # fmt: skip
-_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT")
+_ENDPOINT_VARIABLES = (*ENDPOINT_VARIABLES, "AZURE_STORAGE_ENDPOINT")
 # obstore's timeout includes the body, which a paused consumer may take any time over. Ours are for each read.
 _NEVER = timedelta(days=365)
-_CREDENTIALS_LAST = timedelta(minutes=10)  # botocore renews a role's this long before they expire
+
+
+class Bucket(NamedTuple):
+    store: Any  # obstore's
+    aws: AwsSetup | None
 
 
 def _stores() -> Any:
@@ -54,48 +62,49 @@ def _is_endpoint(key: str) -> bool:
     )
 
 
-def open_bucket(url: str, options: Mapping[str, Any]) -> Any:
+def open_bucket(url: str, options: Mapping[str, Any]) -> Bucket:
     flat = {key: value for key, value in options.items() if key not in _GROUPS and not _is_for_fsspec(key, value)}
     config = {key: value for key, value in flat.items() if key not in _CLIENT_KEYS} | dict(options.get("config", {}))
-    provider = options.get("credential_provider")
-    if url.lower().startswith("s3") and provider is None and _uses_profile(config, options.get("profile")):
-        provider = _from_profile(options.get("profile"), config)
-    client = {"timeout": _NEVER, "allow_http": endpoint(config).startswith("http://")}
-    client |= {key: value for key, value in flat.items() if key in _CLIENT_KEYS} | options.get("client_options", {})
-    return _stores().from_url(
-        url,
+    client = {key: value for key, value in flat.items() if key in _CLIENT_KEYS} | options.get("client_options", {})
+    provider, aws = options.get("credential_provider"), None
+    make = partial(_stores().from_url, url)
+    if scheme_of(url).startswith("s3"):
+        # `from_url` garbles the name of the option aws_endpoint_url_s3.
+        make = partial(_stores().S3Store, None if "bucket" in given_in(config) else bucket_name(url))
+        aws = aws_setup(config, options.get("profile"), provider)
+        provider, config = aws.provider, _for_aws(config, aws)
+        if aws.ca_bundle and "root_certificate" not in client:
+            client["root_certificate"] = _certificates(aws.ca_bundle)
+    elif provider is None and scheme_of(url) == "gs":
+        check_google(given_in(config))
+    elif provider is None:
+        config |= azure_type(given_in(config))
+    store = make(
         config=config,
-        client_options=client,
+        client_options={"timeout": _NEVER, "allow_http": endpoint(config).startswith("http://"), **client},
         retry_config=options.get("retry_config", {"max_retries": 0}),  # Ours must not be stacked on its own.
         credential_provider=provider,
     )
+    return Bucket(store, aws)
+
+
+def bucket_name(url: str) -> str:
+    return redact(url).partition("://")[2]
+
+
+def _for_aws(config: Mapping[str, Any], aws: AwsSetup) -> dict[str, Any]:
+    rest = {key: value for key, value in config.items() if not (_is_endpoint(key) or key.lower().endswith("region"))}
+    # Under any other name, the endpoint would lose to the environment's AWS_ENDPOINT_URL_S3.
+    chosen = {"aws_endpoint_url_s3": aws.endpoint, "region": aws.region}
+    return rest | {key: value for key, value in chosen.items() if value}
+
+
+def _certificates(path: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise ValueError(f"AWS_CA_BUNDLE or the profile's ca_bundle names {path}: {error.strerror}") from None
 
 
 def _is_for_fsspec(key: str, value: object) -> bool:
     return isinstance(value, Mapping) and key not in _CLIENT_KEYS
-
-
-def _uses_profile(config: Mapping[str, Any], profile: str | None) -> bool:
-    """obstore finds keys and roles by itself, but reads nothing in ~/.aws."""
-    given = {key.lower().removeprefix("aws_") for key, value in config.items() if value not in (False, "false")}
-    if profile is not None:
-        return True
-    if given & {"access_key_id", "skip_signature"} or os.environ.get("AWS_SKIP_SIGNATURE", "").lower() == "true":
-        return False
-    files = (("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"), ("AWS_CONFIG_FILE", "~/.aws/config"))
-    return "AWS_ACCESS_KEY_ID" not in os.environ and (
-        "AWS_PROFILE" in os.environ or any(Path(os.environ.get(*file)).expanduser().exists() for file in files)
-    )
-
-
-def _from_profile(profile: str | None, config: dict[str, Any]) -> Any:
-    """Its credentials. Its region and endpoint go into `config`, unless that or the environment has its own."""
-    session = require("boto3", "cloud", "an AWS profile").Session(profile_name=profile)
-    if session.region_name and "AWS_REGION" not in os.environ and not any("region" in key.lower() for key in config):
-        config["region"] = session.region_name
-    if not endpoint(config) and (own := session._session.get_scoped_config().get("endpoint_url")):
-        config["endpoint"] = own
-    if session.get_credentials() is None:
-        return None
-    provider = require("obstore.auth.boto3", "cloud", "an AWS profile").Boto3CredentialProvider
-    return provider(session, ttl=_CREDENTIALS_LAST).__call__  # without its `config`, which would override ours

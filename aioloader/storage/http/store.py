@@ -165,14 +165,22 @@ def _info(head: RawResponseMessage) -> Info:
     return Info(int(size) if size.isdecimal() else None, headers.get("ETag") or headers.get("Last-Modified"))
 
 
+def _is_wrapped(data: bytes) -> bool:
+    """Whether it starts with the header of zlib or of gzip."""
+    head = int.from_bytes(data[:2], "big")
+    return head == 0x1F8B or (head & 0x0F00 == 0x0800 and head % 31 == 0)
+
+
 def _inflated(location: str, data: bytes, encoding: str, limit: int) -> bytes:
     """Stops just past `limit`. aiohttp's own decoder would pass a gzip stream that is cut short."""
     if encoding.lower() not in ("gzip", "deflate"):
         raise final(location, f"its body is encoded as {encoding}, and only gzip and deflate are undone")
+    # Some servers send deflate without the zlib wrapper that HTTP asks for.
+    raw = encoding.lower() == "deflate" and not _is_wrapped(data)
     plain = bytearray()
     with suppress(zlib.error):
         while data and len(plain) <= limit:
-            inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
+            inflater = zlib.decompressobj(-zlib.MAX_WBITS if raw else 32 + zlib.MAX_WBITS)
             plain += inflater.decompress(data, limit + 1 - len(plain))
             if not inflater.eof and len(plain) <= limit:
                 break
