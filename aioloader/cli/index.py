@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import closing
+from dataclasses import replace
 
 from aioloader.cli import records
 from aioloader.formats.base import Limits
@@ -17,6 +18,7 @@ add_arguments = records.add_arguments
 def run(arguments: argparse.Namespace) -> int:
     settings = storage_settings(arguments.pattern, dict(arguments.storage))
     options = record_options(None, None, arguments.skip_rows, arguments.delimiter, arguments.encoding, Limits())
+    options = replace(options, header=arguments.header)
     collection = Collection.of(arguments.pattern, arguments.format, options, settings)
     with temporary_access(settings) as access:
         for number, format in enumerate(collection.formats):

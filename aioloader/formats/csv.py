@@ -7,18 +7,20 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item
 from aioloader.formats.fields import convert, convert_cells
-from aioloader.formats.layout import Unclear, find_layout
+from aioloader.formats.layout import Unclear, find_layout, layout_without_header
 from aioloader.formats.text import TextParser
+from aioloader.formats.warn import warn_once
 from aioloader.tensors.table import Table
 
 _WINDOW_LINES = 100
 _WINDOW_BYTES = 1 << 20
 _QUOTE_LINES = 20
 _MOST_COLUMNS_FOR_A_ROW = 1000
-_ORDINARY = bytes(set(range(256)) - set(b'"\r\n\x1a'))
 _UNCLOSED = "a quote is opened and never closed: the file is truncated, or the quote should be doubled"
 
 
@@ -46,7 +48,10 @@ class CsvParser(TextParser):
         texts, undecodable = self._decode(window)
         _allow_fields_of(sizes[len(window) - 1])
         try:
-            layout = find_layout(texts, options.delimiter, self._preferred, titles=options.skip_rows is None)
+            if options.header:
+                layout = find_layout(texts, options.delimiter, self._preferred, titles=options.skip_rows is None)
+            else:
+                layout = layout_without_header(texts, options.delimiter, self._preferred)
         except Unclear as unclear:
             first, other = self._line or 0, (self._line or 0) + unclear.args[0]
             problem = f"the header may be this line or line {other + 1}: pass skip_rows={first} or skip_rows={other}"
@@ -54,13 +59,19 @@ class CsvParser(TextParser):
         if layout is None:
             if count is None and len(window) < _WINDOW_LINES:
                 return None
-            return self._bad_line("there is no header in the first rows: pass skip_rows=", 0, breaking=True)
+            return self._bad_line("the first rows are all empty: pass skip_rows=", 0, breaking=True)
         if undecodable and min(undecodable) < layout.end:
             return self._bad_line(self._not_text(), min(undecodable), breaking=True)
         *_, last = csv.reader([*texts[: layout.end], ""], delimiter=layout.delimiter, skipinitialspace=layout.spaced)
         if last:  # the empty line was swallowed by a quote
             return self._bad_line(_UNCLOSED, 0, breaking=True)
         names = [name for name in layout.names if name is not None]
+        if layout.like_data:
+            warn_once(
+                "the header of %s looks like a row of data: %s. If the file has no header, pass header=False, "
+                "or that row is lost",
+                *(self.name, f"{texts[layout.end - 1].strip()!r:.80}"),
+            )
         known = set(names)
         for column in (*(options.columns or ()), *options.types):
             if column not in known:
@@ -133,19 +144,27 @@ class CsvParser(TextParser):
         names, delimiter = self._context["names"], self._context["delimiter"]
         if None in self._positions or self._context["spaced"] or self._line_encoding not in (None, "utf-8"):
             return None
-        data, between = b"".join(lines), delimiter.encode()
-        if len(data) < len(names) * len(lines):  # Short rows under a wide header: the skeleton would dwarf them.
+        data, width = b"".join(lines), len(names)
+        if not (lines and delimiter.isascii()) or b'"' in data or b"\x1a" in data:
             return None
-        end = b"\r\n" if data.endswith(b"\r\n") else b"\n"
-        skeleton = data.translate(None, _ORDINARY.replace(between, b"")) if len(between) == 1 else None
-        if skeleton != (between * (len(names) - 1) + end) * len(lines):
+        codes = np.frombuffer(data, np.uint8).copy()
+        ends = np.flatnonzero((codes == ord(delimiter)) | (codes == ord("\n")))
+        newlines = ends[width - 1 :: width]
+        if len(ends) != width * len(lines) or not (codes[newlines] == ord("\n")).all():
             return None
+        if returns := b"\r" in data:
+            if not (newlines[0] and (codes[newlines - 1] == ord("\r")).all()):
+                return None
+            codes[newlines - 1] = ord(delimiter)
+        codes[newlines] = ord(delimiter)
         try:
-            cells = data.replace(b"\r", b"").replace(b"\n", between).decode().split(delimiter)
+            cells = str(codes.data, "utf-8").split(delimiter)
         except UnicodeError:
             return None
         cells.pop()
-        return cells if all(map(str.strip, cells[:: len(names)])) else None
+        if returns:
+            del cells[width :: width + 1]
+        return cells if all(map(str.strip, cells[::width])) else None
 
     def _regular_cells(self, texts: list[str]) -> list[str]:
         """The cells of the rows before the first that needs a closer look."""
@@ -174,7 +193,8 @@ class CsvParser(TextParser):
     def _fit(self, row: list[str], index: int) -> Item:
         names = self._context["names"]
         if len(row) < len(names) or "".join(row[len(names) :]).strip():
-            problem = f"the header has {len(names)} fields but this row has {len(row)}, {row[:3]!s:.80}"
+            usual = "the header has" if self.options.header else "the first rows have"
+            problem = f"{usual} {len(names)} fields but this row has {len(row)}, {row[:3]!s:.80}"
             return self._bad_line(f"{problem}: check its quotes, or pass delimiter= or skip_rows=", index)
         if any(cell.strip() for name, cell in zip(names, row, strict=False) if name is None):
             return self._bad_line("the row has a value in a column without a name: name it in the header", index)

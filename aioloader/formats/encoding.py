@@ -3,11 +3,10 @@
 import codecs
 import json
 import math
-from functools import lru_cache
 
 from charset_normalizer import from_bytes
 
-from aioloader.log import log
+from aioloader.formats.warn import warn_once
 
 WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # in this order, as one's mark begins with another's
 
@@ -34,12 +33,7 @@ def code_page(line: bytes, file: str) -> str:
     match = from_bytes(line, cp_isolation=["cp1252"], threshold=math.inf).best()
     if match is None:
         raise UnicodeError
-    _warn_once(file)
-    return match.encoding
-
-
-@lru_cache(1 << 16)
-def _warn_once(file: str) -> None:
-    log.warning(
+    warn_once(
         "%s has lines that are not UTF-8. They are read as Windows-1252, which may be wrong: pass encoding=", file
     )
+    return match.encoding

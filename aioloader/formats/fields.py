@@ -1,15 +1,24 @@
 """The `types` option: converting the values of a record."""
 
+import re
 import reprlib
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
+from aioloader.formats.quick_json import quick_load
 from aioloader.tensors.table import Column
 
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_DECIMAL = re.compile(r"\s*[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d{1,4})?\s*").fullmatch
+_ROUNDED_FROM = 10**11  # Spreadsheets save such an integer as 1.23457E+11.
+_MOST_DIGITS = 4300  # as for `int`
+_MINUS_ZERO = re.compile(rb"-0(?![.eE\d])").search
 
 
 def _to_bool(value: Any) -> bool:
@@ -20,9 +29,18 @@ def _to_bool(value: Any) -> bool:
 
 
 def _to_int(value: Any) -> int:
-    if isinstance(value, float) and not value.is_integer():
+    try:
+        whole = int(value)
+    except ValueError:
+        if not isinstance(value, str) or len(value) > _MOST_DIGITS or not _DECIMAL(value):
+            raise
+        value = Decimal(value)
+        if int(value.as_tuple().exponent) > 0 and value.copy_abs() >= _ROUNDED_FROM:
+            raise ValueError("its last digits are not written, so it may have been rounded") from None
+        whole = int(value)
+    if type(value) is not str and whole != value and isinstance(value, Number):
         raise ValueError("it is not a whole number")
-    return int(value)
+    return whole
 
 
 def convert(record: dict[str, Any], types: Mapping[str, Callable[[Any], Any]], *, cells: bool) -> str | None:
@@ -45,9 +63,23 @@ def convert(record: dict[str, Any], types: Mapping[str, Callable[[Any], Any]], *
 def convert_cells(cells: Sequence[str], kind: Callable[[Any], Any]) -> Column:
     """A column of text, converted as far as the first cell that does not convert."""
     if kind is int or kind is float:
+        if (numbers := _json_numbers(cells, "q" if kind is int else "d")) is not None:
+            return np.frombuffer(numbers, np.int64 if kind is int else np.float64)
         with suppress(ValueError, OverflowError):
             return np.fromiter(map(kind, cells), np.int64 if kind is int else np.float64, len(cells))
     values: list[Any] = []
+    function = _to_int if kind is int else _to_bool if kind is bool else kind
     with suppress(Exception):
-        values.extend((_to_bool if kind is bool else kind)(cell) if cell.strip() else None for cell in cells)
+        values.extend(function(cell) if cell.strip() else None for cell in cells)
     return values
+
+
+def _json_numbers(cells: Sequence[str], code: str) -> "array[Any] | None":
+    """Most numbers are spelt as in JSON, and one call parses those several times as quickly as a call for each."""
+    with suppress(ValueError, TypeError, OverflowError, RecursionError):
+        text = f"[{','.join(cells)}]".encode()
+        # An array would take true and false for numbers, and JSON's -0 is an integer, which has no sign.
+        if b"u" not in text and b"l" not in text and b"[" not in text[1:] and not _MINUS_ZERO(text):
+            numbers = array(code, quick_load(text))
+            return numbers if len(numbers) == len(cells) else None
+    return None

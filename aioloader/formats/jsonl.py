@@ -1,136 +1,187 @@
-"""JSON Lines: one value on each line, read as `json.loads` reads it."""
+"""JSON Lines, and telling it from one JSON array, which goes by the same names."""
 
+import codecs
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate, islice
+from itertools import islice, pairwise
 from typing import Any
 
-import numpy as np
-
 from aioloader.errors import FormatError
-from aioloader.formats.base import Item
-from aioloader.formats.fields import convert
-from aioloader.formats.text import TextParser
+from aioloader.formats.base import Item, Mark, Options, Parser
+from aioloader.formats.encoding import declared
+from aioloader.formats.json_array import ArrayScanner, JsonArrayParser
+from aioloader.formats.json_columns import regular_table
+from aioloader.formats.json_values import BLANK, STRINGS, JsonValues
+from aioloader.formats.sniff import HEAD_BYTES
+from aioloader.formats.warn import warn_once
+from aioloader.tensors.table import Table
 
-try:
-    from orjson import loads as _quick_load
-except ImportError:  # It does not build for free-threaded Python.
-
-    def _quick_load(line: bytes) -> Any:  # type: ignore[misc]
-        return json.loads(line.decode())
-
-
-# A line's shape shows quickly whether it may nest too deep, or hold an integer that orjson would make a float of.
-_CLASSES = dict.fromkeys(b"0123456789", "0") | dict.fromkeys(b"[{", "[") | dict.fromkeys(b'."', ".")
-_SHAPE = "".join(_CLASSES.get(byte, " ") for byte in range(256)).encode()
-_DIGITS = b"0" * 19
-_LONG_INTEGER = re.compile(rb"(?<![.0])0{19}").search
-_STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_STEPS = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
-_NOT_BRACKETS = bytes(set(range(256)) - set(_STEPS))
-_SIFTED_FROM = 1 << 13  # bytes; with fewer, a look at every line is quicker than NumPy
-_BLANK, _UNREAD = object(), object()
+# A first line that is an array may have others below it. After this many bytes of it, it is taken to have none.
+_LONGEST_LINE = 32 << 20
+_LONGEST_LINE_IN_JSON = 4 << 20
+_NAMED_JSON = re.compile(r"\.json(?![\w/\\])", re.IGNORECASE).search
+_TELLING_LINES = 5
+_LINES_TO_FIND_A_LIST = 100
+_LINES = re.compile(rb"\S[^\r\n]*+").finditer
+_TOKENS = re.compile(rb"(%s)\s*:\s*\[|%s|[\[\]{}]" % (STRINGS.pattern, STRINGS.pattern)).finditer
 
 
-def _suspects(lines: list[bytes], depth: int) -> Iterable[int]:
-    """The lines with more brackets than `depth`, or a long run of digits. There may be others among them."""
-    data = np.frombuffer(b"".join(lines), np.uint8)
-    if len(data) < _SIFTED_FROM:
-        return range(len(lines))
-    # Any 19 digits in a row cover four aligned groups of four.
-    groups = (data[: len(data) // 4 * 4] - ord("0") < 10).view(np.uint32) == 0x01010101
-    pairs = groups[1:] & groups[:-1]
-    digits = 4 * np.flatnonzero(pairs[2:] & pairs[:-2])
-    if not len(digits) and max(map(len, lines)) <= depth:
-        return ()
-    ends = np.cumsum(np.fromiter(map(len, lines), np.int64, len(lines)))
-    brackets = np.bincount(ends.searchsorted(np.flatnonzero(data | 32 == ord("{")), "right"))
-    return {*ends.searchsorted(digits, "right").tolist(), *np.flatnonzero(brackets > depth).tolist()}
+class JsonlParser(Parser):
+    """Holds the start of the file until that shows which parser it needs."""
+
+    def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
+        super().__init__(name, options, mark)
+        self._parser: Parser | None = None
+        self._head = bytearray()
+        self._retry_at = HEAD_BYTES
+        if mark is not None and mark.context is not None:
+            self._parser = (JsonArrayParser if mark.context.get("array") else JsonLinesParser)(name, options, mark)
+
+    @property
+    def cuts_at_newlines(self) -> bool:
+        return self._parser is None or self._parser.cuts_at_newlines
+
+    def mark(self) -> Mark:
+        return Mark() if self._parser is None else self._parser.mark()
+
+    def feed(self, data: bytes) -> Sequence[Item]:
+        return self._feed(data, final=False)
+
+    def finish(self, *, whole: bool = True) -> Sequence[Item]:
+        held = self._feed(b"", final=True) if self._parser is None else []
+        assert self._parser is not None
+        self._parser.starts = self.starts
+        items = self._parser.finish(whole=whole)
+        self.broken = self._parser.broken
+        return [*held, *items] if held else items
+
+    def _feed(self, data: bytes, final: bool) -> Sequence[Item]:
+        if self._parser is None:
+            self._head += data
+            if len(self._head) < self._retry_at and not final:
+                return []
+            data = bytes(self._head)
+            if (array := self._is_array(data, final)) is None:
+                self._retry_at = 2 * len(data)
+                return []
+            self._parser = (JsonArrayParser if array else JsonLinesParser)(self.name, self.options)
+            self._head.clear()
+        self._parser.starts = self.starts
+        items = self._parser.feed(data)
+        self.broken = self._parser.broken
+        return items
+
+    def _is_array(self, head: bytes, final: bool) -> bool | None:
+        """None if it takes more bytes to tell."""
+        named_json = bool(_NAMED_JSON(self.name))
+        limit = _LONGEST_LINE_IN_JSON if named_json else _LONGEST_LINE
+        enough = len(head) > limit
+        try:
+            encoding, start = declared(head, self.options.encoding)
+        except LookupError:
+            return False
+        text = head[start:limit]
+        if encoding not in (None, "utf-8"):
+            text = codecs.getincrementaldecoder(str(encoding))("replace").decode(text).encode(errors="replace")
+        text = text.lstrip(b" \t\r\n")
+        if self.options.skip_rows is not None or not text.startswith(b"["):
+            return False if text or final or enough else None
+        first, *others = (match[0].rstrip() for match in islice(_LINES(text.rstrip(b"\x1a")), _TELLING_LINES + 1))
+        if not (others or final or enough):
+            return None
+        if others:
+            scanner = ArrayScanner()
+            scanner.separators(first[1:])
+            if scanner.closed or scanner.in_string:
+                return False
+            if len(others) == _TELLING_LINES:
+                return _goes_on(first, others[:-1], last=False)
+            return _goes_on(first, others, last=not enough) if final or enough else None
+        if enough:
+            return named_json or first[1:].lstrip().startswith(b"{")
+        value = _value_of(first)
+        if not isinstance(value, list) or all(isinstance(each, dict) for each in value):
+            return True
+        if named_json:
+            warn_once(
+                "%s is one line that holds a list of more than objects, so it is read as JSONL, with one record. "
+                "To make each element a record, write it on several lines, as with indent=0. "
+                "Otherwise pass skip_rows=0",
+                self.name,
+            )
+        return False
 
 
-def _nests_deeper(line: bytes, depth: int) -> bool:
-    brackets = _STRINGS.sub(b"", line).translate(None, _NOT_BRACKETS)
-    return any(map(depth.__lt__, accumulate(map(_STEPS.__getitem__, brackets))))
-
-
-class JsonlParser(TextParser):
-    _is_json = True
-
+class JsonLinesParser(JsonValues):
     @property
     def cuts_at_newlines(self) -> bool:
         return self._context is None or not self._wide
 
     def _begin(self, lines: list[bytes], final: bool) -> tuple[dict[str, Any], int] | FormatError | None:
         first = lines[0].strip()
-        if not first.startswith((b"[", b"{")) or type(value := self._load(first, 0)) is dict:
+        openers = (b"{",) if self.options.skip_rows is None else (b"{", b"[")
+        if not first.startswith(openers) or type(self._load(first, 0)) in (dict, list):
             return {}, 0
-        second = next((line for line in islice(lines, 1, None) if not line.isspace()), None)
-        if second is None and not final:
+        others = list(islice(filter(None, map(bytes.strip, islice(lines, 1, None))), 2))
+        if len(others) < 2 and not final:
             return None
-        if isinstance(value, list):
-            document = second is None and all(isinstance(each, dict) for each in value)
-        elif second is None:
-            document = False
-        else:
-            continued = first.endswith((b",", b"[", b"{")) or second.lstrip().startswith((b",", b"]"))
-            document = first == b"[" or (continued and type(self._load(second, 0)) not in (dict, list))
-        if not document:
+        separated = any(line.startswith((b",", b"]")) for line in others)
+        unfinished = others and first.endswith((b",", b"[", b"{")) and not _is_whole(others[0])
+        if not (separated or unfinished):
             return {}, 0
-        what, fix = ("one JSON array", ".[]") if first.startswith(b"[") else ("pretty-printed JSON", ".")
-        problem = f"this is {what}, not JSONL with a record on each line: convert it with jq -c '{fix}'"
-        return self._bad_line(problem, 0, breaking=True)
+        if len(lines) < _LINES_TO_FIND_A_LIST and not final:
+            return None
+        return self._bad_line(_not_lines(b"".join(lines[:_LINES_TO_FIND_A_LIST])), 0, breaking=True)
 
     def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
-        items: list[Item] = []
-        unread, depth = [], self.options.limits.max_depth
-        values = map(_quick_load, lines if self._line_encoding in (None, "utf-8") else ())
-        while len(items) < len(lines):
-            with suppress(ValueError, RecursionError):
-                items.extend(values)
-            if len(items) < len(lines):
-                unread.append(len(items))
-                items.append(_UNREAD)
-        for index in {*unread, *_suspects(lines, depth)}:
-            line = lines[index]
-            shape = line.translate(_SHAPE)
-            if len(line) > depth and shape.count(b"[") > depth and _nests_deeper(line, depth):
-                problem = f"the record nests over the limit of {depth}: raise max_depth= if that is right"
-                items[index] = self._bad_line(problem, index)
-            elif items[index] is _UNREAD or (shape.find(_DIGITS) >= 0 and _LONG_INTEGER(shape)):
-                items[index] = self._load(line, index)
-        firsts: Sequence[int] = range(len(lines))
-        if unread:
-            firsts = [index for index in firsts if items[index] is not _BLANK]
-            items = [items[index] for index in firsts]
-        if self.options.columns is not None or self.options.types:
-            items = list(map(self._reshape, items, firsts))
-        return items, firsts, len(lines)
+        options = self.options
+        plain = self._line_encoding in (None, "utf-8") and not options.types
+        if plain and (table := regular_table(lines)) and set(options.columns or ()) <= set(table.columns):
+            table = Table({name: table.columns[name] for name in options.columns or table.columns})
+            return table, range(len(lines)), len(lines)
+        return *self._values(lines), len(lines)
 
     def _load(self, line: bytes, index: int) -> Item:
         try:
             # Files joined with cat have byte-order marks in the middle, and DOS tools end a file with Ctrl-Z.
             text = self._text(line).lstrip("\ufeff").rstrip("\r\n")
-            return json.loads(text) if text.strip(" \t\x1a") else _BLANK
-        except UnicodeError:
-            problem = f"the line is not {self._encoding or 'UTF-8'} text: pass encoding= if the file has another"
+            return json.loads(text) if text.strip(" \t\x1a") else BLANK
         except json.JSONDecodeError as error:
-            problem = f"the line is not JSON ({error.msg}: column {error.colno}): {text[:60]!r}"
+            return self._bad_line(f"the line is not JSON ({error.msg}: column {error.colno}): {text[:60]!r}", index)
         except (ValueError, RecursionError) as error:
-            problem = f"the line is more than Python can read as JSON ({error})"
-        return self._bad_line(problem, index)
+            return self._unreadable(error, index)
 
-    def _reshape(self, item: Item, index: int) -> Item:
-        columns = self.options.columns
-        if not isinstance(item, dict):
-            if columns is None or isinstance(item, FormatError):
-                return item
-            return self._bad_line("the line is not an object, so it has no columns", index)
-        if columns is not None:
-            try:
-                item = {column: item[column] for column in columns}
-            except KeyError as error:
-                return self._bad_line(f"there is no column {error}, only {list(item)!s:.500}", index)
-        problem = convert(item, self.options.types, cells=False)
-        return self._bad_line(problem, index) if problem else item
+
+def _value_of(line: bytes) -> Any:
+    """Enough to tell its kind, in any encoding. None if it is not JSON."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(line.decode("latin-1"))
+
+
+def _is_whole(line: bytes) -> bool:
+    return type(_value_of(line)) in (dict, list)
+
+
+def _goes_on(first: bytes, others: list[bytes], *, last: bool) -> bool:
+    """Whether a first line that leaves an array open begins a document, and is not just a bad line of JSONL.
+
+    In one document, two lines in a row are never both whole values, and nor is the `last` line.
+    """
+    return first == b"[" or not any(map(all, pairwise([*map(_is_whole, others), last])))
+
+
+def _not_lines(start: bytes) -> str:
+    """What is wrong with a document of several lines that begins with `start`."""
+    if start.lstrip().startswith(b"["):
+        return "this is one JSON array, which is read only from the top of a file: leave out skip_rows="
+    depth, keys = 0, []
+    for token in _TOKENS(start):
+        if token[1] and depth == 1:
+            keys.append(token[1].decode(errors="replace"))
+        depth += 1 if token[1] or token[0] in b"[{" else -1 if token[0] in b"]}" else 0
+    problem = "this is a pretty-printed JSON object, not an array of records or JSONL with a record on each line. "
+    if keys:
+        problem += f"If it wraps the records, as its list {keys[0]:.80}, take them out with jq -c '.{keys[0]:.80}[]'. "
+    return f"{problem}If the object is itself a record, convert it with jq -c ."

@@ -3,10 +3,15 @@
 import csv
 import re
 from collections import Counter
+from itertools import pairwise
 from typing import NamedTuple
 
 _DELIMITERS = ",;\t|"
 _NUMBER = re.compile(r"\s*[-+$€£]?\d[-+\d.,:/ eE%]*").fullmatch
+_PLAIN_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?").fullmatch
+_YEAR = re.compile(r"(?:1[89]|2[01])\d\d").fullmatch
+_NO_VALUE = frozenset({"", "?", "na", "n/a", "nan", "null", "none"})
+_LEAST_SERIES = 5
 
 
 class Unclear(Exception):
@@ -28,13 +33,12 @@ class Layout(NamedTuple):
     spaced: bool  # a space follows each delimiter
     names: list[str | None]  # None for a column with neither name nor values
     end: int  # the index of the first line below the header
+    like_data: bool = False  # the header seems to be a record
 
 
 def find_layout(lines: list[str], given: str | None, preferred: str, *, titles: bool) -> Layout | None:
     """None when no row has anything in it. `titles`: something may stand above the header."""
-    start = 0
-    if hint := re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', lines[0], re.IGNORECASE):
-        given, start = given or hint[1], 1
+    given, start = _hinted(lines[0], given)
     tables = {each: _rows(lines, start, each) for each in given or _DELIMITERS}
     if not all(tables.values()):
         return None
@@ -47,7 +51,30 @@ def find_layout(lines: list[str], given: str | None, preferred: str, *, titles: 
     spaced = delimiter != "\t" and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
     if spaced:
         rows, at = _rows(lines, rows[at].start, delimiter, spaced=True) or rows[at:], 0
-    return Layout(delimiter, spaced, _names(rows[at], rows[at + 1 :]), rows[at].end)
+    header, below = rows[at], rows[at + 1 :]
+    return Layout(delimiter, spaced, _names(header, below), header.end, _is_like_data(header, below))
+
+
+def layout_without_header(lines: list[str], given: str | None, preferred: str) -> Layout | None:
+    """There are as many columns as most rows have. No row is taken for a title, since it may be a record."""
+    given, start = _hinted(lines[0], given)
+    tables = {each: _rows(lines, start, each) for each in given or _DELIMITERS}
+    if not all(tables.values()):
+        return None
+    widths = {each: Counter(len(row.cells) for row in rows).most_common(1)[0][0] for each, rows in tables.items()}
+    splitting = [each for each in tables if widths[each] > 1] or [given or preferred]
+    delimiter = max(splitting, key=lambda each: _fit(tables[each], each, preferred, titles=True))
+    later = [cell for row in tables[delimiter] for cell in row.cells[1:] if cell]
+    spaced = delimiter != "\t" and bool(later) and all(cell.startswith(" ") for cell in later)
+    if spaced:  # A quote after a space was not seen as one.
+        widths[delimiter] = Counter(len(row.cells) for row in _rows(lines, start, delimiter, True)).most_common(1)[0][0]
+    return Layout(delimiter, spaced, [f"column_{column + 1}" for column in range(widths[delimiter])], start)
+
+
+def _hinted(first: str, given: str | None) -> tuple[str | None, int]:
+    """The delimiter, and how many lines Excel's `sep=` takes up."""
+    hint = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', first, re.IGNORECASE)
+    return (given or hint[1], 1) if hint else (given, 0)
 
 
 def _rows(lines: list[str], start: int, delimiter: str, spaced: bool = False) -> list[Row]:
@@ -96,6 +123,39 @@ def _header(rows: list[Row]) -> int:
     if gap or numbers_below or titled:
         return at
     raise Unclear(header.start)
+
+
+def _kind(cell: str) -> str:
+    return "number" if _PLAIN_NUMBER(cell) else "date or amount" if _NUMBER(cell) else "text"
+
+
+def _is_like_data(header: Row, below: list[Row]) -> bool:
+    """Whether it has numbers over numbers or a value of its own column, and no name over numbers."""
+    rows = [row.cells for row in below if row.cells != header.cells]  # Files joined with cat repeat the header.
+    names = [header.cells[column].strip() for column in header.filled]
+    numbers, over_years, recurs = [], False, False
+    for column, name in zip(header.filled, names, strict=True):
+        cells = [row[column].strip() for row in rows if column < len(row)]
+        cells = [cell for cell in cells if cell.lower() not in _NO_VALUE]
+        kinds = set(map(_kind, cells))
+        if "text" in kinds or name.lower() in _NO_VALUE:
+            recurs |= 10 * cells.count(name) >= len(cells) > 0
+        elif kinds and _kind(name) not in kinds:
+            return False
+        elif _kind(name) != "text":
+            numbers.append(name)
+            over_years |= bool(cells) and all(map(_YEAR, cells))
+    if names == list(map(str, range(len(names)))):  # as pandas names columns
+        return False
+    if not numbers:
+        return recurs
+    if all(map(_YEAR, numbers)) and not over_years:
+        return False
+    # Months, ages or wavelengths.
+    steps = (
+        {int(b) - int(a) for a, b in pairwise(numbers)} if all(n.isdecimal() and len(n) < 9 for n in numbers) else ()
+    )
+    return len(numbers) < _LEAST_SERIES or len(steps) != 1 or 0 in steps
 
 
 def _names(header: Row, below: list[Row]) -> list[str | None]:

@@ -6,10 +6,20 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item, Mark, Options, Parser
 from aioloader.formats.encoding import WIDE, code_page, declared
 from aioloader.formats.sniff import HEAD_BYTES, impostor
+
+
+def _has_lone_return(text: bytes) -> bool:
+    """Without one, `readlines` finds the lines, and is several times as quick as `splitlines`."""
+    if b"\r" not in text:
+        return False
+    codes = np.frombuffer(text, np.uint8)
+    return bool(((codes[:-1] == ord("\r")) & (codes[1:] != ord("\n"))).any())
 
 
 class TextParser(Parser):
@@ -117,7 +127,7 @@ class TextParser(Parser):
         self._tail_size = size
         if tail and (final or after_return or b"\n" in data or b"\r" in data):
             text = b"".join(tail)
-            lines = text.splitlines(keepends=True) if b"\r" in text else io.BytesIO(text).readlines()  # 3x as quick
+            lines = text.splitlines(keepends=True) if _has_lone_return(text) else io.BytesIO(text).readlines()
             # A CR may be the first half of a CRLF.
             ends = b"\r" if self._problem else b"" if final else b"\n"
             self._tail = [] if lines[-1].endswith((ends, b"\n")) else [lines.pop()]

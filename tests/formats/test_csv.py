@@ -2,15 +2,20 @@ import csv
 import io
 import json
 import time
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from aioloader import FormatError, read
+from aioloader.cli.main import main
 from aioloader.formats.base import Limits, Options
 from aioloader.formats.csv import CsvParser, TsvParser
-from tests.formats.parsing import check_protocol, is_error, only_error, parse
+from aioloader.formats.fields import convert, convert_cells
+from tests.formats.parsing import check_protocol, is_error, only_error, parse, shown
+from tests.support import load
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "public" / "csv-spectrum"
 PEOPLE = [{"id": "1", "name": "Zoë"}, {"id": "2", "name": "Al"}]
@@ -193,3 +198,110 @@ def test_an_endless_quote_is_refused_before_the_file_ends():
     parser = CsvParser("file", Options(limits=Limits(max_record_bytes=1000)))
     [error] = parser.feed(b'a,b\n1,"' + b"more\n" * 300)
     assert error.line == 2 and "max_record_bytes=" in str(error) and parser.broken
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1,Zoë\n2,Al\n",
+        "1;Zoë\r\n\r\n2;Al",
+        "sep=|\n1|Zoë\n2|Al\n",
+        '1, "Zoë"\n2, Al\n',
+        '\ufeff"1"\t"Zoë"\n2\tAl\n',
+    ],
+)
+def test_without_a_header_the_first_row_is_a_record(text):
+    rows = check_protocol(CsvParser, text.encode(), 3, header=False, types={"column_1": int})
+    assert rows == [{"column_1": 1, "column_2": "Zoë"}, {"column_1": 2, "column_2": "Al"}]
+
+
+def test_without_a_header_no_row_or_column_is_passed_over():
+    assert parse(CsvParser, b"a,,\nb,,2\n", header=False)[0] == {"column_1": "a", "column_2": "", "column_3": ""}
+    assert parse(CsvParser, b"a;b\nc\nd\n", header=False) == [{"column_1": text} for text in ("a;b", "c", "d")]
+    title, *rows = parse(CsvParser, b"Staff\n1,a\n2,b\n", header=False, columns=("column_2",))
+    assert "skip_rows=" in str(title) and rows == [{"column_2": "a"}, {"column_2": "b"}]
+    assert parse(CsvParser, b"Staff\n1,a\n", header=False, skip_rows=1) == [{"column_1": "1", "column_2": "a"}]
+    assert "['column_1', 'column_2']" in only_error(CsvParser, b"1,2\n", header=False, columns=("id",))
+
+
+@pytest.mark.parametrize(
+    ("text", "warns"),
+    [
+        ("5,0,255\n7,12,3\n", True),
+        ("1,2,3\n4,5,6\n", True),
+        ("0,0,0,0,0,0\n7,0,0,0,1,0\n", True),
+        ("5.1,-3e-2,setosa\n4.9,NA,virginica\n", True),
+        ("0,good film\n1,bad film\n", True),
+        ("2024-01-01,rain\n2024-01-02,sun\n", True),
+        ("Alien,1979\nHeat,1995\n", True),
+        ("ham,see you\nspam,win now\nham,ok\n", True),
+        ("id,name\n1,a\n", False),
+        ("country,2019,2020\nPeru,5,7.5\n", False),
+        ("country,1/22/20,1/23/20\nPeru,0,1\n", False),
+        ("0,1,2\n5,0,255\n", False),
+        (",0,1\n0,0.5,0.25\n", False),
+        ("id,1,7\n1,5,6\n", False),
+        ("leaf,400,410,420,430,440\noak,1,5,2,8,3\n", False),
+        ("a,b\nx,y\na,b\nz,w\n", False),
+        ("a,b\n", False),
+    ],
+)
+def test_a_header_that_looks_like_data_gets_one_warning(tmp_path, caplog, text, warns):
+    (path := tmp_path / "a.csv").write_text(text)
+    assert len(load(read(path))) == len(load(read(path))) == len(load(read(path, header=False))) - 1
+    assert ["header=False" in message and "a.csv" in message for message in caplog.messages] == [True] * warns
+
+
+def test_an_index_serves_only_the_header_that_it_was_made_with(tmp_path, capsys):
+    (path := tmp_path / "a.csv").write_text("a,b\nc,d\n")
+    assert main(["peek", str(path), "--no-header", "-n", "1"]) == main(["index", str(path), "--no-header"]) == 0
+    assert capsys.readouterr().out.startswith('{"column_1": "a", "column_2": "b"}')
+    assert load(read(path, header=False, indexed=True)) == load(read(path, header=False))
+    with pytest.raises(FormatError, match="without --no-header"):
+        read(path, indexed=True)
+    assert main(["index", str(path)]) == 0
+    sidecar = tmp_path / "a.csv.aioidx"
+    made = sidecar.read_bytes()
+    assert b'"header": true, ' in made
+    for saved in (made, made.replace(b'"header": true, ', b"")):
+        sidecar.write_bytes(saved)
+        assert load(read(path, indexed=True)) == [{"a": "c", "b": "d"}]
+        with pytest.raises(FormatError, match="with --no-header"):
+            read(path, header=False, indexed=True)
+
+
+@pytest.mark.parametrize("quote", ["", '"'])
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        *[("1.0", 1), (" -7.00 ", -7), ("3.", 3), ("1e3", 1000), ("5.000000000000000000e+00", 5)],
+        *[("9007199254740993.0", 2**53 + 1), (f"{10**30 + 1}.0", 10**30 + 1)],
+        *[(cell, None) for cell in ("1.5", "1.0000000000000000000000000000001", "1.23457E+17", "1e9999", "nan", "inf")],
+    ],
+)
+def test_a_whole_number_is_an_int_however_written(cell, value, quote):
+    first, item = parse(CsvParser, f"n,s\n2,a\n{quote}{cell}{quote},b\n".encode(), types={"n": int})
+    assert first["n"] == 2
+    assert is_error(item) if value is None else repr(item["n"]) == repr(value)
+
+
+def test_no_kind_of_number_loses_its_fraction_to_int():
+    assert "not a whole number" in convert({"n": Decimal("1.5")}, {"n": int}, cells=False)
+
+
+ODD_CELLS = ["-0", "-0.0", "007", "true", "null", "1,5", "", " 1 ", "[1", "2]", '"1"', "1e400", "1_0", "NaN", "{}"]
+numerals = st.integers().map(str) | st.floats().map(repr) | st.from_regex(r"-?\d{1,25}(\.\d{1,25})?", fullmatch=True)
+
+
+@given(
+    st.lists(numerals | st.sampled_from([*ODD_CELLS, str(-(2**63) - 1)]), min_size=1, max_size=3),
+    st.sampled_from([int, float]),
+)
+def test_a_column_converts_as_its_cells_do(cells, kind):
+    expected = []
+    for cell in cells:
+        if convert(record := {"n": cell}, {"n": kind}, cells=True):
+            break
+        expected.append(record["n"])
+    column = convert_cells(cells, kind)
+    assert shown(column if type(column) is list else column.tolist()) == shown(expected)

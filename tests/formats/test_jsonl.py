@@ -84,9 +84,9 @@ def test_a_cut_inside_a_record_gives_those_before_it_and_an_error(encoding):
 @pytest.mark.parametrize(
     ("text", "called"),
     [
-        (json.dumps([{"a": 1}, {"a": 2}]), "one JSON array"),
-        (json.dumps([{"a": 1}, {"a": 2}], indent=2), "one JSON array"),
-        ('[{"a": 1},\n{"a": 2}]', "one JSON array"),
+        (json.dumps({"about": {"tags": ["x"]}, "data": [{"a": 1}] * 99}, indent=2), """jq -c '."data"[]'"""),
+        ('{"rows": [\n{"a": 1}\n]}', 'its list "rows"'),
+        ('{"rows": [\n{"a": 1},\n{"a": 2}]}', 'its list "rows"'),
         (json.dumps({"a": 1, "b": 2}, indent=2), "pretty-printed"),
         ("<html>\n<body>\n", "HTML"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"),

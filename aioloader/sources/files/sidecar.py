@@ -53,7 +53,8 @@ def read_sidecar(access: Access, file: File, format: str, options: Options) -> O
     head, index = _decode(data, sidecar.name)
     for key, ours in _describe(file, format, options).items():
         if key != "size" and ours is not None and head.get(key) != ours:
-            raise FormatError(f"{sidecar.name} was not made with {key}={ours!r}: run `aioloader index` again so")
+            how = "so" if key != "header" else "without --no-header" if ours else "with --no-header"
+            raise FormatError(f"{sidecar.name} was not made with {key}={ours!r}: run `aioloader index` again {how}")
     if head["size"] != file.size():
         raise stale(file.name)
     if head["version"] != _version(file):  # So it is in a copy, which is as good as the original.
@@ -74,7 +75,9 @@ def _decode(data: bytes, name: str) -> tuple[dict[str, Any], Offsets]:
             bounds = np.cumsum(np.insert(lengths, 0, head["first"]), dtype=np.uint64)
             if not inflater.eof or len(lengths) != head["count"] or bounds[-1] != head["size"]:
                 raise ValueError("its length is wrong")
-            return {"version": None, "ends": None} | head, Offsets(bounds, head["context"], from_sidecar=True)
+            return {"version": None, "ends": None, "header": True} | head, Offsets(
+                bounds, head["context"], from_sidecar=True
+            )
     except (ValueError, LookupError, TypeError, OverflowError, zlib.error) as error:
         raise FormatError(f"{name} is damaged ({error}): run `aioloader index` again", name) from error
     raise FormatError(f"{name} has format {version}, newer than format {VERSION}: upgrade aioloader", name)
@@ -82,7 +85,8 @@ def _decode(data: bytes, name: str) -> tuple[dict[str, Any], Offsets]:
 
 def _describe(file: File, format: str, options: Options) -> dict[str, Any]:
     text = {"skip_rows": options.skip_rows, "delimiter": options.delimiter, "encoding": options.encoding}
-    return {"format": format, "size": file.size()} | text
+    header = options.header if format in ("csv", "tsv") else None
+    return {"format": format, "size": file.size(), "header": header} | text
 
 
 def _version(file: File) -> str | None:
