@@ -25,6 +25,7 @@ from aioloader.service.server import Server
 from aioloader.sources.files.read import files, read
 from aioloader.sources.mix.arguments import mix
 from aioloader.sources.source import source
+from aioloader.sources.tokens import tokens
 from aioloader.tensors.codec import dumps, loads
 from aioloader.tensors.collate import collate
 from aioloader.tensors.device import to_device
@@ -82,4 +83,5 @@ __all__ = [
     "rng",
     "source",
     "to_device",
+    "tokens",
 ]

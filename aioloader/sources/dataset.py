@@ -257,6 +257,7 @@ class DatasetSource(Indexed, Map):
     data: Any
     size: int | None = None  # once it has been measured
     guard: HandleGuard | None = None
+    per_call: int | None = None  # the indices for one `__getitems__`, if not a batch's
 
     @classmethod
     def of(cls, data: Any, name: str, options: CheckedOptions) -> "DatasetSource":
@@ -307,7 +308,8 @@ class DatasetSource(Indexed, Map):
         step = dataclasses.replace(step, set_epoch=set_epoch if callable(set_epoch) else None, guard=self.guard)
         if list_getter(self.data) is None:
             return step
-        return dataclasses.replace(step, list_size=planned.batch_size or _LIST_WITHOUT_BATCH, fixed_lists=False)
+        list_size = self.per_call or planned.batch_size or _LIST_WITHOUT_BATCH
+        return dataclasses.replace(step, list_size=list_size, fixed_lists=False)
 
     def open_input(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         return self.open_indices(context, saved)

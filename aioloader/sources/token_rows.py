@@ -1,0 +1,159 @@
+"""Rows of token ids by their numbers: from a memory map if the file is local, and by ranges if it is not."""
+
+import mmap
+import os
+import threading
+from bisect import bisect_right
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aioloader.errors import FormatError
+from aioloader.executors import limits
+from aioloader.formats.token_files import TokenLayout
+from aioloader.storage.access import Access
+from aioloader.storage.addresses import redact
+from aioloader.storage.file import File, local_path
+from aioloader.storage.local import cannot_read
+from aioloader.storage.store import Info, changed
+
+
+class TokenFile(NamedTuple):
+    location: str
+    info: Info
+    layout: TokenLayout
+
+
+def first_rows(files: Sequence[TokenFile], row_length: int) -> list[int]:
+    """The number of each file's first row, and then the total."""
+    return [0, *accumulate(file.layout.tokens // row_length for file in files)]
+
+
+class _MappedTokens:
+    def __init__(self, access: Access, file: TokenFile, path: str, row_length: int) -> None:
+        self._name, self._size = redact(file.location), file.info.size
+        try:
+            self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise cannot_read(path, error) from error
+        try:
+            self._modified = os.fstat(self._file.fileno()).st_mtime_ns
+            self._check()
+            with closing(File(access, file.location, file.info)) as again:
+                again.stat()  # which raises if its content is another
+            mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        except BaseException:
+            self._file.close()
+            raise
+        dtype, start, tokens = file.layout
+        self._rows = np.frombuffer(mapped, dtype, tokens - tokens % row_length, start).reshape(-1, row_length)
+
+    def rows(self, numbers: list[int]) -> NDArray[Any]:
+        self._check()
+        return self._rows[numbers]
+
+    def _check(self) -> None:
+        """To touch a page that the file has lost would kill the process."""
+        status = os.fstat(self._file.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self._size, self._modified):
+            how = "was cut short" if status.st_size < (self._size or 0) else "changed"
+            raise FormatError(f"{self._name} {how} after tokens() had opened it: build the pipeline again", self._name)
+
+    def close(self) -> None:
+        del self._rows  # and with it the map
+        self._file.close()
+
+
+class _RemoteTokens:
+    def __init__(self, access: Access, file: TokenFile, row_length: int) -> None:
+        self._file = File(access, file.location, file.info)
+        self._dtype, self._start, _ = file.layout
+        self._width = row_length * self._dtype.itemsize
+
+    def rows(self, numbers: list[int]) -> NDArray[Any]:
+        """One request for each run of consecutive rows."""
+        cuts = [0, *(at for at in range(1, len(numbers)) if numbers[at] != numbers[at - 1] + 1), len(numbers)]
+        data = b"".join(
+            self._file.range(self._start + numbers[a] * self._width, self._start + (numbers[b - 1] + 1) * self._width)
+            for a, b in pairwise(cuts)
+        )
+        if len(data) != len(numbers) * self._width:
+            raise changed(self._file.location)
+        return np.frombuffer(data, self._dtype).reshape(len(numbers), -1)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class TokenRows:
+    """A dataset for many threads. Open files last from one epoch to the next, and one in use is never closed."""
+
+    def __init__(self, access: Access, files: Sequence[TokenFile], row_length: int) -> None:
+        self._access = access
+        self._files = files
+        self._row_length = row_length
+        self._firsts = first_rows(files, row_length)
+        self._most_open = min(1024, limits.descriptor_limit() // 8)  # A map holds a second descriptor.
+        self._lock = threading.Lock()
+        self._open: OrderedDict[int, _MappedTokens | _RemoteTokens] = OrderedDict()
+        self._users = [0] * len(files)
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._samples([index])[0]
+
+    def _samples(self, indices: list[int]) -> list[dict[str, Any]]:
+        firsts, places = self._firsts, defaultdict(list)
+        for at, index in enumerate(indices):
+            places[bisect_right(firsts, index) - 1].append(at)
+        block = np.empty((len(indices), self._row_length), np.int64)
+        for number, own in places.items():
+            rows = self._rows(number, [indices[at] - firsts[number] for at in own])
+            block[own if len(places) > 1 else slice(None)] = rows
+        return [{"input_ids": row} for row in block]
+
+    def _rows(self, number: int, rows: list[int]) -> NDArray[Any]:
+        with self._lock:
+            if number not in self._open:
+                self._open[number] = self._opened(self._files[number])
+            opened = self._open[number]
+            self._open.move_to_end(number)
+            self._users[number] += 1
+        try:
+            return opened.rows(rows)
+        finally:
+            with self._lock:
+                self._users[number] -= 1
+                self._trim()
+
+    def _opened(self, file: TokenFile) -> _MappedTokens | _RemoteTokens:
+        if (path := local_path(file.location)) is None:
+            return _RemoteTokens(self._access, file, self._row_length)
+        return _MappedTokens(self._access, file, path, self._row_length)
+
+    def _trim(self) -> None:
+        if (too_many := len(self._open) - self._most_open) > 0:
+            for number in [number for number in self._open if not self._users[number]][:too_many]:
+                self._open.pop(number).close()
+
+    async def close(self) -> None:
+        self._access.interrupt()
+        self._most_open = 0
+        if self._lock.acquire(blocking=False):  # A thread that has it may be stuck on a disk, and trims afterwards.
+            try:
+                self._trim()
+            finally:
+                self._lock.release()
+
+
+class ListedTokenRows(TokenRows):
+    """Reads many rows in one call."""
+
+    __getitems__ = TokenRows._samples
