@@ -137,8 +137,8 @@ class JsonLinesParser(JsonValues):
 
     def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
         options = self.options
-        plain = self._line_encoding in (None, "utf-8") and not options.types
-        if plain and (table := regular_table(lines)) and set(options.columns or ()) <= set(table.columns):
+        by_column = getattr(options, "tables", False) and not options.types and self._line_encoding in (None, "utf-8")
+        if by_column and (table := regular_table(lines)) and set(options.columns or ()) <= set(table.columns):
             table = Table({name: table.columns[name] for name in options.columns or table.columns})
             return table, range(len(lines)), len(lines)
         return *self._values(lines), len(lines)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from aioloader import read
 from aioloader.formats import json_columns
+from aioloader.formats.base import Options
 from aioloader.formats.json_columns import regular_table
 from aioloader.formats.jsonl import JsonlParser
 from tests.formats.parsing import parse, shown
@@ -26,7 +27,7 @@ ODD = [
 
 def check(data, **options):
     """Lines that come one by one are never read by column."""
-    with patch.object(json_columns, "_LEAST_LINES", LINES // 2):
+    with patch.object(json_columns, "_LEAST_LINES", LINES // 2), patch.object(Options, "tables", True, create=True):
         assert shown(parse(JsonlParser, data, **options)) == shown(parse(JsonlParser, data, 7, **options))
 
 
