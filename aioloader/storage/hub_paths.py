@@ -43,10 +43,12 @@ def hub_path(location: str) -> HubPath | None:
 
 def unpinned(location: str, pattern: str | None = None) -> str:
     """Without its commit: at the revision that `pattern` is written with, or at none. Only a Hub URL changes."""
-    found = hub_path(location)
+    before, link, last = location.rpartition("::")  # The Hub may end a chain, as it does for a member of an archive.
+    found = hub_path(last)
     if found is None or not found.is_pinned:
         return location
     if pattern is None:
-        return found.at(None)
+        return before + link + found.at(None)
+    pattern = pattern.rpartition("::")[2]
     written = hub_path(pattern)
-    return location if written is None else pattern.removesuffix(written.rest) + found.rest
+    return location if written is None else before + link + pattern.removesuffix(written.rest) + found.rest

@@ -158,6 +158,7 @@ def test_a_commit_is_left_out_of_a_name_or_put_back_as_it_was_written():
     assert pinned == f"{URL}@{SHA}/a/*"
     assert unpinned(pinned) == unpinned(pinned, URL) == f"{URL}/a/*"
     assert unpinned(pinned, f"{URL}@refs/pr/1/a") == f"{URL}@refs/pr/1/a/*"
+    assert unpinned(f"zip://b::{pinned}", f"zip://*::{URL}@v1/a/*") == f"zip://b::{URL}@v1/a/*"
     assert unpinned(f"s3://org/name@{SHA}/a") == f"s3://org/name@{SHA}/a"
 
 

@@ -32,6 +32,8 @@ _FRONT_MATTER = re.compile(r"\ufeff?\s*---[ \t]*\r?\n(.*?)\n---[ \t]*(?:\r?\n|\Z
 _NOT_DATA = frozenset({"config.json", "dataset_info.json", "dataset_infos.json", "dummy_data.zip", "LICENSE"})
 _CONFIG_KEYS = frozenset({"config_name", "data_files", "data_dir", "default", "description", "version"})
 _MOST_SHOWN = 50
+_MANY_FILES = 20_000
+_NO_DIGITS = str.maketrans("123456789", "0" * 9)
 
 
 class _DatasetConfig(NamedTuple):
@@ -47,10 +49,11 @@ def choose_split(
     """The files of that split and config. With neither, `inside` itself, and a warning if it joins several."""
     if not inside:
         return inside
-    files = {file.below or "": file for file in inside}
+    asked = split is not None or config is not None
+    files = {file.below or "": file for file in (inside if asked else _samples(inside))}
     where = redact(inside[0].location.removesuffix(inside[0].below or ""))
     _refuse_script(files, where)
-    if split is None and config is None:
+    if not asked:
         _warn_of_joining(files, read_text, where)
         return inside
     configs = _configs(files, read_text)
@@ -62,6 +65,14 @@ def choose_split(
     if len(splits) > 1:
         log.warning("%s has the splits %s, which are read as one: choose with split=", what, _shown(splits))
     return list(dict.fromkeys(file for each in splits.values() for file in each))
+
+
+def _samples(inside: list[Found]) -> Iterable[Found]:
+    """In a large folder, one file for all whose paths differ only in their digits. That is enough for a warning."""
+    if len(inside) < _MANY_FILES:
+        return inside
+    shapes = "\0".join([file.below or "" for file in inside]).translate(_NO_DIGITS).split("\0")
+    return dict(zip(shapes, inside, strict=False)).values()
 
 
 def _shown(names: Iterable[str]) -> str:
@@ -214,8 +225,8 @@ def _declared(readme: str, name: str) -> dict[str, _DatasetConfig]:
 
 def _config(entry: Any) -> _DatasetConfig:
     folder = posixpath.normpath(_text(entry.get("data_dir") or ".")).strip("/")
-    given, globs = _listed(entry.get("data_files") or []), defaultdict(list)
-    for each in given:
+    globs: dict[str, list[str]] = defaultdict(list)
+    for each in _listed(entry.get("data_files") or []):
         split, paths = (each["split"], each["path"]) if isinstance(each, dict) else ("train", each)
         globs[_text(split)] += [posixpath.normpath(f"{folder}/{_text(path)}") for path in _listed(paths)]
     options = tuple(str(key) for key in entry if key not in _CONFIG_KEYS)

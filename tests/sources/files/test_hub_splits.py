@@ -28,6 +28,7 @@ configs:
 ---
 # Title
 """
+JOINED = "which are read as one: choose with split="
 REPO = ["README.md", "en/a-1.csv", "en/a-2.csv", "en/b.csv", "en/deep/x/c.csv", "old/train.csv", "old/dev.csv"]
 
 
@@ -154,9 +155,10 @@ def test_a_damaged_card_raises_nothing_but_value_error(at, length, text):
     ("paths", "warning"),
     [
         (REPO, "the configs 'en', '2020', 'flat', which are read as one: choose with config= and split="),
-        (["train/a.tar", "val/a.tar"], "the splits 'train', 'validation', which are read as one: choose with split="),
+        (["train/a.tar", "val/a.tar"], "the splits 'train', 'validation', " + JOINED),
         (["train-0.tar", "train-1.tar", "test.py", "eval.log"], None),
         (["2020/01/0000.parquet", "2021/01/0000.parquet"], None),
+        ([*map("train/{}.tar".format, range(30_000)), "val/1.tar"], "the splits 'train', 'validation', " + JOINED),
         ([], None),
     ],
 )
