@@ -62,7 +62,7 @@ class HubStore(Store):
         if hub_path(pattern) is None or _is_bucket(pattern):  # Braces may stand for several repos.
             return pattern
         file = await self._pinned(pattern)
-        return file.at(file.revision)
+        return file.at(file.revision) + ("" if file.rest else "/")  # A repo is a folder, also in a list of patterns.
 
     async def stat(self, location: str, known: Info | None = None) -> Info:
         if _is_bucket(location):

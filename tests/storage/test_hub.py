@@ -140,6 +140,7 @@ def test_a_new_signature_that_is_refused_is_tried_again_and_never_shown(hub):
         ("hf://org/name", [6]),
         ("hf://models/org/name@main/m.jsonl", [6]),
         ("hf://spaces/org/name", [7]),
+        (["hf://org/name", "hf://spaces/org/name"], [6, 7]),
     ],
 )
 def test_every_spelling_of_a_repo_and_a_revision(hub, pattern, expected):
