@@ -77,7 +77,9 @@ class SizedParser(Parser):
                     record[column] = value.decode()
                 except UnicodeError:
                     return self._bad(f"column {column!r} is not UTF-8 text, so it is not a str", offset=self._offset)
-            elif kind in (int, list, tuple) and isinstance(value, np.generic | np.ndarray):
+            elif kind in (list, tuple) and isinstance(value, np.ndarray):
                 record[column] = value.tolist()
+            elif kind in (np.array, np.asarray) and isinstance(value, list) and value and isinstance(value[0], bytes):
+                record[column] = np.array(value, object)  # NumPy's own type for bytes drops the zeros at their end
         problem = convert(record, self.options.types, cells=False)
         return self._bad(problem, offset=self._offset) if problem else record

@@ -141,6 +141,7 @@ def test_columns_and_types():
     first, second = parse(TfRecordParser, data, columns=("name", "ids"), types={"name": str, "ids": float})
     assert repr(first) == repr({"name": "1\0", "ids": 0.0}) and "2 values, but types= asks for one" in str(second)
     assert "no column 'y', only ['id', 'ids', 'name', 'x']" in str(parse(TfRecordParser, data, columns=("y",))[0])
+    assert parse(TfRecordParser, data, types={"name": np.array})[0]["name"].tolist() == [b"1\0"]
     assert "whole" in only_error(TfRecordParser, framed(example({"x": (1.5, "float")})), types={"x": int})
 
 
@@ -148,12 +149,15 @@ def test_columns_and_types():
     ("record", "words"),
     [
         (TFRecordWriter.serialize_tf_sequence_example({"a": (1, "int")}, {"b": ([[1]], "int")}), "SequenceExample"),
-        (b"\xff\xd8\xff\xe0 a JPEG", "field"),
-        (b"\n\nsome text, on its third line", "field"),
+        (b"\xff\xd8\xff\xe0 a JPEG", "cannot parse"),
+        (b"\n\nsome text, on its third line", "cannot parse"),
         (b"\x08\x01", "field"),
-        (with_feature(field(3, field(1, b"\x01\x80"))), "no end"),
-        (with_feature(field(3, field(1, b"\x01" + b"\x80" * 10 + b"\x01"))), "no end"),
-        (with_feature(field(2, field(1, b"12345"))), "no end"),
+        (field(1, field(2, b"another message")), "field"),
+        (with_feature(field(4, b"")), "field"),
+        (with_feature(field(2, b"\x08\x01")), "field"),
+        (with_feature(field(3, field(1, b"\x01\x80"))), "cannot parse"),
+        (with_feature(field(3, field(1, b"\x01" + b"\x80" * 10 + b"\x01"))), "cannot parse"),
+        (with_feature(field(2, field(1, b"12345"))), "cannot parse"),
     ],
 )
 def test_what_is_not_an_example_is_a_bad_record(record, words):
