@@ -21,6 +21,7 @@ from aioloader.storage.addresses import redact
 from aioloader.storage.file import File, local_path
 from aioloader.storage.local import cannot_read
 from aioloader.storage.store import Info, changed
+from aioloader.tensors.buffers import BufferPool
 
 
 class TokenFile(NamedTuple):
@@ -93,7 +94,8 @@ class _RemoteTokens:
 class TokenRows:
     """A dataset for many threads. Open files last from one epoch to the next, and one in use is never closed."""
 
-    def __init__(self, access: Access, files: Sequence[TokenFile], row_length: int) -> None:
+    def __init__(self, access: Access, files: Sequence[TokenFile], row_length: int, spare: int) -> None:
+        self._blocks = BufferPool(spare)
         self._access = access
         self._files = files
         self._row_length = row_length
@@ -113,7 +115,9 @@ class TokenRows:
         firsts, places = self._firsts, defaultdict(list)
         for at, index in enumerate(indices):
             places[bisect_right(firsts, index) - 1].append(at)
-        block = np.empty((len(indices), self._row_length), np.int64)
+        shape, dtype = (len(indices), self._row_length), np.dtype(np.int64)
+        pooled = self._blocks.wants(len(indices) * self._row_length * dtype.itemsize)
+        block = self._blocks.array(shape, dtype) if pooled else np.empty(shape, dtype)
         for number, own in places.items():
             rows = self._rows(number, [indices[at] - firsts[number] for at in own])
             block[own if len(places) > 1 else slice(None)] = rows
@@ -145,6 +149,7 @@ class TokenRows:
 
     async def close(self) -> None:
         self._access.interrupt()
+        self._blocks.close()
         self._most_open = 0
         if self._lock.acquire(blocking=False):  # A thread that has it may be stuck on a disk, and trims afterwards.
             try:

@@ -174,10 +174,11 @@ class TokenSource(Indexed):
         # Scattered remote rows need a request each, and only separate calls run at once.
         scattered = self.permuted or self.selection is not None or context.spec is not None
         kind = TokenRows if scattered and not self._is_local else ListedTokenRows
+        call_bytes = min(_LIST_BYTES, context.budget.limit // 16)
         rows = context.engine.resource(
-            (planned.key, "rows"), lambda: kind(Access(network), self.files, self.row_length)
+            (planned.key, "rows"), lambda: kind(Access(network), self.files, self.row_length, 4 * call_bytes)
         )
         source = DatasetSource.of(rows, self.name, CheckedOptions(on="thread"))  # in a worker too
-        list_size = max(1, min(_LIST_BYTES, context.budget.limit // 16) // (8 * self.row_length + 512))
+        list_size = max(1, call_bytes // (8 * self.row_length + 512))
         source = dataclasses.replace(source, permuted=self.permuted, selection=self.selection, per_call=list_size)
         return dataclasses.replace(planned, stage=source).open(context, saved)

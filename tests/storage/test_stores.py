@@ -2,12 +2,13 @@
 
 import asyncio
 from contextlib import closing
+from pathlib import Path
 
 import boto3
 import fsspec
 import pytest
 
-from aioloader import FetchError, Loader, files, read, source
+from aioloader import FetchError, Loader, files, read, source, tokens
 from aioloader.cli.main import main
 from aioloader.executors.thread_group import ThreadGroup
 from aioloader.storage.blocking import BlockingCalls
@@ -96,6 +97,17 @@ def test_fetch_skips_a_missing_object_and_refuses_a_large_one(s3):
     with Loader(source(urls).fetch(storage=s3, errors="skip", max_bytes=1000)) as loader:
         assert list(loader) == [b"x"]
         assert loader.skipped[0].error.status == 404 and "max_bytes" in str(loader.skipped[1].error)
+
+
+@pytest.mark.slow
+def test_tokens_from_s3(s3):
+    golden = Path(__file__).parent.parent / "golden"
+    upload(s3, {f"tokens/{path.name}": path.read_bytes() for path in golden.glob("megatron.*")})
+    upload(s3, {"bare.bin": bytes(range(4))})
+    for pattern in ("s3://data/tokens", "s3://data/tokens/*", "s3://data/tokens/megatron.bin"):
+        rows = load(tokens(pattern, 25, storage=s3).shuffle())
+        assert sorted(token for row in rows for token in row["input_ids"]) == list(range(60_000, 60_100))
+    assert load(tokens("s3://data/bare.bin", 4, "uint8", storage=s3))[0]["input_ids"].tolist() == [0, 1, 2, 3]
 
 
 def length_of(record):

@@ -25,7 +25,7 @@ _ENDPOINT_VARIABLES = (*ENDPOINT_VARIABLES, "AZURE_STORAGE_ENDPOINT")
 _NEVER = timedelta(days=365)
 
 
-class Bucket(NamedTuple):
+class BucketClient(NamedTuple):
     store: Any  # obstore's
     aws: AwsSetup | None
 
@@ -62,7 +62,7 @@ def _is_endpoint(key: str) -> bool:
     )
 
 
-def open_bucket(url: str, options: Mapping[str, Any]) -> Bucket:
+def open_bucket(url: str, options: Mapping[str, Any]) -> BucketClient:
     flat = {key: value for key, value in options.items() if key not in _GROUPS and not _is_for_fsspec(key, value)}
     config = {key: value for key, value in flat.items() if key not in _CLIENT_KEYS} | dict(options.get("config", {}))
     client = {key: value for key, value in flat.items() if key in _CLIENT_KEYS} | options.get("client_options", {})
@@ -85,7 +85,7 @@ def open_bucket(url: str, options: Mapping[str, Any]) -> Bucket:
         retry_config=options.get("retry_config", {"max_retries": 0}),  # Ours must not be stacked on its own.
         credential_provider=provider,
     )
-    return Bucket(store, aws)
+    return BucketClient(store, aws)
 
 
 def bucket_name(url: str) -> str:

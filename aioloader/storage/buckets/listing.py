@@ -13,7 +13,7 @@ from aioloader.log import log
 from aioloader.storage.addresses import redact, split_bucket
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.buckets.aws import AwsSetup
-from aioloader.storage.buckets.config import Bucket, bucket_name
+from aioloader.storage.buckets.config import BucketClient, bucket_name
 from aioloader.storage.store import Entry, Transient, final, status_error
 
 _PAGE = 1000
@@ -37,7 +37,7 @@ class BucketListing:
         self._exact = False  # through boto3, which takes any key as it is
         self._unsure: set[str] | None = None  # once every key is known: those that may be folders' markers
 
-    async def run(self, bucket: Bucket, on_page: Callable[[], None]) -> list[Entry]:
+    async def run(self, bucket: BucketClient, on_page: Callable[[], None]) -> list[Entry]:
         if self._unsure is None:
             if not self._exact:
                 await self._list(bucket, on_page)
@@ -57,7 +57,7 @@ class BucketListing:
         self.steps += len(self._sizes)
         self._last = page[-1][0] if page else self._last
 
-    def _offset(self, bucket: Bucket) -> str | None:
+    def _offset(self, bucket: BucketClient) -> str | None:
         """A key that all those still to come sort after."""
         if not self._last.startswith(self._prefix) or self._url.endswith("--x-s3"):  # S3 Express lists in no order.
             return None
@@ -65,7 +65,7 @@ class BucketListing:
             return self._prefix + self._last.removeprefix(self._prefix).partition("/")[0] or None
         return self._last or None
 
-    async def _list(self, bucket: Bucket, on_page: Callable[[], None]) -> None:
+    async def _list(self, bucket: BucketClient, on_page: Callable[[], None]) -> None:
         before = self.steps
         pages = bucket.store.list(self._prefix or None, offset=self._offset(bucket), chunk_size=self._chunk)
         try:
@@ -142,7 +142,7 @@ class BucketListing:
         # So many are files, such as the labels of images with nothing in them.
         return empty if len(empty) <= _MOST_CHECKS else {key for key in empty if "." not in key.rpartition("/")[2]}
 
-    async def _check(self, bucket: Bucket, key: str, unsure: set[str]) -> None:
+    async def _check(self, bucket: BucketClient, key: str, unsure: set[str]) -> None:
         if await bucket.store.list(key).collect_async():  # A marker is inside its own folder.
             del self._sizes[key]
         unsure.remove(key)

@@ -12,7 +12,7 @@ from aioloader.errors import LoaderError
 from aioloader.extras import require
 from aioloader.storage.addresses import split_bucket
 from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.buckets.config import Bucket, open_bucket
+from aioloader.storage.buckets.config import BucketClient, open_bucket
 from aioloader.storage.buckets.listing import BucketListing
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import NETWORK_PIECE, Body, Entry, Info, Store, Transient, check_size, final, status_error
@@ -31,12 +31,12 @@ class BucketStore(Store):
     def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
         super().__init__(settings, blocking, connections)
         self._obstore = require("obstore", "cloud", "reading from an object store")
-        self._buckets: dict[str, asyncio.Future[Bucket]] = {}
+        self._buckets: dict[str, asyncio.Future[BucketClient]] = {}
         self._answered: set[str] = set()  # the buckets for which credentials have worked
         self._listings: dict[str, BucketListing] = {}  # those that a failure has interrupted
         self._least_piece = NETWORK_PIECE
 
-    async def _bucket(self, location: str) -> Bucket:
+    async def _bucket(self, location: str) -> BucketClient:
         url = split_bucket(location)[0]
         if (found := self._buckets.get(url)) is None or (found.done() and found.exception()):
             self._check_process(location)
