@@ -2,7 +2,6 @@
 
 import re
 import reprlib
-from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from aioloader.formats.quick_json import quick_load
+from aioloader.formats.quick_json import number_array, quick_load
 from aioloader.tensors.table import Column
 
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
@@ -63,8 +62,8 @@ def convert(record: dict[str, Any], types: Mapping[str, Callable[[Any], Any]], *
 def convert_cells(cells: Sequence[str], kind: Callable[[Any], Any]) -> Column:
     """A column of text, converted as far as the first cell that does not convert."""
     if kind is int or kind is float:
-        if (numbers := _json_numbers(cells, "q" if kind is int else "d")) is not None:
-            return np.frombuffer(numbers, np.int64 if kind is int else np.float64)
+        if (numbers := _json_numbers(cells, kind)) is not None:
+            return numbers
         with suppress(ValueError, OverflowError):
             return np.fromiter(map(kind, cells), np.int64 if kind is int else np.float64, len(cells))
     values: list[Any] = []
@@ -74,12 +73,12 @@ def convert_cells(cells: Sequence[str], kind: Callable[[Any], Any]) -> Column:
     return values
 
 
-def _json_numbers(cells: Sequence[str], code: str) -> "array[Any] | None":
+def _json_numbers(cells: Sequence[str], kind: type) -> Column | None:
     """Most numbers are spelt as in JSON, and one call parses those several times as quickly as a call for each."""
-    with suppress(ValueError, TypeError, OverflowError, RecursionError):
+    with suppress(ValueError, RecursionError):
         text = f"[{','.join(cells)}]".encode()
-        # An array would take true and false for numbers, and JSON's -0 is an integer, which has no sign.
-        if b"u" not in text and b"l" not in text and b"[" not in text[1:] and not _MINUS_ZERO(text):
-            numbers = array(code, quick_load(text))
-            return numbers if len(numbers) == len(cells) else None
+        # True and false would pass for numbers, and JSON's -0 is an integer, which has no sign.
+        if b"u" not in text and b"l" not in text and not _MINUS_ZERO(text):
+            values = quick_load(text)
+            return number_array(values, kind) if len(values) == len(cells) else None
     return None

@@ -4,13 +4,12 @@ The keys are checked and blanked out, which leaves one flat list of the values. 
 """
 
 import re
-from array import array
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from aioloader.formats.quick_json import quick_load, without_escapes
+from aioloader.formats.quick_json import number_array, quick_load, without_escapes
 from aioloader.tensors.table import Column, Table
 
 _LEAST_LINES = 200  # and as many again for every ten keys: with fewer, the calls to NumPy cost more than they save
@@ -73,13 +72,11 @@ def _column(values: list[Any]) -> Column | None:
     """None if a value is nested, or may be a long integer that was made a float."""
     kinds = set(map(type, values))
     if kinds == {int}:
-        try:
-            return np.frombuffer(array("q", values), np.int64)
-        except OverflowError:
-            return values
+        numbers = number_array(values, int)
+        return values if numbers is None else numbers
     if float in kinds:
-        floats = np.frombuffer(array("d", values if len(kinds) == 1 else [x for x in values if type(x) is float]))
-        if not (abs(floats) < 2.0**63).all():
+        floats = number_array(values if len(kinds) == 1 else [x for x in values if type(x) is float], float)
+        if floats is None or not (abs(floats) < 2.0**63).all():
             return None
         if len(kinds) == 1:
             return floats

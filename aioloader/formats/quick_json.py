@@ -1,9 +1,13 @@
 """The quickest JSON parser at hand. It refuses some of what `json.loads` takes, and makes floats of long integers."""
 
 import json
+import struct
 from typing import Any
 
-__all__ = ["quick_load", "without_escapes"]
+import numpy as np
+from numpy.typing import NDArray
+
+__all__ = ["number_array", "quick_load", "without_escapes"]
 
 try:
     from orjson import loads as quick_load
@@ -11,6 +15,16 @@ except ImportError:  # It does not build for free-threaded Python.
 
     def quick_load(text: bytes | bytearray) -> Any:  # type: ignore[misc]
         return json.loads(text.decode())
+
+
+def number_array(values: list[Any], kind: type) -> NDArray[Any] | None:
+    """Of int64 or float64. None if a value does not fit: unlike NumPy, it parses no text and drops no fraction."""
+    numbers = np.empty(len(values), np.int64 if kind is int else np.float64)
+    try:
+        struct.pack_into(f"{len(values)}{'q' if kind is int else 'd'}", numbers.data, 0, *values)
+    except (struct.error, OverflowError):
+        return None
+    return numbers
 
 
 def without_escapes(text: bytes) -> bytes:

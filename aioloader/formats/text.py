@@ -19,7 +19,7 @@ def _has_lone_return(text: bytes) -> bool:
     if b"\r" not in text:
         return False
     codes = np.frombuffer(text, np.uint8)
-    return bool(((codes[:-1] == ord("\r")) & (codes[1:] != ord("\n"))).any())
+    return bool((codes[1:][codes[:-1] == ord("\r")] != ord("\n")).any())
 
 
 class TextParser(Parser):

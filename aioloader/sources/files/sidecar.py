@@ -18,10 +18,8 @@ from aioloader.formats.compression import MAGIC_BYTES, codec_of
 from aioloader.formats.reader import FormatReader
 from aioloader.formats.streaming import Offsets, StreamingReader, stale
 from aioloader.storage.access import Access
-from aioloader.storage.addresses import scheme_of
 from aioloader.storage.file import File, local_path
-from aioloader.storage.listing import SIDECAR
-from aioloader.storage.stores import HTTP
+from aioloader.storage.listing import sidecar_of
 
 VERSION = 1
 _MAGIC = b"aioloader index "
@@ -37,12 +35,12 @@ def write_sidecar(access: Access, file: File, format: str, reader: FormatReader)
     head = _describe(file, format, reader.options) | {"count": len(offsets), "first": int(offsets.bounds[0])}
     head |= {"context": offsets.context, "version": _version(file), "ends": _ends(file), "whole": _whole(file)}
     lengths = zlib.compress(np.diff(offsets.bounds).tobytes())
-    _publish(access, _beside(file.location), b"%s%d\n%s\n%s" % (_MAGIC, VERSION, json.dumps(head).encode(), lengths))
+    _publish(access, sidecar_of(file.location), b"%s%d\n%s\n%s" % (_MAGIC, VERSION, json.dumps(head).encode(), lengths))
     return len(offsets), bad
 
 
 def read_sidecar(access: Access, file: File, format: str, options: Options) -> Offsets:
-    with closing(File(access, _beside(file.location))) as sidecar:
+    with closing(File(access, sidecar_of(file.location))) as sidecar:
         try:
             data = b"".join(sidecar.pieces())
         except FetchError as error:
@@ -113,11 +111,6 @@ def _check_seekable(file: File) -> None:
             "stream with shuffle(window=...)",
             file.name,
         )
-
-
-def _beside(location: str) -> str:
-    path, mark, query = location.partition("?") if scheme_of(location) in HTTP else (location, "", "")
-    return f"{path}{SIDECAR}{mark}{query}"
 
 
 def _publish(access: Access, location: str, data: bytes) -> None:
