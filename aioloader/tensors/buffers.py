@@ -1,19 +1,23 @@
 """Reused memory for batches. Touching fresh pages costs more than the copy that fills them."""
 
 import math
+import threading
 import weakref
 from collections import deque
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]
 
 # The allocator already reuses anything smaller than this.
 POOLED_FROM = 128 * 1024
 _ALIGNMENT = 64
+_MOST_IDLE = 64
+_ALWAYS_WATCHED = 16
 
 
 def size_class(nbytes: int) -> int:
@@ -22,17 +26,45 @@ def size_class(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
-class BufferPool:
-    """Gives out blocks. A block comes back only when the last array or tensor that views it is gone.
+class FreedViews(Generic[T]):
+    """Tells which arrays are gone, by the value that each was watched with.
 
-    Blocks come back from finalizers, which can run on any thread at any allocation, so there is no lock:
-    each step is one atomic deque operation.
+    No Python code runs as one is freed. That is often on the user's thread, between two steps, and Python would drop a
+    Ctrl-C that came during a finalizer.
+    """
+
+    def __init__(self) -> None:
+        self._watched: dict[int, tuple[weakref.ref[Bytes], T]] = {}
+        self._gone: deque[weakref.ref[Bytes]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._watched)
+
+    def watch(self, view: Bytes, value: T) -> None:
+        reference = weakref.ref(view, self._gone.append)
+        self._watched[id(reference)] = reference, value
+
+    def take(self) -> list[T]:
+        found = (self._watched.pop(id(self._gone.popleft()), None) for _ in range(len(self._gone)))
+        return [entry[1] for entry in found if entry is not None]
+
+    def forget_oldest(self) -> T:
+        return self._watched.pop(next(iter(self._watched)))[1]
+
+
+class BufferPool:
+    """Gives out blocks, to any thread. A block is reused only once the last array or tensor that views it is gone.
+
+    The pool holds on to the latest blocks that it gave out, and leaves older ones to be freed with their last view.
     """
 
     def __init__(self, idle_limit: int, *, pinned: bool = False) -> None:
         self.pinned = pinned
         self._idle_limit = idle_limit
         self._idle: deque[Bytes] = deque()
+        self._lent: FreedViews[Bytes] = FreedViews()
+        self._lent_bytes = 0
+        self._lock = threading.Lock()
 
     def wants(self, nbytes: int) -> bool:
         """Whether a result of this size belongs in a block of ours."""
@@ -45,28 +77,40 @@ class BufferPool:
         return torch.from_numpy(self._acquire(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
     def close(self) -> None:
-        """Frees what is idle. What is still in use stays valid, and is freed by its last user."""
-        self._idle_limit = 0
-        self._idle.clear()
+        """Frees what is idle. What is still in use stays valid. It takes no lock, since a finalizer may call it."""
+        self._idle_limit, self._idle, self._lent = 0, deque(), FreedViews()
 
     def _acquire(self, nbytes: int) -> Bytes:
-        block = self._reuse(size_class(nbytes))
+        size = size_class(nbytes)
+        with self._lock:
+            block = self._reuse(size)
+        block = self._allocate(size) if block is None else block
         # NumPy points a view of a view at the original array. The memoryview ends that chain, so that
         # everything derived from this view keeps the view itself alive.
         view = np.frombuffer(block.data, np.uint8, nbytes)
-        weakref.finalize(view, self._release, block).atexit = False
+        with self._lock:
+            lent = self._lent
+            if self._idle_limit:
+                lent.watch(view, block)
+                self._lent_bytes += size
+            while len(lent) > _ALWAYS_WATCHED and self._lent_bytes > 2 * self._idle_limit:
+                self._lent_bytes -= lent.forget_oldest().nbytes
         return view
 
-    def _reuse(self, size: int) -> Bytes:
-        for _ in range(len(self._idle)):
-            try:
-                block = self._idle.pop()
-            except IndexError:
-                break
-            if block.nbytes == size:
-                return block
-            self._idle.appendleft(block)
-        return self._allocate(size)
+    def _reuse(self, size: int) -> Bytes | None:
+        idle, returned = self._idle, self._lent.take()
+        self._lent_bytes -= sum(block.nbytes for block in returned)
+        idle.extend(filter(self._is_reusable, returned))
+        found = None
+        if (at := next((at for at in reversed(range(len(idle))) if idle[at].nbytes == size), None)) is not None:
+            found = idle[at]
+            del idle[at]
+        while idle and (len(idle) > _MOST_IDLE or sum(block.nbytes for block in idle) > self._idle_limit):
+            idle.popleft()
+        return found
+
+    def _is_reusable(self, block: Bytes) -> bool:
+        return True
 
     def _allocate(self, size: int) -> Bytes:
         if self.pinned:
@@ -74,15 +118,3 @@ class BufferPool:
         raw = np.empty(size + _ALIGNMENT, np.uint8)
         start = -raw.ctypes.data % _ALIGNMENT
         return raw[start : start + size]
-
-    def _release(self, block: Bytes) -> None:
-        if not self._idle_limit:
-            return
-        self._idle.append(block)
-        try:
-            while len(self._idle) > 1 and (
-                len(self._idle) > 64 or sum(each.nbytes for each in self._idle.copy()) > self._idle_limit
-            ):
-                self._idle.popleft()
-        except (IndexError, RuntimeError):
-            pass  # Another thread is at the same deque; the next return trims it.

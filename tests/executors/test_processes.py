@@ -373,6 +373,18 @@ def test_many_kept_batches_fit_a_small_descriptor_limit(count, kind, tmp_path):
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
+@pytest.mark.parametrize("on", ["thread", "process"])
+def test_no_python_code_runs_as_a_batch_is_freed_where_it_would_swallow_ctrl_c(on):
+    calls = []
+    with Loader(source(range(8)).map(lambda n: np.full(100_000, n), on=on).batch(2)) as loader:
+        batches = list(loader)
+        gc.collect()
+        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code) if event == "call" else None)
+        batches.clear()
+        sys.setprofile(None)
+    assert calls == []
+
+
 @needs_signals
 @pytest.mark.parametrize("kind", ["pipeline", "fork", pytest.param("spawn", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])

@@ -11,7 +11,6 @@ import pickle
 import sys
 import tempfile
 import weakref
-from collections import deque
 from collections.abc import Callable
 from itertools import count
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ import torch
 
 from aioloader.executors import pickling
 from aioloader.executors.process.shared_list import SharedList
-from aioloader.tensors.buffers import BufferPool, Bytes
+from aioloader.tensors.buffers import BufferPool, Bytes, FreedViews
 from aioloader.tensors.moving import dense_parts
 
 _SHARED_FROM = 1 << 16
@@ -142,9 +141,8 @@ class SharedPool(BufferPool):
                 self._unreusable.add(number := ~number)
             self._with_parent.pop(number, None)
 
-    def _release(self, block: Bytes) -> None:
-        if self._by_address.get(block.ctypes.data) not in self._unreusable:
-            super()._release(block)
+    def _is_reusable(self, block: Bytes) -> bool:
+        return self._by_address.get(block.ctypes.data) not in self._unreusable
 
     def wrap(self, value: object) -> tuple[Reply, list[int]]:
         """The reply, and the descriptors to send after it and then close."""
@@ -221,24 +219,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lambda: _forks.append(None))
 
 
-def _free(freed: deque[int], number: int, forks_before: int) -> None:
-    # A child that was forked meanwhile has inherited the batch, and may still be reading it.
-    freed.append(number if len(_forks) == forks_before else ~number)
-
-
 class SharedViews:
     """The parent's side. What it has handed out stays valid after the worker is gone."""
 
     def __init__(self) -> None:
         self._segments: dict[int, Bytes] = {}
-        self._freed: deque[int] = deque()
+        self._lent: FreedViews[tuple[int, int]] = FreedViews()
+        self._untold: list[int] = []
 
     def freed(self) -> list[int]:
-        return [self._freed.popleft() for _ in range(len(self._freed))]
+        # A child that was forked meanwhile has inherited the batch, and may still be reading it.
+        gone = [number if forks == len(_forks) else ~number for number, forks in self._lent.take()]
+        untold, self._untold = self._untold, []
+        return untold + gone
 
     def refree(self, numbers: list[int]) -> None:
         """The worker was not told after all."""
-        self._freed.extend(numbers)
+        self._untold += numbers
 
     def attach(self, number: int, size: int, descriptor: int) -> None:
         try:
@@ -253,6 +250,6 @@ class SharedViews:
         for number, _, _ in reply.buffers:
             if number not in whole:
                 whole[number] = np.frombuffer(self._segments[number].data, np.uint8)
-                weakref.finalize(whole[number], _free, self._freed, number, len(_forks)).atexit = False
+                self._lent.watch(whole[number], (number, len(_forks)))
         views = [whole[number][offset : offset + length] for number, offset, length in reply.buffers]
         return pickle.loads(reply.data, buffers=views)
