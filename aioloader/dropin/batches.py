@@ -53,6 +53,7 @@ class BatchResult:
     has_batch = False
     exhausted = False  # the worker's iterable has ended
     error: Any = None
+    dropped_field: str | None = None
     fatal = False
     retries = 0
     count = 0
@@ -71,6 +72,14 @@ class TorchCollator(Collator):
     """Its errors give remedies that a `DataLoader` has."""
 
     option, option_of, in_map, by_filter = "collate_fn=", "the DataLoader", "in the dataset", "in a collate_fn"
+
+    dropped: str | None = None  # a field that the batch lacks, because its first sample did
+
+    def _surplus(self, path: str, position: int) -> None:
+        self.dropped = path
+
+    def _long_list(self, path: str) -> None:
+        """A program that was written for torch expects it."""
 
     def _check_kinds(self, values: Sequence[Any], path: str, kinds: tuple[type, ...]) -> None:
         if any(getattr(value, "is_nested", False) for value in values):
@@ -108,7 +117,7 @@ class FetchOptions:
         samples = samples if self.batched else samples[0]
         if self.collate_fn is default_collate and isinstance(samples, list | tuple):
             collator = TorchCollator(pool, lambda at: f"sample {names[at]!r}", f" (batch {result.number})")
-            result.batch = collator.batch(samples)
+            result.batch, result.dropped_field = collator.batch(samples), collator.dropped
         else:
             result.batch = self.collate_fn(samples)
         result.has_batch, result.count = True, len(names)

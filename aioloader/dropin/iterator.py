@@ -358,6 +358,12 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._num_yielded += 1
         if self._IterableDataset_len_called is not None and self._num_yielded > self._IterableDataset_len_called:
             self._warn_of_length()
+        if result.dropped_field is not None:
+            warnings.warn(
+                f"field {result.dropped_field} is left out of each batch whose first sample lacks it, as it is in "
+                "torch. Give every sample the same keys in the dataset",
+                stacklevel=3,
+            )
         if type(result.batch) is Arriving:
             return result.batch.receive()
         return result.batch if self._device is None else to_device(result.batch, self._device)

@@ -53,6 +53,7 @@ class TarParser(Parser):
         self._overrides: dict[bytes, bytes] = {}
         self._key: str | None = None
         self._sample: dict[str, Any] = {}
+        self._unwanted: list[str] = []  # its fields that `columns` leaves out
         self._size = 0
         self._flaw: FormatError | None = None
         self._first_keys: set[str] = set()
@@ -196,6 +197,8 @@ class TarParser(Parser):
                     self._flaw = self._bad(problem, offset=base + at)
                 sample[field] = data[body : body + size]
                 self._size = total
+            elif field is not None and len(self._unwanted) < _MEMOS_KEPT:
+                self._unwanted.append(field)
             if overrides:
                 overrides.clear()
             self._extended = None
@@ -259,7 +262,7 @@ class TarParser(Parser):
     def _close(self, items: list[Item], following: int) -> None:
         """Gives the open sample, if any. The next item begins at `following`."""
         if (key := self._key) is not None:
-            items.append(self._flaw or self._sample)
+            items.append(self._flaw or self._shaped(key))
             if self.starts is not None:
                 self.starts.append(self._start)
             self._keys.add(key)
@@ -267,8 +270,16 @@ class TarParser(Parser):
                 self._first_keys = self._first_keys or self._keys
                 self._older_keys, self._keys = self._keys, set()
             self._key = self._flaw = None
-            self._size = 0
+            self._size, self._unwanted = 0, []
         self._start = following
+
+    def _shaped(self, key: str) -> Item:
+        sample = self._sample
+        for column in self.options.columns or ():
+            if column not in sample:
+                fields = [*islice(sample, 2, None), *self._unwanted]
+                return self._bad(f"sample {key!r} has no field {column!r}, only {fields!s:.500}", offset=self._start)
+        return sample
 
     def _no_header(self, block: bytes, offset: int) -> str:
         if self._zeros > 1:

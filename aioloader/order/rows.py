@@ -44,7 +44,7 @@ class Rows:
         self.consume(keys)
         self._ledger.add(keys)
         whole: list[Divided] = []
-        while self._first < self._ledger.low:
+        while self._first < self._ledger.low and self._rows:  # A source's error may come before they are all remade.
             _, ended, self._open, self._rest = self._rows.popleft()
             whole += ended
             self._first += 1

@@ -3,8 +3,11 @@
 import copy
 import dataclasses
 import numbers
+import re
+import warnings
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import suppress
+from functools import reduce
 from operator import attrgetter, itemgetter
 from typing import Any, NoReturn
 
@@ -23,6 +26,8 @@ _TORCH_OWN = frozenset({torch.Tensor, np.ndarray, (np.bool_, np.number, np.objec
 _NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float, PlacedRow)
 _NUMPY_UNLOCKS_FROM = 500
 _JOINED_UP_TO = 1 << 20
+_LONG_LIST = 8
+_POSITIONS = r"(?<=.)(\[\d+\])+$"
 _dtype = attrgetter("dtype")
 _shape = attrgetter("shape")
 
@@ -117,7 +122,9 @@ class Collator:
         try:
             if kinds <= {np.ndarray, np.memmap} and _same(_dtype, values) and plain_array(values[0]) is not None:
                 return self._stack_arrays(values)
-            return self._stack_tensors(values if kinds == {torch.Tensor} else list(map(as_tensor, values)))
+            return self._stack_tensors(values if kinds == {torch.Tensor} else list(map(as_tensor, values)), path)
+        except CollateError:
+            raise
         except (TypeError, ValueError, RuntimeError) as error:
             self._check_kinds(values, path, _NUMERIC)
             self._check_equal([tuple(np.shape(value)) for value in values], path, "shape")
@@ -143,7 +150,10 @@ class Collator:
             out[:] = values
         return torch.from_numpy(out)
 
-    def _stack_tensors(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
+    def _stack_tensors(self, values: Sequence[torch.Tensor], path: str) -> torch.Tensor:
+        if not _same(_dtype, values):
+            kind = self._common_dtype(values, path)
+            values = [value.to(kind) for value in values]
         first = values[0]
         if (
             self._pool is not None
@@ -152,7 +162,6 @@ class Collator:
             and first.layout is torch.strided
             and not (first.is_quantized or first.is_nested)
             and self._pool.wants(first.nbytes * len(values))
-            and _same(_dtype, values)
             and not any(value.requires_grad for value in values)
         ):
             return torch.stack(tuple(values), out=self._pool.tensor((len(values), *first.shape), first.dtype))
@@ -165,12 +174,29 @@ class Collator:
                 # Several times faster than torch.tensor, and it keeps the GIL.
                 return torch.from_numpy(np.array(values, np.int64 if type(first) is int else type(first)))
             if isinstance(first, np.generic):
-                return torch.as_tensor(values)
-            return torch.tensor(values, dtype=torch.float64 if isinstance(first, float) else None)
+                batch = torch.as_tensor(values)
+            else:
+                batch = torch.tensor(values, dtype=torch.float64 if isinstance(first, float) else None)
+            tensors = [torch.from_numpy(np.array(value)) if np.isscalar(value) else as_tensor(value) for value in values]
+            kind = self._common_dtype(tensors, path, batch.dtype)
+            return batch if kind is batch.dtype else torch.stack([each.to(kind).reshape(()) for each in tensors])
+        except CollateError:
+            raise
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             self._check_kinds(values, path, (*_NUMERIC, numbers.Number))
             self._check_equal([tuple(np.shape(value)) for value in values], path, "shape")
             self._fail(f"{_field_name(path)} does not fit a tensor: {error}", f"Convert it {self.in_map}.")
+
+    def _common_dtype(self, tensors: Sequence[torch.Tensor], path: str, usual: torch.dtype | None = None) -> torch.dtype:
+        """The one that torch chooses, unless that would round a value."""
+        usual = usual or reduce(torch.promote_types, map(_dtype, tensors))
+        for kind in (usual, torch.promote_types(usual, torch.float64)):
+            if (rounded := next((at for at, each in enumerate(tensors) if not _fits(each, kind)), None)) is None:
+                return kind
+        self._fail(
+            f"{_field_name(path)} has floats, and in {self._describe(rounded)} an integer that no float can hold",
+            f"Give it one type {self.in_map}.",
+        )
 
     def _mapping(self, values: Sequence[Any], path: str) -> Any:
         first = values[0]
@@ -186,6 +212,9 @@ class Collator:
                     f"Give every sample the same keys {self.in_map}.",
                 )
             fields[key] = self._field(column, f"{path}[{key!r}]")
+        with suppress(TypeError):  # A later sample need only answer to the first one's keys.
+            if not _same(len, values):
+                self._check_surplus(values, path)
         if type(first) is dict:
             return fields
         try:
@@ -196,6 +225,27 @@ class Collator:
             return type(first)(fields)
         except TypeError:
             return fields
+
+    def _check_surplus(self, values: Sequence[Any], path: str) -> None:
+        for position, value in enumerate(values):
+            for key in value:
+                if key not in values[0]:
+                    return self._surplus(f"{path}[{key!r}]", position)
+
+    def _surplus(self, path: str, position: int) -> None:
+        self._fail(
+            f"field {path} is in {self._describe(position)} but not in {self._describe(0)}",
+            f"Give every sample the same keys {self.in_map}.",
+        )
+
+    def _long_list(self, path: str) -> None:
+        """Python shows a warning once for each text."""
+        warnings.warn(
+            f"{_field_name(re.sub(_POSITIONS, '', path))} is a list of numbers, so its batch is a list with one tensor "
+            "for each position, as in torch. For one tensor with a row for each sample, pass arrays=True to read(), "
+            "or make it an array in a map stage",
+            stacklevel=1,
+        )
 
     def _sequence(self, values: Sequence[Any], path: str) -> Any:
         first = values[0]
@@ -208,6 +258,8 @@ class Collator:
         if isinstance(first, tuple) and hasattr(first, "_fields"):
             named = zip(first._fields, columns, strict=True)
             return type(first)(*[self._field(column, f"{path}.{name}") for name, column in named])
+        if type(first) is list and len(first) >= _LONG_LIST and all(type(item) in (int, float) for item in first):
+            self._long_list(path)
         fields = [self._field(column, f"{path}[{at}]") for at, column in enumerate(columns)]
         if isinstance(first, tuple) or type(first) is list:
             return fields
@@ -266,6 +318,12 @@ class Collator:
 def _same(aspect: Callable[..., object], values: Sequence[Any]) -> bool:
     found = list(map(aspect, values))
     return found.count(found[0]) == len(found)
+
+
+def _fits(tensor: torch.Tensor, kind: torch.dtype) -> bool:
+    if tensor.dtype is kind or kind.is_complex or tensor.is_meta:
+        return True
+    return bool(((tensor.to(kind).to(tensor.dtype) == tensor) | (tensor != tensor)).all())
 
 
 def _transposed(rows: Sequence[Any]) -> list[tuple[Any, ...]]:

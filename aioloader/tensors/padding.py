@@ -98,6 +98,7 @@ class _Padder(Collator):
         shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
         kinds = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
         kind = reduce(torch.promote_types, kinds)
+        kind = kind if len(kinds) == 1 else self._common_dtype(tensors, path, kind)
         if any(list(tensor.shape) != shape for tensor in tensors):
             self.padded.append(path)
         shape.insert(0, len(tensors))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from aioloader import CollateError, Loader, collate, source
+from aioloader import CollateError, DataLoader, Loader, collate, source
 from tests.support import load
 
 Point = collections.namedtuple("Point", "x y")
@@ -60,6 +60,38 @@ def test_collate_and_batch_give_what_torch_gives(make, size):
     expected = [default_collate([make(n) for n in range(at, min(9, at + size))]) for at in range(0, 9, size)]
     assert_same(collate([make(n) for n in range(size)]), expected[0])
     assert_same(load(source(range(9)).map(make).batch(size)), expected)
+
+
+WIDE = [1_700_000_001, np.int64(1_700_000_003), np.int32(2**24 + 1), 1_700_000_002.5, 0.1, np.float32(0.5), True, 3]
+
+
+@given(st.lists(st.sampled_from(WIDE), min_size=2, max_size=4), st.sampled_from([None, np.array, torch.from_numpy]))
+def test_no_number_is_rounded_whatever_the_order(numbers, wrap):
+    samples = numbers if wrap is None else [wrap(np.array([number])) for number in numbers]
+    expected = [np.array(number).item() for number in numbers]
+    assert collate(samples).flatten().tolist() == expected
+
+
+def test_padding_rounds_no_number():
+    samples = [np.array([1_700_000_001]), np.array([0.5, 1], np.float32)]
+    ((batch, _),) = load(source(samples).bucket(len, max_tokens=8))
+    assert sorted(batch.tolist()) == [[0.5, 1], [1_700_000_001, 0]]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataloader_keeps_torchs_batch_but_names_the_field_that_it_lacks(workers):
+    with pytest.warns(UserWarning, match=r"field \['cls'\] is left out"):
+        batches = list(DataLoader([{"txt": "a"}, {"txt": "b", "cls": 1}], 2, num_workers=workers))
+    assert batches == [{"txt": ["a", "b"]}]
+
+
+def test_only_a_long_list_of_numbers_warns_that_it_is_transposed():
+    with pytest.warns(UserWarning, match=r"field \['v'\] is a list of numbers.*arrays=True"):
+        (batch,) = load(source([{"v": [[0.5] * 16] * 2}] * 3).batch(3))
+    assert [len(batch["v"]), len(batch["v"][0]), len(batch["v"][0][0])] == [2, 16, 3]
+    with warnings.catch_warnings(action="error"):
+        collate([{"box": [1, 2, 3, 4], "words": ["a"] * 16}])
+        list(DataLoader([[0.5] * 16]))
 
 
 def test_gradients_flow_as_with_torch():
@@ -125,6 +157,10 @@ def test_odd_arrays_collate_without_a_warning_into_memory_of_their_own(kind, len
         (np.ones((20, 30)), np.ones((30, 20)), r"shape \(20, 30\)"),
         (np.ones((3, 99, 99)), np.ones((1, 99, 99)), r"shape \(3, 99, 99\) in sample 4 but \(1, 99, 99\)"),
         (1, 2**70, "does not fit a tensor"),
+        ({"y": 1}, {"y": 1, "z": 1}, r"field \['z'\] is in sample 5 but not in sample 4"),
+        (({},), ({"z": 1},), r"field \[0\]\['z'\] is in sample 5 but not in sample 4"),
+        (0.5, 2**60 + 1, "in sample 5 an integer that no float can hold"),
+        (np.array([2**60 + 1]), np.ones(1), "in sample 4 an integer that no float can hold"),
     ],
 )
 def test_samples_that_do_not_fit_are_named_with_their_field(first, second, message):
