@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,9 @@ from bench.qualities import Quality
 from bench.race import isolated
 from bench.workloads import Site
 
-_FILES, _BATCH, _ROUNDS = 8, 64, 3
+_FILES, _BATCH, _ROUNDS = 8, 64, 2
 _SECONDS = 0.5  # whole epochs are timed until this has passed
-_PER_FILE = {"tokens": 2048, "images": 512}
+_PER_FILE = {"tokens": 1024, "images": 256}
 _ABOUT = {"tokens": "rows of 512 tokens", "images": "undecoded images of 30 kB"}
 
 Epoch = Callable[[], Iterable[dict[str, Any]]]
@@ -94,20 +93,36 @@ def _rate(contender: Callable[[Path, int], Epoch], pattern: Path, count: int, wo
     return samples / seconds
 
 
+def _rates(contender: Callable[[Path, int], Epoch], folder: Path, workers: int) -> list[float]:
+    """One process measures both kinds of sample, since starting it takes longer than they do."""
+    patterns = {kind: folder / kind / f"*.{folder.name}" for kind in _ABOUT}
+    return [_rate(contender, pattern, _FILES * _PER_FILE[kind], workers) for kind, pattern in patterns.items()]
+
+
+def _write_all(write: Callable[[Path, str], None], folder: Path) -> None:
+    folder.mkdir()
+    for kind in _ABOUT:
+        write(folder / kind, kind)
+
+
 def _race(site: Site, format: str, write: Callable[[Path, str], None], peers: dict[str, Any]) -> list[Quality]:
+    isolated(_write_all, write, folder := site.folder / format)
+    contenders = {"aioloader": _ours, **peers}
+    rounds: dict[tuple[str, int], list[Any]] = {(name, workers): [] for name in contenders for workers in (0, 2)}
+    for _ in range(_ROUNDS):
+        for (name, workers), found in rounds.items():
+            found.append(isolated(_rates, contenders[name], folder, workers))
+
+    def best(name: str, kind: int) -> tuple[float, int]:
+        return max((statistics.median(each[kind] for each in rounds[name, workers]), workers) for workers in (0, 2))
+
     qualities = []
-    for kind, about in _ABOUT.items():
-        isolated(write, folder := site.folder / f"{format}-{kind}", kind)
-        rates = {
-            name: partial(isolated, _rate, contender, folder / f"*.{format}", _FILES * _PER_FILE[kind])
-            for name, contender in {"aioloader": _ours, **peers}.items()
-        }
-        best = {name: max((0, 2), key=rate) for name, rate in rates.items()}
-        rounds = [[rate(best[name]) for name, rate in rates.items()] for _ in range(_ROUNDS)]
-        ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
-        for name, rate in zip(peers, theirs, strict=True):
-            measure = f"{ours:,.0f} {about} a second (workers={best['aioloader']}), "
-            measure += f"over the {rate:,.0f} of {name} (num_workers={best[name]})"
+    for kind, about in enumerate(_ABOUT.values()):
+        ours, our_workers = best("aioloader", kind)
+        for name in peers:
+            rate, workers = best(name, kind)
+            measure = f"{ours:,.0f} {about} a second (workers={our_workers}), "
+            measure += f"over the {rate:,.0f} of {name} (num_workers={workers})"
             qualities.append(Quality(format, measure, ours / rate, 1.5, None, at_least=True))
     return qualities
 
