@@ -30,7 +30,6 @@ _WHOLE_UP_TO = 32 << 20
 def write_sidecar(access: Access, file: File, format: str, reader: FormatReader) -> tuple[int, int]:
     """Returns how many records there are, and how many of them are bad."""
     assert isinstance(reader, StreamingReader)
-    _check_seekable(file)
     offsets, bad = reader.find_offsets()
     head = _describe(file, format, reader.options) | {"count": len(offsets), "first": int(offsets.bounds[0])}
     head |= {"context": offsets.context, "version": _version(file), "ends": _ends(file), "whole": _whole(file)}
