@@ -154,6 +154,18 @@ def test_every_spelling_of_a_repo_and_a_revision(hub, pattern, expected):
     assert numbers(pattern) == expected
 
 
+def test_a_split_and_a_config_are_chosen_with_one_listing(hub):
+    card = "---\nconfigs:\n- {config_name: en, data_dir: en, default: true}\n- {config_name: fr, data_dir: fr}\n---\n"
+    data = {"en/train.jsonl": lines(0), "en/test.jsonl": lines(1), "fr/train.jsonl": lines(2)}
+    hub.add(NAME, {"README.md": card, **data})
+    assert numbers(split="test") == [1]
+    assert numbers(split="train", config="fr") == [2]
+    assert numbers() == [1, 0, 2]
+    with pytest.raises(ValueError, match="has no split 'dev'"):
+        read(URL, split="dev")
+    assert hub.calls["tree"] == 1
+
+
 def test_a_commit_is_left_out_of_a_name_or_put_back_as_it_was_written():
     pinned = hub_path(f"{URL}@~parquet/a/*").at(SHA)
     assert pinned == f"{URL}@{SHA}/a/*"
