@@ -66,10 +66,17 @@ class Pipeline(Generic[T]):
 
     @property
     def classes(self) -> list[str]:
-        """After `files(labels="folder")`: the folders' names, by class index."""
-        if self._listing is None or self._listing.classes is None:
-            raise AttributeError('only a pipeline that starts with files(..., labels="folder") has classes')
-        return list(self._listing.classes)
+        """By label: the folders of `files(labels="folder")`, or the names of a Hugging Face dataset's ClassLabel."""
+        if self._listing is not None and self._listing.classes is not None:
+            return list(self._listing.classes)
+        columns = collection.classes if (collection := getattr(self._stages[0], "collection", None)) else {}
+        if not columns:
+            raise AttributeError(
+                'only files(..., labels="folder") has classes, and read() of a dataset with a ClassLabel column'
+            )
+        if len(columns) > 1 and "label" not in columns:
+            raise AttributeError(f"the columns {list(columns)} all have classes: use read(..., columns=[one]).classes")
+        return list(columns.get("label", next(iter(columns.values()))))
 
     @property
     def _listing(self) -> Listing | None:

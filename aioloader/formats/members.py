@@ -13,36 +13,23 @@ import torch
 from numpy.typing import NDArray
 
 from aioloader.extras import require
+from aioloader.formats.images import FORMATS, decode_image
 from aioloader.tensors.codec import dumps, loads
 
-_IMAGES = {
-    "jpg": "JPEG",
-    "jpeg": "JPEG",
-    "png": "PNG",
-    "webp": "WEBP",
-    "bmp": "BMP",
-    "gif": "GIF",
-    "tif": "TIFF",
-    "tiff": "TIFF",
-    "ppm": "PPM",
-    "pgm": "PPM",
-}
-# Pillow goes by content, and some of its other readers run outside programs.
-_OPENED = tuple(dict.fromkeys(_IMAGES.values()))
 _TEXT = ("txt", "text")
 _INTEGERS = ("cls", "index", "id")
 _MSGPACK = ("msgpack", "mp")
 _PIECE = 1 << 20
 
 
-def decode_field(field: str, data: bytes, max_bytes: int) -> Any:
+def decode_field(field: str, data: bytes, max_bytes: int, upright: bool | None = None) -> Any:
     stem, _, extension = field.lower().rpartition(".")
     if extension == "gz":
         with gzip.open(io.BytesIO(data)) as file:
             data = _expand(file, max_bytes, max_bytes)
         extension = stem.rpartition(".")[2]
-    if extension in _IMAGES:
-        return _decode_image(data, max_bytes)
+    if extension in FORMATS:
+        return torch.from_numpy(decode_image(data, max_bytes, upright))
     if extension in _TEXT:
         return data.decode("utf-8")
     if extension in _INTEGERS:
@@ -69,7 +56,7 @@ def encode_field(field: str, value: Any) -> bytes:
         return dumps(value)
     if extension in _INTEGERS:
         return _encode_integer(value)
-    if extension in _IMAGES:
+    if extension in FORMATS:
         return _encode_image(value, extension)
     if extension == "npy":
         return _encode_npy(value)
@@ -111,24 +98,6 @@ def _expand(file: IO[bytes] | gzip.GzipFile, room: int, max_bytes: int) -> bytes
     return b"".join(pieces)
 
 
-def _decode_image(data: bytes, max_bytes: int) -> torch.Tensor:
-    pillow = require("PIL.Image", "images", "Decoding an image")
-    try:
-        image = pillow.open(io.BytesIO(data), formats=_OPENED)
-    except pillow.UnidentifiedImageError:
-        raise ValueError(f"it is not an image in one of the formats {', '.join(_OPENED)}") from None
-    with image:
-        if 3 * image.width * image.height > max_bytes:
-            raise ValueError(f"{image.width} by {image.height} pixels take more than max_bytes={max_bytes}")
-        if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-            # Pillow's own conversion clips 16 bits at 255, which leaves a white image.
-            image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif image.mode == "P" and "transparency" in image.info:
-            image = image.convert("RGBA")  # going straight to RGB warns
-        pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
-
-
 def _encode_image(value: Any, extension: str) -> bytes:
     pillow = require("PIL.Image", "images", "Encoding an image")
     if not isinstance(value, pillow.Image):
@@ -140,7 +109,7 @@ def _encode_image(value: Any, extension: str) -> bytes:
         value = pillow.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
     file = io.BytesIO()
     try:
-        value.save(file, _IMAGES[extension], **({"quality": 95} if _IMAGES[extension] in ("JPEG", "WEBP") else {}))
+        value.save(file, FORMATS[extension], **({"quality": 95} if FORMATS[extension] in ("JPEG", "WEBP") else {}))
     except OSError as error:
         raise ValueError(str(error)) from error
     return file.getvalue()

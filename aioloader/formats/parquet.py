@@ -1,69 +1,31 @@
 """Parquet through pyarrow: one row group at a time, and only the bytes of the columns that are wanted."""
 
-import io
 import sys
 import threading
 from bisect import bisect_right
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
-from aioloader.errors import FormatError, LoaderError
+from aioloader.errors import FormatError
 from aioloader.extras import require
 from aioloader.formats.base import Item, Options
 from aioloader.formats.cache import BlockCache
-from aioloader.formats.fields import convert
+from aioloader.formats.columnar import ANY_RATIO_UP_TO, BATCH_BYTES, ColumnarReader, RangeFile
 from aioloader.formats.parquet_sizes import CAUTIOUS_ROWS, MOST_ROWS, sizes_of, span_of
-from aioloader.formats.reader import ByteSource, FormatReader, ParsedRecords
+from aioloader.formats.reader import ByteSource, ParsedRecords
 from aioloader.formats.sniff import HEAD_BYTES, impostor
-from aioloader.tensors.table import Table
 
 _GAP = 4096  # Columns that lie this close are read in one request.
 _FIRST_ROWS = 1024
-_BATCH_BYTES = 1 << 20
-_ANY_RATIO_UP_TO = 64 << 20
-_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
-_WIDENED = dict.fromkeys(_INTEGERS, "int64") | {"float": "float64", "double": "float64", "bool": "bool"}
 
 
-class _Ranges(io.RawIOBase):
-    """A file for pyarrow. It answers from `held` where it can."""
-
-    def __init__(self, file: ByteSource) -> None:
-        self.held: list[tuple[int, bytes]] = []
-        self._file = file
-        self._size = file.size()
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        start = self._position
-        stop = self._position = self._size if size < 0 else min(self._size, start + size)
-        for at, data in self.held:
-            if at <= start and stop <= at + len(data):
-                return data[start - at : stop - at]
-        return self._file.range(start, stop)
-
-
-class ParquetReader(FormatReader):
+class ParquetReader(ColumnarReader):
     """A bookmark is a row group and a row in it. Only `record` is for several threads."""
 
-    cut_unit = "row"
-
     def __init__(self, file: ByteSource, options: Options) -> None:
-        super().__init__(file, options)
-        self._arrow = require("pyarrow", "tables", "reading Parquet")
-        self._ranges, size = _Ranges(file), file.size()
+        super().__init__(file, options, "Parquet")
+        self._ranges, size = RangeFile(file), file.size()
         self._lock = threading.Lock()
         try:
             with self._explained("its footer", max(0, size - 8)):
@@ -71,10 +33,12 @@ class ParquetReader(FormatReader):
                     self._ranges, pre_buffer=False, page_checksum_verification=True
                 )
                 self._groups = [self._parquet.metadata.row_group(at) for at in range(self._parquet.num_row_groups)]
-                names = self._parquet.schema_arrow.names
+                described = self._parquet.schema_arrow
         except FormatError as error:
             head = file.range(0, min(size, HEAD_BYTES))
-            if head.startswith(b"PAR1"):
+            if head.startswith((b"PAR1", b"PARE")):
+                if file.range(max(4, size - 4), size) == head[:4]:  # It is whole, and pyarrow says what else is wrong.
+                    raise self._bad(f"pyarrow refuses it: {str(error.__cause__).strip()}", error.offset) from error
                 raise self._bad("it is cut short, or its footer is damaged", error.offset) from error
             what = impostor(head) or ("something else" if head else "empty")
             raise self._bad(f"it is not a Parquet file: it is {what}", 0) from error
@@ -82,9 +46,7 @@ class ParquetReader(FormatReader):
         self._widest = 0  # the most bytes that a batch has had for each row
         self.counts: list[int] = [group.num_rows for group in self._groups]
         self._firsts = [0, *accumulate(self.counts)]
-        self._columns = None if options.columns is None else list(options.columns)
-        for column in {*(self._columns or ()), *options.types} - {*names}:
-            raise self._bad(f"it has no column {column!r}; it has {', '.join(map(repr, names))}", None)
+        self._use_schema(described)
         schema, wanted = self._parquet.schema, set(options.columns or ())
         leaves = {at: schema.column(at) for at in range(len(schema))}
         self._leaves = {at: leaf for at, leaf in leaves.items() if not wanted or _is_within(leaf.path, wanted)}
@@ -122,7 +84,7 @@ class ParquetReader(FormatReader):
                         batch, row = batch.slice(passed), row + passed
                     if len(batch):
                         low, high = (start + (stop - start) * at // count for at in (row, row + len(batch)))
-                        yield ParsedRecords(self.records(batch, group), [group, row], (low, high))
+                        yield ParsedRecords(self.records(batch, f"row group {group}"), [group, row], (low, high))
                     row += len(batch)
             except FormatError as error:
                 yield ParsedRecords([error], [group, row], (stop, stop))
@@ -135,7 +97,7 @@ class ParquetReader(FormatReader):
         with self._lock:
             batches, firsts = cache.get((self.file.location, group), lambda: self._whole_group(group, cache.room))
         at = bisect_right(firsts, number) - 1
-        return self.records(batches[at].slice(number - firsts[at], 1), group)[0]
+        return self.records(batches[at].slice(number - firsts[at], 1), f"row group {group}")[0]
 
     def extent(self, group: int) -> tuple[int, int]:
         """Where the wanted columns of a row group begin and end."""
@@ -157,7 +119,7 @@ class ParquetReader(FormatReader):
                 # Within those bounds, how large the rows are shows only once some are read.
                 most = MOST_ROWS if self._widest else _FIRST_ROWS
                 row_bytes = max(1, max(stored, sizes.least) // count, self._widest)
-                rows = max(1, min(most, sizes.rows, _BATCH_BYTES // row_bytes))
+                rows = max(1, min(most, sizes.rows, BATCH_BYTES // row_bytes))
                 step = min(rows, CAUTIOUS_ROWS) if sizes.uneven else rows
                 pieces = self._parquet.iter_batches(step, [group], self._columns, use_threads=False)
                 for batch in pieces if step == rows else self._gathered(pieces, rows // step):
@@ -175,33 +137,12 @@ class ParquetReader(FormatReader):
                 self._check_ratio(group, size)
         return (found, list(accumulate(map(len, found), initial=self._firsts[group]))), size
 
-    def records(self, batch: Any, group: int) -> Sequence[Item]:
-        with self._explained(f"row group {group}", None):
-            batch = batch if self._columns is None else batch.select(self._columns)
-            columns = dict(zip(batch.schema.names, map(self._values, batch.columns), strict=True))
-        if not (columns and self.options.types):
-            return Table(columns) if columns else []
-        found: list[Item] = list(Table(columns))
-        for at, record in enumerate(found):
-            if problem := convert(record, self.options.types, cells=False):
-                found[at] = self._bad(f"in row group {group}, {problem}", None)
-        return found
-
-    def _values(self, column: Any) -> Any:
-        """The values of `to_pylist`, which makes an Arrow scalar for each value on the way."""
-        kinds, kind = self._arrow.types, column.type
-        if (wide := _WIDENED.get(str(kind))) and not column.null_count:
-            return column.to_numpy(zero_copy_only=False).astype(wide, copy=False)
-        if kinds.is_string(kind) or kinds.is_binary(kind):
-            return column.to_numpy(zero_copy_only=False).tolist()
-        return column.to_pylist()
-
     def _gathered(self, pieces: Iterable[Any], most: int) -> Iterator[Any]:
         """Groups up to `most` small batches without a copy, because each costs time in every later step."""
         pieces = iter(pieces)
         for first in pieces:
             parts, size = [first], first.get_total_buffer_size()
-            while len(parts) < most and size < _BATCH_BYTES and (piece := next(pieces, None)) is not None:
+            while len(parts) < most and size < BATCH_BYTES and (piece := next(pieces, None)) is not None:
                 parts.append(piece)
                 size += piece.get_total_buffer_size()
             yield self._arrow.Table.from_batches(parts)
@@ -216,22 +157,9 @@ class ParquetReader(FormatReader):
 
     def _check_ratio(self, group: int, size: int) -> None:
         ratio = self.options.limits.max_ratio
-        if size > _ANY_RATIO_UP_TO and size > ratio * sum(chunk.total_compressed_size for chunk in self._chunks(group)):
+        if size > ANY_RATIO_UP_TO and size > ratio * sum(chunk.total_compressed_size for chunk in self._chunks(group)):
             problem = f"row group {group} expands by more than max_ratio={ratio:,}: raise it if that is right"
             raise self._bad(problem, self.extent(group)[0])
-
-    def _bad(self, problem: str, offset: int | None) -> FormatError:
-        where = "" if offset is None else f", offset {offset}"
-        return FormatError(f"{self.file.name}{where}: {problem}", self.file.name, offset)
-
-    @contextmanager
-    def _explained(self, part: str, offset: int | None) -> Iterator[None]:
-        try:
-            yield
-        except LoaderError:
-            raise
-        except (self._arrow.ArrowException, OSError, ValueError, OverflowError) as error:
-            raise self._bad(f"{part} cannot be read: {str(error).strip()}", offset) from error
 
 
 def _is_within(path: str, columns: set[str]) -> bool:

@@ -10,6 +10,7 @@ from aioloader.formats.cache import BlockCache
 class ByteSource(Protocol):
     location: str
     name: str  # as messages show it
+    path: str | None  # if it is on a local disk
 
     def size(self) -> int: ...
     def range(self, start: int, stop: int) -> bytes: ...
@@ -29,6 +30,8 @@ class FormatReader:
 
     key_field: str | None = None  # the field that names a record in messages
     cut_unit = "byte"  # of what `cut` returns
+    fields: Sequence[str] = ()  # the columns, where the file states them before its records
+    makes_arrays = False  # it applies `options.arrays` itself
 
     def __init__(self, file: ByteSource, options: Options) -> None:
         self.file = file
@@ -44,6 +47,10 @@ class FormatReader:
         Returns where they begin, or None if this file cannot be cut. The same fraction must give the same record.
         """
         return None
+
+    def classes(self) -> dict[str, list[str]]:
+        """For each column of labels, the names that its numbers stand for."""
+        return {}
 
     def index(self) -> Sized | None:
         """What `record` needs to know, with one entry a record. Only a `StreamingReader` gives None, for a sidecar."""

@@ -41,7 +41,7 @@ class File:
         self.name = redact(location)
         self.info = info  # known once anything has been read
         self._access = access
-        self._path = local_path(location)
+        self.path = local_path(location)
         self._key = "" if access.cache is None else access.settings.cache_key("read", location)
         self._copy: Cached | None = None  # the file itself if it is local; else in the cache, or a temporary one
         self._modified: int | None = None  # of a local file, as it was opened
@@ -63,7 +63,7 @@ class File:
             self._access.disconnect(download)
             if writer is not None:
                 writer.discard()
-        elif not self._spooled and (self._path is None or self._modified is not None):
+        elif not self._spooled and (self.path is None or self._modified is not None):
             self.close()
 
     def stat(self) -> Info:
@@ -85,7 +85,7 @@ class File:
                 yield from self._stream(start, stop)
                 return
             if not (piece := self._from_copy(start, self._piece if stop is None else min(self._piece, stop - start))):
-                if self._path is not None and start < self._copy.length:
+                if self.path is not None and start < self._copy.length:
                     raise changed(self.location)
                 return
             start += len(piece)
@@ -112,9 +112,9 @@ class File:
         with self._lock:
             if self._looked:
                 return
-            if self._path is not None:
+            if self.path is not None:
                 with self._explained():
-                    file = open(self._path, "rb")  # noqa: SIM115
+                    file = open(self.path, "rb")  # noqa: SIM115
                     status = os.fstat(file.fileno())
                     regular = stat.S_ISREG(status.st_mode)
                     info = Info(status.st_size, _ends(file, status.st_size) if regular else None)

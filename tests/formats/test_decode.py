@@ -1,14 +1,17 @@
 import gzip
 import io
 import pickle
+import struct
 import sys
+import warnings
+import zlib
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
-from aioloader import FormatError, collate, decode, dumps
+from aioloader import CollateError, FormatError, collate, decode, dumps
 
 
 def saved(save):
@@ -34,9 +37,79 @@ def test_an_image_is_a_uint8_tensor_with_channels_first(extension):
 
 
 def test_images_of_any_mode_collate():
-    files = [image("PPM", "L", 9), image("PNG", "RGBA", (9, 9, 9, 0)), image("PNG", "I;16", 9 << 8)]
+    files = [image("PPM", "L", 9), image("PNG", "RGBA", (9, 9, 9, 0)), image("PNG", "LA", (9, 0))]
     batch = collate([decode({"pgm": data}) for data in files])["pgm"]
     assert batch.shape == (3, 3, 4, 5) and (batch == 9).all()
+
+
+DEEP = np.array([[3, 200, 1000], [1010, 65_535, 256]])
+
+
+@pytest.mark.parametrize(
+    ("kind", "pixels"),
+    [
+        *((kind, DEEP.astype(np.uint16)) for kind in ("PNG", "TIFF", "PPM")),
+        ("TIFF", DEEP.astype(">u2")),
+        ("TIFF", (DEEP * -1000).astype(np.int32)),
+        ("TIFF", (DEEP / 7e4).astype(np.float32)),
+    ],
+)
+def test_a_deep_image_keeps_its_values(kind, pixels):
+    found = decode({"png": saved(lambda file: Image.fromarray(pixels).save(file, kind))})["png"].numpy()
+    assert found.tolist() == [pixels.tolist()] * 3 and found.dtype == pixels.dtype.newbyteorder("=")
+
+
+def png_of(pixels, colour_type):
+    """Pillow cannot write 16 bits of colour."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    head = struct.pack(">IIBBBBB", pixels.shape[1], len(pixels), 16, colour_type, 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", head) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def test_sixteen_bits_of_colour_are_kept_and_never_batched_with_eight():
+    planes = np.stack([DEEP, DEEP // 2, DEEP // 3, DEEP // 4])
+    pixels = planes.transpose(1, 2, 0)
+    ppm = b"P6 3 2 65535\n" + pixels[..., :3].astype(">u2").tobytes()
+    for data in (png_of(pixels[..., :3], 2), png_of(pixels, 6), ppm):
+        assert decode({"png": data})["png"].tolist() == planes[:3].tolist()
+    for data in (png_of(pixels[..., :2], 4), b"P2 3 2 65535\n3 200 1000 1010 65535 256\n"):
+        assert decode({"png": data})["png"].tolist() == [DEEP.tolist()] * 3
+    with pytest.raises(CollateError, match=r"(?i)uint16"):
+        collate([decode({"png": image("PNG", mode, 9)}) for mode in ("L", "I;16")])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_exif_turns_every_format_alike_and_only_when_asked(kind, orientation):
+    picture, exif = Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 14), Image.Exif()
+    exif[0x0112] = orientation
+    record = {"jpg": saved(lambda file: picture.save(file, kind, exif=exif))}
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        stored = decode(record)["jpg"]
+        assert torch.equal(stored, decode(record, upright=False)["jpg"])
+        upright = decode(record, upright=True)["jpg"]
+    assert ["upright=True" in str(each.message) for each in warned] == [True] * (orientation > 1)
+    assert torch.equal(stored, decode({"jpg": saved(lambda file: picture.save(file, kind))})["jpg"])
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(record["jpg"])))
+    assert upright.permute(1, 2, 0).tolist() == np.array(expected).tolist()
+
+
+def test_a_struct_is_decoded_from_its_bytes_or_its_path_and_a_video_stays(tmp_path):
+    (tmp_path / "a.png").write_bytes(image("PNG"))
+    video = {"bytes": b"\0\0\0 ftypisom", "path": None}
+    structs = [{"bytes": image("PNG"), "path": None}, {"bytes": None, "path": str(tmp_path / "a.png")}]
+    decoded = decode({"images": structs, "video": video})
+    assert [each[:, 0, 0].tolist() for each in decoded["images"]] == [[200, 100, 50]] * 2 and decoded["video"] == video
+    for bad, problem in [
+        ({"bytes": b"<html>", "path": None}, "not an image"),
+        ({"bytes": None, "path": "b.jpg"}, "fetch"),
+    ]:
+        with pytest.raises(FormatError, match=f"field 'image': .*{problem}"):
+            decode({"image": bad})
 
 
 def test_fields_are_decoded_into_a_new_record():

@@ -1,20 +1,24 @@
 """The files that one `read` names, and how they are to be read."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from aioloader.errors import FetchError
-from aioloader.formats.base import Options
+from aioloader.formats.arrays import with_arrays
+from aioloader.formats.base import Item, Options
 from aioloader.formats.reader import FormatReader
-from aioloader.formats.registry import FORMATS, extension_of, format_named
+from aioloader.formats.registry import FORMATS, format_named
+from aioloader.log import log
+from aioloader.sources.files.folders import DataFinder, extension
+from aioloader.sources.files.partitions import partitions_of, with_partition
 from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import redact
 from aioloader.storage.file import File
-from aioloader.storage.listing import Found, find, fingerprint, short_names
+from aioloader.storage.listing import Found, fingerprint, short_names
 from aioloader.storage.settings import FetchSettings
 
 T = TypeVar("T")
@@ -28,19 +32,50 @@ class Collection:
     formats: Sequence[str]
     options: Options
     settings: FetchSettings
+    partitions: Mapping[int, dict[str, Any]] = field(default_factory=dict)
     _counted: dict[tuple[int, int], int] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, names: list[str], format: str | None, options: Options, settings: FetchSettings) -> "Collection":
+    def of(
+        cls,
+        names: list[str],
+        format: str | None,
+        options: Options,
+        settings: FetchSettings,
+        split: str | None = None,
+        config: str | None = None,
+    ) -> "Collection":
         chosen = None if format is None else format_named(str(format))
         if format is not None and chosen is None:
             raise ValueError(f"format={format!r} is unknown: the formats are {', '.join(FORMATS)}")
         with temporary_access(settings) as access:
-            files = find(access, names, lambda inside: _data_files(inside, chosen))
-        return cls(files, [chosen or _format_of(file.location) for file in files], options, settings)
+            files = DataFinder(access, chosen, split, config).find(names)
+        formats = [chosen or _format_of(file.location) for file in files]
+        if options.types and "tar" in formats:
+            log.warning("types= does nothing to tar shards, whose fields are bytes: use map(aioloader.decode)")
+        return cls(files, formats, options, settings, partitions_of(files, names, options))
 
     def reader(self, number: int, file: File) -> FormatReader:
-        return FORMATS[self.formats[number]].open(file, self.options)
+        """Its items go through `finished`."""
+        open_with, options = partial(FORMATS[self.formats[number]].open, file), self.options
+        added = self.partitions.get(number, {}).keys() & {*(options.columns or ()), *options.types}
+        reader = open_with(_without(options, added))
+        return open_with(_without(options, added - own)) if (own := added & {*reader.fields}) else reader
+
+    def finished(self, number: int, reader: FormatReader, items: Sequence[Item]) -> Sequence[Item]:
+        if self.options.arrays and not reader.makes_arrays:
+            items = with_arrays(items)
+        partition = self.partitions.get(number)
+        return with_partition(items, partition, self.options.columns) if partition else items
+
+    @cached_property
+    def classes(self) -> dict[str, list[str]]:
+        """As the first file has them."""
+        with (
+            temporary_access(self.settings.without_cache()) as access,
+            closing(File(access, self.files[0].location)) as file,
+        ):
+            return self.reader(0, file).classes()
 
     @cached_property
     def names(self) -> list[str]:
@@ -96,28 +131,18 @@ def for_each(call: Callable[[int], T], numbers: Iterable[int]) -> list[T]:
     return found
 
 
-def _extension(location: str) -> str:
-    return extension_of(redact(location))
+def _without(options: Options, fields: set[str]) -> Options:
+    if not fields:
+        return options
+    columns = tuple(column for column in options.columns or () if column not in fields)
+    types = {column: kind for column, kind in options.types.items() if column not in fields}
+    return replace(options, columns=columns or None, types=types)
 
 
 def _format_of(location: str) -> str:
-    if found := format_named(_extension(location)):
+    if found := format_named(extension(location)):
         return found
     raise ValueError(
         f"the name of {redact(location)} does not tell its format: pass format=, one of {', '.join(FORMATS)}. "
         "To read whole files, such as images, use files(...).fetch()"
     )
-
-
-def _data_files(inside: list[Found], chosen: str | None) -> list[Found]:
-    """A folder of shards often also has a README, or a .json that describes them."""
-    # Spark and Delta keep unfinished and bookkeeping files under names like these.
-    visible = [file for file in inside if "/_" not in f"/{file.below}"]
-    formats = {file: format_named(_extension(file.location)) for file in visible}
-    if chosen is not None:
-        return [file for file in visible if formats[file] == chosen] or visible
-    known = [file for file in visible if formats[file] is not None]
-    found = [file for file in known if _extension(file.location) != "json"] or known
-    if len(kinds := {formats[file]: redact(file.location) for file in found}) > 1:
-        raise ValueError(f"the folder mixes formats ({', '.join(kinds.values())}): choose with format= or a glob")
-    return found or visible

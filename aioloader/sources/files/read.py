@@ -14,11 +14,11 @@ from aioloader.pipeline import Listing, Pipeline
 from aioloader.sources.dataset import ListSource
 from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.indexed import IndexedFiles
+from aioloader.sources.files.labels import in_class_folders, labelled
 from aioloader.sources.files.records import load_indexes
 from aioloader.sources.files.streamed import StreamedFiles
 from aioloader.storage.access import temporary_access
-from aioloader.storage.addresses import redact
-from aioloader.storage.listing import Found, Pattern, find, fingerprint, names_in
+from aioloader.storage.listing import Pattern, find, fingerprint, names_in
 from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
 from aioloader.storage.stores import goes_to_fsspec
 
@@ -30,28 +30,28 @@ def files(
     pattern: Pattern,
     *,
     labels: Literal["folder"] | None = None,
+    classes: Iterable[str] | None = None,
     storage: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Pipeline[Any]:
     """The paths or URLs in a folder, glob, `{000..099}` range or list, sorted. They are listed now, once.
 
-    With `labels="folder"` each sample is `(path, class index)`, and the pipeline has `.classes`. `storage` is as
-    for `read`.
+    With `labels="folder"` each sample is `(path, class index)`, and the pipeline has `.classes`. `classes` names
+    them beforehand, so that every split has the same labels. `storage` is as for `read`.
     """
     if labels not in (None, "folder"):
         raise ValueError(f"labels must be 'folder' or None, not {labels!r}")
+    if classes is not None and not labels:
+        raise ValueError("classes= names the folders for labels='folder': pass that too")
     names = names_in(pattern)
     settings = storage_settings(names, storage)
     with temporary_access(settings) as access:
-        found = find(access, names, _in_class_folders if labels else list)
+        found = find(access, names, in_class_folders if labels else list)
     samples: list[Any] = [file.location for file in found]
-    classes = None
     if labels:
-        folders = [_class_of(file) for file in found]
-        classes = sorted(set(folders))
-        numbers = {folder: number for number, folder in enumerate(classes)}
-        samples = [(location, numbers[folder]) for location, folder in zip(samples, folders, strict=True)]
-    listing = Listing(fingerprint(found), classes, dict(storage or {}))
+        numbers, classes = labelled(found, names, classes)
+        samples = list(zip(samples, numbers, strict=True))
+    listing = Listing(fingerprint(found), None if classes is None else list(classes), dict(storage or {}))
     return Pipeline((ListSource(name=name or "files", data=samples, listing=listing),))
 
 
@@ -59,6 +59,8 @@ def read(
     pattern: Pattern,
     *,
     format: str | None = None,
+    split: str | None = None,
+    config: str | None = None,
     columns: Iterable[str] | None = None,
     types: Mapping[str, Callable[[Any], Any]] | None = None,
     indexed: bool = False,
@@ -78,11 +80,12 @@ def read(
     max_ratio: int = Limits.max_ratio,
     name: str | None = None,
 ) -> Pipeline[Any]:
-    """The records, as dicts, of tar, JSONL, CSV, TSV, Parquet or msgpack files. The files are listed now, once.
+    """The records, as dicts, of tar, JSON, CSV, Parquet, Arrow, MDS, TFRecord or msgpack files, listed now, once.
 
     Args:
         pattern: A path, URL, folder, glob, `{000..099}` range, or a list of these.
         format: The format's name, if the files' extensions do not tell it.
+        split, config: The part of a Hugging Face dataset, or of a folder that is laid out like one.
         columns, types: The fields to keep, and a function that converts each, as in `{"label": int}`.
         indexed: Gives a length and a full shuffle. Files with no index of their own need `aioloader index` first.
         errors: "raise", "skip", or a function that is given the error of a bad record or file and decides.
@@ -90,6 +93,8 @@ def read(
             environment variables and profiles), or "headers" for HTTP.
         cache, cache_size: A folder that keeps remote files, and its size.
         skip_rows, delimiter, encoding: For text files: the rows above the header, and the rest if detection is wrong.
+        header: False if a CSV file's first row is a record. The columns are then `column_1` and so on.
+        arrays: Lists of numbers and tensor columns become NumPy arrays, which batch with a row for each sample.
         timeout, retries: The seconds that a connection may be silent, and how many failures in a row are retried.
         max_record_bytes, max_depth, max_ratio: Limits on a record's size and nesting, and on decompression.
         name: The stage's name in messages and statistics.
@@ -104,7 +109,7 @@ def read(
     )
     how = record_options(columns, types, skip_rows, delimiter, encoding, limits)
     how = replace(how, header=bool(header), arrays=bool(arrays))
-    collection = Collection.of(names, format, how, settings)
+    collection = Collection.of(names, format, how, settings, split, config)
     if indexed:
         indexes = load_indexes(collection)
         return Pipeline((IndexedFiles(name=name or "read", collection=collection, indexes=indexes, options=options),))
@@ -145,17 +150,3 @@ def record_options(
             raise ValueError(f"encoding={encoding!r} is unknown") from None
     rows = None if skip_rows is None else checks.whole("skip_rows", skip_rows, least=0)
     return Options(wanted, dict(types or {}), rows, delimiter, encoding, limits)
-
-
-def _in_class_folders(inside: list[Found]) -> list[Found]:
-    """A file beside the class folders, such as a licence, belongs to no class."""
-    if inside and not (inside := [file for file in inside if "/" in (file.below or "")]):
-        raise ValueError("labels='folder' needs a folder for each class, but this folder holds only files")
-    return inside
-
-
-def _class_of(file: Found) -> str:
-    """The top folder inside the one that was named; for a glob or a list, the file's own folder."""
-    if file.below is not None:
-        return file.below.partition("/")[0]
-    return ["", *redact(file.location).replace("\\", "/").split("/")][-2]

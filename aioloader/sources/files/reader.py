@@ -83,6 +83,7 @@ class FileReader:
         self.thread = OwnThread("read", self._run)
         self._engine = engine
         self._open = partial(collection.reader, number, self.file)
+        self._finished = partial(collection.finished, number)
         self._key_field: str | None = None
         self._named: tuple[Any, ...] = (number, self.file.name)
         self._start = start
@@ -118,7 +119,7 @@ class FileReader:
                 self._cut(reader)
                 with closing(reader.scan(self._start.bookmark)) as runs:
                     for run in runs:
-                        self._add(run)
+                        self._add(run._replace(items=self._finished(reader, run.items)))
                         del run
                         self._wait_for_space(None if slots is limit.kept else slots)
                         if self._stopped:

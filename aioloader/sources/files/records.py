@@ -80,7 +80,7 @@ class RecordDataset:
                 self._trim()
         if isinstance(item, FormatError):
             raise item
-        return item
+        return self._collection.finished(number, reader, [item])[0]
 
     async def close(self) -> None:
         self._access.interrupt()

@@ -1,0 +1,122 @@
+"""What Parquet and Arrow files share: a schema, and batches of columns that become records."""
+
+import io
+import json
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from aioloader.errors import FormatError, LoaderError
+from aioloader.extras import require
+from aioloader.formats.arrays import column_as_arrays, is_tensor
+from aioloader.formats.base import Item, Options
+from aioloader.formats.fields import convert
+from aioloader.formats.reader import ByteSource, FormatReader
+from aioloader.tensors.table import Table
+
+BATCH_BYTES = 1 << 20  # of the rows that become records at once
+ANY_RATIO_UP_TO = 64 << 20
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
+_WIDENED = dict.fromkeys(_INTEGERS, "int64") | {"float": "float64", "double": "float64", "bool": "bool"}
+
+
+class RangeFile(io.RawIOBase):
+    """A file for pyarrow. It answers from `held` where it can."""
+
+    def __init__(self, file: ByteSource) -> None:
+        self.held: list[tuple[int, bytes]] = []
+        self._file = file
+        self._size = file.size()
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        stop = self._position = self._size if size < 0 else min(self._size, start + size)
+        for at, data in self.held:
+            if at <= start and stop <= at + len(data):
+                return data[start - at : stop - at]
+        return self._file.range(start, stop)
+
+
+class ColumnarReader(FormatReader):
+    """A subclass calls `_use_schema` as it opens the file."""
+
+    cut_unit = "row"
+    makes_arrays = True
+
+    def __init__(self, file: ByteSource, options: Options, kind: str) -> None:
+        super().__init__(file, options)
+        self._arrow = require("pyarrow", "tables", f"reading {kind}")
+        self._columns = None if options.columns is None else list(options.columns)
+
+    def _use_schema(self, schema: Any) -> None:
+        self._schema = schema
+        with self._explained("its schema", None):
+            self.fields = names = schema.names
+        for column in {*(self._columns or ()), *self.options.types} - {*names}:
+            raise self._bad(f"it has no column {column!r}; it has {', '.join(map(repr, names))}", None)
+        for field in () if self.options.arrays else schema:
+            if is_tensor(field.type) and len(field.type.shape) > 1 and field.name in (self._columns or names):
+                warnings.warn(
+                    f"column {field.name!r} holds tensors of shape {tuple(field.type.shape)}, which are read as flat "
+                    "lists. To keep their shape, pass arrays=True to read()",
+                    stacklevel=1,
+                )
+
+    def classes(self) -> dict[str, list[str]]:
+        """From the features that Hugging Face's `datasets` keeps in the schema."""
+        found = {}
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            for name, feature in json.loads(self._schema.metadata[b"huggingface"])["info"]["features"].items():
+                while isinstance(feature, list) or isinstance(feature.get("feature"), dict):  # a label for each token
+                    feature = feature[0] if isinstance(feature, list) else feature["feature"]
+                if feature.get("_type") == "ClassLabel" and name in (self._columns or self.fields):
+                    found[name] = list(feature["names"])
+        return found
+
+    def records(self, batch: Any, part: str) -> Sequence[Item]:
+        with self._explained(part, None):
+            batch = batch if self._columns is None else batch.select(self._columns)
+            columns = dict(zip(batch.schema.names, map(self._values, batch.columns), strict=True))
+        if not (columns and self.options.types):
+            return Table(columns) if columns else []
+        found: list[Item] = list(Table(columns))
+        for at, record in enumerate(found):
+            if problem := convert(record, self.options.types, cells=False):
+                found[at] = self._bad(f"in {part}, {problem}", None)
+        return found
+
+    def _values(self, column: Any) -> Any:
+        """The values of `to_pylist`, which makes an Arrow scalar for each value on the way."""
+        kinds, kind = self._arrow.types, column.type
+        if (wide := _WIDENED.get(str(kind))) and not column.null_count:
+            return column.to_numpy(zero_copy_only=False).astype(wide, copy=False)
+        if kinds.is_string(kind) or kinds.is_binary(kind):
+            return column.to_numpy(zero_copy_only=False).tolist()
+        if self.options.arrays:
+            return [value for chunk in getattr(column, "chunks", [column]) for value in column_as_arrays(chunk)]
+        return column.to_pylist()
+
+    def _bad(self, problem: str, offset: int | None) -> FormatError:
+        where = "" if offset is None else f", offset {offset}"
+        return FormatError(f"{self.file.name}{where}: {problem}", self.file.name, offset)
+
+    @contextmanager
+    def _explained(self, part: str, offset: int | None) -> Iterator[None]:
+        try:
+            yield
+        except LoaderError:
+            raise
+        except (self._arrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            raise self._bad(f"{part} cannot be read: {str(error).strip()}", offset) from error

@@ -1,0 +1,203 @@
+import io
+import json
+import struct
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather as feather
+import pyarrow.parquet as pq
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from aioloader import FormatError, Loader, read
+from aioloader.cli.main import main
+from aioloader.formats.arrow import ArrowReader
+from aioloader.formats.base import Options
+from aioloader.formats.cache import BlockCache
+from tests.resume import check_resume
+from tests.shards import Files
+from tests.support import load, run_script, until_error
+
+TABLE = pa.table({"n": range(50), "text": [f"row {n}" for n in range(50)], "ids": [[n] * (n % 3) for n in range(50)]})
+CODED = TABLE.append_column("kind", pa.array(["ab"[n % 2] for n in range(50)]).dictionary_encode())
+KINDS = {
+    "stream": (pa.ipc.new_stream, TABLE, {}),
+    "old stream": (pa.ipc.new_stream, TABLE, {"use_legacy_format": True}),
+    "coded stream": (pa.ipc.new_stream, CODED, {"compression": "zstd"}),
+    "file": (pa.ipc.new_file, TABLE, {}),
+    "coded file": (pa.ipc.new_file, CODED, {"compression": "lz4"}),
+}
+
+
+def written(kind, table=None, rows=7):
+    new, usual, options = KINDS[kind]
+    table, file = usual if table is None else table, io.BytesIO()
+    with new(file, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, rows)
+    return file.getvalue()
+
+
+@pytest.fixture(params=KINDS)
+def arrow(request, tmp_path):
+    (tmp_path / "a.arrow").write_bytes(written(request.param))
+    return tmp_path / "a.arrow", KINDS[request.param][1].to_pylist()
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_rows_are_pyarrows_on_a_disk_and_over_http(arrow, indexed, server):
+    path, rows = arrow
+    server.answer = Files(path.parent)
+    assert load(read(path, indexed=indexed)) == load(read(f"{server.url}/a.arrow", indexed=indexed)) == rows
+    assert load(read(path, indexed=indexed, columns=["n"], types={"n": str})) == [{"n": str(n)} for n in range(50)]
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_it_is_resumed_and_cut_for_lanes(arrow, indexed, caplog):
+    path, rows = arrow
+    assert check_resume(lambda _: read(path, indexed=indexed), cuts=[3, 7, 30], epochs=1) == rows
+    lanes = read(path, indexed=indexed).shard(lanes=4, even=None)
+    assert sorted(check_resume(lambda _: lanes, cuts=[9], epochs=1), key=lambda row: row["n"]) == rows
+    assert "cannot be cut" not in caplog.text
+
+
+def test_the_commands_take_it(arrow, capsys):
+    assert main(["peek", str(arrow[0]), "-n", "1"]) == main(["index", str(arrow[0])]) == 0
+    first, indexed = capsys.readouterr().out.splitlines()
+    assert json.loads(first) == arrow[1][0] and "50 records" in indexed
+
+
+def test_feather_files_of_pyarrow_and_polars(tmp_path):
+    feather.write_feather(CODED, tmp_path / "a.feather")
+    code = """
+        import polars
+        polars.read_ipc("a.feather").write_ipc("b.arrow")
+        polars.read_ipc("a.feather").drop("kind").write_ipc("c.arrow")
+    """
+    assert run_script(tmp_path, code).returncode == 0
+    for indexed in (False, True):
+        assert load(read(tmp_path, indexed=indexed)) == CODED.to_pylist() * 2 + TABLE.to_pylist()
+
+
+def test_a_stream_that_is_cut_anywhere_is_noticed(tmp_path):
+    data = written("stream", rows=25)
+    for end in [*range(0, len(data), 97), len(data) - 8]:
+        (tmp_path / "a.arrow").write_bytes(data[:end])
+        found, error = until_error(Loader(read(tmp_path)))
+        assert isinstance(error, FormatError) and found == TABLE.to_pylist()[: len(found)]
+    assert len(found) == 50
+
+
+def test_two_streams_in_one_file_are_not_taken_for_one(tmp_path):
+    (tmp_path / "a.arrow").write_bytes(written("stream") * 2)
+    with pytest.raises(FormatError, match="data after the stream's end mark"):
+        load(read(tmp_path))
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_batch_that_claims_more_than_it_holds_is_refused(tmp_path, indexed):
+    table = pa.table({"n": np.zeros(12_345, np.int64)})
+    claim = written("coded stream", table, 12_345).replace(struct.pack("<q", 8 * 12_345), struct.pack("<q", 2**40))
+    nulls = written("stream", pa.table({"n": pa.nulls(10**9)}), 10**9)
+    for data in (claim, nulls):
+        (tmp_path / "a.arrow").write_bytes(data)
+        with pytest.raises(FormatError, match="max_ratio"):
+            load(read(tmp_path, indexed=indexed))
+
+
+class InMemory:
+    location = name = "a.arrow"
+    path = None
+
+    def __init__(self, data):
+        self.data = data
+
+    def size(self):
+        return len(self.data)
+
+    def range(self, start, stop):
+        return self.data[start:stop]
+
+    def pieces(self, start=0, stop=None):
+        yield from (self.data[at : at + 100] for at in range(start, len(self.data), 100))
+
+
+FILES = [written(kind, rows=25) for kind in KINDS]
+
+
+@given(st.sampled_from(FILES), st.lists(st.tuples(st.integers(0), st.binary(min_size=1, max_size=4)), max_size=3))
+def test_damage_gives_rows_or_a_format_error(data, changes):
+    damaged = bytearray(data)
+    for at, new in changes:
+        damaged[at % len(data) : at % len(data) + len(new)] = new
+    try:
+        reader = ArrowReader(InMemory(bytes(damaged)), Options())
+        items = [item for run in reader.scan(None) for item in run.items]
+        if index := reader.index():
+            items.append(reader.record(0, index, BlockCache(0)))
+    except FormatError:
+        assert changes
+    else:
+        assert all(type(item) in (dict, FormatError) for item in items) and (changes or len(items) == 51)
+
+
+SHAPED = np.arange(24, dtype=np.float32).reshape(4, 2, 3)
+LISTS = pa.table(
+    {
+        "fixed": pa.array(SHAPED.reshape(4, 6).tolist(), pa.list_(pa.float32(), 6)),
+        "nested": pa.array(SHAPED.tolist(), pa.list_(pa.large_list(pa.int16()))),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(SHAPED),
+        "inner": pa.array([{"v": row} for row in SHAPED[:, 0].tolist()], pa.struct({"v": pa.list_(pa.uint8())})),
+    }
+)
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize(("name", "write"), [("a.parquet", pq.write_table), ("a.arrow", feather.write_feather)])
+def test_arrays_keep_their_shape_and_dtype(tmp_path, name, write, indexed):
+    write(LISTS, tmp_path / name)
+    (batch,) = load(read(tmp_path, arrays=True, indexed=indexed).batch(4))
+    expected = torch.from_numpy(SHAPED)
+    torch.testing.assert_close(
+        batch,
+        {
+            "fixed": expected.reshape(4, 6),
+            "nested": expected.short(),
+            "tensor": expected,
+            "inner": {"v": expected[:, 0].byte()},
+        },
+    )
+    with pytest.warns(UserWarning, match=r"'tensor' holds tensors of shape \(2, 3\).*arrays=True"):
+        assert load(read(tmp_path)) == LISTS.to_pylist()
+
+
+def plain(value):
+    if isinstance(value, np.ndarray):
+        assert value.flags.writeable
+        return value.tolist()
+    return [plain(each) for each in value] if isinstance(value, list) else value
+
+
+@given(st.lists(st.none() | st.lists(st.none() | st.lists(st.none() | st.integers(0, 2), max_size=2)), min_size=1))
+def test_arrays_hold_the_values_of_ragged_lists_and_of_those_with_gaps(values):
+    table = pa.table({"v": pa.array(values, pa.list_(pa.list_(pa.int8())))})
+    reader = ArrowReader(InMemory(written("stream", table)), Options(arrays=True))
+    assert [plain(item["v"]) for run in reader.scan(None) for item in run.items] == values
+
+
+def test_arrays_from_json(tmp_path):
+    rows = [{"v": [n, 0.5], "m": {"w": [[n], [2]]}, "words": ["a"], "big": [2**60 + 1, 0.5]} for n in range(2)]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (batch,) = load(read(tmp_path, arrays=True).batch(2))
+    assert batch["v"].tolist() == [[0, 0.5], [1, 0.5]] and batch["m"]["w"].tolist() == [[[0], [2]], [[1], [2]]]
+    first = load(read(tmp_path, arrays=True))[0]
+    assert (first["words"], first["big"]) == (["a"], [2**60 + 1, 0.5])
+
+
+def test_a_parquet_file_that_pyarrow_refuses_is_not_called_damaged(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"m": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int32()))}), path, store_schema=False)
+    path.write_bytes(path.read_bytes().replace(b"\x25\x00\x18\x03key", b"\x25\x02\x18\x03key"))  # an optional key
+    with pytest.raises(FormatError, match="pyarrow refuses it: Map keys"):
+        load(read(path))

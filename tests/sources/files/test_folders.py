@@ -1,0 +1,211 @@
+import gzip
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from aioloader import CollateError, FormatError, Loader, decode, files, read
+from tests.hub import serving
+from tests.shards import Files, tar_of
+from tests.support import load, run_script
+
+MDS = Path(__file__).parents[2] / "golden/mds"
+
+
+def write(folder, contents):
+    for name, data in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data if isinstance(data, bytes) else json.dumps(data).encode())
+    return folder
+
+
+def numbers(pipeline):
+    return [record["n"] for record in load(pipeline)]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """By the libraries' own writers, which leave threads behind."""
+    folder = tmp_path_factory.mktemp("saved")
+    code = """
+        import io, datasets, deltalake, numpy, pyarrow, soundfile
+        from PIL import Image
+
+        def sound(n):
+            soundfile.write(file := io.BytesIO(), numpy.full(80, n / 16), 8000, format="FLAC")
+            return {"bytes": file.getvalue(), "path": None}
+
+        features = datasets.Features(
+            n=datasets.Value("int64"), image=datasets.Image(), label=datasets.ClassLabel(names=["ant", "bee"]),
+            audio={"bytes": datasets.Value("binary"), "path": datasets.Value("string")},
+            grid=datasets.Array2D((2, 3), "float32"),
+        )
+        rows = [
+            dict(n=n, image=Image.new("RGB", (5, 4), (n, 0, 0)), label=n % 2, audio=sound(n), grid=[[n] * 3] * 2)
+            for n in range(12)
+        ]
+        data = datasets.Dataset.from_list(rows, features)
+        data.to_parquet("parquet/train.parquet")
+        data.save_to_disk("arrow", num_shards=3)
+        datasets.load_from_disk("arrow").map(lambda row: {"n": -1})  # It leaves a cache file there.
+        datasets.DatasetDict(train=data.select(range(9)), test=data.select(range(9, 12))).save_to_disk("dict")
+
+        rows = pyarrow.table({"n": range(6), "kind": ["a b", "c"] * 3})
+        for name in ("delta", "checkpointed"):
+            deltalake.write_deltalake(name, rows, partition_by=["kind"])
+            deltalake.DeltaTable(name).delete("n = 2")
+        deltalake.DeltaTable("checkpointed").create_checkpoint()
+        deltalake.DeltaTable("checkpointed").delete("n = 3")
+    """
+    done = run_script(folder, code)
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("name", ["parquet", "arrow"])
+def test_a_hugging_face_dataset_gives_its_images_sounds_arrays_and_classes(saved, name, indexed, caplog):
+    assert name == "parquet" or list((saved / name).glob("cache-*.arrow"))
+    pipeline = read(saved / name, indexed=indexed, arrays=True).map(decode).batch(12)
+    (batch,) = load(pipeline)
+    assert batch["n"].tolist() == batch["image"][:, 0, 3, 4].tolist() == list(range(12))
+    assert batch["grid"].shape == (12, 2, 3) and batch["grid"].dtype == torch.float32
+    assert (16 * batch["audio"]["array"][:, 0, 79]).tolist() == list(range(12))
+    assert batch["audio"]["sampling_rate"].tolist() == [8000] * 12
+    assert pipeline.classes == ["ant", "bee"] and not hasattr(read(saved / name, columns=["n"]), "classes")
+    assert caplog.text == ""
+
+
+def test_a_dataset_dict_needs_a_split(saved):
+    assert numbers(read(saved / "dict", split="test")) == numbers(read(saved / "dict/test")) == [9, 10, 11]
+    with pytest.raises(ValueError, match=r"\['test', 'train'\]: choose one with split="):
+        read(saved / "dict")
+    with pytest.raises(ValueError, match="files of a folder"):
+        read(saved / "parquet/train.parquet", split="test")
+
+
+def test_a_split_on_the_hub(saved, monkeypatch, tmp_path):
+    with serving(monkeypatch, tmp_path) as hub:
+        train = (saved / "parquet/train.parquet").read_bytes()
+        names = {"data/train-00000-of-00001.parquet": train, "data/test-00000-of-00001.parquet": b"not read"}
+        hub.add("datasets/org/name", {"README.md": "A set", **names})
+        pipeline = read("hf://datasets/org/name", split="train")
+        assert numbers(pipeline) == list(range(12)) and pipeline.classes == ["ant", "bee"]
+
+
+def test_a_shard_that_a_manifest_names_must_be_there(saved, tmp_path):
+    shutil.copytree(saved / "arrow", tmp_path / "copy")
+    (tmp_path / "copy/data-00001-of-00003.arrow").unlink()
+    with pytest.raises(FormatError, match=r"state\.json names data-00001-of-00003\.arrow, but there is no such file"):
+        read(tmp_path)
+
+
+def test_mds_shards_are_read_once_by_their_index(tmp_path, server):
+    plain, packed = MDS / "plain/index.json", MDS / "zstd/index.json"
+    count = sum(shard["samples"] for shard in json.loads(packed.read_text())["shards"])
+    for each in (plain, packed):  # Its own reader unpacks shards beside the compressed ones.
+        shutil.copytree(each.parent, tmp_path, dirs_exist_ok=True)
+    server.answer = Files(packed.parent)
+    assert len(load(read(tmp_path))) == len(load(read(f"{server.url}/index.json"))) == count > 0
+
+
+def test_a_delta_table_has_only_its_latest_rows(saved, tmp_path, caplog):
+    rows = [{"n": n, "kind": ["a b", "c"][n % 2]} for n in range(6)]
+    assert sorted(load(read(saved / "delta")), key=str) == rows[:2] + rows[3:]
+    shutil.copytree(saved / "checkpointed", tmp_path / "t")
+    (tmp_path / f"t/_delta_log/{0:020}.json").unlink()
+    assert sorted(numbers(read(tmp_path))) == [0, 1, 4, 5] and caplog.text == ""
+    read(f"{tmp_path}/t/*/*.parquet")
+    assert "Delta table" in caplog.text
+    next(tmp_path.glob("t/_delta_log/*.checkpoint.parquet")).unlink()
+    with pytest.raises(FormatError, match="Delta table whose log has gaps"):
+        read(tmp_path / "t")
+
+
+@pytest.mark.parametrize(
+    ("contents", "name"),
+    [
+        ({"index.json": {"chunks": [], "config": {}}, "chunk-0-0.bin": b"x"}, "LitData"),
+        ({"metadata/v1.metadata.json": {}, "data/a.parquet": b"x"}, "Iceberg"),
+        ({"_delta_log/00000000000000000000.json": {"add": {"path": "a", "deletionVector": {"n": 1}}}}, "deletion"),
+        ({"manifest.json": {"files": 1}, "a.h5": b"x"}, r"manifest\.json seems only to describe.*a\.h5"),
+    ],
+)
+def test_a_dataset_that_cannot_be_read_is_refused_by_its_name(tmp_path, contents, name):
+    with pytest.raises(ValueError, match=name):
+        read(write(tmp_path, contents))
+
+
+@pytest.mark.parametrize("other", ["part-0.json.gz", "part-0.avro", "part-0", "more.zip", "cache.arrow"])
+def test_data_files_that_are_passed_over_get_a_warning_and_notes_none(tmp_path, other, caplog):
+    write(tmp_path, {"part-1.jsonl": {"n": 2}, "README.md": b"", "LICENSE": b"", "stats.json": {}, "images/1.jpg": b""})
+    assert numbers(read(tmp_path)) == [2] and caplog.text == ""
+    assert numbers(read(write(tmp_path, {other: gzip.compress(b'{"n": 0}')}))) == [2]
+    assert f"passes over {other}." in caplog.text
+
+
+def test_the_tables_in_a_zip_archive(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.csv.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.csv", "n\n1\n")
+        archive.writestr("README.txt", "A set")
+    assert load(read(tmp_path / "a.csv.zip")) == load(read(tmp_path)) == [{"n": "1"}]
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_hive_partitions_are_columns(tmp_path, indexed):
+    table = pa.table({"n": [0, 1, 2], "year": [2020, 2021, None], "zip": ["01234", "9", "a/b"]})
+    pq.write_to_dataset(table, root := tmp_path / "lr=0.1", partition_cols=["year", "zip"])
+    for pattern in (root, f"{root}/*/*/*.parquet", sorted(root.rglob("*.parquet"))):
+        assert load(read(pattern, indexed=indexed)) == table.to_pylist()
+    assert load(read(root, indexed=indexed, columns=["zip"])) == table.select(["zip"]).to_pylist()
+    (batch,) = load(read(root / "year=2020", indexed=indexed, columns=["n", "year"], types={"year": float}).batch(2))
+    assert {key: each.tolist() for key, each in batch.items()} == {"n": [0], "year": [2020.0]}
+
+
+def test_a_files_own_column_wins_over_its_folders(tmp_path):
+    (tmp_path / "day=1").mkdir()
+    pq.write_table(pa.table({"day": ["Monday"], "n": [0]}), tmp_path / "day=1/a.parquet")
+    assert load(read(tmp_path, columns=["day"])) == [{"day": "Monday"}]
+    write(tmp_path / "text", {"day=1/a.jsonl": b'{"day": "Monday"}\n{"n": 0}'})
+    assert load(read(tmp_path / "text")) == [{"day": "Monday"}, {"n": 0, "day": 1}]
+
+
+def test_a_tar_field_that_a_sample_lacks_is_named(tmp_path):
+    write(tmp_path, {"a.tar": tar_of([("0.jpeg", b"x"), ("0.cls", b"1"), ("1.jpg", b"y"), ("1.txt", b"z")])})
+    with Loader(read(tmp_path, columns=["jpg"], errors="skip")) as loader:
+        assert [record["jpg"] for record in loader] == [b"y"]
+        assert "sample '0' has no field 'jpg', only ['jpeg', 'cls']" in str(loader.skipped[0].error)
+    write(tmp_path, {"a.tar": tar_of([("0.txt", b"x"), ("1.txt", b"y"), ("1.cls", b"1")])})
+    with pytest.raises(CollateError, match=r"\['cls'\] is in"):
+        load(read(tmp_path).batch(2))
+
+
+def labels(pattern, **options):
+    return [label for _, label in load(files(pattern, labels="folder", **options))]
+
+
+@pytest.mark.parametrize("suffix", ["", "/*/*.jpg"])
+def test_labels_agree_between_splits_or_an_error_says_why(tmp_path, suffix):
+    write(tmp_path, {f"train/{name}/1.jpg": b"" for name in ("ant", "bee", "cow")})
+    write(tmp_path, {f"val/{name}/1.jpg": b"" for name in ("ant", "cow")})
+    train, val = files(f"{tmp_path}/train{suffix}", labels="folder"), f"{tmp_path}/val{suffix}"
+    with pytest.raises(ValueError, match=r"lacks the class of .*bee.*classes=train\.classes"):
+        labels(val)
+    write(tmp_path, {"val/bee/.gitkeep": b""})
+    with pytest.raises(ValueError, match=r"bee is empty.*classes="):
+        labels(val)
+    assert labels(val, classes=train.classes) == [0, 2]
+    with pytest.raises(ValueError, match="in none of the folders"):
+        labels(val, classes=["ant"])
+
+
+def test_a_glob_below_the_class_folders_is_not_one_class(tmp_path):
+    write(tmp_path, {f"{name}/{file}": b"" for name in ("ant", "bee") for file in ("images/1.jpg", "boxes.txt")})
+    with pytest.raises(ValueError, match=r"only the classes \['images'\].*classes="):
+        labels(f"{tmp_path}/**/*.jpg")
+    assert labels(f"{tmp_path}/**/*.jpg", classes=["ant", "bee"]) == [0, 1]
