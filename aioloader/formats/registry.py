@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from aioloader.formats.arrow import ArrowReader
 from aioloader.formats.base import Options
 from aioloader.formats.compression import SUFFIXES
 from aioloader.formats.csv import CsvParser, TsvParser
@@ -30,6 +31,7 @@ FORMATS = {
     "tsv": Format(partial(StreamingReader, TsvParser), ("tab",)),
     "msgpack": Format(partial(StreamingReader, MsgpackParser), ("mpk",)),
     "parquet": Format(ParquetReader, ("pq", "parq")),
+    "arrow": Format(ArrowReader, ("feather", "ipc", "arrows")),
     "mds": Format(partial(StreamingReader, MdsParser, codec_of=codec_of_mds)),
     "tfrecord": Format(partial(StreamingReader, TfRecordParser, codec_of=codec_of_tfrecord), ("tfrecords", "tfrec")),
 }
