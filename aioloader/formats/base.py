@@ -29,6 +29,7 @@ class Options:
     limits: Limits = field(default_factory=Limits)
     header: bool = True
     arrays: bool = False
+    tables: bool = False  # whether records will stay in columns, so that it pays to parse them by column
 
 
 class Mark(NamedTuple):

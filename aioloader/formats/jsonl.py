@@ -137,7 +137,7 @@ class JsonLinesParser(JsonValues):
 
     def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
         options = self.options
-        by_column = getattr(options, "tables", False) and not options.types and self._line_encoding in (None, "utf-8")
+        by_column = options.tables and not options.types and self._line_encoding in (None, "utf-8")
         if by_column and (table := regular_table(lines)) and set(options.columns or ()) <= set(table.columns):
             table = Table({name: table.columns[name] for name in options.columns or table.columns})
             return table, range(len(lines)), len(lines)
