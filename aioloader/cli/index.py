@@ -19,7 +19,9 @@ def run(arguments: argparse.Namespace) -> int:
     settings = storage_settings(arguments.pattern, dict(arguments.storage))
     options = record_options(None, None, arguments.skip_rows, arguments.delimiter, arguments.encoding, Limits())
     options = replace(options, header=arguments.header)
-    collection = Collection.of(arguments.pattern, arguments.format, options, settings)
+    collection = Collection.of(
+        arguments.pattern, arguments.format, options, settings, arguments.split, arguments.config
+    )
     with temporary_access(settings) as access:
         for number, format in enumerate(collection.formats):
             with closing(File(access, collection.files[number].location)) as file:

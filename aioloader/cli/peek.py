@@ -22,8 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    text = {key: getattr(arguments, key) for key in ("format", "skip_rows", "delimiter", "encoding", "header")}
-    pipeline = read(arguments.pattern, storage=dict(arguments.storage), **text).take(arguments.n)
+    keys = ("format", "split", "config", "skip_rows", "delimiter", "encoding", "header")
+    options = {key: getattr(arguments, key) for key in keys}
+    pipeline = read(arguments.pattern, storage=dict(arguments.storage), **options).take(arguments.n)
     try:
         with Loader(pipeline, prefetch=0) as loader:
             for record in loader:

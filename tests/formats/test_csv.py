@@ -305,3 +305,12 @@ def test_a_column_converts_as_its_cells_do(cells, kind):
         expected.append(record["n"])
     column = convert_cells(cells, kind)
     assert shown(column if type(column) is list else column.tolist()) == shown(expected)
+
+
+def test_the_commands_take_a_split(tmp_path, capsys):
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.csv").write_text(f"name\n{split}\n")
+    assert main(["peek", str(tmp_path), "--split", "test"]) == 0
+    assert capsys.readouterr().out == '{"name": "test"}\n'
+    assert main(["index", str(tmp_path), "--split", "test"]) == 0
+    assert [path.name for path in tmp_path.glob("*.aioidx")] == ["test.csv.aioidx"]
