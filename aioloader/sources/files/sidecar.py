@@ -14,8 +14,8 @@ import numpy as np
 
 from aioloader.errors import FetchError, FormatError
 from aioloader.formats.base import Options
-from aioloader.formats.compression import MAGIC_BYTES, codec_of
 from aioloader.formats.reader import FormatReader
+from aioloader.formats.registry import FORMATS
 from aioloader.formats.streaming import Offsets, StreamingReader, stale
 from aioloader.storage.access import Access
 from aioloader.storage.file import File, local_path
@@ -45,7 +45,8 @@ def read_sidecar(access: Access, file: File, format: str, options: Options) -> O
         except FetchError as error:
             if error.status != 404 and not isinstance(error.__cause__, FileNotFoundError):
                 raise
-            _check_seekable(file)
+            if isinstance(reader := FORMATS[format].open(file, options), StreamingReader):
+                reader.check_seekable()
             raise FormatError(f"{file.name} has no index: run `aioloader index` on it first", file.name) from None
     head, index = _decode(data, sidecar.name)
     for key, ours in _describe(file, format, options).items():
@@ -101,15 +102,6 @@ def _whole(file: File) -> int | None:
     if local_path(file.location) is None or file.size() > _WHOLE_UP_TO:
         return None
     return reduce(lambda checksum, piece: zlib.crc32(piece, checksum), file.pieces(), 0)
-
-
-def _check_seekable(file: File) -> None:
-    if codec := codec_of(file.range(0, min(MAGIC_BYTES, file.size()))):
-        raise FormatError(
-            f"{file.name} is compressed ({codec}), so it cannot be read by index: decompress it, or read it as a "
-            "stream with shuffle(window=...)",
-            file.name,
-        )
 
 
 def _publish(access: Access, location: str, data: bytes) -> None:
