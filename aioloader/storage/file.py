@@ -1,5 +1,6 @@
 """One file, wherever it is: its bytes from some offset on, or a range of them. Calls block."""
 
+import io
 import os
 import stat
 import tempfile
@@ -19,6 +20,7 @@ from aioloader.storage.store import PIECE, Info, changed
 from aioloader.storage.stores import LOCAL
 
 _END = 8192
+_TINY = 1 << 14
 
 
 def local_path(location: str) -> str | None:
@@ -31,6 +33,12 @@ def _ends(file: BinaryIO, size: int) -> str:
     head = file.read(_END)
     file.seek(max(0, size - _END))
     return str(zlib.crc32(head + file.read(_END)))
+
+
+def _in_memory(raw: io.FileIO, size: int) -> BinaryIO:
+    """Each system call lets go of the GIL, and a tiny file needs only one."""
+    with raw:
+        return io.BytesIO(raw.read(size))
 
 
 class File:
@@ -55,6 +63,9 @@ class File:
             if self._copy is not None:
                 self._copy.file.close()
             self._copy, self._looked, self._fetched, self._spooled = None, False, False, False
+
+    def enlarge_pieces(self, most: int) -> None:
+        self._piece = max(self._piece, min(2 * self._piece, most))
 
     def suspend(self) -> None:
         """Gives back its descriptors, unless it is a pipe or a temporary copy. Reading opens it again."""
@@ -114,9 +125,11 @@ class File:
                 return
             if self.path is not None:
                 with self._explained():
-                    file = open(self.path, "rb")  # noqa: SIM115
-                    status = os.fstat(file.fileno())
+                    raw = io.FileIO(self.path)
+                    status = os.fstat(raw.fileno())
                     regular = stat.S_ISREG(status.st_mode)
+                    file = _in_memory(raw, status.st_size) if regular and 0 < status.st_size <= _TINY else None
+                    file = file or io.BufferedReader(raw)
                     info = Info(status.st_size, _ends(file, status.st_size) if regular else None)
                 found = Cached(file, 0, status.st_size, info)
                 self._modified = self._modified or status.st_mtime_ns if regular else None
@@ -150,7 +163,8 @@ class File:
             if file.seekable():  # A pipe can still be read once, from its start.
                 file.seek(self._copy.start + start)
             data = file.read(length)
-            if self._modified is not None and os.fstat(file.fileno()).st_mtime_ns != self._modified:
+            on_disk = self._modified is not None and type(file) is not io.BytesIO
+            if on_disk and os.fstat(file.fileno()).st_mtime_ns != self._modified:
                 raise changed(self.location)
             return data
 

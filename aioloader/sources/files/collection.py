@@ -55,10 +55,13 @@ class Collection:
             log.warning("types= does nothing to tar shards, whose fields are bytes: use map(aioloader.decode)")
         return cls(files, formats, options, settings, partitions_of(files, names, options))
 
-    def reader(self, number: int, file: File) -> FormatReader:
+    def reader(self, number: int, file: File, *, tables: bool = False) -> FormatReader:
         """Its items go through `finished`."""
-        open_with, options = partial(FORMATS[self.formats[number]].open, file), self.options
-        added = self.partitions.get(number, {}).keys() & {*(options.columns or ()), *options.types}
+        open_with = partial(FORMATS[self.formats[number]].open, file)
+        options = self._options_for_tables if tables else self.options
+        if number not in self.partitions:
+            return open_with(options)
+        added = self.partitions[number].keys() & {*(options.columns or ()), *options.types}
         reader = open_with(_without(options, added))
         return open_with(_without(options, added - own)) if (own := added & {*reader.fields}) else reader
 
@@ -67,6 +70,10 @@ class Collection:
             items = with_arrays(items)
         partition = self.partitions.get(number)
         return with_partition(items, partition, self.options.columns) if partition else items
+
+    @cached_property
+    def _options_for_tables(self) -> Options:
+        return replace(self.options, tables=True)
 
     @cached_property
     def classes(self) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""A thread that reads and parses one file, a bounded distance ahead."""
+"""Reading and parsing one file in a thread, a bounded distance ahead."""
 
 import threading
 from collections import deque
@@ -25,6 +25,8 @@ from aioloader.storage.access import CONNECTIONS, Access, Interrupted
 from aioloader.storage.file import File
 from aioloader.tensors.sizing import mean_size
 from aioloader.tensors.table import Table, picked
+
+_FEW_RECORDS = 64
 
 
 def _identity(file: tuple[Any, ...], numbers: Sequence[int], keys: list[str] | None, at: int) -> Identity:
@@ -80,46 +82,72 @@ class FileReader:
         self.made = self.taken = 0  # bytes
         self.on_chunk: Callable[[Any], None] | None = None  # posted once, when there is something new
         self.file = File(settings.access, collection.files[number].location, piece=settings.piece)
-        self.thread = OwnThread("read", self._run)
+        self.thread: OwnThread | None = None  # the one that reads it, or will once it has read the files before it
         self._engine = engine
-        self._open = partial(collection.reader, number, self.file)
-        self._finished = partial(collection.finished, number)
         self._key_field: str | None = None
         self._named: tuple[Any, ...] = (number, self.file.name)
         self._start = start
         self._record = start.marked  # the number of the next item that is parsed
         self._room = settings.room
-        self._space = threading.Event()
+        self._space: threading.Event | None = None
+        self._followers: deque[FileReader] = deque()
         self._stopped = False
         self._clock = 0.0
-        if not self.ended:
-            engine.thread_group.start(self.thread)
+
+    def start(self, followers: Sequence["FileReader"] = ()) -> None:
+        """Its thread goes on to the `followers` for as long as the files are small. The rest need a `start` then."""
+        if self.thread is None and not self.ended:
+            queue = deque([self, *(reader for reader in followers if not reader.ended)])
+            thread = OwnThread("read", partial(self._read_in_turn, queue))
+            for reader in queue:
+                reader.thread, reader._followers = thread, queue
+            self._engine.thread_group.start(thread)
+
+    def _read_in_turn(self, queue: deque["FileReader"]) -> None:
+        made = 0
+        while queue and made <= self._room:
+            (reader := queue.popleft())._run()
+            made += reader.made
+        self._leave_followers()
+
+    def _leave_followers(self) -> None:
+        while self._followers:
+            reader = self._followers.popleft()
+            reader.thread, reader._followers = None, deque()
+            reader._notify()
 
     def pop(self) -> None:
         chunk = self.chunks.popleft()
         self.taken += chunk.size * len(chunk.values)
-        if self.made - self.taken <= self._room // 2:
+        if self._space is not None and self.made - self.taken <= self._room // 2:
             self._space.set()
 
     def stop(self) -> None:
         self._stopped = True
-        self._space.set()
+        if self._space is not None:
+            self._space.set()
         self.chunks.clear()
 
     def _run(self) -> None:
-        self.thread.doing = lambda: f"reading {self.file.name}"
-        limit = self._settings.open_files
+        thread = self.thread
+        assert thread is not None
+        if self._stopped:
+            return
+        thread.doing = lambda: f"reading {self.file.name}"
+        limit, collection, number = self._settings.open_files, self._settings.collection, self._part.file
         slots = limit.kept if limit.kept.acquire(blocking=False) else limit.turns
         if slots is limit.turns:
             slots.acquire()
         try:
             with closing(self.file):
-                reader = self._open()
+                reader = collection.reader(number, self.file, tables=self._settings.tables)
                 self._key_field = reader.key_field
                 self._cut(reader)
                 with closing(reader.scan(self._start.bookmark)) as runs:
                     for run in runs:
-                        self._add(run._replace(items=self._finished(reader, run.items)))
+                        self._add(run._replace(items=collection.finished(number, reader, run.items)))
+                        if len(run.items) < _FEW_RECORDS:  # Each piece costs a hand-over to the engine.
+                            self.file.enlarge_pieces(self._room // 2)
                         del run
                         self._wait_for_space(None if slots is limit.kept else slots)
                         if self._stopped:
@@ -131,7 +159,7 @@ class FileReader:
             self._fail(error)
         finally:
             slots.release()
-            self.ended, self.thread.doing = True, None
+            self.ended, thread.doing = True, None
             self._notify()
 
     def _cut(self, reader: FormatReader) -> None:
@@ -147,13 +175,16 @@ class FileReader:
             self._named = ((self._part.file, offset), name, *stride[:2])
 
     def _wait_for_space(self, turns: threading.Semaphore | None) -> None:
-        self._space.clear()
+        if self.made - self.taken <= self._room:
+            return
+        self._space = space = threading.Event()
         if self.made - self.taken <= self._room or self._stopped:
             return
+        self._leave_followers()
         if turns is not None:
             self.file.suspend()
             turns.release()
-        self._space.wait()
+        space.wait()
         if turns is not None:
             turns.acquire()
 

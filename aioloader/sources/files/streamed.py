@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from aioloader.engine.context import Context, WatchedSignal
@@ -46,6 +47,8 @@ _LEAST_PIECE = 1 << 14
 _FILES_AHEAD = 3
 _MANY_OPEN = 600
 _SMALL_FILES_AHEAD = 15
+_TINY_FILES_AHEAD = 127
+_TINY_FILES_A_THREAD = 32  # A thread costs more than reading such a file does.
 _MOST_AHEAD = 4 << 20  # for each file
 
 
@@ -206,6 +209,7 @@ class _Interleaving:
             folds=stage.folds,
         )
         self._files_ahead = _FILES_AHEAD
+        self._tiny = False  # whether the file that ended last was
         self._position = cursor.ledger.low
         first = OpenFiles([(at, parts[at].start) for at in range(width)], width)
         self._initial = cursor.open_files(self._position) or first
@@ -221,25 +225,19 @@ class _Interleaving:
         if not self._started:
             self._started = True
             self._files.extend(self._open(number, start) for number, start in self._initial.files)
-        files = self._files
-        while files:
-            reader = files[0].reader
-            ended = reader.ended
-            if chunk := files[0].load():
-                message = self._gather(want) if chunk.error is None else self._failed(chunk, chunk.error)
-                self._look_ahead()
-                return message
-            if ended:
-                files.popleft()
-                self._files_ahead = _SMALL_FILES_AHEAD if reader.made < self._room // 4 else _FILES_AHEAD
-                if self._opened < len(self._parts):
-                    files.appendleft(self._ahead.popleft() if self._ahead else self._open(self._opened))
-                    self._opened += 1
-                continue
+            for file in self._files:
+                file.reader.start()
+        while not (chunk := self._next_chunk()):
+            if not self._files:
+                return End()
+            reader = self._files[0].reader
             reader.on_chunk = self._arrived.wake
+            reader.start()
             if not (reader.chunks or reader.ended):
                 await self._arrived.wait()
-        return End()
+        message = self._gather(want) if chunk.error is None else self._failed(chunk, chunk.error)
+        self._look_ahead()
+        return message
 
     def close(self) -> None:
         self._context.budget.report(self, 0)
@@ -249,7 +247,9 @@ class _Interleaving:
 
     def _stuck(self) -> tuple[str, str]:
         reader = self._files[0].reader
-        return f"stuck in stage {self._stage.name!r}, reading {reader.file.name}", thread_stack(reader.thread.ident)
+        doing = (thread := reader.thread) and thread.doing  # It may be at a file before this one.
+        what = doing() if doing else f"reading {reader.file.name}"
+        return f"stuck in stage {self._stage.name!r}, {what}", thread_stack(thread and thread.ident)
 
     def _open(self, number: int, start: FilePosition | None = None) -> _OpenFile:
         part = self._parts[number] if start is None else self._parts[number]._replace(start=start)
@@ -268,18 +268,40 @@ class _Interleaving:
 
     def _look_ahead(self) -> None:
         ahead = self._ahead
-        while self._room and len(ahead) < min(-(-self._files_ahead // self._lanes), len(self._parts) - self._opened):
-            ahead.append(self._open(self._opened + len(ahead)))
+        near = -(-self._files_ahead // self._lanes) if self._room else 0
+        wanted, group = (_TINY_FILES_AHEAD, _TINY_FILES_A_THREAD) if self._tiny else (near, 1)
+        while len(ahead) + group <= wanted and (first := self._opened + len(ahead)) < len(self._parts):
+            added = list(map(self._open, range(first, min(first + group, len(self._parts)))))
+            added[0].reader.start([file.reader for file in added[1:]])
+            ahead.extend(added)
+        for file in () if self._tiny else islice(ahead, near):
+            file.reader.start()
         readers = [file.reader for file in (*self._files, *ahead)]
-        self._context.budget.report(self, sum(reader.made - reader.taken for reader in readers))
+        self._context.budget.report(self, sum([reader.made - reader.taken for reader in readers]))
 
     def _gather(self, want: int) -> Chunk:
         want = max(want, _TABLE_ROWS if self._tables else _LEAST_TAKEN) if self._room else want
         stop, taken = min(self._stop, self._position + min(want, _LEAST_TAKEN)), [self._take(want)]
-        while self._position < stop and (chunk := self._files[0].load()) and chunk.error is None:
+        while self._position < stop and (chunk := self._next_chunk()) and chunk.error is None:
             taken.append(self._take(stop - self._position))
         self._counts.seen += sum(map(len, taken))
         return taken[0] if len(taken) == 1 else merge(taken)
+
+    def _next_chunk(self) -> RecordChunk | None:
+        """The one that has the next record, if it has been read. A file that has ended gives its turn to the next."""
+        files = self._files
+        while files:
+            reader = files[0].reader
+            ended = reader.ended
+            if (chunk := files[0].load()) or not ended:
+                return chunk
+            files.popleft()
+            self._files_ahead = _SMALL_FILES_AHEAD if reader.made < self._room // 4 else _FILES_AHEAD
+            self._tiny = reader.file.path is not None and reader.made < self._room // _TINY_FILES_AHEAD
+            if self._opened < len(self._parts):
+                files.appendleft(self._ahead.popleft() if self._ahead else self._open(self._opened))
+                self._opened += 1
+        return None
 
     def _take(self, want: int) -> Chunk:
         """As many records as come before a file has none ready."""
