@@ -46,6 +46,8 @@ def first_link(location: str) -> tuple[str, str]:
 
 
 def links_of(location: str) -> list[str]:
+    if location.startswith("zip://") and location.count("::") == 1 and location[-1] != ":":
+        return location.rsplit("::", 1)  # A listing asks this of millions of members.
     links: list[str] = []
     while location or not links:
         link, location = first_link(location)
@@ -86,6 +88,8 @@ def split_bucket(location: str) -> tuple[str, str]:
 
 def redact(location: str) -> str:
     """A URL without its credentials and query, which may hold secrets. A path is shown whole."""
+    if ":" not in location:
+        return location
     if "::" in location and len(links := links_of(location.lstrip())) > 1:
         # A member's name has no secrets, and may look as if it had: `logo@2x.png`.
         return "::".join(link if scheme_of(link) in ARCHIVES else _redacted(link) for link in links)

@@ -18,7 +18,18 @@ from aioloader.formats.compression import inflated
 from aioloader.storage.addresses import COMPRESSIONS, first_link, links_of, redact, scheme_of, split_archive
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import PIECE, Body, Entry, Info, Store, Transient, check_size, final, status_error
+from aioloader.storage.store import (
+    NETWORK_PIECE,
+    PIECE,
+    Body,
+    Entry,
+    Info,
+    Store,
+    Transient,
+    check_size,
+    final,
+    status_error,
+)
 
 T = TypeVar("T")
 
@@ -43,7 +54,7 @@ class FsspecStore(Store):
         super().__init__(settings, blocking, connections)
         self._chain = lru_cache(_MOST_CHAINS)(_Chain)
         self._request_size = PIECE
-        self._listings: dict[str, tuple[dict[str, None], list[Entry]]] = {}  # that failed, to go on with
+        self._listings: dict[str, tuple[list[str], list[Entry]]] = {}  # that failed, to go on with
 
     def host(self, location: str) -> str:
         return super().host(links_of(location)[-1])
@@ -88,13 +99,13 @@ class FsspecStore(Store):
                     return
                 self._adapt(len(piece), monotonic() - began)
                 position += len(piece)
-                yield piece
+                yield from (piece[at : at + NETWORK_PIECE] for at in range(0, len(piece), NETWORK_PIECE))
 
         pieces = inflated(stored(), codec, redact(location), Limits()) if codec else stored()
 
         async def read() -> bytes:
             try:
-                return await self._blocking_call(location, partial(next, pieces, b""))
+                return await self._blocking_call(location, lambda: next(pieces, b""))
             except asyncio.CancelledError:
                 self._request_size = _SMALLEST_REQUEST
                 raise
@@ -115,19 +126,18 @@ class FsspecStore(Store):
         """fsspec's own `walk` and `find` pass over a folder that cannot be listed."""
         inside, _ = split_archive(folder)
         archive, compressed = folder[len(inside) :], _codec(folder)
-        pending, found = self._listings.pop(folder, None) or ({"": None}, [])
+        pending, found = self._listings.pop(folder, ([""], []))
         while pending:
-            below = next(reversed(pending))
             try:
-                children = await self._call(folder, partial(_children, below))
+                children = await self._call(folder, partial(_children, pending[-1]))
             except (Transient, asyncio.CancelledError):
                 self._listings[folder] = pending, found
                 raise
             on_page()
-            del pending[below]
+            pending.pop()
             for name, info in children:
                 if info.get("type") == "directory":
-                    pending[name] = None
+                    pending.append(name)
                 else:
                     found.append(Entry(inside + name + archive, None if compressed else info.get("size")))
         return found
@@ -139,7 +149,7 @@ class FsspecStore(Store):
         self._chain.cache_clear()
 
     async def _call(self, location: str, action: Callable[[Any, str], T]) -> T:
-        fsspec = require("fsspec", "cloud", "reading this scheme")
+        fsspec = _fsspec("core")
         url, chain = _without_codec(location), self._chain_of(location)
 
         def run() -> T:
@@ -181,6 +191,10 @@ class FsspecStore(Store):
         raise failure
 
 
+def _fsspec(module: str) -> Any:
+    return require(f"fsspec.{module}", "cloud", "reading this scheme")
+
+
 def _codec(location: str) -> str | None:
     """fsspec has no scheme for a compression, unless `datasets` has been imported."""
     return scheme if (scheme := scheme_of(location)) in COMPRESSIONS and first_link(location)[1] else None
@@ -191,6 +205,10 @@ def _without_codec(location: str) -> str:
 
 
 def _info(system: Any, path: str) -> Info:
+    # A cache's own answer comes from listing the whole folder, which HTTP cannot do.
+    if isinstance(system, _fsspec("implementations.cached").CachingFileSystem):
+        behind = _info(system.fs, path)
+        return behind._replace(size=None) if system.compression else behind
     info = system.info(path)
     if info.get("type") == "directory":
         raise FileNotFoundError("it is a folder")
@@ -198,14 +216,14 @@ def _info(system: Any, path: str) -> Info:
 
 
 def _open(system: Any, path: str) -> Any:
-    from fsspec.caching import BaseCache, MMapCache
-
+    caching = _fsspec("caching")
     file = system.open(path, "rb")
     if isinstance(file, io.BytesIO):  # Some file systems hand the same object to every reader.
         return io.BytesIO(file.getvalue())
     # Without its read-ahead, each read asks for exactly its own bytes. Not every file system takes `cache_type`.
-    if isinstance(cache := getattr(file, "cache", None), BaseCache) and not isinstance(cache, MMapCache):
-        file.cache = BaseCache(cache.blocksize, cache.fetcher, cache.size)
+    cache = getattr(file, "cache", None)
+    if isinstance(cache, caching.BaseCache) and not isinstance(cache, caching.MMapCache):
+        file.cache = caching.BaseCache(cache.blocksize, cache.fetcher, cache.size)
         getattr(cache, "close", lambda: None)()
     return file
 

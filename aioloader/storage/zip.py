@@ -20,7 +20,7 @@ from aioloader.storage.download import Download
 from aioloader.storage.local import cannot_read, path_of
 from aioloader.storage.retries import RetryPolicy
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import PIECE, Body, Entry, Info, Store, TimedOut, changed, check_size, final
+from aioloader.storage.store import PIECE, Body, Entry, Info, Store, TimedOut, Transient, changed, check_size, final
 from aioloader.storage.stores import LOCAL, ZIP
 from aioloader.storage.zip_layout import (
     DEFLATE,
@@ -348,8 +348,16 @@ class _MemberReader:
 
     async def read(self) -> bytes:
         unpacker, member, piece = self.unpacker, self.unpacker.member, b""
+        connected_at = unpacker.offset
         while not piece and unpacker.position < member.size:
-            packed = await self._source.read() if unpacker.hungry else None
+            try:
+                packed = await self._source.read() if unpacker.hungry else None
+            except Transient as failure:
+                if unpacker.offset == connected_at or failure.status:
+                    raise
+                # bzip2 gives nothing until it has a whole block, so the caller would count this as no progress.
+                connected_at = unpacker.offset
+                continue
             self.intact = False
             with _explained(self._location):
                 if packed is not None:

@@ -93,7 +93,7 @@ class ZipDirectory:
         self.stop = size - len(tail) + at
         self.start = self.stop - length
         self.shift = self.start - claimed  # how many bytes, such as a program that unpacks it, precede the archive
-        if self.shift < 0:
+        if self.shift < 0 or (self.shift and not length):
             raise ZipProblem("is damaged: its directory is not where it should be")
         if length > _LARGEST_DIRECTORY:
             raise ZipProblem(f"has a directory of {length:,} bytes, which is too large: divide it into several")
