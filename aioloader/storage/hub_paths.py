@@ -43,6 +43,8 @@ def hub_path(location: str) -> HubPath | None:
 
 def unpinned(location: str, pattern: str | None = None) -> str:
     """Without its commit: at the revision that `pattern` is written with, or at none. Only a Hub URL changes."""
+    if "@" not in location:
+        return location
     before, link, last = location.rpartition("::")  # The Hub may end a chain, as it does for a member of an archive.
     found = hub_path(last)
     if found is None or not found.is_pinned:

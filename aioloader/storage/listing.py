@@ -14,6 +14,7 @@ from aioloader.storage.access import Access
 from aioloader.storage.addresses import COMPRESSIONS, links_of, redact, scheme_of, split_archive, unchained
 from aioloader.storage.buckets.config import BUCKETS
 from aioloader.storage.file import local_path
+from aioloader.storage.hub_paths import unpinned
 from aioloader.storage.local import cannot_read
 from aioloader.storage.stores import HTTP, HUB
 
@@ -41,24 +42,30 @@ def names_in(pattern: Any) -> list[str]:
 
 def find(access: Access, names: list[str], pick: _Pick = list) -> list[Found]:
     """Sorted. `pick` chooses among a folder's files. Only a name that is written twice is there twice."""
-    written: list[Found] = []
-    matched: dict[str, Found] = {}
-    for name in names:
-        name = _pinned(access, name)
+    # Each file comes with its name at the revision that was written, whichever commit of the Hub's that is now.
+    written: list[tuple[str, Found]] = []
+    matched: dict[str, tuple[str, Found]] = {}
+    for given in names:
+        name = _pinned(access, given)
         each = _expanded(name)
-        listings = [_listed(access, one, pick, alone=len(names) == len(each) == 1) for one in each]
+        alone = len(names) == len(each) == 1
+        listings = [_listed(access, one, pick, alone) for one in each]
         if all(listed == [] for listed in listings):
             raise _nothing(name)
         if [] in listings and patterns.has_range(name):  # Of `*.{jpg,png}` one may be missing; of a range, none.
             raise _nothing(each[listings.index([])])
-        written += [Found(one) for one, listed in zip(each, listings, strict=True) if listed is None]
-        matched.update((_same(found), found) for listed in listings for found in listed or ())
-    for found in written:
-        matched.pop(_same(found), None)
-    paths = (local_path(found.location) for found in written)
+        for one, listed in zip(each, listings, strict=True):
+            if listed is None:
+                written.append((unpinned(one, given), Found(one)))
+            for found in listed or ():
+                as_given = unpinned(found.location, given)
+                matched[as_given if alone and found.below else _same(as_given)] = as_given, found
+    for as_given, _ in written:
+        matched.pop(_same(as_given), None)
+    paths = (local_path(found.location) for _, found in written)
     if not matched and not any(path is None or os.path.exists(path) for path in paths):
         raise _nothing(names[0] if names else "an empty list")
-    return sorted([*written, *matched.values()], key=lambda found: unchained(found.location))
+    return [found for _, found in sorted([*written, *matched.values()], key=lambda pair: unchained(pair[0]))]
 
 
 def fingerprint(files: Sequence[Found]) -> str:
@@ -83,8 +90,8 @@ def short_names(files: Sequence[Found]) -> list[str]:
 
 
 def path_shown(location: str) -> str:
-    """Without secrets, with `/` between its folders, and with an archive as one of them."""
-    return unchained(redact(location)).replace("\\", "/")
+    """Without secrets or a Hub commit, with `/` between its folders, and with an archive as one of them."""
+    return unchained(redact(unpinned(location))).replace("\\", "/")
 
 
 def sidecar_of(location: str) -> str:
@@ -113,8 +120,8 @@ def _expanded(name: str) -> list[str]:
     return [before + last for before in patterns.expand(name.removesuffix(last))]
 
 
-def _same(found: Found) -> str:
-    return found.location if scheme_of(found.location) else os.path.abspath(found.location)
+def _same(location: str) -> str:
+    return location if scheme_of(location) else os.path.abspath(location)
 
 
 def _nothing(name: str) -> NothingMatches:
@@ -128,7 +135,8 @@ def _listed(access: Access, name: str, pick: _Pick, alone: bool) -> list[Found] 
     if path is not None:
         as_url = (lambda each: Path(each).as_uri()) if scheme_of(name) else str
         if os.path.isdir(path):
-            return pick([Found(as_url(os.path.join(path, below)), None, below) for below in _walk(path, "", ())])
+            top = os.path.join(path, "")
+            return pick([Found(as_url(top + below), None, below) for below in _walk(path, "", ())])
         if not scheme_of(name) and path.startswith("~") and not os.path.lexists(path):
             expanded = os.path.expanduser(path)
             itself = [Found(expanded)] if os.path.isfile(expanded) else []
@@ -136,7 +144,9 @@ def _listed(access: Access, name: str, pick: _Pick, alone: bool) -> list[Found] 
         if os.path.lexists(path) or not patterns.is_glob(path):
             return None
         found = glob.glob(path, recursive=True)
-        return [Found(as_url(each)) for each in found if os.path.isfile(each) and not _is_clutter(Path(each).parts)]
+        return [
+            Found(as_url(each)) for each in found if os.path.isfile(each) and not _is_clutter(each.replace(os.sep, "/"))
+        ]
     inside, archive = split_archive(name)
     if archive:
         return _in_archives(access, inside if "://" in inside else f"{inside}://", archive, pick, alone)
@@ -152,7 +162,10 @@ def _listed(access: Access, name: str, pick: _Pick, alone: bool) -> list[Found] 
 
 def _in_archives(access: Access, name: str, archive: str, pick: _Pick, alone: bool) -> list[Found] | None:
     """`archive` may be a pattern too."""
-    archives = _listed(access, archive, list, alone=False)
+    is_pattern = patterns.is_glob(archive) or archive.startswith("~")
+    archives = _listed(access, archive, list, alone=False) if is_pattern else None
+    if archives is None and not alone and not _is_many(name) and "." in name.rpartition("/")[2]:
+        return None  # One of many names, which are not checked beforehand. Without an extension it may be a folder.
     listed: list[Found] = []
     for each in [archive] if archives is None else [found.location for found in archives]:
         try:
@@ -198,7 +211,8 @@ def _in_store(access: Access, name: str, archive: str, pick: _Pick, alone: bool)
     listed = []
     for location, size in entries:
         below = location[len(folder) : len(location) - len(archive)]
-        if folder + below == name or (patterns.matches(steps, parts := below.split("/")) and not _is_clutter(parts)):
+        below = below.removeprefix("./") if archive else below  # as `tar cf set.tar .` writes them
+        if folder + below == name or (patterns.matches(steps, below.split("/")) and not _is_clutter(below)):
             listed.append(Found(location, size, None if is_glob else below))
     return listed if is_glob else pick(listed)
 
@@ -215,8 +229,8 @@ def _exists(access: Access, name: str, archive: str) -> bool:
     return False
 
 
-def _is_clutter(parts: Iterable[str]) -> bool:
-    return any(part in _CLUTTER or part.endswith(SIDECAR) for part in parts)
+def _is_clutter(path: str) -> bool:
+    return not _CLUTTER.isdisjoint(path.split("/")) or f"{SIDECAR}/" in f"{path}/"
 
 
 def _walk(root: str, below: str, above: tuple[str, ...]) -> Iterator[str]:
@@ -226,7 +240,7 @@ def _walk(root: str, below: str, above: tuple[str, ...]) -> Iterator[str]:
         return
     try:
         with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not entry.name.startswith(".") and not _is_clutter([entry.name])]
+            entries = [entry for entry in scan if not entry.name.startswith(".") and not _is_clutter(entry.name)]
     except OSError as error:
         raise cannot_read(folder, error) from error
     for entry in entries:

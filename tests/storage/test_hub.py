@@ -220,6 +220,29 @@ def test_a_state_fits_a_later_commit_unless_that_changes_an_open_file(hub, monke
         resumed()
 
 
+@pytest.mark.parametrize("pattern", [URL, f"{URL}/*.jsonl", f"{URL}/a.jsonl"])
+@pytest.mark.parametrize("other", ["datasets/org/other", f"{NAME}@v1"])
+def test_a_new_commit_changes_no_order_state_or_split(hub, pattern, other):
+    repo = hub.add(NAME, {"a.jsonl": lines(*range(20))})
+    repo.refs["v1"] = repo.refs["main"]
+    hub.add("datasets/org/other", {"a.jsonl": lines(*range(20, 40))})
+    patterns = [f"hf://{other}", pattern]
+
+    def seen():
+        return everything(read(patterns)), everything(read(patterns).split([0.5, 0.5])[0])
+
+    before = seen()
+    with Loader(read(patterns)) as loader:
+        assert len(list(islice(loader, 3))) == 3
+        state = through_json(loader)
+    for n in range(4):
+        repo.commit({".gitattributes": str(n)})
+        assert repo.refs["main"] in everything(files(patterns))[0] and seen() == before
+        with Loader(read(patterns)) as loader:
+            loader.load_state_dict(state)
+            assert list(loader) == before[0][3:]
+
+
 @pytest.mark.parametrize("use", ["read", "fetch"])
 def test_the_cache_outlives_a_commit_and_drops_what_it_changed(hub, tmp_path, use):
     def run():
