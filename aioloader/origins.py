@@ -12,8 +12,9 @@ class Origin:
     """Where one sample came from.
 
     `source` is its name or position in a `mix`, or else the source stage's name. After `read`, `file` is its file and
-    `index` the number of its record there, from 0. Otherwise `index` is its index in the source, and `file` is what
-    `files` listed or `fetch` read, or None. `row` is its place in the batch, which the documents of a packed row share.
+    `index` the number of its record there, from 0. After `tokens`, `index` is the number of its row in `file`, so it
+    begins at token `index * row_length`. Otherwise `index` is its index in the source, and `file` is what `files`
+    listed or `fetch` read, or None. `row` is its place in the batch, which the documents of a packed row share.
     """
 
     source: str | int

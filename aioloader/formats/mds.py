@@ -20,6 +20,7 @@ from aioloader.errors import FormatError
 from aioloader.extras import require
 from aioloader.formats.base import Item, Mark, Options
 from aioloader.formats.compression import MAGIC_BYTES, codec_of
+from aioloader.formats.images import ImageBytes
 from aioloader.formats.sized import SizedParser
 from aioloader.formats.sniff import HEAD_BYTES, impostor
 
@@ -45,12 +46,6 @@ _DTYPE_CODES = {
 _CODED_DTYPES = {code: np.dtype(f"<{name}") for code, name in _DTYPE_CODES.items()}
 _DTYPES = {dtype.name: dtype for dtype in _CODED_DTYPES.values()}
 _INT = struct.Struct("<q")
-
-
-class ImageBytes(bytes):
-    """The bytes of an image file, which `decode` decodes whatever their field is called."""
-
-    __slots__ = ()
 
 
 def _scalar(dtype: np.dtype[Any], data: bytes) -> Any:

@@ -38,17 +38,20 @@ FORMATS = {
 
 # What may follow these two extensions: a compression that only they use, or the number of a shard.
 _TAILS = re.compile(r"(?:(\.mds)\.(?:br|snappy)|(\.tfrec(?:ords?)?)(?:-\d+-of-\d+|\.(?:gz|gzip|zlib|zz))+)(?=\.|$)")
+_NAMED = {extension: name for name, format in FORMATS.items() for extension in (name, *format.aliases)}
 
 
 def extension_of(name: str) -> str:
     """In lower case, and without a compression's own."""
-    parts = _TAILS.sub(r"\1\2", re.split(r"[/\\]", name)[-1].lower()).split(".")[1:]
-    while parts and parts[-1] in SUFFIXES:
-        parts.pop()
-    return parts[-1] if parts else ""
+    name = name.rpartition("/")[2].rpartition("\\")[2].lower()
+    if ".mds." in name or ".tfrec" in name:
+        name = _TAILS.sub(lambda found: found[1] or found[2], name)
+    name, dot, extension = name.rpartition(".")
+    while dot and extension in SUFFIXES:
+        name, dot, extension = name.rpartition(".")
+    return extension if dot else ""
 
 
 def format_named(word: str) -> str | None:
     """From an extension, or from what a user gave as `format=`, such as "CSV" or "jsonl.gz"."""
-    extension = extension_of(f".{word}")
-    return next((name for name, format in FORMATS.items() if extension in (name, *format.aliases)), None)
+    return _NAMED.get(word) or _NAMED.get(extension_of(f".{word}"))

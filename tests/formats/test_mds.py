@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import shutil
 import struct
 from itertools import accumulate
 from pathlib import Path
@@ -14,12 +15,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from aioloader import FormatError, read
+from aioloader import FormatError, decode, read
 from aioloader.cli.main import main
 from aioloader.formats.base import Limits
-from aioloader.formats.mds import ImageBytes, MdsParser
+from aioloader.formats.images import ImageBytes
+from aioloader.formats.mds import MdsParser
 from tests.formats.parsing import check_protocol, in_memory, is_error, only_error, parse
-from tests.golden.mds.make import described
+from tests.golden.mds.make import described, picture
 from tests.resume import check_resume
 from tests.shards import Files
 from tests.support import load
@@ -75,6 +77,27 @@ def test_samples_batch_with_their_own_dtypes():
     assert list(first) == ["matrix", "id", "float16", "photo"] and first["id"].tolist() == list(range(6))
     assert (first["matrix"].shape, first["float16"].dtype) == ((6, 2, 3), torch.float16)
     assert [photo[:2] for photo in first["photo"]] == [b"\xff\xd8"] * 6
+
+
+def test_decode_takes_the_images_whatever_their_columns_are_called():
+    samples = load(read(GOLDEN / "plain").map(decode))
+    assert list(map(number, samples)) == list(range(12))
+    for n, sample in enumerate(samples):
+        assert np.array_equal(sample["drawing"].permute(1, 2, 0), picture(n))
+        assert [each.permute(1, 2, 0).tolist() for each in sample["drawings"]] == [
+            np.asarray(picture(k)).tolist() for k in range(n % 3)
+        ]
+        assert sample["photo"].shape == sample["jpeg_array"][0].shape == (3, 4, 6)
+        assert sample["bytes"] == bytes(range(n)) and type(sample["pickle"]) is bytes
+
+
+@pytest.mark.parametrize("pattern", ["", "shard.*"])
+def test_a_shard_that_is_there_both_plain_and_compressed_is_read_once(tmp_path, pattern, caplog):
+    for shard in [*GOLDEN.glob("zstd/shard.*"), GOLDEN / "plain/shard.00000.mds"]:
+        shutil.copy(shard, tmp_path)
+    assert load(read(tmp_path / pattern).map(number)) == list(range(12)) and not caplog.text
+    shutil.copy(GOLDEN / "plain/shard.00001.mds", tmp_path)
+    assert load(read(tmp_path / pattern, indexed=True).map(number)) == list(range(12))
 
 
 def test_types_convert_and_lose_nothing():

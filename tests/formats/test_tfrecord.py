@@ -260,6 +260,22 @@ def test_files_are_read_over_http(folder, server, indexed):
     assert load(records.map(number)) == list(range(40))
 
 
+@pytest.mark.parametrize("below", ["", "set/1.0.0/"])
+@pytest.mark.parametrize("other", ["test", "extra"])
+def test_a_tfds_folder_warns_of_joined_splits_and_gives_one(folder, tmp_path_factory, below, other, caplog):
+    root, shard = tmp_path_factory.mktemp("tfds"), min(folder.iterdir())
+    (root / below).mkdir(parents=True, exist_ok=True)
+    for name in ("dataset_info.json", "features.json"):
+        (root / below / name).write_text("{}")
+    for split, at, count in (("train", 0, 2), ("train", 1, 2), (other, 0, 1)):
+        (root / below / f"dev_set-{split}.tfrecord-{at:05}-of-{count:05}").write_bytes(shard.read_bytes())
+    each = len(load(read(shard)))
+    assert [len(load(read(root, split=split))) for split in ("train", other)] == [2 * each, each] and not caplog.text
+    assert len(load(read(root))) == 3 * each
+    [warning] = caplog.messages
+    assert "'train'" in warning and repr(other) in warning and "choose with split=" in warning
+
+
 def test_peek(folder, capsys):
     assert main(["peek", str(folder), "-n", "1"]) == 0
     shown = {"id": 0, "ids": "<array int64 [0]>", "x": "<array float32 [2]>", "name": "<2 bytes>"}

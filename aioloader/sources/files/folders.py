@@ -22,12 +22,17 @@ _LARGEST_MANIFEST = 256 << 20
 _DERIVED = ("arrow", "mds", "tfrecord")
 _DESCRIBES_DATASET = re.compile(r"(?:^|/)(?:dataset_(?:infos?|dict)|features)\.json$").search
 _MAY_DESCRIBE = re.compile(r"(?:^|/)(?:index|state|manifest|meta(?:data)?|config|info|[^/]*stats|sizes)\.json$").search
+_MDS_COMPRESSION = re.compile(r"\.mds\.(?:br|bz2|gz|snappy|xz|zstd?)(?=$|::|\?)")
 _NOTES = frozenset({"", "md", "txt", "rst", "pdf", "html", "yaml", "yml", "toml", "py", "sh", "ipynb", "log", "crc"})
 _INDEXES = frozenset({"idx", "index", "lock", "md5", "sha256", "cff", "bib"})
 
 
 def extension(location: str) -> str:
     return extension_of(inner_name(redact(location)))
+
+
+def _is_zip(file: Found) -> bool:
+    return ".zip" in file.location.lower() and extension(file.location) == "zip"
 
 
 @dataclass(frozen=True)
@@ -39,17 +44,17 @@ class DataFinder:
 
     def find(self, names: list[str]) -> list[Found]:
         found = find(self.access, names, self._in_folder)
-        named = [file for file in found if file.below is None and extension(file.location) != "zip"]
+        named = [file for file in found if file.below is None and not _is_zip(file)]
         if named and (self.split or self.config):
             raise ValueError("split= and config= choose among the files of a folder: name the dataset's folder")
         if named and not scheme_of(named[0].location):
             _warn_of_delta(named[0].location)
         if len(found) == len(named) == 1 and (shards := self._of_manifest(found[0])):
             return shards
-        return [each for file in found for each in self._unpacked(file)]
+        return _without_copies([each for file in found for each in self._unpacked(file)])
 
     def _unpacked(self, file: Found) -> list[Found]:
-        if extension(file.location) != "zip":
+        if not _is_zip(file):
             return [file]
         finder = self if file.below is None else replace(self, split=None, config=None)
         return find(self.access, [f"zip://::{file.location}"], finder._in_folder)
@@ -98,9 +103,8 @@ class DataFinder:
         kinds: dict[str | None, list[str]] = defaultdict(list)
         for path in paths:
             if not _DESCRIBES_DATASET(path):
-                kinds[ending if (ending := extension_of(path)) in ("json", "zip") else format_named(ending)].append(
-                    path
-                )
+                ending = extension_of(path)
+                kinds[ending if ending in ("json", "zip") else format_named(ending)].append(path)
         unknown, documents, archives = (kinds.pop(kind, []) for kind in (None, "json", "zip"))
         if self.format is not None:
             own = kinds[self.format] + (documents if self.format == "jsonl" else [])
@@ -126,6 +130,14 @@ class DataFinder:
         media = mimetypes.types_map.get(f".{ending}", "").startswith(("image", "audio", "video"))
         is_note = ending in _NOTES and not path.rpartition("/")[2].startswith(("part", "shard"))
         return not (media or is_note or ending in _INDEXES or ending in ("webp", "flac", "ogg", "mkv", "m4a"))
+
+
+def _without_copies(files: list[Found]) -> list[Found]:
+    """MosaicML's reader unpacks each shard beside the compressed one. The plain one is read, since it has an index."""
+    shards = {file.location: _MDS_COMPRESSION.sub(".mds", file.location) for file in files if ".mds" in file.location}
+    chosen = {plain: plain if plain in shards else location for location, plain in shards.items()}
+    copies = shards.keys() - chosen.values()
+    return [file for file in files if file.location not in copies]
 
 
 def _warn_of_delta(path: str) -> None:

@@ -1,4 +1,4 @@
-"""Which files of a dataset's folder make a split, by the conventions of the Hugging Face Hub. No I/O of its own."""
+"""Which files of a dataset's folder make a split, by the conventions of the Hugging Face Hub and TFDS. No I/O."""
 
 import posixpath
 import re
@@ -26,6 +26,7 @@ _WORDS = {
 _ANY_WORD = re.compile("train|val|dev|test")
 _WORD = re.compile(rf"(?<![^-._ 0-9/])({'|'.join(_WORDS)})(?=[-._ 0-9/])")
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_TFDS_SHARD = re.compile(r"(.*/)?\w+-([\w-]+)\.tfrecord-\d{5,}-of-\d{5,}")
 # A split of many files has parts, and a huge one is only partly there.
 _CONVERTED = re.compile(r"([^/]+)/((?:partial-)?[\w.]+)(?:-part\d+)?/\d{4}\.parquet")
 _FRONT_MATTER = re.compile(r"\ufeff?\s*---[ \t]*\r?\n(.*?)\n---[ \t]*(?:\r?\n|\Z)", re.DOTALL)
@@ -171,6 +172,10 @@ def _named_splits(files: _Files) -> _Splits:
     for path, file in files.items():
         if path.startswith("data/") and (shard := _SHARD.fullmatch(path)):
             splits[shard[1]].append(file)
+        elif (
+            "-of-" in path and (shard := _TFDS_SHARD.fullmatch(path)) and f"{shard[1] or ''}dataset_info.json" in files
+        ):
+            splits[shard[2]].append(file)
     if splits:
         return splits
     by_name: _Splits = defaultdict(list)
