@@ -120,7 +120,7 @@ def test_every_command_is_listed_with_its_flags_and_their_defaults(monkeypatch):
     def default_of(action):
         if action.required:
             return REQUIRED
-        return None if action.default is False or action.default == [] else action.default
+        return None if isinstance(action.default, bool) or action.default == [] else action.default
 
     real = {
         f"aioloader {name}": {

@@ -78,6 +78,8 @@ class Collection:
     @cached_property
     def classes(self) -> dict[str, list[str]]:
         """As the first file has them."""
+        if not self.formats:  # files of tokens
+            return {}
         with (
             temporary_access(self.settings.without_cache()) as access,
             closing(File(access, self.files[0].location)) as file,
@@ -151,5 +153,5 @@ def _format_of(location: str) -> str:
         return found
     raise ValueError(
         f"the name of {redact(location)} does not tell its format: pass format=, one of {', '.join(FORMATS)}. "
-        "To read whole files, such as images, use files(...).fetch()"
+        "To read whole files, such as images, use files(...).fetch(), and for token ids, tokens()"
     )

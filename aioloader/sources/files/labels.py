@@ -2,15 +2,19 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Sequence
 
 from aioloader.log import log
 from aioloader.storage import patterns
-from aioloader.storage.addresses import scheme_of
+from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.listing import Found, path_shown
 
 _HELD_OUT = ("val", "valid", "validation", "dev", "test", "eval")
+_SPLIT = re.compile(rf"(?<=/)(?:train|{'|'.join(_HELD_OUT)})(?=/|::|\.zip|$)", re.IGNORECASE)
 _REMEDY = "Pass classes=, the names of all the classes in order"
+# The splits that this process has listed in stores, by their names without the split's.
+_listed: dict[str, dict[str, list[str]]] = {}
 
 
 def in_class_folders(inside: list[Found]) -> list[Found]:
@@ -32,7 +36,9 @@ def labelled(found: Sequence[Found], names: list[str], given: Iterable[str] | No
     classes = sorted(set(folders))
     _check_depth(found, classes)
     for name in names:
-        if not scheme_of(name):
+        if scheme_of(name):
+            _check_against_other_splits(redact(name).rstrip("/"), classes)
+        else:
             _check_gaps(os.path.expanduser(name), classes)
     numbers = {name: number for number, name in enumerate(classes)}
     return [numbers[folder] for folder in folders], classes
@@ -58,6 +64,21 @@ def _check_depth(found: Sequence[Found], classes: list[str]) -> None:
         raise ValueError(f"{problem}, which may be the real classes. {_REMEDY}")
     if len(above) > max(3, len(classes)):  # Up to three may be splits.
         log.warning("%s, which may be the real classes. %s", problem, _REMEDY)
+
+
+def _check_against_other_splits(name: str, classes: list[str]) -> None:
+    """A store has no empty folders to show a gap, and to list another split only to look for one would be slow."""
+    splits = _listed.setdefault(_SPLIT.sub("*", name), {})
+    for other, its in splits.items():
+        numbers = {each: number for number, each in enumerate(its)}
+        moved = [each for number, each in enumerate(classes) if numbers.get(each, number) != number]
+        if moved and other != name:
+            missing = min({*classes} ^ {*its})
+            raise ValueError(
+                f"only one of {name} and {other} has the class {missing!r}, so {moved[0]!r} would get two labels. "
+                "Pass classes=train.classes"
+            )
+    splits[name] = classes
 
 
 def _check_gaps(name: str, classes: list[str]) -> None:

@@ -204,6 +204,19 @@ def test_labels_agree_between_splits_or_an_error_says_why(tmp_path, suffix):
         labels(val, classes=["ant"])
 
 
+@pytest.mark.parametrize("order", [("train", "val"), ("val", "train")])
+def test_labels_agree_between_the_splits_of_an_archive_or_an_error_says_why(tmp_path, order):
+    with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+        for name in ("train/ant/1.txt", "train/bee/2.txt", "val/bee/3.txt", "test/ant/4.txt"):
+            archive.writestr(name, "")
+    first, second, test = (f"zip://{split}::{tmp_path}/set.zip" for split in (*order, "test"))
+    files(first, labels="folder")
+    with pytest.raises(ValueError, match="has the class 'ant', so 'bee' would get two labels"):
+        files(second, labels="folder")
+    assert files(second, labels="folder", classes=["ant", "bee"]).classes == ["ant", "bee"]
+    assert files(test, labels="folder").classes == ["ant"]
+
+
 def test_a_glob_below_the_class_folders_is_not_one_class(tmp_path):
     write(tmp_path, {f"{name}/{file}": b"" for name in ("ant", "bee") for file in ("images/1.jpg", "boxes.txt")})
     with pytest.raises(ValueError, match=r"only the classes \['images'\].*classes="):
