@@ -40,12 +40,15 @@ class RangeFile(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: int = -1) -> Any:
         start = self._position
-        stop = self._position = self._size if size < 0 else min(self._size, start + size)
+        self._position = self._size if size < 0 else min(self._size, start + size)
+        return self.view(start, self._position)
+
+    def view(self, start: int, stop: int) -> bytes | memoryview:
         for at, data in self.held:
             if at <= start and stop <= at + len(data):
-                return data[start - at : stop - at]
+                return memoryview(data)[start - at : stop - at]
         return self._file.range(start, stop)
 
 

@@ -1,10 +1,12 @@
 """How large a Parquet row group is once decoded. The footer's sizes are those before dictionaries, runs and deltas."""
 
-import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from aioloader.extras import require
+from aioloader.formats.columnar import RangeFile
+from aioloader.formats.parquet_pages import pages_of
 
 MOST_ROWS = 4096
 CAUTIOUS_ROWS = 32
@@ -15,9 +17,6 @@ _LARGE_VALUE = 512
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 _DICTIONARIES = frozenset({"PLAIN_DICTIONARY", "RLE_DICTIONARY"})
 _DELTAS = frozenset({"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"})
-# A dictionary page's header in Thrift: its type, size, compressed size, perhaps a checksum, and number of values.
-_HEADER = re.compile(rb"\x15\x04\x15(N)\x15N(?:\x15N\x3c|\x4c)\x15(N)".replace(b"N", rb"[\x80-\xff]*[\0-\x7f]"))
-_HEADER_BYTES = 32
 
 
 class Sizes(NamedTuple):
@@ -31,7 +30,7 @@ def span_of(chunk: Any) -> tuple[int, int]:
     return start, start + chunk.total_compressed_size
 
 
-def sizes_of(file: Any, metadata: Any, group: int, leaves: Mapping[int, Any], row_limit: int) -> Sizes:
+def sizes_of(file: RangeFile, metadata: Any, group: int, leaves: Mapping[int, Any], row_limit: int) -> Sizes:
     """`leaves` has the schemas of the wanted columns by number. `least` is looked into if it may pass `row_limit`."""
     chunks = metadata.row_group(group)
     least, uneven, rows = 0, False, max(1, chunks.num_rows)
@@ -47,8 +46,8 @@ def sizes_of(file: Any, metadata: Any, group: int, leaves: Mapping[int, Any], ro
         if "DELTA_BYTE_ARRAY" in encodings:  # Each value may repeat all of the one before it.
             uneven |= count * stored > _MOST_BYTES
         elif encodings & _DICTIONARIES:
-            entries, longest = _dictionary_bounds(file, chunk)
-            if (count - entries) * longest <= min(_MOST_BYTES // len(leaves), row_limit):
+            longest, repeats = _dictionary_bounds(file, chunk)
+            if repeats * longest <= min(_MOST_BYTES // len(leaves), row_limit):
                 continue
             # For documents and images, to read the dictionary twice would cost more than small batches do.
             large = _LARGE_VALUE * count <= stored <= _USUAL_RATIO * chunk.total_compressed_size
@@ -75,13 +74,15 @@ def _may_bunch(leaf: Any, chunk: Any, size: int) -> bool:
     return bool(leaf.max_repetition_level) and size > max(_MOST_BYTES, _PACKED_RATIO * chunk.total_uncompressed_size)
 
 
-def _dictionary_bounds(file: Any, chunk: Any) -> tuple[int, int]:
-    """At least how many values it has, and at most how long one is."""
-    file.seek(span_of(chunk)[0])
-    if header := _HEADER.match(file.read(min(_HEADER_BYTES, chunk.total_compressed_size))):
-        size, entries = (sum((byte & 127) << 7 * at for at, byte in enumerate(each)) >> 1 for each in header.groups())
-        return entries, max(0, size - 4 * entries)
-    return 0, chunk.total_uncompressed_size
+def _dictionary_bounds(file: RangeFile, chunk: Any) -> tuple[int, int]:
+    """At most how long a value of its dictionary is, and how many more values come from it than it has."""
+    with suppress(ValueError):
+        pages = pages_of(file.view, *span_of(chunk))
+        if (dictionary := next(pages, None)) and dictionary.is_dictionary:
+            # A writer gives up on a dictionary that grows too large, and the pages after that hold their own values.
+            uses = sum(page.values for page in pages if page.uses_dictionary)
+            return max(0, dictionary.size - 4 * dictionary.values), uses - dictionary.values
+    return chunk.total_uncompressed_size, chunk.num_values
 
 
 def _dictionaries(reader: Any, group: int, leaf: int) -> Iterator[tuple[Any, Any]]:
