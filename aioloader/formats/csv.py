@@ -7,10 +7,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item
+from aioloader.formats.csv_cells import regular_cells
 from aioloader.formats.fields import convert, convert_cells
 from aioloader.formats.layout import Unclear, find_layout, layout_without_header
 from aioloader.formats.text import TextParser
@@ -101,18 +100,13 @@ class CsvParser(TextParser):
         return f"the line is not {self._encoding or 'UTF-8 or Windows-1252'} text: pass the file's encoding="
 
     def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
-        # In a few very wide rows, a list for each column would cost more than a dict for each row.
-        by_column = len(self._positions) <= _MOST_COLUMNS_FOR_A_ROW * len(lines)
-        cells = self._unquoted_cells(lines) if by_column else None
-        regular = None if cells is None else self._table(cells)
-        if regular is not None and len(regular) == len(lines):
-            return regular, range(len(lines)), len(lines)
         texts, undecodable = self._decode(lines)
         names, columns, types = self._context["names"], self.options.columns, self.options.types
         width = len(names)
         plain = not undecodable and None not in self._positions
         reshape = columns is not None or bool(types)
-        if by_column and regular is None and plain and (cells := self._regular_cells(texts)):
+        regular = None
+        if self._enough_rows(len(lines)) and plain and (cells := self._leading_cells(texts)):
             regular = self._table(cells)
             if len(regular) == len(lines):
                 return regular, range(len(lines)), len(lines)
@@ -139,34 +133,22 @@ class CsvParser(TextParser):
             firsts.append(first)
         return items, firsts, used
 
-    def _unquoted_cells(self, lines: list[bytes]) -> list[str] | None:
-        """The cells, row after row, if splitting finds them: no quotes, and each line has the header's width."""
-        names, delimiter = self._context["names"], self._context["delimiter"]
-        if None in self._positions or self._context["spaced"] or self._line_encoding not in (None, "utf-8"):
-            return None
-        data, width = b"".join(lines), len(names)
-        if not (lines and delimiter.isascii()) or b'"' in data or b"\x1a" in data:
-            return None
-        codes = np.frombuffer(data, np.uint8).copy()
-        ends = np.flatnonzero((codes == ord(delimiter)) | (codes == ord("\n")))
-        newlines = ends[width - 1 :: width]
-        if len(ends) != width * len(lines) or not (codes[newlines] == ord("\n")).all():
-            return None
-        if returns := b"\r" in data:
-            if not (newlines[0] and (codes[newlines - 1] == ord("\r")).all()):
-                return None
-            codes[newlines - 1] = ord(delimiter)
-        codes[newlines] = ord(delimiter)
-        try:
-            cells = str(codes.data, "utf-8").split(delimiter)
-        except UnicodeError:
-            return None
-        cells.pop()
-        if returns:
-            del cells[width :: width + 1]
-        return cells if all(map(str.strip, cells[::width])) else None
+    @property
+    def _by_column(self) -> bool:
+        plain = None not in self._positions and not self._context["spaced"] and self._context["delimiter"].isascii()
+        return plain and self._line_encoding in (None, "utf-8")
 
-    def _regular_cells(self, texts: list[str]) -> list[str]:
+    def _enough_rows(self, count: int) -> bool:
+        """In a few very wide rows, a list for each column would cost more than a dict for each row."""
+        return len(self._positions) <= _MOST_COLUMNS_FOR_A_ROW * count
+
+    def _regular(self, text: bytes) -> Table | None:
+        cells = regular_cells(text, self._context["delimiter"], len(self._positions))
+        if cells is None or not self._enough_rows(count := len(cells) // len(self._positions)):
+            return None
+        return table if len(table := self._table(cells)) == count else None
+
+    def _leading_cells(self, texts: list[str]) -> list[str]:
         """The cells of the rows before the first that needs a closer look."""
         names: list[str] = self._context["names"]
         cells: list[str] = []  # in one list, because a list for each row would set off the garbage collector

@@ -20,37 +20,40 @@ _FIELD = re.compile(rb'[{,] *(%s) *: *(%s|[^"\[\]{},]++)' % (_STRING, _STRING))
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
-def regular_table(lines: list[bytes]) -> Table | None:
-    """What `json.loads` gives for the lines, or None if they are not that regular. Only a line's end is a line end."""
-    if len(lines) < _LEAST_LINES:
-        return None
-    some = lines[:: len(lines) // _LOOKS]
-    if sum(map(len, some)) > _LONGEST_LINE * len(some) or not (fields := _fields(first := lines[0])):
+def regular_table(text: bytes) -> Table | None:
+    """What `json.loads` gives for each line, or None if the lines are not that regular."""
+    first, *others = some = [_line_at(text, len(text) * look // _LOOKS) for look in range(_LOOKS)]
+    if (mean := sum(map(len, some)) / _LOOKS) > _LONGEST_LINE or not (fields := _fields(first)):
         return None
     count = without_escapes(first).count(b'"')
-    if len(lines) * 10 < _LEAST_LINES * len(fields) or any(without_escapes(x).count(b'"') != count for x in some):
+    if len(text) < mean * _LEAST_LINES * max(1, len(fields) / 10):
         return None
     end = first[fields[-1].end() :]
-    # With the last line's end moved to the front, the same text comes before the first value of every line.
-    data = b"".join([end, *lines])
-    quotes = np.flatnonzero(np.frombuffer(without_escapes(data), np.uint8) == ord('"'))
-    if len(quotes) != count * len(lines) or not data.endswith(end):
+    if not text.endswith(end) or any(without_escapes(line).count(b'"') != count for line in others):
         return None
-    flat, column = bytearray(data), 0
+    # With the last line's end moved to the front, the same text comes before the first value of every line.
+    flat = bytearray().join([end, text])
+    quotes = np.flatnonzero(np.frombuffer(without_escapes(text), np.uint8) == ord('"'))
+    lines, surplus = divmod(len(quotes), count)
+    if surplus:
+        return None
+    column = 0
     for number, field in enumerate(fields):
         key = (b"" if number else end) + first[field.start() : field.start(2)]
-        places = quotes[column::count] - key.index(b'"')
+        places = quotes[column::count] + (len(end) - key.index(b'"'))
         windows: Any = np.ndarray(len(flat) - len(key) + 1, f"V{len(key)}", flat, strides=(1,))
-        if places[-1] >= len(windows) or windows[places].tobytes() != key * len(lines):
+        if places[-1] >= len(windows) or windows[places].tobytes() != key * lines:
             return None
         windows[places] = np.void(b",".ljust(len(key)))
         column += 4 if field[2].startswith(b'"') else 2
     flat[0], flat[-len(end) :] = ord("["), b"]".ljust(len(end))
+    if b"\n" in flat or b"\r" in flat:  # To JSON they are only spaces.
+        return None
     try:
         values, names = quick_load(flat), [quick_load(field[1]) for field in fields]
     except (ValueError, RecursionError):
         return None
-    if len(values) != len(names) * len(lines) or len(set(names)) != len(names):
+    if len(values) != len(names) * lines or len(set(names)) != len(names):
         return None
     columns = {}
     for number, name in enumerate(names):
@@ -58,6 +61,10 @@ def regular_table(lines: list[bytes]) -> Table | None:
             return None
         columns[name] = each
     return Table(columns)
+
+
+def _line_at(text: bytes, at: int) -> bytes:
+    return text[text.rfind(b"\n", 0, at) + 1 : text.find(b"\n", at) + 1]
 
 
 def _fields(line: bytes) -> list[re.Match[bytes]]:

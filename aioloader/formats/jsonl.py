@@ -135,12 +135,17 @@ class JsonLinesParser(JsonValues):
             return None
         return self._bad_line(_not_lines(b"".join(lines[:_LINES_TO_FIND_A_LIST])), 0, breaking=True)
 
+    @property
+    def _by_column(self) -> bool:
+        return self.options.tables and not self.options.types and self._line_encoding in (None, "utf-8")
+
+    def _regular(self, text: bytes) -> Table | None:
+        table, columns = regular_table(text), self.options.columns
+        if table is None or columns is None:
+            return table
+        return Table({name: table.columns[name] for name in columns}) if {*columns} <= {*table.columns} else None
+
     def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
-        options = self.options
-        by_column = options.tables and not options.types and self._line_encoding in (None, "utf-8")
-        if by_column and (table := regular_table(lines)) and set(options.columns or ()) <= set(table.columns):
-            table = Table({name: table.columns[name] for name in options.columns or table.columns})
-            return table, range(len(lines)), len(lines)
         return *self._values(lines), len(lines)
 
     def _load(self, line: bytes, index: int) -> Item:

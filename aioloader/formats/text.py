@@ -12,6 +12,7 @@ from aioloader.errors import FormatError
 from aioloader.formats.base import Item, Mark, Options, Parser
 from aioloader.formats.encoding import WIDE, code_page, declared
 from aioloader.formats.sniff import HEAD_BYTES, impostor
+from aioloader.tensors.table import Table
 
 
 def _has_lone_return(text: bytes) -> bool:
@@ -55,6 +56,13 @@ class TextParser(Parser):
         """The items, the index of the line where each begins, and how many lines are done with."""
         raise NotImplementedError
 
+    def _regular(self, text: bytes) -> Table | None:
+        """What `_records` would give for UTF-8 `text`, if each line is a good record and they can be read by column.
+
+        It ends with a newline. To cut it into lines would cost a good part of what reading it by column does.
+        """
+        return None
+
     def mark(self) -> Mark:
         return Mark() if self._context is None else Mark(self._offset, self._line, self._context)
 
@@ -79,10 +87,13 @@ class TextParser(Parser):
                 return [self._stop(self._break(f"this is not {'JSONL' if self._is_json else 'a table'} but {what}"))]
             self._use(encoding)
             data = data[self._offset :]
+        uncut = self._context is not None and self.starts is None and not (final or self._lines or self._wide)
+        if uncut and (table := self._read_uncut(data)) is not None:
+            return table
         self._split(self._narrow(data, final), final)
         if self._held < self._retry_at and not (final or self._problem):
             return []
-        items = self._drain(final and not self._problem)
+        items = self._drain(final and not self._problem, irregular=uncut)
         if self._problem and not self.broken:
             # Lines that wait for the context lie above the one that is wrong.
             index = len(self._lines) if self._context is None else 0
@@ -90,6 +101,25 @@ class TextParser(Parser):
         # Waiting for twice as much keeps a record of many lines linear in time.
         self._retry_at = min(2 * self._held, self.options.limits.max_record_bytes + 1)
         return items
+
+    def _read_uncut(self, data: bytes) -> Table | None:
+        """The lines that `data` completes, if they are regular. Otherwise nothing changes."""
+        end = data.rfind(b"\n") + 1
+        if not (end and self._by_column) or b"\r" in data[end:-1]:  # A lone CR would end a line too.
+            return None
+        if self._tail_size + len(data) > self.options.limits.max_record_bytes:
+            return None
+        if (table := self._regular(b"".join([*self._tail, memoryview(data)[:end]]))) is not None:
+            self._offset += self._tail_size + end
+            if self._line is not None:
+                self._line += len(table)
+            self._tail, self._tail_size = [data[end:]] if end < len(data) else [], len(data) - end
+        return table
+
+    @property
+    def _by_column(self) -> bool:
+        """Whether `_regular` is worth a try."""
+        return False
 
     def _use(self, encoding: str | None) -> None:
         self._head = None
@@ -141,7 +171,7 @@ class TextParser(Parser):
         self._lines += lines
         self._held += size - self._tail_size
 
-    def _drain(self, final: bool) -> Sequence[Item]:
+    def _drain(self, final: bool, irregular: bool) -> Sequence[Item]:
         if self._context is None:
             above = min(self._to_skip, len(self._lines))
             self._to_skip -= above
@@ -155,7 +185,10 @@ class TextParser(Parser):
                 return [self._stop(begun)]
             self._context = {"encoding": self._encoding, **begun[0]}
             self._drop(begun[1])
-        items, firsts, used = self._records(self._lines, final)
+        lines = self._lines
+        tried = not irregular and self._by_column and lines and lines[-1].endswith(b"\n")
+        table = self._regular(b"".join(lines)) if tried else None
+        items, firsts, used = self._records(lines, final) if table is None else (table, range(len(table)), len(table))
         if self.starts is not None:
             offsets = list(accumulate(self._sizes(self._lines), initial=self._offset))
             self.starts.extend(map(offsets.__getitem__, firsts))

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from aioloader import read
 from aioloader.formats import json_columns
-from aioloader.formats.base import Options
+from aioloader.formats.base import Limits, Mark
 from aioloader.formats.json_columns import regular_table
 from aioloader.formats.jsonl import JsonlParser
-from tests.formats.parsing import parse, shown
+from tests.formats.parsing import check_protocol, parse, shown
 from tests.support import load
 
 LINES = 24
@@ -26,9 +26,13 @@ ODD = [
 
 
 def check(data, **options):
-    """Lines that come one by one are never read by column."""
-    with patch.object(json_columns, "_LEAST_LINES", LINES // 2), patch.object(Options, "tables", True, create=True):
-        assert shown(parse(JsonlParser, data, **options)) == shown(parse(JsonlParser, data, 7, **options))
+    """As the start of a file, and further on in one, where regular text is not cut into lines."""
+    data += data
+    with patch.object(json_columns, "_LEAST_LINES", 2):
+        for size in (None, len(data) // 3 + 1):
+            for mark in (None, Mark(0, 0, {"encoding": None})):
+                by_column = parse(JsonlParser, data, size, mark, tables=True, **options)
+                assert shown(by_column) == shown(parse(JsonlParser, data, size, mark, **options))
 
 
 @given(st.dictionaries(texts, kinds, min_size=1, max_size=3), st.booleans(), st.sampled_from(["\n", "\r\n"]), st.data())
@@ -68,10 +72,27 @@ def test_other_keys_are_noticed(odd):
     check(odd * LINES)
 
 
+@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("odd", [b'{"a": 1\n, "b": 2}', b'{"a": 1, "b": \r2}', b'{"a": 1, "b": 2}\r{"a": 1, "b": 2}'])
+def test_a_line_end_is_one_wherever_it_stands(odd, end):
+    usual = (b'{"a": 1, "b": 2}' + end) * LINES
+    check(usual + odd + end + usual)
+    check((odd + end) * LINES)
+
+
+def test_marks_and_limits_hold_between_regular_blocks():
+    usual = b'{"a": 1, "b": "x"}\n' * 900
+    data = usual + b"oops\n" + usual + b'{"a": 1, "b": "%s"}\n' % (b"x" * 9000) + usual
+    limits = Limits(max_record_bytes=8000)
+    items = check_protocol(JsonlParser, data, 5000, tables=True, limits=limits)
+    assert shown(parse(JsonlParser, data, 5000, tables=True, limits=limits)) == shown(items)
+    assert (items[900].line, items[-1].line, len(items)) == (901, 1802, 1802)
+
+
 def test_regular_lines_are_read_by_column_and_batch_as_dicts_do(tmp_path):
     rows = [{"id": n, "x": n / 8, "ok": n % 2 == 0, "text": f'"{n}"\\\n'} for n in range(600)]
     lines = [json.dumps(row).encode() + b"\n" for row in rows]
-    assert shown(regular_table(lines)) == shown(rows)
+    assert shown(regular_table(b"".join(lines))) == shown(rows)
     (path := tmp_path / "a.jsonl").write_bytes(b"".join(lines))
     for ours, plain in zip(load(read(path).batch(256)), load(read(path).map(dict).batch(256)), strict=True):
         assert list(ours) == list(plain) and ours.pop("text") == plain.pop("text")
