@@ -9,11 +9,15 @@ from pathlib import Path
 
 from bench import nginx, qualities, report, s3, training
 from bench.batcher import batcher
+from bench.binary_formats import mds, tfrecord
 from bench.gpu import gpu
+from bench.parquet_images import parquet_images
 from bench.race import race
 from bench.resume import resume
 from bench.service import service
+from bench.small_files import small_files
 from bench.text import text
+from bench.tokens import tokens
 from bench.workloads import OBJECTS, WORKLOADS, Site, write_files
 
 QUALITIES = {
@@ -21,6 +25,11 @@ QUALITIES = {
     "trainer-cpu": training.trainer_cpu,
     "scaling": training.scaling,
     "text": text,
+    "tokens": tokens,
+    "mds": mds,
+    "tfrecord": tfrecord,
+    "parquet-images": parquet_images,
+    "small-files": small_files,
     **qualities.QUALITIES,
     "resume": resume,
     "service": service,

@@ -26,10 +26,8 @@ _HEADLINES = {
 def _machine() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    packages = ", ".join(
-        f"{name} {version(name)}"
-        for name in ("torch", "torchdata", "spdl", "webdataset", "datasets", "aiohttp", "obstore")
-    )
+    names = ("torch", "torchdata", "spdl", "webdataset", "datasets", "tfrecord", "aiohttp", "obstore")
+    packages = ", ".join(f"{name} {version(name)}" for name in names)
     cores = f"{os.cpu_count()} cores ({model[1] if model else platform.machine()})"
     return f"{cores}, Python {platform.python_version()}, {packages}."
 
