@@ -188,6 +188,8 @@ class CsvParser(TextParser):
         """Each complete row, after the indexes of its first line and of the line that follows it."""
         # After a stray quote, a few lines are read at a time: to follow each one to its end would be quadratic.
         reach, long_row = len(texts), None
+        # Only then does a row of several lines need a closer look.
+        wary = self._context["delimiter"] == "\t" or self._held > self.options.limits.max_record_bytes
         while first < len(texts):
             base, stop = first, len(texts) if first == long_row else min(len(texts), first + reach)
             reader = self._reader(map(texts.__getitem__, range(base, stop)))
@@ -195,7 +197,7 @@ class CsvParser(TextParser):
             problem = ""
             try:
                 for row in reader:
-                    if (end := base + reader.line_num) > first + 1:
+                    if (end := base + reader.line_num) > first + 1 and wary:
                         break
                     yield first, end, row
                     first = end

@@ -61,6 +61,14 @@ def test_columns_hold_what_the_rows_do(rows, dialect, edits, size, types):
     )
 
 
+@pytest.mark.parametrize("size", [5, 1000])
+def test_a_row_of_several_lines_is_held_to_the_limit_and_counted(size):
+    data = b'1,"a\nb"\n' * 3 + b'2,"' + b"c\n" * 20 + b'"\n'
+    *rows, error = parse(CsvParser, data, size, after_header(2), limits=Limits(max_record_bytes=30))
+    assert rows == [{"a": "1", "b": "a\nb"}] * 3 and error.line == 8 and "max_record_bytes" in str(error)
+    assert parse(CsvParser, data, size, after_header(2)) == [*rows, {"a": "2", "b": "c\n" * 20}]
+
+
 @pytest.mark.parametrize("size", [7, 16, 50])
 def test_marks_lines_and_limits_are_those_of_rows(size):
     data = b'1,"a"\r\n' * 20 + b"2,b\r" * 20 + b"3\n" + b"4,c\n" * 20 + b"5," + b"d" * 80 + b"\n"
