@@ -38,7 +38,6 @@ FORMATS = {
 
 # What may follow these two extensions: a compression that only they use, or the number of a shard.
 _TAILS = re.compile(r"(?:(\.mds)\.(?:br|snappy)|(\.tfrec(?:ords?)?)(?:-\d+-of-\d+|\.(?:gz|gzip|zlib|zz))+)(?=\.|$)")
-_NAMED = {extension: name for name, format in FORMATS.items() for extension in (name, *format.aliases)}
 
 
 def extension_of(name: str) -> str:
@@ -54,4 +53,7 @@ def extension_of(name: str) -> str:
 
 def format_named(word: str) -> str | None:
     """From an extension, or from what a user gave as `format=`, such as "CSV" or "jsonl.gz"."""
-    return _NAMED.get(word) or _NAMED.get(extension_of(f".{word}"))
+    extension = word if word in FORMATS else extension_of(f".{word}")
+    if extension in FORMATS:
+        return extension
+    return next((name for name, format in FORMATS.items() if extension in format.aliases), None)

@@ -9,7 +9,7 @@ from aioloader.cli.main import main
 from aioloader.formats.base import Mark, Parser
 from aioloader.formats.cache import BlockCache
 from aioloader.formats.reader import FormatReader, ParsedRecords
-from aioloader.formats.registry import FORMATS, Format
+from aioloader.formats.registry import FORMATS, Format, extension_of, format_named
 from aioloader.formats.streaming import StreamingReader
 from tests.resume import check_resume
 from tests.support import load
@@ -84,3 +84,28 @@ def test_the_cache_drops_the_block_that_was_used_longest_ago():
     for key in "abacab":
         assert cache.get(key, lambda key=key: (loaded.append(key) or key, 10)) == key
     assert loaded == list("abcb")
+
+
+@pytest.mark.parametrize(
+    ("name", "extension", "format"),
+    [
+        ("a/b.c/part.0.JSONL", "jsonl", "jsonl"),
+        ("a.tar.gz.zst", "tar", "tar"),
+        ("C:\\a.csv\\b.pq", "pq", "parquet"),
+        ("shard.00000.mds.br", "mds", "mds"),
+        ("a.tfrecords-00001-of-00002.gz", "tfrecords", "tfrecord"),
+        ("a.csv.br", "br", None),
+        ("a.csv/b", "", None),
+        ("a.csv\\b", "", None),
+        ("csv.gz", "", None),
+        ("gz", "", None),
+        ("a.", "", None),
+    ],
+)
+def test_a_name_tells_its_format(name, extension, format):
+    assert extension_of(name) == extension and format_named(extension) == format
+
+
+@pytest.mark.parametrize("word", ["csv", "CSV", ".csv", "csv.gz"])
+def test_a_format_may_be_written_as_an_extension(word):
+    assert format_named(word) == "csv"

@@ -59,14 +59,14 @@ class DataFinder:
         finder = self if file.below is None else replace(self, split=None, config=None)
         return find(self.access, [f"zip://::{file.location}"], finder._in_folder)
 
-    def _of_manifest(self, file: Found) -> list[Found] | None:
+    def _of_manifest(self, file: Found) -> list[Found]:
         """To name the manifest itself is the only way over HTTP, which has no listings."""
         name = path_shown(file.location).rpartition("/")[2]
         if name not in manifests.NAMES or self.format == "jsonl":
-            return None
+            return []
         shards = manifests.listed_in(self._read(file), redact(file.location))
         before, _, after = file.location.rpartition(name)
-        return shards and [Found(before + names[-1] + after) for names in shards]
+        return [Found(before + names[-1] + after) for names in shards or ()]
 
     def _read(self, file: Found) -> bytes:
         with closing(File(self.access, file.location)) as opened:

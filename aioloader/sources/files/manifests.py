@@ -80,7 +80,7 @@ def _delta_files(folder: str, paths: list[str], read: Read, table: str) -> list[
         steps += [list(map(json.loads, read(f"{log}{version:020}.json").splitlines())) for version in versions]
         for actions in steps:
             for action in actions:
-                live.pop((action.get("remove") or {}).get("path"), None)
+                live.pop((action.get("remove") or {}).get("path", ""), None)
                 settings = dict((action.get("metaData") or {}).get("configuration") or {})
                 if settings.get("delta.columnMapping.mode", "none") != "none" or action.get("sidecar"):
                     raise refuse("with renamed columns, or checkpoints in several files")
