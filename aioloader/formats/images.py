@@ -108,7 +108,7 @@ def deep_pixels(image: Any, data: bytes) -> NDArray[Any] | None:
         return _read_as(data, "RGBA").view(">u2")[..., 0].astype(np.uint16)
     if layout.startswith("RGB") and layout[-4:] in _OTHER_BYTE and layout[3] != "a":
         low = _read_as(data, layout[:-4] + _OTHER_BYTE[layout[-4:]])
-        return (np.asarray(image).astype(np.uint16) << 8 | low)[..., :3]
+        return np.asarray(np.asarray(image).astype(np.uint16) << 8 | low)[..., :3]
     if image.format == "TIFF" and max(image.tag_v2.get(_TIFF_BITS, (1,))) > 8:
         raise ValueError(f"Pillow cannot read every bit of this kind of {image.mode} TIFF: convert it first")
     return None

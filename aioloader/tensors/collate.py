@@ -177,7 +177,9 @@ class Collator:
                 batch = torch.as_tensor(values)
             else:
                 batch = torch.tensor(values, dtype=torch.float64 if isinstance(first, float) else None)
-            tensors = [torch.from_numpy(np.array(value)) if np.isscalar(value) else as_tensor(value) for value in values]
+            tensors = [
+                torch.from_numpy(np.array(value)) if np.isscalar(value) else as_tensor(value) for value in values
+            ]
             kind = self._common_dtype(tensors, path, batch.dtype)
             return batch if kind is batch.dtype else torch.stack([each.to(kind).reshape(()) for each in tensors])
         except CollateError:
@@ -187,11 +189,13 @@ class Collator:
             self._check_equal([tuple(np.shape(value)) for value in values], path, "shape")
             self._fail(f"{_field_name(path)} does not fit a tensor: {error}", f"Convert it {self.in_map}.")
 
-    def _common_dtype(self, tensors: Sequence[torch.Tensor], path: str, usual: torch.dtype | None = None) -> torch.dtype:
+    def _common_dtype(
+        self, tensors: Sequence[torch.Tensor], path: str, usual: torch.dtype | None = None
+    ) -> torch.dtype:
         """The one that torch chooses, unless that would round a value."""
         usual = usual or reduce(torch.promote_types, map(_dtype, tensors))
         for kind in (usual, torch.promote_types(usual, torch.float64)):
-            if (rounded := next((at for at, each in enumerate(tensors) if not _fits(each, kind)), None)) is None:
+            if (rounded := next((at for at, each in enumerate(tensors) if not _fits(each, kind)), -1)) < 0:
                 return kind
         self._fail(
             f"{_field_name(path)} has floats, and in {self._describe(rounded)} an integer that no float can hold",

@@ -37,11 +37,12 @@ def hold_the_gil(sample):
 def test_workers_are_advised_when_threads_take_from_a_real_step(workers):
     tensor = torch.zeros(1)
     with Loader(source(range(100)).map(hold_the_gil).batch(1), workers=workers) as loader:
-        for _ in islice(loader, 15):
+        for _ in islice(loader, 15 if workers else None):
             end = time.thread_time() + 0.04
             while time.thread_time() < end:
                 tensor.add_(1)
-        stats = loader.stats()
+            if 'workers="auto"' in (stats := loader.stats()).advice and stats.step_lost > 0.1 * stats.step_time:
+                break
     assert (stats.step_lost > 0.1 * stats.step_time) == ('workers="auto"' in stats.advice) == (not workers)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
@@ -11,6 +12,7 @@ from aioloader.extras import require
 
 NAMES = ("index.json", "state.json")
 _DELTA_LOG = "_delta_log/"
+_DELTA_ENTRY = re.compile(rf"(?:^|/){_DELTA_LOG}\d+\.").search
 
 Read = Callable[[str], bytes]  # from a path in the folder
 
@@ -58,7 +60,7 @@ def data_files(paths: list[str], read: Read, where: str) -> tuple[list[str], lis
 
 
 def _may_be_manifest(path: str) -> bool:
-    return path.rpartition("/")[2] in NAMES or f"/{_DELTA_LOG}" in f"/{path}"
+    return path.rpartition("/")[2] in NAMES or bool(_DELTA_ENTRY(path))
 
 
 def _delta_files(folder: str, paths: list[str], read: Read, table: str) -> list[str]:

@@ -249,7 +249,7 @@ class _Interleaving:
         reader = self._files[0].reader
         doing = (thread := reader.thread) and thread.doing  # It may be at a file before this one.
         what = doing() if doing else f"reading {reader.file.name}"
-        return f"stuck in stage {self._stage.name!r}, {what}", thread_stack(thread and thread.ident)
+        return f"stuck in stage {self._stage.name!r}, {what}", thread_stack(thread.ident if thread else None)
 
     def _open(self, number: int, start: FilePosition | None = None) -> _OpenFile:
         part = self._parts[number] if start is None else self._parts[number]._replace(start=start)
