@@ -1,0 +1,1 @@
+"""Images, sounds and videos as tensors, decoded no further than what is asked for."""
