@@ -1,4 +1,4 @@
-"""A folder of downloaded files that any number of processes share.
+"""A folder of downloads, or of the results of stages, that any number of processes share.
 
 An entry is a line of JSON, then the bytes. It gets its name only once it is whole and on the disk, so whatever
 happens to a writer, a named entry is good. Unfinished files count towards the size and age like entries.
@@ -8,19 +8,25 @@ import hashlib
 import json
 import os
 import secrets
-from contextlib import suppress
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from filelock import FileLock
 
 from aioloader.log import log
+from aioloader.storage.retention import Retention
 from aioloader.storage.store import Info
 
 _FORMAT = "aioloader-cache-1"  # the subfolder, so that nothing else in the user's folder is ever deleted
 _LONGEST_HEAD = 4096
 _LOCK_WAIT = 20.0
-_EMPTY_TO = 0.9  # Making room reads the whole folder, so it makes some to spare.
+_LOCK_POLL = 0.002
+_SCAN_SHARE = 100  # Reading the whole folder may take one part in this many of the time.
 
 
 class Cached(NamedTuple):
@@ -35,18 +41,24 @@ class Cached(NamedTuple):
 class Cache:
     """Its methods block. None raises for a fault of the disk: then there is just no entry."""
 
-    def __init__(self, folder: str, limit: int) -> None:
+    def __init__(self, folder: str, limit: int, *, warns_when_full: bool = False) -> None:
         self.limit = limit
-        self._root = Path(folder, _FORMAT)
-        self._entries = self._root / "entries"
+        self.root = Path(folder, _FORMAT)
+        self._entries = self.root / "entries"
+        self._warns_when_full = warns_when_full
         self._warned = False
+        self._lock = threading.Lock()
+        self._retention = Retention(time.time_ns())
+        self._by_age: deque[tuple[int, str]] = deque()  # as the last scan found the entries
+        self._scanned = self._next_scan = 0
 
     def find(self, key: str) -> Cached | None:
         path, file = self.path(key), None
         try:
             file = path.open("rb")
             head = json.loads(file.readline(_LONGEST_HEAD))
-            if os.fstat(file.fileno()).st_size == file.tell() + head["length"]:
+            if (status := os.fstat(file.fileno())).st_size == file.tell() + head["length"]:
+                self._retention.looked_up(status.st_mtime_ns)
                 with suppress(OSError):  # Another user's entry can still be read.
                     os.utime(path)
                 return Cached(file, file.tell(), head["length"], Info(head["size"], head["version"]))
@@ -54,6 +66,7 @@ class Cache:
             pass
         if file is not None:
             file.close()
+        self._retention.looked_up(None)
         return None
 
     def get(self, key: str, most: int | None) -> tuple[bytes, Info] | None:
@@ -70,41 +83,74 @@ class Cache:
     def path(self, key: str) -> Path:
         return self._entries / hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
 
-    def grow(self, file: BinaryIO, size: int) -> None:
-        """Makes room for an unfinished file to have `size` bytes, and gives it that size for others to count."""
-        with FileLock(self._root / "lock", timeout=_LOCK_WAIT):
-            counter, more = self._root / "size", size - os.fstat(file.fileno()).st_size
-            used = self.limit
-            with suppress(OSError, ValueError):
-                used = int(counter.read_text())
-            if used + more > self.limit:
-                used = self._evict(more, keep=file.name)
-            # Counted first, so that a kill in between leaves the count too high and never too low.
-            counter.write_text(str(used + more))
-            file.truncate(size)
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.root.mkdir(parents=True, exist_ok=True)
+        with self._lock, FileLock(self.root / "lock").acquire(_LOCK_WAIT, _LOCK_POLL):
+            yield
 
-    def _evict(self, more: int, keep: str) -> int:
-        found = []
+    def grow(self, key: str, file: BinaryIO, size: int) -> bool:
+        """Gives an unfinished file `size` bytes, for others to count. False if no room can be made for that."""
+        with self.locked(), open(os.open(self.root / "size", os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as counter:
+            more, count = size - os.fstat(file.fileno()).st_size, counter.read().strip()
+            used = int(count) if count.isdigit() else self._scan(file.name)
+            if used + more > self.limit:
+                used = self._make_room(key, used, more, file.name)
+            fits = used + more <= self.limit
+            # Counted first, so that a kill in between leaves the count too high and never too low.
+            counter.seek(0)
+            counter.write(b"%20d" % (used + more * fits))
+            if fits:
+                file.truncate(size)
+            else:
+                self._retention.refused(key, time.time_ns())
+        if not fits and self._warns_when_full:
+            self.warn(f"it has reached its size of {self.limit:,} bytes: raise size= to keep every sample")
+        return fits
+
+    def _make_room(self, key: str, used: int, more: int, own: str) -> int:
+        """Deletes what `Retention` allows, and whatever is over a limit that was lowered. Returns the bytes left."""
+        cutoff, by_age = self._retention.unused_since(key), self._by_age
+        if time.time_ns() >= self._next_scan or (not by_age and cutoff > self._scanned):
+            used = self._scan(own)
+        used -= _delete(self.path(key))  # It is outdated, or it would have been a hit.
+        while by_age and (used > self.limit or (used + more > self.limit and by_age[0][0] < cutoff)):
+            last_used, path = by_age.popleft()
+            with suppress(OSError):
+                if path != own and (used > self.limit or os.stat(path).st_mtime_ns == last_used):
+                    used -= _delete(path)
+        return max(0, used)
+
+    def _scan(self, own: str) -> int:
+        """The true size of the entries. It deletes what writers left unfinished before this one began."""
+        self._scanned, found, used = time.time_ns(), [], 0
         with os.scandir(self._entries) as entries:
             for entry in entries:
                 with suppress(OSError):
-                    found.append(((status := entry.stat()).st_mtime_ns, status.st_size, entry.path))
-        used = sum(size for _, size, _ in found)
-        spare = 0 if len(found) < 100 else self.limit * (1 - _EMPTY_TO)
-        target = self.limit - more - spare if used + more > self.limit else used
-        for _, size, path in sorted(found):
-            if used <= target:
-                break
-            if path != keep:
-                with suppress(OSError):
-                    os.unlink(path)
-                    used -= size
+                    status = entry.stat()
+                    left = entry.name.endswith(".part") and status.st_mtime_ns < self._retention.started
+                    if not (left and status.st_size and entry.path != own and _delete(entry.path)):
+                        found.append((status.st_mtime_ns, entry.path))
+                        used += status.st_size
+        self._by_age.clear()
+        self._by_age.extend(sorted(found))
+        self._next_scan = self._scanned + _SCAN_SHARE * (time.time_ns() - self._scanned)
         return used
 
     def warn(self, problem: str) -> None:
         if not self._warned:
             self._warned = True
-            log.warning("a file is not kept in the cache %s: %s", self._root.parent, problem)
+            log.warning("a file is not kept in the cache %s: %s", self.root.parent, problem)
+
+
+def _delete(path: str | Path) -> int:
+    """Returns the bytes that it has freed."""
+    try:
+        size = os.stat(path).st_size
+        os.unlink(path)
+    except OSError:
+        return 0
+    return size
 
 
 class CacheWriter:
@@ -112,6 +158,7 @@ class CacheWriter:
 
     def __init__(self, cache: Cache, key: str, info: Info, length: int | None) -> None:
         self._cache = cache
+        self._key = key
         self._path = path = cache.path(key)
         self._info = info
         self._written = self._room = 0
@@ -123,8 +170,8 @@ class CacheWriter:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = open(f"{path}.{secrets.token_hex(6)}.part", "xb")  # noqa: SIM115
-            self._reserve(length or 0, length or 0)
             self._file.seek(self._start)
+            self._reserve(length or 0, length or 0)
         except OSError as error:
             self._give_up(error)
 
@@ -139,9 +186,10 @@ class CacheWriter:
     def _reserve(self, needed: int, wanted: int) -> None:
         assert self._file is not None
         if self._start + needed > self._cache.limit:
-            raise OSError(f"it is larger than cache_size={self._cache.limit:,}")
+            raise OSError(f"it is larger than the whole cache, of {self._cache.limit:,} bytes")
         self._room = min(wanted, self._cache.limit - self._start)
-        self._cache.grow(self._file, self._start + self._room)
+        if not self._cache.grow(self._key, self._file, self._start + self._room):
+            self.discard()
 
     def write(self, piece: bytes) -> None:
         if self._file is not None:
@@ -149,7 +197,8 @@ class CacheWriter:
                 self._written += len(piece)
                 if self._written > self._room:
                     self._reserve(self._written, self._written * 5 // 4)
-                self._file.write(piece)
+                if self.alive:
+                    self._file.write(piece)
             except OSError as error:
                 self._give_up(error)
 

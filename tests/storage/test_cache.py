@@ -1,5 +1,6 @@
 """`cache=`, for `read` and `fetch`."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -45,7 +46,7 @@ def test_fetch_caches_too(scheme, server, tmp_path):
         assert list(loader) == [b"new"]
 
 
-def test_the_least_recently_used_goes_first_and_nothing_else_is_touched(server, tmp_path):
+def test_new_data_replaces_the_least_recently_used_and_nothing_else_is_touched(server, tmp_path):
     for name in "abcd":
         (tmp_path / name).write_text(name * 1000)
     (tmp_path / "huge").write_text("h" * 5000)
@@ -58,6 +59,38 @@ def test_the_least_recently_used_goes_first_and_nothing_else_is_touched(server, 
         return len(served.sent)
 
     assert list(map(downloads, ["a", "b", "c", "a", "d", "huge", "a", "c", "d", "b"])) == [1, 1, 1, 0, 1, 1, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("shuffled", [True, False])
+@pytest.mark.parametrize("reader", ["fetch", "read"])
+def test_a_cache_for_half_of_the_data_gives_half_of_the_reads(reader, shuffled, server, tmp_path):
+    url = f"{server.url}/{write_shards(tmp_path, 'jsonl', [1] * 100, padding=2000)}"
+    served, options = Files(tmp_path), {"cache": tmp_path / "cache", "cache_size": 50 * 4150}
+    server.answer = served
+    pipeline = files(url).fetch(**options) if reader == "fetch" else read(url, **options)
+    downloads = []
+    for seed in range(2):
+        with Loader(pipeline.shuffle(window=2) if shuffled else pipeline, seed=seed) as loader:
+            for _ in range(3):
+                served.sent.clear()
+                assert len(list(loader)) == 100 and size_of(tmp_path / "cache") <= 50 * 4150
+                downloads.append(len({name for name, _, _ in served.sent}))
+    assert downloads[0] == 100 and all(50 <= count <= 58 for count in downloads[1:]), downloads
+
+
+def test_entries_that_nobody_reads_give_way_after_a_whole_epoch(tmp_path):
+    def hits(cache, names):
+        missed = [name for name in names if not cache.get(name, None)]
+        for name in missed:
+            cache.put(name, Info(1000, None), bytes(1000))
+        return len(names) - len(missed)
+
+    assert hits(Cache(str(tmp_path), 4400), "abcd") == 0
+    for path in tmp_path.glob("*/entries/*"):
+        os.utime(path, (1, 1))
+    cache = Cache(str(tmp_path), 4400)
+    assert [hits(cache, "ab") + hits(cache, "xy") for _ in range(4)] == [2, 2, 2, 4]
+    assert hits(Cache(str(tmp_path), 2200), "z") == 0 and size_of(tmp_path) <= 2200
 
 
 def test_a_stream_that_is_left_or_an_entry_that_is_cut_is_never_served(server, tmp_path):
