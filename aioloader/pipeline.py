@@ -18,6 +18,7 @@ from aioloader.order.sharding import Even
 from aioloader.ranks.world import TIMEOUT, Shard
 from aioloader.stages.batch import Batch
 from aioloader.stages.bucket import Bucket, measure
+from aioloader.stages.cache.stage import CacheStage
 from aioloader.stages.fetch import Fetch
 from aioloader.stages.map import Map
 from aioloader.stages.pack import Pack
@@ -27,7 +28,8 @@ from aioloader.stages.shuffle import Window
 from aioloader.stages.split import folds_of, split_stages
 from aioloader.stages.take import Take
 from aioloader.storage.addresses import scheme_of
-from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
+from aioloader.storage.cache import Cache
+from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder, cache_folder
 from aioloader.tensors.packed import RowMaker
 from aioloader.tensors.padding import Fill, Padding
 
@@ -184,6 +186,17 @@ class Pipeline(Generic[T]):
             settings = settings.with_storage(storage)
         options = CheckedOptions.of({"concurrency": concurrency, "errors": errors})
         return self._then(Fetch(name=name or "fetch", field=field, into=into, options=options, settings=settings))
+
+    def cache(
+        self, folder: Folder, *, size: int | str = CACHE_SIZE, check: bool = True, name: str | None = None
+    ) -> "Pipeline[T]":
+        """Keeps what the stages before it make of each sample, across epochs, runs and processes. A hit runs none.
+
+        - `size`: the most that `folder` holds. Samples that do not fit are made again in each epoch.
+        - `check`: refuses a folder that was made from another source, other functions or other settings of them.
+        """
+        cache = Cache(cache_folder(folder), parse_bytes("size", size))
+        return self._then(CacheStage.after(self._stages, name or "cache", cache, check, size == CACHE_SIZE))
 
     def split(
         self, fractions: Iterable[float], *, seed: int = 0, key: Callable[[T], Any] | None = None

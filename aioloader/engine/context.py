@@ -44,6 +44,7 @@ class Context:
     lanes: int = 0  # inside a lane, whose number is `spec.rank`: how many this process runs
     stride: Stride | None = None  # in a worker that makes every nth batch
     executors: Mapping[object, StartWorkers] = field(default_factory=dict)  # what `on=` means instead, in a worker
+    around: Mapping[float, Callable[..., Any]] = field(default_factory=dict)  # by a stage's key: see `open_map`
     generators: "threading.Lock | None" = None  # in a worker: held by whoever uses the global generators
     resharded: bool = False  # what comes before `batch` is opened several times, for old ranks
     remixed: bool = False  # its mix has changed in this epoch, so the lengths that follow from the plan do not hold

@@ -1,7 +1,7 @@
 """What every source and stage is: an immutable description that can be opened as a stream."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
@@ -45,6 +45,7 @@ class Stage:
     limits_count: ClassVar[bool] = False  # it ends after so many items, whichever they are
     joins_items: ClassVar[bool] = False  # it makes one item from several
     indexed: ClassVar[bool] = False  # a source that has `open_indices`
+    calls_function: ClassVar[bool] = False  # through `open_map`, so a later stage can spare it the calls
 
     def open(self, planned: "PlannedStage", context: Context, saved: Any) -> Stream:
         """Starts at `saved`, a dump of the stream's cursor. Runs on the engine's thread and must not block."""
@@ -68,6 +69,11 @@ class Stage:
     def show(self) -> str:
         """For `repr`. It reads no data and shows no secret."""
         return self.signature()
+
+    @property
+    def made_with(self) -> Mapping[str, object]:
+        """Of a source, or a stage that calls a function: its "kind", and all else that decides what an input gives."""
+        return {"kind": "source"}
 
     def layers(self, planned: "PlannedStage") -> int:
         """How many times its dump wraps its upstream's, as [its own part, the rest]."""

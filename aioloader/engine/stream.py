@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, groupby, islice
 from typing import Any, Protocol, TypeAlias
 
 from aioloader.observe.meters import Meter
@@ -134,6 +135,13 @@ class Backlog:
         self._chunks.append(chunk)
         self.count += len(chunk.ids)
         self.nbytes += chunk.nbytes
+
+    def leading(self, kind: type, most: int) -> tuple[bool, int]:
+        """Whether the oldest item has that type, and how many in a row, up to `most`, are like it in that."""
+        first, *others = (chunk.values for chunk in islice(self._chunks, most))
+        values = islice(chain(first[self._offset : self._offset + most], *others), most)
+        has_it, run = next(groupby(values, lambda value: type(value) is kind))
+        return has_it, len(list(run))
 
     def take(self, count: int) -> Chunk:
         """The oldest `count` items, of which there must be that many."""

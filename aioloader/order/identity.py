@@ -19,6 +19,7 @@ DRAW = "draw"  # detail: which draw with replacement
 PARTS = "parts"  # detail: the `Parts` that were put together
 RECORD = "record"  # inner: its number in its file; detail: the file's number and name
 LABEL = "label"  # detail: something whose `str()` a person would know it by, such as its URL
+ENTRY = "entry"  # detail: its name in a `cache`
 
 
 class Parts:
@@ -42,7 +43,7 @@ def essence(identity: Identity) -> Identity:
     if isinstance(identity, int):
         return identity
     tag, inner, detail = identity
-    if tag in (LABEL, NAMED, PARTS):
+    if tag in (LABEL, NAMED, PARTS, ENTRY):
         return essence(inner)
     return (tag, essence(inner), 0 if tag == BATCH else detail[0] if tag == RECORD else detail)
 
@@ -90,7 +91,7 @@ def describe(identity: Identity) -> str:
         return f"item {detail} of {describe(inner)}"
     if tag == MIXED:
         return f"{describe(inner)} of the mix's pipeline {detail!r}"
-    if tag in (PARTS, DRAW):
+    if tag in (PARTS, DRAW, ENTRY):
         return describe(inner)
     if tag == PASS:
         return f"{describe(inner)} in pass {detail}"

@@ -1,7 +1,7 @@
 """Sources that have a length and are read by index."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
@@ -212,6 +212,10 @@ class ListSource(Indexed):
     def contents(self) -> Sequence[object]:
         return list(islice(self.data, 16))
 
+    @property
+    def made_with(self) -> Mapping[str, object]:
+        return {"kind": "list", "samples": self.data if self.listing is None else self.listing.fingerprint}
+
     def length(self, upstream: Length) -> Length:
         return self.count
 
@@ -276,6 +280,10 @@ class DatasetSource(Indexed, Map):
     @property
     def contents(self) -> Sequence[object]:
         return type(self.data).__name__, getattr(self.data, "_fingerprint", None), self.data  # as `datasets` has
+
+    @property
+    def made_with(self) -> Mapping[str, object]:
+        return {"kind": "dataset", "length": self.total, "data": self.data}
 
     def measured(self, length_of: Callable[[Any], int] = len) -> "DatasetSource":
         if self.guard is not None and length_of is len:  # Another loader may have opened a handle since.

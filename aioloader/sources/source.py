@@ -131,6 +131,10 @@ class PerEpoch(Stage):
     def contents(self) -> Sequence[object]:
         return name_for(self.make, None), getattr(self.make, "args", ())
 
+    @property
+    def made_with(self) -> Mapping[str, object]:
+        return {"kind": "function", "make": self.make}
+
     def length(self, upstream: Length) -> Length:
         return None
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from aioloader.formats.base import Options
 from aioloader.formats.token_files import layout_of
 from aioloader.log import log
 from aioloader.order.identity import Identity, index_of
+from aioloader.order.permutation import digest
 from aioloader.pipeline import Pipeline
 from aioloader.sources.base import show_source
 from aioloader.sources.dataset import DatasetSource, Indexed
@@ -144,6 +145,8 @@ class TokenSource(Indexed):
     files: Sequence[TokenFile]
     row_length: int
 
+    calls_function: ClassVar[bool] = True
+
     @cached_property
     def _firsts(self) -> list[int]:
         return first_rows(self.files, self.row_length)
@@ -161,6 +164,11 @@ class TokenSource(Indexed):
 
     def signature(self) -> str:
         return f"{self._signature(f'rows of {self.row_length} tokens')} (file list {self.collection.fingerprint})"
+
+    @property
+    def made_with(self) -> Mapping[str, object]:
+        layouts = digest(*((each.info, each.layout) for each in self.files))
+        return {"kind": "tokens", "files": self.collection.fingerprint, "layouts": layouts, "row": self.row_length}
 
     def locate(self, identity: Identity) -> tuple[str, int]:
         number = bisect_right(self._firsts, index := index_of(identity)) - 1

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.parallel.map import ParallelMap
+from aioloader.engine.parallel.map import open_map
 from aioloader.engine.parallel.pool import pool_for
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, Message, Stream
@@ -41,6 +41,7 @@ class Fetch(Stage):
     settings: FetchSettings
 
     one_to_one: ClassVar[bool] = True
+    calls_function: ClassVar[bool] = True
 
     def length(self, upstream: Length) -> Length:
         return upstream if self.options.policy.errors == "raise" or upstream in (0, ENDLESS) else None
@@ -51,15 +52,17 @@ class Fetch(Stage):
     def signature(self) -> str:
         return "fetch"
 
+    @property
+    def made_with(self) -> Mapping[str, object]:
+        return {"kind": "fetch", "field": self.field, "into": self.into}
+
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         meter = context.meters.stage(planned.key, self.name, "fetch")
         fetcher = context.engine.resource((planned.key, "client"), lambda: _SampleFetcher(self, context, meter))
         step = Step(self.name, planned.key, fetcher.fetch, is_async=True)
         start = partial(_FetchTasks, portal=context.engine.portal, fetcher=fetcher)
         pool = pool_for(context, planned.key, [step], [self.options], start)
-        return ParallelMap(
-            context, _Labelled(planned.open_upstream(context, saved), self), pool, ordered=planned.ordered
-        )
+        return open_map(context, _Labelled(planned.open_upstream(context, saved), self), pool, ordered=planned.ordered)
 
     def location_in(self, sample: Any) -> str:
         value = sample

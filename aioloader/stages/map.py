@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, cast
+from typing import Any, ClassVar, Literal, Self, cast
 
 from aioloader.checks import is_async
 from aioloader.engine.blocks import BlockReader, finished_in
 from aioloader.engine.context import Context
 from aioloader.engine.faults import FaultPolicy
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.parallel.map import ParallelMap
+from aioloader.engine.parallel.map import open_map
 from aioloader.engine.parallel.pool import StagePool, pool_for
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
@@ -31,6 +31,8 @@ class Map(Stage):
     kind: Literal["map", "filter", "flat_map"] = "map"
     list_size: int | None = None
 
+    calls_function: ClassVar[bool] = True
+
     def length(self, upstream: Length) -> Length:
         if upstream in (0, ENDLESS) or (self.kind == "map" and self.options.policy.errors == "raise"):
             return upstream
@@ -47,6 +49,10 @@ class Map(Stage):
 
     def show(self) -> str:
         return f"{self.kind}({', '.join([self.name, *self.options.show()])})"
+
+    @property
+    def made_with(self) -> Mapping[str, object]:
+        return {"kind": self.kind, "fn": self.fn, "setup": self.options.setup}
 
     @property
     def one_to_one(self) -> bool:
@@ -115,7 +121,7 @@ class Map(Stage):
             stream = BlockReader(planned, context, stream, self.list_size, own)
         drops = any(stage.kind != "map" for stage in stages)
         early = None if drops else _early_collation(planned, context, pool)
-        stream = ParallelMap(context, stream, pool, ordered=planned.ordered, live=planned.live, grouping=early)
+        stream = open_map(context, stream, pool, ordered=planned.ordered, live=planned.live, grouping=early)
         if self.replays_lists(planned):
             return undelivered(stream, finished_in(own))
         if drops:

@@ -50,6 +50,13 @@ class SplitFilter(Map):
     def signature(self) -> str:
         return "filter" + show_folds([self.fold])
 
+    def fuses_with(self, following: Stage) -> bool:
+        return False  # A cache looks samples up between the two.
+
+    @property
+    def made_with(self) -> Mapping[str, object]:
+        return {"kind": self.signature(), "key": getattr(self.fn, "key", None)}
+
     def show(self) -> str:
         return f"split({self.fold.low:g} to {self.fold.high:g})"
 

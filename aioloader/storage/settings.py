@@ -21,6 +21,15 @@ _HUB_KEYS = ("token", "endpoint")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
+def cache_folder(folder: Folder) -> str:
+    if not isinstance(folder, str | os.PathLike) or scheme_of(os.fspath(folder)):
+        raise TypeError(f"cache must be a local folder, not {folder!r}")
+    path = os.path.abspath(os.path.expanduser(folder))
+    if os.path.isfile(path):
+        raise ValueError(f"cache must be a folder, but {path} is a file")
+    return path
+
+
 @dataclass(frozen=True)
 class FetchSettings:
     timeout: float | None = None
@@ -38,14 +47,7 @@ class FetchSettings:
     cache_size: int = 0
 
     def with_cache(self, folder: Folder | None, size: int) -> "FetchSettings":
-        if folder is None:
-            return self
-        if not isinstance(folder, str | os.PathLike) or scheme_of(os.fspath(folder)):
-            raise TypeError(f"cache must be a local folder or None, not {folder!r}")
-        path = os.path.abspath(os.path.expanduser(folder))
-        if os.path.isfile(path):
-            raise ValueError(f"cache must be a folder, but {path} is a file")
-        return dataclasses.replace(self, cache=path, cache_size=size)
+        return self if folder is None else dataclasses.replace(self, cache=cache_folder(folder), cache_size=size)
 
     def without_cache(self) -> "FetchSettings":
         return dataclasses.replace(self, cache=None)

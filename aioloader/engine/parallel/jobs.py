@@ -154,6 +154,7 @@ class RunningJobs:
     def read(self, job: Job, work: Work, stop: int) -> None:
         """Passes on the results up to `stop`."""
         start, work.read = work.read, stop
+        self._pool.drew |= job.drew
         if job.irregular:
             for at in range(start, stop):
                 result = job.results[at]

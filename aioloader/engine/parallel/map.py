@@ -3,7 +3,7 @@
 import asyncio
 import math
 from time import perf_counter
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.parallel.jobs import RunningJobs, Work
@@ -28,6 +28,22 @@ class Grouping(Protocol):
         """For the job whose results will be the `count` from `position` on."""
 
 
+class Bypass(NamedTuple):
+    """An input that becomes its own result, without a call."""
+
+    payload: Any
+
+
+def open_map(context: Context, upstream: Stream, pool: StagePool, **options: Any) -> Stream:
+    """A `ParallelMap`, inside whatever a later stage has put around it. That may give it inputs that `Bypass` it."""
+    around = context.around.get(pool.steps[0].number)
+
+    def run(inputs: Stream) -> Stream:
+        return ParallelMap(context, inputs, pool, bypassed=around is not None, **options)
+
+    return run(upstream) if around is None else around(upstream, pool, run)
+
+
 class ParallelMap:
     """Input is pulled for one of two reasons: the reader needs it, or there is room to read ahead."""
 
@@ -41,6 +57,7 @@ class ParallelMap:
         live: bool = False,
         reads_ahead: bool = True,
         grouping: Grouping | None = None,
+        bypassed: bool = False,
     ) -> None:
         self.cursor = upstream.cursor
         self._context = context
@@ -49,6 +66,7 @@ class ParallelMap:
         self._live = live
         self._reads_ahead = reads_ahead and context.reads_ahead
         self._grouping = grouping
+        self._bypassed = bypassed
         self._output = OutputQueue(context.counts(pool.steps[0].number), ordered=ordered)
         self._running = RunningJobs(context, pool, self._output, upstream.cursor, self._advance_soon)
         self._slow = SlowJobs(context, pool, self._running, self._advance_soon)
@@ -192,7 +210,15 @@ class ParallelMap:
             allowed, size = self._allowance(0), self._job_size
             while free > 0 and allowed > 0 and backlog.count:
                 count = min(size, backlog.count) if pool.list_size else min(size, backlog.count, allowed)
-                if count < (pool.list_size or 0) and not (self._exhausted or self._live):
+                bypasses, alike = backlog.leading(Bypass, max(count, allowed)) if self._bypassed else (False, count)
+                if bypasses:
+                    self._output.put(self._started, backlog.take(alike))
+                    self._started += alike
+                    allowed -= alike
+                    continue
+                if alike < count:
+                    count = alike
+                elif count < (pool.list_size or 0) and not (self._exhausted or self._live):
                     break
                 if group := self._group:
                     begun = (self._started - running.skipped) % group

@@ -36,6 +36,7 @@ class StagePool:
         self.scaling = scaling = workers.scaling()
         self.sizer = ChunkSizer(scaling.largest_job, scaling.job_seconds)
         self.result_size: int | None = None
+        self.drew = False  # a call has used `rng()`
         self.redo_all: set[Callable[[], None]] = set()  # one for each lane: starts its running jobs again
         self.list_size = steps[0].list_size
         self._shares = [1.0] + [0.0] * (len(steps) - 1)  # of the time, in the latest job that timed each call

@@ -2,11 +2,11 @@
 
 import dataclasses
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from aioloader.engine.context import Context
 from aioloader.engine.faults import FaultPolicy
@@ -15,6 +15,7 @@ from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Stream
 from aioloader.formats.streaming import StaleIndex
 from aioloader.order.identity import Identity, index_of
+from aioloader.order.permutation import digest
 from aioloader.sources.base import show_source
 from aioloader.sources.dataset import DatasetSource, Indexed
 from aioloader.sources.files.collection import Collection
@@ -29,6 +30,8 @@ class IndexedFiles(Indexed):
     collection: Collection
     indexes: Sequence[FileIndex]
     options: CheckedOptions
+
+    calls_function: ClassVar[bool] = True
 
     @cached_property
     def _firsts(self) -> list[int]:
@@ -46,6 +49,12 @@ class IndexedFiles(Indexed):
 
     def signature(self) -> str:
         return f"{self._signature('records')} (file list {self.collection.fingerprint})"
+
+    @property
+    def made_with(self) -> Mapping[str, object]:
+        options = {name: value or None for name, value in vars(self.collection.options).items()}
+        versions = digest(*(each.info for each in self.indexes))
+        return {"kind": "indexed read", "files": self.collection.fingerprint, "versions": versions, **options}
 
     def locate(self, identity: Identity) -> tuple[str, int]:
         number = bisect_right(self._firsts, index := index_of(identity)) - 1

@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -71,6 +71,10 @@ class StreamedFiles(Permutable):
 
     def show(self) -> str:
         return show_source(self.name, [self.collection.show()], self.permuted)
+
+    @property
+    def made_with(self) -> Mapping[str, object]:
+        return {"kind": "read", "files": self.collection.fingerprint}
 
     def why_no_length(self) -> str:
         return f"{self.name!r} streams its files; read(indexed=True) counts their records first"
@@ -203,7 +207,7 @@ class _Interleaving:
             stage.collection,
             context.engine.resource("open files", OpenFileLimit),
             room=self._room,
-            piece=max(_LEAST_PIECE, min(PIECE, share)),
+            piece=max(_LEAST_PIECE, min(4 * PIECE if self._tables else PIECE, share)),
             tables=self._tables,
             on_uncut=self._warn_of_uncut if context.lanes else None,
             folds=stage.folds,

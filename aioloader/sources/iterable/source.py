@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence, Sized
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -78,6 +78,10 @@ class IterableSource(Stage):
     @property
     def contents(self) -> Sequence[object]:
         return type(self.data).__name__, self.data
+
+    @property
+    def made_with(self) -> Mapping[str, object]:
+        return {"kind": "iterable", "type": getattr(self.data, "__name__", type(self.data).__name__)}
 
     def patience(self) -> float:
         """A plain iterator is waited for, so that a seed fixes the order."""

@@ -1,0 +1,1 @@
+"""`cache`: keeping what the stages before it have made."""
