@@ -1,6 +1,5 @@
 """The ready function for `map` after reading records that hold encoded files."""
 
-import io
 import os
 import re
 from collections.abc import Mapping
@@ -10,25 +9,29 @@ from typing import Any
 import torch
 
 from aioloader.errors import FormatError
-from aioloader.extras import require
 from aioloader.formats.base import Limits
 from aioloader.formats.images import FORMATS, ImageBytes, NotAnImage, decode_image
 from aioloader.formats.members import decode_field
+from aioloader.formats.sounds import SOUND_EXTENSIONS, decode_sound
 
 _STRUCT = {"bytes", "path"}
-_SOUNDS = ("wav", "flac", "ogg", "oga", "opus", "mp3", "aiff", "aif")
 _SOUND = re.compile(rb"RIFF....WAVE|RF64|fLaC|OggS|ID3|FORM....AIF|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", re.DOTALL).match
 _VIDEO_OR_DOCUMENT = re.compile(rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI|%PDF", re.DOTALL).match
 
 
 def decode(
-    record: Mapping[str, Any], *, max_bytes: int = Limits.max_record_bytes, upright: bool | None = None
+    record: Mapping[str, Any],
+    *,
+    max_bytes: int = Limits.max_record_bytes,
+    upright: bool | None = None,
+    audio: bool = False,
 ) -> dict[str, Any]:
     """A new record in which each field of bytes is decoded by its extension. Unknown ones, and pickles, stay bytes.
 
     Images become RGB tensors (3, H, W), `cls` an integer, `txt` text, `json` its value, `npy` an array. The images
     and sounds of Hugging Face datasets, and the images of MDS shards, are decoded whatever their field is called.
     `max_bytes` bounds what one field may expand to. `upright=True` turns images by their EXIF orientation.
+    `audio=True` also decodes fields such as `wav`, `flac` and `mp3`, each to a dict of "array" and "sampling_rate".
     """
     if not isinstance(record, Mapping):
         raise TypeError(f"decode takes a record, a dict of fields named by extension, not {type(record).__name__}")
@@ -38,7 +41,7 @@ def decode(
             if type(value) in (dict, list, ImageBytes):
                 decoded[field] = _decode_media(value, max_bytes, upright)
             elif isinstance(value, bytes | bytearray | memoryview) and isinstance(field, str):
-                decoded[field] = decode_field(field, bytes(value), max_bytes, upright)
+                decoded[field] = decode_field(field, bytes(value), max_bytes, upright, audio)
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # the decoders' libraries raise errors of every type for bad data
@@ -56,11 +59,11 @@ def _decode_media(value: Any, max_bytes: int, upright: bool | None) -> Any:
     if type(value) is not dict or value.keys() != _STRUCT or not isinstance(value["bytes"], bytes | None):
         return value
     extension = os.path.splitext(value["path"] or "")[1][1:].lower()
-    if value["bytes"] is None and extension not in (*FORMATS, *_SOUNDS):
+    if value["bytes"] is None and extension not in (*FORMATS, *SOUND_EXTENSIONS):
         return value
     data = bytes_of_struct(value)
-    if _SOUND(data) or extension in _SOUNDS:
-        return _decode_sound(data, max_bytes)
+    if _SOUND(data) or extension in SOUND_EXTENSIONS:
+        return decode_sound(data, max_bytes)
     try:
         return torch.from_numpy(decode_image(data, max_bytes, upright))
     except NotAnImage:
@@ -76,11 +79,3 @@ def bytes_of_struct(struct: Mapping[str, Any]) -> bytes:
     if not os.path.isfile(struct["path"] or ""):
         raise ValueError("it has no bytes, and its path is not a file on this machine: fetch() that path first")
     return Path(struct["path"]).read_bytes()
-
-
-def _decode_sound(data: bytes, max_bytes: int) -> dict[str, Any]:
-    with require("soundfile", "audio", "Decoding a sound").SoundFile(io.BytesIO(data)) as sound:
-        if 4 * sound.frames * sound.channels > max_bytes:
-            raise ValueError(f"its {sound.frames:,} samples take more than max_bytes={max_bytes}")
-        samples = sound.read(dtype="float32", always_2d=True)
-        return {"array": torch.from_numpy(samples.T.copy()), "sampling_rate": sound.samplerate}

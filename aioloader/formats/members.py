@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from aioloader.extras import require
 from aioloader.formats.images import FORMATS, decode_image
+from aioloader.formats.sounds import SOUND_EXTENSIONS, decode_sound
 from aioloader.tensors.codec import dumps, loads
 
 _TEXT = ("txt", "text")
@@ -22,7 +23,7 @@ _MSGPACK = ("msgpack", "mp")
 _PIECE = 1 << 20
 
 
-def decode_field(field: str, data: bytes, max_bytes: int, upright: bool | None = None) -> Any:
+def decode_field(field: str, data: bytes, max_bytes: int, upright: bool | None = None, audio: bool = False) -> Any:
     stem, _, extension = field.lower().rpartition(".")
     if extension == "gz":
         with gzip.open(io.BytesIO(data)) as file:
@@ -30,6 +31,8 @@ def decode_field(field: str, data: bytes, max_bytes: int, upright: bool | None =
         extension = stem.rpartition(".")[2]
     if extension in FORMATS:
         return torch.from_numpy(decode_image(data, max_bytes, upright))
+    if audio and extension in SOUND_EXTENSIONS:
+        return decode_sound(data, max_bytes)
     if extension in _TEXT:
         return data.decode("utf-8")
     if extension in _INTEGERS:

@@ -1,0 +1,149 @@
+"""The files that hold sounds and videos: whether one is whole, and opening it with FFmpeg."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, Literal, Protocol
+
+from aioloader.extras import require
+
+# Playlists, concat scripts and image sequences are left out, since they name other files.
+_DEMUXERS = (
+    "aac,ac3,aiff,amr,asf,au,avi,caf,dv,eac3,flac,flv,gif,h264,hevc,ivf,m4v,matroska,mov,mp3,mpeg,mpegts,mpegvideo,"
+    "mxf,nistsphere,nut,obu,ogg,w64,wav,wv,yuv4mpegpipe"
+)
+_UNKNOWN_LENGTH = 0x7F000000  # A program that writes WAV or AIFF to a pipe puts a number near 2**31 or 2**32.
+_LONGEST_OGG_PAGE = 65307
+_MOST_PARTS = 64
+_MP3_SUMMARY = re.compile(rb"\xff[\xe0-\xff].{11,36}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", re.DOTALL).match
+
+is_mp4 = re.compile(rb"....(?:ftyp|moov|mdat|wide)", re.DOTALL).match
+
+
+class SeekableFile(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+    def seek(self, offset: int, whence: int = 0, /) -> int: ...
+
+    def tell(self) -> int: ...
+
+
+def read_at(file: SeekableFile, offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return file.read(size)
+
+
+def open_container(file: SeekableFile, kind: Literal["audio", "video"], **options: str) -> tuple[Any, Any]:
+    """PyAV's container, which the caller closes, and its main stream of that kind. It can open nothing else."""
+    av = require("av", kind, f"Decoding this {kind} file")
+    file.seek(0)
+    allowed = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
+    try:
+        container = av.open(file, "r", options=allowed | options, metadata_errors="ignore")
+    except av.FFmpegError as error:
+        raise ValueError(f"it is damaged, or is not in a known {kind} format ({error.strerror})") from error
+    try:
+        stream = container.streams.best(kind)
+        if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
+            raise ValueError(f"it has no {kind} stream")
+        if stream.codec_context is None:
+            raise ValueError(f"FFmpeg has no decoder for its {kind} stream")
+        for other in container.streams:
+            if other is not stream:
+                other.discard = av.stream.Discard.all
+        stream.codec_context.thread_count = 1  # The loader runs a decoder on each core already.
+    except BaseException:
+        container.close()
+        raise
+    return container, stream
+
+
+def packets_of(container: Any, stream: Any) -> Iterator[Any]:
+    """From where the container is to its end."""
+    for packet in container.demux(stream):
+        if packet.is_corrupt and container.format.name != "wav":  # Without a length, WAV ends in a short one.
+            raise ValueError("it is truncated or damaged: a packet is incomplete")
+        if packet.size:
+            yield packet
+
+
+def check_whole(file: SeekableFile) -> None:
+    """The decoders take most truncated files for shorter ones, so this compares the size with what the file says."""
+    size = file.seek(0, os.SEEK_END)
+    if not size:
+        raise ValueError("it is empty")
+    if (stated := _stated_size(file, size)) > size:
+        raise ValueError(f"it is truncated: it has {size:,} bytes of at least {stated:,}")
+
+
+def _stated_size(file: SeekableFile, size: int) -> int:
+    """0 if the file does not say."""
+    head = read_at(file, 0, 256)
+    if is_mp4(head):
+        return _mp4_size(file, size)
+    if head.startswith((b"RIFF", b"FORM")):
+        return _chunks_size(file, size, "little" if head.startswith(b"RIFF") else "big")
+    if head.startswith(b"RF64"):
+        return int.from_bytes(head[20:28], "little")
+    if head.startswith(b"\x1aE\xdf\xa3"):
+        return _matroska_size(head)
+    if head.startswith(b"OggS"):
+        page = last_ogg_pages(file)[1]
+        segments = page[26] if len(page) > 26 else 0
+        return size - len(page) + 27 + segments + sum(page[27 : 27 + segments])
+    return mp3_size(file)
+
+
+def _mp4_size(file: SeekableFile, size: int) -> int:
+    at, seen = 0, set()
+    for _ in range(_MOST_PARTS):
+        if at + 8 > size or seen >= {b"moov", b"mdat"}:
+            break
+        box = read_at(file, at, 16)
+        length = int.from_bytes(box[8:16] if box[:4] == b"\0\0\0\1" else box[:4])
+        if length < 8:  # It runs to the end of the file.
+            break
+        at += length
+        seen.add(box[4:8])
+    return at
+
+
+def _chunks_size(file: SeekableFile, size: int, order: Literal["little", "big"]) -> int:
+    at = 12
+    for _ in range(_MOST_PARTS):
+        if at + 8 > size:
+            return at + 8
+        chunk = read_at(file, at, 12)
+        length = int.from_bytes(chunk[4:8], order)
+        if chunk[:4] in (b"data", b"SSND") or chunk[8:] == b"movi":
+            return at + 8 + length if length < _UNKNOWN_LENGTH else 0
+        if not chunk[:4].replace(b" ", b"").isalnum():
+            break
+        at += 8 + length + length % 2
+    return 0
+
+
+def _matroska_size(head: bytes) -> int:
+    _, found, rest = head.partition(b"\x18S\x80g")  # the segment, which holds everything else
+    if not found or len(rest) < 8 or not rest[0]:
+        return 0
+    width = 9 - rest[0].bit_length()
+    unknown = (1 << 7 * width) - 1
+    length = int.from_bytes(rest[:width]) & unknown
+    return 0 if length == unknown else len(head) - len(rest) + width + length
+
+
+def last_ogg_pages(file: SeekableFile) -> tuple[bytes, bytes]:
+    size = file.seek(0, os.SEEK_END)
+    tail = read_at(file, max(0, size - 2 * _LONGEST_OGG_PAGE), 2 * _LONGEST_OGG_PAGE)
+    last = max(0, tail.rfind(b"OggS\0"))
+    return tail[max(0, tail.rfind(b"OggS\0", 0, last)) : last], tail[last:]
+
+
+def mp3_size(file: SeekableFile) -> int:
+    """The size that an MP3 file's first frame states beside the number of frames, or 0."""
+    head, start = read_at(file, 0, 10), 0
+    if head.startswith(b"ID3"):
+        start = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:])))
+    summary = _MP3_SUMMARY(read_at(file, start, 64))
+    return int.from_bytes(summary[1]) if summary else 0  # Some encoders count the tag in it, and some do not.

@@ -1,0 +1,139 @@
+"""Bytes, a path, a Hugging Face struct or a URL, as a file that a decoder can seek in."""
+
+import io
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from aioloader.errors import FormatError, LoaderError
+from aioloader.formats.containers import SeekableFile
+from aioloader.sources.files.read import storage_settings
+from aioloader.storage.access import temporary_access
+from aioloader.storage.addresses import redact
+from aioloader.storage.file import File, local_path
+from aioloader.storage.local import cannot_read
+
+MediaInput = bytes | bytearray | memoryview | str | os.PathLike[str] | Mapping[str, Any]
+
+_BLOCK = 1 << 18
+_MOST_AT_ONCE = 32  # blocks
+_MOST_KEPT = 128
+
+
+class BlockReader:
+    """Answers a decoder's many small reads from a few large ranges. They grow while it reads straight on."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        # Reading first saves a request: the answer tells the size.
+        self._blocks = OrderedDict({0: file.range(0, _BLOCK)})
+        self.size = file.size()
+        self._next, self._count = 1, 1
+
+    def read(self, start: int, stop: int) -> bytes:
+        stop = min(stop, self.size)
+        numbers = range(start // _BLOCK, -(-stop // _BLOCK)) if start < stop else ()
+        return b"".join(self._block(n)[max(0, start - n * _BLOCK) : stop - n * _BLOCK] for n in numbers)
+
+    def _block(self, number: int) -> bytes:
+        if number not in self._blocks:
+            self._count = min(2 * self._count, _MOST_AT_ONCE) if number == self._next else 1
+            self._next = next(
+                (n for n in range(number, number + self._count) if n in self._blocks), number + self._count
+            )
+            data = self._file.range(number * _BLOCK, min(self._next * _BLOCK, self.size))
+            for n in range(self._next - number):
+                self._blocks[number + n] = data[n * _BLOCK : (n + 1) * _BLOCK]
+            while len(self._blocks) > _MOST_KEPT:
+                self._blocks.popitem(last=False)
+        self._blocks.move_to_end(number)
+        return self._blocks[number]
+
+
+class DecoderFile:
+    """The decoders call this from C, which would lose an exception. So it keeps the first, and then reads nothing."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self.failure: BaseException | None = None
+        self._read = read
+        self._size = size
+        self._position = 0
+
+    def read(self, size: int, /) -> bytes:
+        try:
+            inside = self.failure is None and self._position < self._size
+            data = self._read(self._position, self._position + size) if inside else b""
+        except BaseException as error:
+            self.failure, data = error, b""
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
+@contextmanager
+def open_media(
+    data: MediaInput, kind: str, storage: Mapping[str, Any] | None, timeout: float | None, retries: int
+) -> Iterator[SeekableFile]:
+    """What the block raises becomes a FormatError that names the file, unless reading it failed."""
+    content, name = _content(data)
+    with ExitStack() as stack:
+        if isinstance(content, bytes):
+            file = DecoderFile(lambda start, stop: content[start:stop], len(content))
+        elif (path := local_path(content)) is not None:
+            file = _local(stack, path)
+        else:
+            access = stack.enter_context(temporary_access(storage_settings([content], storage, timeout, retries)))
+            blocks = BlockReader(stack.enter_context(closing(File(access, content))))
+            file = DecoderFile(blocks.read, blocks.size)
+        try:
+            yield file
+        except (ImportError, LoaderError):
+            if file.failure is None:
+                raise
+        except Exception as error:  # the decoders' libraries raise errors of every type for bad data
+            if file.failure is None:
+                what = name or f"a {kind} of {len(content):,} bytes"
+                reason = getattr(error, "strerror", None) or getattr(error, "error_string", None) or error
+                raise FormatError(f"{what}: {reason}", name) from error
+        if file.failure is not None:
+            raise file.failure
+
+
+def _content(data: MediaInput) -> tuple[bytes | str, str]:
+    """The bytes or where they are, and a name for messages."""
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data), ""
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data), redact(os.fspath(data))
+    if not (isinstance(data, Mapping) and "bytes" in data):
+        raise TypeError(f"data must be bytes, a path, a URL or a dict of 'bytes' and 'path', not {type(data).__name__}")
+    path = data.get("path") or ""
+    if data["bytes"] is not None:
+        return bytes(data["bytes"]), redact(path)
+    if not os.path.isfile(path):  # A dataset must not decide where the user's credentials are sent.
+        message = f"{redact(path)!r} has no bytes and is not a file on this machine: to fetch it, pass its 'path'"
+        raise FormatError(message, redact(path))
+    return path, path
+
+
+def _local(stack: ExitStack, path: str) -> DecoderFile:
+    def read(start: int, stop: int) -> bytes:
+        try:
+            file.seek(start)
+            return file.read(stop - start)
+        except OSError as error:
+            raise cannot_read(path, error) from error
+
+    try:
+        file = stack.enter_context(io.BufferedReader(io.FileIO(path)))
+        return DecoderFile(read, file.seek(0, os.SEEK_END))
+    except (OSError, ValueError) as error:
+        raise cannot_read(path, error) from error

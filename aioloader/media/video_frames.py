@@ -1,0 +1,167 @@
+"""Decoding the frames of a clip: by seeking, or from the start of a video whose timestamps cannot be relied on."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from aioloader.extras import require
+from aioloader.formats.containers import SeekableFile, is_mp4, open_container, packets_of, read_at
+from aioloader.media.video_plan import PacketPlanner, PacketRun, Unplannable
+
+_STAMPED = ("flv", "gif", "ivf", "matroska", "mov", "mpegts", "nut")  # these store when each frame is shown
+_INTRA = 1  # FFmpeg's type of a picture that needs no other
+_ROUNDING = 0.001  # seconds: Matroska rounds timestamps to this
+
+
+class ClipSpan(NamedTuple):
+    """With `share`, the clip starts that far between the earliest and the latest start that let it fit."""
+
+    start: float
+    share: float | None
+    count: int
+    fps: float | None
+
+    def times(self, start: float, second: float) -> Iterator[float]:
+        assert self.fps is not None
+        return (start + number * second / self.fps for number in range(self.count))
+
+
+@contextmanager
+def _opened(file: SeekableFile, max_pixels: int, **options: str) -> Iterator[tuple[Any, Any]]:
+    # FFmpeg counts its own padding, so its limit only stops allocations: `_checked` is the exact one.
+    limits = {"max_pixels": str(min(2 * max_pixels + 2**20, 2**31 - 1))}
+    container, stream = open_container(file, "video", **limits, **options)
+    with container:
+        _checked(stream.codec_context, max_pixels)
+        # The other decoders mark a frame whose damage they have painted over.
+        stream.codec_context.options = limits | (
+            {"err_detect": "explode"} if stream.codec_context.name == "hevc" else {}
+        )
+        yield container, stream
+
+
+def _checked(picture: Any, max_pixels: int) -> Any:
+    if picture.width * picture.height > max_pixels:
+        raise ValueError(f"its frames of {picture.width} by {picture.height} are larger than max_pixels={max_pixels}")
+    return picture
+
+
+def _slack(stream: Any) -> float:
+    """The seconds by which a frame may be stamped too late and still count as shown."""
+    return min(_ROUNDING, 1 / 4 / float(stream.average_rate or 1))
+
+
+def sought_frames(file: SeekableFile, span: ClipSpan, max_pixels: int) -> Generator[Any | None, None, None]:
+    """The clip's frames, as far as the video goes. None takes back those given so far. It may raise Unplannable."""
+    mp4 = bool(is_mp4(read_at(file, 0, 8)))
+    # FFmpeg decodes the first frames to learn what an MP4 header tells anyway, unless it is allowed no decoder.
+    with _opened(file, max_pixels, **({"codec_whitelist": "none"} if mp4 else {})) as (container, stream):
+        codec, name = stream.codec_context, container.format.name.partition(",")[0]
+        if name not in _STAMPED and (name != "avi" or codec.has_b_frames):
+            raise Unplannable
+        try:
+            planner = PacketPlanner(container, stream, fully_indexed=mp4)
+            second = float(1 / stream.time_base)
+            earliest = planner.origin + _slack(stream) * second
+
+            def frames(start: float) -> Iterator[Any]:
+                runs = planner.runs(span.times(start, second)) if span.fps else planner.runs_from(start, span.count)
+                return (_checked(frame, max_pixels) for run in runs for frame in _decode(codec, run))
+
+            if span.share is None:
+                yield from frames(earliest + span.start * second)
+                return
+            # The header and the mean frame rate nearly always tell where a clip fits, and reading the end is slower.
+            length = (span.count - 1) * second / float(span.fps or stream.average_rate or 25)
+            end = planner.origin + stream.duration if mp4 and stream.duration else planner.end()
+            found = 0
+            for frame in frames(earliest + span.share * max(0, end - earliest - length)):
+                found += 1
+                yield frame
+            if found < span.count:
+                yield None
+                latest = planner.end() - length if span.fps else planner.time_of_last(span.count) + 1
+                yield from frames(earliest + span.share * max(0, latest - earliest))
+        except require("av", "video", "Decoding a video").FFmpegError as error:
+            raise Unplannable from error
+
+
+def _decode(codec: Any, run: PacketRun) -> Iterator[Any]:
+    wanted, skips = Counter(run.wanted), _can_skip(codec)
+    due, key = deque(wanted), run.packets[0]
+    # With gradual refresh, H.264 marks keyframes that are not whole pictures, and what follows one is not exact.
+    unproven = codec.name == "h264" and not key.is_discard
+    for packet in (*run.packets, None):
+        if skips and packet is not None:
+            codec.skip_frame = "DEFAULT" if packet.pts in wanted or packet is key else "NONREF"
+        for frame in codec.decode(packet):
+            if frame.pts is not None and frame.pts < key.pts:
+                continue
+            if frame.is_corrupt or (unproven and (frame.pts, frame.pict_type) != (key.pts, _INTRA)):
+                raise Unplannable
+            unproven = False
+            if frame.pts in wanted:
+                if not due or frame.pts != due.popleft():
+                    raise Unplannable
+                yield from itertools.repeat(frame, wanted[frame.pts])
+    if due:
+        raise Unplannable
+    codec.flush_buffers()
+
+
+def _can_skip(codec: Any) -> bool:
+    """Whether no frame depends on those that are marked as not for reference. In HEVC, higher temporal layers do."""
+    if codec.name == "hevc":
+        header = codec.extradata or b""
+        return len(header) > 21 and header[0] == 1 and header[21] >> 3 & 7 == 1
+    return codec.name in ("h264", "mpeg2video")
+
+
+def counted_frames(file: SeekableFile, span: ClipSpan, max_pixels: int) -> Generator[Any, None, None]:
+    """The same frames as `sought_frames`, from decoding all that come before them."""
+
+    def usable(frame: Any | None, end: float) -> Any:
+        if frame is None:
+            raise ValueError(f"it is damaged at or before {end:.2f} s")
+        return _checked(frame, max_pixels)
+
+    start = span.start
+    if span.share is not None:
+        with _opened(file, max_pixels) as (container, stream):
+            ends = [0.0, *(end for _, end in _with_ends(container, stream))]
+            latest = ends[-1] - (span.count - 1) / span.fps if span.fps else ends[max(0, len(ends) - span.count)]
+            start = span.share * max(0, latest - _slack(stream))
+    with _opened(file, max_pixels) as (container, stream):
+        start += _slack(stream)
+        times: Iterable[float] = span.times(start, 1) if span.fps else ()
+        shown = itertools.dropwhile(lambda each: each[1] <= start, _with_ends(container, stream))
+        if not span.fps:
+            yield from (usable(*each) for each in itertools.islice(shown, span.count))
+        frame, end = None, 0.0
+        for time in times:
+            while end <= time:
+                if (following := next(shown, None)) is None:
+                    return
+                frame, end = following
+            yield usable(frame, end)
+
+
+def _with_ends(container: Any, stream: Any) -> Iterator[tuple[Any | None, float]]:
+    """Each frame, and the seconds from the first at which it stops being shown. Damage gives None until a keyframe."""
+    stamped = container.format.name.partition(",")[0] in _STAMPED
+    rate = (stream.average_rate if container.format.name == "avi" else stream.codec_context.framerate) or 25
+    length, tick = 1 / float(stream.guessed_rate or rate) if stamped else 1 / float(rate), float(stream.time_base)
+    packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, packets_of(container, stream))
+    previous, end, damaged = None, 0.0, False
+    for packet in itertools.chain(packets, [None]):
+        for frame in stream.codec_context.decode(packet):
+            if previous is not None:
+                if stamped and None not in (frame.pts, previous.pts) and frame.pts > previous.pts:
+                    length = (frame.pts - previous.pts) * tick
+                yield None if damaged else previous, (end := end + length)
+            previous, damaged = frame, frame.is_corrupt or (damaged and not frame.key_frame)
+    if previous is None:
+        raise ValueError("it has no frame that can be decoded")
+    yield None if damaged else previous, end + (previous.duration * tick if stamped and previous.duration else length)

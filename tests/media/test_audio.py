@@ -1,0 +1,223 @@
+"""`load_audio`, and `decode(audio=True)`."""
+
+import gzip
+import io
+from functools import cache, partial
+
+import av
+import numpy as np
+import pytest
+import soundfile
+import soxr
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from aioloader import FormatError, Loader, decode, source
+from aioloader.formats.sounds import FFmpegSound
+from aioloader.media.audio import load_audio
+from tests.media.recordings import encode_video, ffmpeg_sound, libsndfile_sound, picture, tones
+
+aac = partial(ffmpeg_sound, codec="aac", aac_pns="0")  # The decoder makes up the noise of that tool anew.
+# These record their exact length and the encoder's delay.
+EXACT = {
+    "wav": partial(libsndfile_sound, "WAV"),
+    "rf64": partial(libsndfile_sound, "RF64", "FLOAT"),
+    "aiff": partial(libsndfile_sound, "AIFF"),
+    "flac": partial(libsndfile_sound, "FLAC", "PCM_24"),
+    "ogg": partial(libsndfile_sound, "OGG", "VORBIS", 44100),
+    "opus": partial(libsndfile_sound, "OGG", "OPUS"),
+    "mp3": partial(ffmpeg_sound, "mp3", "libmp3lame"),
+    "mp3 of variable rate": partial(libsndfile_sound, "MP3"),
+    "mp3 of low rate": partial(ffmpeg_sound, "mp3", "libmp3lame", 16000, b="24k"),
+    "m4a": partial(aac, "ipod"),
+    "alac": partial(ffmpeg_sound, "ipod", "alac"),
+    "webm": partial(ffmpeg_sound, "webm", "libopus", 48000),
+    "mov": partial(ffmpeg_sound, "mov", "pcm_s16le"),
+    "video": cache(lambda: encode_video([picture(number) for number in range(180)], sound=6)),
+}
+SOUGHT = EXACT | {
+    "mp3 without a header": partial(ffmpeg_sound, "mp3", "libmp3lame", muxer=(("write_xing", "0"),)),
+    "aac": partial(aac, "adts"),
+    "mka": partial(aac, "matroska"),
+    "ts": partial(aac, "mpegts"),
+    "ogg from FFmpeg": partial(ffmpeg_sound, "ogg", "vorbis"),
+}
+KINDS = SOUGHT | {
+    "vorbis in webm": partial(ffmpeg_sound, "webm", "vorbis"),
+    "8 bits in mka": partial(ffmpeg_sound, "matroska", "pcm_u8"),
+    "m4a with a short gap": partial(aac, "ipod", shift=lambda pts: pts + 2048 * (pts > 20000)),
+    "m4a that jitters": partial(aac, "ipod", shift=lambda pts: pts + max(pts, 0) // 1024 % 3 * 200),
+    "mka with a long gap": partial(aac, "matroska", shift=lambda pts: pts + 20480 * (pts > 20000)),
+}
+
+
+def own_rate(data):
+    return decode({"wav": data}, audio=True)["wav"]["sampling_rate"]
+
+
+@pytest.mark.parametrize("kind", EXACT)
+def test_the_whole_is_what_was_recorded(kind):
+    data = EXACT[kind]()
+    sound, recorded = load_audio(data), torch.from_numpy(tones(6, own_rate(data)))
+    assert (sound.dtype, sound.shape, sound.is_contiguous()) == (torch.float32, recorded.shape, True)
+    assert (sound - recorded).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize("rate", [None, 16000, 22051, 96000])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_part_equals_that_slice_of_the_whole(kind, rate):
+    data = KINDS[kind]()
+    whole, now = load_audio(data, rate), rate or own_rate(data)
+
+    @settings(max_examples=3 if rate else 15)
+    @given(st.floats(0, 1), st.integers(1, 9000))
+    @example(1, 700)
+    @example(0.6, 5000)
+    def check(share, count):
+        first = int(share * (whole.shape[1] - count))
+        part = load_audio(data, rate, start=first / now, seconds=count / now)
+        torch.testing.assert_close(part, whole[:, first : first + count], rtol=0, atol=1e-5)
+
+    check()
+
+
+@pytest.mark.parametrize("kind", SOUGHT)
+def test_a_late_part_is_not_decoded_from_the_start(kind, monkeypatch):
+    monkeypatch.setattr(FFmpegSound, "_from_start", None)
+    assert load_audio(SOUGHT[kind](), 8000, start=4, seconds=1).shape == (2, 8000)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_random_part_can_start_at_every_sample_that_lets_it_fit(kind):
+    data = KINDS[kind]()
+    whole, found = load_audio(data), set()
+    count, rate = whole.shape[1] - 1, own_rate(data)
+    torch.manual_seed(0)
+    for _ in range(5):
+        part = load_audio(data, start="random", seconds=count / rate)
+        found.add((torch.equal(part, whole[:, :-1]), torch.equal(part, whole[:, 1:])))
+    assert found == {(True, False), (False, True)}
+    assert load_audio(data, 16000, start="random", seconds=5.99).shape == (2, 95840)
+
+
+def test_resampling_and_mixing_are_those_of_the_libraries():
+    samples, rate = soundfile.read(io.BytesIO(data := EXACT["flac"]()), dtype="float32")
+    expected = torch.from_numpy(soxr.resample(samples.mean(1), rate, 16000))[None]
+    torch.testing.assert_close(load_audio(data, 16000, True), expected, rtol=0, atol=1e-6)
+
+
+def test_a_gap_in_the_stream_is_silence():
+    sound, plain = load_audio(KINDS["mka with a long gap"]()), load_audio(KINDS["mka"]())
+    assert not sound[:, 22000:40000].any() and torch.equal(sound[:, 50000 + 20480 :], plain[:, 50000:])
+
+
+def test_every_stream_of_a_chained_ogg_file_is_read():
+    data = b"".join(ffmpeg_sound("ogg", "libopus", 48000, seconds) for seconds in (1, 2))
+    assert load_audio(data).shape[1] == pytest.approx(3 * 48000, abs=1000)
+
+
+@pytest.mark.parametrize("tail", [b"TAG" + bytes(125), bytes(3000), b"LYRICSBEGIN" + b"la " * 400])
+def test_tags_and_padding_may_follow_an_mp3_file(tail):
+    data = EXACT["mp3"]()
+    assert torch.equal(load_audio(data + tail), load_audio(data))
+
+
+@pytest.mark.parametrize("length", [b"\xff\xff\xff\xff", bytes(4)])
+def test_a_wav_file_written_to_a_pipe_has_no_length(length):
+    data = EXACT["wav"]()
+    assert torch.equal(load_audio(data[:4] + length + data[8:40] + length + data[44:]), load_audio(data))
+
+
+@pytest.mark.parametrize("rate", [None, 16000])
+@pytest.mark.parametrize("kind", ["wav", "mp3", "m4a"])
+def test_a_part_that_runs_past_the_end_raises_unless_told_otherwise(kind, rate):
+    load = partial(load_audio, EXACT[kind](), rate)
+    with pytest.raises(FormatError, match=r"only 1 s of the 2 s.*past_end="):
+        load(start=5, seconds=2)
+    last = load(start=5)
+    assert torch.equal(load(start=5, seconds=2, past_end="trim"), last)
+    assert torch.equal(load(start=5, seconds=2, past_end="pad"), torch.cat([last, 0 * last], 1))
+    assert torch.equal(load(start="random", seconds=7, past_end="trim"), load())
+    for start in (6, 6.001, 6.02, 60):
+        with pytest.raises(FormatError, match="ends before start=6"):
+            load(start=start, seconds=1, past_end="pad")
+
+
+@pytest.mark.parametrize("kept", [0, 0.0001, 0.5, 0.97])
+@pytest.mark.parametrize("kind", [*EXACT, "mka"])
+def test_a_truncated_file_is_a_format_error_that_names_it(kind, kept):
+    data = KINDS[kind]()
+    with pytest.raises(FormatError, match=r"^cut\.bin: "):
+        load_audio({"bytes": data[: int(kept * len(data))], "path": "cut.bin"})
+
+
+def test_a_sound_of_no_samples_and_a_silent_video_are_format_errors():
+    soundfile.write(file := io.BytesIO(), np.zeros(0), 8000, format="WAV")
+    with pytest.raises(FormatError, match="no samples"):
+        load_audio(file.getvalue())
+    with pytest.raises(FormatError, match="no audio stream"):
+        load_audio(encode_video([picture(0)]))
+
+
+@settings(max_examples=50)
+@given(st.sampled_from(["wav", "flac", "ogg", "mp3", "m4a", "webm"]), st.data())
+def test_any_damage_gives_a_full_part_or_a_format_error(kind, draw):
+    data = bytearray(EXACT[kind]())
+    for place in draw.draw(st.lists(st.integers(-2000, 200) | st.integers(0, len(data) - 1))):
+        data[place] = draw.draw(st.integers(0, 255))
+    torch.manual_seed(0)
+    try:
+        assert load_audio(data, 8000, True, "random", 0.1).shape == (1, 800)
+    except FormatError as error:
+        assert isinstance(error.__cause__, ValueError | av.FFmpegError | soundfile.LibsndfileError)
+
+
+@pytest.mark.parametrize("kind", ["flac", "webm"])
+@pytest.mark.parametrize(("limit", "enough"), [("max_seconds", 6), ("max_bytes", 6 * 48000 * 8)])
+def test_each_limit_is_on_the_part_and_not_on_the_file(kind, limit, enough):
+    load = partial(load_audio, EXACT[kind]())
+    assert load(**{limit: enough}).shape == (2, 6 * 48000)
+    assert load(start=3, **{limit: enough - 1}).shape == (2, 3 * 48000)
+    with pytest.raises(FormatError, match=f"{limit}={enough - 1}"):
+        load(**{limit: enough - 1})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rate": 0.5}, "rate must be a whole"),
+        ({"seconds": 0}, "seconds must be a positive"),
+        ({"seconds": 4000}, "more than max_seconds"),
+        ({"start": "random"}, "needs seconds="),
+    ],
+)
+def test_a_bad_option_is_not_blamed_on_the_file(options, message):
+    with pytest.raises((TypeError, ValueError), match=message) as caught:
+        load_audio(b"", **options)
+    assert not isinstance(caught.value, FormatError)
+
+
+def test_threads_processes_and_workers_give_the_same_parts_and_skip_a_bad_file(warm_workers):
+    load = partial(load_audio, rate=8000, start="random", seconds=0.5)
+
+    def epoch(workers=0, **options):
+        files = source([EXACT[kind]() for kind in ("wav", "wav", "ogg", "mp3", "m4a")] + [b"junk"])
+        parts = files.shard(lanes=2).map(load, errors="skip", **options)
+        with Loader(parts.batch(1), seed=1, workers=workers) as loader:
+            return [part.numpy().tobytes() for part in loader]
+
+    parts = epoch(concurrency=4)
+    assert len(set(parts)) == 5
+    assert parts == epoch(on="process", concurrency=1) == epoch(workers=1)
+
+
+@pytest.mark.parametrize("kind", ["wav", "aiff", "flac", "ogg", "opus", "mp3", "m4a", "aac"])
+def test_decode_leaves_sounds_as_bytes_unless_asked(kind):
+    data = KINDS[kind]()
+    record = {kind: data, f"clean.{kind}.gz": gzip.compress(data, 0), "hub": {"bytes": data, "path": f"a.{kind}"}}
+    assert decode(record)[kind] is data
+    for sound in decode(record, audio=True).values():
+        assert torch.equal(sound["array"], load_audio(data)) and sound["sampling_rate"] in (44100, 48000)
+    with pytest.raises(FormatError, match=f"key 'k', field '{kind}'.*max_bytes=1000"):
+        decode({"__key__": "k", kind: data}, audio=True, max_bytes=1000)
