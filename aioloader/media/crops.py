@@ -27,6 +27,7 @@ class Crop(NamedTuple):
     width: int
     height: int
     flip: bool = False
+    alone: bool = False  # it is cut out before it is resized, so the pixels around it do not count
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class CropOptions:
         out_height, out_width = _sides(self.size)
         if self.crop == "random" and self.resize is None:
             left, top, across, down = _random_box(width, height, self.scale or SCALE, self.ratio or RATIO, draws[1:])
-            return Crop(left, top, left + across, top + down, out_width, out_height, flip)
+            return Crop(left, top, left + across, top + down, out_width, out_height, flip, alone=True)
         across, down = _resized(width, height, self.resize or self.size)
         if across < out_width or down < out_height:
             raise ValueError(f"resize={self.resize} makes it {down} high and {across} wide, less than size={self.size}")
@@ -86,6 +87,18 @@ class CropOptions:
             left, top = int(draws[1] * (across - out_width + 1)), int(draws[2] * (down - out_height + 1))
         right, bottom = (left + out_width) * width / across, (top + out_height) * height / down
         return Crop(left * width / across, top * height / down, right, bottom, out_width, out_height, flip)
+
+
+def as_stored(crop: Crop, width: int, height: int, orientation: int) -> Crop:
+    """The crop of an upright picture of this size, as it lies in the picture before EXIF's `orientation` turns it."""
+    left, top, right, bottom = crop[:4]
+    if orientation in (2, 3, 6, 7):
+        left, right = width - right, width - left
+    if orientation in (3, 4, 7, 8):
+        top, bottom = height - bottom, height - top
+    if orientation > 4:
+        return Crop(top, left, bottom, right, crop.height, crop.width, *crop[6:])
+    return Crop(left, top, right, bottom, *crop[4:])
 
 
 def _is_side(value: object) -> bool:

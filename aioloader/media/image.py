@@ -1,0 +1,125 @@
+"""`load_image`: from an image file to a cropped and resized tensor."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import torch
+from numpy.typing import NDArray
+
+from aioloader.errors import FormatError
+from aioloader.formats.decode import bytes_of_struct
+from aioloader.formats.images import open_image, orientation_of
+from aioloader.formats.jpeg import plain_header
+from aioloader.media.crops import Crop, CropKind, CropOptions, Size, as_stored
+from aioloader.media.image_modes import MODES, ImageMode, pixels_in_mode
+from aioloader.media.jpeg import decode_for_crop
+from aioloader.media.resize import resize as resize_smoothly
+from aioloader.media.resize import resize_nearest
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+def load_image(
+    data: "bytes | bytearray | memoryview | str | os.PathLike[str] | Mapping[str, Any] | Image",
+    size: Size | None = None,
+    crop: CropKind | None = None,
+    flip: bool = False,
+    *,
+    scale: Sequence[float] | None = None,
+    ratio: Sequence[float] | None = None,
+    resize: Size | None = None,
+    mode: ImageMode = "rgb",
+    seed: int | None = None,
+    upright: bool = True,
+    max_pixels: int = 80_000_000,
+) -> torch.Tensor:
+    """A uint8 tensor (3, H, W) from an image's bytes, its path, a Hugging Face image struct or a Pillow image.
+
+    `size` alone is torchvision's `Resize(size)`: an int is the shorter side, a pair is (height, width).
+    `crop="center"` adds `CenterCrop(size)`. `crop="random"` is `RandomResizedCrop(size, scale, ratio)`. With
+    `resize=`, the image is resized to that, and a central or random part of `size` is cut from it. `flip=True`
+    mirrors half of the images.
+
+    Random numbers come from `rng()` inside a stage and from torch's generator outside one. Calls with the same
+    `seed` give images of the same size the same crop and flip, as an image and its mask need.
+
+    `mode="grey"` gives one channel, `"mask"` one channel of class indices that are never blended, and `"deep"`
+    the stored values as float32. `upright=False` ignores the EXIF orientation. A file that is empty, truncated or
+    larger than `max_pixels` raises `FormatError`.
+    """
+    options = CropOptions(size, crop, flip, scale, ratio, resize)
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'rgb', 'grey', 'mask' or 'deep', not {mode!r}")
+    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        raise ValueError(f"seed must be an int from 0 up, such as rng().integers(2**63), not {seed!r}")
+    if not max_pixels > 0:
+        raise ValueError(f"max_pixels must be above 0, not {max_pixels!r}")
+    content, name = _content(data)
+    try:
+        pixels, box, orientation = _decode(content, options, mode, seed, upright, max_pixels)
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # Pillow raises errors of every type for bad data.
+        raise FormatError(f"cannot load {name or 'the image'}: {error}", name) from error
+    return torch.from_numpy((resize_nearest if mode == "mask" else resize_smoothly)(pixels, box, orientation))
+
+
+def _content(data: Any) -> tuple[Any, str]:
+    """Bytes or a Pillow image, and the file's name if it is known."""
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data), ""
+    if isinstance(data, str | os.PathLike):
+        if "://" in (name := os.fsdecode(data)):
+            raise ValueError("load_image does not download: put fetch() before it, and pass it the bytes")
+        with open(name, "rb", buffering=0) as file:
+            return file.read(), name
+    if isinstance(data, Mapping) and data.keys() == {"bytes", "path"}:
+        name = data["path"] or ""
+        try:
+            return bytes_of_struct(data), name
+        except ValueError as error:
+            raise FormatError(f"cannot load {name or 'the image'}: {error}", name) from error
+    if (pillow := sys.modules.get("PIL.Image")) and isinstance(data, pillow.Image):
+        return data, str(getattr(data, "filename", ""))
+    if data is None:
+        raise FormatError("cannot load the image: it is None")
+    raise TypeError(
+        "load_image takes a file's bytes, a path, a dict of 'bytes' and 'path' or a Pillow image, not "
+        f"{type(data).__name__}. Pass it the field that holds the image, before any decode"
+    )
+
+
+def _decode(
+    content: Any, options: CropOptions, mode: ImageMode, seed: int | None, upright: bool, max_pixels: int
+) -> tuple[NDArray[Any], Crop, int]:
+    """Pixels (H, W, C) as they are stored, the crop in them, and the orientation that turns the result upright."""
+
+    def check(width: int, height: int, what: str = "it has") -> None:
+        if width * height > max_pixels:
+            raise ValueError(f"{what} {width:,} by {height:,} pixels, which is more than max_pixels={max_pixels:,}")
+        if not width * height:
+            raise ValueError("it has no pixels")
+
+    def choose(width: int, height: int, orientation: int) -> Crop:
+        sides = (height, width) if orientation > 4 else (width, height)
+        crop = options.choose(*sides, seed)
+        check(crop.width, crop.height, "resized it would have")
+        return as_stored(crop, *sides, orientation)
+
+    crop, data = None, content if isinstance(content, bytes) else None
+    if data == b"":
+        raise ValueError("it is empty")
+    if data and mode not in ("mask", "deep") and (header := plain_header(data)):
+        check(header.width, header.height)
+        orientation = orientation_of(open_image(data)) if upright and header.has_metadata else 1
+        crop = choose(header.width, header.height, orientation)
+        if decoded := decode_for_crop(data, header, crop, grey=mode != "rgb"):
+            return *decoded, orientation
+    image = open_image(data) if data else content
+    check(*image.size)
+    pixels, orientation = pixels_in_mode(image, data, mode, upright)
+    return pixels, crop or choose(pixels.shape[1], pixels.shape[0], orientation), orientation
