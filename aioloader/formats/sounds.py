@@ -47,7 +47,8 @@ class SoundReader(Protocol):
     def close(self) -> None: ...
 
 
-def open_sound(file: SeekableFile) -> SoundReader:
+def open_sound(file: SeekableFile, seek: bool = True) -> SoundReader:
+    """Without `seek`, FFmpeg decodes from the start. Only then is the noise that AAC and AC-3 make up repeated."""
     check_whole(file)
     head = read_at(file, 0, 18)
     pages = last_ogg_pages(file) if head.startswith(b"OggS") else ()
@@ -58,12 +59,12 @@ def open_sound(file: SeekableFile) -> SoundReader:
         try:
             sound = soundfile.SoundFile(file, "r")
         except soundfile.LibsndfileError:
-            return FFmpegSound(file)
+            return FFmpegSound(file, seek)
         if 0 < sound.frames < _NO_LENGTH and sound.seekable() and not sound.subtype.startswith("MPEG"):
             ends = [int.from_bytes(page[6:14], "little", signed=True) for page in pages]
             return LibsndfileSound(sound, ends[1] - ends[0] if sound.subtype == "VORBIS" else 0)
         sound.close()
-    return FFmpegSound(file)
+    return FFmpegSound(file, seek)
 
 
 def decode_sound(data: bytes, max_bytes: int) -> dict[str, Any]:
@@ -114,7 +115,8 @@ class FFmpegSound:
     A seek stands in for that count only where the timestamps agree with it.
     """
 
-    def __init__(self, file: SeekableFile) -> None:
+    def __init__(self, file: SeekableFile, seek: bool) -> None:
+        self._seek = seek
         self._av = require("av", "audio", "Decoding this sound")
         self._file = file
         self._mp4 = bool(is_mp4(read_at(file, 0, 8)))
@@ -149,7 +151,7 @@ class FFmpegSound:
     def read(self, start: int, stop: int) -> Samples:
         further = stop + self._head[-1].samples  # enough to see whether the last frame has begun
         try:
-            samples = self._gather(self._after_seek(start), start, further)
+            samples = self._gather(self._after_seek(start) if self._seek else self._from_start(), start, further)
         except _CannotSeek:
             samples = self._gather(self._from_start(), start, further)
         return samples[:, : max(0, min(stop, self._without_padding(start + samples.shape[1])) - start)]

@@ -27,6 +27,7 @@ def load_audio(
     seconds: float | None = None,
     *,
     past_end: PastEnd = "raise",
+    seek: bool = True,
     max_seconds: float | None = 3600,
     max_bytes: int | str = "2GiB",
     storage: Mapping[str, Any] | None = None,
@@ -41,6 +42,7 @@ def load_audio(
         mono: Averages the channels into one.
         start, seconds: The part, which has `round(seconds * rate)` samples. `start` is in seconds, or "random".
         past_end: If the sound ends before the part does: "raise" a FormatError, "trim" the part, or "pad" with zeros.
+        seek: False decodes AAC and AC-3 from the start, so that the noise they synthesise is that of the whole.
         max_seconds, max_bytes: A longer part, or one whose samples take more memory, is a FormatError.
         storage, timeout, retries: For a URL, as in `read`.
     """
@@ -52,7 +54,7 @@ def load_audio(
         raise ValueError(f"seconds={seconds:g} is more than max_seconds={longest:g}")
     share = generator().random() if start == "random" else 0.0
 
-    with open_media(data, "sound", storage, timeout, retries) as file, closing(open_sound(file)) as sound:
+    with open_media(data, "sound", storage, timeout, retries) as file, closing(open_sound(file, seek)) as sound:
         rate = rate or sound.rate
         most, limit = max_bytes * rate // (4 * sound.channels * max(rate, sound.rate)), f"max_bytes={max_bytes}"
         if longest and round(longest * rate) < most:

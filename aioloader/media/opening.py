@@ -99,6 +99,8 @@ def open_media(
             if file.failure is None:
                 raise
         except Exception as error:  # the decoders' libraries raise errors of every type for bad data
+            if type(error) is MemoryError:  # FFmpeg's subclass is its answer to an absurd size in the file.
+                raise
             if file.failure is None:
                 what = name or f"a {kind} of {len(content):,} bytes"
                 reason = getattr(error, "strerror", None) or getattr(error, "error_string", None) or error

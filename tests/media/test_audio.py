@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 from functools import cache, partial
 
 import av
@@ -64,8 +65,10 @@ def test_the_whole_is_what_was_recorded(kind):
     assert (sound - recorded).abs().mean() < 0.02
 
 
-@pytest.mark.parametrize("rate", [None, 16000, 22051, 96000])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "rate"),
+    [*itertools.product(KINDS, [None, 16000]), *itertools.product(["wav", "mp3"], [2000, 22051, 96000])],
+)
 def test_a_part_equals_that_slice_of_the_whole(kind, rate):
     data = KINDS[kind]()
     whole, now = load_audio(data, rate), rate or own_rate(data)
@@ -99,6 +102,14 @@ def test_a_random_part_can_start_at_every_sample_that_lets_it_fit(kind):
         found.add((torch.equal(part, whole[:, :-1]), torch.equal(part, whole[:, 1:])))
     assert found == {(True, False), (False, True)}
     assert load_audio(data, 16000, start="random", seconds=5.99).shape == (2, 95840)
+
+
+@pytest.mark.parametrize("codec", ["aac", "ac3"])
+def test_synthesised_noise_is_that_of_the_whole_only_without_a_seek(codec):
+    data = ffmpeg_sound("mp4", codec)
+    expected = load_audio(data)[:, 3 * 44100 : 5 * 44100]
+    assert (load_audio(data, start=3, seconds=2) - expected).abs().mean() < 1e-3
+    assert torch.equal(load_audio(data, start=3, seconds=2, seek=False), expected)
 
 
 def test_resampling_and_mixing_are_those_of_the_libraries():

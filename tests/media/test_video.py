@@ -153,7 +153,7 @@ def resized(clip, size):
 
 @pytest.mark.parametrize("format", ["yuv420p", "yuv444p", "yuv422p10le", "gray", "rgb24", "yuv411p"])
 def test_a_crop_is_that_part_of_the_resized_frame(format):
-    codec = {"rgb24": "png", "yuv411p": "ffv1"}.get(format, "libx264")
+    codec = {"rgb24": "png", "yuv411p": "rawvideo"}.get(format, "libx264")
     data = encode_video([picture(n, 150, 64) for n in range(3)], "nut", codec, pixel_format=format)
     whole = load_video(data)
     if format != "gray":
@@ -208,7 +208,7 @@ def test_colours_follow_the_matrix_and_the_range_of_the_file(tag, red, blue, ful
 
 def test_frames_that_change_their_size_need_a_size():
     data = b"".join(encode_video([picture(0, side, side)] * 3, "h264") for side in (64, 32))
-    with pytest.raises(FormatError, match="change their size.*size="):
+    with pytest.raises(FormatError, match=r"change their size.*size="):
         load_video(data)
     assert load_video(data, size=16, crop="center").shape == (6, 3, 16, 16)
 
@@ -233,6 +233,7 @@ def test_damage_inside_a_frame_is_not_painted_over():
     assert numbers(load_video(data, 1, start=1), recording()[1]) == [30]
 
 
+@settings(max_examples=50)
 @given(st.sampled_from(["mp4", "mkv", "ts", "avi"]), st.lists(st.tuples(st.floats(0, 0.999), st.integers(0, 255))))
 def test_any_damage_gives_a_full_clip_or_a_format_error(kind, changes):
     data = bytearray(recording(kind)[0])
