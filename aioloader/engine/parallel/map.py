@@ -93,7 +93,8 @@ class ParallelMap:
         while not self._output.ready:
             self._want = want
             self._advance()
-            await self._reader.wait()
+            if not self._output.ready:  # Inputs that bypass the calls are ready at once.
+                await self._reader.wait()
         self._want = 0
         message = self._output.take()
         self._advance()
