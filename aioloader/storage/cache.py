@@ -1,11 +1,13 @@
 """A folder of downloads, or of the results of stages, that any number of processes share.
 
 An entry is a line of JSON, then the bytes. It gets its name only once it is whole and on the disk, so whatever
-happens to a writer, a named entry is good. Unfinished files count towards the size and age like entries.
+happens to a writer, a named entry is good. An entry with a checksum of its own need not wait for the disk.
+Unfinished files count towards the size and age like entries.
 """
 
 import hashlib
 import json
+import math
 import os
 import secrets
 import threading
@@ -44,19 +46,22 @@ class Cache:
     def __init__(self, folder: str, limit: int, *, warns_when_full: bool = False) -> None:
         self.limit = limit
         self.root = Path(folder, _FORMAT)
-        self._entries = self.root / "entries"
+        self._entries = str(self.root / "entries")
+        self._counter = str(self.root / "size")
+        self._file_lock: FileLock | None = None
         self._warns_when_full = warns_when_full
         self._warned = False
         self._lock = threading.Lock()
         self._retention = Retention(time.time_ns())
         self._by_age: deque[tuple[int, str]] = deque()  # as the last scan found the entries
         self._scanned = self._next_scan = 0
+        self._too_large: float = math.inf  # what the last write found no room for
 
     def find(self, key: str) -> Cached | None:
         path, file = self.path(key), None
         try:
-            file = path.open("rb")
-            head = json.loads(file.readline(_LONGEST_HEAD))
+            file = open(path, "rb")  # noqa: SIM115
+            head = json.loads(file.readline(_LONGEST_HEAD).decode())
             if (status := os.fstat(file.fileno())).st_size == file.tell() + head["length"]:
                 self._retention.looked_up(status.st_mtime_ns)
                 with suppress(OSError):  # Another user's entry can still be read.
@@ -75,28 +80,40 @@ class Cache:
                 return (entry.file.read(), entry.info) if most is None or entry.length <= most else None
         return None
 
-    def put(self, key: str, info: Info, data: bytes) -> None:
+    def put(self, key: str, info: Info, data: bytes, *, sync: bool = True) -> None:
         writer = CacheWriter(self, key, info, len(data))
         writer.write(data)
-        writer.publish()
+        writer.publish(sync=sync)
 
-    def path(self, key: str) -> Path:
-        return self._entries / hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
+    def path(self, key: str) -> str:
+        return self._entries + os.sep + hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
+
+    def refuses(self, key: str, size: int) -> bool:
+        """Whether it is known to have no room. That spares each miss of a full cache a file and the folder's lock."""
+        if size < self._too_large or os.path.exists(self.path(key)):
+            return False
+        with self._lock:
+            oldest, now = self._by_age[0][0] if self._by_age else self._scanned, time.time_ns()
+            if refused := now < self._next_scan and oldest >= self._retention.unused_since(key):
+                self._retention.refused(key, now)
+        return refused
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.root.mkdir(parents=True, exist_ok=True)
-        with self._lock, FileLock(self.root / "lock").acquire(_LOCK_WAIT, _LOCK_POLL):
-            yield
+        with self._lock:
+            self._file_lock = self._file_lock or FileLock(self.root / "lock", thread_local=False)
+            with self._file_lock.acquire(_LOCK_WAIT, _LOCK_POLL):  # It makes the folder.
+                yield
 
     def grow(self, key: str, file: BinaryIO, size: int) -> bool:
         """Gives an unfinished file `size` bytes, for others to count. False if no room can be made for that."""
-        with self.locked(), open(os.open(self.root / "size", os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as counter:
+        with self.locked(), open(os.open(self._counter, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as counter:
             more, count = size - os.fstat(file.fileno()).st_size, counter.read().strip()
             used = int(count) if count.isdigit() else self._scan(file.name)
             if used + more > self.limit:
                 used = self._make_room(key, used, more, file.name)
             fits = used + more <= self.limit
+            self._too_large = math.inf if fits else size
             # Counted first, so that a kill in between leaves the count too high and never too low.
             counter.seek(0)
             counter.write(b"%20d" % (used + more * fits))
@@ -143,7 +160,7 @@ class Cache:
             log.warning("a file is not kept in the cache %s: %s", self.root.parent, problem)
 
 
-def _delete(path: str | Path) -> int:
+def _delete(path: str) -> int:
     """Returns the bytes that it has freed."""
     try:
         size = os.stat(path).st_size
@@ -167,8 +184,11 @@ class CacheWriter:
         if info == Info(None, None) or self._start > _LONGEST_HEAD:
             cache.warn("its server gives neither a version nor a size to check it by")
             return
+        if cache.refuses(key, self._start + (length or 0)):
+            return
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if not os.path.isdir(folder := os.path.dirname(path)):
+                os.makedirs(folder, exist_ok=True)
             self._file = open(f"{path}.{secrets.token_hex(6)}.part", "xb")  # noqa: SIM115
             self._file.seek(self._start)
             self._reserve(length or 0, length or 0)
@@ -202,14 +222,16 @@ class CacheWriter:
             except OSError as error:
                 self._give_up(error)
 
-    def publish(self) -> None:
+    def publish(self, *, sync: bool = True) -> None:
         if self._file is not None:
             try:
-                self._file.truncate(self._start + self._written)
+                if self._written < self._room:
+                    self._file.truncate(self._start + self._written)
                 self._file.seek(0)
                 self._file.write(self._head())
-                self._file.flush()
-                os.fsync(self._file.fileno())
+                if sync:
+                    self._file.flush()
+                    os.fsync(self._file.fileno())
                 self._file.close()
                 with suppress(FileNotFoundError):  # It was evicted meanwhile.
                     os.replace(self._file.name, self._path)

@@ -1,20 +1,25 @@
 """`cache()`."""
 
 import asyncio
+import ctypes
 import json
+import random
 import shutil
 import signal
 import subprocess
+import threading
 from collections import namedtuple
 from contextlib import nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, Subset
 
 from aioloader import Loader, files, mix, read, rng, source, tokens
 from tests.resume import check_resume
@@ -81,8 +86,8 @@ STEPS = {
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
-@given(st.lists(st.sampled_from(list(STEPS)), max_size=4), st.randoms(use_true_random=False))
-def test_batches_are_the_same_with_no_some_or_all_entries(tmp_path_factory, steps, random):
+@given(st.lists(st.sampled_from(list(STEPS)), max_size=4), st.randoms(use_true_random=False), st.sampled_from([0, 2]))
+def test_batches_are_the_same_with_no_some_or_all_entries(tmp_path_factory, steps, chance, prefetch):
     folder, calls = tmp_path_factory.mktemp("cache"), []
     pipeline = source(range(24)).shuffle().map(abs)
     for step in steps:
@@ -93,9 +98,18 @@ def test_batches_are_the_same_with_no_some_or_all_entries(tmp_path_factory, step
     calls.clear()
     assert load(cached, seed=3) == first and not calls
     for path in sorted(entries(folder)):
-        if random.random() < 0.3:
+        if chance.random() < 0.3:
             path.unlink()
-    assert load(cached, seed=3) == first
+    assert load(cached, seed=3, prefetch=prefetch) == first
+
+
+def test_hits_that_wait_behind_a_miss_are_delivered_without_prefetch(tmp_path):
+    pipeline = source(range(40)).filter(lambda n: n % 3).shuffle(window=5).map(list, batch_size=4).cache(tmp_path)
+    first = load(pipeline, seed=1, prefetch=0)
+    for step in (2, 3, 5):
+        for path in sorted(entries(tmp_path))[::step]:
+            path.unlink()
+        assert load(pipeline, seed=1, prefetch=0) == first
 
 
 @pytest.mark.parametrize("steps", [["map"], ["filter", "window", "flat_map"], ["list", "map"]], ids=str)
@@ -205,6 +219,44 @@ def of_tensors(start):
     return source(torch.utils.data.TensorDataset(torch.arange(start, start + 5)))
 
 
+def relabelling(labels):
+    def relabel(sample):
+        sample["label"] = labels[sample["name"]]
+
+    return relabel
+
+
+def using(thing):
+    return lambda n: thing.by * n
+
+
+class Loaded(Numbers):
+    def __init__(self, rows):
+        super().__init__(5)
+        self.load(rows)
+
+    def load(self, rows):
+        self._rows = rows
+
+    def row(self, index):
+        return self._rows[index]
+
+    def __getitem__(self, index):
+        return self.row(index)
+
+
+def nested(dataset):
+    for _ in range(3):
+        dataset = Subset(ConcatDataset([dataset]), range(5))
+    return dataset
+
+
+def normalizing(mean):
+    model = torch.nn.BatchNorm1d(1).eval()
+    model.running_mean.fill_(mean)
+    return model
+
+
 FIVE = source(range(5))
 OTHERS = {
     "length": lambda k: source(range(k)).map(scaled),
@@ -221,6 +273,17 @@ OTHERS = {
     "default": lambda k: FIVE.map(lambda n, by=k: n * by),
     "attribute": lambda k: FIVE.map(Scale([k])),
     "weights": lambda k: FIVE.map(linear(k).forward),
+    "buffers": lambda k: FIVE.map(normalizing(k)),
+    "table of an assignment": lambda k: FIVE.map(relabelling({"cat": k})),
+    "configuration": lambda k: FIVE.map(using(SimpleNamespace(by=k))),
+    "set": lambda k: FIVE.map(scaling({1, k})),
+    "method of a dict": lambda k: FIVE.map({1: k}.get),
+    "enum": lambda k: FIVE.map(scaling(signal.Signals(k))),
+    "scalar tensor": lambda k: FIVE.map(scaling(torch.tensor(k))),
+    "memoized": lambda k: FIVE.map(lru_cache(scaling(k))),
+    "loaded by a method": lambda k: source(Loaded([k])),
+    "one label": lambda k: source(Loaded([0] * 501 + [k] + [0] * 400)),
+    "deeply nested": lambda k: source(nested(Loaded([k]))),
 }
 
 
@@ -230,6 +293,75 @@ def test_a_folder_of_another_source_or_chain_is_refused(build, tmp_path):
     build(2).shuffle().cache(tmp_path)
     with pytest.raises(ValueError, match=r"another source or other stages \(.* was .*, and is now .*check=False"):
         build(3).cache(tmp_path)
+
+
+LIBRARIES = """
+import sys
+import datasets, pandas, pyarrow, pytest, tokenizers, transformers
+from aioloader import Loader, source
+
+def tokenizer(k):
+    return tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": k}, unk_token="a"))
+
+def tokenizing(k):
+    tokenize = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer(k), pad_token="a")
+    return lambda text: tokenize(text, padding="max_length", max_length=4, truncation=True)
+
+def over(thing, use):
+    return lambda text: use(thing, text)
+
+for number, build in enumerate([
+    lambda k: source(datasets.Dataset.from_dict({"n": [1, k]}).with_format("torch")),
+    lambda k: source(["b"]).map(tokenizing(k)),
+    lambda k: source(["b"]).map(over(tokenizer(k), lambda it, text: it.encode(text).ids)),
+    lambda k: source(["b"]).map(over(pandas.DataFrame({"b": [k]}), lambda it, name: it[name].tolist())),
+    lambda k: source(["b"]).map(over(pyarrow.table({"b": [k]}), lambda it, name: it[name].to_pylist())),
+]):
+    folder, pipeline = f"{sys.argv[1]}/{number}", build(1)
+    with Loader(pipeline.cache(folder)) as loader:
+        assert list(loader)
+    pipeline.cache(folder), build(1).cache(folder)
+    with pytest.raises(ValueError, match="another source or other stages"):
+        build(2).cache(folder)
+"""
+
+
+@pytest.mark.slow
+def test_other_tables_and_tokenizers_are_refused(tmp_path):
+    assert "the cache" not in run_script(tmp_path, LIBRARIES, tmp_path).stderr
+
+
+def test_a_secret_is_not_written_to_the_folder(tmp_path):
+    FIVE.map(lambda n, api_key="open sesame": n).cache(tmp_path)
+    assert "sesame" not in next(tmp_path.glob("*/pipeline.json")).read_text()
+
+
+class RandomFlip:
+    def __call__(self, n):
+        return n
+
+
+class ByEpoch(Counting):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+VARYING = {
+    "RandomFlip": FIVE.map(RandomFlip()),
+    "random.random": FIVE.map(lambda n: random.random()),
+    "random.rand": FIVE.map(lambda n: np.random.rand(n)),
+    "torch.randn": FIVE.map(lambda n: torch.randn(n)),
+    "the dataset's set_epoch": source(ByEpoch(5)),
+}
+
+
+@pytest.mark.parametrize("part", VARYING)
+def test_what_should_vary_between_epochs_gets_a_warning(part, tmp_path, caplog):
+    VARYING[part].cache(tmp_path, check=False)
+    FIVE.map(lambda n: random.Random(n).uniform(0, np.random.default_rng(n).normal())).cache(tmp_path / "seeded")
+    assert not caplog.text
+    VARYING[part].cache(tmp_path)
+    assert f"{part} comes before 'cache'" in caplog.text
 
 
 def test_an_unchecked_folder_is_used_as_it_is(tmp_path):
@@ -256,8 +388,17 @@ def test_another_global_makes_the_entries_again_and_another_path_does_not(tmp_pa
 def test_counters_are_no_settings(tmp_path, caplog):
     total, by_name, listed = 0, {"calls": 0}, ["start"]
 
+    state, seen, lock = SimpleNamespace(calls=0, listed=[0]), {-1}, threading.Lock()
+    shared, each, other = ctypes.c_int(), torch.zeros(5), Counting(5)
+
     def counted(n):
         nonlocal total
+        with lock:
+            state.calls += 1
+            shared.value += 1
+        state.listed.append(other[n])
+        seen.add(n)
+        each[n] += 1
         total += 1
         by_name["calls"] += 1
         listed.append(n)

@@ -93,6 +93,15 @@ def test_entries_that_nobody_reads_give_way_after_a_whole_epoch(tmp_path):
     assert hits(Cache(str(tmp_path), 2200), "z") == 0 and size_of(tmp_path) <= 2200
 
 
+def test_a_full_cache_still_takes_what_is_smaller_or_outdated(tmp_path):
+    cache = Cache(str(tmp_path), 2200)
+    for name in "abc":
+        cache.put(name, Info(1000, "old"), bytes(1000))
+    assert not cache.get("c", None) and not cache.refuses("d", 10) and not cache.refuses("a", 2000)
+    cache.put("a", Info(1000, "new"), bytes(1000))
+    assert cache.get("a", None)[1].version == "new"
+
+
 def test_a_stream_that_is_left_or_an_entry_that_is_cut_is_never_served(server, tmp_path):
     url, cache = f"{server.url}/{write_shards(tmp_path, 'jsonl', [2000], padding=2000)}", tmp_path / "cache"
     server.answer = Files(tmp_path)

@@ -121,7 +121,7 @@ class Outcomes:
 
     def keep(self, name: str, outcome: Outcome) -> bytes:
         data = dumps(outcome)
-        self.cache.put(f"{self._prefix} {name}", Info(len(data), str(zlib.crc32(data))), data)
+        self.cache.put(f"{self._prefix} {name}", Info(len(data), str(zlib.crc32(data))), data, sync=False)
         return data
 
     async def close(self) -> None:

@@ -19,7 +19,7 @@ from aioloader.executors.job import Dropped, Step
 from aioloader.log import log
 from aioloader.order.identity import CHILD, ENTRY, Identity
 from aioloader.stages.cache.folder import Outcome, Outcomes, claim
-from aioloader.stages.cache.recipe import recipe_of
+from aioloader.stages.cache.recipe import recipe_of, varying_part
 from aioloader.storage.cache import Cache
 from aioloader.tensors.codec import loads
 
@@ -59,7 +59,13 @@ class CacheStage(Stage):
         if any(stage.calls_function for part in getattr(stages[0], "parts", ()) for stage in part.stages[1:]):
             log.warning("the stages inside the mix run whatever %r holds: write cache() in each pipeline too", name)
         chain = [stages[0], *(stages[at] for at in places if at)]
-        prefix = claim(cache, recipe_of([stage.made_with for stage in chain]), check)
+        prefix = claim(cache, recipe := recipe_of([stage.made_with for stage in chain]), check)
+        if check and (varying := varying_part(recipe)):
+            log.warning(
+                "%s comes before %r, which keeps each sample's first result, so every epoch gets the same. Write what "
+                "should vary after cache(). If the results do not vary, pass check=False",
+                *(varying, name),
+            )
         folder = str(cache.root.parent)
         return cls(name=name, folder=folder, size=cache.limit, prefix=prefix, warns_when_full=default_size)
 
