@@ -25,7 +25,7 @@ def write_shards(folder: Path) -> None:
     """Stands in for a corpus: tunes with the names of their notes, at two sampling rates, and one broken file."""
     random = np.random.default_rng(0)
     with aioloader.Writer(folder / "speech-{:03}.tar", max_records=3) as writer:
-        for count, rate in zip([2, 9, 3, 10, 2, 3], [44_100, 8_000] * 3, strict=True):
+        for count, rate in zip([2, 9, 3, 10], [44_100, 8_000] * 2, strict=True):
             names = random.choice(list(NOTES), count)
             tune = np.sin(2 * np.pi * np.outer([NOTES[name] for name in names], np.arange(rate // 4) / rate)).ravel()
             soundfile.write(sound := io.BytesIO(), tune / 2, rate, format="FLAC")
@@ -47,25 +47,18 @@ def main(folder: Path) -> None:
         # The model puts the first token back itself.
         return {"input_features": features, "labels": processor.tokenizer(record["txt"].decode()).input_ids[1:]}
 
-    def skip(error: Exception) -> str:
-        if not isinstance(error, aioloader.FormatError):
-            return "raise"
-        print(f"skipped {error}")
-        return "skip"
-
     write_shards(folder)
     batches = (
         aioloader.read(folder / "speech-*.tar")
-        .shuffle()
-        .map(prepare, errors=skip)
+        .shuffle(window=1000)
+        .map(prepare, errors="skip")
         .bucket(lambda sample: len(sample["labels"]), max_tokens=32, pad={"labels": -100})
     )
-    with aioloader.Loader(batches, seed=0, device=device) as loader, torch.no_grad():
+    with aioloader.Loader(batches, seed=0, device=device, on_skip=print) as loader, torch.no_grad():
         for batch in loader:
             loss = model(input_features=batch["input_features"], labels=batch["labels"]).loss
-            print(
-                f"features {tuple(batch['input_features'].shape)}, labels {tuple(batch['labels'].shape)}, loss {loss:.1f}"
-            )
+            features, labels = (tuple(batch[field].shape) for field in ("input_features", "labels"))
+            print(f"features {features}, labels {labels}, loss {loss:.1f}")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ PRINTS = {
     r"40 steps; the loss fell from 1\d\.\d to [4-7]\.\d",
     "rollouts.py": "the best arm is 2",
     "batch_inference.py": "1000 results for 1000 samples",
-    "speech.py": r"skipped a sound of 1,000 bytes.*\n(features \(\d, 80, 3000\), labels \(\d, \d+\), loss \d\.\d\n){2,}",
+    "speech.py": r"(?s)a sound of 1,000 bytes.*(features \(\d, 80, 3000\), labels \(\d, \d+\), loss \d\.\d\n){2}",
     "video_clips.py": r"(clips \(2, 8, 3, 64, 64\), 2 of 2 match their labels\n){2}\d+ requests fetched [12]?\d% of",
     "database_rows.py": "the values add up to 249750",
     "serving_app.py": r"64 requests in [1-3]?\d batches; nearest to .A cat naps on the sofa.: .A kitten sleeps",

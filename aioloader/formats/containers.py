@@ -95,7 +95,8 @@ def _stated_size(file: SeekableFile, size: int) -> int:
 
 
 def _mp4_size(file: SeekableFile, size: int) -> int:
-    at, seen = 0, set()
+    at = 0
+    seen: set[bytes] = set()
     for _ in range(_MOST_PARTS):
         if at + 8 > size or seen >= {b"moov", b"mdat"}:
             break

@@ -133,7 +133,7 @@ class FFmpegSound:
         self.rate: int = self._head[0].sample_rate
         self.channels: int = self._head[0].layout.nb_channels
         self._tick = float(self._stream.time_base * self.rate)  # in samples
-        self._stated = round(self._stream.duration * self._tick) if self._stream.duration else None
+        self._stated: int | None = round(self._stream.duration * self._tick) if self._stream.duration else None
 
     def close(self) -> None:
         self._container.close()
@@ -257,6 +257,8 @@ def _as_floats(frame: Any) -> Samples:
     if not frame.format.is_planar:
         values = values.reshape(frame.samples, -1).T
     floats: Samples = values.astype(np.float32, copy=False)
-    if values.dtype.kind == "f":
-        return floats
-    return (floats - 128) / 128 if values.dtype == np.uint8 else floats / np.float32(2 ** (8 * values.itemsize - 1))
+    if values.dtype.kind != "f":
+        floats /= 2 ** (8 * values.itemsize - 1)
+    if values.dtype.kind == "u":
+        floats -= 1
+    return floats

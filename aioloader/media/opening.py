@@ -22,7 +22,7 @@ _MOST_AT_ONCE = 32  # blocks
 _MOST_KEPT = 128
 
 
-class BlockReader:
+class RemoteBlocks:
     """Answers a decoder's many small reads from a few large ranges. They grow while it reads straight on."""
 
     def __init__(self, file: File) -> None:
@@ -91,7 +91,7 @@ def open_media(
             file = _local(stack, path)
         else:
             access = stack.enter_context(temporary_access(storage_settings([content], storage, timeout, retries)))
-            blocks = BlockReader(stack.enter_context(closing(File(access, content))))
+            blocks = RemoteBlocks(stack.enter_context(closing(File(access, content))))
             file = DecoderFile(blocks.read, blocks.size)
         try:
             yield file

@@ -11,6 +11,7 @@ from aioloader.formats.containers import SeekableFile, is_mp4, open_container, p
 from aioloader.media.video_plan import PacketPlanner, PacketRun, Unplannable
 
 _STAMPED = ("flv", "gif", "ivf", "matroska", "mov", "mpegts", "nut")  # these store when each frame is shown
+_UNSTAMPED = ("avi", "h264", "hevc", "m4v", "mpegvideo")  # these never do, and FFmpeg's guesses may be out of order
 _INTRA = 1  # FFmpeg's type of a picture that needs no other
 _ROUNDING = 0.001  # seconds: Matroska rounds timestamps to this
 
@@ -20,12 +21,12 @@ class ClipSpan(NamedTuple):
 
     start: float
     share: float | None
-    count: int
+    frames: int
     fps: float | None
 
     def times(self, start: float, second: float) -> Iterator[float]:
         assert self.fps is not None
-        return (start + number * second / self.fps for number in range(self.count))
+        return (start + number * second / self.fps for number in range(self.frames))
 
 
 @contextmanager
@@ -67,22 +68,22 @@ def sought_frames(file: SeekableFile, span: ClipSpan, max_pixels: int) -> Genera
             earliest = planner.origin + _slack(stream) * second
 
             def frames(start: float) -> Iterator[Any]:
-                runs = planner.runs(span.times(start, second)) if span.fps else planner.runs_from(start, span.count)
+                runs = planner.runs(span.times(start, second)) if span.fps else planner.runs_from(start, span.frames)
                 return (_checked(frame, max_pixels) for run in runs for frame in _decode(codec, run))
 
             if span.share is None:
                 yield from frames(earliest + span.start * second)
                 return
             # The header and the mean frame rate nearly always tell where a clip fits, and reading the end is slower.
-            length = (span.count - 1) * second / float(span.fps or stream.average_rate or 25)
+            length = (span.frames - 1) * second / float(span.fps or stream.average_rate or 25)
             end = planner.origin + stream.duration if mp4 and stream.duration else planner.end()
             found = 0
             for frame in frames(earliest + span.share * max(0, end - earliest - length)):
                 found += 1
                 yield frame
-            if found < span.count:
+            if found < span.frames:
                 yield None
-                latest = planner.end() - length if span.fps else planner.time_of_last(span.count) + 1
+                latest = planner.end() - length if span.fps else planner.time_of_last(span.frames) + 1
                 yield from frames(earliest + span.share * max(0, latest - earliest))
         except require("av", "video", "Decoding a video").FFmpegError as error:
             raise Unplannable from error
@@ -131,14 +132,14 @@ def counted_frames(file: SeekableFile, span: ClipSpan, max_pixels: int) -> Gener
     if span.share is not None:
         with _opened(file, max_pixels) as (container, stream):
             ends = [0.0, *(end for _, end in _with_ends(container, stream))]
-            latest = ends[-1] - (span.count - 1) / span.fps if span.fps else ends[max(0, len(ends) - span.count)]
+            latest = ends[-1] - (span.frames - 1) / span.fps if span.fps else ends[max(0, len(ends) - span.frames)]
             start = span.share * max(0, latest - _slack(stream))
     with _opened(file, max_pixels) as (container, stream):
         start += _slack(stream)
         times: Iterable[float] = span.times(start, 1) if span.fps else ()
         shown = itertools.dropwhile(lambda each: each[1] <= start, _with_ends(container, stream))
         if not span.fps:
-            yield from (usable(*each) for each in itertools.islice(shown, span.count))
+            yield from (usable(*each) for each in itertools.islice(shown, span.frames))
         frame, end = None, 0.0
         for time in times:
             while end <= time:
@@ -150,9 +151,9 @@ def counted_frames(file: SeekableFile, span: ClipSpan, max_pixels: int) -> Gener
 
 def _with_ends(container: Any, stream: Any) -> Iterator[tuple[Any | None, float]]:
     """Each frame, and the seconds from the first at which it stops being shown. Damage gives None until a keyframe."""
-    stamped = container.format.name.partition(",")[0] in _STAMPED
-    rate = (stream.average_rate if container.format.name == "avi" else stream.codec_context.framerate) or 25
-    length, tick = 1 / float(stream.guessed_rate or rate) if stamped else 1 / float(rate), float(stream.time_base)
+    stamped = container.format.name not in _UNSTAMPED
+    rate = stream.average_rate if container.format.name == "avi" else stream.codec_context.framerate
+    length, tick = 1 / float(rate or stream.guessed_rate or 25), float(stream.time_base)
     packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, packets_of(container, stream))
     previous, end, damaged = None, 0.0, False
     for packet in itertools.chain(packets, [None]):

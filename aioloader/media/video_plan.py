@@ -33,6 +33,7 @@ class PacketPlanner:
         self._stream = stream
         self._fully_indexed = fully_indexed
         self._second = float(1 / stream.time_base)
+        self._packets: list[Any] = []  # in stored order; None for those that are no longer needed
         self._begin(None)
         self._read_past(-math.inf)
         if not self._shown:
@@ -99,7 +100,7 @@ class PacketPlanner:
     def _begin(self, before: float | None) -> None:
         """Reads up to the next keyframe, and gives up if that would come after `before`."""
         self._source: Iterator[Any] | None = packets_of(self._container, self._stream)
-        self._packets: list[Any] = []  # in stored order; None for those that are no longer needed
+        self._packets = []
         self._forgotten = 0
         self._shown: list[tuple[int, int]] = []  # timestamps in order, with their packets' numbers
         self._keys: list[tuple[int, int]] = []

@@ -45,6 +45,7 @@ SOUGHT = {
 COUNTED = {
     "avi with B-frames": B_FRAMES | {"format": "avi"},
     "bare h264": B_FRAMES | {"format": "h264"},
+    "wmv with a variable rate": {"format": "asf", "codec": "wmv2", "stamps": UNEVEN},
     "mpg": {"format": "mpeg", "codec": "mpeg2video", "bf": "2"},
     "mp4 with gradual refresh": {"x264-params": "keyint=24:intra-refresh=1:bframes=0"},
 }
@@ -155,13 +156,13 @@ def resized(clip, size):
 def test_a_crop_is_that_part_of_the_resized_frame(format):
     codec = {"rgb24": "png", "yuv411p": "rawvideo"}.get(format, "libx264")
     data = encode_video([picture(n, 150, 64) for n in range(3)], "nut", codec, pixel_format=format)
-    whole = load_video(data)
+    whole, limit = load_video(data), 5 if format == "yuv411p" else 2.5  # Its colour samples do not divide 150.
     if format != "gray":
         assert distance(whole[0, :, :, -6:], torch.from_numpy(picture(0, 150, 64)).permute(2, 0, 1)[..., -6:]) < 8
-    assert distance(load_video(data, size=(30, 50)), resized(whole, (30, 50))) < 2.5
-    assert distance(load_video(data, size=40), resized(whole, (40, 93))) < 2.5
-    assert distance(load_video(data, size=40, crop="center"), resized(whole, (40, 93))[..., 26:66]) < 2.5
-    assert distance(load_video(data, size=31, crop="center", resize=64), whole[..., 16:47, 60:91]) < 2.5
+    assert distance(load_video(data, size=(30, 50)), resized(whole, (30, 50))) < limit
+    assert distance(load_video(data, size=40), resized(whole, (40, 93))) < limit
+    assert distance(load_video(data, size=40, crop="center"), resized(whole, (40, 93))[..., 26:66]) < limit
+    assert distance(load_video(data, size=31, crop="center", resize=64), whole[..., 16:47, 60:91]) < limit
 
 
 def test_the_whole_clip_gets_one_random_crop_and_one_flip():
