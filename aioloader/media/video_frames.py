@@ -11,7 +11,7 @@ from aioloader.formats.containers import SeekableFile, is_mp4, open_container, p
 from aioloader.media.video_plan import PacketPlanner, PacketRun, Unplannable
 
 _STAMPED = ("flv", "gif", "ivf", "matroska", "mov", "mpegts", "nut")  # these store when each frame is shown
-_UNSTAMPED = ("avi", "h264", "hevc", "m4v", "mpegvideo")  # these never do, and FFmpeg's guesses may be out of order
+_UNSTAMPED = ("avi", "h264", "hevc", "m4v", "mpeg", "mpegvideo")  # for these, FFmpeg guesses, and not always right
 _INTRA = 1  # FFmpeg's type of a picture that needs no other
 _ROUNDING = 0.001  # seconds: Matroska rounds timestamps to this
 
@@ -161,6 +161,8 @@ def _with_ends(container: Any, stream: Any) -> Iterator[tuple[Any | None, float]
             if previous is not None:
                 if stamped and None not in (frame.pts, previous.pts) and frame.pts > previous.pts:
                     length = (frame.pts - previous.pts) * tick
+                elif container.format.name == "mpeg" and previous.duration:  # A film on a DVD repeats fields.
+                    length = previous.duration * tick
                 yield None if damaged else previous, (end := end + length)
             previous, damaged = frame, frame.is_corrupt or (damaged and not frame.key_frame)
     if previous is None:
