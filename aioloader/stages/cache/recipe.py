@@ -17,7 +17,7 @@ from functools import partial
 from itertools import islice
 from pathlib import PurePath
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -122,7 +122,7 @@ def _is_table(value: object) -> bool:
     return hasattr(type(value), "take") and (hasattr(type(value), "iloc") or hasattr(type(value), "to_pylist"))
 
 
-def _is_users(function: object) -> bool:
+def _is_users(function: object) -> TypeGuard[FunctionType]:
     return isinstance(function, FunctionType) and not function.__code__.co_filename.startswith(_LIBRARIES)
 
 
