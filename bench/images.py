@@ -1,10 +1,8 @@
 """From a folder of JPEGs to batches of random crops, beside torchvision, DALI on the CPU and SPDL's decoder."""
 
-import importlib
 import statistics
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +18,7 @@ from bench.race import isolated
 from bench.workloads import Setting, Site
 
 _SIDE, _BATCH, _CLASSES, _ROUNDS = 224, 32, 8, 3
+_CONTENTION = 0.9  # A peer goes on to the rounds only if its trial reaches this share of the best peer's.
 
 Epoch = Callable[[], Iterable[Any]]
 
@@ -35,7 +34,7 @@ class ImageFolder(NamedTuple):
     stretch: float
 
 
-_IMAGENET = ImageFolder("imagenet", 500, 375, 1_024, 128, 0, 1.5, 2.2)
+_IMAGENET = ImageFolder("imagenet", 500, 375, 768, 128, 0, 1.5, 2.2)
 # An enlarged photograph is smoother than a camera's, and decodes sooner. Grain brings it to 1.5 bits a pixel.
 _PHOTOS = ImageFolder("photos", 2_000, 1_500, 128, 16, 3, 1.8, 3)
 
@@ -113,6 +112,10 @@ def _spdl(folder: Path, concurrency: int) -> Epoch:
     from spdl.pipeline import PipelineBuilder
 
     samples, options, random = _samples(folder), CropOptions(_SIDE, "random", flip=True), np.random.default_rng(0)
+    try:
+        spdl.io.demux_image(samples[0][0])
+    except RuntimeError:
+        raise ImportError("it needs the system's FFmpeg") from None
 
     def decode(sample: tuple[str, int]) -> tuple[Any, int]:
         packets = spdl.io.demux_image(sample[0])
@@ -143,19 +146,6 @@ _CONTENDERS: dict[str, tuple[Callable[..., Epoch], list[Setting]]] = {
 }
 
 
-def _why_missing(name: str, folder: Path) -> str:
-    try:
-        if name == "SPDL":  # Its decoder needs the system's FFmpeg.
-            importlib.import_module("spdl.io").demux_image(_samples(folder)[0][0])
-        else:
-            importlib.import_module({"DALI": "nvidia.dali"}.get(name, name))
-    except ImportError:
-        return "it is not installed"
-    except RuntimeError:
-        return "its libraries do not load"
-    return ""
-
-
 def _rate(name: str, folder: Path, setting: Setting, epochs: int = 1) -> float:
     """Images a second, after an epoch that is checked and not timed."""
     epoch, count = _CONTENDERS[name][0](folder, **setting), 0
@@ -169,37 +159,39 @@ def _rate(name: str, folder: Path, setting: Setting, epochs: int = 1) -> float:
     return sum(len(labels) for _ in range(epochs) for _, labels in epoch()) / (time.perf_counter() - started)
 
 
+def _trial(name: str, folder: Path) -> tuple[list[float], Setting] | str:
+    """The rate at the best setting and that setting, or why it cannot run."""
+    try:
+        tried = [([_rate(name, folder, setting)], setting) for setting in _CONTENDERS[name][1]]
+    except ImportError as error:
+        return str(error)
+    return max(tried, key=lambda each: each[0])
+
+
 def _race(site: Site, images: ImageFolder) -> list[Quality]:
     folder = site.folder / images.name
     isolated(_write, folder, images)
-    missing = {name: why for name in _CONTENDERS if (why := isolated(_why_missing, name, folder))}
-    if "torchvision" in missing:
-        raise SystemExit(f"{images.name} is measured against torchvision, but {missing['torchvision']}")
-    best = {
-        name: max(tried, key=partial(isolated, _rate, name, folder))
-        for name, (_, tried) in _CONTENDERS.items()
-        if name not in missing
-    }
-    rounds = [
-        {name: isolated(_rate, name, folder, setting, 2) for name, setting in best.items()} for _ in range(_ROUNDS)
-    ]
-    rates = {name: sorted(each[name] for each in rounds) for name in best}
+    trials = {name: isolated(_trial, name, folder) for name in _CONTENDERS}
+    if isinstance(trials["torchvision"], str):
+        raise SystemExit(f"{images.name} is measured against torchvision: {trials['torchvision']}")
+    best = {name: trial for name, trial in trials.items() if not isinstance(trial, str)}
+    quickest = max(rates[0] for name, (rates, _) in best.items() if name != "aioloader")
+    close = [name for name in best if name == "aioloader" or best[name][0][0] >= _CONTENTION * quickest]
+    rounds = [{name: isolated(_rate, name, folder, best[name][1], 3) for name in close} for _ in range(_ROUNDS)]
+    best |= {name: ([each[name] for each in rounds], best[name][1]) for name in close}
 
     def described(name: str) -> str:
-        setting = ", ".join(f"{key}={value}" for key, value in best[name].items())
-        return f"{statistics.median(rates[name]):,.0f} ({rates[name][0]:,.0f} to {rates[name][-1]:,.0f}; {setting})"
+        if name not in best:
+            return f"{name} left out ({trials[name]})"
+        rates, setting = best[name]
+        spread = f"{min(rates):,.0f} to {max(rates):,.0f}" if name in close else "one trial"
+        options = ", ".join(f"{key}={value}" for key, value in setting.items())
+        return f"{name} {statistics.median(rates):,.0f} ({spread}; {options})"
 
-    rows = []
-    for name in list(best)[1:]:
-        measure = f"random crops a second from {images.width} by {images.height}: {described('aioloader')}, "
-        measure += f"over {name}'s {described(name)}"
-        ratio = statistics.median(rates["aioloader"]) / statistics.median(rates[name])
-        if name == "torchvision":
-            measure += "".join(f". {other} is left out, as {why}" for other, why in missing.items())
-            rows.append(Quality(images.name, measure, ratio, images.target, images.stretch, at_least=True))
-        else:
-            rows.append(Quality(f"{images.name}, {name}", measure, ratio, None, None, at_least=True))
-    return rows
+    ours, *theirs = (statistics.median(best[name][0]) for name in close)
+    measure = f"random crops a second from {images.width} by {images.height}, over the best peer's: "
+    measure += ", ".join(map(described, _CONTENDERS))
+    return [Quality(images.name, measure, ours / max(theirs), images.target, images.stretch, at_least=True)]
 
 
 def imagenet(site: Site) -> list[Quality]:

@@ -1,6 +1,7 @@
 """Which part of a picture to keep, and at what size. It needs only the picture's width and height."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -53,6 +54,8 @@ class CropOptions:
             raise ValueError(f"flip must be True, which flips half of the samples, or False, not {self.flip!r}")
         if self.resize is not None and self.crop is None:
             raise ValueError("resize= is the size before the crop, so it needs crop=. To only resize, pass size=")
+        if self.resize and self.size and any(map(operator.lt, _sides(self.resize), _sides(self.size))):
+            raise ValueError(f"resize={self.resize} is less than size={self.size}, so the crop would not fit")
         for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
             if bounds is None:
                 continue
@@ -79,8 +82,6 @@ class CropOptions:
             left, top, across, down = _random_box(width, height, self.scale or SCALE, self.ratio or RATIO, draws[1:])
             return Crop(left, top, left + across, top + down, out_width, out_height, flip, alone=True)
         across, down = _resized(width, height, self.resize or self.size)
-        if across < out_width or down < out_height:
-            raise ValueError(f"resize={self.resize} makes it {down} high and {across} wide, less than size={self.size}")
         if self.crop == "center":
             left, top = round((across - out_width) / 2), round((down - out_height) / 2)
         else:
