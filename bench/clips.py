@@ -22,7 +22,7 @@ from bench.workloads import Setting, Site
 
 _WIDTH, _HEIGHT, _RATE, _SECONDS = 454, 256, 30, 10  # the size that Kinetics is usually stored at
 _FRAMES, _STRIDE, _SIDE = 8, 8, 224
-_FILES, _CLIPS, _BATCH, _ROUNDS = 2, 32, 4, 3
+_FILES, _CLIPS, _BATCH, _ROUNDS = 2, 32, 2, 3
 _SCALED = _WIDTH * _SIDE // _HEIGHT
 _LEFT = round((_SCALED - _SIDE) / 2)
 
@@ -94,13 +94,15 @@ class _Clips(torch.utils.data.Dataset[torch.Tensor]):
         return self._load(self._clips[index])
 
 
-def _ours(clips: list[Clip], **setting: Any) -> Epoch:
-    return aioloader.Loader(aioloader.source(clips).map(_with_load_video, **setting).batch(_BATCH))
+def _ours(clips: list[Clip], order: list[int], **setting: Any) -> Epoch:
+    numbers = aioloader.source(lambda epoch: list(order))
+    return aioloader.Loader(numbers.map(_Clips(clips, _with_load_video).__getitem__, **setting).batch(_BATCH))
 
 
-def _data_loader(load: Callable[[Clip], torch.Tensor], clips: list[Clip], num_workers: int) -> Epoch:
+def _data_loader(load: Callable[[Clip], torch.Tensor], clips: list[Clip], order: list[int], num_workers: int) -> Epoch:
     load(clips[0])  # Its workers then start with the library loaded.
-    return torch.utils.data.DataLoader(_Clips(clips, load), _BATCH, num_workers=num_workers, persistent_workers=True)
+    dataset = _Clips(clips, load)
+    return torch.utils.data.DataLoader(dataset, _BATCH, sampler=order, num_workers=num_workers, persistent_workers=True)
 
 
 _WORKERS: list[Setting] = [{"num_workers": 2}, {"num_workers": 4}]
@@ -112,11 +114,14 @@ _CONTENDERS: dict[str, tuple[Callable[..., Epoch], list[Setting]]] = {
 
 
 def _rate(name: str, folder: Path, setting: Setting) -> tuple[float, np.ndarray]:
-    """Clips a second, and some pixels of each frame of the epoch before."""
-    loader = _CONTENDERS[name][0](_clips(folder), **setting)
-    pixels = np.concatenate([batch[..., ::8, ::8].numpy().astype(np.int16) for batch in loader])
+    """Clips a second after a short epoch that starts every worker, and some pixels of each frame."""
+    order = list(range(4 * _BATCH))
+    list(loader := _CONTENDERS[name][0](_clips(folder), order, **setting))
+    order[:] = range(_CLIPS)
     started = time.perf_counter()
-    return sum(len(batch) for batch in loader) / (time.perf_counter() - started), pixels
+    batches = list(loader)
+    rate = _CLIPS / (time.perf_counter() - started)
+    return rate, torch.cat(batches)[..., ::8, ::8].numpy().astype(np.int16)
 
 
 def _has_torchcodec(folder: Path) -> bool:
@@ -134,7 +139,7 @@ def clips(site: Site) -> list[Quality]:
     best = {name: max(_CONTENDERS[name][1], key=lambda each: isolated(_rate, name, folder, each)[0]) for name in names}
     rounds = [{name: isolated(_rate, name, folder, best[name]) for name in names} for _ in range(_ROUNDS)]
     for name, (_, pixels) in rounds[0].items():
-        # Scalers round differently, by a level or two. The next frame differs by more than twice this limit.
+        # Scalers round differently, by a level or two. A frame differs from the next by about 8.
         if np.abs(pixels - rounds[0]["aioloader"][1]).mean((2, 3, 4)).max() > 3:
             raise AssertionError(f"{name} delivered other frames")
     rates = {name: statistics.median(each[name][0] for each in rounds) for name in names}
