@@ -32,6 +32,7 @@ _REMEDIES: dict[Kind, str] = {
     "collate": "Collating is the cost: move work from collate= to a map stage, or keep samples small (uint8) until "
     "they are on the device.",
     "device": "The copy is the cost: send smaller types (uint8), and convert them on the device.",
+    "cache": "Each sample is a file there: use a quicker disk, keep smaller results, or leave a cheap stage uncached.",
     "other": "Make it cheaper.",
 }
 

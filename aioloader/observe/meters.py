@@ -15,7 +15,7 @@ STRAGGLING = 0.05  # Seconds before a call counts as slow: a shorter one may onl
 # Where a stage's work is done, which decides what a user can change about it.
 Kind = Literal[
     "other", "worker", "thread", "process", "ray", "executor", "caller", "background",
-    "fetch", "read", "indexed", "stream", "connect", "collate", "device",
+    "fetch", "read", "indexed", "stream", "connect", "collate", "device", "cache",
 ]  # fmt: skip
 
 

@@ -108,6 +108,7 @@ class _Caching:
         return self._in_threads(named, step, ordered=self._planned.ordered)
 
     def _in_threads(self, upstream: Stream, step: Step, ordered: bool) -> Stream:
+        self._context.meters.stage(step.number, step.name, "cache")
         pool = pool_for(self._context, step.number, [step], [_IN_THREADS])
         return ParallelMap(self._context, upstream, pool, ordered=ordered, live=self._planned.live)
 
