@@ -64,8 +64,8 @@ def _load(sample: tuple[str, int]) -> tuple[torch.Tensor, int]:
     return load_image(sample[0], size=_SIDE, crop="random", flip=True), sample[1]
 
 
-def _ours(folder: Path, workers: int) -> Epoch:
-    images = aioloader.files(folder, labels="folder").shuffle().map(_load)
+def _ours(folder: Path, workers: int, **options: Any) -> Epoch:
+    images = aioloader.files(folder, labels="folder").shuffle().map(_load, **options)
     loader = aioloader.Loader(images.batch(_BATCH), workers=workers)
     return lambda: loader
 
@@ -139,7 +139,7 @@ def _spdl(folder: Path, concurrency: int) -> Epoch:
 
 
 _CONTENDERS: dict[str, tuple[Callable[..., Epoch], list[Setting]]] = {
-    "aioloader": (_ours, [{"workers": count} for count in (0, 2)]),
+    "aioloader": (_ours, [{"workers": 0}, {"workers": 2}, {"workers": 2, "concurrency": 1}]),
     "torchvision": (_torchvision, [{"num_workers": count} for count in (2, 4)]),
     "DALI": (_dali, [{"num_threads": count} for count in (2, 4)]),
     "SPDL": (_spdl, [{"concurrency": count} for count in (2, 4)]),

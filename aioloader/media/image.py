@@ -56,8 +56,8 @@ def load_image(
         raise ValueError(f"mode must be 'rgb', 'grey', 'mask' or 'deep', not {mode!r}")
     if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
         raise ValueError(f"seed must be an int from 0 up, such as rng().integers(2**63), not {seed!r}")
-    if not max_pixels > 0:
-        raise ValueError(f"max_pixels must be above 0, not {max_pixels!r}")
+    if not (isinstance(max_pixels, int | float | Integral) and max_pixels > 0):
+        raise ValueError(f"max_pixels must be a number above 0, not {max_pixels!r}")
     content, name = _content(data)
     try:
         pixels, box, orientation = _decode(content, options, mode, seed, upright, max_pixels)

@@ -51,5 +51,5 @@ def _indices(image: Any, data: bytes | None) -> NDArray[Any]:
     pixels = np.atleast_3d(_values(image, data))
     if (pixels[..., 1:] != pixels[..., :1]).any():
         raise ValueError("a mask holds class indices, but this holds colours. Save it as a grey or a palette image")
-    indices = pixels[..., :1] // stretch
+    indices: NDArray[Any] = pixels[..., :1] // stretch
     return indices if indices.dtype == np.uint8 else indices.astype(np.int32)

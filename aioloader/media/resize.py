@@ -77,6 +77,6 @@ def _bilinear(box: NDArray[Any], height: int, width: int, step_down: float, step
     if any(padding):
         box = np.pad(box, ((0, int(padding[0])), (0, int(padding[1])), (0, 0)), "edge")
     # Its vectorised code is for exactly these strides: indexing with None would give others.
-    source = torch.from_numpy(np.require(box, requirements="CW").reshape(1, *box.shape).transpose(0, 3, 1, 2))
-    result: NDArray[Any] = _BILINEAR(source, (height, width), False, 1 / step_down, 1 / step_across).numpy()
-    return result[0].transpose(1, 2, 0)
+    source = torch.from_numpy(np.require(box, requirements=("C", "W")).reshape(1, *box.shape).transpose(0, 3, 1, 2))
+    result: NDArray[Any] = _BILINEAR(source, (height, width), False, 1 / step_down, 1 / step_across).numpy()[0]
+    return result.transpose(1, 2, 0)

@@ -193,7 +193,7 @@ def test_a_jpeg_is_decoded_at_the_smallest_scale_that_leaves_enough(size, width)
 def test_a_truncated_file_is_an_error_whichever_crop_is_drawn(name):
     data = FILES[name]
     scans = [at for at in range(len(data)) if data.startswith((b"\xff\xda", b"\xff\xc4"), at)]
-    for length in {*range(0, 40), *range(40, len(data) - 40, len(data) // 40), *scans, len(data) - 40}:
+    for length in {*range(40), *range(40, len(data) - 40, len(data) // 40), *scans, len(data) - 40}:
         for seed in range(3):
             with pytest.raises(FormatError):
                 load_image(data[:length], 8, "random", scale=(0.02, 0.1), seed=seed)
