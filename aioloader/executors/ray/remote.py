@@ -105,7 +105,7 @@ class RemoteActor:
         return reply
 
     def stack(self) -> str:
-        return self._stack
+        return self._stack or "  (waiting for the actor to give its stack)\n"
 
     def kill(self) -> None:
         self._killed = True
