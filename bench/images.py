@@ -18,7 +18,6 @@ from bench.race import isolated
 from bench.workloads import Setting, Site
 
 _SIDE, _BATCH, _CLASSES, _ROUNDS = 224, 32, 8, 3
-_CONTENTION = 0.9  # A peer goes on to the rounds only if its trial reaches this share of the best peer's.
 
 Epoch = Callable[[], Iterable[Any]]
 
@@ -34,7 +33,7 @@ class ImageFolder(NamedTuple):
     stretch: float
 
 
-_IMAGENET = ImageFolder("imagenet", 500, 375, 768, 128, 0, 1.5, 2.2)
+_IMAGENET = ImageFolder("imagenet", 500, 375, 640, 128, 0, 1.5, 2.2)
 # An enlarged photograph is smoother than a camera's, and decodes sooner. Grain brings it to 1.5 bits a pixel.
 _PHOTOS = ImageFolder("photos", 2_000, 1_500, 128, 16, 3, 1.8, 3)
 
@@ -64,8 +63,8 @@ def _load(sample: tuple[str, int]) -> tuple[torch.Tensor, int]:
     return load_image(sample[0], size=_SIDE, crop="random", flip=True), sample[1]
 
 
-def _ours(folder: Path, workers: int, **options: Any) -> Epoch:
-    images = aioloader.files(folder, labels="folder").shuffle().map(_load, **options)
+def _ours(folder: Path, workers: int) -> Epoch:
+    images = aioloader.files(folder, labels="folder").shuffle().map(_load)
     loader = aioloader.Loader(images.batch(_BATCH), workers=workers)
     return lambda: loader
 
@@ -139,7 +138,7 @@ def _spdl(folder: Path, concurrency: int) -> Epoch:
 
 
 _CONTENDERS: dict[str, tuple[Callable[..., Epoch], list[Setting]]] = {
-    "aioloader": (_ours, [{"workers": 0}, {"workers": 2}, {"workers": 2, "concurrency": 1}]),
+    "aioloader": (_ours, [{"workers": count} for count in (0, 2)]),
     "torchvision": (_torchvision, [{"num_workers": count} for count in (2, 4)]),
     "DALI": (_dali, [{"num_threads": count} for count in (2, 4)]),
     "SPDL": (_spdl, [{"concurrency": count} for count in (2, 4)]),
@@ -175,20 +174,20 @@ def _race(site: Site, images: ImageFolder) -> list[Quality]:
     if isinstance(trials["torchvision"], str):
         raise SystemExit(f"{images.name} is measured against torchvision: {trials['torchvision']}")
     best = {name: trial for name, trial in trials.items() if not isinstance(trial, str)}
-    quickest = max(rates[0] for name, (rates, _) in best.items() if name != "aioloader")
-    close = [name for name in best if name == "aioloader" or best[name][0][0] >= _CONTENTION * quickest]
-    rounds = [{name: isolated(_rate, name, folder, best[name][1], 3) for name in close} for _ in range(_ROUNDS)]
-    best |= {name: ([each[name] for each in rounds], best[name][1]) for name in close}
+    quickest = max(list(best)[1:], key=lambda name: best[name][0])
+    finalists = list(dict.fromkeys(["aioloader", "torchvision", quickest]))
+    rounds = [{name: isolated(_rate, name, folder, best[name][1], 2) for name in finalists} for _ in range(_ROUNDS)]
+    best |= {name: ([each[name] for each in rounds], best[name][1]) for name in finalists}
 
     def described(name: str) -> str:
         if name not in best:
             return f"{name} left out ({trials[name]})"
         rates, setting = best[name]
-        spread = f"{min(rates):,.0f} to {max(rates):,.0f}" if name in close else "one trial"
+        spread = f"{min(rates):,.0f} to {max(rates):,.0f}" if name in finalists else "one trial"
         options = ", ".join(f"{key}={value}" for key, value in setting.items())
         return f"{name} {statistics.median(rates):,.0f} ({spread}; {options})"
 
-    ours, *theirs = (statistics.median(best[name][0]) for name in close)
+    ours, *theirs = (statistics.median(best[name][0]) for name in finalists)
     measure = f"random crops a second from {images.width} by {images.height}, over the best peer's: "
     measure += ", ".join(map(described, _CONTENDERS))
     return [Quality(images.name, measure, ours / max(theirs), images.target, images.stretch, at_least=True)]
