@@ -33,9 +33,9 @@ class ImageFolder(NamedTuple):
     stretch: float
 
 
-_IMAGENET = ImageFolder("imagenet", 500, 375, 640, 128, 0, 1.5, 2.2)
+_IMAGENET = ImageFolder("imagenet", 500, 375, 512, 128, 0, 1.5, 2.2)
 # An enlarged photograph is smoother than a camera's, and decodes sooner. Grain brings it to 1.5 bits a pixel.
-_PHOTOS = ImageFolder("photos", 2_000, 1_500, 128, 16, 3, 1.8, 3)
+_PHOTOS = ImageFolder("photos", 2_000, 1_500, 128, 8, 3, 1.8, 3)
 
 
 def _write(folder: Path, images: ImageFolder) -> None:
