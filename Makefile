@@ -1,13 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-# Users get a range of torch versions; development and the published figures use this one.
+# Users get a range of torch versions; development uses this one.
 TORCH = torch==2.13.0
+# The benchmarks have an environment of their own, because torchvision needs a torch that it was built for.
+BENCH_TORCH = torch==2.14.1 torchvision==0.29.1 torchcodec nvidia-dali-cuda120
 # Each file stays on one process, so that a module's fixture runs once.
 JOBS ?= 2
 PYTEST = $(BIN)/python -m pytest -q -rs -n $(JOBS) --dist loadfile
 
-.PHONY: demo test test-slow test-all test-windows lint bench servers golden-mds
+.PHONY: demo test test-slow test-all test-windows lint bench run-bench servers golden-mds
 
 demo: $(VENV)/.has-demo
 	$(BIN)/aioloader demo
@@ -30,8 +32,13 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy aioloader
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.has-bench $(VENV)/mds/streaming servers
-	$(BIN)/python -m bench
+bench:
+	$(MAKE) VENV=$(VENV)/bench TORCH="$(BENCH_TORCH)" run-bench
+
+# SPDL's decoder and torchcodec need a shared FFmpeg. Without one, the figures leave them out.
+run-bench: $(VENV)/.has-bench $(VENV)/mds/streaming servers
+	-test -d $(VENV)/ffmpeg || micromamba create -q -y -p $(abspath $(VENV))/ffmpeg -c conda-forge ffmpeg=8
+	LD_LIBRARY_PATH=$(abspath $(VENV))/ffmpeg/lib $(BIN)/python -m bench $(ARGS)
 
 golden-mds: $(VENV)/.has-bench $(VENV)/mds/streaming
 	$(BIN)/python -m tests.golden.mds.make

@@ -10,7 +10,9 @@ from pathlib import Path
 from bench import nginx, qualities, report, s3, training
 from bench.batcher import batcher
 from bench.binary_formats import mds, tfrecord
+from bench.clips import clips
 from bench.gpu import gpu
+from bench.images import imagenet, photos
 from bench.parquet_images import parquet_images
 from bench.race import race
 from bench.resume import resume
@@ -24,6 +26,9 @@ QUALITIES = {
     "step": training.step,
     "trainer-cpu": training.trainer_cpu,
     "scaling": training.scaling,
+    "imagenet": imagenet,
+    "photos": photos,
+    "clips": clips,
     "text": text,
     "tokens": tokens,
     "mds": mds,

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import aioloader
+from aioloader import media
 from aioloader.cli.main import main
 from aioloader.engine.options import CheckedOptions, RunOptions
 
@@ -18,7 +19,7 @@ REQUIRED = inspect.Parameter.empty
 _, *PARTS = re.split(r"^#+ `?(.+?)`?$", (ROOT / "docs/reference.md").read_text(encoding="utf-8"), flags=re.MULTILINE)
 SECTIONS = dict(zip(PARTS[::2], PARTS[1::2], strict=True))
 
-PUBLIC = {name: getattr(aioloader, name) for name in aioloader.__all__}
+PUBLIC = {name: getattr(module, name) for module in (aioloader, media) for name in module.__all__}
 ERRORS = {name: kind for name, kind in PUBLIC.items() if isinstance(kind, type) and issubclass(kind, Exception)}
 CLASSES = {name: kind for name, kind in PUBLIC.items() if isinstance(kind, type) and name not in ERRORS}
 FUNCTIONS = {name: value for name, value in PUBLIC.items() if not isinstance(value, type)}

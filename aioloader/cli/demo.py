@@ -15,6 +15,7 @@ from torch import nn
 
 import aioloader
 from aioloader.executors.portals import new_loop
+from aioloader.media import load_image
 from aioloader.service.metrics import serve_http
 from aioloader.tensors.choice import resolve_device
 
@@ -32,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not all(map(importlib.util.find_spec, ("PIL", "sklearn"))):
-        raise aioloader.LoaderError("it needs Pillow and scikit-learn: install aioloader with its [demo] extra")
+    if not all(map(importlib.util.find_spec, ("PIL", "simplejpeg", "sklearn"))):
+        raise aioloader.LoaderError("it needs Pillow, simplejpeg and scikit-learn: install aioloader with its [demo] extra")
     try:
         device = resolve_device(arguments.device)
     except ValueError as error:
@@ -75,10 +76,7 @@ def _serving(jpegs: Sequence[bytes], latency: float) -> Iterator[str]:
 
 
 def decode(sample: tuple[bytes, int]) -> tuple[Any, int]:
-    from PIL import Image
-
-    image = Image.open(io.BytesIO(sample[0])).resize((_SIDE, _SIDE))
-    return np.asarray(image, np.float32)[None] / 255, sample[1]
+    return load_image(sample[0], _SIDE, mode="grey"), sample[1]
 
 
 def _loader(samples: list[tuple[str, int]], device: torch.device, *, progress: bool) -> aioloader.Loader[Any]:
@@ -98,9 +96,9 @@ async def _train(samples: list[tuple[str, int]], epochs: int, device: torch.devi
         for _ in range(epochs):
             async for images, labels in loader:
                 optimizer.zero_grad()
-                nn.functional.cross_entropy(model(images), labels).backward()  # type: ignore[no-untyped-call]
+                nn.functional.cross_entropy(model(images / 255), labels).backward()  # type: ignore[no-untyped-call]
                 optimizer.step()
     async with _loader(held_out, device, progress=False) as checker:
         with torch.no_grad():
-            right = sum([int((model(images).argmax(1) == labels).sum()) async for images, labels in checker])
+            right = sum([int((model(images / 255).argmax(1) == labels).sum()) async for images, labels in checker])
     print(f"\naccuracy: {right / len(held_out):.1%} on {len(held_out)} held-out images\n\n{loader.stats()}")
