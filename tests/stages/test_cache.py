@@ -375,6 +375,17 @@ def test_indexed_files_that_have_changed_are_refused(tmp_path):
         read(rows, indexed=True).cache(tmp_path / "cache")
 
 
+@pytest.mark.parametrize("labels", [None, "folder"])
+def test_a_local_file_that_has_changed_is_read_again(labels, tmp_path):
+    (folder := tmp_path / "data" / "cat").mkdir(parents=True)
+    (folder / "a.txt").write_text("kept")
+    for text in ("old", "newer"):
+        (folder / "b.txt").write_text(text)
+        fetched = files(folder.parent, labels=labels).fetch(field=0 if labels else None)
+        pipeline = fetched.cache(tmp_path / "cache")
+        assert [sample[0] if labels else sample for sample in load(pipeline)] == [b"kept", text.encode()]
+
+
 def test_another_global_makes_the_entries_again_and_another_path_does_not(tmp_path, monkeypatch, caplog):
     def build(root):
         return source([1]).map(lambda n: (n * SCALE, str(root))).cache(tmp_path)

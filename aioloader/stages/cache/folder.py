@@ -2,14 +2,16 @@
 
 `pipeline.json` holds a version and the recipe. The entries are those of `storage/cache.py`, with a CRC-32 as their
 version. Each is `dumps` of one `Outcome`, and its name is the recipe's digest, that of the sample as the first function
-got it, and the sample's number among the children of each `flat_map`.
+got it (with the size and time of a local file that it names), and its number among the children of each `flat_map`.
 """
 
 import hashlib
 import json
 import os
 import pickle
+import stat
 import zlib
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import msgpack
@@ -94,6 +96,16 @@ def _plain(value: Any) -> Any:
         return pickle.dumps(value)  # It is only hashed.
 
 
+def _file_version(sample: Any) -> bytes:
+    """The size and time of the local file that a path or a (path, label) names, so that a changed file is a miss."""
+    path = sample[0] if isinstance(sample, tuple) and sample else sample
+    if isinstance(path, str | os.PathLike):
+        with suppress(OSError, ValueError):
+            if stat.S_ISREG((status := os.stat(path)).st_mode):
+                return f"{status.st_size} {status.st_mtime_ns}".encode()
+    return b""
+
+
 class Outcomes:
     """Its methods block, and several threads call them."""
 
@@ -107,7 +119,7 @@ class Outcomes:
             content = msgpack.packb(sample, default=_plain, strict_types=True)
         except Exception as error:
             raise TypeError(f"cache() knows a sample by its content, and cannot read this one's: {error}") from error
-        return hashlib.sha256(content).hexdigest()[:32]
+        return hashlib.sha256(content + _file_version(sample)).hexdigest()[:32]
 
     def find(self, name: str) -> Bypass | None:
         """It holds an `Outcome`, with the children in place of their number."""
