@@ -1,10 +1,13 @@
 """`bucket`: batches of samples of similar length, under a budget of tokens."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
+
+import numpy as np
+import torch
 
 from aioloader.checks import is_async
 from aioloader.engine.blocks import GroupReader
@@ -16,6 +19,7 @@ from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Message, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.executors.job import Step
+from aioloader.log import log
 from aioloader.order.cursors import Counted, unpack
 from aioloader.order.identity import describe
 from aioloader.stages.batch import Gathered, batches_of
@@ -43,6 +47,21 @@ def by_length(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
     return groups
 
 
+def _measured_channels(pairs: list[tuple[int, Any]]) -> bool:
+    """Whether each length is the first axis of a matrix, such as a sound, of which only the second axis varies."""
+    if len(lengths := {length for length, _ in pairs}) != 1:
+        return False
+    for column in zip(*(_fields(sample) for _, sample in pairs), strict=False):
+        shapes = {tuple(value.shape) if isinstance(value, np.ndarray | torch.Tensor) else () for value in column}
+        if len(shapes) > 1 and all(len(shape) == 2 and shape[0] in lengths for shape in shapes):
+            return True
+    return False
+
+
+def _fields(sample: Any) -> Iterable[Any]:
+    return sample.values() if isinstance(sample, Mapping) else sample if isinstance(sample, tuple) else [sample]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Bucket(Stage):
     max_tokens: int
@@ -68,7 +87,19 @@ class Bucket(Stage):
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         number, inner = unpack(saved)
-        groups = GroupReader(planned, context, inner, self.window, partial(_by_measure, self.max_tokens))
+        meter = context.meters.stage(planned.key, self.name, "collate")
+
+        def divide(pairs: list[tuple[int, Any]]) -> list[list[int]]:
+            if not meter.warned and _measured_channels(pairs):
+                meter.warned = True
+                log.warning(
+                    "the length_fn of %r gives %d for every sample, which is the first axis of arrays that differ in "
+                    "their second, so max_tokens does not bound a batch. For (channels, samples), return shape[-1]",
+                    *(self.name, pairs[0][0]),
+                )
+            return by_length([length for length, _ in pairs], self.max_tokens)
+
+        groups = GroupReader(planned, context, inner, self.window, divide)
         sorting = _Sorting(groups, number or 0)
         waits = self.collate is not None and is_async(self.collate)
         step = Step(
@@ -77,7 +108,6 @@ class Bucket(Stage):
             partial(_await_collate if waits else _collate, self, context.buffers),
             is_async=waits,
         )
-        context.meters.stage(planned.key, self.name, "collate")
         pool = pool_for(context, planned.key, [step], [CheckedOptions()])
         return ParallelMap(context, sorting, pool, ordered=planned.ordered, reads_ahead=False)
 
@@ -92,10 +122,6 @@ def _collate(stage: Bucket, buffers: BufferPool, members: Gathered) -> Any:
 
 async def _await_collate(stage: Bucket, buffers: BufferPool, members: Gathered) -> Any:
     return await _collate(stage, buffers, members)
-
-
-def _by_measure(max_tokens: int, pairs: list[tuple[int, Any]]) -> list[list[int]]:
-    return by_length([length for length, _ in pairs], max_tokens)
 
 
 class _Sorting(Wrapper):

@@ -139,6 +139,15 @@ def test_bucket_wastes_little_and_shuffles_its_batches():
     assert (padded.tolist(), lengths.tolist()) == ([[3, 0], [1, 2]], [1, 2])
 
 
+def test_bucket_warns_once_of_a_length_that_counts_channels(caplog):
+    sounds = [{"audio": torch.ones(1, n), "text": "a"} for n in range(1, 9)]
+    load(source(sounds).bucket(lambda sound: sound["audio"].shape[-1], 16, window=4))
+    load(source([torch.ones(3, 5)] * 4).bucket(len, 16))
+    assert not caplog.messages
+    load(source(sounds).bucket(lambda sound: len(sound["audio"]), 16, window=4))
+    assert ["return shape[-1]" in message for message in caplog.messages] == [True]
+
+
 def test_bucket_names_a_sample_that_cannot_fit():
     for length, message in ((len, "over max_tokens=3"), (lambda sample: 0.5 if sample[1:] else 1, "whole number")):
         with Loader(source(["a", "long"]).bucket(length, 3, collate=list)) as loader:
