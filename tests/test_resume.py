@@ -196,7 +196,7 @@ def damaged(state, change):
 @pytest.mark.parametrize(
     ("loader", "change", "message"),
     [
-        (lambda: Loader(source(range(10)), seed=1), dict, "seed=0, but this loader has seed=1"),
+        (lambda: Loader(source(range(10)), seed=1), dict, "seed=0, but this loader has seed=1: pass seed=0"),
         (lambda: Loader(source(range(11))), dict, "10 samples where this one has a source of 11"),
         (lambda: Loader(source(range(10)).shuffle()), dict, "shuffled"),
         (lambda: Loader(source(range(10)).take(3)), dict, r"take\(3\)"),

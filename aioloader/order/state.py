@@ -41,7 +41,10 @@ class State:
 
     def check_fits(self, seed: int, stages: list[str]) -> None:
         if self.seed != seed:
-            raise StateError(f"the state was saved with seed={self.seed}, but this loader has seed={seed}")
+            raise StateError(
+                f"the state was saved with seed={self.seed}, but this loader has seed={seed}: "
+                f"pass seed={self.seed} to the Loader"
+            )
         for saved, ours in zip_longest(self.stages, stages, fillvalue="nothing"):
             if saved != ours:
                 remedy = _SAME_LANES if "shard(lanes=" in saved + ours else ""
