@@ -26,7 +26,7 @@ _HEADLINES = {
 def _machine() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    names = ("torch", "torchdata", "spdl", "webdataset", "datasets", "tfrecord", "aiohttp", "obstore")
+    names = ("torch", "torchvision", "torchdata", "spdl", "webdataset", "datasets", "tfrecord", "aiohttp", "obstore")
     packages = ", ".join(f"{name} {version(name)}" for name in names)
     cores = f"{os.cpu_count()} cores ({model[1] if model else platform.machine()})"
     return f"{cores}, Python {platform.python_version()}, {packages}."
@@ -96,7 +96,14 @@ def headlines(races: dict[str, Race], qualities: list[Quality]) -> str:
     parquet, csv, jsonl = ratios("parquet-datasets", "csv-datasets", "jsonl-datasets")
     ours, threads, torchs = (each.value for each in qualities if each.name == "step")
     tar, images = (each.value for each in qualities if each.name == "trainer CPU")
+    imagenet, photos, clips = (
+        f"{min(each.value for each in qualities if each.name == name):.2f}\N{MULTIPLICATION SIGN}"
+        for name in ("imagenet", "photos", "clips")
+    )
     lines = [
+        f"`load_image` makes random crops at {imagenet} the best of torchvision, DALI and SPDL from small JPEGs,",
+        f"and at {photos} from photos. `load_video` makes clips at {clips} the better of PyAV and torchcodec.",
+        "",
         f"While JPEGs load, a launch-bound training step loses {ours:.1f}% of its time with `workers=1`,",
         f"{torchs:.1f}% with torch's `DataLoader` and one worker, and {threads:.0f}% with `workers=0`.",
         f"With workers, the trainer's process spends {tar:.2f} of the CPU time on a sample that it does with",

@@ -34,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if not all(map(importlib.util.find_spec, ("PIL", "simplejpeg", "sklearn"))):
-        raise aioloader.LoaderError("it needs Pillow, simplejpeg and scikit-learn: install aioloader with its [demo] extra")
+        raise aioloader.LoaderError(
+            "it needs Pillow, simplejpeg and scikit-learn: install aioloader with its [demo] extra"
+        )
     try:
         device = resolve_device(arguments.device)
     except ValueError as error:

@@ -55,7 +55,7 @@ class Fetcher:
         self._stacks_early = options.batched and options.collate_fn is default_collate
         self._unused_buffers = 0  # batches since one had samples large enough for a buffer
         self._get_list = list_getter(options.dataset) if options.batched and not options.iterable else None
-        self._steps = (Step(STAGE, 0, self._get),)
+        self._steps = (Step(STAGE, 0, self._get, torch_draws=not options.is_async),)
 
     def fetch(self, request: BatchRequest, key: int) -> BatchResult:
         """`key` fixes the draws of `rng()`."""

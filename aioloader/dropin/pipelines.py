@@ -51,7 +51,7 @@ def indexed_samples(requests: RequestQueue, options: FetchOptions, pool: BufferP
     run = CheckedOptions(concurrency="auto" if options.is_async else 1, policy=options.policy)
     stages = (
         RequestSource(name="sampler", requests=requests, opened=opened),
-        Map(name=STAGE, fn=options.dataset.__getitem__, options=run),
+        Map(name=STAGE, fn=options.dataset.__getitem__, options=run, torch_draws=not options.is_async),
         Regroup(name="", opened=opened),
     )
     return Pipeline(stages).map(collate, concurrency=1, name="collate")

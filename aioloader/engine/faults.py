@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from aioloader.errors import LoaderError, SampleTimeout
 from aioloader.executors.stacks import raised_at
+from aioloader.extras import MissingExtra
 from aioloader.order.identity import Identity, describe
 
 Errors = Literal["raise", "skip"] | Callable[[Exception], str]
@@ -25,7 +26,7 @@ class FaultPolicy:
 
     def decide(self, error: BaseException, where: str, tries: int = 0, *, final: bool = False) -> Decision:
         """After `tries` retries. `where` completes "raised ...". `final`: no retry or skip can get past this error."""
-        final = final or not isinstance(error, Exception)
+        final = final or not isinstance(error, Exception) or isinstance(error, MissingExtra)
         if not final and tries < self.retries:
             return Decision("retry", error)
         error = explained(error, where)

@@ -46,6 +46,7 @@ class Step:
     set_epoch: Callable[[int], object] | None = None  # for a worker that has its own copy of the dataset
     guard: HandleGuard | None = None  # for threads that share one
     draw_key: int | None = None  # keys its random draws in place of `number`
+    torch_draws: bool = False  # the media functions draw from torch's generator, as under torch's `DataLoader`
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Map(Stage):
     options: CheckedOptions
     kind: Literal["map", "filter", "flat_map"] = "map"
     list_size: int | None = None
+    torch_draws: bool = False
 
     calls_function: ClassVar[bool] = True
 
@@ -93,7 +94,7 @@ class Map(Stage):
 
     def step(self, planned: PlannedStage) -> Step:
         step = Step(self.name, planned.key, self.fn, self.kind, is_async(self.fn), self.options.setup, self.list_size)
-        return replace(step, draw_key=planned.draw_key)
+        return replace(step, draw_key=planned.draw_key, torch_draws=self.torch_draws)
 
     def replays_lists(self, planned: PlannedStage) -> bool:
         """Whether a resume must rebuild the very same lists, which it can when they do not depend on timing."""

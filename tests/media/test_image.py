@@ -382,3 +382,30 @@ print(len(torch.cat(list(loader)).unique(dim=0)))
 """
     done = run_script(tmp_path, code, fresh=True)
     assert done.stdout.strip() == "8", done.stderr
+
+
+class RandomCrops:
+    data = encoded(SMALL, "JPEG")
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return load_image(self.data, size=8, crop="random", flip=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"sample_timeout": 60}, {"num_workers": 1}])
+def test_the_drop_in_gives_the_crops_of_torchs_loader(options):
+    def epoch(kind, **options):
+        torch.manual_seed(0)
+        return torch.cat(list(kind(RandomCrops(), batch_size=2, shuffle=True, **options)))
+
+    expected = epoch(torch.utils.data.DataLoader, num_workers=options.get("num_workers", 0))
+    assert torch.equal(epoch(aioloader.DataLoader, **options), expected)
+
+
+def test_a_missing_extra_is_never_skipped(monkeypatch):
+    monkeypatch.setitem(sys.modules, "simplejpeg", None)
+    pipeline = aioloader.source([RandomCrops.data]).map(load_image, errors="skip")
+    with aioloader.Loader(pipeline) as loader, pytest.raises(ImportError, match=r"aioloader\[images\]"):
+        list(loader)

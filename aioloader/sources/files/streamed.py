@@ -49,6 +49,7 @@ _MANY_OPEN = 600
 _SMALL_FILES_AHEAD = 15
 _TINY_FILES_AHEAD = 127
 _TINY_FILES_A_THREAD = 32  # A thread costs more than reading such a file does.
+_FILES_A_LANE = 8  # With so many, the files that two lanes share add little to the reading.
 _MOST_AHEAD = 4 << 20  # for each file
 
 
@@ -260,7 +261,8 @@ class _Interleaving:
         return _OpenFile(number, FileReader(self._settings, part), part.start)
 
     def _warn_of_uncut(self, name: str) -> None:
-        if not self._meter.warned:
+        assert self._context.spec is not None
+        if not self._meter.warned and len(self._stage.collection.files) < _FILES_A_LANE * self._context.spec.world:
             self._meter.warned = True
             log.warning(
                 "%s cannot be cut%s, so several lanes each read all of it. Use many more files than lanes, or a "
