@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 from itertools import pairwise
 from operator import itemgetter
-from time import thread_time
+from time import perf_counter, thread_time
 from typing import Any, NamedTuple
 
 from aioloader.engine.thread import EngineThread
@@ -80,6 +80,7 @@ class FileReader:
         self.chunks: deque[RecordChunk] = deque()
         self.ended = start.record == ENDED
         self.made = self.taken = 0  # bytes
+        self.seconds = 0.0  # from its opening to its end
         self.on_chunk: Callable[[Any], None] | None = None  # posted once, when there is something new
         self.file = File(settings.access, collection.files[number].location, piece=settings.piece)
         self.thread: OwnThread | None = None  # the one that reads it, or will once it has read the files before it
@@ -90,30 +91,34 @@ class FileReader:
         self._record = start.marked  # the number of the next item that is parsed
         self._room = settings.room
         self._space: threading.Event | None = None
-        self._followers: deque[FileReader] = deque()
+        self._group: list[FileReader] = []  # that its thread reads, for as long as the engine is not told of them
         self._stopped = False
         self._clock = 0.0
 
     def start(self, followers: Sequence["FileReader"] = ()) -> None:
         """Its thread goes on to the `followers` for as long as the files are small. The rest need a `start` then."""
         if self.thread is None and not self.ended:
-            queue = deque([self, *(reader for reader in followers if not reader.ended)])
-            thread = OwnThread("read", partial(self._read_in_turn, queue))
-            for reader in queue:
-                reader.thread, reader._followers = thread, queue
+            group = [self, *(reader for reader in followers if not reader.ended)]
+            thread = OwnThread("read", partial(self._read_in_turn, group))
+            for reader in group:
+                reader.thread, reader._group = thread, group if len(group) > 1 else []
             self._engine.thread_group.start(thread)
 
-    def _read_in_turn(self, queue: deque["FileReader"]) -> None:
+    def _read_in_turn(self, group: list["FileReader"]) -> None:
         made = 0
-        while queue and made <= self._room:
-            (reader := queue.popleft())._run()
-            made += reader.made
-        self._leave_followers()
+        for reader in group:  # `_end_group` empties it.
+            reader._run()
+            if (made := made + reader.made) > self._room:
+                break
+        reader._end_group()
 
-    def _leave_followers(self) -> None:
-        while self._followers:
-            reader = self._followers.popleft()
-            reader.thread, reader._followers = None, deque()
+    def _end_group(self) -> None:
+        """Gives up the files after this one, and wakes the engine: to do so for each tiny file costs more than it."""
+        group = self._group.copy()
+        self._group.clear()
+        for reader in group[group.index(self) + 1 :] if group else ():
+            reader.thread = None
+        for reader in group:
             reader._notify()
 
     def pop(self) -> None:
@@ -138,6 +143,7 @@ class FileReader:
         slots = limit.kept if limit.kept.acquire(blocking=False) else limit.turns
         if slots is limit.turns:
             slots.acquire()
+        opened = perf_counter()
         try:
             with closing(self.file):
                 reader = collection.reader(number, self.file, tables=self._settings.tables)
@@ -159,7 +165,7 @@ class FileReader:
             self._fail(error)
         finally:
             slots.release()
-            self.ended, thread.doing = True, None
+            self.seconds, self.ended, thread.doing = perf_counter() - opened, True, None
             self._notify()
 
     def _cut(self, reader: FormatReader) -> None:
@@ -180,7 +186,7 @@ class FileReader:
         self._space = space = threading.Event()
         if self.made - self.taken <= self._room or self._stopped:
             return
-        self._leave_followers()
+        self._end_group()
         if turns is not None:
             self.file.suspend()
             turns.release()
@@ -248,6 +254,6 @@ class FileReader:
 
     def _notify(self) -> None:
         # Cleared only if set: without a GIL, the engine can set it between this read and a write.
-        if (callback := self.on_chunk) is not None:
+        if not self._group and (callback := self.on_chunk) is not None:
             self.on_chunk = None
             self._engine.post(callback)

@@ -47,8 +47,9 @@ _LEAST_PIECE = 1 << 14
 _FILES_AHEAD = 3
 _MANY_OPEN = 600
 _SMALL_FILES_AHEAD = 15
-_TINY_FILES_AHEAD = 127
-_TINY_FILES_A_THREAD = 32  # A thread costs more than reading such a file does.
+# One thread reads so many tiny files, since several would spend longer on handing over the GIL than on the files.
+_TINY_FILES_AHEAD = 128
+_QUICK_DISK = 0.001  # seconds for the quickest of the latest files. On a slower one, threads gain by waiting together.
 _FILES_A_LANE = 8  # With so many, the files that two lanes share add little to the reading.
 _MOST_AHEAD = 4 << 20  # for each file
 
@@ -214,7 +215,8 @@ class _Interleaving:
             folds=stage.folds,
         )
         self._files_ahead = _FILES_AHEAD
-        self._tiny = False  # whether the file that ended last was
+        self._tiny = False  # whether the file that ended last was, and on a quick disk
+        self._latest_seconds: deque[float] = deque(maxlen=16)
         self._position = cursor.ledger.low
         first = OpenFiles([(at, parts[at].start) for at in range(width)], width)
         self._initial = cursor.open_files(self._position) or first
@@ -275,7 +277,7 @@ class _Interleaving:
     def _look_ahead(self) -> None:
         ahead = self._ahead
         near = -(-self._files_ahead // self._lanes) if self._room else 0
-        wanted, group = (_TINY_FILES_AHEAD, _TINY_FILES_A_THREAD) if self._tiny else (near, 1)
+        wanted, group = (_TINY_FILES_AHEAD, _TINY_FILES_AHEAD) if self._tiny else (near, 1)
         while len(ahead) + group <= wanted and (first := self._opened + len(ahead)) < len(self._parts):
             added = list(map(self._open, range(first, min(first + group, len(self._parts)))))
             added[0].reader.start([file.reader for file in added[1:]])
@@ -303,7 +305,9 @@ class _Interleaving:
                 return chunk
             files.popleft()
             self._files_ahead = _SMALL_FILES_AHEAD if reader.made < self._room // 4 else _FILES_AHEAD
-            self._tiny = reader.file.path is not None and reader.made < self._room // _TINY_FILES_AHEAD
+            self._latest_seconds.append(reader.seconds)
+            is_quick = reader.file.path is not None and min(self._latest_seconds) < _QUICK_DISK
+            self._tiny = is_quick and reader.made < self._room // _TINY_FILES_AHEAD
             if self._opened < len(self._parts):
                 files.appendleft(self._ahead.popleft() if self._ahead else self._open(self._opened))
                 self._opened += 1

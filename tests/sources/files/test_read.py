@@ -249,3 +249,14 @@ def test_a_local_file_that_is_rewritten_at_the_same_size_is_never_spliced(tmp_pa
         loader.load_state_dict(state)
         with pytest.raises(StateError, match="has changed"):
             list(loader)
+
+
+@pytest.mark.parametrize("memory", ["256MB", "2MB"])
+def test_tiny_files_among_large_empty_and_missing_ones_keep_their_order_and_resume(tmp_path, memory, monkeypatch):
+    monkeypatch.setattr("aioloader.sources.files.streamed._QUICK_DISK", 60)
+    counts = [3000 if at % 70 == 40 else at % 3 for at in range(200)]
+    pattern = tmp_path / write_shards(tmp_path, "jsonl", counts, padding=50)
+    (tmp_path / "part-150.jsonl").unlink()
+    pipeline = read(pattern, errors="skip").map(number).batch(500, collate=list)
+    found = check_resume(lambda _: pipeline, cuts=[1, 7], epochs=1, memory=memory)
+    assert [n for batch in found for n in batch] == list(range(sum(counts)))
