@@ -141,14 +141,19 @@ class Cache:
     def _scan(self, own: str) -> int:
         """The true size of the entries. It deletes what writers left unfinished before this one began."""
         self._scanned, found, used = time.time_ns(), [], 0
-        with os.scandir(self._entries) as entries:
-            for entry in entries:
-                with suppress(OSError):
-                    status = entry.stat()
-                    left = entry.name.endswith(".part") and status.st_mtime_ns < self._retention.started
-                    if not (left and status.st_size and entry.path != own and _delete(entry.path)):
-                        found.append((status.st_mtime_ns, entry.path))
-                        used += status.st_size
+        paths = [self._entries + os.sep + name for name in os.listdir(self._entries)]
+        listed = set(paths)
+        for path in paths:
+            try:
+                status = os.stat(path)
+            except OSError:  # Its writer may just have given it its name, which takes no lock.
+                if (named := path.rsplit(".", 2)[0]) not in listed and path.endswith(".part"):
+                    paths.append(named)
+                continue
+            left = path.endswith(".part") and status.st_mtime_ns < self._retention.started
+            if not (left and status.st_size and path != own and _delete(path)):
+                found.append((status.st_mtime_ns, path))
+                used += status.st_size
         self._by_age.clear()
         self._by_age.extend(sorted(found))
         self._next_scan = self._scanned + _SCAN_SHARE * (time.time_ns() - self._scanned)

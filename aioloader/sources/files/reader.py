@@ -254,6 +254,6 @@ class FileReader:
 
     def _notify(self) -> None:
         # Cleared only if set: without a GIL, the engine can set it between this read and a write.
-        if not self._group and (callback := self.on_chunk) is not None:
+        if (callback := self.on_chunk) is not None and not self._group:
             self.on_chunk = None
             self._engine.post(callback)
