@@ -93,6 +93,16 @@ def test_a_filter_that_drops_an_endless_stream_is_logged(gate, caplog):
     assert "filter may be dropping everything" in caplog.text
 
 
+def test_a_call_that_stalls_just_after_the_general_warning_is_still_named(gate, caplog, monkeypatch):
+    def keep(n):
+        return gate.wait(PATIENCE if n else 0.85) and n
+
+    monkeypatch.setattr(
+        caplog.handler, "filters", [lambda record: "on sample 1" in record.getMessage() and not gate.set()]
+    )
+    assert load(source(range(2)).filter(keep, concurrency=1), stall_warning=1) == [1]
+
+
 async def test_an_idle_queue_and_a_slow_consumer_are_no_stall(caplog):
     queue = asyncio.Queue()
     asyncio.get_running_loop().call_later(0.8, lambda: [queue.put_nowait(n) for n in range(2)])

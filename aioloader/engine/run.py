@@ -242,8 +242,8 @@ class Run:
         if timer.stalls(1.5 * stall) and context.watchdog.warned_at < timer.since:
             counts = ", ".join(f"{each.name!r} {each.count:,}" for each in context.meters.stages.values())
             caller = context.caller or self.engine.portal
-            context.watchdog.warn(
+            context.watchdog.log_stall(
                 f"the consumer is waiting, and these stages have finished so many calls: {counts}. "
                 "A filter may be dropping everything, or this event loop may be blocked:",
-                lambda: thread_stack(caller.thread),
+                thread_stack(caller.thread),
             )

@@ -75,7 +75,11 @@ class Watchdog:
         """Logs a stall. When many calls are stuck together, one in each period speaks for them."""
         if (now := time.monotonic()) >= self.warned_at + (self.stall or 0) / 2:
             self.warned_at = now
-            log.warning("no progress for %g s: %s\n%s", self.stall, problem, stack())
+            self.log_stall(problem, stack())
+
+    def log_stall(self, problem: str, stack: str) -> None:
+        """Unlike `warn`, it holds back no later warning, which may know more."""
+        log.warning("no progress for %g s: %s\n%s", self.stall, problem, stack)
 
     def note_warning(self) -> None:
         """A worker has logged a stall of its own."""
