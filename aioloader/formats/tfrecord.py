@@ -192,7 +192,7 @@ class TfRecordParser(SizedParser):
             if (single := self._is_single.get(name)) is None:
                 single = self._is_single[name] = self._choose_form(name)
             if not single:
-                record[name] = values[:] if kind == "bytes" else np.array(values, kind)
+                record[name] = values[:] if kind == "bytes" else np.asarray(values, kind)
             elif len(values) == 1:
                 record[name] = np.float32(values[0]) if kind == "float32" else values[0]
             else:

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import default_collate
 
 from aioloader.errors import CollateError
-from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.buffers import BufferPool, Bytes
 from aioloader.tensors.placement import PlacedRow, plain_array
 from aioloader.tensors.table import Column, Table
 
@@ -132,13 +132,12 @@ class Collator:
 
     def _stack_arrays(self, values: Sequence[Any]) -> torch.Tensor:
         first = values[0]
-        nbytes, pool = first.nbytes * len(values), self._pool
+        nbytes = first.nbytes * len(values)
         if first.nbytes >= _NUMPY_UNLOCKS_FROM and not _same(_shape, values):
             raise ValueError("the shapes differ")
-        if first.nbytes >= _NUMPY_UNLOCKS_FROM and nbytes <= _JOINED_UP_TO and not (pool and pool.pinned):
-            # NumPy would let go of the GIL for each row, and wait far longer than the copy to get it back.
+        if first.nbytes >= _NUMPY_UNLOCKS_FROM and nbytes <= _JOINED_UP_TO:
             with suppress(TypeError):  # not contiguous
-                return torch.from_numpy(np.frombuffer(bytearray().join(values), first.dtype).reshape(-1, *first.shape))
+                return torch.from_numpy(self._joined(values).view(first.dtype).reshape(-1, *first.shape))
         if self._pool is None or not self._pool.wants(nbytes):
             return torch.from_numpy(np.array(values, first.dtype))
         if not _same(_shape, values):
@@ -149,6 +148,16 @@ class Collator:
         else:
             out[:] = values
         return torch.from_numpy(out)
+
+    def _joined(self, arrays: Sequence[Any]) -> Bytes:
+        """NumPy would let go of the GIL for each row, and wait far longer than the copy to get it back."""
+        joined = bytearray().join(arrays)
+        if self._pool is None or not self._pool.wants(len(joined)):
+            return np.frombuffer(joined, np.uint8)
+        # The allocator reuses what is freed at once, and a second copy within the cache costs less than fresh pages.
+        out = self._pool.array((len(joined),), np.dtype(np.uint8))
+        out.data[:] = joined
+        return out
 
     def _stack_tensors(self, values: Sequence[torch.Tensor], path: str) -> torch.Tensor:
         if not _same(_dtype, values):
