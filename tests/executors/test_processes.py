@@ -19,7 +19,7 @@ import torch
 
 from aioloader import Loader, LoaderError, SampleTimeout, WorkerDied, rng, source
 from aioloader.executors.process.fork_server import ForkServer
-from aioloader.executors.process.memory import anonymous_file
+from aioloader.executors.process.memory import SharedPool, SharedViews, anonymous_file
 from aioloader.executors.process.status import format_dump
 from aioloader.executors.process.steps import StepService
 from tests.faulty import CAUSES, Faulty, Images, Stubborn, global_draws, go_wrong
@@ -187,6 +187,24 @@ def test_large_batches_are_stacked_in_shared_memory_that_is_reused_and_outlives_
     del kept, images
     gc.collect()
     assert set(shared_memory()) <= of_earlier_tests
+
+
+def test_a_large_pickle_comes_in_a_segment_that_is_reused_while_its_values_are_kept():
+    def result(n):
+        return [bytes([n]) * 100_000, np.full(100, n), np.full(100_000, n)]
+
+    pool, views, kept, segments = SharedPool(pytest.fail), SharedViews(), [], 0
+    for n in range(4):
+        pool.release(views.freed())
+        reply, descriptors = pool.wrap(result(n))
+        for (number, size), descriptor in zip(reply.new, descriptors, strict=True):
+            views.attach(number, size, descriptor)
+        assert reply.data is None
+        kept.append(views.unwrap(reply))
+        segments += len(descriptors)
+    assert segments == 1 + 4  # The large arrays that are kept have one each.
+    np.testing.assert_equal(kept, [result(n) for n in range(4)])
+    pool.close()
 
 
 def test_what_cannot_be_sent_is_named_down_to_the_attribute():

@@ -15,6 +15,8 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from aioloader import CollateError, DataLoader, Loader, collate, source
+from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.collate import Collator
 from tests.support import load
 
 Point = collections.namedtuple("Point", "x y")
@@ -175,3 +177,14 @@ def test_a_large_sample_is_copied_once_into_a_buffer_that_is_reused():
     with Loader(pipeline, memory="4MiB") as loader:
         addresses = {batch.data_ptr() for batch in loader}
     assert len(addresses) < batches / 2
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.float16, np.int64, np.complex64])
+def test_rows_of_middling_size_fill_a_buffer_that_is_reused_only_once_its_batch_is_gone(dtype):
+    collator = Collator(BufferPool(1 << 30))
+    rows = list(np.random.default_rng(0).integers(2, size=(128, 2, 512)).astype(dtype))
+    kept, dropped = collator.batch(rows), collator.batch(rows[::-1])
+    address = dropped.data_ptr()
+    del dropped
+    assert collator.batch(rows[::-1]).data_ptr() == address
+    torch.testing.assert_close(kept, default_collate(rows), rtol=0, atol=0)

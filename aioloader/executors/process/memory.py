@@ -66,7 +66,7 @@ def map_file(descriptor: int, size: int) -> Bytes:
 class Reply(NamedTuple):
     """A pickled reply whose large buffers lie in segments."""
 
-    data: bytes
+    data: bytes | None  # None if the pickle is large itself: it is then the last buffer
     buffers: list[tuple[int, int, int]]  # segment, offset, length
     new: list[tuple[int, int]]  # the number and size of each segment whose descriptor follows
     retired: list[int]
@@ -165,10 +165,11 @@ class SharedPool(BufferPool):
 
         file = io.BytesIO()
         ReplyPickler(file, 5, buffer_callback=stays_inline).dump(value)
+        data = file.getvalue() if stays_inline(pickle.PickleBuffer(file.getbuffer())) else None
         self._with_parent.update(sent)
         new = [number for number in sent if number in self._unsent]
         retired, self._retired = self._retired, []
-        reply = Reply(file.getvalue(), buffers, [(each, self._segments[each][1]) for each in new], retired)
+        reply = Reply(data, buffers, [(each, self._segments[each][1]) for each in new], retired)
         return reply, [self._unsent.pop(number) for number in new]
 
     def _locate(self, view: Bytes) -> tuple[int, int] | None:
@@ -252,4 +253,4 @@ class SharedViews:
                 whole[number] = np.frombuffer(self._segments[number].data, np.uint8)
                 self._lent.watch(whole[number], (number, len(_forks)))
         views = [whole[number][offset : offset + length] for number, offset, length in reply.buffers]
-        return pickle.loads(reply.data, buffers=views)
+        return pickle.loads(views.pop().data if reply.data is None else reply.data, buffers=views)
