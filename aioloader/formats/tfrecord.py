@@ -98,10 +98,9 @@ class ExampleReader:
         for entry in listed.entries[:]:  # quicker than its iterator
             feature = entry.feature
             kind = feature.WhichOneof("kind") or "bytes"
-            values = getattr(feature, kind).values
-            if not values:
-                checked += entry, feature, getattr(feature, kind)
-            features[entry.name] = kind, values
+            held = getattr(feature, kind)
+            checked += entry, feature, held
+            features[entry.name] = kind, held.values
         if any(map(unknown_in, checked)):
             if [field.field_number for field in unknown_in(example)] == [2]:
                 raise ValueError("it seems to be a SequenceExample")
