@@ -36,6 +36,11 @@ with contextlib.suppress(ImportError):  # The tests that run on Windows need no 
     )
     settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=3000)
     settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+    if settings().derandomize:
+        from hypothesis.internal.conjecture import providers
+
+        # Or it draws constants from the modules imported so far, and the examples depend on which tests ran before.
+        providers.is_local_module_file = lambda path: False
 
 
 def pytest_configure():
