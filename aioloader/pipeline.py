@@ -9,11 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from aioloader import checks
-from aioloader.checks import parse_bytes
 from aioloader.engine.faults import Errors
 from aioloader.engine.options import CheckedOptions, Concurrency, RunOptions
 from aioloader.engine.stage import Stage, is_live, show
-from aioloader.log import log
 from aioloader.order.sharding import Even
 from aioloader.ranks.world import TIMEOUT, Shard
 from aioloader.stages.batch import Batch
@@ -27,9 +25,7 @@ from aioloader.stages.repeat import Repeat
 from aioloader.stages.shuffle import Window
 from aioloader.stages.split import folds_of, split_stages
 from aioloader.stages.take import Take
-from aioloader.storage.addresses import scheme_of
-from aioloader.storage.cache import Cache
-from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder, cache_folder
+from aioloader.storage.settings import CACHE_SIZE, Folder
 from aioloader.tensors.packed import RowMaker
 from aioloader.tensors.padding import Fill, Padding
 
@@ -151,7 +147,7 @@ class Pipeline(Generic[T]):
         retries: int = 5,
         hedge: bool = True,
         max_bytes: int | str | None = "1GiB",
-        public_only: bool = False,
+        public_only: bool | None = None,
         errors: Errors = "raise",
         storage: Mapping[str, Any] | None = None,
         cache: Folder | None = None,
@@ -165,38 +161,41 @@ class Pipeline(Generic[T]):
         - `timeout`, `retries`: seconds for each try, and further tries after a failure that may pass.
         - `hedge`: sends an unusually slow request a second time, and takes the first answer.
         - `max_bytes`: a larger body is an error. None is no limit.
-        - `public_only`: refuses local paths and private addresses, for URLs that you do not trust.
+        - `public_only`: True allows only public HTTP(S) URLs, and False anything. By default, a location that came
+          from `read` or `connect` may be public, at its table's own origin or in a bucket, or local if its table is.
         - `errors`: "raise", "skip", or a function from the exception to one of the two.
         - `storage`: credentials, endpoint, headers and so on. The default is what `files` was given.
         - `cache`, `cache_size`: a folder that keeps downloads, and the most that it holds.
         """
-        if into is not None and field is None:
-            raise ValueError("into= needs field=, the key or index of the sample that holds the URL")
-        settings = FetchSettings(
-            timeout=checks.seconds("timeout", timeout),
-            retries=checks.whole("retries", retries, least=0),
-            per_host=None if per_host is None else checks.whole("per_host", per_host),
-            max_bytes=None if max_bytes is None else parse_bytes("max_bytes", max_bytes),
-            hedge=hedge,
-            public_only=public_only,
-        ).with_cache(cache, parse_bytes("cache_size", cache_size))
-        if storage is None:
-            settings = settings.with_storage(_inherited_storage(self._stages), any_key=True)
-        else:
-            settings = settings.with_storage(storage)
-        options = CheckedOptions.of({"concurrency": concurrency, "errors": errors})
-        return self._then(Fetch(name=name or "fetch", field=field, into=into, options=options, settings=settings))
+        return self._then(
+            Fetch.after(
+                self._stages,
+                field=field,
+                into=into,
+                concurrency=concurrency,
+                per_host=per_host,
+                timeout=timeout,
+                retries=retries,
+                hedge=hedge,
+                max_bytes=max_bytes,
+                public_only=public_only,
+                errors=errors,
+                storage=storage,
+                cache=cache,
+                cache_size=cache_size,
+                name=name,
+            )
+        )
 
     def cache(
-        self, folder: Folder, *, size: int | str = CACHE_SIZE, check: bool = True, name: str | None = None
+        self, folder: Folder, *, version: str | None = None, size: int | str = CACHE_SIZE, name: str | None = None
     ) -> "Pipeline[T]":
-        """Keeps what the stages before it make of each sample, across epochs, runs and processes. A hit runs none.
+        """Keeps what the stages before it make of each sample, for later epochs. A hit runs none of them.
 
+        - `version`: keeps the entries for later runs too. Change it when the source or those stages change.
         - `size`: the most that `folder` holds. Samples that do not fit are made again in each epoch.
-        - `check`: refuses a folder that was made from another source, other functions or other settings of them.
         """
-        cache = Cache(cache_folder(folder), parse_bytes("size", size))
-        return self._then(CacheStage.after(self._stages, name or "cache", cache, check, size == CACHE_SIZE))
+        return self._then(CacheStage.after(self._stages, folder, version=version, size=size, name=name))
 
     def split(
         self, fractions: Iterable[float], *, seed: int = 0, key: Callable[[T], Any] | None = None
@@ -415,31 +414,6 @@ class Pipeline(Generic[T]):
 
     def _then(self, stage: Stage) -> "Pipeline[Any]":
         return Pipeline((*self._stages, stage))
-
-
-def _inherited_storage(stages: Sequence[Stage]) -> dict[str, Any]:
-    """The `storage` that `files` was given. In a mix, one source's credentials are not used for another's files."""
-    listed = [(source, getattr(source, "listing", None)) for source in stages[0].sources()]
-    storages = [each.storage for source, each in listed if each and (len(listed) == 1 or _lists_urls(source))]
-    if any(storage != storages[0] for storage in storages):
-        log.warning(
-            "the files() of this mix have different storage options, so fetch() uses none of them: "
-            "write fetch() in each pipeline before mix(), or pass it storage="
-        )
-        return {}
-    # A function or another source may have put in other URLs, which the headers were not meant for.
-    same = all(each for _, each in listed) and _keeps_samples(stages)
-    return storages[0] | ({} if same else {"headers": None}) if storages else {}
-
-
-def _lists_urls(source: Any) -> bool:
-    return any(scheme_of(each if isinstance(each, str) else each[0]) not in ("", "file") for each in source.data)
-
-
-def _keeps_samples(stages: Sequence[Stage]) -> bool:
-    mixed = getattr(stages[0], "parts", ())
-    own = all(getattr(stage, "kind", "filter") == "filter" for stage in stages)
-    return own and all(_keeps_samples(part.stages) for part in mixed)
 
 
 def _checked_weights(weights: ArrayLike) -> NDArray[np.float64]:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
+from aioloader import checks
 from aioloader.engine.context import Context
-from aioloader.engine.options import CheckedOptions
+from aioloader.engine.faults import Errors
+from aioloader.engine.options import CheckedOptions, Concurrency
 from aioloader.engine.parallel.map import open_map
 from aioloader.engine.parallel.pool import pool_for
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
@@ -20,13 +22,14 @@ from aioloader.executors.job import Step
 from aioloader.executors.loop import LoopTasks
 from aioloader.executors.portals import Portal
 from aioloader.executors.workers import Scaling, WorkerContext
+from aioloader.log import log
 from aioloader.observe.meters import Meter
 from aioloader.order.identity import LABEL
 from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.cache import Cache
 from aioloader.storage.client import Client
 from aioloader.storage.local import path_of, read_file
-from aioloader.storage.settings import FetchSettings
+from aioloader.storage.settings import FetchSettings, Folder
 from aioloader.storage.store import Store, final
 from aioloader.storage.stores import HTTP, LOCAL, Stores
 
@@ -42,6 +45,43 @@ class Fetch(Stage):
 
     one_to_one: ClassVar[bool] = True
     calls_function: ClassVar[bool] = True
+
+    @classmethod
+    def after(
+        cls,
+        stages: Sequence[Stage],
+        *,
+        field: Hashable | None,
+        into: Hashable | None,
+        concurrency: Concurrency,
+        per_host: int | None,
+        timeout: float | None,
+        retries: int,
+        hedge: bool,
+        max_bytes: int | str | None,
+        public_only: bool | None,
+        errors: Errors,
+        storage: Mapping[str, Any] | None,
+        cache: Folder | None,
+        cache_size: int | str,
+        name: str | None,
+    ) -> Self:
+        if into is not None and field is None:
+            raise ValueError("into= needs field=, the key or index of the sample that holds the URL")
+        settings = FetchSettings(
+            timeout=checks.seconds("timeout", timeout),
+            retries=checks.whole("retries", retries, least=0),
+            per_host=None if per_host is None else checks.whole("per_host", per_host),
+            max_bytes=None if max_bytes is None else checks.parse_bytes("max_bytes", max_bytes),
+            hedge=hedge,
+            public_only=bool(public_only),
+        ).with_cache(cache, checks.parse_bytes("cache_size", cache_size))
+        if storage is None:
+            settings = settings.with_storage(_inherited_storage(stages), any_key=True)
+        else:
+            settings = settings.with_storage(storage)
+        options = CheckedOptions.of({"concurrency": concurrency, "errors": errors})
+        return cls(name=name or "fetch", field=field, into=into, options=options, settings=settings)
 
     def length(self, upstream: Length) -> Length:
         return upstream if self.options.policy.errors == "raise" or upstream in (0, ENDLESS) else None
@@ -99,6 +139,31 @@ class Fetch(Stage):
         if kind is not tuple and hasattr(sample, "_make") and len(items) == len(sample):
             return sample._make(items)
         return tuple(items) if isinstance(sample, tuple) else items
+
+
+def _inherited_storage(stages: Sequence[Stage]) -> dict[str, Any]:
+    """The `storage` that `files` was given. In a mix, one source's credentials are not used for another's files."""
+    listed = [(source, getattr(source, "listing", None)) for source in stages[0].sources()]
+    storages = [each.storage for source, each in listed if each and (len(listed) == 1 or _lists_urls(source))]
+    if any(storage != storages[0] for storage in storages):
+        log.warning(
+            "the files() of this mix have different storage options, so fetch() uses none of them: "
+            "write fetch() in each pipeline before mix(), or pass it storage="
+        )
+        return {}
+    # A function or another source may have put in other URLs, which the headers were not meant for.
+    same = all(each for _, each in listed) and _keeps_samples(stages)
+    return storages[0] | ({} if same else {"headers": None}) if storages else {}
+
+
+def _lists_urls(source: Any) -> bool:
+    return any(scheme_of(each if isinstance(each, str) else each[0]) not in ("", "file") for each in source.data)
+
+
+def _keeps_samples(stages: Sequence[Stage]) -> bool:
+    mixed = getattr(stages[0], "parts", ())
+    own = all(getattr(stage, "kind", "filter") == "filter" for stage in stages)
+    return own and all(_keeps_samples(part.stages) for part in mixed)
 
 
 class _SampleFetcher:

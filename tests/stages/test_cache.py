@@ -357,7 +357,7 @@ VARYING = {
 
 @pytest.mark.parametrize("part", VARYING)
 def test_what_should_vary_between_epochs_gets_a_warning(part, tmp_path, caplog):
-    VARYING[part].cache(tmp_path, check=False)
+    VARYING[part].cache(tmp_path, version="1")
     FIVE.map(lambda n: random.Random(n).uniform(0, np.random.default_rng(n).normal())).cache(tmp_path / "seeded")
     assert not caplog.text
     VARYING[part].cache(tmp_path)
@@ -365,7 +365,7 @@ def test_what_should_vary_between_epochs_gets_a_warning(part, tmp_path, caplog):
 
 
 def test_an_unchecked_folder_is_used_as_it_is(tmp_path):
-    assert load(FIVE.map(scaling(2)).cache(tmp_path)) == load(FIVE.map(scaling(3)).cache(tmp_path, check=False))
+    assert load(FIVE.map(scaling(2)).cache(tmp_path)) == load(FIVE.map(scaling(3)).cache(tmp_path, version="1"))
 
 
 def test_indexed_files_that_have_changed_are_refused(tmp_path):

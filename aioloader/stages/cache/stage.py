@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
+from aioloader.checks import parse_bytes
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.map import Bypass, ParallelMap
@@ -21,6 +22,7 @@ from aioloader.order.identity import CHILD, ENTRY, Identity
 from aioloader.stages.cache.folder import Outcome, Outcomes, claim
 from aioloader.stages.cache.recipe import recipe_of, varying_part
 from aioloader.storage.cache import Cache
+from aioloader.storage.settings import CACHE_SIZE, Folder, cache_folder
 from aioloader.tensors.codec import loads
 
 _IN_THREADS = CheckedOptions(on="thread")  # in a worker too: they mostly wait for the disk
@@ -45,7 +47,11 @@ class CacheStage(Stage):
     one_to_one: ClassVar[bool] = True
 
     @classmethod
-    def after(cls, stages: Sequence[Stage], name: str, cache: Cache, check: bool, default_size: bool) -> "CacheStage":
+    def after(
+        cls, stages: Sequence[Stage], folder: Folder, *, version: str | None, size: int | str, name: str | None
+    ) -> "CacheStage":
+        cache, name = Cache(cache_folder(folder), parse_bytes("size", size)), name or "cache"
+        check, default_size = version is None, size == CACHE_SIZE
         if joining := next((stage for stage in stages if stage.joins_items), None):
             raise ValueError(
                 f"cache() keeps single samples, and what {joining.name!r} puts together changes with their order. "
@@ -63,7 +69,7 @@ class CacheStage(Stage):
         if check and (varying := varying_part(recipe)):
             log.warning(
                 "%s comes before %r, which keeps each sample's first result, so every epoch gets the same. Write what "
-                "should vary after cache(). If the results do not vary, pass check=False",
+                "should vary after cache(). If the results do not vary, pass version=",
                 *(varying, name),
             )
         folder = str(cache.root.parent)
