@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="any but loopback needs a token or --insecure (default: 127.0.0.1)")
     add("--port", type=int, default=PORT, help=f"0 picks one (default: {PORT})")
     add("--unix", metavar="PATH", help="listen on this Unix socket instead")
-    add("--token-file", metavar="PATH", help="holds the token that clients must show (default: AIOLOADER_TOKEN)")
+    add("--token-file", metavar="PATH", help="holds the token (default: AIOLOADER_TOKEN, or else ~/.aioloader/token)")
     add("--insecure", action="store_true", help="let anyone who can reach the port read the data")
     add("--tls-cert", metavar="PATH", help="a certificate chain, to serve tls://")
     add("--tls-key", metavar="PATH", help="its key, if that is not in the same file")

@@ -1,10 +1,7 @@
-"""Where a server is, and the token that opens it."""
+"""Where a server is."""
 
-import os
 from typing import NamedTuple
 from urllib.parse import urlsplit
-
-_LONGEST_TOKEN = 2048
 
 
 class Address(NamedTuple):
@@ -25,12 +22,3 @@ class Address(NamedTuple):
         except ValueError:
             pass
         raise ValueError("an address looks like tcp://host:7700, tls://host:7700 or unix:///path")
-
-
-def token_bytes(token: str | None) -> bytes | None:
-    """The one given, or else AIOLOADER_TOKEN's."""
-    if token is None:
-        token = os.environ.get("AIOLOADER_TOKEN") or None
-    if token is not None and not (isinstance(token, str) and 0 < len(token.strip().encode()) <= _LONGEST_TOKEN):
-        raise ValueError(f"a token must be text of 1 to {_LONGEST_TOKEN} bytes")
-    return None if token is None else token.strip().encode()

@@ -11,14 +11,15 @@ from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.stage import Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, Skip, Stream
 from aioloader.engine.wrappers import holes_in, undelivered
-from aioloader.errors import FormatError, LoaderError
+from aioloader.errors import FormatError, LoaderError, StateError
 from aioloader.log import log
 from aioloader.order.cursors import Positions
 from aioloader.order.permutation import digest
 from aioloader.order.selection import Fold
 from aioloader.pipeline import Pipeline
 from aioloader.service import payload
-from aioloader.service.address import Address, token_bytes
+from aioloader.service.address import Address
+from aioloader.service.auth import given_token
 from aioloader.service.connection import ClientConnection, ServerTarget
 from aioloader.service.protocol import Frame, ProtocolError, frame
 
@@ -35,14 +36,15 @@ def connect(
     """What `aioloader serve` produces, for the loader's seed and epoch.
 
     `address` looks like tcp://host:7700, tls://host:7700 or unix:///path. Clients with one `job` split each epoch.
-    `token` defaults to AIOLOADER_TOKEN. `ssl` replaces the default TLS settings. `timeout` is the seconds for which
-    a server may be out of reach. `name` is the stage's name in errors and in `stats()`.
+    `token` defaults to AIOLOADER_TOKEN, or else to the one that a server of this user's has made. `ssl` replaces the
+    default TLS settings. `timeout` is the seconds for which a server may be out of reach. `name` is the stage's name
+    in errors and in `stats()`.
     """
     parsed = Address.parse(address)
     if job is not None and not (isinstance(job, str) and 0 < len(job) <= 256):
         raise ValueError(f"job must be a name of up to 256 characters, or None, not {job!r:.40}")
     context = ssl or (tls.create_default_context() if parsed.tls else None)
-    target = ServerTarget(parsed, job, token_bytes(token), context, checks.seconds("timeout", timeout))
+    target = ServerTarget(parsed, job, given_token(token), context, checks.seconds("timeout", timeout))
     return Pipeline((Connect(name=name or "connect", target=target),))
 
 
@@ -83,6 +85,7 @@ class _ReceivedDump(NamedTuple):
     finished: Sequence[int] | None = None  # a ledger's dump
     state: Any = None  # the server's, at the ledger's low end
     skips_below: int = 0  # the batches before this one have had their skips reported
+    run: str | None = None  # in a job, whose position is the server's, this is all
 
 
 class _ReportedSkips(Positions):
@@ -96,13 +99,14 @@ class _ReportedSkips(Positions):
 
 
 class _Received(Positions):
-    """A key is a batch's number. In a job, nothing is dumped."""
+    """A key is a batch's number."""
 
     def __init__(self, saved: _ReceivedDump) -> None:
         super().__init__(saved.finished)
         self._state = saved.state
         self.skips = _ReportedSkips(saved.skips_below)
         self.states: deque[tuple[int, Any]] = deque()
+        self.run = self._resumed = saved.run
 
     def settle(self, keys: Sequence[int]) -> None:
         self.ledger.add(keys)
@@ -110,8 +114,10 @@ class _Received(Positions):
             self._state = self.states.popleft()[1]
 
     def dump(self) -> Any:
-        dump = _ReceivedDump(self.ledger.dump(), self._state, self.skips.below)
-        return list(dump) if dump.finished and (self._state or self.states) else None
+        finished = self.ledger.dump()
+        if finished and (self._state or self.states):
+            return [finished, self._state, self.skips.below]
+        return list(_ReceivedDump(run=self.run)) if self.run and (finished or self._resumed) else None
 
 
 class _Receiving:
@@ -173,7 +179,7 @@ class _Receiving:
         if kind == "start":
             seed, epoch, passes = self._context.draws
             epoch = digest(epoch, passes) % 2**62 if passes else epoch
-            message.fields.update(seed=seed, epoch=epoch, received=self._received, state=self._state)
+            message.fields.update(seed=seed, epoch=epoch, received=self._received, state=self._state, early=self._early)
         return message
 
     def receive(self, message: Frame) -> None:
@@ -211,9 +217,16 @@ class _Receiving:
         if self._run not in (None, run) and self._received:
             problem = "has restarted, or has forgotten this job, so going on would repeat the epoch's batches"
             self.fail(LoaderError(f"{self._target.address.shown} {problem}"))
+        elif self._run is None and self.cursor.run not in (None, run):
+            problem = (
+                "the state is from the middle of a job's epoch, which the server no longer has, so resuming would "
+                "repeat its batches. To start that epoch again, call set_epoch() in place of load_state_dict()"
+            )
+            return self.fail(StateError(problem))
         elif run is not None and self._run is None and not self._early:
             self._context.on_ask.append(self._consumer_asks)
         self._run = run
+        self.cursor.run = self._target.job and run
 
     def _consumer_asks(self) -> None:
         """From any thread. The consumer has finished its step on everything that is settled."""
@@ -246,11 +259,10 @@ class _Receiving:
         if message.kind != "end":
             raise ValueError("a server sends no such message")
         if count := message.fields.get("unacknowledged"):
-            log.warning("the epoch ends here while other clients of the job still hold %d of its batches", count)
+            log.warning("other clients of the job are slow: they still hold %d batches of the epoch that ends", count)
         elif self._run is not None and not self._received:
             log.warning(
-                "job %r had no batch left in this epoch: its other clients, or an earlier run, were there first",
-                self._target.job,
+                "the other clients of job %r have had all of this epoch. A new run needs a new name", self._target.job
             )
         self._whole = True
         self._ready.append(End())

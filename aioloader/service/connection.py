@@ -1,6 +1,7 @@
 """A client's connection to its server, which is made again whenever it drops."""
 
 import asyncio
+import hmac
 import random
 import secrets
 import ssl
@@ -15,8 +16,9 @@ import numpy as np
 from aioloader.errors import LoaderError
 from aioloader.log import log
 from aioloader.service.address import Address
+from aioloader.service.auth import NONCE_BYTES, found_token, proof
 from aioloader.service.framed_socket import SILENCE, FramedSocket
-from aioloader.service.protocol import BATCH_BYTES, PING, Decoder, Frame, ProtocolError, frame
+from aioloader.service.protocol import BATCH_BYTES, HELLO_BYTES, PING, Decoder, Frame, ProtocolError, frame
 from aioloader.tensors.buffers import BufferPool
 
 _WARN_AFTER = 3.0  # of trying, before a warning
@@ -78,7 +80,8 @@ class ClientConnection:
         self._reconnecting: asyncio.Task[None] | None = None
         self._epoch: asyncio.Task[None] | None = None
         self._leaving: asyncio.Task[None] | None = None
-        self._confirms = False  # the server can confirm a message
+        self._nonce = b""
+        self._expected: bytes | None = None  # the server's proof, once it has asked for ours
         self._closing: list[FramedSocket] = []
         self._problem: str | None = None
         self._failing_since: float | None = None
@@ -98,7 +101,7 @@ class ClientConnection:
             self._epoch.cancel()
         if listener is None or listener is not self._listener:
             return
-        if in_job and self._confirms:
+        if in_job:
             leaving = self._listener = _Leaving(listener, "credit" if whole else "bye")
             self._send("last")
             self._leaving = asyncio.get_running_loop().create_task(self._leave(leaving, whole))
@@ -189,7 +192,7 @@ class ClientConnection:
     async def _connect(self) -> None:
         target, loop = self._target, asyncio.get_running_loop()
         silence = max(2 * PING, min(SILENCE, target.timeout or SILENCE))
-        make = partial(FramedSocket, Decoder(BATCH_BYTES, self._allocate), self._handle, self._fault, silence)
+        make = partial(FramedSocket, Decoder(HELLO_BYTES, self._allocate), self._handle, self._fault, silence)
         self._socket, self._welcomed = None, False
         _, host, port, path, _ = target.address
         async with asyncio.timeout(min(silence, target.timeout or silence)):
@@ -198,8 +201,8 @@ class ClientConnection:
                 _, socket = await loop.create_unix_connection(make, path, ssl=target.ssl, server_hostname=name)
             else:
                 _, socket = await loop.create_connection(make, host or "", port or 0, ssl=target.ssl)
-        self._socket = socket
-        socket.send(frame("hello", token=target.token, client=self._name, job=target.job))
+        self._socket, self._nonce, self._expected = socket, secrets.token_bytes(NONCE_BYTES), None
+        socket.send(frame("hello", nonce=self._nonce, client=self._name, job=target.job))
 
     def _fault(self, error: ProtocolError) -> None:
         self._fail(ProtocolError(f"cannot use {self._target.address.shown}: {error}"))
@@ -209,15 +212,32 @@ class ClientConnection:
             self._listener.fail(error)
 
     def _handle(self, message: Frame) -> None:
-        if message.kind == "welcome":
-            self._welcomed = self._ever_welcomed = True
-            self._confirms = bool(message.fields.get("confirms"))
-            self._send("start")
-        elif message.kind == "refused":
+        if message.kind == "refused":
             self._problem = message.get("reason", str)
             if not (message.fields.get("passing") and self._ever_welcomed):
                 self._fail(LoaderError(f"{self._target.address.shown} refused: {self._problem}"))
+        elif not self._welcomed:
+            self._greet(message)
         elif self._listener is not None:
             if message.kind != "started":
                 self._failing_since = None
             self._listener.receive(message)
+
+    def _greet(self, message: Frame) -> None:
+        if self._socket is None or message.kind not in ("challenge", "welcome"):
+            raise ProtocolError(f"it sent a {message.kind!r:.40} message out of turn")
+        if message.kind == "challenge":
+            if (token := self._target.token or found_token()) is None:
+                raise ProtocolError("it needs a token: give connect() the server's, as token= or AIOLOADER_TOKEN")
+            nonces = self._nonce, message.get("nonce", bytes)
+            self._expected = proof(token, "server", *nonces)
+            return self._socket.send(frame("proof", proof=proof(token, "client", *nonces)))
+        shown = message.get("proof", bytes | None) or b""
+        if not (hmac.compare_digest(self._expected, shown) if self._expected else self._target.token is None):
+            raise ProtocolError(
+                "it does not have the token, so it may not be your server. For a server that runs without one, "
+                "leave out token= and AIOLOADER_TOKEN"
+            )
+        self._welcomed = self._ever_welcomed = True
+        self._socket.decoder.limit = BATCH_BYTES
+        self._send("start")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 
-from aioloader.log import log
+from aioloader.errors import LoaderError
 from aioloader.service.claims import Claims
 from aioloader.service.protocol import Frame, frame
 from aioloader.service.served_loader import ServedLoader
@@ -23,7 +23,7 @@ class ServerLimits:
 
     clients: int
     memory: int
-    hello: float = 5.0  # for a new connection to show its token
+    hello: float = 5.0  # for a new connection to prove that it has the token
     reconnect: float = 5.0  # for a client whose connection dropped, before its batches go to the others
     stragglers: float = 30.0  # at the end of an epoch, for the others to acknowledge theirs
     idle_job: float = 60.0  # for a job without clients, before it is forgotten
@@ -35,6 +35,9 @@ class SharedEpoch:
         self.claims: Claims[Frame] = Claims()
         self.loader = loader
         self.last: Frame | None = None if loader else frame("end")
+        self.early: set[str] = set()  # the readers that acknowledge a batch before their loop has had it
+        self.ended_early = False  # for a client, while another held batches
+        self.stranded = False  # that other client has died since
         self._limits = limits
         self._turn = asyncio.Lock()
         self._changed = asyncio.Event()
@@ -74,12 +77,14 @@ class SharedEpoch:
                     await self._changed.wait()
         if self.claims.returned:
             return None
+        self.early.discard(client)
+        self.ended_early |= bool(self.claims.held_by_others(client))
         skips = last.fields.pop("skips", [])  # One client hears of them.
         return Frame(last.fields | {"skips": skips, "unacknowledged": self.claims.held_by_others(client)})
 
 
 class SharedJob:
-    """An epoch that everyone has left is kept for slower clients, as long as few are. Then it is empty for them."""
+    """An epoch that everyone has left is kept for slower clients, as long as few are."""
 
     def __init__(
         self,
@@ -96,7 +101,8 @@ class SharedJob:
         self._make_loader = make_loader
         self._close_loader = close_loader
         self._limits = limits
-        self._over: set[int] = set()
+        self._over: dict[int, bool] = {}  # the epochs that are not kept, and whether all of each was delivered
+        self._loss: str | None = None
         self._disconnected: dict[str, asyncio.TimerHandle] = {}
 
     @property
@@ -104,6 +110,11 @@ class SharedJob:
         return not any(epoch.claims.held for epoch in self.epochs.values())
 
     def join(self, client: str, number: int, received: int) -> SharedEpoch:
+        if number not in self.epochs and not (self._live or self._over.get(number, True)):
+            raise LoaderError(
+                f"the other clients of job {self.name!r} left epoch {number} unfinished, and it is no longer kept. "
+                "Keep the clients at about the same epoch, and give each new run a new job name"
+            )
         self.leave(client, but=number)
         if number not in self.epochs:
             loader = None if number in self._over else self._reused() or self._make_loader()
@@ -126,7 +137,19 @@ class SharedJob:
         return epoch
 
     def dropped(self, client: str) -> None:
-        self._disconnected[client] = asyncio.get_running_loop().call_later(self._limits.reconnect, self.leave, client)
+        self._disconnected[client] = asyncio.get_running_loop().call_later(self._limits.reconnect, self._died, client)
+
+    def take_loss(self) -> LoaderError | None:
+        """For batches that went with a dead client. One of the others hears of them, as its epoch ends."""
+        for number, epoch in self.epochs.items():
+            if epoch.stranded and epoch.claims.returned and not epoch.claims.held:
+                epoch.stranded = False
+                self._loss = (
+                    f"died with {len(epoch.claims.returned)} batches of epoch {number}, which the others had ended "
+                    f"after waiting {self._limits.stragglers:g} s for it. Run that epoch again, under a new job name"
+                )
+        loss, self._loss = self._loss, None
+        return None if loss is None else LoaderError(f"a client of job {self.name!r} {loss}")
 
     def leave(self, client: str, *, but: int | None = None) -> None:
         if timer := self._disconnected.pop(client, None):
@@ -134,6 +157,7 @@ class SharedJob:
         for number, epoch in self.epochs.items():
             if number != but:
                 epoch.claims.leave(client)
+                epoch.early.discard(client)
                 epoch.changed()
 
     def close(self) -> None:
@@ -141,6 +165,16 @@ class SharedJob:
             timer.cancel()
         for number in list(self.epochs):
             self._end(number)
+
+    def _died(self, client: str) -> None:
+        for number, epoch in self.epochs.items():
+            epoch.stranded |= epoch.ended_early and bool(epoch.claims.held.get(client)) and not self._live
+            if client in epoch.early:
+                self._loss = (
+                    f"died in epoch {number}, and what its own stages held is lost. So that its batches go to the "
+                    "others instead, move the stages after connect(), apart from map and fetch, to the server"
+                )
+        self.leave(client)
 
     def _reused(self) -> ServedLoader | None:
         """The loader of an epoch that needs it no more, with its workers and, on a live source, its position."""
@@ -152,11 +186,6 @@ class SharedJob:
 
     def _end(self, number: int) -> None:
         epoch = self.epochs.pop(number)
-        self._over.add(number)
-        if epoch.claims.returned:
-            count = len(epoch.claims.returned)
-            log.warning(
-                "job %r left epoch %d with %d batches that came back and found no client", self.name, number, count
-            )
+        self._over[number] = epoch.last is not None and epoch.last.kind == "end" and not epoch.claims.returned
         if epoch.loader is not None:
             self._close_loader(epoch.loader)

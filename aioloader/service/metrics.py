@@ -51,7 +51,7 @@ def serve_metrics(server: ServerState, host: str, port: int) -> AbstractAsyncCon
     async def health(_: web.Request) -> web.Response:
         return web.Response(status=503, text="draining\n") if server.draining else web.Response(text="ok\n")
 
-    return serve_http({"/metrics": metrics, "/health": health, "/healthz": health}, host, port)
+    return serve_http({"/metrics": metrics, "/health": health}, host, port)
 
 
 @asynccontextmanager

@@ -12,11 +12,11 @@ import msgpack
 from aioloader.errors import FormatError, LoaderError
 from aioloader.tensors.codec import loads, simplify
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"AIOLOAD"
 PREAMBLE = _MAGIC + bytes([VERSION])
 
-HELLO_BYTES = 4096  # for a peer that has not shown its token
+HELLO_BYTES = 4096  # for a peer that has not proved that it has the token
 REQUEST_BYTES = 1 << 24
 BATCH_BYTES = (1 << 32) - 1
 PING = 2.0
@@ -87,7 +87,10 @@ class Decoder:
                 raise ProtocolError("it does not speak aioloader's protocol (or only one side uses TLS)")
         yield memoryview(found := bytearray(1))
         if found[0] != VERSION:
-            raise ProtocolError(f"one side speaks version {found[0]} of the protocol, and the other {VERSION}")
+            raise ProtocolError(
+                f"one side speaks version {found[0]} of the protocol, and the other {VERSION}: "
+                "give the server and its clients the same aioloader"
+            )
         while True:
             yield from self._frame()
 

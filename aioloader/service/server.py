@@ -23,7 +23,7 @@ from aioloader.errors import LoaderError
 from aioloader.executors.portals import Portal, new_loop, portal_to, running_loop, until_done, wind_up
 from aioloader.executors.thread_group import SingleThread
 from aioloader.pipeline import Pipeline, stages_of
-from aioloader.service.address import token_bytes
+from aioloader.service.auth import given_token, own_token
 from aioloader.service.jobs import ServerLimits
 from aioloader.service.metrics import serve_metrics
 from aioloader.service.served_loader import ServedLoader
@@ -37,10 +37,11 @@ class Server(Closing):
     """Serves a pipeline to `connect`, inside `async with` or `with`. `address` is then where it listens.
 
     `pipeline` may be a function that returns one. It listens on `host` and `port` (0 picks one), or on the socket
-    at the path `unix`, and with TLS if it has `ssl`. Clients must show `token`, which defaults to AIOLOADER_TOKEN;
-    any host but loopback needs one, unless `insecure`. `metrics_port` serves /metrics and /health. `max_clients`
-    limits the clients, and the jobs. `workers`, `memory`, `prefetch` and `ordered` are for each client's or job's
-    loader. Closing gives running epochs `drain` seconds to end. In a forked child, it leaves the parent's server alone.
+    at the path `unix`, and with TLS if it has `ssl`. Clients need `token`, which defaults to AIOLOADER_TOKEN.
+    Without one, a server on loopback uses a token in ~/.aioloader/token, where `connect` finds it. `insecure` serves
+    anyone instead. `metrics_port` serves /metrics and /health. `max_clients` limits the clients, and the jobs.
+    `workers`, `memory`, `prefetch` and `ordered` are for each client's or job's loader. Closing gives running epochs
+    `drain` seconds to end. In a forked child, it leaves the parent's server alone.
     """
 
     def __init__(
@@ -66,8 +67,9 @@ class Server(Closing):
             raise TypeError(f"a server takes a Pipeline, or a function that returns one, not a {type(made).__name__}")
         if checks.whole("port", port, least=0) > 65535:
             raise ValueError(f"port must be at most 65535, not {port}")
-        self._token = token_bytes(token)
-        if unix is None and self._token is None and not insecure and not _is_loopback(host):
+        self._token = given_token(token)
+        self._makes_token = self._token is None and unix is None and not insecure  # A Unix socket is its owner's alone.
+        if self._makes_token and not _is_loopback(host):
             raise ValueError(
                 f"{host or 'every interface'} can be reached from other machines, so it needs a token (--token-file, "
                 "AIOLOADER_TOKEN or token=), or else --insecure"
@@ -150,7 +152,8 @@ class Server(Closing):
 
     async def _serve(self, caller: Portal | None) -> None:
         make_loader = partial(ServedLoader, self._pipeline, caller, options=self._options)
-        state = ServerState(make_loader, self.limits, self._token, live=is_live(stages_of(self._pipeline)))
+        token = own_token() if self._makes_token else self._token
+        state = ServerState(make_loader, self.limits, token, live=is_live(stages_of(self._pipeline)))
         host, port, path = self._listen_on
         async with AsyncExitStack() as stack:
             try:

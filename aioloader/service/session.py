@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import secrets
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 from aioloader.errors import LoaderError
 from aioloader.log import log
 from aioloader.service import payload
+from aioloader.service.auth import NONCE_BYTES, proof
 from aioloader.service.framed_socket import FramedSocket
 from aioloader.service.jobs import ServerLimits, SharedEpoch, SharedJob
 from aioloader.service.protocol import HELLO_BYTES, REQUEST_BYTES, Decoder, Frame, ProtocolError, frame
@@ -36,7 +38,9 @@ class _Acknowledged:
 class Session(FramedSocket):
     def __init__(self, server: "ServerState") -> None:
         super().__init__(Decoder(HELLO_BYTES), self._handle, lambda error: self.refuse("protocol", str(error)))
-        self.client: str | None = None  # once it has shown its token
+        self.client: str | None = None  # once it is admitted
+        self._hello: Frame | None = None
+        self._nonce = secrets.token_bytes(NONCE_BYTES)
         self._server = server
         self._job: SharedJob | None = None
         self._job_name: str | None = None
@@ -81,7 +85,7 @@ class Session(FramedSocket):
 
     def _handle(self, message: Frame) -> None:
         if self.client is None:
-            return self._hello(message)
+            return self._greet(message)
         if message.kind not in ("start", "credit", "bye"):
             raise ProtocolError(f"a client sends no {message.kind!r:.40} message")
         if message.kind == "start":
@@ -96,17 +100,21 @@ class Session(FramedSocket):
             self.end(left=True)
             self.close()
 
-    def _hello(self, message: Frame) -> None:
-        if message.kind != "hello":
-            raise ProtocolError("the first message must be hello")
-        token, shown = self._server.token, message.get("token", bytes | None)
-        if token is not None and not hmac.compare_digest(token, shown or b""):
-            return self.refuse("token", "the token is wrong" if shown else "it needs a token: pass token= to connect()")
-        client, self._job_name = message.get("client", str), message.get("job", str | None)
+    def _greet(self, message: Frame) -> None:
+        token, hello = self._server.token, self._hello or message
+        if message.kind != (expected := "hello" if self._hello is None else "proof"):
+            raise ProtocolError(f"this message must be {expected}")
+        client, self._job_name = hello.get("client", str), hello.get("job", str | None)
+        nonces = hello.get("nonce", bytes), self._nonce
+        if token is not None and self._hello is None:
+            self._hello = hello
+            return self.send(frame("challenge", nonce=self._nonce))
+        if token is not None and not hmac.compare_digest(proof(token, "client", *nonces), message.get("proof", bytes)):
+            return self.refuse("token", "the token is wrong: give connect() the server's, as token= or AIOLOADER_TOKEN")
         if self._server.admit(self, client):
             self.client, self.decoder.limit = client, REQUEST_BYTES
             self._deadline.cancel()
-            self.send(frame("welcome", confirms=True))
+            self.send(frame("welcome", proof=token and proof(token, "server", *nonces)))
 
     def _start(self, message: Frame) -> None:
         assert self.client is not None
@@ -120,6 +128,8 @@ class Session(FramedSocket):
             self._job = self._server.job(self._job_name, seed)
             if self._job is not None:
                 self._epoch = self._job.join(self.client, epoch, received)
+                if message.fields.get("early"):
+                    self._epoch.early.add(self.client)
             else:
                 if self._loader is not None and self._loader.seed != seed:
                     self._server.close_loader(self._loader)
@@ -132,15 +142,17 @@ class Session(FramedSocket):
         self._sender = self._loop.create_task(self._send_epoch(self.client, received))
 
     async def _send_epoch(self, client: str, number: int) -> None:
-        epoch, loader, counts = self._epoch, self._loader, self._server.counts
+        job, epoch, loader, counts = self._job, self._epoch, self._loader, self._server.counts
         try:
             while True:
                 while number >= self._credit:
                     self._credited.clear()
                     await self._credited.wait()
                 await self.drained()
-                if epoch is not None:
+                if job is not None and epoch is not None:
                     made = await epoch.next_frame(client, number)
+                    if made.kind == "end" and (loss := job.take_loss()):
+                        made.fields.update(type="error", error=payload.describe_error(loss))
                 else:
                     assert loader is not None
                     made = await loader.next_frame(with_state=True)

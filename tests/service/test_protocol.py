@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from aioloader import FetchError, LoaderError, dumps
 from aioloader.service import payload
+from aioloader.service.auth import proof
 from aioloader.service.claims import Claims
-from aioloader.service.protocol import PREAMBLE, Decoder, Frame, ProtocolError
+from aioloader.service.protocol import PREAMBLE, Decoder, Frame, ProtocolError, frame
 
 ARRAYS = st.builds(
     lambda length, kind: kind(torch.arange(2 * length).reshape(2, length).T),
@@ -28,9 +29,9 @@ VALUES = st.recursive(
 )
 
 
-def wire(values):
+def wire(values, before=()):
     frames = [Frame({"type": "batch", "value": data}, buffers) for data, buffers in map(payload.pack, values)]
-    return PREAMBLE + b"".join(piece for each in frames for piece in each.encode())
+    return PREAMBLE + b"".join(piece for each in (*before, *frames) for piece in each.encode())
 
 
 def decode(data, cuts=(1 << 20,), limit=1 << 16, allocated=None):
@@ -75,11 +76,18 @@ def test_a_tensor_is_sent_from_its_own_memory_and_received_into_its_final_one():
     assert torch.equal(received, tensor) and np.shares_memory(received.numpy(), allocated[0])
 
 
-def test_version_1_is_pinned_and_another_is_named():
-    golden = (Path(__file__).parent.parent / "golden" / "wire_v1.bin").read_bytes()
-    assert wire([{"x": torch.tensor([[1, 2]], dtype=torch.int16), "name": ("a", 1.5)}]) == golden
-    with pytest.raises(ProtocolError, match="version 2"):
-        decode(b"AIOLOAD\x02")
+def test_version_2_is_pinned_and_another_is_named():
+    golden, nonces = Path(__file__).parent.parent / "golden", (b"c" * 32, b"s" * 32)
+    greeting = [
+        frame("hello", nonce=nonces[0], client="a", job=None),
+        frame("challenge", nonce=nonces[1]),
+        frame("proof", proof=proof(b"token", "client", *nonces)),
+        frame("welcome", proof=proof(b"token", "server", *nonces)),
+    ]
+    data = wire([{"x": torch.tensor([[1, 2]], dtype=torch.int16), "name": ("a", 1.5)}], greeting)
+    assert data == (golden / "wire_v2.bin").read_bytes()
+    with pytest.raises(ProtocolError, match=r"version 1 .* the same aioloader"):
+        decode((golden / "wire_v1.bin").read_bytes())
 
 
 class Homemade(KeyError):

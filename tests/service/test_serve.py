@@ -49,8 +49,7 @@ def test_a_killed_server_is_restarted_and_sigterm_drains(tmp_path):
         second.terminate()
         assert dumps([*found, *batches]) == dumps(load(numbered))
         printed, logged = second.communicate(timeout=30)
-    # The job's member may have been sent a batch before it saw the restart and left.
-    assert not printed and all("came back" in line for line in logged.splitlines()) and second.returncode == 0
+    assert (printed, logged, second.returncode) == ("", "", 0)
 
 
 def test_a_killed_clients_unacknowledged_batches_go_to_the_rest_of_its_job():

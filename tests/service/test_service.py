@@ -217,16 +217,16 @@ def test_connections_cut_at_random_bytes_lose_and_repeat_nothing(job):
 def test_a_client_that_never_reads_bounds_memory_and_stalls_nobody(job):
     made = []
     large = source(range(300)).map(lambda n: made.append(n) or np.full(1 << 20, n % 256, np.uint8))
-    with serving(large.batch(1), memory="16MiB") as server, dial(server) as deaf:
+    with serving(large.batch(1), memory="16MiB", insecure=True) as server, dial(server) as deaf:
         start = frame("start", seed=0, epoch=0, received=0, credit=10**9, done=[])
-        greet(deaf, frame("hello", client="deaf", job=job), start)
+        greet(deaf, frame("hello", nonce=b"", client="deaf", job=job), start)
         assert eventually(lambda: made) and settled(lambda: len(made)) < 60
         assert sum(1 for _ in Loader(connect(server.address, job="other"))) == 300
 
 
 def test_a_token_is_needed_when_there_is_one_and_is_never_shown(monkeypatch, caplog):
     with serving(token="right-secret") as server:
-        for token, message in (("wrong-secret", "token is wrong"), (None, "needs a token")):
+        for token, message in (("wrong-secret", "token is wrong"), (None, "token is wrong|needs a token")):
             with pytest.raises(LoaderError, match=message) as caught:
                 load(pipeline := connect(server.address, token=token))
             assert "secret" not in f"{caught.value} {pipeline!r} {server!r} {caplog.text}"
@@ -242,13 +242,15 @@ def test_a_token_is_needed_when_there_is_one_and_is_never_shown(monkeypatch, cap
 def test_bad_peers_are_refused_and_disturb_nobody():
     with serving(max_clients=2, limits={"hello": 0.3}) as server, Loader(connect(server.address)) as loader:
         batches = iter(loader)
-        found = [next(batches)]
+        found, hello = [next(batches)], frame("hello", nonce=b"", client="a").encode()[0]
         for data, words in [
             (b"GET / HTTP/1.1\r\n\r\n", b"does not speak"),
             (PREAMBLE + b"\xff\xff\xff\xff", b"over the limit of 4,096"),
             (PREAMBLE + b"\0\0\0\1\xc1", b"not valid"),
             (PREAMBLE + frame("start").encode()[0], b"must be hello"),
             (PREAMBLE + frame("hello", client=1).encode()[0], b"bad 'client'"),
+            (PREAMBLE + hello + frame("start").encode()[0], b"must be proof"),
+            (PREAMBLE + hello, b"no hello came"),
             (b"", b"no hello came"),
         ]:
             (peer := dial(server)).sendall(data)
