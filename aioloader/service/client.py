@@ -22,6 +22,7 @@ from aioloader.service.address import Address
 from aioloader.service.auth import given_token
 from aioloader.service.connection import ClientConnection, ServerTarget
 from aioloader.service.protocol import Frame, ProtocolError, frame
+from aioloader.storage.reach import Reach
 
 
 def connect(
@@ -53,6 +54,7 @@ class Connect(Stage):
     target: ServerTarget
 
     makes_batches: ClassVar[bool] = True
+    reach: ClassVar[Reach] = Reach()  # for `fetch`
 
     def show(self) -> str:
         return f"{self.name}({self.target.address.shown})"

@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -14,24 +15,25 @@ from aioloader.engine.options import CheckedOptions, Concurrency
 from aioloader.engine.parallel.map import open_map
 from aioloader.engine.parallel.pool import pool_for
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
-from aioloader.engine.stream import Chunk, Message, Stream
+from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.errors import FetchError
 from aioloader.executors import limits
-from aioloader.executors.job import Step
+from aioloader.executors.job import Step, current_job
 from aioloader.executors.loop import LoopTasks
 from aioloader.executors.portals import Portal
 from aioloader.executors.workers import Scaling, WorkerContext
-from aioloader.log import log
 from aioloader.observe.meters import Meter
-from aioloader.order.identity import LABEL
+from aioloader.order.identity import LABEL, MIXED, PARTS, RECORD, Identity
 from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.cache import Cache
 from aioloader.storage.client import Client
+from aioloader.storage.headers import Headers
 from aioloader.storage.local import path_of, read_file
+from aioloader.storage.reach import Reach
 from aioloader.storage.settings import FetchSettings, Folder
-from aioloader.storage.store import Store, final
-from aioloader.storage.stores import HTTP, LOCAL, Stores
+from aioloader.storage.store import Store
+from aioloader.storage.stores import LOCAL, Stores
 
 _MOST_WAITING = 2048
 
@@ -42,6 +44,7 @@ class Fetch(Stage):
     into: Hashable | None
     options: CheckedOptions
     settings: FetchSettings
+    public_only: bool | None
 
     one_to_one: ClassVar[bool] = True
     calls_function: ClassVar[bool] = True
@@ -74,14 +77,23 @@ class Fetch(Stage):
             per_host=None if per_host is None else checks.whole("per_host", per_host),
             max_bytes=None if max_bytes is None else checks.parse_bytes("max_bytes", max_bytes),
             hedge=hedge,
-            public_only=bool(public_only),
+            private_redirects=public_only is False,
         ).with_cache(cache, checks.parse_bytes("cache_size", cache_size))
         if storage is None:
             settings = settings.with_storage(_inherited_storage(stages), any_key=True)
         else:
             settings = settings.with_storage(storage)
         options = CheckedOptions.of({"concurrency": concurrency, "errors": errors})
-        return cls(name=name or "fetch", field=field, into=into, options=options, settings=settings)
+        stage = cls(
+            name=name or "fetch", field=field, into=into, options=options, settings=settings, public_only=public_only
+        )
+        if settings.headers.unclaimed and not any(each.calls_function for each in stages if type(each) is not cls):
+            # A second origin in a list is an error before the first has been sent anything.
+            data = getattr(stages[0], "data", ())
+            for sample in data if isinstance(data, list | tuple) else ():
+                with suppress(FetchError):  # The fetch itself reports it.
+                    settings.headers.claim(stage.location_in(sample))
+        return stage
 
     def length(self, upstream: Length) -> Length:
         return upstream if self.options.policy.errors == "raise" or upstream in (0, ENDLESS) else None
@@ -92,13 +104,17 @@ class Fetch(Stage):
     def signature(self) -> str:
         return "fetch"
 
-    @property
-    def made_with(self) -> Mapping[str, object]:
-        return {"kind": "fetch", "field": self.field, "into": self.into}
+    def in_worker(self) -> Self:
+        self.settings.headers.check_claimed()
+        return super().in_worker()
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        if context.spec is not None and context.spec.world > 1:
+            self.settings.headers.check_claimed()
         meter = context.meters.stage(planned.key, self.name, "fetch")
-        fetcher = context.engine.resource((planned.key, "client"), lambda: _SampleFetcher(self, context, meter))
+        fetcher = context.engine.resource(
+            (planned.key, "client"), lambda: _SampleFetcher(self, planned, context, meter)
+        )
         step = Step(self.name, planned.key, fetcher.fetch, is_async=True)
         start = partial(_FetchTasks, portal=context.engine.portal, fetcher=fetcher)
         pool = pool_for(context, planned.key, [step], [self.options], start)
@@ -142,51 +158,83 @@ class Fetch(Stage):
 
 
 def _inherited_storage(stages: Sequence[Stage]) -> dict[str, Any]:
-    """The `storage` that `files` was given. In a mix, one source's credentials are not used for another's files."""
-    listed = [(source, getattr(source, "listing", None)) for source in stages[0].sources()]
-    storages = [each.storage for source, each in listed if each and (len(listed) == 1 or _lists_urls(source))]
-    if any(storage != storages[0] for storage in storages):
-        log.warning(
-            "the files() of this mix have different storage options, so fetch() uses none of them: "
-            "write fetch() in each pipeline before mix(), or pass it storage="
-        )
-        return {}
-    # A function or another source may have put in other URLs, which the headers were not meant for.
-    same = all(each for _, each in listed) and _keeps_samples(stages)
-    return storages[0] | ({} if same else {"headers": None}) if storages else {}
+    """The `storage` that `files` was given. Its headers stay with the origin of those files."""
+    listed: list[Any] = [source for source in stages[0].sources() if getattr(source, "listing", None)]
+    options: dict[str, Any] | None = None
+    by_origin: dict[str, dict[str, str]] = {}
+    for source in listed:
+        own = dict(source.listing.storage)
+        headers = Headers(own.pop("headers", None))
+        locations = (each if isinstance(each, str) else each[0] for each in source.data)
+        if len(listed) > 1 and all(scheme_of(location) in LOCAL for location in locations):
+            continue
+        for each in source.data:
+            if not headers.unclaimed:
+                break
+            headers.claim(each if isinstance(each, str) else each[0])
+        if options not in (None, own) or any(
+            by_origin.setdefault(*pair) != pair[1] for pair in headers.by_origin.items()
+        ):
+            raise ValueError(
+                "the files() of this mix have different storage options: "
+                "write fetch() in each pipeline before mix(), or pass it storage="
+            )
+        options = own
+    return {**(options or {}), "headers": by_origin}
 
 
-def _lists_urls(source: Any) -> bool:
-    return any(scheme_of(each if isinstance(each, str) else each[0]) not in ("", "file") for each in source.data)
+def _has_tables(source: Stage) -> bool:
+    return any(hasattr(each, "collection") or hasattr(each, "reach") for each in source.sources())
 
 
-def _keeps_samples(stages: Sequence[Stage]) -> bool:
-    mixed = getattr(stages[0], "parts", ())
-    own = all(getattr(stage, "kind", "filter") == "filter" for stage in stages)
-    return own and all(_keeps_samples(part.stages) for part in mixed)
+def _reaches(source: Stage, identity: Identity) -> Iterator[Reach]:
+    """One for each sample of `read` or `connect` that an item was made from."""
+    if isinstance(identity, int):
+        if hasattr(source, "collection"):
+            yield Reach.of_table(source.locate(identity)[0] or "")
+        elif hasattr(source, "reach"):
+            yield source.reach
+        return
+    tag, inner, detail = identity
+    if tag == RECORD:
+        yield Reach.of_table(detail[1])
+    else:
+        for each in detail if tag == PARTS else (inner,):
+            yield from _reaches(source.part(detail) if tag == MIXED else source, each)
 
 
 class _SampleFetcher:
-    def __init__(self, stage: Fetch, context: Context, meter: Meter) -> None:
-        asked = stage.options.concurrency
+    def __init__(self, stage: Fetch, planned: PlannedStage, context: Context, meter: Meter) -> None:
+        asked, settings, source = stage.options.concurrency, stage.settings, planned.stages[0]
         self.connections = limits.task_ceiling() if asked == "auto" else asked + max(1, asked // 16)
         self._stage = stage
-        self._stores = Stores(stage.settings, context.engine.thread_group, self.connections)
+        self._reach = Reach(stores=False) if stage.public_only else None
+        self._tables = source if stage.public_only is None and _has_tables(source) else None
+        self._stores = Stores(settings, context.engine.thread_group, self.connections)
+        self._guarded = Stores(replace(settings, public_only=True), context.engine.thread_group, self.connections)
         self.client = Client(self._stores, meter)
 
     async def fetch(self, sample: Any) -> Any:
-        stage, stores = self._stage, self._stores
+        stage, cache = self._stage, self._stores.cache
         location = stage.location_in(sample)
-        scheme = scheme_of(location.lstrip())
-        if stage.settings.public_only and scheme not in HTTP:
-            raise final(location, "public_only=True allows only HTTP(S) URLs")
+        scheme, stores = scheme_of(location.lstrip()), self._stores_for(location)
         if scheme in LOCAL:
             body = await read_file(path_of(location) if scheme else location, stage.settings, stores.blocking)
-        elif stores.cache is None:
+        elif cache is None:
             body, _ = await self.client.get(stores.of(scheme), location.strip())
         else:
-            body = await self._cached(stores.cache, stores.of(scheme), location.strip())
+            body = await self._cached(cache, stores.of(scheme), location.strip())
         return body if stage.field is None else stage.with_bytes(sample, body)
+
+    def _stores_for(self, location: str) -> Stores:
+        """Raises if the sample of this call may not name that location."""
+        reach = self._reach
+        if self._tables is not None:
+            job = current_job.get()
+            assert job is not None
+            found = set(_reaches(self._tables, job.ids[len(job.results)]))
+            reach = Reach() if len(found) > 1 else next(iter(found), None)
+        return self._guarded if reach is not None and reach.must_be_public(location) else self._stores
 
     async def _cached(self, cache: Cache, store: Store, location: str) -> bytes:
         settings = self._stage.settings
@@ -201,6 +249,7 @@ class _SampleFetcher:
     async def close(self) -> None:
         self.client.close()
         await self._stores.close()
+        await self._guarded.close()
 
 
 class _FetchTasks(LoopTasks):
@@ -247,8 +296,13 @@ class _Labelled(Wrapper):
             ids = list(message.ids)
             for at, sample in enumerate(message.values):
                 try:
-                    ids[at] = (LABEL, ids[at], _Shown(self._stage.location_in(sample)))
+                    location = self._stage.location_in(sample)
                 except Exception:
                     continue  # The fetch itself reports it.
+                ids[at] = (LABEL, ids[at], _Shown(location))
+                try:
+                    self._stage.settings.headers.claim(location)
+                except ValueError as error:  # Here, because errors="skip" must not drop every other host's samples.
+                    return End(error)
             message.ids = ids
         return message

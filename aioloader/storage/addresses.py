@@ -17,6 +17,14 @@ _SCHEME = re.compile(rf"{_NAME}(?=://|::{_NAME}://|::{_WRAPPER})|{_WRAPPER}")
 _NEXT_LINK = re.compile(rf"::(?=\s*(?:{_NAME}://|{_WRAPPER}))")
 _NEXT_URL = re.compile(rf"::(?={_NAME}://)")
 _CREDENTIALS = re.compile(r"(?<=://)[^/?#]*@")
+# With a `/`, `?` or `#` in a password, its start reads as a port, and nothing tells where the secrets end.
+_BROKEN_LOGIN = re.compile(
+    r"://(?:[^/?#]*@)?[^/?#@:\[]*:(?!\d{1,5}[/?#])[^/?#@]*[/?#].*@"
+    r"|://(?!localhost:)[\w-]+:\d+[/?#].*@(?:[\w.-]+\.[a-z]{2,}|\d+(?:\.\d+){3}|localhost)(?::\d+)?/",
+    re.DOTALL | re.IGNORECASE,
+)
+# A URL that has lost its scheme or a slash reads as a path.
+_MISTYPED = re.compile(r"\s*(?:https?(?::|//)|(?://)?[\w.-]{2,}:[^/\\]*@[^/]+/)", re.IGNORECASE)
 _UNSENDABLE = re.compile(r"[^\x21-\x7e]+")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
@@ -98,7 +106,11 @@ def redact(location: str) -> str:
 
 def _redacted(location: str) -> str:
     if not scheme_of(location.lstrip()):
-        return location
+        if not _MISTYPED.match(location):
+            return location
+        return "a mistyped URL" if "@" in location else location.partition("?")[0]
+    if "@" in location and _BROKEN_LOGIN.match(location, location.find("://")):
+        return location.partition("://")[0] + "://..."
     # In a store's key these signs are ordinary, unless they look like a query.
     query = r"[?#]" if scheme_of(location.lstrip()) in ("http", "https") else r"\?(?=[^/]*=)"
     return re.split(query, _CREDENTIALS.sub("", location, count=1), maxsplit=1)[0]

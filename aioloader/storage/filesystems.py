@@ -247,6 +247,8 @@ def _children(below: str, system: Any, path: str) -> list[tuple[str, Mapping[str
 
 def _meaning(location: str, error: Exception) -> Exception:
     reason = _SECRETS.sub("", f"{type(error).__name__}: {error}")
+    if redact(location).endswith("://..."):  # The error may quote part of a password, as a bad port.
+        reason = type(error).__name__
     if isinstance(error, FileNotFoundError):
         return final(location, "there is no such file", 404)
     status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)

@@ -8,7 +8,6 @@ from functools import lru_cache
 from urllib.parse import quote
 
 from aioloader.errors import FetchError, NothingMatches
-from aioloader.log import log
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.filesystems import FsspecStore
 from aioloader.storage.hub_http import HubHttp, HubLogin, not_a_hub
@@ -120,8 +119,6 @@ class HubStore(Store):
         if key not in self._commits:
             async with self._asking[file.repo]:
                 if key not in self._commits:
-                    if "revision" in self._http.options:
-                        log.warning("storage['revision'] is not used: write it in the URL, as ORG/NAME@REVISION")
                     url = f"{await self._api_of(location, file)}/revision/{quote(revision, safe='')}?expand=sha"
                     answer, _ = await self._http.api(location, url)
                     commit = str(answer.get("sha")) if isinstance(answer, dict) else ""

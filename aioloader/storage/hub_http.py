@@ -16,17 +16,16 @@ from aioloader.extras import require
 from aioloader.log import log
 from aioloader.storage.addresses import redact
 from aioloader.storage.blocking import BlockingCalls
+from aioloader.storage.headers import Headers
 from aioloader.storage.http.exchange import Response
-from aioloader.storage.http.failures import FAILURES, asked_pause, meaning
+from aioloader.storage.http.failures import asked_pause
 from aioloader.storage.http.store import HttpStore
-from aioloader.storage.http.urls import Target, redirected, target_of
+from aioloader.storage.http.urls import Target, target_of
 from aioloader.storage.hub_paths import hub_path
 from aioloader.storage.retries import LONGEST_RETRY_AFTER
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import Transient, final, status_error
 
-_REDIRECTS = frozenset({301, 302, 303, 307, 308})
-_MOST_REDIRECTS = 10
 _MOST_SIGNED = 4096
 _LOGIN_LASTS = 60.0  # A saved token may be one that huggingface_hub renews.
 _NEXT_PAGE = re.compile(r'<([^>]*)>\s*;\s*rel="?next\b')
@@ -51,8 +50,10 @@ class HubHttp(HttpStore):
 
     def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
         # `headers` are meant for the HTTP URLs beside these.
-        super().__init__(dataclasses.replace(settings, headers={}), blocking, connections)
+        super().__init__(dataclasses.replace(settings, headers=Headers()), blocking, connections)
         self.options = {**settings.store_options, **settings.store_options.get("hf", {})}
+        if "revision" in self.options:
+            raise ValueError("storage takes no revision for the Hub: write it in the URL, as ORG/NAME@REVISION")
         self._login: HubLogin | None = None
         self._login_until = 0.0
         self._limited_until = 0.0
@@ -84,7 +85,7 @@ class HubHttp(HttpStore):
         login = await self.login(location)
         if signed := self._signed.get(location):
             with suppress(Transient, FetchError):
-                response, _ = await self._follow(location, login, signed, method, more)
+                response, _ = await self._follow(location, signed, method, more)
                 if _is_answer(response):
                     return response
                 response.release()
@@ -102,7 +103,7 @@ class HubHttp(HttpStore):
         login = await self.login(location)
         if (left := self._limited_until - monotonic()) > 0:
             raise Transient(_LIMITED, 429, min(left, LONGEST_RETRY_AFTER))
-        response, target = await self._follow(location, login, target_of(url), method, more)
+        response, target = await self._follow(location, target_of(url), method, more)
         if _is_answer(response):
             return response, target
         response.release()
@@ -114,27 +115,10 @@ class HubHttp(HttpStore):
             raise Transient(reason, status, asked_pause(response.head))  # The next try has a new signature.
         raise _refusal(location, login, status, headers, asked_pause(response.head))
 
-    async def _follow(
-        self, location: str, login: HubLogin, target: Target, method: str, more: str
-    ) -> tuple[Response, Target]:
-        """The response after any redirects, and where it came from."""
-        for _ in range(_MOST_REDIRECTS + 1):
-            token = f"Authorization: Bearer {login.token}\r\n" if login.token and _is_hub(login, target) else ""
-            try:
-                route = self._connections.route(target.origin.url)
-                if route.proxied:
-                    await self._connections.check_behind_proxy(target.origin.url)
-                response = await route.ask(method, target.path, self._headers + token + more)
-                if response.head.code not in _REDIRECTS or not (following := response.head.headers.get("Location")):
-                    return response, target
-                response.release()
-                target = redirected(target, following)
-            except FAILURES as error:
-                failure = meaning(location, error)
-                break
-        else:
-            failure = final(location, f"it redirects more than {_MOST_REDIRECTS} times")
-        raise failure  # out here, because aiohttp's error may show a signature
+    def _headers_for(self, origin: str) -> str:
+        login, lines = self._login, super()._headers_for(origin)
+        sends = login and login.token and origin == target_of(login.endpoint).origin.name
+        return f"{lines}Authorization: Bearer {login.token}\r\n" if login and sends else lines
 
     def _rate_limited(self, login: HubLogin, pause: float | None) -> Transient:
         now = monotonic()

@@ -16,6 +16,7 @@ from aioloader.storage.buckets.config import BUCKETS
 from aioloader.storage.file import local_path
 from aioloader.storage.hub_paths import unpinned
 from aioloader.storage.local import cannot_read
+from aioloader.storage.store import final
 from aioloader.storage.stores import HTTP, HUB
 
 SIDECAR = ".aioidx"
@@ -48,6 +49,8 @@ def find(access: Access, names: list[str], pick: _Pick = list) -> list[Found]:
     for given in names:
         name = _pinned(access, given)
         each = _expanded(name)
+        for one in each:
+            access.settings.headers.claim(one)
         alone = len(names) == len(each) == 1
         listings = [_listed(access, one, pick, alone) for one in each]
         if all(listed == [] for listed in listings):
@@ -156,7 +159,7 @@ def _listed(access: Access, name: str, pick: _Pick, alone: bool) -> list[Found] 
         return behind and [found._replace(location=before + found.location) for found in behind]
     if scheme_of(last) in HTTP:
         plain = name.partition("?")[0]
-        return [Found(*entry) for entry in access.list(name)] if "*" in plain or plain.endswith("/") else None
+        return [Found(*entry[:2]) for entry in access.list(name)] if "*" in plain or plain.endswith("/") else None
     return _in_store(access, name, "", pick, alone)
 
 
@@ -208,13 +211,20 @@ def _in_store(access: Access, name: str, archive: str, pick: _Pick, alone: bool)
         raise (refusal or error) from error.__cause__
     if refusal and not entries:
         raise refusal
-    listed = []
-    for location, size in entries:
+    listed, problems = [], {}
+    for location, size, problem in entries:
         below = location[len(folder) : len(location) - len(archive)]
         below = below.removeprefix("./") if archive else below  # as `tar cf set.tar .` writes them
+        if problem:
+            problems[location] = problem
+            below = "/".join(part for part in below.split("/") if part not in ("", ".", ".."))
         if folder + below == name or (patterns.matches(steps, below.split("/")) and not _is_clutter(below)):
             listed.append(Found(location, size, None if is_glob else below))
-    return listed if is_glob else pick(listed)
+    listed = listed if is_glob else pick(listed)
+    for found in listed if problems else ():
+        if found.location in problems:
+            raise final(found.location, problems[found.location])
+    return listed
 
 
 def _exists(access: Access, name: str, archive: str) -> bool:

@@ -13,7 +13,10 @@ from aioloader.storage.store import check_size
 
 
 def cannot_read(path: str, error: Exception) -> FetchError:
-    return FetchError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}", path)
+    shown = redact(path)
+    if isinstance(error, OSError) and error.filename == path:
+        error.filename = shown  # It is shown too, as the cause.
+    return FetchError(f"cannot read {shown}: {getattr(error, 'strerror', None) or error}", shown)
 
 
 def path_of(url: str) -> str:

@@ -3,27 +3,26 @@
 import dataclasses
 import difflib
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from ssl import SSLContext
 from typing import Any
 
-from aioloader.storage.addresses import scheme_of
+from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.buckets.config import BUCKETS, endpoint, is_option
+from aioloader.storage.headers import Headers
 from aioloader.storage.hub_paths import unpinned
 
 Folder = str | os.PathLike[str]
 
 CACHE_SIZE = "10GiB"
-_STORAGE_KEYS = ("headers", "proxy", "ssl", "resolver")
+_STORAGE_KEYS = ("headers", "proxy", "ssl", "resolver", "private_redirects")
 _HUB_KEYS = ("token", "endpoint")
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 def cache_folder(folder: Folder) -> str:
     if not isinstance(folder, str | os.PathLike) or scheme_of(os.fspath(folder)):
-        raise TypeError(f"cache must be a local folder, not {folder!r}")
+        raise TypeError(f"cache must be a local folder, not {redact(str(folder))!r}")
     path = os.path.abspath(os.path.expanduser(folder))
     if os.path.isfile(path):
         raise ValueError(f"cache must be a folder, but {path} is a file")
@@ -38,7 +37,8 @@ class FetchSettings:
     max_bytes: int | None = None
     hedge: bool = True
     public_only: bool = False
-    headers: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    private_redirects: bool = False  # a public host may redirect to a private one
+    headers: Headers = dataclasses.field(default_factory=Headers, repr=False)
     proxy: str | None = dataclasses.field(default=None, repr=False)  # None: the environment's; "": none
     ssl: SSLContext | bool = True
     resolver: Callable[[str], Sequence[str]] | None = None  # from a host name to its addresses
@@ -58,7 +58,7 @@ class FetchSettings:
         The Hub's commit is left out: an entry's version tells whether a later commit has changed the file.
         """
         in_bucket = scheme_of(location) in BUCKETS
-        asked = endpoint(self.store_options) if in_bucket else sorted(self.headers.items()) or ""
+        asked = endpoint(self.store_options) if in_bucket else sorted(self.headers.given_for(location).items()) or ""
         return f"{use} {asked} {unpinned(location)}"
 
     def with_storage(self, storage: Mapping[str, Any] | None, *, any_key: bool = False) -> "FetchSettings":
@@ -75,12 +75,5 @@ class FetchSettings:
                     f"{' and '.join(_HUB_KEYS)} for the Hugging Face Hub, and "
                     "obstore's (endpoint, region, access_key_id, secret_access_key, skip_signature...) for buckets"
                 )
-        given = storage.get("headers") or {}
-        headers = {} if isinstance(given, str) else dict(given)
-        if isinstance(given, str) or not all(isinstance(text, str) for pair in headers.items() for text in pair):
-            raise TypeError("storage['headers'] must map strings to strings")
-        for name, text in headers.items():
-            if not _HEADER_NAME.fullmatch(name) or re.search(r"[\r\n\0]", text):
-                raise ValueError(f"the header {name!r} has a line break or another character that HTTP forbids")
         own = {key: storage[key] for key in _STORAGE_KEYS if key in storage}
-        return dataclasses.replace(self, **{**own, "headers": headers}, store_options=others)
+        return dataclasses.replace(self, **{**own, "headers": Headers(storage.get("headers"))}, store_options=others)

@@ -24,6 +24,7 @@ class Info(NamedTuple):
 class Entry(NamedTuple):
     location: str
     size: int | None = None
+    problem: str | None = None  # why it cannot be read as it is listed, which is an error if a pattern takes it
 
 
 class Body(NamedTuple):

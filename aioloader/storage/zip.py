@@ -38,6 +38,11 @@ T = TypeVar("T")
 
 _MOST_PAUSED = 32
 _SMALL = 1 << 15  # Inflating so much takes less time than handing it to a thread.
+_REPEATED = "the archive has several different members of this name: unpack it and keep the right one"
+_UNDECODED = (
+    "the archive does not say how this name is encoded. Pass the code page of the machine that made it, such as "
+    "storage={'zip': {'encoding': 'cp437'}} for Western Europe and America, or 'cp932' for Japan"
+)
 
 
 class BadArchive(FetchError, FormatError):
@@ -116,20 +121,15 @@ class ZipStore(Store):
     async def list(self, folder: str, on_page: Callable[[], None]) -> list[Entry]:
         name, where = self._split(folder)
         directory = (await self._archive(where, on_page)).directory
-        if directory.repeated:
-            log.warning("%s has several members named %s: only the last is read", redact(where), directory.repeated)
-        if directory.guessed:
-            log.warning(
-                "%s does not say how its names are encoded, so they are read as cp437, as in %s. If that is wrong, "
-                "pass the encoding: storage={'zip': {'encoding': 'cp932'}}",
-                redact(where),
-                directory.guessed,
-            )
+        problems = dict.fromkeys(directory.repeated, _REPEATED) | dict.fromkeys(directory.undecoded, _UNDECODED)
         link, prefix = first_link(folder)[0], name and f"{name}/"
         archive = folder[len(link) :]
 
         def entries() -> list[Entry]:
-            found = [Entry(link + each[len(prefix) :] + archive, size) for each, size in directory.sizes(prefix)]
+            found = [
+                Entry(link + each[len(prefix) :] + archive, size, problems.get(each))
+                for each, size in directory.sizes(prefix)
+            ]
             for entry in found:
                 if entry.location.count("::") > archive.count("::") and first_link(entry.location)[1] != archive[2:]:
                     raise final(folder, "the name of a member has `::`, and reads as a chained URL: unpack the archive")
@@ -158,6 +158,8 @@ class ZipStore(Store):
         archive = await self._archive(where)
         if (member := archive.directory.member(name)) is None:
             raise final(location, "the archive has no such file", 404)
+        if name in archive.directory.repeated:
+            raise final(location, _REPEATED)
         return archive, member
 
     async def _archive(self, location: str, on_progress: Callable[[], None] | None = None) -> "_Archive":

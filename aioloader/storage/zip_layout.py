@@ -97,8 +97,8 @@ class ZipDirectory:
             raise ZipProblem("is damaged: its directory is not where it should be")
         if length > _LARGEST_DIRECTORY:
             raise ZipProblem(f"has a directory of {length:,} bytes, which is too large: divide it into several")
-        self.repeated: str | None = None  # a name that several members have
-        self.guessed: str | None = None  # a name whose encoding is unknown
+        self.repeated: set[str] = set()  # the names that members of different content have
+        self.undecoded: set[str] = set()  # the names whose encoding is unknown, as cp437 has them
         self._encoding = encoding
         self._rest = b""
         self._numbers: dict[str, int] = {}
@@ -124,7 +124,8 @@ class ZipDirectory:
                 raise ZipProblem("is damaged: a member lies outside it")
             written = raw.decode() if raw.isascii() else self._decoded(raw, flags, extra)
             if (name := member_name(written)) and (size or not written.endswith(("/", "\\"))):
-                self.repeated = name if name in self._numbers else self.repeated
+                if (earlier := self.member(name)) and (earlier.size, earlier.crc) != (size, crc):
+                    self.repeated.add(name)
                 self._numbers[name] = len(self._fields)
             flags |= _LINK * (system == _UNIX and mode >> 28 == 0o12)
             self._fields.extend((offset, 0, packed, size, crc, method, flags, name_size, _name_crc(raw)))
@@ -160,8 +161,8 @@ class ZipDirectory:
                 return field[5:].decode()
         with suppress(UnicodeError):
             return raw.decode("utf-8" if flags & _UTF8 else self._encoding or "utf-8")
-        self.guessed = raw.decode("cp437")
-        return self.guessed
+        self.undecoded.add(member_name(written := raw.decode("cp437")))
+        return written
 
 
 def member_name(written: str) -> str:

@@ -101,12 +101,15 @@ def test_markers_of_folders_are_no_samples_but_empty_files_are(server):
 
 @pytest.mark.parametrize("odd", ["t/b//c", "t/b/../c", "t/b/c\td"])
 @pytest.mark.parametrize("anonymous", [False, True])
-def test_a_key_that_cannot_be_read_is_left_out_with_a_warning(server, odd, anonymous, caplog):
+def test_a_key_that_cannot_be_read_is_an_error_if_the_pattern_takes_it(server, odd, anonymous):
     real = {"t/a": b"x", "t/b/-": b"x", "t/b/d": b"", "t/z": b"x"}
     storage = play_bucket(server, real | {odd: b"x", "t/e/": b""}, page=3)
     storage = {"endpoint": server.url, "skip_signature": True} if anonymous else storage
-    assert keys_in(files("s3://b/t/", storage=storage)) == sorted(real)
-    assert f"left out 1 of its objects, such as {odd!r}" in caplog.text
+    for pattern in ("t/", "t/b/c*", "t/**/c*"):
+        with pytest.raises(FetchError, match="Rename it") as caught:
+            files(f"s3://b/{pattern}", storage=storage)
+        assert caught.value.url == f"s3://b/{odd}"
+    assert keys_in(files("s3://b/t/**/[!c]", storage=storage)) == sorted(real)
     assert last_sent(server) is None if anonymous else "Credential=given/" in last_sent(server)
 
 
@@ -296,21 +299,6 @@ def test_fetch_after_a_mix_inherits_storage(server, tmp_path):
     mixed = mix({"inner": mix([one, files(tmp_path / "c")], until="last"), "two": two}, until="last").fetch()
     assert mixed._stages[-1].settings.store_options == storage  # before any request, which would go elsewhere
     assert sorted(load(mixed)) == [b"a", b"b", b"c"]
-
-
-def test_a_mix_sends_headers_only_for_the_files_that_they_were_given_with(server, caplog):
-    def sent(*others):
-        server.requests.clear()
-        load(mix([files(server.urls(2), storage=storage), *others], until="last").fetch(hedge=False))
-        return {headers.get("X-Key") for _, headers in server.requests}
-
-    storage = {"headers": {"X-Key": "secret"}}
-    same = files(server.urls(2), storage=storage)
-    assert sent(same) == {"secret"}
-    assert sent(same.map(str)) == sent(source(server.urls(1))) == {None}
-    assert not caplog.text
-    assert sent(files(server.urls(2))) == {None}
-    assert "different storage options" in caplog.text
 
 
 @pytest.mark.parametrize("bits", [-15, 15, 9, 31])

@@ -396,10 +396,11 @@ async def test_those_who_meet_the_rate_limit_together_ask_once_and_log_once(hub,
     assert hub.calls["tree"] == len(caplog.messages) == 1
 
 
-def test_a_revision_in_storage_is_not_ignored_in_silence(hub, caplog):
-    hub.add(NAME, shards(1))
-    assert numbers(storage={"hf": {"revision": "v1"}}) == [0, 1]
-    assert ["@REVISION" in message for message in caplog.messages] == [True]
+@pytest.mark.parametrize("storage", [{"revision": "v1"}, {"hf": {"revision": "v1"}}])
+def test_a_revision_in_storage_is_refused(hub, storage):
+    with pytest.raises(ValueError, match="@REVISION"):
+        read(URL, storage=storage)
+    assert not hub.origin.requests
 
 
 def test_a_wait_of_over_five_minutes_is_an_error(hub):

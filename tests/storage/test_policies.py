@@ -54,6 +54,23 @@ def test_public_addresses(address):
 def test_redact():
     assert redact("https://me:p@ss@host:1/a@b?sig=1#x") == "https://host:1/a@b"
     assert redact("/data/what?.jpg") == "/data/what?.jpg"
+    for plain in (
+        "http://localhost:80/a@2x.png",
+        "http://nas:80/v@1.0/a@2x.png",
+        "http://[::1]:80/a@b",
+        "C:/a@b/c",
+        "at:1@2.png",
+    ):
+        assert redact(plain) == plain
+
+
+@given(
+    st.sampled_from(["http://", "HTTPS://", "sftp://", "zip://a::http://", "http:/", "http//"]),
+    st.text("a1/?#:%", max_size=5),
+    st.text("a1/?#:%", max_size=3),
+)
+def test_a_password_is_hidden_whatever_is_in_it(start, before, after):
+    assert "hush" not in redact(f"{start}me:{before}hush{after}@files.test/a?mail=x@y&key=hush")
 
 
 @given(st.lists(st.booleans(), max_size=400))

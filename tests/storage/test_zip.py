@@ -156,14 +156,16 @@ def test_archives_of_the_zip_program(flags, tmp_path):
     assert contents("zip://::set.zip") == members
 
 
-def test_odd_names(write, caplog):
+def test_odd_names(write):
     plain = zipped({"win|ant|1": "1", "/abs//./2": "2", "../up/3": "3", "std::vector?a=b#c": "4", "caf__": "5"})
     write(plain.replace(b"win|ant|1", b"win\\ant\\1").replace(b"caf__", "café".encode()))
     expected = {"win/ant/1": b"1", "abs/2": b"2", "up/3": b"3", "std::vector?a=b#c": b"4", "café": b"5"}
-    assert contents("zip://::set.zip") == expected and not caplog.text
+    assert contents("zip://::set.zip") == expected
     write(zipped({"____/1": "1"}).replace(b"____", "表示".encode("cp932")))  # Its second byte is a backslash.
-    assert contents("zip://::set.zip", storage={"zip": {"encoding": "cp932"}}) == {"表示/1": b"1"} and not caplog.text
-    assert list(contents("zip://::set.zip").values()) == [b"1"] and "cp437" in caplog.text
+    assert contents("zip://::set.zip", storage={"zip": {"encoding": "cp932"}}) == {"表示/1": b"1"}
+    assert list(contents("zip://::set.zip", storage={"zip": {"encoding": "cp437"}}).values()) == [b"1"]
+    with pytest.raises(FetchError, match="'encoding'"):
+        files("zip://::set.zip")
     entry = zipfile.ZipInfo("__")
     entry.extra = struct.pack("<HHBI", 0x7075, 8, 1, zlib.crc32(b"\xb1\xed")) + "表".encode()
     write(zipped({entry: "1"}).replace(b"__", b"\xb1\xed"))
@@ -173,9 +175,14 @@ def test_odd_names(write, caplog):
         files("zip://::set.zip")
 
 
-def test_of_members_with_one_name_the_last_is_read(write, caplog):
-    write(zipped({"a.1": "old", "a.2": "new"}).replace(b"a.2", b"a.1"))
-    assert contents("zip://::set.zip") == {"a.1": b"new"} and "several members named a.1" in caplog.text
+def test_different_members_of_one_name_are_an_error_if_they_are_asked_for(write):
+    members = {"a.1": "old", "a.2": "new", "b.1": "same", "b.2": "same"}
+    write(zipped(members).replace(b"a.2", b"a.1").replace(b"b.2", b"b.1"))
+    assert list(contents("zip://b*::set.zip").values()) == [b"same"]
+    with pytest.raises(FetchError, match=r"a\.1.*several different members"):
+        files("zip://::set.zip")
+    with pytest.raises(FetchError, match="several different members"):
+        load(source(["zip://a.1::set.zip"]).fetch())
 
 
 @pytest.mark.parametrize("method", METHODS[:2])

@@ -9,7 +9,6 @@ from itertools import islice
 from typing import Any
 
 from aioloader.extras import require
-from aioloader.log import log
 from aioloader.storage.addresses import redact, split_bucket
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.buckets.aws import AwsSetup
@@ -20,6 +19,10 @@ _PAGE = 1000
 _AT_ONCE = 16
 _MOST_CHECKS = 1000
 _UNREADABLE = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")  # as obstore sees it
+_RENAME = (
+    "a key with an empty, . or .. part or a control character cannot be read. Rename it, or write a pattern that "
+    "leaves it out"
+)
 
 
 class BucketListing:
@@ -49,7 +52,8 @@ class BucketListing:
             for failure in filter(None, await asyncio.gather(*checks, return_exceptions=True)):
                 raise failure
             on_page()
-        return [Entry(f"{self._url}/{key}", size) for key, size in self._sizes.items()]
+        odd = set(filter(_UNREADABLE.search, self._sizes)) if self._exact else ()
+        return [Entry(f"{self._url}/{key}", size, _RENAME if key in odd else None) for key, size in self._sizes.items()]
 
     def _add(self, page: list[tuple[str, int]]) -> None:
         self.steps -= len(self._sizes)
@@ -84,7 +88,7 @@ class BucketListing:
 
     async def _list_exactly(self, aws: AwsSetup, on_page: Callable[[], None]) -> None:
         """obstore refuses a whole page for one key such as a//b."""
-        doing = f"listing {self._url}"
+        doing = f"listing {redact(self._url)}"
         keys = await self._blocking.run(aws.provider, doing) if aws.provider else {}
         keys = await keys if hasattr(keys, "__await__") else keys
         with closing(await self._blocking.run(partial(self._client, aws, keys), doing)) as client:
@@ -123,13 +127,7 @@ class BucketListing:
         """Drops the keys that are no files, and gives those that need a request to tell."""
         sizes = self._sizes
         if self._exact:
-            odd = {key: sizes.pop(key) for key in list(filter(_UNREADABLE.search, sizes))}
-            if lost := [key for key, size in odd.items() if size or not key.endswith("/")]:
-                log.warning(
-                    "%s: left out %d of its objects, such as %r. A key with an empty, . or .. part or a control "
-                    "character cannot be read: rename them",
-                    *(redact(self._folder), len(lost), lost[0]),
-                )
+            self._sizes = {key: size for key, size in sizes.items() if size or not key.endswith("/")}
             return set()
         # Tools mark a folder with an empty object, whose closing slash obstore drops.
         empty = {key for key, size in sizes.items() if not size}

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from aioloader.errors import LoaderError
 from aioloader.extras import require
-from aioloader.storage.addresses import split_bucket
+from aioloader.storage.addresses import redact, split_bucket
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.buckets.config import BucketClient, open_bucket
 from aioloader.storage.buckets.listing import BucketListing
@@ -42,7 +42,7 @@ class BucketStore(Store):
             self._check_process(location)
             # Finding credentials reads files, and may run a program.
             opening = partial(open_bucket, url, self.settings.store_options)
-            found = self._buckets[url] = self.blocking.run(opening, f"finding the credentials for {url}")
+            found = self._buckets[url] = self.blocking.run(opening, f"finding the credentials for {redact(url)}")
         try:
             return found.result() if found.done() else await asyncio.shield(found)
         except ImportError:

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 import urllib.request
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -64,11 +65,11 @@ class Connections:
         self._proxies = urllib.request.getproxies() if settings.proxy is None else {"all": settings.proxy}
         self._from_system = settings.proxy is None and not urllib.request.getproxies_environment()
 
-    def _new_route(self, url: URL) -> Route:
+    def _new_route(self, url: URL, guarded: bool) -> Route:
         if self._sweeper is None:
             self._sweep()
         proxy = self._proxy_for(url)
-        return Route(url, proxy, self._connector(proxied=proxy is not None), self._pool)
+        return Route(url, proxy, self._connector(guarded=guarded and proxy is None), self._pool)
 
     def _proxy_for(self, url: URL) -> URL | None:
         proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
@@ -82,19 +83,20 @@ class Connections:
             return any(map(urllib.request.proxy_bypass, (url.raw_host or "", address)))
         return bool(urllib.request.proxy_bypass_environment(address, self._proxies))  # type: ignore[attr-defined]
 
-    async def check_behind_proxy(self, url: URL) -> None:
-        """The proxy connects, so the guard can only judge by our own lookup of the name."""
+    async def are_public(self, route: Route, url: URL) -> list[bool]:
+        """For each known address of the origin. Behind a proxy, this machine may know none."""
         host = url.raw_host or ""
-        if not self._settings.public_only or is_public(host):
-            return
-        if ":" in host or host.replace(".", "").isdecimal():
-            raise NotPublic
-        await Resolver(self._settings, self._blocking, public_only=True).resolve(host)
+        if route.proxied and (":" in host or host.replace(".", "").isdecimal()):
+            return [is_public(host)]
+        if route.proxied and not route.addresses:
+            with suppress(socket.gaierror):
+                found = await Resolver(self._settings, self._blocking, public_only=False).resolve(host)
+                route.addresses.update(each["host"] for each in found)
+        return list(map(is_public, route.addresses))
 
-    def _connector(self, *, proxied: bool) -> aiohttp.TCPConnector:
-        if proxied not in self._connectors:
-            guarded = self._settings.public_only and not proxied
-            self._connectors[proxied] = aiohttp.TCPConnector(
+    def _connector(self, *, guarded: bool) -> aiohttp.TCPConnector:
+        if guarded not in self._connectors:
+            self._connectors[guarded] = aiohttp.TCPConnector(
                 limit=0,
                 ssl=self._settings.ssl,
                 resolver=Resolver(self._settings, self._blocking, guarded),
@@ -102,7 +104,7 @@ class Connections:
                 socket_factory=self._guarded_socket if guarded else None,
                 force_close=True,
             )
-        return self._connectors[proxied]
+        return self._connectors[guarded]
 
     def _sweep(self) -> None:
         left = self._pool.expire(time.monotonic())

@@ -74,6 +74,7 @@ class Route:
 
     def __init__(self, url: URL, proxy: URL | None, connector: aiohttp.BaseConnector, pool: _Pool) -> None:
         self.proxied = proxy is not None
+        self.addresses: set[str] = set()  # of the origin: those that were dialled, or looked up if a proxy dials
         origin = url.origin()
         self._connector = connector
         self._pool = pool
@@ -111,6 +112,8 @@ class Route:
                 transport = protocol.transport
                 if transport is None or transport.is_closing() or (kept and protocol.should_close):
                     raise aiohttp.ServerDisconnectedError
+                if not (kept or self.proxied) and (peer := transport.get_extra_info("peername")):
+                    self.addresses.add(peer[0])
                 if not kept or method == "HEAD":
                     _new_parser(protocol, skip_payload=method == "HEAD")
                 transport.write(request)

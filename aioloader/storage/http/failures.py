@@ -15,10 +15,10 @@ CUT_SHORT = "the body was cut short or could not be decoded"
 
 
 class NotPublic(OSError):
-    """`public_only` refused an address."""
+    """The guard has refused an address."""
 
     def __str__(self) -> str:
-        return "it is not at a public address, and public_only=True"
+        return "it is not at a public address"
 
 
 def check_status(location: str, head: RawResponseMessage, *, ranged: bool) -> None:
@@ -33,14 +33,15 @@ def asked_pause(head: RawResponseMessage) -> float | None:
     return rate_limit_reset(head.headers.get("RateLimit")) if pause is None and head.code == 429 else pause
 
 
-def meaning(location: str, error: Exception) -> Exception:
+def meaning(location: str, error: Exception, not_public: str = "") -> Exception:
+    """`not_public` is the reason, if the guard has refused the address."""
     cause: BaseException = error
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         cause = error.certificate_error
     elif isinstance(error, aiohttp.ClientConnectorError):
         cause = error.os_error
     if isinstance(cause, NotPublic) or str(NotPublic()) in str(cause):
-        return final(location, str(NotPublic()))
+        return final(location, not_public)
     if isinstance(cause, ssl.SSLCertVerificationError):
         return final(location, f"its certificate is bad: {getattr(cause, 'verify_message', cause)}")
     if isinstance(cause, socket.gaierror) and cause.errno != socket.EAI_AGAIN:

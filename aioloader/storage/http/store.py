@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 
 from aiohttp.http import RawResponseMessage
 from yarl import URL
@@ -12,7 +13,7 @@ from aioloader.storage.addresses import redact
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.http.connections import Connections
 from aioloader.storage.http.exchange import Response
-from aioloader.storage.http.failures import CUT_SHORT, FAILURES, check_status, meaning
+from aioloader.storage.http.failures import CUT_SHORT, FAILURES, NotPublic, check_status, meaning
 from aioloader.storage.http.urls import Target, redirected, target_of
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import Body, Entry, Info, Store, Transient, check_size, final
@@ -22,7 +23,11 @@ _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _MOST_REDIRECTS = 10
 _UNKNOWN = Info(None, None)
 _DEFAULT_HEADERS = {"User-Agent": "aioloader", "Accept": "*/*", "Accept-Encoding": "identity"}
-_HARMLESS_HEADERS = frozenset({"user-agent", "accept", "accept-language", "accept-encoding", "range"})
+_NOT_PUBLIC = "it is not at a public address that is known here. If you trust it, pass public_only=False to fetch()"
+_PRIVATE_REDIRECT = (
+    "it redirects from a public host to a private address. If you trust that host, pass "
+    "storage={'private_redirects': True}, or public_only=False to fetch()"
+)
 
 
 class HttpStore(Store):
@@ -30,13 +35,8 @@ class HttpStore(Store):
         super().__init__(settings, blocking, connections)
         self._connections = Connections(settings, blocking, connections)
         self._limit = settings.max_bytes or 1 << 62
-        given = {name.lower() for name in settings.headers}
-        self._ranged = "range" in given
-        headers = {name: text for name, text in _DEFAULT_HEADERS.items() if name.lower() not in given}
-        lines = {name: f"{name}: {text}\r\n" for name, text in {**headers, **settings.headers}.items()}
-        self._headers = "".join(lines.values())
-        # Any other header may be a credential, so it stays with the origin that it was meant for.
-        self._elsewhere = "".join(lines[name] for name in lines if name.lower() in _HARMLESS_HEADERS)
+        self._ranged = any(name.lower() == "range" for each in settings.headers.by_origin.values() for name in each)
+        self._lines = lru_cache(1024)(self._header_lines)
 
     def host(self, location: str) -> str:
         return _target(location).origin.name
@@ -105,27 +105,46 @@ class HttpStore(Store):
 
     async def _request(self, location: str, method: str = "GET", more: str = "") -> Response:
         """The response after any redirects, whatever its status, with its body unread. `more` is header lines."""
-        target = _target(location)
-        first, headers = target.origin, self._headers
+        self.settings.headers.claim(location)
+        return (await self._follow(location, _target(location), method, more))[0]
+
+    async def _follow(self, location: str, target: Target, method: str, more: str) -> tuple[Response, Target]:
+        """Also gives where the response came from."""
+        settings, connections = self.settings, self._connections
+        guarded, named = settings.public_only, target.origin
         for _ in range(_MOST_REDIRECTS + 1):
+            origin = target.origin
             try:
-                route = self._connections.route(target.origin.url)
-                if route.proxied:
-                    await self._connections.check_behind_proxy(target.origin.url)
-                response = await route.ask(method, target.path, headers + more)
+                route = connections.route(origin.url, guarded)
+                if guarded and route.proxied:
+                    public = await connections.are_public(route, origin.url)
+                    if not all(public) or (settings.public_only and not public):
+                        raise NotPublic
+                response = await route.ask(method, target.path, self._headers_for(named.name) + more)
             except FAILURES as error:
-                failure = meaning(location, error)
+                failure = meaning(location, error, _NOT_PUBLIC if settings.public_only else _PRIVATE_REDIRECT)
                 break
             if response.head.code not in _REDIRECTS or not (following := response.head.headers.get("Location")):
-                return response
+                return response, target
             response.release()
             target = _following(location, target, following)
-            if target.origin.name != first.name and not _is_upgrade(first.url, target.origin.url):
-                headers = self._elsewhere
+            if target.origin.name != origin.name:
+                named = named if _is_upgrade(origin.url, target.origin.url) else target.origin
+                if not (guarded or settings.private_redirects):
+                    guarded = any(await connections.are_public(route, origin.url) or [True])
         else:
             failure = final(location, f"it redirects more than {_MOST_REDIRECTS} times")
         # Raised out here, because aiohttp's error may show a secret and must not become the context.
         raise failure
+
+    def _headers_for(self, origin: str) -> str:
+        return self._lines(origin)
+
+    def _header_lines(self, origin: str) -> str:
+        own = self.settings.headers.sent_to(origin)
+        given = {name.lower() for name in own}
+        defaults = {name: text for name, text in _DEFAULT_HEADERS.items() if name.lower() not in given}
+        return "".join(f"{name}: {text}\r\n" for name, text in (defaults | own).items())
 
     async def _whole(self, location: str, response: Response, on_length: Callable[[int], None]) -> bytes:
         length = int(response.head.headers.get("Content-Length", 0))

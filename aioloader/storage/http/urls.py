@@ -48,4 +48,4 @@ def _origin(text: str) -> UrlOrigin:
         url = url.with_host(URL(text).host or "")
     if url.scheme not in ("http", "https") or not url.raw_host or url.port is None:
         raise ValueError("it is not an HTTP URL")
-    return UrlOrigin(url, f"{url.scheme}://{url.raw_host}:{url.port}")
+    return UrlOrigin(url, f"{url.scheme}://{url.raw_host}:{url.port}".lower())
