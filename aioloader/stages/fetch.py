@@ -6,14 +6,14 @@ from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequenc
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from aioloader import checks
 from aioloader.engine.context import Context
 from aioloader.engine.faults import Errors
 from aioloader.engine.options import CheckedOptions, Concurrency
 from aioloader.engine.parallel.map import open_map
-from aioloader.engine.parallel.pool import pool_for
+from aioloader.engine.parallel.pool import StagePool, pool_for
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.wrappers import Wrapper
@@ -29,13 +29,21 @@ from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.cache import Cache
 from aioloader.storage.client import Client
 from aioloader.storage.headers import Headers
-from aioloader.storage.local import path_of, read_file
+from aioloader.storage.local import info_of, path_of, read_file
 from aioloader.storage.reach import Reach
 from aioloader.storage.settings import FetchSettings, Folder
-from aioloader.storage.store import Store
+from aioloader.storage.store import Info, Store
 from aioloader.storage.stores import LOCAL, Stores
 
 _MOST_WAITING = 2048
+
+
+class Fetched(NamedTuple):
+    """The result for a sample, if a cache follows."""
+
+    sample: Any
+    location: str
+    info: Info
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,14 +119,13 @@ class Fetch(Stage):
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         if context.spec is not None and context.spec.world > 1:
             self.settings.headers.check_claimed()
-        meter = context.meters.stage(planned.key, self.name, "fetch")
-        fetcher = context.engine.resource(
-            (planned.key, "client"), lambda: _SampleFetcher(self, planned, context, meter)
-        )
-        step = Step(self.name, planned.key, fetcher.fetch, is_async=True)
-        start = partial(_FetchTasks, portal=context.engine.portal, fetcher=fetcher)
-        pool = pool_for(context, planned.key, [step], [self.options], start)
+        fetcher = self.fetcher(planned, context)
+        pool = fetcher.pool(context, Step(self.name, planned.key, fetcher.fetch, is_async=True), self.options)
         return open_map(context, _Labelled(planned.open_upstream(context, saved), self), pool, ordered=planned.ordered)
+
+    def fetcher(self, planned: PlannedStage, context: Context) -> "SampleFetcher":
+        meter = context.meters.stage(planned.key, self.name, "fetch")
+        return context.engine.resource((planned.key, "client"), lambda: SampleFetcher(self, planned, context, meter))
 
     def location_in(self, sample: Any) -> str:
         value = sample
@@ -203,28 +210,42 @@ def _reaches(source: Stage, identity: Identity) -> Iterator[Reach]:
             yield from _reaches(source.part(detail) if tag == MIXED else source, each)
 
 
-class _SampleFetcher:
+class SampleFetcher:
     def __init__(self, stage: Fetch, planned: PlannedStage, context: Context, meter: Meter) -> None:
         asked, settings, source = stage.options.concurrency, stage.settings, planned.stages[0]
         self.connections = limits.task_ceiling() if asked == "auto" else asked + max(1, asked // 16)
         self._stage = stage
+        self._is_cached = planned.key in context.around
+        settings = replace(settings, wants_versions=settings.wants_versions or self._is_cached)
         self._reach = Reach(stores=False) if stage.public_only else None
         self._tables = source if stage.public_only is None and _has_tables(source) else None
         self._stores = Stores(settings, context.engine.thread_group, self.connections)
         self._guarded = Stores(replace(settings, public_only=True), context.engine.thread_group, self.connections)
         self.client = Client(self._stores, meter)
 
+    def pool(self, context: Context, step: Step, options: CheckedOptions) -> StagePool:
+        """For an async step that uses this fetcher's connections."""
+        start = partial(_FetchTasks, portal=context.engine.portal, fetcher=self)
+        return pool_for(context, step.number, [step], [options], start)
+
+    async def stat(self, location: str, known: Info) -> Info:
+        """Of a remote file."""
+        store = self._stores_for(location).of(scheme_of(location.lstrip()))
+        return await self.client.stat(store, location.strip(), known)
+
     async def fetch(self, sample: Any) -> Any:
         stage, cache = self._stage, self._stores.cache
         location = stage.location_in(sample)
         scheme, stores = scheme_of(location.lstrip()), self._stores_for(location)
         if scheme in LOCAL:
-            body = await read_file(path_of(location) if scheme else location, stage.settings, stores.blocking)
+            body, status = await read_file(path_of(location) if scheme else location, stage.settings, stores.blocking)
+            info = info_of(status)
         elif cache is None:
-            body, _ = await self.client.get(stores.of(scheme), location.strip())
+            body, info = await self.client.get(stores.of(scheme), location.strip())
         else:
-            body = await self._cached(cache, stores.of(scheme), location.strip())
-        return body if stage.field is None else stage.with_bytes(sample, body)
+            body, info = await self._cached(cache, stores.of(scheme), location.strip())
+        result = body if stage.field is None else stage.with_bytes(sample, body)
+        return Fetched(result, location, info) if self._is_cached else result
 
     def _stores_for(self, location: str) -> Stores:
         """Raises if the sample of this call may not name that location."""
@@ -236,15 +257,15 @@ class _SampleFetcher:
             reach = Reach() if len(found) > 1 else next(iter(found), None)
         return self._guarded if reach is not None and reach.must_be_public(location) else self._stores
 
-    async def _cached(self, cache: Cache, store: Store, location: str) -> bytes:
+    async def _cached(self, cache: Cache, store: Store, location: str) -> tuple[bytes, Info]:
         settings = self._stage.settings
-        key, doing = settings.cache_key("fetch", location), f"using the cache {settings.cache}"
+        key, doing = settings.cache_key("fetch", location), f"using the cache {cache.root.parent}"
         kept = await self._stores.blocking.run(partial(cache.get, key, settings.max_bytes), doing)
         if kept is not None and await self.client.stat(store, location, kept[1]) == kept[1]:
-            return kept[0]
+            return kept
         body, info = await self.client.get(store, location)
         await self._stores.blocking.run(partial(cache.put, key, info, body), doing)
-        return body
+        return body, info
 
     async def close(self) -> None:
         self.client.close()
@@ -255,7 +276,7 @@ class _SampleFetcher:
 class _FetchTasks(LoopTasks):
     queued = 64
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext, portal: Portal, fetcher: _SampleFetcher) -> None:
+    def __init__(self, steps: Sequence[Step], context: WorkerContext, portal: Portal, fetcher: SampleFetcher) -> None:
         super().__init__(steps, context, portal)
         self._fetcher = fetcher
 

@@ -2,7 +2,8 @@
 
 An entry is a line of JSON, then the bytes. It gets its name only once it is whole and on the disk, so whatever
 happens to a writer, a named entry is good. An entry with a checksum of its own need not wait for the disk.
-Unfinished files count towards the size and age like entries.
+Unfinished files count towards the size and age like entries. An entry that nothing could check in a later run belongs
+to a `Lease`, and no other lease's cache evicts it.
 """
 
 import hashlib
@@ -15,19 +16,16 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from filelock import FileLock
 
 from aioloader.log import log
+from aioloader.storage.lease import LOCK_POLL, LOCK_WAIT, Lease, prepare
 from aioloader.storage.retention import Retention
 from aioloader.storage.store import Info
 
-_FORMAT = "aioloader-cache-1"  # the subfolder, so that nothing else in the user's folder is ever deleted
 _LONGEST_HEAD = 4096
-_LOCK_WAIT = 20.0
-_LOCK_POLL = 0.002
 _SCAN_SHARE = 100  # Reading the whole folder may take one part in this many of the time.
 
 
@@ -43,9 +41,11 @@ class Cached(NamedTuple):
 class Cache:
     """Its methods block. None raises for a fault of the disk: then there is just no entry."""
 
-    def __init__(self, folder: str, limit: int, *, warns_when_full: bool = False) -> None:
+    def __init__(self, lease: Lease, limit: int, *, warns_when_full: bool = False) -> None:
         self.limit = limit
-        self.root = Path(folder, _FORMAT)
+        self.root = lease.root
+        self._lease = lease
+        self._prepared = False
         self._entries = str(self.root / "entries")
         self._counter = str(self.root / "size")
         self._file_lock: FileLock | None = None
@@ -58,19 +58,21 @@ class Cache:
         self._too_large: float = math.inf  # what the last write found no room for
 
     def find(self, key: str) -> Cached | None:
-        path, file = self.path(key), None
-        try:
-            file = open(path, "rb")  # noqa: SIM115
-            head = json.loads(file.readline(_LONGEST_HEAD).decode())
-            if (status := os.fstat(file.fileno())).st_size == file.tell() + head["length"]:
-                self._retention.looked_up(status.st_mtime_ns)
-                with suppress(OSError):  # Another user's entry can still be read.
-                    os.utime(path)
-                return Cached(file, file.tell(), head["length"], Info(head["size"], head["version"]))
-        except (OSError, ValueError, LookupError, TypeError):
-            pass
-        if file is not None:
-            file.close()
+        for lasts in (True, False):
+            path, file = self.path(key, lasts), None
+            try:
+                file = open(path, "rb")  # noqa: SIM115
+                head = json.loads(file.readline(_LONGEST_HEAD).decode())
+                status = os.fstat(file.fileno())
+                if status.st_size == file.tell() + head["length"] and (head["version"] or not lasts):
+                    self._retention.looked_up(status.st_mtime_ns)
+                    with suppress(OSError):  # Another user's entry can still be read.
+                        os.utime(path)
+                    return Cached(file, file.tell(), head["length"], Info(head["size"], head["version"]))
+            except (OSError, ValueError, LookupError, TypeError):
+                pass
+            if file is not None:
+                file.close()
         self._retention.looked_up(None)
         return None
 
@@ -80,17 +82,26 @@ class Cache:
                 return (entry.file.read(), entry.info) if most is None or entry.length <= most else None
         return None
 
-    def put(self, key: str, info: Info, data: bytes, *, sync: bool = True) -> None:
-        writer = CacheWriter(self, key, info, len(data))
+    def put(self, key: str, info: Info, data: bytes, *, sync: bool = True, lasts: bool = True) -> None:
+        writer = CacheWriter(self, key, info, len(data), lasts=lasts)
         writer.write(data)
         writer.publish(sync=sync)
 
-    def path(self, key: str) -> str:
-        return self._entries + os.sep + hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
+    def path(self, key: str, lasts: bool) -> str:
+        name = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
+        return f"{self._entries}{os.sep}{name}" if lasts else f"{self._entries}{os.sep}{self._lease.name}-{name}"
+
+    def prepare(self, lasts: bool) -> None:
+        """For an entry of that kind. Raises OSError."""
+        if not (self._prepared and os.path.isdir(self._entries)):
+            prepare(self.root)
+            self._prepared = True
+        if not lasts:
+            self._lease.hold()
 
     def refuses(self, key: str, size: int) -> bool:
         """Whether it is known to have no room. That spares each miss of a full cache a file and the folder's lock."""
-        if size < self._too_large or os.path.exists(self.path(key)):
+        if size < self._too_large or any(os.path.exists(self.path(key, lasts)) for lasts in (True, False)):
             return False
         with self._lock:
             oldest, now = self._by_age[0][0] if self._by_age else self._scanned, time.time_ns()
@@ -102,7 +113,7 @@ class Cache:
     def locked(self) -> Iterator[None]:
         with self._lock:
             self._file_lock = self._file_lock or FileLock(self.root / "lock", thread_local=False)
-            with self._file_lock.acquire(_LOCK_WAIT, _LOCK_POLL):  # It makes the folder.
+            with self._file_lock.acquire(LOCK_WAIT, LOCK_POLL):
                 yield
 
     def grow(self, key: str, file: BinaryIO, size: int) -> bool:
@@ -130,7 +141,9 @@ class Cache:
         cutoff, by_age = self._retention.unused_since(key), self._by_age
         if time.time_ns() >= self._next_scan or (not by_age and cutoff > self._scanned):
             used = self._scan(own)
-        used -= _delete(self.path(key))  # It is outdated, or it would have been a hit.
+        used -= _delete(self.path(key, True)) + _delete(
+            self.path(key, False)
+        )  # It is outdated, or it would have been a hit.
         while by_age and (used > self.limit or (used + more > self.limit and by_age[0][0] < cutoff)):
             last_used, path = by_age.popleft()
             with suppress(OSError):
@@ -152,7 +165,8 @@ class Cache:
                 continue
             left = path.endswith(".part") and status.st_mtime_ns < self._retention.started
             if not (left and status.st_size and path != own and _delete(path)):
-                found.append((status.st_mtime_ns, path))
+                if os.path.basename(path).rpartition("-")[0] in ("", self._lease.name):
+                    found.append((status.st_mtime_ns, path))
                 used += status.st_size
         self._by_age.clear()
         self._by_age.extend(sorted(found))
@@ -178,22 +192,24 @@ def _delete(path: str) -> int:
 class CacheWriter:
     """An entry being written."""
 
-    def __init__(self, cache: Cache, key: str, info: Info, length: int | None) -> None:
+    def __init__(self, cache: Cache, key: str, info: Info, length: int | None, *, lasts: bool = True) -> None:
         self._cache = cache
         self._key = key
-        self._path = path = cache.path(key)
+        lasts = lasts and bool(info.version)  # An equal size proves nothing.
+        self._path = path = cache.path(key, lasts)
         self._info = info
         self._written = self._room = 0
         self._file: BinaryIO | None = None
         self._start = len(self._head())
-        if info == Info(None, None) or self._start > _LONGEST_HEAD:
-            cache.warn("its server gives neither a version nor a size to check it by")
+        if self._start > _LONGEST_HEAD:
+            cache.warn("the version that its server gives is too long")
             return
         if cache.refuses(key, self._start + (length or 0)):
             return
         try:
-            if not os.path.isdir(folder := os.path.dirname(path)):
-                os.makedirs(folder, exist_ok=True)
+            cache.prepare(lasts)
+            if not lasts:
+                _delete(cache.path(key, True))  # It is outdated, and would be found first.
             self._file = open(f"{path}.{secrets.token_hex(6)}.part", "xb")  # noqa: SIM115
             self._file.seek(self._start)
             self._reserve(length or 0, length or 0)

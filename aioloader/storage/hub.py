@@ -87,7 +87,7 @@ class HubStore(Store):
         if _is_bucket(location):
             return await self._fsspec.get(location, on_length)
         file = await self._pinned(location)
-        info = await self.stat(location) if self.settings.cache else Info(None, None)  # Only the cache needs it.
+        info = await self.stat(location) if self.settings.wants_versions else Info(None, None)
         return (await self._http.get(file.at(file.revision), on_length))[0], info
 
     async def list(self, folder: str, on_page: Callable[[], None]) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import stat
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -9,7 +10,7 @@ from aioloader.errors import FetchError, FetchTimeout
 from aioloader.storage.addresses import redact
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import check_size
+from aioloader.storage.store import Info, check_size
 
 
 def cannot_read(path: str, error: Exception) -> FetchError:
@@ -26,7 +27,11 @@ def path_of(url: str) -> str:
     return url2pathname(parts.path)
 
 
-async def read_file(path: str, settings: FetchSettings, blocking: BlockingCalls) -> bytes:
+def info_of(status: os.stat_result) -> Info:
+    return Info(status.st_size, str(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else Info(None, None)
+
+
+async def read_file(path: str, settings: FetchSettings, blocking: BlockingCalls) -> tuple[bytes, os.stat_result]:
     try:
         async with asyncio.timeout(settings.timeout) as limit:
             return await blocking.run(lambda: _read(path, settings.max_bytes), f"reading {path}")
@@ -36,15 +41,15 @@ async def read_file(path: str, settings: FetchSettings, blocking: BlockingCalls)
         raise cannot_read(path, error) from error
 
 
-def _read(path: str, limit: int | None) -> bytes:
+def _read(path: str, limit: int | None) -> tuple[bytes, os.stat_result]:
     with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
+        size = (status := os.fstat(file.fileno())).st_size
         if limit is None or 0 < size <= limit:
-            return file.read()
+            return file.read(), status
         check_size(path, size, limit)
         # A pipe or a device has no size, and may have no end.
         data = bytearray()
         while piece := file.read(1 << 16):
             data += piece
             check_size(path, len(data), limit)
-        return bytes(data)
+        return bytes(data), status

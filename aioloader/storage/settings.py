@@ -5,6 +5,7 @@ import difflib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from ssl import SSLContext
 from typing import Any
 
@@ -12,10 +13,12 @@ from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.buckets.config import BUCKETS, endpoint, is_option
 from aioloader.storage.headers import Headers
 from aioloader.storage.hub_paths import unpinned
+from aioloader.storage.lease import Lease
 
 Folder = str | os.PathLike[str]
 
 CACHE_SIZE = "10GiB"
+DOWNLOADS = "aioloader-cache-1"  # a subfolder, so that nothing else in the user's folder is ever deleted
 _STORAGE_KEYS = ("headers", "proxy", "ssl", "resolver", "private_redirects")
 _HUB_KEYS = ("token", "endpoint")
 
@@ -43,11 +46,15 @@ class FetchSettings:
     ssl: SSLContext | bool = True
     resolver: Callable[[str], Sequence[str]] | None = None  # from a host name to its addresses
     store_options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)  # obstore's or fsspec's
-    cache: str | None = None
+    wants_versions: bool = False  # `Store.get` must tell them, even at a cost
+    cache: Lease | None = None
     cache_size: int = 0
 
     def with_cache(self, folder: Folder | None, size: int) -> "FetchSettings":
-        return self if folder is None else dataclasses.replace(self, cache=cache_folder(folder), cache_size=size)
+        if folder is None:
+            return self
+        lease = Lease(Path(cache_folder(folder), DOWNLOADS))
+        return dataclasses.replace(self, cache=lease, cache_size=size, wants_versions=True)
 
     def without_cache(self) -> "FetchSettings":
         return dataclasses.replace(self, cache=None)

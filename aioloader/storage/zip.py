@@ -17,7 +17,7 @@ from aioloader.log import log
 from aioloader.storage.addresses import first_link, redact, scheme_of
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.download import Download
-from aioloader.storage.local import cannot_read, path_of
+from aioloader.storage.local import cannot_read, info_of, path_of
 from aioloader.storage.retries import RetryPolicy
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import PIECE, Body, Entry, Info, Store, TimedOut, Transient, changed, check_size, final
@@ -337,7 +337,7 @@ class _Archive:
 def _local_info(location: str, status: os.stat_result) -> Info:
     if not stat.S_ISREG(status.st_mode):
         raise final(location, "a zip archive must be a regular file, because it is read from its end")
-    return Info(status.st_size, str(status.st_mtime_ns))
+    return info_of(status)
 
 
 class _MemberReader:

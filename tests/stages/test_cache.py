@@ -1,32 +1,32 @@
 """`cache()`."""
 
 import asyncio
-import ctypes
+import gc
 import json
-import random
+import os
 import shutil
 import signal
 import subprocess
-import threading
 from collections import namedtuple
 from contextlib import nullcontext
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import ConcatDataset, Subset
 
-from aioloader import Loader, files, mix, read, rng, source, tokens
+from aioloader import Loader, LoaderError, dumps, files, mix, read, rng, source, tokens
 from tests.resume import check_resume
 from tests.shards import Files, write_shards
-from tests.support import Numbers, load, run_script, start_script
+from tests.support import Numbers, load, run_script, start_python, start_script
 
-SCALE = 2
+GOLDEN = Path(__file__).parent.parent / "golden"
+FIVE = source(range(5))
 
 
 def entries(folder):
@@ -61,8 +61,8 @@ def test_a_hit_runs_no_dataset_function_or_setup_in_any_order(tmp_path):
         return sample["n"], sample["x"].numpy()
 
     def epochs(seed):
-        pipeline = source(dataset, concurrency=1).shuffle().map(slow, setup=setup).map(later).cache(tmp_path).batch(60)
-        with Loader(pipeline, seed=seed) as loader:
+        pipeline = source(dataset, concurrency=1).shuffle().map(slow, setup=setup).map(later)
+        with Loader(pipeline.cache(tmp_path, version="1").batch(60), seed=seed) as loader:
             return [batch for _ in range(2) for batch in loader]
 
     batches = epochs(0)
@@ -157,14 +157,14 @@ def test_every_kind_of_source(kind, tmp_path):
     assert len(calls) == 20
 
 
-def test_a_hit_fetches_nothing_and_origins_still_name_the_file(server, tmp_path):
+def test_a_hit_downloads_nothing_and_origins_still_name_the_file(server, tmp_path):
     server.answer = Files(tmp_path)
     url = f"{server.url}/{write_shards(tmp_path, 'jsonl', [1, 1])}"
     with Loader(files(url).fetch(hedge=False).map(json.loads).cache(tmp_path / "cache").batch(2)) as loader:
         for _ in range(2):
             for batch in loader:
                 assert batch["n"] == ["0", "1"] and loader.origins()[1].file.endswith("part-001.jsonl")
-    assert len(server.requests) == 2
+    assert len(server.answer.sent) == 2
 
 
 def test_a_partly_kept_async_stage_keeps_to_its_concurrency(tmp_path):
@@ -194,151 +194,120 @@ def test_room_for_half_of_the_data_gives_half_of_the_hits(tmp_path):
     assert sum(path.stat().st_size for path in entries(tmp_path)) <= 109_000
 
 
-def scaled(n, by=1):
-    return n * by
+def test_two_calls_that_share_a_folder_never_serve_each_other(tmp_path):
+    calls, labels = [], [0] * 5
+    train, valid = (FIVE.map(lambda n, by=by: calls.append(n) or n * by).cache(tmp_path) for by in (2, 3))
+    for _ in range(2):
+        assert (load(train), load(valid)) == ([0, 2, 4, 6, 8], [0, 3, 6, 9, 12]) and len(calls) == 10
+    for labels[1] in range(3):
+        assert load(FIVE.map(labels.__getitem__).cache(tmp_path)) == labels
 
 
-def scaling(by):
-    return lambda n: n * by
+def test_a_full_folder_gives_up_no_entry_of_another_live_call(tmp_path):
+    calls = []
+    first, second = (FIVE.map(lambda n: calls.append(n) or bytes(1000)).cache(tmp_path, size=5600) for _ in range(2))
+    assert load(first) == load(second) == load(first) and len(calls) == 10
+    del first
+    gc.collect()
+    assert load(second) == load(second) and len(calls) == 15
 
 
-class Scale:
-    def __init__(self, by):
-        self.by = by
+def test_a_version_keeps_entries_until_it_changes(tmp_path):
+    def results(by, version):
+        return load(source([1]).map(lambda n: n * by).cache(tmp_path, version=version))
 
-    def __call__(self, n):
-        return n * self.by[0]
-
-
-def linear(seed):
-    torch.manual_seed(seed)
-    return torch.nn.Sequential(torch.nn.Linear(1, 1))
+    assert [results(2, "a"), results(3, None), results(3, "a"), results(3, "b")] == [[2], [3], [2], [3]]
+    with pytest.raises(TypeError, match="version must be"):
+        results(2, "")
 
 
-def of_tensors(start):
-    return source(torch.utils.data.TensorDataset(torch.arange(start, start + 5)))
+def test_one_version_tells_datasets_of_other_lengths_and_other_chains_apart(tmp_path):
+    pairs = source(Numbers(6)).split([0.5, 0.5], key=int)
+    for pipeline in (source(Numbers(4)), source(Counting(5)), *pairs, FIVE.flat_map(range), FIVE.filter(bool)):
+        assert dumps(load(pipeline.cache(tmp_path, version="1"))) == dumps(load(pipeline))
 
 
-def relabelling(labels):
-    def relabel(sample):
-        sample["label"] = labels[sample["name"]]
-
-    return relabel
-
-
-def using(thing):
-    return lambda n: thing.by * n
-
-
-class Loaded(Numbers):
-    def __init__(self, rows):
-        super().__init__(5)
-        self.load(rows)
-
-    def load(self, rows):
-        self._rows = rows
-
-    def row(self, index):
-        return self._rows[index]
-
-    def __getitem__(self, index):
-        return self.row(index)
-
-
-def nested(dataset):
-    for _ in range(3):
-        dataset = Subset(ConcatDataset([dataset]), range(5))
-    return dataset
-
-
-def normalizing(mean):
-    model = torch.nn.BatchNorm1d(1).eval()
-    model.running_mean.fill_(mean)
-    return model
-
-
-FIVE = source(range(5))
-OTHERS = {
-    "length": lambda k: source(range(k)).map(scaled),
-    "list": lambda k: source([1, k]).map(scaled),
-    "dataset": lambda k: of_tensors(k),
-    "dataset's length": lambda k: source(Counting(k)),
-    "chain": lambda k: FIVE.map(scaled) if k == 2 else FIVE.map(scaled).map(scaled),
-    "kind": lambda k: FIVE.map(scaled) if k == 2 else FIVE.filter(scaled),
-    "code": lambda k: FIVE.map((lambda n: n + 1) if k == 2 else (lambda n: n + 2)),
-    "builtin": lambda k: FIVE.map(abs if k == 2 else str),
-    "partial": lambda k: FIVE.map(partial(scaled, by=k)),
-    "partial or none": lambda k: FIVE.map(round if k == 2 else partial(round, ndigits=1)),
-    "closure": lambda k: FIVE.map(scaling(k)),
-    "default": lambda k: FIVE.map(lambda n, by=k: n * by),
-    "attribute": lambda k: FIVE.map(Scale([k])),
-    "weights": lambda k: FIVE.map(linear(k).forward),
-    "buffers": lambda k: FIVE.map(normalizing(k)),
-    "table of an assignment": lambda k: FIVE.map(relabelling({"cat": k})),
-    "configuration": lambda k: FIVE.map(using(SimpleNamespace(by=k))),
-    "set": lambda k: FIVE.map(scaling({1, k})),
-    "method of a dict": lambda k: FIVE.map({1: k}.get),
-    "enum": lambda k: FIVE.map(scaling(signal.Signals(k))),
-    "scalar tensor": lambda k: FIVE.map(scaling(torch.tensor(k))),
-    "memoized": lambda k: FIVE.map(lru_cache(scaling(k))),
-    "loaded by a method": lambda k: source(Loaded([k])),
-    "one label": lambda k: source(Loaded([0] * 501 + [k] + [0] * 400)),
-    "deeply nested": lambda k: source(nested(Loaded([k]))),
+NAMING = {
+    "itself": lambda names: source(names).fetch(),
+    "a tuple": lambda names: source([(0, name) for name in names]).fetch(field=1).map(lambda pair: pair[1]),
+    "a dict": lambda names: source([{"a": name} for name in names]).fetch(field="a").map(lambda row: row["a"]),
+    "a second fetch": lambda names: (
+        source([[names[0], name] for name in names]).fetch(field=0).fetch(field=1).map(lambda pair: pair[1])
+    ),
+    "a function": lambda names: source(Numbers(2)).map(names.__getitem__).fetch(),
+    "children": lambda names: source([0]).flat_map(lambda _: names).fetch().flat_map(lambda body: body.split()),
 }
 
 
-@pytest.mark.parametrize("build", OTHERS.values(), ids=OTHERS)
-def test_a_folder_of_another_source_or_chain_is_refused(build, tmp_path):
-    build(2).cache(tmp_path)
-    build(2).shuffle().cache(tmp_path)
-    with pytest.raises(ValueError, match=r"another source or other stages \(.* was .*, and is now .*check=False"):
-        build(3).cache(tmp_path)
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("naming", NAMING.values(), ids=NAMING)
+def test_an_entry_is_made_again_when_its_fetched_file_has_changed(naming, remote, server, tmp_path):
+    calls, server.answer = [], Files(tmp_path)
+    names = [f"{server.url if remote else tmp_path}/{name}" for name in "ab"]
+    (tmp_path / "a").write_text("same")
+
+    def run():
+        made = naming(names).filter(lambda body: calls.append(body) or body != b"bad")
+        return load(made.cache(tmp_path / "cache", version="1"))
+
+    for time, text in enumerate([b"old", b"bad", b"new"]):
+        (tmp_path / "b").write_bytes(text)
+        os.utime(tmp_path / "b", (time, time))
+        expected = [b"same"] if text == b"bad" else [b"same", text]
+        assert run() == expected
+        calls.clear()
+        assert run() == expected and not calls
+    (tmp_path / "b").unlink()
+    with pytest.raises(LoaderError, match=r"404|No such file"):
+        run()
 
 
-LIBRARIES = """
-import sys
-import datasets, pandas, pyarrow, pytest, tokenizers, transformers
-from aioloader import Loader, source
-
-def tokenizer(k):
-    return tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": k}, unk_token="a"))
-
-def tokenizing(k):
-    tokenize = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer(k), pad_token="a")
-    return lambda text: tokenize(text, padding="max_length", max_length=4, truncation=True)
-
-def over(thing, use):
-    return lambda text: use(thing, text)
-
-for number, build in enumerate([
-    lambda k: source(datasets.Dataset.from_dict({"n": [1, k]}).with_format("torch")),
-    lambda k: source(["b"]).map(tokenizing(k)),
-    lambda k: source(["b"]).map(over(tokenizer(k), lambda it, text: it.encode(text).ids)),
-    lambda k: source(["b"]).map(over(pandas.DataFrame({"b": [k]}), lambda it, name: it[name].tolist())),
-    lambda k: source(["b"]).map(over(pyarrow.table({"b": [k]}), lambda it, name: it[name].to_pylist())),
-]):
-    folder, pipeline = f"{sys.argv[1]}/{number}", build(1)
-    with Loader(pipeline.cache(folder)) as loader:
-        assert list(loader)
-    pipeline.cache(folder), build(1).cache(folder)
-    with pytest.raises(ValueError, match="another source or other stages"):
-        build(2).cache(folder)
-"""
+def test_a_file_that_a_function_opens_counts_if_the_sample_is_its_path(tmp_path):
+    for text in ("old", "newer"):
+        (tmp_path / "a.txt").write_text(text)
+        pipeline = files(tmp_path / "*.txt").map(lambda path: Path(path).read_text())
+        assert load(pipeline.cache(tmp_path / "cache", version="1")) == [text]
 
 
-@pytest.mark.slow
-def test_other_tables_and_tokenizers_are_refused(tmp_path):
-    assert "the cache" not in run_script(tmp_path, LIBRARIES, tmp_path).stderr
+@pytest.mark.parametrize("kind", ["read", "remote read", "tokens"])
+def test_records_by_index_are_made_again_when_their_file_has_changed(kind, server, tmp_path):
+    server.answer, calls = Files(tmp_path), []
+
+    def write(name, middle):
+        """Of one size, and with the same ends."""
+        numbers = np.array([0] * 5000 + [middle] + [0] * 4999, np.uint16)
+        (tmp_path / name).unlink(missing_ok=True)
+        if kind == "tokens":
+            numbers.tofile(tmp_path / name)
+        else:
+            pq.write_table(pa.table({"input_ids": [numbers.tobytes()]}), tmp_path / name, compression="none")
+        os.utime(tmp_path / name, (middle, middle))
+
+    def run():
+        names = [f"{server.url if kind == 'remote read' else tmp_path}/{name}" for name in "ab"]
+        rows = (
+            tokens(names, 10_000, dtype="uint16") if kind == "tokens" else read(names, format="parquet", indexed=True)
+        )
+        largest = rows.map(lambda row: calls.append(1) or int(max(row["input_ids"])))
+        return load(largest.cache(tmp_path / "cache", version="1"))
+
+    write("a", 1)
+    for middle in (2, 3):
+        write("b", middle)
+        assert run() == run() == [1, middle] and len(calls) == middle
 
 
-def test_a_secret_is_not_written_to_the_folder(tmp_path):
-    FIVE.map(lambda n, api_key="open sesame": n).cache(tmp_path)
-    assert "sesame" not in next(tmp_path.glob("*/pipeline.json")).read_text()
-
-
-class RandomFlip:
-    def __call__(self, n):
-        return n
+@pytest.mark.parametrize(("how", "downloads"), [("signed", 1), ("signed by a function", 2), ("no version", 2)])
+def test_no_secret_is_stored_and_what_cannot_be_checked_lasts_one_run(how, downloads, server, tmp_path):
+    (tmp_path / "a").write_text("data")
+    server.answer = Files(tmp_path, versions=how != "no version")
+    url = f"http://me:sesame@127.0.0.1:{server.port}/a?key=sesame"
+    urls = source([0]).map(lambda _, url=url: url) if "function" in how else source([url])
+    for _ in range(2):
+        pipeline = urls.fetch(storage={"headers": {"X-Key": "sesame"}}).cache(tmp_path / "cache", version="sesame")
+        assert load(pipeline) == load(pipeline) == [b"data"]
+    assert len(server.answer.sent) == downloads
+    assert not any(b"sesame" in path.read_bytes() for path in tmp_path.glob("cache/**/*") if path.is_file())
 
 
 class ByEpoch(Counting):
@@ -346,90 +315,24 @@ class ByEpoch(Counting):
         self.epoch = epoch
 
 
-VARYING = {
-    "RandomFlip": FIVE.map(RandomFlip()),
-    "random.random": FIVE.map(lambda n: random.random()),
-    "random.rand": FIVE.map(lambda n: np.random.rand(n)),
-    "torch.randn": FIVE.map(lambda n: torch.randn(n)),
-    "the dataset's set_epoch": source(ByEpoch(5)),
-}
-
-
-@pytest.mark.parametrize("part", VARYING)
-def test_what_should_vary_between_epochs_gets_a_warning(part, tmp_path, caplog):
-    VARYING[part].cache(tmp_path, version="1")
-    FIVE.map(lambda n: random.Random(n).uniform(0, np.random.default_rng(n).normal())).cache(tmp_path / "seeded")
-    assert not caplog.text
-    VARYING[part].cache(tmp_path)
-    assert f"{part} comes before 'cache'" in caplog.text
-
-
-def test_an_unchecked_folder_is_used_as_it_is(tmp_path):
-    assert load(FIVE.map(scaling(2)).cache(tmp_path)) == load(FIVE.map(scaling(3)).cache(tmp_path, version="1"))
-
-
-def test_indexed_files_that_have_changed_are_refused(tmp_path):
-    read(rows := tmp_path / write_shards(tmp_path, "parquet", [5]), indexed=True).cache(tmp_path / "cache")
-    write_shards(tmp_path, "parquet", [5], padding=9)
-    with pytest.raises(ValueError, match="the source: versions was"):
-        read(rows, indexed=True).cache(tmp_path / "cache")
-
-
-@pytest.mark.parametrize("labels", [None, "folder"])
-def test_a_local_file_that_has_changed_is_read_again(labels, tmp_path):
-    (folder := tmp_path / "data" / "cat").mkdir(parents=True)
-    (folder / "a.txt").write_text("kept")
-    for text in ("old", "newer"):
-        (folder / "b.txt").write_text(text)
-        fetched = files(folder.parent, labels=labels).fetch(field=0 if labels else None)
-        pipeline = fetched.cache(tmp_path / "cache")
-        assert [sample[0] if labels else sample for sample in load(pipeline)] == [b"kept", text.encode()]
-
-
-def test_another_global_makes_the_entries_again_and_another_path_does_not(tmp_path, monkeypatch, caplog):
-    def build(root):
-        return source([1]).map(lambda n: (n * SCALE, str(root))).cache(tmp_path)
-
-    assert load(build(tmp_path / "a")) == [(2, str(tmp_path / "a"))] and not caplog.text
-    assert load(build(tmp_path / "b")) == [(2, str(tmp_path / "a"))] and "made with another path" in caplog.text
-    monkeypatch.setitem(globals(), "SCALE", 3)
-    assert load(build(tmp_path / "a"))[0][0] == 3 and "global SCALE was 2, and is now 3" in caplog.text
-
-
-def test_counters_are_no_settings(tmp_path, caplog):
-    total, by_name, listed = 0, {"calls": 0}, ["start"]
-
-    state, seen, lock = SimpleNamespace(calls=0, listed=[0]), {-1}, threading.Lock()
-    shared, each, other = ctypes.c_int(), torch.zeros(5), Counting(5)
-
-    def counted(n):
-        nonlocal total
-        with lock:
-            state.calls += 1
-            shared.value += 1
-        state.listed.append(other[n])
-        seen.add(n)
-        each[n] += 1
-        total += 1
-        by_name["calls"] += 1
-        listed.append(n)
-        return n
-
-    for _ in range(2):
-        assert load(FIVE.map(counted, concurrency=1).cache(tmp_path)) == list(range(5))
-    assert total == 5 and not caplog.text
+def test_a_dataset_that_is_told_the_epoch_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="set_epoch"):
+        source(ByEpoch(5)).cache(tmp_path)
 
 
 def draw(n):
-    return int(rng().integers(1000))
+    return ["drawn", int(rng().integers(1000))] if n == 7 else ["fixed"]
 
 
 @pytest.mark.usefixtures("warm_workers")
-@pytest.mark.parametrize(("on", "workers"), [("thread", 0), ("process", 0), (None, 1)])
-def test_a_cached_draw_gets_one_warning(on, workers, tmp_path, caplog):
-    with Loader(source(range(20)).map(draw, on=on).cache(tmp_path), workers=workers) as loader:
-        assert list(loader) == list(loader)
-    assert caplog.text.count("'draw' draws from rng()") == 1
+@pytest.mark.parametrize(
+    ("kind", "on", "workers"), [("map", "thread", 0), ("flat_map", None, 0), ("map", "process", 0), ("map", None, 1)]
+)
+def test_a_cached_draw_raises_and_is_never_written(kind, on, workers, tmp_path):
+    pipeline = getattr(source(range(20)), kind)(draw, on=on, errors="skip").cache(tmp_path, version="1")
+    with pytest.raises(LoaderError, match=r"'draw' draws random numbers.*after cache\(\)"):
+        load(pipeline, workers=workers)
+    assert not any(b"drawn" in path.read_bytes() for path in entries(tmp_path))
 
 
 def test_what_cannot_be_kept_is_refused_with_a_remedy(tmp_path):
@@ -476,7 +379,8 @@ def features(n):
 
 if __name__ == "__main__":
     folder, rank, ranks, workers = sys.argv[1], *map(int, sys.argv[2:])
-    rows = aioloader.source(range(300)).shard(rank=rank, world_size=ranks).map(features, concurrency=2).cache(folder)
+    rows = aioloader.source(range(300)).shard(rank=rank, world_size=ranks).map(features, concurrency=2)
+    rows = rows.cache(folder, version=os.environ.get("VERSION", "1") or None)
     with aioloader.Loader(rows.batch(10), workers=workers, prefetch=0) as loader:
         print(sum(int(batch[:, -1].sum()) for batch in loader))
 """
@@ -489,6 +393,75 @@ def test_a_kill_loses_only_unfinished_entries(tmp_path, monkeypatch):
     assert child.returncode == -signal.SIGKILL and (kept := len(entries(tmp_path / "cache"))) >= 190
     monkeypatch.delenv("KILL_AT")
     assert run_script(tmp_path, SCRIPT, tmp_path / "cache", 0, 1, 0).stdout == "made " * (300 - kept) + "44850\n"
+
+
+def test_entries_of_ended_runs_are_removed_and_those_of_live_ones_stay(tmp_path, monkeypatch):
+    calls, folder = [], tmp_path / "cache"
+    live = FIVE.map(lambda n: calls.append(n) or n).cache(folder)
+    load(live)
+    monkeypatch.setenv("VERSION", "")
+    monkeypatch.setenv("KILL_AT", "200")
+    with start_script(tmp_path, SCRIPT, folder, 0, 1, 0) as child:
+        child.communicate(timeout=90)
+    assert child.returncode == -signal.SIGKILL and len(entries(folder)) > 190
+    monkeypatch.delenv("KILL_AT")
+    assert run_script(tmp_path, SCRIPT, folder, 0, 1, 0).stdout == "made " * 300 + "44850\n"
+    assert len(entries(folder)) == 5 and load(live) == list(range(5)) and len(calls) == 5
+
+
+def noted(file, n):
+    with open(file, "a") as calls:
+        calls.write(".")
+    return n
+
+
+@pytest.mark.usefixtures("warm_workers")
+def test_workers_share_a_runs_entries_with_later_loaders(tmp_path):
+    pipeline = (
+        source(range(40)).shuffle().map(partial(noted, tmp_path / "calls")).cache(tmp_path).batch(4, collate=list)
+    )
+    for seed, workers in enumerate((2, 0)):
+        with Loader(pipeline, workers=workers, seed=seed) as loader:
+            assert sorted(n for _ in range(2) for batch in loader for n in batch) == sorted([*range(40)] * 2)
+    assert len((tmp_path / "calls").read_text()) == 40
+
+
+RANKS = """
+import json, sys, torch, torch.distributed as dist
+from aioloader import Loader, source
+
+folder, rank = sys.argv[1], int(sys.argv[2])
+dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+
+class Scaled:
+    def __init__(self, by):
+        self.by = torch.tensor(by)
+    def __len__(self):
+        return 20
+    def __getitem__(self, n):
+        return n, int(self.by)
+
+def share(by):
+    return source(Scaled(by)).shuffle().shard().map(lambda pair: pair, name="made").cache(f"{folder}/cache")
+
+pipelines = {by: share(by) for by in ((2, 3), (3, 2))[rank]} | {10 + rank: share(10 + rank)}
+made = []
+for by in sorted(pipelines):
+    with Loader(pipelines[by]) as loader:
+        for epoch in range(3):
+            assert {found for _, found in loader} == {by}
+            dist.barrier()
+        made.append(loader.stats()["made"].count)
+print(json.dumps(made))
+dist.destroy_process_group()
+"""
+
+
+def test_ranks_share_the_entries_of_equal_pipelines_in_whatever_order_they_build_them(tmp_path):
+    ranks = [start_python("-c", RANKS, tmp_path, rank) for rank in range(2)]
+    made = [json.loads(child.communicate(timeout=90)[0]) for child in ranks]
+    assert [counts[:2] for counts in made] == [[10, 10]] * 2 and all(counts[2] > 10 for counts in made)
+    assert not entries(tmp_path / "cache")
 
 
 @pytest.mark.slow
@@ -509,13 +482,37 @@ def test_a_full_disk_costs_one_warning_and_no_sample(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("cache/*/entries/*"))
 
 
-def golden(folder):
-    return source(range(4)).filter(bool).flat_map(range).map(str).cache(folder)
+def golden(folder, version):
+    return source(range(4)).filter(bool).flat_map(range).map(str).cache(folder, version=version)
 
 
-def test_the_golden_folder_opens(tmp_path):
-    shutil.copytree(Path(__file__).parent.parent / "golden/cached_stages_v1", tmp_path / "cache")
-    before = sorted(entries(tmp_path / "cache"))
-    with Loader(golden(tmp_path / "cache")) as loader:
-        assert list(loader) == ["0", "0", "1", "0", "1", "2"] and sorted(entries(tmp_path / "cache")) == before
-        assert [stage.count for stage in loader.stats().stages if stage.name in ("bool", "range", "str")] == [0, 0, 0]
+def calls_made(pipeline, expected):
+    with Loader(pipeline) as loader:
+        assert list(loader) == expected
+        return sum(stage.count for stage in loader.stats().stages if stage.name in ("bool", "range", "str", "fetch"))
+
+
+@pytest.mark.parametrize("name", ["cached_stages_v1", "cached_stages_v2"])
+def test_the_golden_folders_open(name, tmp_path):
+    folder = shutil.copytree(GOLDEN / name, tmp_path / "cache")
+    before = {path: path.read_bytes() for path in entries(folder)}
+    if name.endswith("v1"):
+        with pytest.raises(ValueError, match=r"earlier aioloader.*version="):
+            golden(folder, None)
+    made = [calls_made(golden(folder, version), list("001012")) for version in ("1", "2", None, "1")]
+    assert [bool(count) for count in made] == [False, True, True, False]
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_adoption_removes_stored_arguments_and_sees_later_changes_of_local_files(tmp_path, monkeypatch):
+    """Written by source([{"path": "a.txt"}]).fetch(field="path").map(lambda row, login="me:sesame": row)."""
+    folder = shutil.copytree(GOLDEN / "cached_fetch_v1", tmp_path / "cache")
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_text("old")
+    description = folder / "aioloader-cache-1/pipeline.json"
+    assert "sesame" in description.read_text()
+    pipeline = source([{"path": "a.txt"}]).fetch(field="path").map(dict).cache(folder, version="1")
+    assert calls_made(pipeline, [{"path": b"old"}]) == 0 and "sesame" not in description.read_text()
+    Path("a.txt").write_text("new")
+    os.utime("a.txt", (description.stat().st_mtime + 1,) * 2)
+    assert [calls_made(pipeline, [{"path": b"new"}]) for _ in range(2)] == [1, 0]

@@ -1,5 +1,7 @@
 """`cache=`, for `read` and `fetch`."""
 
+import gc
+import json
 import os
 import shutil
 import subprocess
@@ -9,9 +11,14 @@ import pytest
 
 from aioloader import Loader, files, read, source
 from aioloader.storage.cache import Cache
+from aioloader.storage.lease import Lease
 from aioloader.storage.store import Info
 from tests.shards import Files, numbers, write_shards
 from tests.support import eventually, load, run_script, start_python
+
+
+def cache_in(folder, size):
+    return Cache(Lease(folder / "aioloader-cache-1"), size)
 
 
 def size_of(folder):
@@ -82,19 +89,19 @@ def test_entries_that_nobody_reads_give_way_after_a_whole_epoch(tmp_path):
     def hits(cache, names):
         missed = [name for name in names if not cache.get(name, None)]
         for name in missed:
-            cache.put(name, Info(1000, None), bytes(1000))
+            cache.put(name, Info(1000, "1"), bytes(1000))
         return len(names) - len(missed)
 
-    assert hits(Cache(str(tmp_path), 4400), "abcd") == 0
+    assert hits(cache_in(tmp_path, 4400), "abcd") == 0
     for path in tmp_path.glob("*/entries/*"):
         os.utime(path, (1, 1))
-    cache = Cache(str(tmp_path), 4400)
+    cache = cache_in(tmp_path, 4400)
     assert [hits(cache, "ab") + hits(cache, "xy") for _ in range(4)] == [2, 2, 2, 4]
-    assert hits(Cache(str(tmp_path), 2200), "z") == 0 and size_of(tmp_path) <= 2200
+    assert hits(cache_in(tmp_path, 2200), "z") == 0 and size_of(tmp_path) <= 2200
 
 
 def test_a_full_cache_still_takes_what_is_smaller_or_outdated(tmp_path):
-    cache = Cache(str(tmp_path), 2200)
+    cache = cache_in(tmp_path, 2200)
     for name in "abc":
         cache.put(name, Info(1000, "old"), bytes(1000))
     assert not cache.get("c", None) and not cache.refuses("d", 10) and not cache.refuses("a", 2000)
@@ -151,7 +158,7 @@ def test_a_full_disk_costs_one_warning_and_no_records(server, tmp_path):
 
 def test_the_golden_cache_opens(tmp_path):
     shutil.copytree(Path(__file__).parent.parent / "golden" / "cache_v1", tmp_path / "cache")
-    assert Cache(str(tmp_path / "cache"), 1000).get("fetch  http://127.0.0.1/a", None) == (b"kept", Info(4, '"v1"'))
+    assert cache_in(tmp_path / "cache", 1000).get("fetch  http://127.0.0.1/a", None) == (b"kept", Info(4, '"v1"'))
 
 
 @pytest.mark.parametrize("head", [200, 404])
@@ -163,3 +170,30 @@ def test_an_entry_belongs_to_its_headers_and_a_useless_head_is_worked_round(head
     )
     for n in "121":
         assert load(read(f"{server.url}/a.jsonl", cache=tmp_path, storage={"headers": {"N": n}})) == [{"n": int(n)}]
+
+
+@pytest.mark.parametrize("reader", ["fetch", "read"])
+def test_a_file_without_a_version_is_kept_for_one_run(reader, server, tmp_path):
+    def pipeline():
+        url, options = f"{server.url}/a.jsonl", {"cache": tmp_path / "cache"}
+        return source([url]).fetch(**options).map(json.loads) if reader == "fetch" else read(url, **options)
+
+    served = server.answer = Files(tmp_path, versions=False)
+    for n in range(3):
+        (tmp_path / "a.jsonl").write_text(json.dumps({"n": n}))
+        run = pipeline()
+        assert load(run) == load(run) == [{"n": n}] and len(served.sent) == n + 1
+        assert len(list(tmp_path.glob("cache/*/entries/*"))) == 1
+        del run
+        gc.collect()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes")
+@pytest.mark.parametrize("kind", ["downloads", "results"])
+def test_a_folder_is_its_owners_alone_unless_it_was_made_beforehand(kind, server, tmp_path):
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared").chmod(0o775)
+    for name, mode in (("new/cache", 0o700), ("shared", 0o775)):
+        urls, folder = source(server.urls(1)), tmp_path / name
+        load(urls.fetch(cache=folder) if kind == "downloads" else urls.fetch().cache(folder))
+        assert folder.stat().st_mode & 0o777 == mode

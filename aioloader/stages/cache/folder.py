@@ -1,30 +1,38 @@
-"""The folder of a `cache` stage: whose it is, and what became of each sample.
+"""The entries of a `cache` stage: what became of each sample, and which files went into that.
 
-`pipeline.json` holds a version and the recipe. The entries are those of `storage/cache.py`, with a CRC-32 as their
-version. Each is `dumps` of one `Outcome`, and its name is the recipe's digest, that of the sample as the first function
-got it (with the size and time of a local file that it names), and its number among the children of each `flat_map`.
+They are those of `storage/cache.py`, with a CRC-32 as their version. Each is `dumps` of an outcome's kind, its detail
+and its `FetchedFile`s. Its key is the stage's prefix, the digest of the sample as the first function got it, and its
+number among the children of each `flat_map`.
 """
 
 import hashlib
-import json
 import os
 import pickle
 import stat
 import zlib
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import msgpack
 
 from aioloader.engine.parallel.map import Bypass
-from aioloader.log import log
+from aioloader.engine.stage import Stage
+from aioloader.errors import FetchError
 from aioloader.order.permutation import digest
-from aioloader.stages.cache.recipe import GLOBAL, PATH, Recipe
+from aioloader.stages.cache.adoption import Adopted
+from aioloader.stages.fetch import Fetch
+from aioloader.storage.addresses import redact
 from aioloader.storage.cache import Cache
+from aioloader.storage.file import local_path
+from aioloader.storage.lease import Lease
+from aioloader.storage.listing import path_shown
+from aioloader.storage.local import info_of
 from aioloader.storage.store import Info
 from aioloader.tensors.codec import dumps, loads, simplify
 
-_VERSION = 1
+LAYOUT = "aioloader-cache-2"
 
 
 class Outcome(NamedTuple):
@@ -34,59 +42,29 @@ class Outcome(NamedTuple):
     detail: Any
 
 
-def claim(cache: Cache, recipe: Recipe, check: bool) -> str:
-    """Makes the folder this recipe's, or raises if it is another's. Returns what its entries' names begin with."""
-    file, folder = cache.root / "pipeline.json", cache.root.parent
-    try:
-        if not file.exists():
-            with cache.locked():
-                if not file.exists():
-                    with open(draft := file.with_suffix(".part"), "w") as written:
-                        json.dump({"version": _VERSION, "recipe": recipe}, written, indent=1)
-                        written.flush()
-                        os.fsync(written.fileno())
-                    draft.replace(file)
-        stored = json.loads(file.read_bytes())
-        version, made_with = stored["version"], dict(stored["recipe"])
-    except OSError as error:
-        cache.warn(error.strerror or str(error))
-        version, made_with = _VERSION, recipe
-    except (ValueError, LookupError, TypeError):
-        raise ValueError(f"{file} is damaged: delete the cache {folder}") from None
-    if version != _VERSION:
-        raise ValueError(f"the cache {folder} was made by a later aioloader: upgrade, or use another folder")
-    changes = _changes(made_with, recipe, str(folder)) if check else []
-    return f"{digest(*sorted(made_with.items()), *changes):032x}"
+class FetchedFile(NamedTuple):
+    fetch: int  # which of the cached `fetch` stages read it
+    location: str  # in an entry, empty if the sample holds it
+    size: int | None
+    version: str | None
+
+    def is_unchanged(self, now: Info) -> bool:
+        """A server may tell the size with only one of GET and HEAD."""
+        return now.version == self.version and (now.size == self.size or None in (now.size, self.size))
 
 
-def _changes(made_with: Recipe, recipe: Recipe, folder: str) -> list[tuple[str, str]]:
-    """The global variables that differ. Any other difference is an error, unless files have only moved."""
-    changed = [path for path, now in recipe.items() if made_with.get(path, now) != now]
-    moved = [path for path in changed if recipe[path].startswith(PATH) and made_with[path].startswith(PATH)]
-    of_globals = [path for path in changed if GLOBAL in path and path not in moved]
+class Key(NamedTuple):
+    name: str
+    lasts: bool  # beyond this run
+    locations: Sequence[str | None]  # what each `fetch` would find in the sample
+    files: Sequence[FetchedFile] = ()
 
-    def shown(path: str) -> str:
-        number, _, setting = path.partition(".")
-        where = "the chain" if not setting else f"{'the source' if number == '0' else f'stage {number}'}: {setting}"
-        return f"{where} was {made_with[path]}, and is now {recipe[path]}"
 
-    if others := [path for path in changed if path not in (*moved, *of_globals)]:
-        raise ValueError(
-            f"the cache {folder} was made from another source or other stages ({shown(others[0])}). Use another "
-            "folder, or delete this one. If the results are still the same, pass check=False"
-        )
-    if of_globals:
-        log.warning(
-            "the cache %s was made with other settings (%s), so its entries are made again. If the results are still "
-            "the same, pass check=False",
-            *(folder, shown(of_globals[0])),
-        )
-    elif moved:
-        log.warning(
-            "the cache %s is used, although it was made with another path (%s). Delete it if that changes the results",
-            *(folder, shown(moved[0])),
-        )
-    return [(path, recipe[path]) for path in of_globals]
+class Lookup(NamedTuple):
+    key: Key
+    sample: Any
+    hit: Bypass | None = None  # holds an `Outcome`, with the children in place of their number
+    unchecked: Sequence[FetchedFile] = ()  # the hit's remote files
 
 
 def _plain(value: Any) -> Any:
@@ -96,44 +74,108 @@ def _plain(value: Any) -> Any:
         return pickle.dumps(value)  # It is only hashed.
 
 
-def _file_version(sample: Any) -> bytes:
-    """The size and time of the local file that a path or a (path, label) names, so that a changed file is a miss."""
-    path = sample[0] if isinstance(sample, tuple) and sample else sample
+def _status(path: object) -> os.stat_result | None:
+    """Of a regular file."""
     if isinstance(path, str | os.PathLike):
         with suppress(OSError, ValueError):
             if stat.S_ISREG((status := os.stat(path)).st_mode):
-                return f"{status.st_size} {status.st_mtime_ns}".encode()
-    return b""
+                return status
+    return None
+
+
+def _stamp(status: os.stat_result | None) -> bytes:
+    return b"" if status is None else f"{status.st_size} {status.st_mtime_ns}".encode()
+
+
+def _name_for(sample: Any) -> str:
+    """By its content, since a stream may give its samples in another order each time. A dataset's is its index."""
+    try:
+        content = msgpack.packb(sample, default=_plain, strict_types=True)
+    except Exception as error:
+        raise TypeError(f"cache() knows a sample by its content, and cannot read this one's: {error}") from error
+    path = sample[0] if isinstance(sample, tuple) and sample else sample  # A function may open what `files` gives.
+    return hashlib.sha256(content + _stamp(_status(path))).hexdigest()[:32]
+
+
+def _location(fetch: Fetch, sample: Any) -> str | None:
+    with suppress(FetchError):
+        return fetch.location_in(sample)
+    return None
+
+
+def _path(location: str | None) -> str | None:
+    with suppress(FetchError):
+        return location and local_path(location)
+    return None
 
 
 class Outcomes:
-    """Its methods block, and several threads call them."""
+    """Its methods block, and several threads call them. `indexed` is a source whose samples are numbers of records."""
 
-    def __init__(self, cache: Cache, prefix: str) -> None:
-        self.cache = cache
+    def __init__(
+        self, cache: Cache, prefix: str, lasts: bool, adopted: Adopted | None, fetches: Sequence[Fetch], indexed: Any
+    ) -> None:
+        self._cache = cache
         self._prefix = prefix
+        self._lasts = lasts
+        self._adopted = adopted
+        self._old = adopted and Cache(Lease(adopted.root), 0)
+        self._fetches = fetches
+        self._indexed: Stage | None = indexed
+        self._infos: dict[str | None, list[Info]] = defaultdict(list)  # URLs may differ only in what is redacted.
+        if indexed is not None:
+            opened = indexed.indexes if hasattr(indexed, "indexes") else indexed.files
+            for file, each in zip(indexed.collection.files, opened, strict=True):
+                self._infos[redact(file.location)].append(each.info)
 
-    def name_for(self, sample: Any) -> str:
-        """By its content, since a stream may give its samples in another order each time. A dataset's is its index."""
-        try:
-            content = msgpack.packb(sample, default=_plain, strict_types=True)
-        except Exception as error:
-            raise TypeError(f"cache() knows a sample by its content, and cannot read this one's: {error}") from error
-        return hashlib.sha256(content + _file_version(sample)).hexdigest()[:32]
+    def look_up(self, sample: Any) -> Lookup:
+        name = _name_for(sample)
+        key = Key(name, self._lasts, [_location(fetch, sample) for fetch in self._fetches])
+        file = None
+        if self._indexed is not None:
+            file, number = self._indexed.locate(sample)
+            infos, stamp = self._infos[file], _stamp(_status(_path(file)))
+            state = digest(path_shown(file or "").rpartition("/")[2], number, [*map(tuple, infos)], stamp)
+            key = key._replace(name=f"{name} {state:x}", lasts=key.lasts and all(info.version for info in infos))
+        files: dict[FetchedFile, None] = {}
+        hit = self._find(self._cache, f"{self._prefix} {key.name}", files)
+        if hit is None and self._adopted and self._old:
+            # These entries name no files, so only the times of local ones can tell of a change.
+            statuses = filter(None, (_status(_path(each)) for each in (file, *key.locations)))
+            if all(status.st_mtime_ns <= self._adopted.since for status in statuses):
+                return Lookup(key, sample, self._find(self._old, f"{self._adopted.prefix} {name}", {}))
+        remote = []
+        for each in files if hit else ():
+            location = each.location or key.locations[each.fetch]
+            if location and (path := _path(location)) is None:
+                remote.append(each._replace(location=location))
+            elif not (location and (status := _status(path)) and each.is_unchanged(info_of(status))):
+                return Lookup(key, sample)
+        return Lookup(key, sample, hit, remote)
 
-    def find(self, name: str) -> Bypass | None:
-        """It holds an `Outcome`, with the children in place of their number."""
-        found = self.cache.get(f"{self._prefix} {name}", None)
+    def _find(self, cache: Cache, name: str, files: dict[FetchedFile, None]) -> Bypass | None:
+        found = cache.get(name, None)
         if found is None or found[1].version != str(zlib.crc32(found[0])):
             return None
-        kind, detail = loads(found[0])
-        if kind == "children" and None in (detail := [self.find(f"{name}/{at}") for at in range(detail)]):
+        kind, detail, *fetched = loads(found[0])
+        files.update((FetchedFile(*each), None) for each in fetched)
+        if kind == "children" and None in (detail := [self._find(cache, f"{name}/{n}", files) for n in range(detail)]):
             return None
         return Bypass(Outcome(kind, detail))
 
-    def keep(self, name: str, outcome: Outcome) -> bytes:
-        data = dumps(outcome)
-        self.cache.put(f"{self._prefix} {name}", Info(len(data), str(zlib.crc32(data))), data, sync=False)
+    def keep(self, key: Key, outcome: Outcome) -> bytes:
+        """What a later run could not check lasts only for this one. So does what came from a URL with secrets."""
+        files, lasts = [], key.lasts and all(file.version for file in key.files)
+        for file in key.files:
+            if file.location == key.locations[file.fetch]:
+                files.append(file._replace(location=""))
+            elif redact(file.location) == file.location:
+                files.append(file)
+            else:
+                lasts = False
+        data = dumps((*outcome, *files))
+        info = Info(len(data), str(zlib.crc32(data)))
+        self._cache.put(f"{self._prefix} {key.name}", info, data, sync=False, lasts=lasts)
         return data
 
     async def close(self) -> None:

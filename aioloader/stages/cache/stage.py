@@ -4,8 +4,10 @@ It is dropped or divided just where that sample was, so the order, the identitie
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 from aioloader.checks import parse_bytes
@@ -14,15 +16,21 @@ from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.map import Bypass, ParallelMap
 from aioloader.engine.parallel.pool import StagePool, pool_for
 from aioloader.engine.stage import PlannedStage, Stage
-from aioloader.engine.stream import Chunk, Message, Stream
+from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.wrappers import Wrapper
+from aioloader.errors import FetchError, LoaderError
 from aioloader.executors.job import Dropped, Step
 from aioloader.log import log
 from aioloader.order.identity import CHILD, ENTRY, Identity
-from aioloader.stages.cache.folder import Outcome, Outcomes, claim
-from aioloader.stages.cache.recipe import recipe_of, varying_part
+from aioloader.order.permutation import digest
+from aioloader.stages.cache.adoption import Adopted, adopt
+from aioloader.stages.cache.folder import LAYOUT, FetchedFile, Key, Lookup, Outcome, Outcomes
+from aioloader.stages.cache.ranks import lease_for
+from aioloader.stages.fetch import Fetch, Fetched, SampleFetcher
 from aioloader.storage.cache import Cache
+from aioloader.storage.lease import Lease
 from aioloader.storage.settings import CACHE_SIZE, Folder, cache_folder
+from aioloader.storage.store import Info
 from aioloader.tensors.codec import loads
 
 _IN_THREADS = CheckedOptions(on="thread")  # in a worker too: they mostly wait for the disk
@@ -37,11 +45,21 @@ def _covered(stages: Sequence[Stage]) -> list[int]:
     return places
 
 
+def _shape(stages: Sequence[Stage], places: Sequence[int]) -> list[object]:
+    """What an entry's meaning depends on, whatever the version: the kinds of the stages, and whose index it is."""
+    kinds = [stages[at].signature().partition("(batch_size")[0] for at in places if at]
+    caches = sum(isinstance(stage, CacheStage) for stage in stages)
+    dataset = getattr(stages[0], "data", None) if places[0] == 0 else None
+    return [kinds, caches, None if dataset is None else len(dataset)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class CacheStage(Stage):
-    folder: str
+    lease: Lease
     size: int
     prefix: str
+    lasts: bool  # it has a version
+    adopted: Adopted | None
     warns_when_full: bool
 
     one_to_one: ClassVar[bool] = True
@@ -50,8 +68,9 @@ class CacheStage(Stage):
     def after(
         cls, stages: Sequence[Stage], folder: Folder, *, version: str | None, size: int | str, name: str | None
     ) -> "CacheStage":
-        cache, name = Cache(cache_folder(folder), parse_bytes("size", size)), name or "cache"
-        check, default_size = version is None, size == CACHE_SIZE
+        folder, limit, name = cache_folder(folder), parse_bytes("size", size), name or "cache"
+        if not isinstance(version, str | None) or version == "":
+            raise TypeError(f"version must be some text, such as '1', or None, not {version!r:.40}")
         if joining := next((stage for stage in stages if stage.joins_items), None):
             raise ValueError(
                 f"cache() keeps single samples, and what {joining.name!r} puts together changes with their order. "
@@ -62,73 +81,104 @@ class CacheStage(Stage):
                 "cache() keeps what a dataset, map, filter, flat_map or fetch has made, and none comes before it. "
                 "To keep downloads, use read(cache=). In a mix, write cache() in each pipeline"
             )
-        if any(stage.calls_function for part in getattr(stages[0], "parts", ()) for stage in part.stages[1:]):
-            log.warning("the stages inside the mix run whatever %r holds: write cache() in each pipeline too", name)
-        chain = [stages[0], *(stages[at] for at in places if at)]
-        prefix = claim(cache, recipe := recipe_of([stage.made_with for stage in chain]), check)
-        if check and (varying := varying_part(recipe)):
-            log.warning(
-                "%s comes before %r, which keeps each sample's first result, so every epoch gets the same. Write what "
-                "should vary after cache(). If the results do not vary, pass version=",
-                *(varying, name),
+        if places[0] == 0 and callable(getattr(getattr(stages[0], "data", None), "set_epoch", None)):
+            raise ValueError(
+                "the dataset has set_epoch, so its samples may differ between epochs, and cache() would keep the "
+                "first. If they do not differ, start with source(range(len(dataset))).map(dataset.__getitem__)"
             )
-        folder = str(cache.root.parent)
-        return cls(name=name, folder=folder, size=cache.limit, prefix=prefix, warns_when_full=default_size)
+        if any(stage.calls_function for part in getattr(stages[0], "parts", ()) for stage in part.stages[1:]):
+            log.warning("to save the time of the stages inside the mix, write cache() in each pipeline too")
+        lasts = version is not None
+        lease = Lease(Path(folder, LAYOUT)) if lasts else lease_for(stages, Path(folder, LAYOUT))
+        prefix = f"{digest(lasts, version or lease.name, _shape(stages, places)):032x}"
+        adopted = adopt(folder, prefix if lasts else None)
+        with suppress(OSError):  # The first write reports it.
+            Cache(lease, limit).prepare(lasts)
+        return cls(
+            name=name,
+            lease=lease,
+            size=limit,
+            prefix=prefix,
+            lasts=lasts,
+            adopted=adopted,
+            warns_when_full=size == CACHE_SIZE,
+        )
 
     def signature(self) -> str:
         return "cache"
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        def outcomes() -> Outcomes:
-            return Outcomes(Cache(self.folder, self.size, warns_when_full=self.warns_when_full), self.prefix)
-
         chain = [planned]
         while chain[0].upstream is not None:
             chain.insert(0, chain[0].upstream)
-        keys = [chain[at].key for at in _covered(planned.stages[:-1])]
+        covered = [chain[at] for at in _covered(planned.stages[:-1])]
+        fetches = [(each.stage, each) for each in covered if isinstance(each.stage, Fetch)]
+
+        def outcomes() -> Outcomes:
+            cache, first = Cache(self.lease, self.size, warns_when_full=self.warns_when_full), covered[0].stage
+            indexed = first if hasattr(first, "collection") else None
+            return Outcomes(cache, self.prefix, self.lasts, self.adopted, [stage for stage, _ in fetches], indexed)
+
+        keys = [each.key for each in covered]
         run = _Caching(planned, context, context.engine.resource((planned.key, "outcomes"), outcomes), keys)
-        upstream = planned.open_upstream(replace(context, around=dict.fromkeys(keys, run.around)), saved)
-        return run.keeping(upstream)
+        inner = replace(context, around=dict.fromkeys(keys, run.around))
+        run.fetchers = {each.key: stage.fetcher(each, inner) for stage, each in fetches}
+        return run.keeping(planned.open_upstream(inner, saved))
 
 
 class _Caching:
     """One opening of the stage. `keys` are those of the stages that it covers."""
 
     def __init__(self, planned: PlannedStage, context: Context, outcomes: Outcomes, keys: list[float]) -> None:
+        self.fetchers: dict[float, SampleFetcher] = {}
         self._planned = planned
         self._context = context
         self._outcomes = outcomes
         self._keys = keys
-        self._unwritten: list[tuple[str, Outcome]] = []  # of the samples that were dropped or divided
+        self._unwritten: list[tuple[Key, Outcome]] = []  # of the samples that were dropped or divided
 
     def around(self, upstream: Stream, pool: StagePool, run: Callable[[Stream], Stream]) -> Stream:
         if pool.steps[0].number == self._keys[0]:
-            name, key = f"{self._planned.stage.name} (lookup)", self._planned.key - self._planned.spacing / 2
-            found = self._in_threads(upstream, Step(name, key, partial(_look_up, self._outcomes)), ordered=True)
-            upstream = _EachChunk(found, _move_names_to_ids)
+            upstream = _EachChunk(self._looked_up(upstream), _move_keys_to_ids)
         return _EachChunk(run(upstream), partial(self._after_calls, pool))
 
     def keeping(self, upstream: Stream) -> Stream:
         step = Step(self._planned.stage.name, self._planned.key, partial(_keep, self._outcomes))
-        named = _Writing(_EachChunk(upstream, _add_names), self._context, self._outcomes, self._unwritten)
+        named = _Writing(_EachChunk(upstream, _add_keys), self._context, self._outcomes, self._unwritten)
         return self._in_threads(named, step, ordered=self._planned.ordered)
+
+    def _looked_up(self, upstream: Stream) -> Stream:
+        planned, context, fetchers = self._planned, self._context, [*self.fetchers.values()]
+        name, key = planned.stage.name, planned.key - planned.spacing / 2
+        step = Step(f"{name} (lookup)", key, partial(_look_up, self._outcomes))
+        found = self._in_threads(upstream, step, ordered=True)
+        if not fetchers:
+            return found
+        step = Step(f"{name} (check)", key + planned.spacing / 4, partial(_check, fetchers), is_async=True)
+        context.meters.stage(step.number, step.name, "cache")
+        pool = fetchers[0].pool(context, step, CheckedOptions())
+        return ParallelMap(context, found, pool, ordered=True, live=planned.live, bypassed=True)
 
     def _in_threads(self, upstream: Stream, step: Step, ordered: bool) -> Stream:
         self._context.meters.stage(step.number, step.name, "cache")
         pool = pool_for(self._context, step.number, [step], [_IN_THREADS])
         return ParallelMap(self._context, upstream, pool, ordered=ordered, live=self._planned.live)
 
-    def _after_calls(self, pool: StagePool, chunk: Chunk) -> None:
+    def _after_calls(self, pool: StagePool, chunk: Chunk) -> End | None:
         """Gives each hit the result that these calls once had, and notes those that the cache stage will not see."""
-        if pool.drew and not (meter := pool.meters[-1]).warned:
-            meter.warned = True
-            log.warning(
-                "stage %s draws from rng(), and %r keeps its first result, so every epoch gets the same draws. "
-                "Write random augmentations after cache()",
-                *(" or ".join(repr(step.name) for step in pool.steps), self._planned.stage.name),
+        if pool.drew:
+            names = " or ".join(repr(step.name) for step in pool.steps)
+            return End(
+                LoaderError(
+                    f"stage {names} draws random numbers, and {self._planned.stage.name!r} would keep its first "
+                    "result for every epoch. Write random augmentations after cache(). To keep a draw, make it with "
+                    "a generator that the sample seeds, such as np.random.default_rng(index)"
+                )
             )
+        if pool.steps[0].number in self.fetchers:
+            _move_files_to_ids(list(self.fetchers).index(pool.steps[0].number), chunk)
         if all(step.kind == "map" for step in pool.steps):
-            return
+            return None
         place, divides = self._keys.index(pool.steps[-1].number), pool.steps[-1].kind == "flat_map"
         for at, value in enumerate(chunk.values):
             if type(value) is Bypass:
@@ -139,52 +189,76 @@ class _Caching:
                     chunk.values[at] = detail
             elif value is Dropped or divides:
                 outcome = Outcome("dropped", place) if value is Dropped else Outcome("children", len(value))
-                self._unwritten.append((_name_in(chunk.ids[at]), outcome))
+                self._unwritten.append((_key_in(chunk.ids[at]), outcome))
+        return None
 
 
-def _look_up(outcomes: Outcomes, sample: Any) -> tuple[str, Any]:
-    name = outcomes.name_for(sample)
-    return name, outcomes.find(name) or sample
+def _look_up(outcomes: Outcomes, sample: Any) -> Lookup | Bypass:
+    """What needs no request bypasses `_check`."""
+    found = outcomes.look_up(sample)
+    return found if found.unchecked else Bypass((found.key, found.hit or sample))
 
 
-def _keep(outcomes: Outcomes, named: tuple[str, Any]) -> Any:
+async def _check(fetchers: Sequence[SampleFetcher], found: Lookup) -> Bypass:
+    for file in found.unchecked:
+        with suppress(FetchError, ValueError):  # The fetch itself reports it.
+            if file.is_unchanged(await fetchers[file.fetch].stat(file.location, Info(file.size, file.version))):
+                continue
+        return Bypass((found.key, found.sample))
+    return Bypass((found.key, found.hit))
+
+
+def _keep(outcomes: Outcomes, keyed: tuple[Key | None, Any]) -> Any:
     """A miss gives what a hit would, so that later stages see the same types in every epoch."""
-    name, value = named
-    return value.payload.detail if type(value) is Bypass else loads(outcomes.keep(name, Outcome("value", value)))[1]
+    key, value = keyed
+    return value.payload.detail if key is None else loads(outcomes.keep(key, Outcome("value", value)))[1]
 
 
-def _move_names_to_ids(chunk: Chunk) -> None:
-    chunk.ids = [(ENTRY, identity, name) for identity, (name, _) in zip(chunk.ids, chunk.values, strict=True)]
-    chunk.values = [value for _, value in chunk.values]
+def _move_keys_to_ids(chunk: Chunk) -> None:
+    chunk.ids = [(ENTRY, identity, each.payload[0]) for identity, each in zip(chunk.ids, chunk.values, strict=True)]
+    chunk.values = [each.payload[1] for each in chunk.values]
 
 
-def _add_names(chunk: Chunk) -> None:
-    chunk.values = list(zip(map(_name_in, chunk.ids), chunk.values, strict=True))
+def _move_files_to_ids(fetch: int, chunk: Chunk) -> None:
+    chunk.ids = ids = list(chunk.ids)
+    for at, value in enumerate(chunk.values):
+        if type(value) is Fetched:
+            chunk.values[at], ids[at] = value.sample, (ENTRY, ids[at], FetchedFile(fetch, value.location, *value.info))
 
 
-def _name_in(identity: Identity) -> str:
+def _add_keys(chunk: Chunk) -> None:
+    pairs = zip(chunk.ids, chunk.values, strict=True)
+    chunk.values = [(None if type(value) is Bypass else _key_in(identity), value) for identity, value in pairs]
+
+
+def _key_in(identity: Identity) -> Key:
     assert not isinstance(identity, int)
     tag, inner, detail = identity
-    return str(detail) if tag == ENTRY else _name_in(inner) + f"/{detail}" * (tag == CHILD)
+    if type(detail) is Key:
+        return detail
+    key = _key_in(inner)
+    if tag == ENTRY:
+        return key._replace(files=[*key.files, detail])
+    return key._replace(name=f"{key.name}/{detail}") if tag == CHILD else key
 
 
 class _EachChunk(Wrapper):
-    def __init__(self, upstream: Stream, change: Callable[[Chunk], None]) -> None:
+    """`change` may give a message to send instead."""
+
+    def __init__(self, upstream: Stream, change: Callable[[Chunk], End | None]) -> None:
         super().__init__(upstream, upstream.cursor)
         self._change = change
 
     async def pull(self, want: int) -> Message:
         message = await self._upstream.pull(want)
-        if isinstance(message, Chunk):
-            self._change(message)
-        return message
+        return (self._change(message) if isinstance(message, Chunk) else None) or message
 
 
 class _Writing(Wrapper):
     """Writes the outcomes that no sample carries."""
 
     def __init__(
-        self, upstream: Stream, context: Context, outcomes: Outcomes, unwritten: list[tuple[str, Outcome]]
+        self, upstream: Stream, context: Context, outcomes: Outcomes, unwritten: list[tuple[Key, Outcome]]
     ) -> None:
         super().__init__(upstream, upstream.cursor)
         self._context = context

@@ -50,7 +50,7 @@ class HttpStore(Store):
             if head.compression and len(data) <= self._limit:
                 data = _inflated(location, data, head.compression, self._limit)
             check_size(location, len(data), self._limit)
-            return data, _info(head) if self.settings.cache else _UNKNOWN  # Only the cache needs it.
+            return data, _info(head) if self.settings.wants_versions else _UNKNOWN
         except FAILURES as error:
             failure = meaning(location, error)
         finally:
