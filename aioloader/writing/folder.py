@@ -57,7 +57,7 @@ class ShardFolder:
             self._lock.acquire(timeout=0)
         except filelock.Timeout:
             raise LoaderError(
-                f"another Writer is writing {self._shard(0)} and the shards after it: give each rank its own pattern"
+                f"another Writer is writing {self.shard(0)} and the shards after it: give each rank its own pattern"
             ) from None
         try:
             self.journal = self._read_journal()
@@ -78,7 +78,7 @@ class ShardFolder:
     def reserve(self, count: int) -> list[int]:
         numbers: list[int] = []
         while len(numbers) < count:
-            if not os.path.lexists(self._shard(self._next)):
+            if not os.path.lexists(self.shard(self._next)):
                 numbers.append(self._next)
             self._next += 1
         return numbers
@@ -92,7 +92,7 @@ class ShardFolder:
         """Deletes loose shards, and frees their numbers if no shard comes after them."""
         for start, stop in ranges:
             for number in range(start, stop):
-                self._shard(number).unlink(missing_ok=True)
+                self.shard(number).unlink(missing_ok=True)
         self._next = self._first_free(ranges[0][0])
 
     def close(self) -> None:
@@ -106,7 +106,7 @@ class ShardFolder:
     def _hidden(self, suffix: str) -> Path:
         return self._pattern.folder / (self._prefix + suffix)
 
-    def _shard(self, number: int) -> Path:
+    def shard(self, number: int) -> Path:
         return self._pattern.folder / self._pattern.name(number)
 
     def _first_free(self, at_least: int) -> int:
@@ -133,9 +133,9 @@ class ShardFolder:
             return
         for position, number in enumerate(self.journal.arriving):
             if self.staged(position).exists():
-                if os.path.lexists(self._shard(number)):
-                    raise StateError(f"{self._shard(number)} is in the way of a committed shard: move it away")
-                self.staged(position).rename(self._shard(number))
+                if os.path.lexists(self.shard(number)):
+                    raise StateError(f"{self.shard(number)} is in the way of a committed shard: move it away")
+                self.staged(position).rename(self.shard(number))
         self._sync()
         # The staged names are about to be used again, for shards that do not count yet.
         self._write_journal(replace(self.journal, arriving=[]))

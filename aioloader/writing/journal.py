@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from aioloader.errors import FormatError, StateError
 from aioloader.tensors.codec import dumps, loads
 
-VERSION = 1
+VERSION = 2  # It adds `finished`.
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class CommitRecord:
     arriving: list[int] = field(default_factory=list)  # the number that each staged shard is to take
     loose: list[tuple[int, int]] = field(default_factory=list)  # ranges of shards with no commit or close after them
     beyond: bytes = b""  # digests of the records that a close published after the state
+    finished: bool = False  # its writer was closed with a state at the end of a loader's epoch
 
     def encode(self) -> bytes:
         body = dumps(asdict(self))

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, BinaryIO, NoReturn, Self
 
 from aioloader.checks import parse_bytes
+from aioloader.errors import StateError
 from aioloader.log import log
+from aioloader.order.state import decode, ranks_in
 from aioloader.tensors.codec import dumps, loads
 from aioloader.writing.folder import ShardFolder, ShardPattern
 from aioloader.writing.journal import CommitRecord
@@ -27,12 +29,19 @@ class Writer:
     """Writes records to shards such as "out-{:05d}.msgpack" (or .tar, .parquet, .jsonl), which appear when complete.
 
     Once the pattern has a commit, full shards wait for the next commit or for `close`. Before that they appear
-    at once, but *loose*: if their writer does not finish, the next one to read `state` or to commit replaces them.
+    at once, but *loose*: if their writer does not finish, the next one to read `state` replaces them.
     A shard ends at `max_bytes`, or after `max_records` records.
+
+    If the pattern has shards, it raises `FileExistsError` unless it resumes from `state`, or `append` is true.
     """
 
     def __init__(
-        self, pattern: str | os.PathLike[str], *, max_bytes: int | str = "256MiB", max_records: int | None = None
+        self,
+        pattern: str | os.PathLike[str],
+        *,
+        max_bytes: int | str = "256MiB",
+        max_records: int | None = None,
+        append: bool = False,
     ) -> None:
         names = ShardPattern(pattern)
         extension = os.path.splitext(names.name(0))[1].lower()
@@ -50,12 +59,23 @@ class Writer:
         self._inherited = journal.loose
         self._loose: list[tuple[int, int]] = []
         self._replay = Replay(journal.beyond)
-        self._resuming = self._diverged = self._closed = False
+        self._append = append
+        self._resuming = self._added = self._committed = self._closed = False
         self._file: BinaryIO | None = None
         self._in_shard = self._staged = 0
         self._mutex = threading.Lock()
-        if journal.state is not None and journal.next_number and not self._folder.numbers():
-            log.warning("The shards of %s are gone. To start afresh, delete it too.", self._folder.journal_path)
+        existing = [] if append else self._folder.numbers()
+        self._earlier = min(existing, default=None)  # a shard that this run might write again
+        self._finished = journal.finished
+        if journal.state is None:
+            if any(all(not start <= number < stop for start, stop in journal.loose) for number in existing):
+                self._refuse("left no commit to resume from")
+        elif journal.next_number and not (existing or append):
+            self._shut()
+            raise StateError(
+                f"the shards that {self._folder.journal_path} counts are gone. To start afresh, delete it too. "
+                "If you have moved them, pass append=True"
+            )
 
     @property
     def state(self) -> Any:
@@ -67,9 +87,11 @@ class Writer:
         """Adds a copy of the record. One that cannot be encoded raises, and changes nothing."""
         with self._mutex:
             self._check_open()
+            if self._finished and self._earlier is not None:
+                self._refuse("was closed at the end of its loader's epoch, which the next epoch would repeat")
             row = self._encoder.encode(record, self._records)
             try:
-                if self._state is None or not self._is_published(row):
+                if self._state is None or not self._replay.see(self._encoder.identity(row), resuming=self._resuming):
                     self._add(row)
             except BaseException:
                 self._shut()
@@ -80,11 +102,12 @@ class Writer:
         encoded = dumps(state)
         with self._mutex, self._or_shut():
             self._check_open()
+            self._check_replay()
             self._end_shard()
-            self._state = encoded
+            self._state, self._committed = encoded, True
             self._withdraw_inherited()
             self._replay.commit()
-            if self._diverged or not self._resuming:
+            if self._added or not self._resuming:
                 self._replay.awaited.clear()
             self._publish(final=True)
 
@@ -94,9 +117,11 @@ class Writer:
             if self._closed:
                 return
             with self._or_shut():
+                self._check_replay()
                 self._end_shard()
-                if self._staged or self._loose:
-                    self._publish(final=True)
+                finished = self._committed and _ends_epoch(self.state)
+                if self._staged or self._loose or finished:
+                    self._publish(final=True, finished=finished)
             self._shut()
 
     def __enter__(self) -> Self:
@@ -113,18 +138,22 @@ class Writer:
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("this Writer is closed, or has failed: open a new one and resume from its state")
+        if self._earlier is not None and not self._resuming:
+            self._refuse("is not resumed here from writer.state")
 
-    def _is_published(self, row: EncodedRecord) -> bool:
-        if self._replay.see(self._encoder.identity(row), resuming=self._resuming):
-            return True
-        if self._resuming and self._replay.awaited and not self._diverged:
-            self._diverged = True
-            log.warning(
-                "An earlier Writer published records after its last commit in %s, and this run makes different "
-                "ones, so some samples may appear twice. Commit just before closing.",
-                self._folder.journal_path,
+    def _refuse(self, problem: str) -> NoReturn:
+        self._shut()
+        raise FileExistsError(
+            f"{self._folder.shard(self._earlier or 0)} exists already, and the run that wrote it {problem}. To add "
+            f"shards, pass append=True. To start afresh, delete the shards and {self._folder.journal_path}"
+        )
+
+    def _check_replay(self) -> None:
+        if self._resuming and self._added and self._replay.awaited and not self._append:
+            raise StateError(
+                f"an earlier Writer published records after its last commit in {self._folder.journal_path}, and this "
+                "run makes other ones in their place, so samples would appear twice. To keep both, pass append=True"
             )
-        return False
 
     def _add(self, row: EncodedRecord) -> None:
         encoder = self._encoder
@@ -134,6 +163,7 @@ class Writer:
             self._file = self._folder.staged(self._staged).open("wb")
             encoder.begin(self._file)
         encoder.add(row)
+        self._added = True
         self._records += 1
         self._in_shard += 1
         if self._in_shard == self._max_records or encoder.size() >= self._max_bytes:
@@ -160,7 +190,7 @@ class Writer:
             self._folder.withdraw(self._inherited)
             self._inherited = []
 
-    def _publish(self, *, final: bool) -> None:
+    def _publish(self, *, final: bool, finished: bool = False) -> None:
         if self._resuming:
             self._withdraw_inherited()
         numbers = self._folder.reserve(self._staged)
@@ -172,7 +202,14 @@ class Writer:
                 self._loose.append((start, number + 1))
         loose, beyond = self._inherited + self._loose, self._replay.dump()
         self._folder.publish(
-            CommitRecord(records=self._records, state=self._state, arriving=numbers, loose=loose, beyond=beyond)
+            CommitRecord(
+                records=self._records,
+                state=self._state,
+                arriving=numbers,
+                loose=loose,
+                beyond=beyond,
+                finished=finished,
+            )
         )
         self._staged = 0
 
@@ -196,3 +233,11 @@ class Writer:
                 self._file.close()
         with contextlib.suppress(OSError):  # the next writer clears up what this one cannot
             self._folder.close()
+
+
+def _ends_epoch(state: Any) -> bool:
+    """Whether it is, or holds, the state of a loader whose next iteration starts a new epoch."""
+    with contextlib.suppress(StateError):
+        return all(decode(state, rank).finished for rank in ranks_in(state))
+    inner = state.values() if isinstance(state, Mapping) else state if isinstance(state, list | tuple) else ()
+    return any(_ends_epoch(each) for each in inner if isinstance(each, Mapping))

@@ -12,7 +12,7 @@ import pytest
 import torch
 import webdataset
 
-from aioloader import LoaderError, StateError, Writer, decode
+from aioloader import Loader, LoaderError, StateError, Writer, decode, source
 from aioloader.formats.base import Options
 from aioloader.formats.records import MsgpackParser
 from aioloader.formats.tar import TarParser
@@ -21,7 +21,7 @@ from aioloader.writing.journal import CommitRecord
 from tests.support import run_script
 from tests.systems import needs_fork
 
-GOLDEN = Path(__file__).parent.parent / "golden/commit_v1.msgpack"
+GOLDEN_V1, GOLDEN = (Path(__file__).parent.parent / f"golden/commit_v{version}.msgpack" for version in (1, 2))
 GOLDEN_JOURNAL = CommitRecord(3, 20, b"\x81\xa1n\x07", [2], [[0, 1]], b"twelve bytes")
 FORMATS = ["msgpack", "tar", "parquet", "jsonl"]
 
@@ -49,13 +49,15 @@ def write(writer, numbers):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-def test_shards_appear_as_they_complete_and_a_later_writer_appends(kind, tmp_path):
+def test_shards_appear_as_they_complete_and_a_later_writer_appends_only_on_request(kind, tmp_path):
     folder = tmp_path / "new/folder"
     with Writer(folder / f"out-{{:02d}}.{kind}", max_records=2) as writer:
         assert writer.state is None
         write(writer, range(3))
         assert ids(folder) == [0, 1]
-    with Writer(folder / f"out-{{:02d}}.{kind}") as writer:
+    with pytest.raises(FileExistsError, match=rf"out-00\.{kind} exists already.*append=True"):
+        Writer(folder / f"out-{{:02d}}.{kind}")
+    with Writer(folder / f"out-{{:02d}}.{kind}", append=True) as writer:
         assert writer.state is None
         write(writer, [3])
     assert ids(folder) == [0, 1, 2, 3]
@@ -109,7 +111,9 @@ def test_loose_shards_are_replaced_only_by_a_writer_that_resumes(tmp_path):
         with Writer(pattern) as onlooker:
             assert onlooker.state is None
         assert ids(pattern.parent) == [0, 1]
-        with Writer(pattern) as writer:
+        with pytest.raises(FileExistsError, match="append=True"), Writer(pattern) as writer:
+            write(writer, range(3))
+        with Writer(pattern, append=not resumes) as writer:
             assert not resumes or writer.state is None
             write(writer, range(3))
         assert ids(pattern.parent) == expected
@@ -130,11 +134,59 @@ def test_records_closed_after_the_last_commit_are_not_written_again(kind, tmp_pa
         assert ids(tmp_path) == list(range(stop))
 
 
-def test_a_rerun_that_makes_other_records_keeps_them_and_warns(tmp_path, caplog):
+@pytest.mark.parametrize("commits", [False, True])
+def test_a_rerun_that_makes_other_records_publishes_them_only_on_request(tmp_path, commits):
+    def rerun(**options):
+        with Writer(tmp_path / "{}.jsonl", max_records=1, **options) as writer:
+            write(writer, [writer.state + 100])
+            if commits:
+                writer.commit(5)
+
     job(tmp_path / "{}.jsonl", 5)
+    with pytest.raises(StateError, match=r"makes other ones.*append=True"):
+        rerun()
+    assert ids(tmp_path) == [0, 1, 2, 3, 4]
+    rerun(append=True)
+    assert ids(tmp_path) == [0, 1, 2, 3, 4, 104]
+
+
+@pytest.mark.parametrize("act", [lambda writer: write(writer, [0]), lambda writer: writer.commit(0)])
+def test_a_rerun_that_does_not_look_at_the_commit_is_refused(tmp_path, act):
+    job(tmp_path / "{}.jsonl", 4)
+    with pytest.raises(FileExistsError, match=r"writer\.state.*append=True"):
+        act(Writer(tmp_path / "{}.jsonl"))
     with Writer(tmp_path / "{}.jsonl") as writer:
-        write(writer, [writer.state + 100])
-    assert ids(tmp_path) == [0, 1, 2, 3, 4, 104] and "Commit just before closing" in caplog.text
+        assert writer.state == 4 and ids(tmp_path) == [0, 1, 2, 3]
+
+
+def test_a_finished_job_does_not_go_on_to_the_next_epoch(tmp_path):
+    def infer(stop=None, epoch=None, **options):
+        with Writer(tmp_path / "{}.jsonl", **options) as writer, Loader(source(range(4))) as loader:
+            if writer.state is not None:
+                loader.load_state_dict(writer.state["loader"])
+            if epoch is not None:
+                loader.set_epoch(epoch)
+            write(writer, itertools.islice(loader, stop))
+            writer.commit({"loader": loader.state_dict()})
+
+    infer(stop=2)
+    infer()
+    infer(epoch=0)
+    with pytest.raises(FileExistsError, match=r"end of its loader's epoch.*append=True"):
+        infer()
+    assert ids(tmp_path) == [0, 1, 2, 3]
+    infer(append=True)
+    assert ids(tmp_path) == [0, 1, 2, 3] * 2
+
+
+def test_a_commit_whose_shards_are_gone_is_not_resumed(tmp_path):
+    job(tmp_path / "{}.jsonl", 4)
+    for shard in shards(tmp_path):
+        shard.unlink()
+    with pytest.raises(StateError, match=r"are gone.*append=True"):
+        Writer(tmp_path / "{}.jsonl")
+    with Writer(tmp_path / "{}.jsonl", append=True) as writer:
+        assert writer.state == 4
 
 
 def test_a_stop_between_any_two_changes_on_disk_resumes_exactly(tmp_path, monkeypatch):
@@ -239,7 +291,9 @@ def test_one_pattern_has_one_writer_and_patterns_share_a_folder(tmp_path):
 
 def test_a_file_that_is_there_already_is_never_overwritten(tmp_path):
     (tmp_path / "3.jsonl").write_text('{"id": 0}')
-    with Writer(tmp_path / "{}.jsonl") as writer:
+    with pytest.raises(FileExistsError, match=r"3\.jsonl exists"):
+        Writer(tmp_path / "{}.jsonl")
+    with Writer(tmp_path / "{}.jsonl", append=True) as writer:
         (tmp_path / "4.jsonl").write_text('{"id": 1}')
         write(writer, [2])
     assert ids(tmp_path) == [0, 1, 2]
@@ -257,15 +311,16 @@ def test_a_bad_pattern_is_explained(pattern, word, tmp_path, monkeypatch):
     assert not os.listdir()
 
 
-def test_the_golden_commit_record_is_read_and_written(tmp_path):
+@pytest.mark.parametrize("golden", [GOLDEN_V1, GOLDEN])
+def test_the_golden_commit_record_is_read_and_written(tmp_path, golden):
     assert GOLDEN_JOURNAL.encode() == GOLDEN.read_bytes()
-    shutil.copy(GOLDEN, tmp_path / ".0.jsonl.commit")
+    shutil.copy(golden, tmp_path / ".0.jsonl.commit")
     (tmp_path / ".0.jsonl.0.part").write_text('{"id": 7}')
     with Writer(tmp_path / "{}.jsonl") as writer:
         assert writer.state == {"n": 7} and records_in(tmp_path / "2.jsonl") == [{"id": 7}]
 
 
-@pytest.mark.parametrize(("old", "new", "word"), [(b"version\1", b"version\2", "upgrade"), (b"tw", b"TW", "damaged")])
+@pytest.mark.parametrize(("old", "new", "word"), [(b"version\2", b"version\3", "upgrade"), (b"tw", b"TW", "damaged")])
 def test_a_commit_record_that_cannot_be_trusted_is_an_error(old, new, word, tmp_path):
     (tmp_path / ".0.jsonl.commit").write_bytes(GOLDEN.read_bytes().replace(old, new))
     with pytest.raises(StateError, match=word):
