@@ -19,7 +19,6 @@ from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Message, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.executors.job import Step
-from aioloader.log import log
 from aioloader.order.cursors import Counted, unpack
 from aioloader.order.identity import describe
 from aioloader.stages.batch import Gathered, batches_of
@@ -48,14 +47,28 @@ def by_length(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
 
 
 def _measured_channels(pairs: list[tuple[int, Any]]) -> bool:
-    """Whether each length is the first axis of a matrix, such as a sound, of which only the second axis varies."""
-    if len(lengths := {length for length, _ in pairs}) != 1:
+    """Whether each length is the first axis of an array, such as a sound, and of nothing whose length it could be."""
+    lengths = [length for length, _ in pairs]
+    if len({*lengths}) != 1 and not {*lengths} <= {1, 2}:
         return False
+    found = False
     for column in zip(*(_fields(sample) for _, sample in pairs), strict=False):
-        shapes = {tuple(value.shape) if isinstance(value, np.ndarray | torch.Tensor) else () for value in column}
-        if len(shapes) > 1 and all(len(shape) == 2 and shape[0] in lengths for shape in shapes):
-            return True
-    return False
+        shapes = list(map(_shape, column))
+        if [shape[-1] for shape in shapes if shape] == lengths:
+            return False
+        if [shape[0] for shape in shapes if len(shape) > 1] == lengths:
+            found |= len({shape[-1] for shape in shapes}) > 1 and max(shape[-1] for shape in shapes) > max(lengths)
+    return found
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return (
+        tuple(value.shape)
+        if isinstance(value, np.ndarray | torch.Tensor)
+        else (len(value),)
+        if type(value) is list
+        else ()
+    )
 
 
 def _fields(sample: Any) -> Iterable[Any]:
@@ -87,15 +100,13 @@ class Bucket(Stage):
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         number, inner = unpack(saved)
-        meter = context.meters.stage(planned.key, self.name, "collate")
+        context.meters.stage(planned.key, self.name, "collate")
 
         def divide(pairs: list[tuple[int, Any]]) -> list[list[int]]:
-            if not meter.warned and _measured_channels(pairs):
-                meter.warned = True
-                log.warning(
-                    "the length_fn of %r gives %d for every sample, which is the first axis of arrays that differ in "
-                    "their second, so max_tokens does not bound a batch. For (channels, samples), return shape[-1]",
-                    *(self.name, pairs[0][0]),
+            if _measured_channels(pairs):
+                raise ValueError(
+                    f"the length_fn of {self.name!r} gives {pairs[0][0]}, the first axis of arrays that differ in "
+                    "their last, so it counts channels, not the length. For (channels, samples), return shape[-1]"
                 )
             return by_length([length for length, _ in pairs], self.max_tokens)
 

@@ -255,8 +255,8 @@ class Collator:
         """Python shows a warning once for each text."""
         warnings.warn(
             f"{_field_name(re.sub(_POSITIONS, '', path))} is a list of numbers, so its batch is a list with one tensor "
-            "for each position, as in torch. For one tensor with a row for each sample, pass arrays=True to read(), "
-            "or make it an array in a map stage",
+            "for each position, as in torch, which is slow. For one tensor with a row for each sample, pass "
+            "arrays=True to read(), or make it an array in a map stage",
             stacklevel=1,
         )
 

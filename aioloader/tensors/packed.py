@@ -11,21 +11,24 @@ import torch
 from numpy.typing import NDArray
 
 from aioloader.errors import CollateError
-from aioloader.log import log
 from aioloader.tensors.collate import collate
-from aioloader.tensors.padding import IGNORED
+from aioloader.tensors.padding import IGNORED, LABEL_MASKS
 
 _SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
 _MADE_BY_PACK = ("input_ids", "position_ids", "attention_mask")
+_WHOLE_NUMBERS = ("labels", "position_ids", "attention_mask", *LABEL_MASKS)
+_TO_ALL = (
+    "give it to all of them before pack(), or to none. To learn a whole document, its 'labels' are its 'input_ids'"
+)
 
 
 @dataclass(slots=True)
 class Document:
-    """Each of `fields` has an entry for each token. `left_out` names those that are there, but cannot be packed."""
+    """Each of `fields` has an entry for each token."""
 
     tokens: NDArray[np.int64]
     fields: dict[Any, NDArray[Any]]
-    left_out: tuple[Any, ...] = ()
+    only_eos: bool = False  # it was empty, and so could not show which of its fields are per token
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -35,16 +38,19 @@ class Document:
         return self.tokens.nbytes + sum(array.nbytes for array in self.fields.values())
 
     def __getitem__(self, part: Any) -> "Document":
-        return Document(self.tokens[part], {name: array[part] for name, array in self.fields.items()}, self.left_out)
+        return Document(self.tokens[part], {name: array[part] for name, array in self.fields.items()}, self.only_eos)
 
     @classmethod
     def of(cls, sample: Any, eos: int | None) -> "Document":
         tokens = _token_ids(sample)
-        fields, left_out = _aligned(sample, len(tokens)) if isinstance(sample, Mapping) else ({}, ())
-        document = cls(tokens, fields, left_out)
-        mask = sample.get("attention_mask") if isinstance(sample, Mapping) else None
-        if isinstance(mask, _SEQUENCES) and len(mask) == len(tokens) and 0 in mask:  # The tokenizer has padded it.
-            document = document[np.asarray(mask).astype(bool)]
+        fields = _aligned(sample, len(tokens)) if isinstance(sample, Mapping) else {}
+        real = fields.pop("attention_mask", None)
+        for name in LABEL_MASKS:
+            if name in fields:
+                fields["labels"] = np.where(fields[name], fields.get("labels", tokens), IGNORED)
+        document = cls(tokens, fields)
+        if real is not None and not real.all():  # The tokenizer has padded it.
+            document = document[real.astype(bool)]
         return document if eos is None else document._ended(eos)
 
     def _ended(self, eos: int) -> "Document":
@@ -55,8 +61,10 @@ class Document:
             if name == "labels":
                 learned = len(array) and array[-1] != IGNORED
                 last = np.array([eos if learned and self._labels_are_tokens() else IGNORED])
+            elif name == "position_ids" and len(array):
+                last = last + 1
             fields[name] = np.concatenate([array, last])
-        return Document(np.concatenate([self.tokens, (eos,)]), fields, self.left_out)
+        return Document(np.concatenate([self.tokens, (eos,)]), fields, only_eos=not len(self))
 
     def _labels_are_tokens(self) -> bool:
         labels = self.fields["labels"]
@@ -79,26 +87,42 @@ def _token_ids(sample: Any) -> NDArray[np.int64]:
     return array.astype(np.int64, copy=not isinstance(found, list))
 
 
-def _aligned(sample: Mapping[Any, Any], length: int) -> tuple[dict[Any, NDArray[Any]], tuple[Any, ...]]:
-    fields, left_out = {}, []
+def _aligned(sample: Mapping[Any, Any], length: int) -> dict[Any, NDArray[Any]]:
+    """Text, and single numbers such as an id, are left out. No array is."""
+    fields = {}
     for name, value in sample.items():
-        if name in _MADE_BY_PACK or value is None:
+        if name == "input_ids" or value is None:
             continue
         size = len(value) if isinstance(value, _SEQUENCES) and getattr(value, "ndim", 1) > 0 else None
         array = _numbers(value) if size == length else None
-        if name == "labels" and size is not None:
-            if array is None or array.ndim != 1 or (length and array.dtype.kind not in "iu"):
+        if name in _WHOLE_NUMBERS:
+            kinds = "iu" if name in ("labels", "position_ids") else "biuf"
+            if array is None or array.ndim != 1 or (length and array.dtype.kind not in kinds):
+                remedy = "use -100 for the tokens that are not to be learned" if name == "labels" else "make it so"
                 raise ValueError(
-                    f"'labels' must have one whole number for each of the {length} 'input_ids', but it has {size} "
-                    "entries: use -100 for the tokens that are not to be learned"
+                    f"{name!r} must have one whole number for each of the {length} 'input_ids', but it has "
+                    f"{'one value' if size is None else f'{size} entries'}: {remedy}, or remove it before pack()"
                 )
-            fields[name] = array.astype(np.int64, copy=False)
+            fields[name] = array.astype(np.int64, copy=False) if kinds == "iu" or not length else array
         elif array is not None:
             if length:
                 fields[name] = array
-        elif name == "labels" or (size and size > 8 and abs(size - length) <= 2):  # It seems meant to be aligned.
-            left_out.append(name)
-    return fields, tuple(left_out)
+        elif _has_array(value):
+            raise ValueError(
+                f"pack() cannot carry the field {name!r}, which does not have an entry for each of the {length} "
+                "'input_ids': remove it before pack(), or keep the documents apart with bucket()"
+            )
+    return fields
+
+
+def _has_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.ndim > 0 and len(value) > 0 and (torch.is_tensor(value) or value.dtype.kind not in "USO")
+    if isinstance(value, Mapping):  # Lists in a record's metadata are no input of a model.
+        return any(_has_array(each) for each in value.values() if not isinstance(each, list | tuple))
+    if not (isinstance(value, _SEQUENCES) and value):
+        return False
+    return all(isinstance(each, int | float | np.number) for each in value) or _has_array(value[0])
 
 
 def _numbers(value: Any) -> NDArray[Any] | None:
@@ -112,13 +136,10 @@ def _numbers(value: Any) -> NDArray[Any] | None:
 
 
 class RowMaker:
-    """It remembers what it has warned of."""
-
     def __init__(self, length: int, pad: int) -> None:
         self._length = length
         self._pad = pad
         self._positions = np.arange(length)
-        self._warned: set[Any] = set()
 
     def row(self, pieces: Sequence[Document]) -> dict[Any, torch.Tensor]:
         pieces = [piece for piece in pieces if piece.tokens.size]
@@ -127,37 +148,31 @@ class RowMaker:
         for piece in pieces:
             start, filled = filled, filled + piece.tokens.size
             tokens[start:filled], positions[start:filled] = piece.tokens, self._positions[: filled - start]
-            for name in piece.left_out:
-                self._warn(name, "pack() leaves out the field %r, since it does not have a number for each token")
+            if "position_ids" in piece.fields:
+                positions[start:filled] = piece.fields["position_ids"]
+                if start and positions[start] == positions[start - 1] + 1:
+                    raise ValueError(
+                        "a document's 'position_ids' go on from those of the one before it, so a model would take the "
+                        "two for one: start them anew in each document, or remove them before pack()"
+                    )
         mask[:filled], tokens[filled:] = 1, self._pad
         fields = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask}
-        for name in dict.fromkeys(name for piece in pieces for name in piece.fields):
-            if (column := self._column(name, pieces)) is not None:
-                fields[name] = column
+        for name in dict.fromkeys(name for piece in pieces for name in piece.fields if name != "position_ids"):
+            fields[name] = self._column(name, pieces)
         return {name: torch.from_numpy(array) for name, array in fields.items()}
 
-    def _column(self, name: Any, pieces: Sequence[Document]) -> NDArray[Any] | None:
+    def _column(self, name: Any, pieces: Sequence[Document]) -> NDArray[Any]:
         arrays = [piece.fields[name] for piece in pieces if name in piece.fields]
-        if name == "labels":
-            if len(arrays) < len(pieces):
-                self._warn(name, "some documents have %r and some do not: every token of the latter is learned")
-            arrays = [piece.fields.get(name, piece.tokens) for piece in pieces]
-        elif len(arrays) < len(pieces) or len({array.shape[1:] for array in arrays}) > 1:
-            self._warn(
-                name,
-                "pack() leaves out the field %r from a row in which only some documents have it for each token. "
-                "Give it to all of them or to none",
-            )
-            return None
+        if len(arrays) < len(pieces) and any(name not in each.fields and not each.only_eos for each in pieces):
+            raise ValueError(f"only some documents have the field {name!r}: {_TO_ALL}")
+        if len(shapes := {array.shape[1:] for array in arrays}) > 1:
+            raise ValueError(f"the field {name!r} has the shapes {sorted(shapes)} for a token: make them equal")
         shape, kind = (self._length, *arrays[0].shape[1:]), np.result_type(*{array.dtype for array in arrays})
         column = np.full(shape, IGNORED if name == "labels" else 0, kind)
+        blank = column[:1].copy()
+        arrays = [piece.fields.get(name, blank) for piece in pieces]
         column[: sum(map(len, arrays))] = np.concatenate(arrays)
         return column
-
-    def _warn(self, name: Any, message: str) -> None:
-        if name not in self._warned:
-            self._warned.add(name)
-            log.warning(message, name)
 
 
 def collate_packed(rows: Sequence[Mapping[str, Any]], *, flash_attention: bool = False) -> dict[str, Any]:
@@ -171,19 +186,17 @@ def collate_packed(rows: Sequence[Mapping[str, Any]], *, flash_attention: bool =
         if not isinstance(row, Mapping) or not all(name in row for name in _MADE_BY_PACK):
             found = f"the keys {list(row)}" if isinstance(row, Mapping) else f"a {type(row).__name__}"
             raise CollateError(f"collate_packed takes the rows that pack() makes, but got {found}")
-    if odd := {name for row in rows for name in row if not all(name in other for other in rows)} - {"labels"}:
-        raise CollateError(
-            f"only some of the packed rows have the field {odd.pop()!r}: pack() carries a field where it has a number "
-            "for each token. Make it so in every document, or remove it before pack()"
-        )
+    if odd := {name for row in rows for name in row if not all(name in other for other in rows)}:
+        raise CollateError(f"only some of the packed rows have the field {min(odd, key=str)!r}: {_TO_ALL}")
     batch: dict[str, Any] = collate([{"labels": row["input_ids"], **row} for row in rows])
     padding = batch.pop("attention_mask") == 0
     # As one document, since each restart of the positions costs FlashAttention a sequence.
     batch["position_ids"] = positions = torch.where(padding, padding.cumsum(1) - 1, batch["position_ids"])
-    batch["labels"] = batch["labels"].masked_fill(padding | (positions == 0), IGNORED)
+    firsts = positions.diff(prepend=positions[:, :1]) != 1  # as transformers finds them
+    batch["labels"] = batch["labels"].masked_fill(padding | firsts, IGNORED)
     if flash_attention:
         batch = {name: value.flatten(0, 1)[None] if torch.is_tensor(value) else value for name, value in batch.items()}
-        starts = (positions.flatten() == 0).nonzero().flatten()
+        starts = firsts.flatten().nonzero().flatten()
         bounds = torch.cat([starts, torch.tensor([positions.numel()])]).int()
         longest = int(bounds.diff().max())
         batch |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}

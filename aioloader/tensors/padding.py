@@ -1,6 +1,7 @@
 """Collating samples whose arrays differ in shape."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -9,24 +10,28 @@ import numpy as np
 import torch
 
 from aioloader.errors import CollateError
-from aioloader.log import log
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator, as_tensor
 
 Fill = float | Mapping[Any, float]
 
 IGNORED = -100  # the label that cross-entropy leaves out
+LABEL_MASKS = ("assistant_masks", "completion_mask")  # 1 for the tokens that are learned
+_LABELS = re.compile(r"(?:\['|\.)(?:labels?|label_ids)(?:'\])?$").search
+_MASK = re.compile(rf"(?:attention_mask|loss_mask|{'|'.join(LABEL_MASKS)})(?:'\])?$").search
 _NUMBERS = (int, float, np.number)
 
 
 class Padding:
-    """`fill` is one value for every field, or a value for some of them by key or position. The others get 0."""
+    """`fill` is a value for the inputs, or one for each of some fields by key or position.
+
+    Unless they are named, labels get what a loss leaves out, and masks get 0.
+    """
 
     def __init__(self, fill: Fill) -> None:
         if not all(isinstance(each, _NUMBERS) for each in (fill.values() if isinstance(fill, Mapping) else [fill])):
             raise TypeError(f"pad must be a number, or a dict of numbers such as {{'labels': -100}}, not {fill!r}")
         self._fill = dict(fill) if isinstance(fill, Mapping) else fill
-        self._warned = False
 
     def batch(
         self, samples: list[Any], lengths: list[int], pool: BufferPool, describe: Callable[[int], str], where: str
@@ -36,28 +41,32 @@ class Padding:
         batch, sizes = padder.batch(samples), torch.tensor(lengths)
         self._check(padder)
         if isinstance(batch, Mapping):
+            _apply_masks(batch, self._value_for("['labels']", torch.int64))
             return {"lengths": sizes, **batch} if "lengths" in batch else {**batch, "lengths": sizes}
         return [*batch, sizes] if isinstance(samples[0], tuple) else [batch, sizes]
 
-    def _value_for(self, path: str) -> float:
-        if not isinstance(self._fill, dict):
-            return self._fill
-        named = [key for key in self._fill if _names(key, path)]
-        return self._fill[max(named, key=lambda key: path.rfind(repr(key)))] if named else 0
+    def _value_for(self, path: str, kind: torch.dtype) -> float:
+        fill = self._fill
+        if isinstance(fill, dict):
+            if named := [key for key in fill if _names(key, path)]:
+                return fill[max(named, key=lambda key: path.rfind(repr(key)))]
+            fill = 0
+        if _LABELS(path):  # A negative value is the user's own index to ignore.
+            return 0 if kind is torch.bool else fill if fill < 0 else IGNORED
+        return 0 if _MASK(path) else fill
 
     def _check(self, padder: "_Padder") -> None:
-        if isinstance(self._fill, dict):
-            for key in self._fill:
-                if not any(_names(key, path) for path in padder.paths):
-                    fields = ", ".join(filter(None, padder.paths)) or "none"
-                    raise CollateError(f"pad= names the field {key!r}, but the samples' fields are: {fields}")
-        elif not self._warned and len(padder.padded) > 1 and any(_names("labels", path) for path in padder.padded):
-            self._warned = True
-            log.warning(
-                "bucket(pad=%r) pads %s with that one value, but a loss leaves out only labels of -100, and the inputs "
-                "need another. Give a value for each field: pad={'labels': -100}",
-                *(self._fill, ", ".join(padder.padded)),
-            )
+        for key in self._fill if isinstance(self._fill, dict) else ():
+            if not any(_names(key, path) for path in padder.paths):
+                fields = ", ".join(filter(None, padder.paths)) or "none"
+                raise CollateError(f"pad= names the field {key!r}, but the samples' fields are: {fields}")
+
+
+def _apply_masks(batch: Mapping[Any, Any], ignored: float) -> None:
+    labels = batch.get("labels")
+    for mask in map(batch.get, LABEL_MASKS):
+        if isinstance(labels, torch.Tensor) and isinstance(mask, torch.Tensor) and mask.shape == labels.shape:
+            labels.masked_fill_(mask == 0, ignored if ignored < 0 else IGNORED)
 
 
 def _holds(kind: torch.dtype, fill: float) -> bool:
@@ -73,12 +82,15 @@ def _names(key: object, path: str) -> bool:
 
 class _Padder(Collator):
     def __init__(
-        self, value_for: Callable[[str], float], pool: BufferPool, describe: Callable[[int], str], where: str
+        self,
+        value_for: Callable[[str, torch.dtype], float],
+        pool: BufferPool,
+        describe: Callable[[int], str],
+        where: str,
     ) -> None:
         super().__init__(pool, describe, where)
         self._value_for = value_for
         self.paths: list[str] = []
-        self.padded: list[str] = []
 
     def _field(self, values: Sequence[Any], path: str) -> Any:
         self.paths.append(path)
@@ -99,10 +111,8 @@ class _Padder(Collator):
         kinds = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
         kind = reduce(torch.promote_types, kinds)
         kind = kind if len(kinds) == 1 else self._common_dtype(tensors, path, kind)
-        if any(list(tensor.shape) != shape for tensor in tensors):
-            self.padded.append(path)
+        fill = self._value_for(path, kind) if shape else 0
         shape.insert(0, len(tensors))
-        fill = self._value_for(path)
         if not (kind.is_floating_point or kind.is_complex or _holds(kind, fill)):
             kind = torch.int64
         if self._pool is not None and self._pool.pinned and math.prod(shape):

@@ -139,13 +139,18 @@ def test_bucket_wastes_little_and_shuffles_its_batches():
     assert (padded.tolist(), lengths.tolist()) == ([[3, 0], [1, 2]], [1, 2])
 
 
-def test_bucket_warns_once_of_a_length_that_counts_channels(caplog):
-    sounds = [{"audio": torch.ones(1, n), "text": "a"} for n in range(1, 9)]
-    load(source(sounds).bucket(lambda sound: sound["audio"].shape[-1], 16, window=4))
-    load(source([torch.ones(3, 5)] * 4).bucket(len, 16))
-    assert not caplog.messages
-    load(source(sounds).bucket(lambda sound: len(sound["audio"]), 16, window=4))
-    assert ["return shape[-1]" in message for message in caplog.messages] == [True]
+@pytest.mark.parametrize("channels", [[1, 1, 1], [1, 2, 1], [3, 3, 3]])
+def test_bucket_refuses_a_length_that_counts_channels(channels):
+    sounds = source([{"audio": torch.ones(count, 4 + n), "text": "a"} for n, count in enumerate(channels)])
+    assert load(sounds.bucket(lambda sound: sound["audio"].shape[-1], 18))[0]["lengths"].tolist() == [4, 5, 6]
+    with pytest.raises(ValueError, match=r"counts channels.*return shape\[-1\]"):
+        load(sounds.bucket(lambda sound: len(sound["audio"]), 16))
+
+
+def test_bucket_takes_equal_lengths_that_are_not_channels():
+    aligned = [{"tokens": [1, 2], "alignment": torch.ones(2, frames)} for frames in (5, 6)]
+    assert load(source(aligned).bucket(lambda each: len(each["tokens"]), 16))[0]["alignment"].shape == (2, 2, 6)
+    assert load(source([torch.ones(3, 5)] * 4).bucket(len, 16))[0][0].shape == (4, 3, 5)
 
 
 def test_bucket_names_a_sample_that_cannot_fit():

@@ -1,7 +1,7 @@
 """What `pack` carries, `whole=True`, `collate_packed`, and the padding of `bucket`."""
 
 import threading
-from collections import Counter, namedtuple
+from collections import namedtuple
 from functools import partial
 from itertools import islice
 
@@ -98,16 +98,66 @@ def test_a_tokenizers_padding_is_not_packed():
     assert row["input_ids"] == row["labels"] == [5, 6, 5, 6]
 
 
-def test_fields_that_cannot_be_carried_raise_or_warn(caplog):
-    with pytest.raises(ValueError, match="each of the 2 'input_ids', but it has 3"):
-        load(source([{"input_ids": [1, 2], "labels": [1, 2, 3]}]).pack(4))
-    load(source([{"input_ids": [1, 2], "labels": 1}] * 9).pack(4))
-    assert caplog.text.count("leaves out the field 'labels'") == 1
-    load(source([{"input_ids": [1] * 20, "loss_mask": [1] * 19}]).pack(4))
-    assert "leaves out the field 'loss_mask'" in caplog.text
-    (row,) = load(source([{"input_ids": [1, 2], "labels": [-100, 2], "kind": [1, 1]}, [3, 4]]).pack(4))
-    assert row["labels"].tolist() == [-100, 2, 3, 4] and "kind" not in row
-    assert "every token of the latter is learned" in caplog.text and "leaves out the field 'kind'" in caplog.text
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("labels", [1, 2, 3]), ("labels", 1), ("loss_mask", [1]), ("assistant_masks", [1]), ("attention_mask", [1])],
+        *[("pixel_values", torch.ones(3, 4)), ("pixel_values", [np.ones(4)]), ("image_grid_thw", [[1, 2, 2]])],
+        *[("vision", {"pixels": np.ones(4)}), ("position_ids", torch.zeros(3, 2, dtype=torch.int64))],
+    ],
+)
+def test_numbers_that_are_not_per_token_are_refused(name, value, whole):
+    with pytest.raises(ValueError, match=f"'{name}'.* each of the 2 'input_ids'.*remove it") as raised:
+        load(source([{"input_ids": [1, 2], name: value}]).pack(4, whole=whole))
+    assert "sample 0" in notes(raised.value)
+
+
+def test_text_and_single_numbers_are_left_out():
+    others = {"id": torch.tensor(3), "words": ["a"], "chat": [{"role": "user"}], "meta": {"years": [1]}, "tags": []}
+    (row,) = load(source([{"input_ids": [1, 2], **others}]).pack(4))
+    assert row.keys() == {"input_ids", "position_ids", "attention_mask"}
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("name", ["labels", "loss_mask", "completion_mask"])
+def test_a_field_that_only_some_documents_have_is_refused(name, whole):
+    documents = source([{"input_ids": [1, 2], name: [0, 1]}, [3, 4]])
+    with pytest.raises(ValueError, match=f"only some documents have the field '{name}'"):
+        load(documents.pack(4, whole=whole))
+    with pytest.raises(CollateError, match=f"only some of the packed rows have the field '{name}'"):
+        load(documents.pack(2, whole=whole).batch(2, collate=collate_packed))
+
+
+def test_an_empty_document_lacks_no_field():
+    (row,) = map(as_lists, load(source(chats([0, 2])).pack(4, eos=9)))
+    assert row["labels"] == [-100, -100, 2001, 9] and row["weight"] == [0, 1000, 1000.5, 1000.5]
+
+
+@pytest.mark.parametrize(
+    ("fields", "labels"),
+    [
+        ({"assistant_masks": [0, 0, 1, 1]}, [-100, -100, 3, 4, 9]),
+        ({"completion_mask": torch.tensor([False, True, True, False])}, [-100, 2, 3, -100, -100]),
+        ({"assistant_masks": [0, 1, 0, 1], "completion_mask": [0, 0, 1, 1]}, [-100, -100, -100, 4, 9]),
+        ({"assistant_masks": [0, 0, 1, 1], "labels": [1, 2, -100, 4]}, [-100, -100, -100, 4, 9]),
+    ],
+)
+def test_masks_decide_the_labels(fields, labels):
+    documents = source([{"input_ids": [1, 2, 3, 4], **fields}] * 2)
+    (batch,) = load(documents.pack(11, eos=9).batch(1, collate=collate_packed))
+    assert batch["labels"].tolist() == [[*labels, *labels, -100]]
+
+
+def test_given_positions_are_kept_and_still_bound_the_documents():
+    documents = [{"input_ids": [5, 6], "position_ids": [2, 3]}, {"input_ids": [7], "position_ids": [2]}, [8]]
+    (row,) = load(source(documents).pack(8, eos=9))
+    assert row["position_ids"].tolist() == [2, 3, 4, 2, 3, 0, 1, 0]
+    batch = collate_packed([row], flash_attention=True)
+    assert batch["labels"].tolist() == [[-100, 6, 9, -100, 9, -100, 9, -100]]
+    assert batch["cu_seq_lens_q"].tolist() == [0, 3, 5, 7, 8]
+    with pytest.raises(ValueError, match="take the two for one"):
+        load(source([[1, 2], documents[0]]).pack(4))
 
 
 @pytest.mark.parametrize("ordered", [True, False])
@@ -212,12 +262,24 @@ def test_bucket_widens_a_type_that_cannot_hold_its_value_and_counts_positions_fr
     assert (inner.tolist(), labels.tolist()) == ([[2, 0], [2, 2]], [[3, -100], [3, 3]])
 
 
-def test_bucket_tells_of_a_value_that_is_likely_wrong(caplog):
+@pytest.mark.parametrize(
+    ("pad", "token", "label"),
+    [(0, 0, -100), (9, 9, -100), (-1, -1, -1), ({"input_ids": 9}, 9, -100), ({"labels": 0}, 0, 0)],
+)
+def test_bucket_pads_labels_with_what_a_loss_ignores_and_masks_with_0(pad, token, label):
+    samples = [{"input_ids": [5] * n, "labels": np.full(n, 5, np.uint16), "attention_mask": [1] * n} for n in (1, 2)]
+    (batch,) = load(source(samples).bucket(lambda _: 1, 9, pad=pad))
+    assert [batch[name][0].tolist() for name in samples[0]] == [[5, token], [5, label], [1, 0]]
+
+
+def test_bucket_applies_a_mask_to_the_labels():
+    sample = {"labels": [1, 2, 3], "completion_mask": [0, 1, 1]}
+    assert load(source([sample]).bucket(lambda _: 1, 9))[0]["labels"].tolist() == [[-100, 2, 3]]
+
+
+def test_bucket_refuses_a_wrong_pad():
     samples = source([1, 2, 1, 2]).map(speech)
     with pytest.raises(CollateError, match=r"'label', but .*\['audio'\], \['labels'\]"):
         load(samples.bucket(lambda _: 1, 2, pad={"label": -100}))
-    for pad in (0, -100):
-        load(samples.bucket(lambda _: 1, 2, pad=pad))
-    assert Counter("pad={'labels': -100}" in each for each in caplog.messages) == {True: 2}
     with pytest.raises(TypeError, match="pad must be a number"):
         samples.bucket(len, 2, pad={"labels": "x"})
