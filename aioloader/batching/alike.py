@@ -13,5 +13,12 @@ class StrictCollator(Collator):
         self._check_equal([(type(value), getattr(value, "dtype", None)) for value in values], path, "type")
         return super()._field(values, path)
 
-    def _long_list(self, path: str) -> None:
-        """Requests do not come from `read`."""
+    def _sequence(self, values: Sequence[Any], path: str) -> Any:
+        """As in torch, it would become a tensor for each position, which `fn` could take for the callers' rows."""
+        if type(first := values[0]) is list and first and all(type(item) in (int, float) for item in first):
+            what = f"field {path}" if path else "the sample"
+            self._fail(
+                f"{what} is a list of numbers, which may be one vector or several fields",
+                "Submit an array or a tensor for a vector and a tuple for fields, or pass collate= to the Batcher.",
+            )
+        return super()._sequence(values, path)

@@ -14,7 +14,6 @@ from aioloader.batching.supervisor import Supervisor
 from aioloader.checks import function, seconds, whole
 from aioloader.closing import Closing
 from aioloader.executors.portals import portal_to, running_loop, until_done
-from aioloader.log import log
 from aioloader.tensors.choice import DeviceChoice
 
 
@@ -26,8 +25,8 @@ class Batcher(Closing):
     under `torch.inference_mode`, an async one on the callers' loop; either gets one batch at a time.
     At most `max_queue` samples wait for a batch.
 
-    By default arrays and tensors are stacked, and a list, tuple or dict is collated field by field, as torch
-    does; `collate=list` gives `fn` the samples as they are. A tensor, array or list that `fn` returns has one
+    By default arrays and tensors are stacked, a tuple or dict is collated field by field, and a list of numbers is
+    refused; `collate=list` gives `fn` the samples as they are. A tensor, array or list that `fn` returns has one
     entry for each sample, so return several outputs as a tuple or a dict.
     """
 
@@ -51,7 +50,6 @@ class Batcher(Closing):
             None if collate is None else function("collate", collate),
             DeviceChoice(device),
         )
-        self._warn_of_lists = collate is None
         self._supervisor = Supervisor(self._requests, runner)
         weakref.finalize(self, self._supervisor.dropped).atexit = False
 
@@ -60,12 +58,6 @@ class Batcher(Closing):
 
         Raises `Overloaded` at once if the queue is full. Cancelling withdraws the sample and disturbs nobody.
         """
-        if self._warn_of_lists and type(sample) is list and sample and all(type(n) in (int, float) for n in sample):
-            self._warn_of_lists = False
-            log.warning(
-                "a Batcher got a list of numbers, so fn gets a tensor for each position in it, not a row for each "
-                "caller. Submit an array or a tensor, or pass collate=torch.tensor or collate=list"
-            )
         request = Request(sample, portal_to(running_loop()))
         try:
             self._requests.add(request)

@@ -425,8 +425,11 @@ async def test_a_sample_with_other_keys_or_types_changes_nobody_elses_result():
     assert [row.item() for row in rows] == [1.5, 2**24 + 2, 3, 2]
 
 
-@pytest.mark.parametrize(("collate", "warnings"), [(None, 1), (torch.tensor, 0)])
-async def test_a_list_of_numbers_that_will_be_taken_apart_is_warned_of_once(caplog, collate, warnings):
-    async with Batcher(lambda batch: [None], 1, 0, collate=collate) as batcher:
-        assert [await batcher.submit([1, 2]) for _ in range(2)] == [None, None]
-    assert caplog.text.count("a tensor for each position") == warnings
+async def test_a_list_of_numbers_is_not_taken_apart_into_other_callers_rows():
+    async with Batcher(list, 2, 0) as batcher:
+        for sample in ([1, 2], {"ids": [1, 2]}):
+            with pytest.raises(CollateError, match=r"a list of numbers.*Submit an array"):
+                await batcher.submit(sample)
+    async with Batcher(list, 2, None, collate=torch.tensor) as batcher:
+        rows = await asyncio.gather(batcher.submit([1, 2]), batcher.submit([3, 4]))
+    assert [row.tolist() for row in rows] == [[1, 2], [3, 4]]
