@@ -44,7 +44,14 @@ def _is_rounded(array: NDArray[Any], value: list[Any]) -> bool:
 
 
 def is_tensor(kind: Any) -> bool:
-    return getattr(kind, "extension_name", "") == "arrow.fixed_shape_tensor"
+    return getattr(kind, "extension_name", "").startswith(("arrow.fixed_shape_tensor", "ray.data.arrow_tensor"))
+
+
+def has_axes(kind: Any) -> bool:
+    """Whether it holds tensors that would lose their shape as lists."""
+    if is_tensor(kind):
+        return len(kind.shape) > 1
+    return any(has_axes(kind.field(at).type) for at in range(kind.num_fields))
 
 
 def column_as_arrays(column: Any) -> list[Any]:
@@ -56,7 +63,8 @@ def column_as_arrays(column: Any) -> list[Any]:
         found = iter(column_as_arrays(column.drop_null()))
         return [next(found) if valid else None for valid in column.is_valid().to_pylist()]
     if is_tensor(kind):
-        return list(column.to_numpy_ndarray().copy()) if len(column) else []
+        stored = column.storage.flatten().to_numpy(zero_copy_only=False).reshape(len(column), *kind.shape)
+        return [tensor.transpose(getattr(kind, "permutation", None) or range(tensor.ndim)).copy() for tensor in stored]
     if hasattr(column, "storage"):
         return column_as_arrays(column.storage)
     if types.is_struct(kind):
@@ -85,6 +93,8 @@ def _is_number(types: Any, kind: Any) -> bool:
 
 
 def _has_arrays(types: Any, kind: Any) -> bool:
+    if is_tensor(kind):
+        return True
     kind = getattr(kind, "storage_type", kind)
     if types.is_struct(kind):
         return any(_has_arrays(types, field.type) for field in kind)

@@ -27,7 +27,9 @@ class Options:
     delimiter: str | None = None
     encoding: str | None = None
     limits: Limits = field(default_factory=Limits)
-    header: bool = True
+    header: bool | None = None  # None: there is one, unless it looks like a record
+    names: tuple[str, ...] | None = None  # of the columns, where there is no header
+    single_features: tuple[str, ...] | None = None  # of TFRecord files, if there are several
     arrays: bool = False
     tables: bool = False  # whether records will stay in columns, so that it pays to parse them by column
 

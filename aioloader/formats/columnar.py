@@ -2,14 +2,15 @@
 
 import io
 import json
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
+
 from aioloader.errors import FormatError, LoaderError
 from aioloader.extras import require
-from aioloader.formats.arrays import column_as_arrays, is_tensor
+from aioloader.formats.arrays import column_as_arrays, has_axes
 from aioloader.formats.base import Item, Options
 from aioloader.formats.fields import convert
 from aioloader.formats.reader import ByteSource, FormatReader
@@ -19,6 +20,12 @@ BATCH_BYTES = 1 << 20  # of the rows that become records at once
 ANY_RATIO_UP_TO = 64 << 20
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 _WIDENED = dict.fromkeys(_INTEGERS, "int64") | {"float": "float64", "double": "float64", "bool": "bool"}
+
+
+class RemotePath(str):
+    """The path in a Hugging Face struct without bytes, from a table that is not on this machine."""
+
+    __slots__ = ()
 
 
 class RangeFile(io.RawIOBase):
@@ -69,13 +76,23 @@ class ColumnarReader(FormatReader):
             self.fields = names = schema.names
         for column in {*(self._columns or ()), *self.options.types} - {*names}:
             raise self._bad(f"it has no column {column!r}; it has {', '.join(map(repr, names))}", None)
-        for field in () if self.options.arrays else schema:
-            if is_tensor(field.type) and len(field.type.shape) > 1 and field.name in (self._columns or names):
-                warnings.warn(
-                    f"column {field.name!r} holds tensors of shape {tuple(field.type.shape)}, which are read as flat "
-                    "lists. To keep their shape, pass arrays=True to read()",
-                    stacklevel=1,
-                )
+        fields = [field for field in schema if field.name in (self._columns or names)]
+        self._shapes = {field.name: shape for field in fields if (shape := self._shape_from_ray(field))}
+        self._as_arrays = {field.name for field in fields if self.options.arrays or has_axes(field.type)}
+        origin = self.file.location.rpartition("::")[2]
+        is_remote = "://" in origin and not origin.startswith("file://")
+        self._with_paths = {field.name for field in fields if is_remote and "path: " in str(field.type)}
+
+    def _shape_from_ray(self, field: Any) -> list[int] | None:
+        """Ray Data stores a tensor as a flat list, with the shape in a type that only Ray registers."""
+        metadata = field.metadata or {}
+        if not metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
+            return None
+        try:
+            shape = [int(size) for size in json.loads(metadata[b"ARROW:extension:metadata"])]
+        except (ValueError, LookupError, TypeError):
+            raise self._bad(f"only Ray can tell the shape of {field.name!r}: import ray.data first", None) from None
+        return shape if len(shape) > 1 else None
 
     def classes(self) -> dict[str, list[str]]:
         """From the features that Hugging Face's `datasets` keeps in the schema."""
@@ -91,7 +108,12 @@ class ColumnarReader(FormatReader):
     def records(self, batch: Any, part: str) -> Sequence[Item]:
         with self._explained(part, None):
             batch = batch if self._columns is None else batch.select(self._columns)
-            columns = dict(zip(batch.schema.names, map(self._values, batch.columns), strict=True))
+            names = batch.schema.names
+            columns = dict(zip(names, map(self._values, names, batch.columns), strict=True))
+            for name, shape in self._shapes.items():
+                columns[name] = [each if each is None else np.reshape(each, shape) for each in columns[name]]
+            for name in self._with_paths:
+                _mark_paths(columns[name])
         if not (columns and self.options.types):
             return Table(columns) if columns else []
         found: list[Item] = list(Table(columns))
@@ -100,14 +122,14 @@ class ColumnarReader(FormatReader):
                 found[at] = self._bad(f"in {part}, {problem}", None)
         return found
 
-    def _values(self, column: Any) -> Any:
+    def _values(self, name: str, column: Any) -> Any:
         """The values of `to_pylist`, which makes an Arrow scalar for each value on the way."""
         kinds, kind = self._arrow.types, column.type
         if (wide := _WIDENED.get(str(kind))) and not column.null_count:
             return column.to_numpy(zero_copy_only=False).astype(wide, copy=False)
         if kinds.is_string(kind) or kinds.is_binary(kind):
             return column.to_numpy(zero_copy_only=False).tolist()
-        if self.options.arrays:
+        if name in self._as_arrays or name in self._shapes:
             return [value for chunk in getattr(column, "chunks", [column]) for value in column_as_arrays(chunk)]
         return column.to_pylist()
 
@@ -123,3 +145,10 @@ class ColumnarReader(FormatReader):
             raise
         except (self._arrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise self._bad(f"{part} cannot be read: {str(error).strip()}", offset) from error
+
+
+def _mark_paths(value: Any) -> None:
+    if type(value) is dict and value.get("bytes", b"") is None and type(value.get("path")) is str:
+        value["path"] = RemotePath(value["path"])
+    for inner in value.values() if type(value) is dict else value if type(value) in (list, tuple) else ():
+        _mark_paths(inner)

@@ -15,6 +15,7 @@ _DEMUXERS = (
 _UNKNOWN_LENGTH = 0x7F000000  # A program that writes WAV or AIFF to a pipe puts a number near 2**31 or 2**32.
 _LONGEST_OGG_PAGE = 65307
 _MOST_PARTS = 64
+_TRANSPORT_PACKETS = ((188, 0), (192, 4), (204, 0))  # the size of each in MPEG-TS, and where its sync byte is
 _MP3_SUMMARY = re.compile(rb"\xff[\xe0-\xff].{11,36}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", re.DOTALL).match
 
 is_mp4 = re.compile(rb"....(?:ftyp|moov|mdat|wide)", re.DOTALL).match
@@ -78,7 +79,7 @@ def check_whole(file: SeekableFile) -> None:
 
 def _stated_size(file: SeekableFile, size: int) -> int:
     """0 if the file does not say."""
-    head = read_at(file, 0, 256)
+    head = read_at(file, 0, 1024)
     if is_mp4(head):
         return _mp4_size(file, size)
     if head.startswith((b"RIFF", b"FORM")):
@@ -86,11 +87,16 @@ def _stated_size(file: SeekableFile, size: int) -> int:
     if head.startswith(b"RF64"):
         return int.from_bytes(head[20:28], "little")
     if head.startswith(b"\x1aE\xdf\xa3"):
-        return _matroska_size(head)
+        return _matroska_size(head[:256])
     if head.startswith(b"OggS"):
         page = last_ogg_pages(file)[1]
         segments = page[26] if len(page) > 26 else 0
         return size - len(page) + 27 + segments + sum(page[27 : 27 + segments])
+    if head.startswith(b".snd") and (length := int.from_bytes(head[8:12])) < _UNKNOWN_LENGTH:
+        return int.from_bytes(head[4:8]) + length
+    for packet, sync in _TRANSPORT_PACKETS:
+        if len(marks := head[sync::packet]) > 1 and not marks.strip(b"G"):
+            return size + -size % packet
     return mp3_size(file)
 
 

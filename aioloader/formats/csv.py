@@ -10,10 +10,10 @@ from typing import Any
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item
 from aioloader.formats.csv_cells import regular_cells
+from aioloader.formats.encoding import not_text
 from aioloader.formats.fields import convert, convert_cells
 from aioloader.formats.layout import Unclear, find_layout, layout_without_header
 from aioloader.formats.text import TextParser
-from aioloader.formats.warn import warn_once
 from aioloader.tensors.table import Table
 
 _WINDOW_LINES = 100
@@ -47,7 +47,7 @@ class CsvParser(TextParser):
         texts, undecodable = self._decode(window)
         _allow_fields_of(sizes[len(window) - 1])
         try:
-            if options.header:
+            if options.header is not False:
                 layout = find_layout(texts, options.delimiter, self._preferred, titles=options.skip_rows is None)
             else:
                 layout = layout_without_header(texts, options.delimiter, self._preferred)
@@ -64,13 +64,12 @@ class CsvParser(TextParser):
         *_, last = csv.reader([*texts[: layout.end], ""], delimiter=layout.delimiter, skipinitialspace=layout.spaced)
         if last:  # the empty line was swallowed by a quote
             return self._bad_line(_UNCLOSED, 0, breaking=True)
+        if layout.like_data and options.header is None:
+            problem = f"the first row looks like a record, {texts[layout.end - 1].strip()!r:.80}"
+            remedy = "pass header=False if it is one, or header=True if it has the columns' names"
+            return self._bad_line(f"{problem}: {remedy}", layout.end - 1, breaking=True)
+        layout = layout._replace(names=list(options.names or layout.names))
         names = [name for name in layout.names if name is not None]
-        if layout.like_data:
-            warn_once(
-                "the header of %s looks like a row of data: %s. If the file has no header, pass header=False, "
-                "or that row is lost",
-                *(self.name, f"{texts[layout.end - 1].strip()!r:.80}"),
-            )
         known = set(names)
         for column in (*(options.columns or ()), *options.types):
             if column not in known:
@@ -97,7 +96,7 @@ class CsvParser(TextParser):
         return texts, undecodable
 
     def _not_text(self) -> str:
-        return f"the line is not {self._encoding or 'UTF-8 or Windows-1252'} text: pass the file's encoding="
+        return f"the line {not_text(self._encoding)}"
 
     def _records(self, lines: list[bytes], final: bool) -> tuple[Sequence[Item], Sequence[int], int]:
         texts, undecodable = self._decode(lines)
@@ -175,7 +174,7 @@ class CsvParser(TextParser):
     def _fit(self, row: list[str], index: int) -> Item:
         names = self._context["names"]
         if len(row) < len(names) or "".join(row[len(names) :]).strip():
-            usual = "the header has" if self.options.header else "the first rows have"
+            usual = "the first rows have" if self.options.header is False else "the header has"
             problem = f"{usual} {len(names)} fields but this row has {len(row)}, {row[:3]!s:.80}"
             return self._bad_line(f"{problem}: check its quotes, or pass delimiter= or skip_rows=", index)
         if any(cell.strip() for name, cell in zip(names, row, strict=False) if name is None):

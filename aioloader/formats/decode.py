@@ -10,6 +10,7 @@ import torch
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Limits
+from aioloader.formats.columnar import RemotePath
 from aioloader.formats.images import FORMATS, ImageBytes, NotAnImage, decode_image
 from aioloader.formats.members import decode_field
 from aioloader.formats.sounds import SOUND_EXTENSIONS, decode_sound
@@ -23,14 +24,14 @@ def decode(
     record: Mapping[str, Any],
     *,
     max_bytes: int = Limits.max_record_bytes,
-    upright: bool | None = None,
+    upright: bool = True,
     audio: bool = False,
 ) -> dict[str, Any]:
     """A new record in which each field of bytes is decoded by its extension. Unknown ones, and pickles, stay bytes.
 
     Images become RGB tensors (3, H, W), `cls` an integer, `txt` text, `json` its value, `npy` an array. The images
     and sounds of Hugging Face datasets, and the images of MDS shards, are decoded whatever their field is called.
-    `max_bytes` bounds what one field may expand to. `upright=True` turns images by their EXIF orientation.
+    `max_bytes` bounds what one field may expand to. `upright=False` ignores an image's EXIF orientation.
     `audio=True` also decodes fields such as `wav`, `flac` and `mp3`, each to a dict of "array" and "sampling_rate".
     """
     if not isinstance(record, Mapping):
@@ -51,7 +52,7 @@ def decode(
     return decoded
 
 
-def _decode_media(value: Any, max_bytes: int, upright: bool | None) -> Any:
+def _decode_media(value: Any, max_bytes: int, upright: bool) -> Any:
     if type(value) is list and value and type(value[0]) in (dict, ImageBytes):
         return [_decode_media(each, max_bytes, upright) for each in value]
     if type(value) is ImageBytes:
@@ -76,6 +77,14 @@ def bytes_of_struct(struct: Mapping[str, Any]) -> bytes:
     """Hugging Face's `datasets` keeps a file as its bytes, or as only a path."""
     if struct["bytes"] is not None:
         return bytes(struct["bytes"])
-    if not os.path.isfile(struct["path"] or ""):
-        raise ValueError("it has no bytes, and its path is not a file on this machine: fetch() that path first")
-    return Path(struct["path"]).read_bytes()
+    return Path(path_of_struct(struct)).read_bytes()
+
+
+def path_of_struct(struct: Mapping[str, Any]) -> str:
+    """For one without bytes. A dataset must not decide which of the user's files or hosts are read."""
+    path: str = struct.get("path") or ""
+    if type(path) is RemotePath:
+        raise ValueError("it has no bytes, and a remote table may not name a local file: to read it, pass its 'path'")
+    if not os.path.isfile(path):
+        raise ValueError("it has no bytes, and its path is not a file on this machine: to fetch it, pass its 'path'")
+    return path

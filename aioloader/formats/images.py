@@ -1,8 +1,7 @@
-"""Image files through Pillow, with every bit of their values, and turned by their EXIF only when that is asked for."""
+"""Image files through Pillow, with every bit of their values, and their EXIF orientation."""
 
 import importlib
 import io
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -52,8 +51,8 @@ def open_image(data: bytes) -> Any:
         raise NotAnImage(f"it is not an image in one of the formats {', '.join(_OPENED)}") from None
 
 
-def decode_image(data: bytes, max_bytes: int, upright: bool | None) -> NDArray[Any]:
-    """(3, H, W). With `upright=None`, an image that its EXIF would turn gets a warning."""
+def decode_image(data: bytes, max_bytes: int, upright: bool) -> NDArray[Any]:
+    """(3, H, W)."""
     header = plain_header(data)
     if header and (planes := _jpeg_planes(data, header, max_bytes)) is not None:
         pixels, orientation = planes.transpose(1, 2, 0), orientation_of(open_image(data)) if header.has_metadata else 1
@@ -64,12 +63,6 @@ def decode_image(data: bytes, max_bytes: int, upright: bool | None) -> NDArray[A
             if 3 * image.width * image.height > max_bytes:
                 raise ValueError(f"{image.width} by {image.height} pixels take more than max_bytes={max_bytes}")
             pixels, orientation = stored_pixels(image, lambda: _every_bit(image, data))
-    if upright is None and orientation != 1:
-        warnings.warn(
-            "decode does not turn images by their EXIF orientation, and one has such a tag. Pass upright=True to turn "
-            "them, or upright=False to keep them as they are stored",
-            stacklevel=1,
-        )
     pixels = turned(pixels, orientation) if upright else pixels
     return np.stack([pixels] * 3) if pixels.ndim == 2 else pixels.transpose(2, 0, 1).copy()
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item
+from aioloader.formats.encoding import not_text
 from aioloader.formats.fields import convert
 from aioloader.formats.quick_json import quick_load
 from aioloader.formats.text import TextParser
@@ -83,7 +84,7 @@ class JsonValues(TextParser):
 
     def _unreadable(self, error: Exception, index: int) -> FormatError:
         if isinstance(error, UnicodeError):
-            problem = f"is not {self._encoding or 'UTF-8'} text: pass encoding= if the file has another"
+            problem = not_text(self._encoding)
         else:
             problem = f"is more than Python can read as JSON ({error})"
         return self._bad_line(f"the {self._unit} {problem}", index)

@@ -15,7 +15,6 @@ from aioloader.formats.json_array import ArrayScanner, JsonArrayParser
 from aioloader.formats.json_columns import regular_table
 from aioloader.formats.json_values import BLANK, STRINGS, JsonValues
 from aioloader.formats.sniff import HEAD_BYTES
-from aioloader.formats.warn import warn_once
 from aioloader.tensors.table import Table
 
 # A first line that is an array may have others below it. After this many bytes of it, it is taken to have none.
@@ -102,16 +101,7 @@ class JsonlParser(Parser):
         if enough:
             return named_json or first[1:].lstrip().startswith(b"{")
         value = _value_of(first)
-        if not isinstance(value, list) or all(isinstance(each, dict) for each in value):
-            return True
-        if named_json:
-            warn_once(
-                "%s is one line that holds a list of more than objects, so it is read as JSONL, with one record. "
-                "To make each element a record, write it on several lines, as with indent=0. "
-                "Otherwise pass skip_rows=0",
-                self.name,
-            )
-        return False
+        return named_json or not isinstance(value, list) or all(isinstance(each, dict) for each in value)
 
 
 class JsonLinesParser(JsonValues):

@@ -10,6 +10,17 @@ _DELIMITERS = ",;\t|"
 _NUMBER = re.compile(r"\s*[-+$€£]?\d[-+\d.,:/ eE%]*").fullmatch
 _PLAIN_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?").fullmatch
 _YEAR = re.compile(r"(?:1[89]|2[01])\d\d").fullmatch
+# What a column's name hardly is: a URL, an address, a file's name and a sentence.
+_VALUES = [
+    re.compile(each).fullmatch
+    for each in (
+        r"\w+://\S+",
+        r"[^\s@]+@[^\s@]+",
+        r"(?i).+\.(?:jpe?g|png|tiff?|webp|wav|flac|mp[34]|npy|txt)",
+        r"(?s)\S+ .+[.!]",
+    )
+]
+_DIGITS = re.compile(r"\d\d+")
 _NO_VALUE = frozenset({"", "?", "na", "n/a", "nan", "null", "none"})
 _LEAST_SERIES = 5
 
@@ -130,32 +141,43 @@ def _kind(cell: str) -> str:
 
 
 def _is_like_data(header: Row, below: list[Row]) -> bool:
-    """Whether it has numbers over numbers or a value of its own column, and no name over numbers."""
+    """Whether it has numbers over numbers or a value like those of its column, and no name over numbers."""
     rows = [row.cells for row in below if row.cells != header.cells]  # Files joined with cat repeat the header.
     names = [header.cells[column].strip() for column in header.filled]
-    numbers, over_years, recurs = [], False, False
+    numbers, under_numbers, alike = [], [], False
     for column, name in zip(header.filled, names, strict=True):
         cells = [row[column].strip() for row in rows if column < len(row)]
         cells = [cell for cell in cells if cell.lower() not in _NO_VALUE]
         kinds = set(map(_kind, cells))
         if "text" in kinds or name.lower() in _NO_VALUE:
-            recurs |= 10 * cells.count(name) >= len(cells) > 0
+            alike = alike or (bool(cells) and _is_like(name, cells))
         elif kinds and _kind(name) not in kinds:
             return False
         elif _kind(name) != "text":
             numbers.append(name)
-            over_years |= bool(cells) and all(map(_YEAR, cells))
-    if names == list(map(str, range(len(names)))):  # as pandas names columns
-        return False
+            under_numbers += cells
     if not numbers:
-        return recurs
-    if all(map(_YEAR, numbers)) and not over_years:
-        return False
+        return alike
+    whole = bool(under_numbers) and all(map(str.isdecimal, under_numbers))
+    if all(map(_YEAR, numbers)):
+        return whole and (all(map(_YEAR, under_numbers)) or (len(numbers) == 1 and 4 in map(len, under_numbers)))
+    if names == list(map(str, range(len(names)))):  # as pandas names columns
+        return whole and len(numbers) == len(names)
     # Months, ages or wavelengths.
     steps = (
         {int(b) - int(a) for a, b in pairwise(numbers)} if all(n.isdecimal() and len(n) < 9 for n in numbers) else ()
     )
-    return len(numbers) < _LEAST_SERIES or len(steps) != 1 or 0 in steps
+    return len(numbers) < _LEAST_SERIES or len(steps) != 1 or 0 in steps or (whole and len(numbers) == len(names))
+
+
+def _is_like(name: str, cells: list[str]) -> bool:
+    """Whether it is among them, or has the form of most, as `img_001` has that of `img_002`."""
+    if 10 * cells.count(name) >= len(cells):
+        return True
+    forms = [form for form in _VALUES if form(name)]
+    if _DIGITS.search(name) and _kind(name) == "text":
+        forms.append(re.compile(_DIGITS.pattern.join(map(re.escape, _DIGITS.split(name[:200])))).fullmatch)
+    return any(2 * sum(1 for cell in cells if form(cell)) > len(cells) for form in forms)
 
 
 def _names(header: Row, below: list[Row]) -> list[str | None]:

@@ -23,7 +23,7 @@ _MSGPACK = ("msgpack", "mp")
 _PIECE = 1 << 20
 
 
-def decode_field(field: str, data: bytes, max_bytes: int, upright: bool | None = None, audio: bool = False) -> Any:
+def decode_field(field: str, data: bytes, max_bytes: int, upright: bool = True, audio: bool = False) -> Any:
     stem, _, extension = field.lower().rpartition(".")
     if extension == "gz":
         with gzip.open(io.BytesIO(data)) as file:

@@ -124,6 +124,12 @@ class StreamingReader(FormatReader):
         damaged = FormatError(f"{name}, offset {start}: its index does not fit its records", name, start)
         return stale(name) if index.from_sidecar else damaged
 
+    def context(self) -> Any:
+        """What the parser learns at the start of the file. None if there is no record."""
+        parser = self._parser(self.file.name, self.options)
+        with closing(self._parse(parser, None)) as runs:
+            return next(runs, None) and parser.mark().context
+
     def find_offsets(self) -> tuple[Offsets, int]:
         """Parses the whole file. Also returns how many of its records are bad."""
         self.check_seekable()

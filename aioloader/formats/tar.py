@@ -8,6 +8,7 @@ from zlib import adler32
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item, Mark, Options, Parser
+from aioloader.formats.fields import convert
 from aioloader.formats.sniff import impostor
 from aioloader.formats.tarheader import (
     ADLER_SUMS,
@@ -111,7 +112,7 @@ class TarParser(Parser):
         columns, limit, url = self._columns, self.options.limits.max_record_bytes, self.name
         adler_sum, known_size, known_field = ADLER_SUMS.get, self._sizes.get, self._fields.get
         sample, overrides, plain = self._sample, self._overrides, None
-        quick = length - at >= _QUICK_FROM and columns is None and self.starts is None
+        quick = length - at >= _QUICK_FROM and columns is None and self.starts is None and not self.options.types
         while (body := at + BLOCK) <= length:
             # Once a sample is complete, its fields are known.
             if quick and self._keys and not (overrides or self._zeros or self._extended is not None or self._flaw):
@@ -279,6 +280,14 @@ class TarParser(Parser):
             if column not in sample:
                 fields = [*islice(sample, 2, None), *self._unwanted]
                 return self._bad(f"sample {key!r} has no field {column!r}, only {fields!s:.500}", offset=self._start)
+        for field, kind in self.options.types.items():
+            if kind in (int, float, bool, str) and type(sample.get(field)) is bytes:
+                try:
+                    sample[field] = sample[field].decode()
+                except UnicodeError:
+                    return self._bad(f"field {field!r} of {key!r} is not UTF-8 text", offset=self._start)
+        if self.options.types and (problem := convert(sample, self.options.types, cells=False)):
+            return self._bad(f"in sample {key!r}, {problem}", offset=self._start)
         return sample
 
     def _no_header(self, block: bytes, offset: int) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item, Mark, Options, Parser
-from aioloader.formats.encoding import WIDE, code_page, declared
+from aioloader.formats.encoding import WIDE, declared
 from aioloader.formats.sniff import HEAD_BYTES, impostor
 from aioloader.tensors.table import Table
 
@@ -43,10 +43,9 @@ class TextParser(Parser):
         self._tail: list[bytes] = []  # the line that has not ended
         self._tail_size = 0
         self._problem: str | None = None  # why there will be no more lines
-        self._code_page: str | None = None
         self._to_skip = options.skip_rows or 0
         if self._context is not None:
-            self._use(self._context["encoding"])
+            self._use(self._context["encoding"] or declared(b"", options.encoding)[0])
 
     def _begin(self, lines: list[bytes], final: bool) -> tuple[dict[str, Any], int] | FormatError | None:
         """The context and how many lines lie above the records, or None if it takes more lines to tell."""
@@ -85,6 +84,9 @@ class TextParser(Parser):
                 return [self._stop(self._break(f"encoding= cannot be used: {error}"))]
             if what := impostor(data, json=not self._is_json):
                 return [self._stop(self._break(f"this is not {'JSONL' if self._is_json else 'a table'} but {what}"))]
+            if encoding is None and b"\0" in data[:4]:
+                problem = 'this is not UTF-8 text. If it is UTF-16, pass encoding="utf-16-le" or "utf-16-be"'
+                return [self._stop(self._break(problem))]
             self._use(encoding)
             data = data[self._offset :]
         uncut = self._context is not None and self.starts is None and not (final or self._lines or self._wide)
@@ -128,14 +130,8 @@ class TextParser(Parser):
         self._line_encoding = "utf-8" if self._wide else encoding
 
     def _text(self, line: bytes) -> str:
-        """Each line is judged alone, so a resumed read agrees. Raises UnicodeError."""
-        try:
-            return line.decode(self._line_encoding or "utf-8")
-        except UnicodeDecodeError:
-            if self._encoding:
-                raise
-            self._code_page = self._code_page or code_page(line, self.name)
-            return line.decode(self._code_page)
+        """Raises UnicodeError."""
+        return line.decode(self._line_encoding or "utf-8")
 
     def _narrow(self, data: bytes, final: bool) -> bytes:
         if not self._wide:

@@ -4,7 +4,6 @@ record = the length of the Example (8 bytes), its checksum (4), the Example, its
 """
 
 import struct
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -19,7 +18,6 @@ from aioloader.formats.base import Item, Mark, Options
 from aioloader.formats.compression import ZLIB_MAGIC, codec_of
 from aioloader.formats.sized import SizedParser
 from aioloader.formats.sniff import HEAD_BYTES, impostor
-from aioloader.log import log
 
 _HEAD = struct.Struct("<QI")
 _FRAMING = _HEAD.size + 4
@@ -50,10 +48,6 @@ message_type { name: "Integers" field { name: "values" number: 1 type: TYPE_INT6
 _LOOKED_AT, _LOOKED_AT_BYTES = 100, 1 << 20
 _LIST_TYPES = (list, tuple, np.array, np.asarray, torch.tensor, torch.as_tensor)
 _SINGLE_TYPES = (int, float, bool, str, bytes)
-
-# For the options of each `read`: whether a feature was a single value, and in which file. None after a warning.
-_forms_met: dict[int, dict[str, tuple[bool, str] | None]] = {}
-_MOST_NAMES = 4096
 
 
 @cache
@@ -114,7 +108,7 @@ _example_reader = cache(ExampleReader)
 class TfRecordParser(SizedParser):
     """A mark's context lists the features that have exactly one value wherever the first records have them.
 
-    In all of the file those are single values, and the others are lists, unless `types` says which a feature is.
+    In all of the file those are single values, and the others are lists, unless the options say which a feature is.
     """
 
     def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
@@ -200,25 +194,13 @@ class TfRecordParser(SizedParser):
 
     def _not_single(self, name: str, count: int) -> Item:
         asked = self.options.types.get(name) in _SINGLE_TYPES
-        why = "types= asks for one" if asked else "the file's first records have one"
+        why = "types= asks for one" if asked else "the first file's first records have one"
         remedy = f"If it is a list, pass types={{{name!r}: list}}, or np.array in place of list"
         return self._bad(f"feature {name!r} has {count} values, but {why}. {remedy}", offset=self._offset)
 
     def _choose_form(self, name: str) -> bool:
-        """Whether the feature is a single value. It warns if another file of the same `read` chose otherwise."""
-        kind = self.options.types.get(name)
+        """Whether the feature is a single value."""
+        kind, shared = self.options.types.get(name), self.options.single_features
         if kind in (*_LIST_TYPES, *_SINGLE_TYPES):
             return kind in _SINGLE_TYPES
-        single = name in self._context
-        if (met := _forms_met.get(id(self.options))) is None:
-            met = _forms_met.setdefault(id(self.options), {})
-            weakref.finalize(self.options, _forms_met.pop, id(self.options), None)
-        other = met.setdefault(name, (single, self.name)) if len(met) < _MOST_NAMES else met.get(name)
-        if other is not None and other[0] != single:
-            met[name] = None
-            log.warning(
-                "feature %r is a single value in %s but a list in %s. Pass types={%r: list}, or np.array in place of "
-                "list, to make it a list in every file",
-                *(name, *((self.name, other[1]) if single else (other[1], self.name)), name),
-            )
-        return single
+        return name in (self._context if shared is None else shared)

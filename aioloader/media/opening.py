@@ -9,6 +9,7 @@ from typing import Any
 
 from aioloader.errors import FormatError, LoaderError
 from aioloader.formats.containers import SeekableFile
+from aioloader.formats.decode import path_of_struct
 from aioloader.sources.files.read import storage_settings
 from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import redact
@@ -120,10 +121,10 @@ def _content(data: MediaInput) -> tuple[bytes | str, str]:
     path = data.get("path") or ""
     if data["bytes"] is not None:
         return bytes(data["bytes"]), redact(path)
-    if not os.path.isfile(path):  # A dataset must not decide where the user's credentials are sent.
-        message = f"{redact(path)!r} has no bytes and is not a file on this machine: to fetch it, pass its 'path'"
-        raise FormatError(message, redact(path))
-    return path, path
+    try:
+        return path_of_struct(data), path
+    except ValueError as error:
+        raise FormatError(f"{redact(path)!r}: {error}", redact(path)) from None
 
 
 def _local(stack: ExitStack, path: str) -> DecoderFile:

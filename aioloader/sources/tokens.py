@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,13 +21,13 @@ from aioloader.engine.stream import Stream
 from aioloader.errors import FetchError
 from aioloader.formats.base import Options
 from aioloader.formats.token_files import layout_of
-from aioloader.log import log
 from aioloader.order.identity import Identity, index_of
 from aioloader.order.permutation import digest
 from aioloader.pipeline import Pipeline
 from aioloader.sources.base import show_source
 from aioloader.sources.dataset import DatasetSource, Indexed
 from aioloader.sources.files.collection import Collection, for_each
+from aioloader.sources.files.folders import check_folders_only, of_one_split
 from aioloader.sources.files.read import RETRIES, TIMEOUT, storage_settings
 from aioloader.sources.files.streamed import network_for
 from aioloader.sources.token_rows import ListedTokenRows, TokenFile, TokenRows, first_rows
@@ -52,6 +52,7 @@ def tokens(
     row_length: int,
     dtype: DTypeLike | torch.dtype | None = None,
     *,
+    split: str | None = None,
     storage: Mapping[str, Any] | None = None,
     cache: Folder | None = None,
     cache_size: int | str = CACHE_SIZE,
@@ -66,6 +67,7 @@ def tokens(
     Args:
         pattern: A path, URL, folder, glob, `{000..099}` range, or a list of these.
         dtype: The type of a bare array's tokens, such as "uint16". `.npy`, llm.c and Megatron files tell their own.
+        split: The part of a folder that has several, such as "train" for `train.bin`. "all" joins them.
         storage, cache, cache_size, timeout, retries: For remote files, as in `read`.
         name: The stage's name in messages and statistics.
     """
@@ -74,13 +76,17 @@ def tokens(
     settings = settings.with_cache(cache, checks.parse_bytes("cache_size", cache_size))
     # Without the cache, which would fetch whole files for the sake of their headers.
     with temporary_access(settings.without_cache()) as access:
-        listed = find(access, names)
+        listed = find(access, names, partial(of_one_split, access, split, None, _may_hold_tokens))
+        check_folders_only(listed, split, None)
         found, known = _token_files(listed), {file.location for file in listed}
         files = for_each(lambda at: _examined(access, found[at].location, known, given), range(len(found)))
     collection = Collection(found, (), Options(), settings)
     source = TokenSource(name=name or "tokens", collection=collection, files=files, row_length=row_length)
     if not source.total:
-        log.warning("%s has no rows: no file has as many as row_length=%d tokens", source.show(), row_length)
+        longest = max(file.layout.tokens for file in files)
+        raise ValueError(
+            f"{collection.show()} has no rows: lower row_length={row_length} to at most {longest:,} tokens"
+        )
     return Pipeline((source,))
 
 
@@ -97,23 +103,25 @@ def _checked_dtype(dtype: Any) -> np.dtype[Any] | None:
     raise ValueError(f"dtype must be an integer type with a size, such as 'uint16' or np.uint32, not {dtype!r}")
 
 
+def _may_hold_tokens(path: str) -> bool:
+    return not _BESIDE_TOKENS.search(f"/{path}")
+
+
 def _token_files(listed: list[Found]) -> list[Found]:
     """Any bytes can be read as a bare array, so only its name shows that a file is something else."""
     names = {file: "/" + path_shown(file.location) for file in listed}
-    found = [file for file in listed if not _BESIDE_TOKENS.search(names[file])]
+    found = [file for file in listed if _may_hold_tokens(names[file])]
     if not found:
         raise ValueError(
             f"{redact(listed[0].location)} is no file of token ids, by its name. Name the arrays, such as Megatron's "
             ".bin files; for text or records, use read()"
         )
-    if any(_TOKENS.search(names[file]) for file in found if file.below is not None):
-        others = {file for file in found if file.below is not None and not _TOKENS.search(names[file])}
-        found = [file for file in found if file not in others]
-        if others:
-            log.warning(
-                "tokens() passes over %d of the folder's files, such as %s: if they hold tokens, name them by a glob",
-                *(len(others), redact(min(others).location)),
-            )
+    inside = [file for file in found if file.below is not None]
+    if 0 < len(others := [file for file in inside if not _TOKENS.search(names[file])]) < len(inside):
+        raise ValueError(
+            f"it is unclear whether {redact(others[0].location)} holds tokens, as the folder's .bin, .npy or .ds files "
+            "do: name the files with a glob"
+        )
     if packed := next((file for file in found if _PACKED.search(names[file])), None):
         raise ValueError(
             f"{redact(packed.location)} is compressed or a container, and tokens() reads plain arrays: "

@@ -15,6 +15,11 @@ def parse(kind, data, size=None, mark=None, whole=True, **options):
     return [*items, *parser.finish(whole=whole)]
 
 
+def unmarked(encoding):
+    """The `encoding=` that a file needs, since Python writes no byte-order mark for it."""
+    return encoding if encoding.endswith(("-le", "-be")) else None
+
+
 def in_memory(data):
     return SimpleNamespace(name="file", location="file", size=lambda: len(data), range=lambda a, b: data[a:b])
 

@@ -168,8 +168,34 @@ def test_arrays_keep_their_shape_and_dtype(tmp_path, name, write, indexed):
             "inner": {"v": expected[:, 0].byte()},
         },
     )
-    with pytest.warns(UserWarning, match=r"'tensor' holds tensors of shape \(2, 3\).*arrays=True"):
-        assert load(read(tmp_path)) == LISTS.to_pylist()
+    rows = load(read(tmp_path, indexed=indexed))
+    np.testing.assert_array_equal([row.pop("tensor") for row in rows], SHAPED, strict=True)
+    assert rows == LISTS.drop_columns("tensor").to_pylist()
+
+
+def test_a_tensor_may_be_of_booleans_or_have_its_axes_stored_in_another_order(tmp_path):
+    stored = np.arange(24).reshape(2, 3, 4) % 5 == 0
+    kind = pa.fixed_shape_tensor(pa.bool_(), stored.shape, permutation=[2, 0, 1])
+    column = pa.ExtensionArray.from_storage(kind, pa.array([stored.ravel().tolist(), None], kind.storage_type))
+    feather.write_feather(pa.table({"x": column}), tmp_path / "a.arrow")
+    first, second = load(read(tmp_path))
+    assert first["x"].tolist() == np.moveaxis(stored, 2, 0).tolist() and second == {"x": None}
+
+
+def test_a_tensor_keeps_its_shape_inside_a_struct_or_a_list_and_as_ray_stores_it(tmp_path):
+    def from_ray(shape):
+        marks = {"ARROW:extension:name": "ray.data.arrow_tensor_v2", "ARROW:extension:metadata": shape}
+        field = pa.field("ray", pa.large_list(pa.float32()), metadata=marks)
+        return pa.table([SHAPED.reshape(4, 6).tolist()], schema=pa.schema([field]))
+
+    tensors = LISTS["tensor"].combine_chunks()
+    table = from_ray("[2, 3]").append_column("struct", pa.StructArray.from_arrays([tensors], ["x"]))
+    pq.write_table(table.append_column("list", pa.ListArray.from_arrays(range(5), tensors)), tmp_path / "a.parquet")
+    for row, expected in zip(load(read(tmp_path)), SHAPED, strict=True):
+        np.testing.assert_array_equal([row["ray"], row["struct"]["x"], *row["list"]], [expected] * 3, strict=True)
+    pq.write_table(from_ray("a pickle"), tmp_path / "a.parquet")
+    with pytest.raises(FormatError, match=r"import ray\.data"):
+        load(read(tmp_path))
 
 
 def plain(value):

@@ -33,7 +33,7 @@ def field_size_limit():
 @given(
     st.lists(st.lists(st.text('a,;\t|"\r\n é€', max_size=5), min_size=2, max_size=2), max_size=8),
     st.sampled_from(",;\t|"),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from([0, FILLER]),
     st.integers(1, 200),
 )
@@ -83,7 +83,8 @@ def test_csv_spectrum():
     ],
 )
 def test_tables_as_people_save_them(kind, encoding, text):
-    assert check_protocol(kind, text.encode(encoding), 5) == PEOPLE
+    given = encoding if encoding == "cp1252" else None
+    assert check_protocol(kind, text.encode(encoding), 5, encoding=given) == PEOPLE
 
 
 def test_text_stays_as_typed():
@@ -146,24 +147,23 @@ def test_a_tsv_may_quote_indented_code():
     assert check_protocol(TsvParser, f'n\ttext\n1\t"{code}"\n'.encode(), 3) == [{"n": "1", "text": code}]
 
 
-def test_windows_1252_is_read_wherever_it_first_shows():
-    data = ("a,b\n" + "x,y\n" * FILLER + "Köln,“5 €”\n").encode("cp1252")
-    assert check_protocol(CsvParser, data, 50)[-1] == {"a": "Köln", "b": "“5 €”"}
+@pytest.mark.parametrize("filler", [0, FILLER])
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("“5 €”", "cp1252"), ("привет", "cp1251"), ("日本語", "shift_jis"), ("café", "mac_roman")]
+)
+def test_a_line_that_is_not_utf_8_is_a_bad_record_that_asks_for_the_encoding(word, encoding, filler):
+    data = ("a,b\n" + "x,y\n" * filler + f"1,{word}\n2,z\n").encode(encoding)
+    *_, error, last = check_protocol(CsvParser, data, 50)
+    assert error.line == filler + 2 and 'encoding="cp1252"' in str(error) and last == {"a": "2", "b": "z"}
+    assert parse(CsvParser, data, encoding=encoding)[-2] == {"a": "1", "b": word}
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("привет", "cp1251"), ("日本語", "shift_jis"), ("café", "mac_roman")])
-def test_other_encodings_are_asked_for(word, encoding, caplog):
-    data = f"a,b\n1,{word}\n".encode(encoding)
-    for _ in range(2):
-        (parser := CsvParser(f"{encoding}.csv", Options())).feed(data)
-        parser.finish()
-    [warning] = caplog.messages
-    assert f"{encoding}.csv" in warning and "encoding=" in warning
-    assert parse(CsvParser, data, encoding=encoding) == [{"a": "1", "b": word}]
-
-
-def test_a_line_that_is_not_windows_1252_either_is_an_error():
-    assert "encoding=" in only_error(CsvParser, b"a,b\n1,\x81\n")
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_wide_text_without_a_mark_needs_its_encoding_and_its_byte_order(encoding):
+    data = "a,b\n1,é\n".encode(encoding)
+    assert "encoding=" in only_error(CsvParser, data)
+    assert encoding in only_error(CsvParser, data, encoding=encoding[:6])
+    assert check_protocol(CsvParser, data, 3, encoding=encoding) == [{"a": "1", "b": "é"}]
 
 
 def test_types_convert_and_a_bad_value_is_named():
@@ -225,7 +225,7 @@ def test_without_a_header_no_row_or_column_is_passed_over():
 
 
 @pytest.mark.parametrize(
-    ("text", "warns"),
+    ("text", "like_data"),
     [
         ("5,0,255\n7,12,3\n", True),
         ("1,2,3\n4,5,6\n", True),
@@ -235,10 +235,19 @@ def test_without_a_header_no_row_or_column_is_passed_over():
         ("2024-01-01,rain\n2024-01-02,sun\n", True),
         ("Alien,1979\nHeat,1995\n", True),
         ("ham,see you\nspam,win now\nham,ok\n", True),
+        ("0,1,2\n5,0,255\n", True),
+        ("1,2,3,4,5\n6,7,8,9,10\n", True),
+        ("bob,2000\nal,3500\n", True),
+        ("a.jpg,cat\nb.jpg,dog\n", True),
+        ("a dog,http://a.example/1\nthe sea,https://b.example/x\n", True),
+        ("n0144,tench\nn0153,finch\n", True),
+        ("Go home.,Geh heim.\nI see you!,Ich sehe dich!\n", True),
         ("id,name\n1,a\n", False),
+        ("file,sha256,top10\na.jpg,9f86,yes\n", False),
+        ("How old are you?,Say why.\nyoung,no idea\n", False),
         ("country,2019,2020\nPeru,5,7.5\n", False),
         ("country,1/22/20,1/23/20\nPeru,0,1\n", False),
-        ("0,1,2\n5,0,255\n", False),
+        ("0,1,2\n5,0.5,255\n", False),
         (",0,1\n0,0.5,0.25\n", False),
         ("id,1,7\n1,5,6\n", False),
         ("leaf,400,410,420,430,440\noak,1,5,2,8,3\n", False),
@@ -246,10 +255,15 @@ def test_without_a_header_no_row_or_column_is_passed_over():
         ("a,b\n", False),
     ],
 )
-def test_a_header_that_looks_like_data_gets_one_warning(tmp_path, caplog, text, warns):
+def test_a_first_row_that_looks_like_data_needs_a_word(tmp_path, text, like_data):
     (path := tmp_path / "a.csv").write_text(text)
-    assert len(load(read(path))) == len(load(read(path))) == len(load(read(path, header=False))) - 1
-    assert ["header=False" in message and "a.csv" in message for message in caplog.messages] == [True] * warns
+    rows = load(read(path, header=True))
+    assert len(rows) == len(load(read(path, header=False))) - 1
+    if like_data:
+        with pytest.raises(FormatError, match=r"a\.csv, line 1: .*header=False .* header=True"):
+            load(read(path))
+    else:
+        assert load(read(path)) == rows
 
 
 def test_an_index_serves_only_the_header_that_it_was_made_with(tmp_path, capsys):

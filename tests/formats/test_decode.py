@@ -3,7 +3,6 @@ import io
 import pickle
 import struct
 import sys
-import warnings
 import zlib
 
 import numpy as np
@@ -88,11 +87,7 @@ def test_exif_turns_every_format_alike_and_only_when_asked(kind, orientation):
     picture, exif = Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 14), Image.Exif()
     exif[0x0112] = orientation
     record = {"jpg": saved(lambda file: picture.save(file, kind, exif=exif))}
-    with warnings.catch_warnings(record=True, action="always") as warned:
-        stored = decode(record)["jpg"]
-        assert torch.equal(stored, decode(record, upright=False)["jpg"])
-        upright = decode(record, upright=True)["jpg"]
-    assert ["upright=True" in str(each.message) for each in warned] == [True] * (orientation > 1)
+    stored, upright = decode(record, upright=False)["jpg"], decode(record)["jpg"]
     assert torch.equal(stored, decode({"jpg": saved(lambda file: picture.save(file, kind))})["jpg"])
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(record["jpg"])))
     assert upright.permute(1, 2, 0).tolist() == np.array(expected).tolist()

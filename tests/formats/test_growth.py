@@ -264,7 +264,8 @@ def test_the_rows_are_pyarrows_however_they_are_decoded(kind, fill):
     table = pa.table({"a": KINDS[kind](texts), "text": texts})
     pq.write_table(table, buffer := io.BytesIO(), dictionary_pagesize_limit=200_000, write_batch_size=100)
     file = opened(buffer.getvalue())
-    assert [row for batch in file.batches(0) for row in file.records(batch, 0)] == table.to_pylist()
+    rows = [row for batch in file.batches(0) for row in file.records(batch, 0)]
+    assert [row | {"a": row["a"].ravel().tolist()} if kind == "tensors" else row for row in rows] == table.to_pylist()
 
 
 def test_a_row_group_is_held_whole_only_within_its_room_or_max_ratio():

@@ -10,7 +10,7 @@ from aioloader.cli.main import main
 from aioloader.formats import jsonl
 from aioloader.formats.base import Limits, Options
 from aioloader.formats.jsonl import JsonlParser
-from tests.formats.parsing import check_protocol, is_error, only_error, parse, shown
+from tests.formats.parsing import check_protocol, is_error, only_error, parse, shown, unmarked
 from tests.formats.test_growth import allocating_under
 from tests.formats.test_jsonl import ENCODINGS
 from tests.resume import check_resume
@@ -41,7 +41,7 @@ def outcomes(items):
 def test_elements_are_the_same_however_saved_and_read(drawn, indent, filled, encoding, size):
     elements = FILLER * filled + drawn
     data = json.dumps(elements, indent=indent, ensure_ascii=False).encode(encoding)
-    assert shown(check_protocol(JsonlParser, data, size)) == shown(elements)
+    assert shown(check_protocol(JsonlParser, data, size, encoding=unmarked(encoding))) == shown(elements)
 
 
 @given(st.lists(st.dictionaries(texts, values, max_size=2), max_size=6), st.integers(1, 60), st.data())
@@ -124,12 +124,13 @@ def test_the_content_tells_lines_from_one_array(text, expected):
     assert outcomes(check_protocol(JsonlParser, text.encode(), 2)) == expected
 
 
-def test_a_lone_list_in_a_json_file_stays_one_record_with_a_warning(tmp_path, caplog):
-    for name in ("a.json", "a.jsonl"):
-        (tmp_path / name).write_text('["x", "y"]')
-        assert load(read(tmp_path / name)) == [["x", "y"]]
-    [warning] = caplog.messages
-    assert "a.json " in warning and "several lines" in warning
+@pytest.mark.parametrize("values", [["x", "y"], [1], [[1, 2], [3]], [{"a": 1}, None]])
+def test_a_json_array_gives_its_elements_with_or_without_indent(tmp_path, values):
+    for indent in (None, 0):
+        (tmp_path / "a.json").write_text(json.dumps(values, indent=indent))
+        assert load(read(tmp_path / "a.json")) == values
+    (tmp_path / "a.jsonl").write_text(json.dumps(values))
+    assert load(read(tmp_path / "a.jsonl")) == [values]
 
 
 def test_skip_rows_says_that_each_line_is_a_record():

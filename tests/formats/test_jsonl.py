@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from aioloader.formats.base import Limits, Options
 from aioloader.formats.jsonl import JsonlParser
-from tests.formats.parsing import check_protocol, is_error, only_error, parse, shown
+from tests.formats.parsing import check_protocol, is_error, only_error, parse, shown, unmarked
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
 values = st.recursive(
@@ -28,7 +28,9 @@ values = st.recursive(
 def test_records_are_the_same_however_saved_and_read(drawn, encoding, end, ended, size):
     records = [{"value": value, "text": "\u2028\u2029\x85\u0a0d😀"} for value in drawn]
     text = end.join(json.dumps(record, ensure_ascii=False) for record in records) + end * (ended and bool(records))
-    assert shown(check_protocol(JsonlParser, text.encode(encoding), size)) == shown(records)
+    assert shown(check_protocol(JsonlParser, text.encode(encoding), size, encoding=unmarked(encoding))) == shown(
+        records
+    )
 
 
 @given(st.lists(st.sampled_from([*(bytes([byte]) for byte in b'[]{}",\r\n\xff\0'), b'{"a":1}', b" " * 99])), st.data())
@@ -108,9 +110,12 @@ def test_a_given_encoding_is_used():
     assert "encoding=" in only_error(JsonlParser, b"{}", encoding="nonsense")
 
 
-def test_each_line_is_utf_8_or_windows_1252_as_in_a_csv():
-    data = b'"x"\n' * 100 + '"Köln “5 €”"\n'.encode("cp1252") + '"Zoë"\n'.encode()
-    assert check_protocol(JsonlParser, data, 50)[-2:] == ["Köln “5 €”", "Zoë"]
+@pytest.mark.parametrize("text", ['"x"\n"Köln"\n', '[\n"x",\n"Köln"\n]'])
+def test_text_that_is_not_utf_8_asks_for_its_encoding(text):
+    good, error = check_protocol(JsonlParser, text.encode("cp1252"), 3)
+    assert good == "x" and is_error(error) and 'encoding="cp1252"' in str(error)
+    assert parse(JsonlParser, text.encode("cp1252"), encoding="cp1252") == ["x", "Köln"]
+    assert 'encoding="utf-16-le"' in only_error(JsonlParser, text.encode("utf-16-le"))
 
 
 def test_depth_is_limited_but_brackets_in_strings_do_not_count():

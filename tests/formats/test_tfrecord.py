@@ -126,14 +126,15 @@ def test_a_feature_never_changes_its_type_in_a_file(tmp_path):
     assert load(read(path, types={"ids": np.array}).batch(4).take(1))[0]["ids"].shape == (4, 1)
 
 
-def test_files_that_disagree_about_a_feature_get_one_warning(tmp_path, caplog):
-    for name, count in [("a", 1), ("b", 2), ("c", 2)]:
-        write(tmp_path / f"{name}.tfrecord", [{"ids": ([7] * count, "int")}])
-    load(read(tmp_path, types={"ids": list}))
-    assert not caplog.records
-    load(read(tmp_path))
-    (warning,) = caplog.messages
-    assert "a.tfrecord but a list in" in warning and "types={'ids': list}" in warning
+def test_a_feature_has_one_form_in_all_files_and_on_every_rank(tmp_path):
+    for name, counts in [("a", []), ("b", [1]), ("c", [2]), ("d", [1])]:
+        write(tmp_path / f"{name}.tfrecord", [{"ids": ([7] * count, "int")} for count in counts])
+    with pytest.raises(FormatError, match=r"c\.tfrecord.*'ids' has 2 values.*types=\{'ids': list\}"):
+        load(read(tmp_path))
+    assert load(read(tmp_path, types={"ids": list})) == [{"ids": [7]}, {"ids": [7, 7]}, {"ids": [7]}]
+    (tmp_path / "b.tfrecord").write_bytes(b"damaged")
+    shares = (read(tmp_path, errors="skip").shard(rank=rank, world_size=2, even=None) for rank in range(2))
+    assert [record["ids"].tolist() for share in shares for record in load(share)] == [[7, 7], [7]]
 
 
 def test_columns_and_types():
@@ -266,7 +267,7 @@ def test_files_are_read_over_http(folder, server, indexed):
 
 @pytest.mark.parametrize("below", ["", "set/1.0.0/"])
 @pytest.mark.parametrize("other", ["test", "extra"])
-def test_a_tfds_folder_warns_of_joined_splits_and_gives_one(folder, tmp_path_factory, below, other, caplog):
+def test_a_tfds_folder_has_splits(folder, tmp_path_factory, below, other):
     root, shard = tmp_path_factory.mktemp("tfds"), min(folder.iterdir())
     (root / below).mkdir(parents=True, exist_ok=True)
     for name in ("dataset_info.json", "features.json"):
@@ -274,10 +275,10 @@ def test_a_tfds_folder_warns_of_joined_splits_and_gives_one(folder, tmp_path_fac
     for split, at, count in (("train", 0, 2), ("train", 1, 2), (other, 0, 1)):
         (root / below / f"dev_set-{split}.tfrecord-{at:05}-of-{count:05}").write_bytes(shard.read_bytes())
     each = len(load(read(shard)))
-    assert [len(load(read(root, split=split))) for split in ("train", other)] == [2 * each, each] and not caplog.text
-    assert len(load(read(root))) == 3 * each
-    [warning] = caplog.messages
-    assert "'train'" in warning and repr(other) in warning and "choose with split=" in warning
+    assert [len(load(read(root, split=split))) for split in ("train", other)] == [2 * each, each]
+    assert len(load(read(root, split="all"))) == 3 * each
+    with pytest.raises(ValueError, match=f"has the splits .*{other!r}"):
+        read(root)
 
 
 def test_peek(folder, capsys):

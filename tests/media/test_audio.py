@@ -163,6 +163,14 @@ def test_a_truncated_file_is_a_format_error_that_names_it(kind, kept):
         load_audio({"bytes": data[: int(kept * len(data))], "path": "cut.bin"})
 
 
+@pytest.mark.parametrize(("format", "codec"), [("mpegts", "aac"), ("au", "pcm_s16be")])
+def test_a_cut_that_only_the_size_shows_is_a_format_error(format, codec):
+    data = ffmpeg_sound(format, codec)
+    assert load_audio(data, seconds=1).shape == (2, 44100)
+    with pytest.raises(FormatError, match="it is truncated"):
+        load_audio(data[:-100], seconds=1)
+
+
 def test_a_sound_of_no_samples_and_a_silent_video_are_format_errors():
     soundfile.write(file := io.BytesIO(), np.zeros(0), 8000, format="WAV")
     with pytest.raises(FormatError, match="no samples"):

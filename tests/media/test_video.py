@@ -224,6 +224,15 @@ def test_a_truncated_file_is_a_format_error_that_names_it(kind, kept, tmp_path):
     assert caught.value.file == str(path)
 
 
+@pytest.mark.parametrize(("packet", "muxer"), [(188, {}), (192, {"mpegts_m2ts_mode": "1"})])
+def test_a_transport_stream_that_is_cut_inside_a_packet_is_truncated(packet, muxer):
+    data = encode_video(list(map(picture, range(COUNT))), "mpegts", muxer=muxer)
+    assert len(load_video(data)) == COUNT
+    for more in (1, 100, packet - 1):
+        with pytest.raises(FormatError, match="it is truncated"):
+            load_video(data[: len(data) // packet // 2 * packet + more], 1)
+
+
 def test_damage_inside_a_frame_is_not_painted_over():
     data = bytearray(recording()[0])
     with av.open(io.BytesIO(data)) as container:

@@ -207,10 +207,12 @@ def test_what_holds_no_tokens_is_refused(tmp_path, contents, reason):
         tokens(write(tmp_path, contents), 1, "uint16")
 
 
-def test_warnings_for_files_passed_over_and_for_no_rows(shards, caplog):
+def test_no_file_is_passed_over_and_no_epoch_is_empty(shards):
+    with pytest.raises(ValueError, match="has no rows: lower row_length=100"):
+        tokens(shards, 100)
     write(shards, {"5.npy.partial": bytes(64)})
-    assert rows(tokens(shards, 4)) == ROWS and "5.npy.partial" in caplog.text
-    assert rows(tokens(shards, 100)) == [] and "has no rows" in caplog.text
+    with pytest.raises(ValueError, match=r"whether .*5\.npy\.partial holds tokens.*glob"):
+        tokens(shards, 4)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be cut there")

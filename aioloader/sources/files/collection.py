@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from aioloader.errors import FetchError
+from aioloader.errors import FetchError, FormatError
 from aioloader.formats.arrays import with_arrays
-from aioloader.formats.base import Item, Options
+from aioloader.formats.base import Item, Limits, Options
 from aioloader.formats.reader import FormatReader
 from aioloader.formats.registry import FORMATS, format_named
-from aioloader.log import log
+from aioloader.formats.streaming import StreamingReader
 from aioloader.sources.files.folders import DataFinder, extension
 from aioloader.sources.files.partitions import partitions_of, with_partition
-from aioloader.storage.access import temporary_access
+from aioloader.storage.access import Access, temporary_access
 from aioloader.storage.addresses import redact
 from aioloader.storage.file import File
 from aioloader.storage.listing import Found, fingerprint, short_names
@@ -33,6 +33,7 @@ class Collection:
     options: Options
     settings: FetchSettings
     partitions: Mapping[int, dict[str, Any]] = field(default_factory=dict)
+    renumbered: bool = False  # whether a README's options decide which line is the first record
     _counted: dict[tuple[int, int], int] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -49,11 +50,19 @@ class Collection:
         if format is not None and chosen is None:
             raise ValueError(f"format={format!r} is unknown: the formats are {', '.join(FORMATS)}")
         with temporary_access(settings) as access:
-            files = DataFinder(access, chosen, split, config).find(names)
+            files = (finder := DataFinder(access, chosen, split, config)).find(names)
         formats = [chosen or _format_of(file.location) for file in files]
-        if options.types and "tar" in formats:
-            log.warning("types= does nothing to tar shards, whose fields are bytes: use map(aioloader.decode)")
-        return cls(files, formats, options, settings, partitions_of(files, names, options))
+        card = {name: value for name, value in finder.card_options().items() if getattr(options, name) is None}
+        if options.header:
+            card.pop("names", None)
+        options = replace(options, **card)
+        if options.skip_rows and {*formats}.isdisjoint(("csv", "tsv", "jsonl")):
+            raise ValueError(f"skip_rows= counts lines of text, and {formats[0]} has none: leave it out")
+        if len(examples := [file for file, kind in zip(files, formats, strict=True) if kind == "tfrecord"]) > 1:
+            with temporary_access(settings.without_cache()) as access:
+                options = replace(options, single_features=_single_features(access, examples, options.limits))
+        renumbered = card.get("header") is False or bool(card.get("skip_rows"))
+        return cls(files, formats, options, settings, partitions_of(files, names, options), renumbered)
 
     def reader(self, number: int, file: File, *, tables: bool = False) -> FormatReader:
         """Its items go through `finished`."""
@@ -106,7 +115,7 @@ class Collection:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.files)
+        return fingerprint(self.files) + " with the README's header or skip_rows" * self.renumbered
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -118,7 +127,7 @@ class Collection:
                 with closing(File(access, found.location)) as file:
                     return file.stat().size if found.size is None else found.size
             except FetchError as error:
-                if error.status in (403, 404) or isinstance(error.__cause__, FileNotFoundError):
+                if _is_missing(error):
                     return 0
                 raise
 
@@ -138,6 +147,25 @@ def for_each(call: Callable[[int], T], numbers: Iterable[int]) -> list[T]:
         raise
     pool.shutdown()
     return found
+
+
+def _single_features(access: Access, files: list[Found], limits: Limits) -> tuple[str, ...] | None:
+    """The first TFRecord file that has records decides for all, so that every rank gives a feature the same form."""
+    for found in files:
+        try:
+            with suppress(FormatError), closing(File(access, found.location)) as file:
+                reader = FORMATS["tfrecord"].open(file, Options(limits=limits))
+                assert isinstance(reader, StreamingReader)
+                if (context := reader.context()) is not None:
+                    return tuple(context)
+        except FetchError as error:  # A bad or missing file is reported when its turn comes.
+            if not _is_missing(error):
+                raise
+    return None
+
+
+def _is_missing(error: FetchError) -> bool:
+    return error.status in (403, 404) or isinstance(error.__cause__, FileNotFoundError)
 
 
 def _without(options: Options, fields: set[str]) -> Options:

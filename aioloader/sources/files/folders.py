@@ -1,30 +1,65 @@
 """Which files `read` takes for a pattern: what a folder, an archive or a manifest holds that is data."""
 
-import mimetypes
 import os
 import re
 from collections import defaultdict
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from aioloader.formats.registry import extension_of, format_named
-from aioloader.log import log
+from aioloader.formats.registry import FORMATS, extension_of, format_named
 from aioloader.sources.files import manifests
-from aioloader.sources.files.hub_splits import choose_split
+from aioloader.sources.files.cards import parser_options
+from aioloader.sources.files.hub_splits import ALL, DatasetFolder, SeveralSplits, is_data, is_media
 from aioloader.storage.access import Access
 from aioloader.storage.addresses import inner_name, redact, scheme_of
 from aioloader.storage.file import File
 from aioloader.storage.listing import Found, find, path_shown
 
 _LARGEST_MANIFEST = 256 << 20
-# Caches and conversions in these formats often lie beside the files that they were made from.
-_DERIVED = ("arrow", "mds", "tfrecord")
 _DESCRIBES_DATASET = re.compile(r"(?:^|/)(?:dataset_(?:infos?|dict)|features)\.json$").search
-_MAY_DESCRIBE = re.compile(r"(?:^|/)(?:index|state|manifest|meta(?:data)?|config|info|[^/]*stats|sizes)\.json$").search
+_MAY_DESCRIBE = re.compile(
+    r"(?:^|/)_?(?:index|state|manifest|meta(?:data)?|config|info|[^/]*stats|sizes)\.json$"
+).search
+# Where Spark and others keep unfinished and bookkeeping files.
+_BOOKKEEPING = re.compile(r"(?:^|/)_(?:temporary|delta_log|change_data|spark_metadata|checkpoints?|_pycache__)/").search
 _MDS_COMPRESSION = re.compile(r"\.mds\.(?:br|bz2|gz|snappy|xz|zstd?)(?=$|::|\?)")
 _NOTES = frozenset({"", "md", "txt", "rst", "pdf", "html", "yaml", "yml", "toml", "py", "sh", "ipynb", "log", "crc"})
 _INDEXES = frozenset({"idx", "index", "lock", "md5", "sha256", "cff", "bib"})
+
+
+def open_folder(
+    access: Access, inside: list[Found], split: str | None, config: str | None, counts: Callable[[str], bool]
+) -> DatasetFolder:
+    return DatasetFolder(inside, lambda file: _read(access, file).decode(errors="replace"), split, config, counts)
+
+
+def is_sample(path: str) -> bool:
+    """For `files`, which takes any kind."""
+    return path not in ("README.md", "LICENSE")
+
+
+def of_one_split(
+    access: Access, split: str | None, config: str | None, counts: Callable[[str], bool], inside: list[Found]
+) -> list[Found]:
+    if not inside:
+        return inside
+    folder = open_folder(access, inside, split, config, counts)
+    folder.check(files := folder.chosen())
+    return files
+
+
+def check_folders_only(files: list[Found], split: str | None, config: str | None) -> None:
+    if (split not in (None, ALL) or config is not None) and any(file.below is None for file in files):
+        raise ValueError("split= and config= choose among the files of a folder: name the dataset's folder")
+
+
+def _read(access: Access, file: Found) -> bytes:
+    with closing(File(access, file.location)) as opened:
+        return opened.range(0, min(opened.size(), _LARGEST_MANIFEST))
 
 
 def extension(location: str) -> str:
@@ -41,61 +76,68 @@ class DataFinder:
     format: str | None
     split: str | None = None
     config: str | None = None
+    _cards: list[dict[str, Any]] = field(default_factory=list)  # the options for each folder or named file
 
     def find(self, names: list[str]) -> list[Found]:
-        found = find(self.access, names, self._in_folder)
+        found = find(self.access, names, partial(self._in_folder, self.split, self.config))
         named = [file for file in found if file.below is None and not _is_zip(file)]
-        if named and (self.split or self.config):
-            raise ValueError("split= and config= choose among the files of a folder: name the dataset's folder")
-        if named and not scheme_of(named[0].location):
-            _warn_of_delta(named[0].location)
+        check_folders_only(named, self.split, self.config)
+        self._cards.extend([{}] * bool(named))
+        written = set(names)
+        if (matched := next((file for file in found if file.location not in written), None)) is not None:
+            _refuse_part_of_delta(matched)
         if len(found) == len(named) == 1 and (shards := self._of_manifest(found[0])):
             return shards
         return _without_copies([each for file in found for each in self._unpacked(file)])
 
+    def card_options(self) -> dict[str, Any]:
+        """The fields of `Options` that the READMEs of what was found set."""
+        if any(each != self._cards[0] for each in self._cards):
+            raise ValueError(
+                "a README sets options for only some of these files: read each folder or config by itself, "
+                "or name the files with a glob to read them without those options"
+            )
+        return self._cards[0] if self._cards else {}
+
     def _unpacked(self, file: Found) -> list[Found]:
         if not _is_zip(file):
             return [file]
-        finder = self if file.below is None else replace(self, split=None, config=None)
-        return find(self.access, [f"zip://::{file.location}"], finder._in_folder)
+
+        def pick(inside: list[Found]) -> list[Found]:
+            if file.below is not None:  # The choice was for the folder around it, unless it has splits itself.
+                with suppress(SeveralSplits):
+                    return self._in_folder(None, None, inside, archived=True)
+            return self._in_folder(self.split, self.config, inside)
+
+        return find(self.access, [f"zip://::{file.location}"], pick)
 
     def _of_manifest(self, file: Found) -> list[Found]:
         """To name the manifest itself is the only way over HTTP, which has no listings."""
         name = path_shown(file.location).rpartition("/")[2]
         if name not in manifests.NAMES or self.format == "jsonl":
             return []
-        shards = manifests.listed_in(self._read(file), redact(file.location))
+        shards = manifests.listed_in(_read(self.access, file), redact(file.location))
         before, _, after = file.location.rpartition(name)
         return [Found(before + names[-1] + after) for names in shards or ()]
 
-    def _read(self, file: Found) -> bytes:
-        with closing(File(self.access, file.location)) as opened:
-            return opened.range(0, min(opened.size(), _LARGEST_MANIFEST))
-
-    def _in_folder(self, inside: list[Found]) -> list[Found]:
+    def _in_folder(
+        self, split: str | None, config: str | None, inside: list[Found], archived: bool = False
+    ) -> list[Found]:
         if not inside:
             return inside
-        where = path_shown(inside[0].location).removesuffix(inside[0].below or "")
-        inside = choose_split(inside, lambda file: self._read(file).decode(errors="replace"), self.split, self.config)
-        files = {file.below or "": file for file in inside}
-        listed, folders = manifests.data_files(list(files), lambda path: self._read(files[path]), where)
-        if len(folders) > 1 and "dataset_dict.json" in files:
-            raise ValueError(f"{where} has the splits {[each[:-1] for each in folders]}: choose one with split=")
-        # Spark and others keep unfinished and bookkeeping files under names that begin with `_`.
-        rest = [path for path in files if "/_" not in f"/{path}" and not path.startswith(tuple(folders))]
-        taken = self._of_one_format([*listed, *rest], where, must=not folders)
-        passed = sorted(path for path in {*listed, *rest} - {*taken} if self._may_be_data(path))
-        if passed and all(map(_MAY_DESCRIBE, taken)):
-            raise ValueError(
-                f"{where}{taken[0] if taken else ''} seems only to describe a dataset, whose files, such as "
-                f"{passed[0]}, are in no format that is known. Name the files that hold the records, or pass format="
-            )
-        if passed:
-            more = f" and {len(passed) - 3:,} more" * (len(passed) > 3)
-            log.warning(
-                "in %s, read() takes files such as %s, and passes over %s%s. Choose the files with a glob or a list",
-                *(where, taken[0], ", ".join(passed[:3]), more),
-            )
+        # Images and sounds beside a table are what its rows name.
+        folder = open_folder(self.access, inside, split, config, lambda path: is_data(path) and not is_media(path))
+        where = folder.where
+        _refuse_script(inside, where)
+        files = {file.below or "": file for file in folder.chosen()}
+        listed, folders = manifests.data_files(list(files), lambda path: _read(self.access, files[path]), where)
+        rest = [path for path in files if not (path.startswith(tuple(folders)) or _BOOKKEEPING(path))]
+        visible = [path for path in rest if "/_" not in f"/{path}"]
+        taken = self._of_one_format([*listed, *visible], where, must=not folders)
+        folder.check([files[path] for path in taken])
+        self._check_rest(taken, sorted({*listed, *rest} - {*taken}), where)
+        cards = [parser_options(each, where) for each in folder.configs()] or [{}]
+        self._cards.extend(filter(None, cards) if archived else cards)
         return [files[path] for path in taken]
 
     def _of_one_format(self, paths: list[str], where: str, must: bool) -> list[str]:
@@ -109,27 +151,50 @@ class DataFinder:
         if self.format is not None:
             own = kinds[self.format] + (documents if self.format == "jsonl" else [])
             return own or archives or unknown + documents + [path for each in kinds.values() for path in each]
-        found = {kind: each for kind, each in kinds.items() if kind not in _DERIVED}
-        records = [path for path in documents if not _MAY_DESCRIBE(path)]
-        if not found and sum(map(len, kinds.values())) > len(records):
-            found = kinds
-        if len(found) > 1:
-            shown = ", ".join(where + each[-1] for each in found.values())
-            raise ValueError(f"the folder mixes formats ({shown}): choose with format= or a glob")
-        if found or records:
-            return next(iter(found.values()), documents)
-        return archives or documents or (unknown if must else [])
+        found = [*kinds.values(), [path for path in documents if not _MAY_DESCRIBE(path)], archives]
+        if len(found := list(filter(None, found))) > 1:
+            shown = ", ".join(max(each) for each in found)
+            raise ValueError(f"{where} mixes formats ({shown}): choose with format=, or name the files with a glob")
+        return found[0] if found else documents or (unknown if must else [])
+
+    def _check_rest(self, taken: list[str], rest: list[str], where: str) -> None:
+        """No file that may hold records is passed over, unless `format` leaves it out."""
+        among_json = self.format is None and bool(taken) and extension_of(taken[0]) == "json"
+        passed = [path for path in rest if self._may_be_data(path) or (among_json and _MAY_DESCRIBE(path))]
+        if not passed:
+            return
+        if taken and all(map(_MAY_DESCRIBE, taken)):
+            raise ValueError(
+                f"{where}{taken[0]} seems only to describe a dataset, whose files, such as {passed[0]}, are in no "
+                "format that is known. Name the files that hold the records, or pass format="
+            )
+        shown = ", ".join(passed[:3]) + f" and {len(passed) - 3:,} more" * (len(passed) > 3)
+        by_format = self.format is None and not any("/_" in f"/{path}" for path in passed)
+        raise ValueError(
+            f"it is unclear whether {shown} in {where} should be read{f' with {min(taken)}' if taken else ''}: "
+            f"name the files with a glob{', or take all those of one kind with format=' * by_format}"
+        )
 
     def _may_be_data(self, path: str) -> bool:
-        """Images and sounds beside a table are what its rows name."""
-        ending = extension_of(path)
-        if _DESCRIBES_DATASET(path) or _MAY_DESCRIBE(path):
+        ending, name = extension_of(path), path.rpartition("/")[2].lower()
+        if _DESCRIBES_DATASET(path) or _MAY_DESCRIBE(path) or is_media(path) or ending in _INDEXES:
             return False
-        if format_named(ending) or ending == "zip":
-            return self.format is None
-        media = mimetypes.types_map.get(f".{ending}", "").startswith(("image", "audio", "video"))
-        is_note = ending in _NOTES and not path.rpartition("/")[2].startswith(("part", "shard"))
-        return not (media or is_note or ending in _INDEXES or ending in ("webp", "flac", "ogg", "mkv", "m4a"))
+        if self.format is not None:  # as in `a.jsonl.lz4`
+            return ending not in _NOTES and not {self.format, *FORMATS[self.format].aliases}.isdisjoint(
+                name.split(".")[1:]
+            )
+        return ending not in _NOTES or name.startswith(("part", "shard"))
+
+
+def _refuse_script(inside: list[Found], where: str) -> None:
+    if any(is_data(file.below or "") and file.below != "requirements.txt" for file in inside):
+        return
+    for path in (file.below or "" for file in inside):
+        if path.endswith(".py") and "/" not in path:
+            raise ValueError(
+                f"{where} has no data files, only the loading script {path}, which is never run. "
+                "The Hub may have a Parquet copy of it: read hf://datasets/ORG/NAME@~parquet"
+            )
 
 
 def _without_copies(files: list[Found]) -> list[Found]:
@@ -140,11 +205,15 @@ def _without_copies(files: list[Found]) -> list[Found]:
     return [file for file in files if file.location not in copies]
 
 
-def _warn_of_delta(path: str) -> None:
-    for folder in Path(os.path.abspath(path)).parents:
+def _refuse_part_of_delta(file: Found) -> None:
+    """For a local file that a glob matched, or that lies in a folder that was named."""
+    if scheme_of(file.location):
+        return
+    for folder in Path(os.path.abspath(file.location.removesuffix(file.below or ""))).parents:
         if (folder / "_delta_log").is_dir():
-            log.warning(
-                "%s is a file of a Delta table, and may hold rows that were removed. Name the table's folder", path
+            raise ValueError(
+                f"{file.location} is a file of a Delta table, and may hold rows that were removed. "
+                f"Name the table's folder, {folder}, or else give a list of the files"
             )
         if "=" not in folder.name and folder.name != "_delta_log":
             return

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from aioloader import checks
@@ -13,8 +14,9 @@ from aioloader.formats.base import Limits, Options
 from aioloader.pipeline import Listing, Pipeline
 from aioloader.sources.dataset import ListSource
 from aioloader.sources.files.collection import Collection
+from aioloader.sources.files.folders import check_folders_only, is_sample, of_one_split
 from aioloader.sources.files.indexed import IndexedFiles
-from aioloader.sources.files.labels import in_class_folders, labelled
+from aioloader.sources.files.labels import ClassFolders
 from aioloader.sources.files.records import load_indexes
 from aioloader.sources.files.streamed import StreamedFiles
 from aioloader.storage.access import temporary_access
@@ -31,13 +33,15 @@ def files(
     *,
     labels: Literal["folder"] | None = None,
     classes: Iterable[str] | None = None,
+    split: str | None = None,
+    config: str | None = None,
     storage: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Pipeline[Any]:
     """The paths or URLs in a folder, glob, `{000..099}` range or list, sorted. They are listed now, once.
 
     With `labels="folder"` each sample is `(path, class index)`, and the pipeline has `.classes`. `classes` names
-    them beforehand, so that every split has the same labels. `storage` is as for `read`.
+    them beforehand, so that every split has the same labels. `split`, `config` and `storage` are as for `read`.
     """
     if labels not in (None, "folder"):
         raise ValueError(f"labels must be 'folder' or None, not {labels!r}")
@@ -46,11 +50,15 @@ def files(
     names = names_in(pattern)
     settings = storage_settings(names, storage)
     with temporary_access(settings) as access:
-        found = find(access, names, in_class_folders if labels else list)
-    samples: list[Any] = [file.location for file in found]
-    if labels:
-        numbers, classes = labelled(found, names, classes)
-        samples = list(zip(samples, numbers, strict=True))
+        folders = ClassFolders(access, split, config, classes) if labels else None
+        found = find(
+            access, names, folders.pick if folders else partial(of_one_split, access, split, config, is_sample)
+        )
+        check_folders_only(found, split, config)
+        samples: list[Any] = [file.location for file in found]
+        if folders:
+            numbers, classes = folders.labelled(found, names)
+            samples = list(zip(samples, numbers, strict=True))
     listing = Listing(fingerprint(found), None if classes is None else list(classes), dict(storage or {}))
     return Pipeline((ListSource(name=name or "files", data=samples, listing=listing),))
 
@@ -71,7 +79,7 @@ def read(
     skip_rows: int | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
-    header: bool = True,
+    header: bool | None = None,
     arrays: bool = False,
     timeout: float | None = TIMEOUT,
     retries: int = RETRIES,
@@ -85,16 +93,18 @@ def read(
     Args:
         pattern: A path, URL, folder, glob, `{000..099}` range, or a list of these.
         format: The format's name, if the files' extensions do not tell it.
-        split, config: The part of a Hugging Face dataset, or of a folder that is laid out like one.
+        split, config: The part of a folder that has several, as a Hugging Face dataset does. `split="all"` joins them.
         columns, types: The fields to keep, and a function that converts each, as in `{"label": int}`.
         indexed: Gives a length and a full shuffle. Files with no index of their own need `aioloader index` first.
         errors: "raise", "skip", or a function that is given the error of a bad record or file and decides.
         storage: A bucket's "endpoint", "region", "access_key_id" and "secret_access_key" (default: the usual
             environment variables and profiles), or "headers" for HTTP.
         cache, cache_size: A folder that keeps remote files, and its size.
-        skip_rows, delimiter, encoding: For text files: the rows above the header, and the rest if detection is wrong.
-        header: False if a CSV file's first row is a record. The columns are then `column_1` and so on.
-        arrays: Lists of numbers and tensor columns become NumPy arrays, which batch with a row for each sample.
+        skip_rows, delimiter: For text files: the rows above the header, and the delimiter, if detection is wrong.
+        encoding: Of text files that are not UTF-8 and have no byte-order mark.
+        header: Whether a CSV file's first row has the names. By default it has, and one that looks like data raises.
+            With False, the columns are `column_1` and so on.
+        arrays: Lists of numbers become NumPy arrays, which batch with a row for each sample.
         timeout, retries: The seconds that a connection may be silent, and how many failures in a row are retried.
         max_record_bytes, max_depth, max_ratio: Limits on a record's size and nesting, and on decompression.
         name: The stage's name in messages and statistics.
@@ -108,7 +118,7 @@ def read(
         checks.whole("max_ratio", max_ratio),
     )
     how = record_options(columns, types, skip_rows, delimiter, encoding, limits)
-    how = replace(how, header=bool(header), arrays=bool(arrays))
+    how = replace(how, header=None if header is None else bool(header), arrays=bool(arrays))
     collection = Collection.of(names, format, how, settings, split, config)
     if indexed:
         indexes = load_indexes(collection)

@@ -3,6 +3,7 @@
 Format 1 is the line `aioloader index 1`, a line of JSON, and zlib of the records' lengths as little-endian uint64.
 """
 
+import codecs
 import json
 import os
 import zlib
@@ -24,6 +25,7 @@ from aioloader.storage.listing import sidecar_of
 VERSION = 1
 _MAGIC = b"aioloader index "
 _ENDS = 1 << 16
+_FIRST_ROWS_BYTES = 1 << 14
 _WHOLE_UP_TO = 32 << 20
 
 
@@ -49,6 +51,10 @@ def read_sidecar(access: Access, file: File, format: str, options: Options) -> O
                 reader.check_seekable()
             raise FormatError(f"{file.name} has no index: run `aioloader index` on it first", file.name) from None
     head, index = _decode(data, sidecar.name)
+    if head["encoding"] is None and options.encoding is not None:
+        # Lines have the same bounds in both, and only Windows-1252 was ever read without being named.
+        fits = codecs.lookup(options.encoding).name in ("cp1252", (index.context or {}).get("encoding") or "utf-8")
+        head["encoding"] = options.encoding if fits else None
     for key, ours in _describe(file, format, options).items():
         if key != "size" and ours is not None and head.get(key) != ours:
             how = "so" if key != "header" else "without --no-header" if ours else "with --no-header"
@@ -59,6 +65,12 @@ def read_sidecar(access: Access, file: File, format: str, options: Options) -> O
         whole = head.get("whole") and _whole(file)
         if head["ends"] != _ends(file) or (whole and whole != head["whole"]):
             raise stale(file.name)
+    if options.header is None and format in ("csv", "tsv"):  # It raises if the first row may be a record.
+        stated = {key: head[key] for key in ("skip_rows", "delimiter", "encoding")}
+        with closing(File(access, file.location, file.info, piece=_FIRST_ROWS_BYTES)) as start:
+            reader = FORMATS[format].open(start, Options(**stated, limits=options.limits))
+            assert isinstance(reader, StreamingReader)
+            reader.context()
     return index
 
 
@@ -73,9 +85,8 @@ def _decode(data: bytes, name: str) -> tuple[dict[str, Any], Offsets]:
             bounds = np.cumsum(np.insert(lengths, 0, head["first"]), dtype=np.uint64)
             if not inflater.eof or len(lengths) != head["count"] or bounds[-1] != head["size"]:
                 raise ValueError("its length is wrong")
-            return {"version": None, "ends": None, "header": True} | head, Offsets(
-                bounds, head["context"], from_sidecar=True
-            )
+            unstated = dict.fromkeys(("version", "ends", "skip_rows", "delimiter", "encoding")) | {"header": True}
+            return unstated | head, Offsets(bounds, head["context"], from_sidecar=True)
     except (ValueError, LookupError, TypeError, OverflowError, zlib.error) as error:
         raise FormatError(f"{name} is damaged ({error}): run `aioloader index` again", name) from error
     raise FormatError(f"{name} has format {version}, newer than format {VERSION}: upgrade aioloader", name)
@@ -83,7 +94,7 @@ def _decode(data: bytes, name: str) -> tuple[dict[str, Any], Offsets]:
 
 def _describe(file: File, format: str, options: Options) -> dict[str, Any]:
     text = {"skip_rows": options.skip_rows, "delimiter": options.delimiter, "encoding": options.encoding}
-    header = options.header if format in ("csv", "tsv") else None
+    header = options.header is not False if format in ("csv", "tsv") else None
     return {"format": format, "size": file.size(), "header": header} | text
 
 

@@ -2,14 +2,17 @@ import gzip
 import json
 import shutil
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
-from aioloader import CollateError, FormatError, Loader, decode, files, read
+from aioloader import CollateError, FormatError, Loader, decode, read
+from aioloader.media import load_audio, load_image
 from tests.hub import serving
 from tests.shards import Files, tar_of
 from tests.support import load, run_script
@@ -83,8 +86,9 @@ def test_a_hugging_face_dataset_gives_its_images_sounds_arrays_and_classes(saved
 
 def test_a_dataset_dict_needs_a_split(saved):
     assert numbers(read(saved / "dict", split="test")) == numbers(read(saved / "dict/test")) == [9, 10, 11]
-    with pytest.raises(ValueError, match=r"\['test', 'train'\]: choose one with split="):
+    with pytest.raises(ValueError, match=r"has the splits .*'test'.*: choose one with split="):
         read(saved / "dict")
+    assert sorted(numbers(read(saved / "dict", split="all"))) == list(range(12))
     with pytest.raises(ValueError, match="files of a folder"):
         read(saved / "parquet/train.parquet", split="test")
 
@@ -120,8 +124,10 @@ def test_a_delta_table_has_only_its_latest_rows(saved, tmp_path, caplog):
     shutil.copytree(saved / "checkpointed", tmp_path / "t")
     (tmp_path / f"t/_delta_log/{0:020}.json").unlink()
     assert sorted(numbers(read(tmp_path))) == [0, 1, 4, 5] and caplog.text == ""
-    read(f"{tmp_path}/t/*/*.parquet")
-    assert "Delta table" in caplog.text
+    for part in ("*/*.parquet", "kind=c"):
+        with pytest.raises(ValueError, match=r"a file of a Delta table.*Name the table's folder"):
+            read(f"{tmp_path}/t/{part}")
+    assert 3 in numbers(read(list(tmp_path.glob("t/*=*/*.parquet"))))
     next(tmp_path.glob("t/_delta_log/*.checkpoint.parquet")).unlink()
     with pytest.raises(FormatError, match="Delta table whose log has gaps"):
         read(tmp_path / "t")
@@ -141,12 +147,55 @@ def test_a_dataset_that_cannot_be_read_is_refused_by_its_name(tmp_path, contents
         read(write(tmp_path, contents))
 
 
-@pytest.mark.parametrize("other", ["part-0.json.gz", "part-0.avro", "part-0", "more.zip", "cache.arrow"])
-def test_data_files_that_are_passed_over_get_a_warning_and_notes_none(tmp_path, other, caplog):
-    write(tmp_path, {"part-1.jsonl": {"n": 2}, "README.md": b"", "LICENSE": b"", "stats.json": {}, "images/1.jpg": b""})
-    assert numbers(read(tmp_path)) == [2] and caplog.text == ""
-    assert numbers(read(write(tmp_path, {other: gzip.compress(b'{"n": 0}')}))) == [2]
-    assert f"passes over {other}." in caplog.text
+@pytest.mark.parametrize(
+    "other", ["part-0.json.gz", "part-0.avro", "part-0", "more.zip", "cache.arrow", "_a.jsonl", "_more/a.jsonl"]
+)
+def test_no_file_that_may_hold_records_is_passed_over(tmp_path, other):
+    notes = ["README.md", "LICENSE", "stats.json", "images/1.jpg", "_metadata", "_temporary/0/a.jsonl"]
+    assert numbers(read(write(tmp_path, {"part-1.jsonl": {"n": 2}, **dict.fromkeys(notes, b"")}))) == [2]
+    with pytest.raises(ValueError, match=f"{other}.*glob"):
+        read(write(tmp_path, {other: gzip.compress(b'{"n": 0}')}))
+
+
+def test_a_format_leaves_out_the_others_but_none_of_its_own(tmp_path):
+    write(tmp_path, {"a.csv": b"n\n1\n", "b.npy": b"", "c.json": {}, "d.zip": b""})
+    assert numbers(read(tmp_path, format="csv")) == ["1"]
+    with pytest.raises(ValueError, match=r"whether b\.csv\.lz4 .*glob"):
+        read(write(tmp_path, {"b.csv.lz4": b""}), format="csv")
+
+
+def test_a_json_file_that_may_describe_the_others_is_neither_read_nor_passed_over(tmp_path):
+    write(tmp_path, {"games.json": {"n": 0}, "team_stats.json": {"n": 1}})
+    with pytest.raises(ValueError, match=r"whether team_stats\.json .*format="):
+        read(tmp_path)
+    assert numbers(read(tmp_path, format="json")) == [0, 1]
+
+
+def test_a_remote_table_cannot_make_a_decoder_open_a_local_file(tmp_path, server):
+    Image.new("RGB", (2, 2)).save(photo := tmp_path / "private.png")
+    struct = {"bytes": None, "path": str(photo)}
+    pq.write_table(pa.Table.from_pylist([{"image": struct, "more": [struct]}]), tmp_path / "a.parquet")
+    assert load(read(tmp_path / "a.parquet").map(decode))[0]["more"][0].shape == (3, 2, 2)
+    server.answer = Files(tmp_path)
+    (row,) = load(read(f"{server.url}/a.parquet"))
+    for use in (
+        lambda: decode({"more": row["more"]}),
+        *(partial(each, row["image"]) for each in (load_image, load_audio)),
+    ):
+        with pytest.raises(FormatError, match="a remote table may not name a local file"):
+            use()
+    assert load_image(row["image"]["path"]).shape == (3, 2, 2)
+
+
+def test_types_convert_the_fields_of_a_tar_sample(tmp_path):
+    fields = {"cls": b"3\n", "txt": "é".encode(), "json": b"[1]", "jpg": b"x"}
+    members = [(f"{key}.{field}", data) for key in range(100) for field, data in fields.items()]
+    write(tmp_path, {"a.tar": tar_of([*members, ("bad.cls", b"x")])})
+    with Loader(read(tmp_path, types={"cls": int, "txt": str, "json": json.loads}, errors="skip")) as loader:
+        assert [[each[field] for field in fields] for each in loader] == [[3, "é", [1], b"x"]] * 100
+        assert "in sample 'bad', column 'cls' has 'x'" in str(loader.skipped[0].error)
+    with pytest.raises(ValueError, match="skip_rows= counts lines"):
+        read(tmp_path, skip_rows=1)
 
 
 def test_the_tables_in_a_zip_archive(tmp_path):
@@ -183,42 +232,3 @@ def test_a_tar_field_that_a_sample_lacks_is_named(tmp_path):
     write(tmp_path, {"a.tar": tar_of([("0.txt", b"x"), ("1.txt", b"y"), ("1.cls", b"1")])})
     with pytest.raises(CollateError, match=r"\['cls'\] is in"):
         load(read(tmp_path).batch(2))
-
-
-def labels(pattern, **options):
-    return [label for _, label in load(files(pattern, labels="folder", **options))]
-
-
-@pytest.mark.parametrize("suffix", ["", "/*/*.jpg"])
-def test_labels_agree_between_splits_or_an_error_says_why(tmp_path, suffix):
-    write(tmp_path, {f"train/{name}/1.jpg": b"" for name in ("ant", "bee", "cow")})
-    write(tmp_path, {f"val/{name}/1.jpg": b"" for name in ("ant", "cow")})
-    train, val = files(f"{tmp_path}/train{suffix}", labels="folder"), f"{tmp_path}/val{suffix}"
-    with pytest.raises(ValueError, match=r"lacks the class of .*bee.*classes=train\.classes"):
-        labels(val)
-    write(tmp_path, {"val/bee/.gitkeep": b""})
-    with pytest.raises(ValueError, match=r"bee is empty.*classes="):
-        labels(val)
-    assert labels(val, classes=train.classes) == [0, 2]
-    with pytest.raises(ValueError, match="in none of the folders"):
-        labels(val, classes=["ant"])
-
-
-@pytest.mark.parametrize("order", [("train", "val"), ("val", "train")])
-def test_labels_agree_between_the_splits_of_an_archive_or_an_error_says_why(tmp_path, order):
-    with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
-        for name in ("train/ant/1.txt", "train/bee/2.txt", "val/bee/3.txt", "test/ant/4.txt"):
-            archive.writestr(name, "")
-    first, second, test = (f"zip://{split}::{tmp_path}/set.zip" for split in (*order, "test"))
-    files(first, labels="folder")
-    with pytest.raises(ValueError, match="has the class 'ant', so 'bee' would get two labels"):
-        files(second, labels="folder")
-    assert files(second, labels="folder", classes=["ant", "bee"]).classes == ["ant", "bee"]
-    assert files(test, labels="folder").classes == ["ant"]
-
-
-def test_a_glob_below_the_class_folders_is_not_one_class(tmp_path):
-    write(tmp_path, {f"{name}/{file}": b"" for name in ("ant", "bee") for file in ("images/1.jpg", "boxes.txt")})
-    with pytest.raises(ValueError, match=r"only the classes \['images'\].*classes="):
-        labels(f"{tmp_path}/**/*.jpg")
-    assert labels(f"{tmp_path}/**/*.jpg", classes=["ant", "bee"]) == [0, 1]
