@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
@@ -16,7 +17,6 @@ from aioloader.engine.stream import End, Notice, Skip
 from aioloader.errors import LoaderError
 from aioloader.executors.portals import Portal
 from aioloader.executors.thread_group import own_threads_cpu
-from aioloader.log import log
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
 from aioloader.order.identity import Identity
@@ -27,6 +27,10 @@ T = TypeVar("T")
 
 # A consumer that always finds a batch ready still gives its loop a turn this often.
 _TURN = 0.001
+
+# Is called with a loader as an iteration begins or its length is taken. Lightning does both before it gives the
+# loader to any callback, so ours sets this.
+before_use: ContextVar[Callable[[Any], None]] = ContextVar("before_use", default=lambda _: None)
 
 
 def forked_error() -> LoaderError:
@@ -44,6 +48,7 @@ class Epoch:
         self,
         start: State,
         *,
+        continues_live: bool,
         run: Run,
         start_run: Callable[[Portal | None], None],
         meters: Meters,
@@ -51,6 +56,8 @@ class Epoch:
         on_skip: Callable[[Skip], object],
     ) -> None:
         self.start = start
+        self.continues_live = continues_live
+        self.holds_loaded = False  # it began at a loaded position, and has not been asked for a batch
         self.finished = False  # it reached its end
         self.over = False  # for that reason or any other
         self.displaced = False  # a new iteration cut it short
@@ -113,7 +120,7 @@ class Epoch:
 
     def poll(self) -> Any:
         """The next batch, or `Nothing` if none is ready or the epoch is over."""
-        run = self._run
+        run, self.holds_loaded = self._run, False
         if run.engine.forked:
             raise forked_error()
         while not self.over:
@@ -144,11 +151,9 @@ class Epoch:
                 if error := self._limit.add(found):
                     self._end(error)
         if self.displaced:
-            self.displaced = False
-            log.warning(
-                "epoch %d ends early, because a new iteration over the same loader began. To look at a batch, "
-                "write loader.peek() in place of next(iter(loader))",
-                self.start.epoch,
+            raise LoaderError(
+                f"epoch {self.start.epoch} cannot go on, because a new iteration over the same loader has begun. To "
+                "look at a batch, write loader.peek() in place of next(iter(loader)). For two loops, make two loaders"
             )
         return Nothing
 

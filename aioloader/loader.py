@@ -27,8 +27,7 @@ from aioloader.errors import LoaderError
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal, portal_to, running_loop, until_done
 from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE
-from aioloader.fit_loop import GuidedState, calling_loop, is_probing, restoring_loop
-from aioloader.iteration import Epoch, Iteration, Nothing, Peek, forked_error
+from aioloader.iteration import Epoch, Iteration, Nothing, Peek, before_use, forked_error
 from aioloader.log import log
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
@@ -54,7 +53,7 @@ _SAMPLES_FOR_A_BATCH = 64  # what `prefetch` counts as one, in a pipeline withou
 
 
 class Loader(Closing, Generic[T]):
-    """Runs a pipeline. Each `async for` or `for` is the next epoch, and ends the iterator before it.
+    """Runs a pipeline. Each `async for` or `for` is the next epoch, and the iterator before it can go no further.
 
     - `workers`: how many processes run the pipeline, so that it takes no time from your step. "auto" is this rank's
       cores less one. With 0 it runs in threads of this process. The batches are the same for any number.
@@ -122,6 +121,7 @@ class Loader(Closing, Generic[T]):
         weakref.finalize(self, self._parts.close)
         self._position = EpochPosition(self._plan, self._seed)
         self._warned = False
+        self._evaluates = False  # a trainer evaluates with it, so each sample must come exactly once
         self._caller: Portal | None = None
         for warning in dict.fromkeys(stages[0].warnings(stages[1:], self._plan.lanes)):
             log.warning("%s", warning)
@@ -130,8 +130,6 @@ class Loader(Closing, Generic[T]):
         return f"<Loader of {self.pipeline!r}, device={self._device.fixed or self._device.name}, seed={self._seed}>"
 
     def __iter__(self) -> Iteration[T]:
-        if self._position.loaded is not None and is_probing():  # That must not use up a loaded position.
-            return cast(Iteration[T], iter(()))
         iteration: Iteration[T] = Iteration(self, epoch := self._next_epoch(None))
         epoch.begin(None)
         return iteration
@@ -144,6 +142,7 @@ class Loader(Closing, Generic[T]):
 
     def __len__(self) -> int:
         """How many batches a whole epoch has. TypeError if that cannot be known beforehand."""
+        before_use.get()(self)
         epoch = self._parts.epoch
         plan = self._plan.measured() if epoch is None or epoch.over else self._position.measured()
         length = plan.length()
@@ -159,25 +158,15 @@ class Loader(Closing, Generic[T]):
         """Where the latest iteration's batches go. Before the first, where they would go if it began now."""
         return self._device.fixed or self._device.resolve()
 
-    @device.setter
-    def device(self, device: torch.device | None) -> None:
-        """For subclasses that store their own `device` argument. It does not move the batches."""
-        self._device.fixed = device
-
     @property
     def epoch(self) -> int:
         """The number of the epoch that is running, or else of the next one."""
-        if "epoch" in vars(self):
-            return cast(int, vars(self)["epoch"])
         running = self._parts.running
         return (running.start if running else self._position.upcoming(self._parts.epoch)[0]).epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        """For subclasses that keep a count of their own."""
-        if type(self) is Loader and "epoch" not in vars(self):
-            log.warning("assigning to loader.epoch does not choose the epoch: call loader.set_epoch(%r)", epoch)
-        vars(self)["epoch"] = epoch
+        raise AttributeError(f"loader.epoch cannot be assigned: call loader.set_epoch({epoch!r})")
 
     @property
     def skipped(self) -> list[Skip]:
@@ -242,11 +231,8 @@ class Loader(Closing, Generic[T]):
         To resume on another number of ranks, pass the state of all the old ranks: this rank takes its share of
         what they had left. Raises `StateError` if the seed, the source's length or the stages differ.
         """
-        if isinstance(state, GuidedState):
-            return state.load_into(self)
-        if (loop := restoring_loop()) is None or self._position.can_load_under(loop):
-            self._position.load(state, self._parts.epoch)
-            self._parts.drop_peeked()
+        self._position.load(state, self._parts.epoch)
+        self._parts.drop_peeked()
 
     def close(self) -> None:
         """Ends the iteration and every thread and connection. It does not wait for the caller's loop."""
@@ -318,11 +304,10 @@ class Loader(Closing, Generic[T]):
 
     def _next_epoch(self, caller: Portal | None) -> Epoch:
         self._check_open()
+        before_use.get()(self)
         parts, position = self._parts, self._position
-        if parts.epoch is None and (loop := calling_loop("setup_data")) is not None:
-            position.begin_under(loop)
         if parts.epoch is not None:
-            parts.epoch.displaced = not (parts.epoch.over or self._live)
+            parts.epoch.displaced = not parts.epoch.over
             parts.epoch.stop()
         state, continues_live = position.upcoming(parts.epoch)
         rendezvous = self._rendezvous(state)  # A peek has none, since the other ranks may not peek.
@@ -332,6 +317,7 @@ class Loader(Closing, Generic[T]):
         else:
             parts.drop_peeked()
             epoch, plan, bar = self._make_epoch(state, continues_live, rendezvous)
+        epoch.holds_loaded = position.is_loaded(parts.epoch)
         self._skipped.clear()
         if bar is not None:
             epoch.bar = bar
@@ -362,6 +348,7 @@ class Loader(Closing, Generic[T]):
         run = Run(parts.engine, self._settings, self._meters)
         epoch = Epoch(
             state,
+            continues_live=continues_live,
             run=run,
             start_run=partial(start_run, run, gpu, context, open_stream),
             meters=self._meters,

@@ -5,15 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from aioloader.engine.plan import Plan
-from aioloader.engine.stage import ENDLESS, is_live
-from aioloader.fit_loop import USE_THE_CALLBACK, has_callback, has_state
+from aioloader.engine.stage import is_live
 from aioloader.iteration import Epoch
 from aioloader.log import log
 from aioloader.order.flushing import flush
 from aioloader.order.notes import Notes, changes, check_sources, is_reordered, with_removed
 from aioloader.order.sharding import DONE, ShardSpec
 from aioloader.order.state import State, decode, decode_world, ranks_in
-from aioloader.ranks.world import own_rank, warn_if_unsharded
+from aioloader.ranks.world import own_rank
 
 
 class EpochPosition:
@@ -61,28 +60,9 @@ class EpochPosition:
             state = self._without_replay(state, latest)
         self.loaded, self.chosen = state, None
 
-    def can_load_under(self, loop: Any) -> bool:
-        """When Lightning's fit `loop` loads a state. It warns if that is not exact."""
-        if loop.trainer.world_size > 1:
-            problem = "Lightning kept only rank 0's state, so the epoch starts afresh"
-        elif loop.epoch_loop.batch_progress.is_last_batch:
-            problem = "the checkpoint is from an epoch's last batch, so Lightning may leave out an epoch"
-        elif self._plan.length() in (None, ENDLESS):
-            problem = "Lightning had read one batch ahead, which is lost"
-        else:
-            return True
-        log.warning("the Loader does not resume exactly: %s. %s", problem, USE_THE_CALLBACK)
-        return bool(loop.trainer.world_size == 1)
-
-    def begin_under(self, loop: Any) -> None:
-        """When Lightning's fit `loop` begins the loader's first iteration."""
-        trainer = loop.trainer
-        warn_if_unsharded(self._plan.source.shard, trainer.world_size)
-        resumes = trainer.ckpt_path is not None and (loop.is_resuming or not trainer.global_step)
-        if resumes and self.loaded is None and self.chosen is None and not has_callback(loop):
-            self.chosen = loop.epoch_progress.current.processed
-            if not has_state(loop):
-                log.warning("Lightning gives the Loader no state, so it starts an epoch afresh. %s", USE_THE_CALLBACK)
+    def is_loaded(self, latest: Epoch | None) -> bool:
+        """Whether a state has been loaded, and no iteration has been asked for a batch since."""
+        return self.loaded is not None or (latest is not None and latest.holds_loaded)
 
     def _report_changes(self, saved: Notes, ours: Notes) -> bool:
         """Whether the mix now gives another order."""
@@ -101,6 +81,8 @@ class EpochPosition:
     def upcoming(self, latest: Epoch | None) -> tuple[State, bool]:
         """Where the next iteration starts, and whether that is a live stream going on in a new epoch."""
         loaded, chosen = self.loaded, self.chosen
+        if loaded is None and latest is not None and latest.holds_loaded and chosen in (None, latest.start.epoch):
+            return latest.start, latest.continues_live
         if loaded is not None:
             if chosen == loaded.epoch or (chosen is None and not loaded.finished):
                 return loaded, False

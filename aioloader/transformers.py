@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -12,10 +13,8 @@ import torch
 from aioloader.errors import StateError
 from aioloader.extras import require
 from aioloader.loader import Loader
-from aioloader.log import log
-from aioloader.order.state import decode, ranks_in
-from aioloader.pipeline import stages_of
-from aioloader.ranks.world import Shard, warn_if_unsharded
+from aioloader.trainers.checkpoint import first_rank
+from aioloader.trainers.sharding import check_divided, check_replicas, is_divided, shard_of
 
 if not TYPE_CHECKING:
     require("transformers", "transformers", "aioloader.transformers")
@@ -26,9 +25,15 @@ from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, has_length
 
 STATE_FILE = "aioloader_state.json"
+_FROM_THE_START = (
+    "To go on from its weights and read the data from the start, pass TrainingArguments(ignore_data_skip=True)"
+)
 
-if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
-    raise ImportError('aioloader.transformers needs a newer transformers: pip install -U "aioloader[transformers]"')
+if not all(hasattr(transformers.Trainer, name) for name in ("get_resumed_dataloader", "_init_training_state")):
+    raise ImportError(
+        f"aioloader.transformers does not support transformers {transformers.__version__}: "
+        'pip install -U "aioloader[transformers]"'
+    )
 
 
 class Trainer(transformers.Trainer):
@@ -38,34 +43,67 @@ class Trainer(transformers.Trainer):
     Each checkpoint holds its state, and a resume goes on from there without reading the earlier batches.
     """
 
-    _resumes = False
+    _saved: dict[str, Any] | None = None  # the state that this run resumes from
+    _steps_per_epoch = 0
+    _states: Mapping[int, dict[str, str]] = MappingProxyType(
+        {}
+    )  # by the number of steps, for a just-in-time checkpoint
     _evaluation: "_Evaluation | None" = None
+
+    @property
+    def _replicas(self) -> int:
+        return int(self.args.world_size // self.get_tp_size() // self.get_cp_size())
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         loader: Any = self.train_dataset
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
-        self._resumes = isinstance(loader, Loader) and bool(folder) and not self.args.ignore_data_skip
-        if self._resumes and os.path.isdir(folder):
+        self._saved, self._states = None, {}
+        if isinstance(loader, Loader):
+            check_divided(loader, self._replicas)
+        if isinstance(loader, Loader) and folder and os.path.isdir(folder) and not self.args.ignore_data_skip:
             if not (path := Path(folder) / STATE_FILE).exists():
-                raise StateError(
-                    f"{folder} has no {STATE_FILE}, so it was saved by another Trainer. To go on from its weights "
-                    "and read the data from the start, pass TrainingArguments(ignore_data_skip=True)"
-                )
-            loader.load_state_dict(json.loads(path.read_bytes()))
+                raise StateError(f"{folder} has no {STATE_FILE}, so it was saved by another Trainer. {_FROM_THE_START}")
+            self._saved = saved = json.loads(path.read_bytes())
+            loader.load_state_dict(saved)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         loader: Any = self.train_dataset
         if not isinstance(loader, Loader):
             return super().get_train_dataloader()
-        warn_if_unsharded(_shard_of(loader), self.args.world_size)
-        return (_SizedTraining if has_length(loader) else _Training)(loader, self._resumes)
+        return (_SizedTraining if has_length(loader) else _Training)(loader, self._saved is not None)
+
+    def _init_training_state(self, max_steps: int, steps_per_epoch: int, *args: Any) -> tuple[int, int]:
+        """The epochs, and the batches of the next one, that are done. transformers infers them from its steps."""
+        inferred = super()._init_training_state(max_steps, steps_per_epoch, *args)
+        loader: Any = self.train_dataset
+        self._steps_per_epoch = steps_per_epoch
+        if self._saved is None or not has_length(self.train_dataset):
+            return inferred
+        state = first_rank(loader.state_dict())
+        done = int(self.state.epoch or 0), 0 if state.finished else state.delivered % max(1, len(loader))
+        aligned = not done[1] % self.args.gradient_accumulation_steps
+        if done != inferred and not (aligned and self._saved.get("steps_per_epoch") == steps_per_epoch):
+            raise StateError(
+                f"the checkpoint is from after {done[0]} epochs and {done[1]} batches, but its count of steps now "
+                f"means {inferred[0]} epochs and {inferred[1]} batches: keep ranks x batch size x "
+                f"gradient_accumulation_steps as they were. {_FROM_THE_START}"
+            )
+        return done
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, _Training):
-            return super().get_resumed_dataloader(dataloader, num_batches)
-        dataloader.passed_over = num_batches
-        return dataloader
+        ours = isinstance(dataloader, _Training)
+        return dataloader if ours else super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """A just-in-time checkpoint may come in mid-step, and at another moment on each rank: too late to gather."""
+        if not (self.args.enable_jit_checkpoint and isinstance(self.train_dataset, Loader)):
+            return super().get_batch_samples(*args, **kwargs)
+        step = self.state.global_step
+        before = self._states.get(step) or self._gathered_state()
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        self._states = {step: before, step + 1: self._gathered_state() if batches else before}
+        return batches, items
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         own: Any = self.eval_dataset
@@ -100,23 +138,22 @@ class Trainer(transformers.Trainer):
         """The loader's state is written first, so that no checkpoint is complete without it."""
         loader: Any = self.train_dataset
         if isinstance(loader, Loader):
-            state = {key: value for own in gather_object([loader.state_dict()]) for key, value in own.items()}
+            state = self._states.get(self.state.global_step) or self._gathered_state()
             if self.args.should_save:
                 folder = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
                 folder.mkdir(parents=True, exist_ok=True)
-                (folder / STATE_FILE).write_text(json.dumps(state))
+                (folder / STATE_FILE).write_text(json.dumps({**state, "steps_per_epoch": self._steps_per_epoch}))
         super()._save_checkpoint(model, trial)
 
-
-def _shard_of(loader: Loader[Any]) -> Shard | None:
-    return stages_of(loader.pipeline)[0].shard
+    def _gathered_state(self) -> dict[str, str]:
+        loader: Any = self.train_dataset
+        return {key: value for own in gather_object([loader.state_dict()]) for key, value in own.items()}
 
 
 class _Training:
     """It has no `set_epoch`: after a resume, transformers counts the epochs of a loader without a length from 0."""
 
     def __init__(self, loader: Loader[Any], resumes: bool) -> None:
-        self.passed_over = 0  # the batches of this epoch that transformers takes for delivered
         self._loader = loader
         self._resumes = resumes
 
@@ -124,29 +161,15 @@ class _Training:
         resumes, self._resumes = self._resumes, False
         if not resumes:
             return iter(self._loader)
-        self._check_position()
         rest = iter(self._loader)
         for first in rest:
             return chain([first], rest)
         return iter(self._loader)  # The state is from after its epoch's last batch.
 
-    def _check_position(self) -> None:
-        pass
-
 
 class _SizedTraining(_Training):
     def __len__(self) -> int:
         return len(self._loader)
-
-    def _check_position(self) -> None:
-        saved = self._loader.state_dict()
-        state = decode(saved, ranks_in(saved)[0])
-        if (delivered := 0 if state.finished else state.delivered % max(1, len(self))) != self.passed_over:
-            log.warning(
-                "the loader resumes after %d batches of its epoch, but from its count of steps Trainer expects %d, so "
-                "it may end this epoch early. Keep ranks x batch size x gradient_accumulation_steps as they were",
-                *(delivered, self.passed_over),
-            )
 
 
 class _Evaluation:
@@ -162,14 +185,21 @@ class _Evaluation:
         self._loader = loader
         self._accelerator = trainer.accelerator
         self._rows = 0  # of this rank's batch, that count
-        shard = _shard_of(loader)
-        self._counts = shard is not None or self._accelerator.is_main_process
-        if shard is not None and shard.even is not None and self._accelerator.num_processes > 1:
-            log.warning("shard(even=%r) may repeat or drop samples: evaluate with shard(even=None)", shard.even)
+        check_replicas(loader, trainer._replicas)
+        self._counts = is_divided(loader) or self._accelerator.is_main_process
+        if (shard := shard_of(loader)) and trainer._replicas < trainer.args.world_size:
+            shares = gather_object([shard.spec().rank])  # Ranks that hold parts of one model have the same share.
+            self._counts = shares.index(shard.spec().rank) == self._accelerator.process_index
 
     def __iter__(self) -> Iterator[Any]:
         self._loader.set_epoch(0)  # so that each evaluation has the same draws
-        batches = iter(self._loader)
+        self._loader._evaluates = True
+        try:
+            yield from self._in_step(iter(self._loader))
+        finally:
+            self._loader._evaluates = False
+
+    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
         while True:
             batch = next(batches, None)
             self._rows = 0 if batch is None or not self._counts else find_batch_size(batch) or 1

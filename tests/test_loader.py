@@ -272,14 +272,6 @@ def test_repr_shows_the_stages_and_their_options_but_no_secret():
     )
 
 
-def test_an_epoch_that_a_new_iteration_cuts_short_says_so(caplog):
-    with Loader(source(range(10))) as loader:
-        first = iter(loader)
-        assert next(first) == next(iter(loader)) == 0 and not caplog.text
-        assert list(first) == []
-    assert "epoch 0 ends early" in caplog.text
-
-
 @pytest.mark.parametrize(("on_skip", "logged"), [(None, 1), (print, 0)])
 def test_the_first_skip_is_logged_unless_on_skip_hears_of_it(caplog, on_skip, logged):
     with Loader(source(range(8)).map(lambda n: n.misspelt, errors="skip"), on_skip=on_skip) as loader:

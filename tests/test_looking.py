@@ -1,6 +1,7 @@
 """`peek`, `epoch`, `origins` and the progress bar's position."""
 
 import asyncio
+import contextlib
 import json
 import re
 from itertools import islice
@@ -63,15 +64,52 @@ def test_peek_raises_the_error_and_leaves_a_skip_for_the_loop():
         loader.peek()
 
 
-def test_a_subclass_may_keep_its_own_epoch():
-    class Counting(Loader):
-        def __init__(self):
-            super().__init__(PIPELINE)
-            self.epoch = 41
+def test_the_epoch_and_the_device_cannot_be_assigned():
+    with Loader(PIPELINE) as loader:
+        with pytest.raises(AttributeError, match=r"set_epoch\(3\)"):
+            loader.epoch = 3
+        with pytest.raises(AttributeError, match="device"):
+            loader.device = "cpu"
 
-    loader = Counting()
-    loader.epoch += 1
-    assert loader.epoch == 42
+
+@pytest.mark.parametrize("live", [False, True])
+def test_an_iterator_that_a_new_one_has_replaced_raises(live):
+    with Loader(source(iter(range(9)), live=True) if live else source(range(9))) as loader:
+        first = iter(loader)
+        assert next(first) == 0 and next(second := iter(loader)) == live
+        for _ in range(2):
+            with pytest.raises(LoaderError, match=r"new iteration .* loader.peek\(\)"):
+                next(first)
+        assert list(second) == list(range(1 + live, 9))
+        iter(loader)
+        assert list(second) == []
+
+
+async def test_a_waiting_loop_hears_that_another_has_begun():
+    async with Loader(source(queue := asyncio.Queue())) as loader:
+        queue.put_nowait(0)
+        await anext(first := aiter(loader))
+        waiting = asyncio.ensure_future(anext(first))
+        await asyncio.sleep(0)
+        second = aiter(loader)
+        with pytest.raises(LoaderError, match="new iteration"):
+            await waiting
+        queue.put_nowait(1)
+        assert await anext(second) == 1
+
+
+@pytest.mark.parametrize("taken", [0, 1, 3, 4])
+@pytest.mark.parametrize("make", [lambda: PIPELINE, lambda: source(iter(range(40))).batch(4, collate=list)])
+def test_an_iterator_that_is_asked_for_nothing_does_not_use_up_a_loaded_position(make, taken):
+    with Loader(make()) as first, Loader(make()) as plain, Loader(make()) as probed:
+        list(islice(first, taken))
+        plain.load_state_dict(first.state_dict()), probed.load_state_dict(first.state_dict())
+        unasked = iter(probed)
+        with contextlib.suppress(LoaderError):
+            probed.peek()  # It has read ahead by now.
+        del unasked
+        iter(probed)
+        assert probed.epoch == plain.epoch and list(probed) == list(plain) and probed.epoch == plain.epoch
 
 
 def parse(row):

@@ -100,7 +100,6 @@ class FetchOptions:
     base_seed: int
     batch_size: int
     snapshot_every: int | None  # batches between two of an iterable's own states
-    strict: bool  # a replay that differs is an error, and not a warning
 
     @cached_property
     def iterable(self) -> bool:

@@ -15,7 +15,6 @@ from aioloader.dropin.saved import SavedState
 from aioloader.errors import StateError
 from aioloader.executors.generators import GLOBALS, GeneratorStates, capture, restore
 from aioloader.log import log
-from aioloader.order.state import State
 from aioloader.sources.iterable.stateful import UNSAVED, load_if_different
 
 T = TypeVar("T")
@@ -33,11 +32,7 @@ class Checkpointer:
         self._warned = False
         self._ever_loaded = False
 
-    @property
-    def optional(self) -> bool:
-        return self._loaded is not None and self._loaded.optional
-
-    def save(self, loader: DataLoader[Any]) -> State:
+    def save(self, loader: DataLoader[Any]) -> SavedState:
         sampling = Sampling(loader)
         saved = self._before_start or self._now(loader, sampling)
         states: list[bytes | None] = list(saved.samplers.values())
@@ -50,7 +45,7 @@ class Checkpointer:
                 "the DataLoader's state leaves out the own state of its sampler or dataset, whose state_dict() failed "
                 "or gave something other than numbers, text, bytes, lists, tuples, dicts, arrays and tensors"
             )
-        return State(0, sampling.signature(loader), 0, 0, False, saved.dump())
+        return saved
 
     def _now(self, loader: DataLoader[Any], sampling: Sampling) -> SavedState:
         epochs = sampling.epochs()

@@ -13,18 +13,17 @@ from torch.utils.data import ChainDataset, Dataset, Sampler
 
 from aioloader import checks
 from aioloader.closing import Closing
-from aioloader.dropin import lightning
 from aioloader.dropin.batches import only_async_iterable
 from aioloader.dropin.checkpointer import Checkpointer
 from aioloader.dropin.iterator import BatchIterator
+from aioloader.dropin.sampling import Sampling
 from aioloader.dropin.saved import SavedState
 from aioloader.dropin.stats import IteratorStats
 from aioloader.engine import options
 from aioloader.engine.faults import Errors, FaultPolicy
 from aioloader.engine.stream import Skip
 from aioloader.engine.watchdog import STALL
-from aioloader.errors import StateError
-from aioloader.fit_loop import GuidedState, restoring_loop
+from aioloader.iteration import before_use
 from aioloader.loader import SKIPS_KEPT
 from aioloader.observe.meters import Meters
 from aioloader.observe.stats import Stats, snapshot
@@ -142,22 +141,19 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
 
         With `all_ranks`, which every rank must then ask for, it has the positions of them all.
         """
-        own = self._checkpointer.save(self).encode(own_rank())
+        own = self._snapshot()()
         return Shard().gather(own, STALL) if all_ranks else own
+
+    def _snapshot(self) -> Callable[[], dict[str, str]]:
+        """Takes the position now. Most of the time goes into encoding it, which is left to the call."""
+        return partial(self._checkpointer.save(self).encode, Sampling(self).signature(self), own_rank())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from `state`, and ends the current one."""
-
-        def parse() -> SavedState:
-            return SavedState.parse(decode(state, own_rank()), self)
-
-        if isinstance(state, GuidedState):
-            return state.load_into(self)
-        loop = restoring_loop()
-        if saved := parse() if loop is None else lightning.in_step_with(loop, parse):
-            if self._latest and (iterator := self._latest()) is not None:
-                iterator.close()
-            self._checkpointer.load(self, saved)
+        saved = SavedState.parse(decode(state, own_rank()), self)
+        if self._latest and (iterator := self._latest()) is not None:
+            iterator.close()
+        self._checkpointer.load(self, saved)
 
     def close(self) -> None:
         """Ends persistent workers now. Others end with their iterator, and all with the loader."""
@@ -176,8 +172,7 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         return vars(self) | dict.fromkeys(("_iterator", "_latest", "_meters", "_skipped", "_checkpointer", "_pool"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """It fills in what an earlier version's pickle lacks."""
-        vars(self).update({"snapshot_every_n_steps": 1} | state)
+        vars(self).update(state)
         self.device = state["device"]
         self._start_afresh()
 
@@ -193,18 +188,12 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         return FaultPolicy(timeout, checks.whole("retries", self.retries, least=0), options.check_errors(self.errors))
 
     def _new_iterator(self) -> BatchIterator:
-        optional = self._checkpointer.optional
         stats = IteratorStats(self._meters, self._skipped, self.num_workers, ordered=self.in_order)
         make = partial(BatchIterator, self, self._policy(), self.snapshot_every_n_steps, stats)
-        try:
-            return self._checkpointer.begin(self, make, same_workers=False)
-        except StateError as error:
-            if not optional:
-                raise
-            lightning.warn_afresh(error)
-        return self._new_iterator()
+        return self._checkpointer.begin(self, make, same_workers=False)
 
     def _epoch(self, *, async_for: bool) -> BatchIterator:
+        before_use.get()(self)
         with self._checkpointer.starting(self):
             kept = self._iterator
             if isinstance(kept, BatchIterator) and not (kept.closed or kept.forked):

@@ -80,7 +80,6 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             progress.seed,
             loader.batch_size or 1,
             snapshot_every,
-            recorder.strict,
         )
         self.stats = stats
         self._in_order = loader.in_order

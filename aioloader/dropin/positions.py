@@ -5,7 +5,6 @@ from typing import Any
 
 from aioloader.errors import StateError
 from aioloader.executors.generators import GeneratorStates, from_text, to_text
-from aioloader.log import log
 from aioloader.order.fingerprint import Fingerprint
 from aioloader.sources.iterable.stateful import (
     UNSAVED,
@@ -77,15 +76,10 @@ class DatasetPosition:
             self.epoch, {}, state, self.reached, self.made, self.made, iterator_state, {}, self.reached
         )
 
-    def check_replay(self, fingerprint: Fingerprint, ended_at: int | None, *, strict: bool) -> None:
-        try:
-            if ended_at is not None and ended_at < self.reached:
-                raise StateError(f"{_REPLAYED} ends before the place where the state was saved. {_REMEDY}")
-            fingerprint.check(self.fingerprint, _REPLAYED, _REMEDY)
-        except StateError as error:
-            if strict:
-                raise
-            log.warning("%s", error)
+    def check_replay(self, fingerprint: Fingerprint, ended_at: int | None) -> None:
+        if ended_at is not None and ended_at < self.reached:
+            raise StateError(f"{_REPLAYED} ends before the place where the state was saved. {_REMEDY}")
+        fingerprint.check(self.fingerprint, _REPLAYED, _REMEDY)
 
 
 def is_due(made: int, every: int | None) -> bool:

@@ -62,7 +62,6 @@ class EpochRecorder:
         self.sampling = sampling
         self.ever_loaded = ever_loaded  # this DataLoader has been given a state
         self.resumes = method is not None
-        self.strict = not (loaded and loaded.optional)
         self.before_call: SavedState | None = None  # the state before a call that is under way, or was interrupted
         self._restores = loaded is not None
         self._method = method

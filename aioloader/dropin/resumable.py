@@ -34,7 +34,7 @@ class ResumableFetcher(Fetcher):
             self._replay(start := start.usable_for(options.dataset))
             if start.epoch == epoch:
                 ended_at = self._read if self._iterator is None else None
-                start.check_replay(self._fingerprint, ended_at, strict=options.strict)
+                start.check_replay(self._fingerprint, ended_at)
                 return
         self._opening = self._draws()
         self._open(DatasetPosition(epoch, self._opening))

@@ -29,9 +29,11 @@ class SavedState:
     # Drawn from the samplers and not delivered. None if their states alone cannot continue the epoch.
     pending: list[BatchRequest] | None = None
     dataset: bytes | None = None  # the own state of this process's copy
-    optional: bool = False  # the user did not ask for it, so it must not stop their run
 
-    def dump(self) -> dict[str, Any]:
+    def encode(self, signature: list[str], rank: int) -> dict[str, str]:
+        return State(0, signature, 0, 0, False, self._dump()).encode(rank)
+
+    def _dump(self) -> dict[str, Any]:
         try:
             pending = None if self.pending is None else dumps([(o.number, o.start, o.indices) for o in self.pending])
         except TypeError:

@@ -44,7 +44,7 @@ class Tracked:
         if not (self._to_replay or self._begins_anew):
             ended_at = self._read if sample is _END else None
             try:
-                self._start.check_replay(self._fingerprint, ended_at, strict=self._options.strict)
+                self._start.check_replay(self._fingerprint, ended_at)
             except StateError as error:
                 self._refusal = None, error
 

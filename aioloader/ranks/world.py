@@ -132,16 +132,6 @@ class Shard:
         return state | {key: value for key, _, value in (text.partition("=") for text in texts)}
 
 
-def warn_if_unsharded(shard: Shard | None, world: int) -> None:
-    """For a loader that a trainer has been given."""
-    if shard is None and world > 1:
-        log.warning(
-            "%d ranks train on a pipeline without shard(). Unless you have given each rank its own data, they all get "
-            "the same batches: write .shard() after the source and its shuffle()",
-            world,
-        )
-
-
 def attempt() -> str:
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
 

@@ -333,66 +333,6 @@ def test_the_golden_state_resumes():
     assert [list(loader), list(loader)] == golden["rest"]
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("limit", [None, 3])
-@pytest.mark.slow
-def test_lightning_trains_the_same_steps_from_any_checkpoint(tmp_path, limit):
-    lightning = pytest.importorskip("lightning")
-
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
-
-        def training_step(self, batch):
-            self.seen.append((self.current_epoch, batch.tolist()))
-            return self.weight * 2
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
-    def fit(checkpoint=None, callbacks=(), kind=DataLoader, length=8):
-        model, quiet = Model(), {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        lightning.Trainer(
-            accelerator="cpu",
-            max_epochs=3,
-            limit_train_batches=limit,
-            callbacks=list(callbacks),
-            enable_checkpointing=bool(callbacks),
-            **quiet,
-        ).fit(model, kind(range(length), 2, shuffle=True), ckpt_path=checkpoint)
-        return model.seen
-
-    def savers(folder):
-        saver = lightning.pytorch.callbacks.ModelCheckpoint
-        return [
-            saver(folder, "{step}", save_top_k=-1, every_n_train_steps=1),
-            saver(folder, "{step}-end", save_top_k=-1),
-        ]
-
-    def epochs(seen):
-        return [epoch for epoch, _ in seen]
-
-    whole, steps = fit(callbacks=savers(tmp_path / "new")), limit or 4
-    fit(callbacks=savers(tmp_path / "old"), kind=torch.utils.data.DataLoader)
-    for step, name in [(1, ""), (steps, ""), (steps, "-end"), (steps + 2, ""), (2 * steps, "-end")]:
-        old, new = (tmp_path / folder / f"step={step}{name}.ckpt" for folder in ("old", "new"))
-        expected = epochs(fit(old, kind=torch.utils.data.DataLoader))
-        seen = fit(new)
-        assert epochs(seen) == epochs(fit(old)) == expected
-        if not name:  # Lightning loads no state from the end of an epoch.
-            assert [batch for _, batch in seen] == [batch for _, batch in whole[step:]]
-    with pytest.warns(UserWarning, match="afresh.*length 8"):
-        assert epochs(fit(tmp_path / "new/step=1.ckpt", length=9)).count(2) == (limit or 5)
-
-    def in_order(indices):
-        return lambda data, size, shuffle: DataLoader(data, size, sampler=list(indices))
-
-    fit(callbacks=savers(tmp_path / "listed"), kind=in_order(range(8)))
-    with pytest.warns(UserWarning, match="afresh.*did not repeat"):
-        assert epochs(fit(tmp_path / "listed/step=1.ckpt", kind=in_order(range(7, -1, -1)))) == epochs(whole[1:])
-
-
 @pytest.mark.slow
 def test_accelerate_still_prepares_the_loader():
     accelerate = pytest.importorskip("accelerate")

@@ -2,10 +2,11 @@
 
 import json
 import logging
+import lzma
 import os
 import sys
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import lightning
@@ -15,16 +16,29 @@ import aioloader
 from aioloader.lightning import ResumeLoader
 from tests.support import Numbers
 
-WORLD = int(os.environ.get("WORLD_SIZE", 1))
+WORLD, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 ON_TWO_RANKS = ["loader", "unsized loader", "dataloader", "unsized dataloader"]
+GOLDEN = Path(__file__).parents[1] / "golden/lightning_checkpoints_v1.json.xz"
 
 
 class Rows(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return iter(range(int(os.environ.get("RANK", 0)), 6 * WORLD, WORLD))
+        return iter(range(RANK, 6 * WORLD, WORLD))
+
+
+class Noisy(Rows):
+    def __iter__(self):
+        return (row + torch.rand(()) for row in super().__iter__())
+
+
+class Overstated(Rows):
+    def __len__(self):
+        return 10
 
 
 def make_loader(kind):
+    if callable(kind):
+        return kind()
     numbers = aioloader.source(Numbers(6 * WORLD)).shuffle()
     return {
         "loader": lambda: aioloader.Loader(numbers.shard().batch(2)),
@@ -33,6 +47,12 @@ def make_loader(kind):
         "dataloader": lambda: aioloader.DataLoader(Numbers(6 * WORLD), 2, shuffle=True),
         "dataloader with workers": lambda: aioloader.DataLoader(Numbers(6), 2, shuffle=True, num_workers=1),
         "unsized dataloader": lambda: aioloader.DataLoader(Rows(), 2),
+        "noisy": lambda: aioloader.DataLoader(Noisy(), 2),
+        "overstated": lambda: aioloader.DataLoader(Overstated(), 2),
+        "own data": lambda: aioloader.Loader(
+            aioloader.source(range(RANK, 6 + RANK)).shard(rank=0, world_size=1).batch(2)
+        ),
+        "torch": lambda: nullcontext(torch.utils.data.DataLoader(Numbers(6 * WORLD), 2, shuffle=True)),
     }[kind]()
 
 
@@ -73,26 +93,31 @@ class Saver(lightning.pytorch.callbacks.Checkpoint):
         self._save(trainer, model, "epoch")
 
 
-def fit(kind, checkpoint=None, *, folder=None, callback=True, estimates=False, **options):
-    torch.manual_seed(0 if checkpoint is None else 1)
-    model = Model(estimates)
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def make_trainer(callbacks=(), folder=None, **options):
+    return lightning.Trainer(
+        devices=WORLD,
+        strategy="ddp" if WORLD > 1 else "auto",
+        callbacks=[*callbacks] + [Saver(folder)] * bool(folder),
+        enable_checkpointing=bool(folder),
+        **QUIET | {"max_epochs": 3, "num_sanity_val_steps": 0} | options,
+    )
+
+
+def fit(kind, checkpoint=None, *, estimates=False, model=Model, seed=None, **options):
+    torch.manual_seed(bool(checkpoint) if seed is None else seed)
+    model = model(estimates)
     with warnings.catch_warnings(action="ignore"), ExitStack() as loaders:
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            devices=WORLD,
-            strategy="ddp" if WORLD > 1 else "auto",
-            max_epochs=3,
-            callbacks=[ResumeLoader()] * callback + [Saver(folder)] * bool(folder),
-            logger=False,
-            enable_checkpointing=bool(folder),
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            num_sanity_val_steps=0,
-            **options,
-        )
+        trainer = make_trainer(**options)
         model.train_dataloader = lambda: loaders.enter_context(make_loader(kind))
         trainer.fit(model, val_dataloaders=torch.utils.data.DataLoader([0] * WORLD), ckpt_path=checkpoint)
     return model.events, trainer
+
+
+def restarting():
+    return {"callbacks": [ResumeLoader(restart_epoch=True)]}
 
 
 def wrong_resumes(folder, kind, **options):
@@ -104,10 +129,55 @@ def wrong_resumes(folder, kind, **options):
     return {name: rest for name, rest in found.items() if rest != whole[int(name.split("-")[0]) :]}
 
 
+def released_checkpoints(folder):
+    """What becomes of each one that release 0.1.0 wrote on this number of ranks."""
+    fit("torch", folder=folder, max_steps=1)
+    weights, outcomes = torch.load(folder / "1-batch.ckpt"), {}
+    for case in json.loads(lzma.decompress(GOLDEN.read_bytes())):
+        if case["world"] == WORLD:
+            torch.save(weights | case["checkpoint"], path := folder / f"released-{RANK}.ckpt")
+            kind, options, rest = case["kind"], case["options"], case["rest"][RANK]
+            try:
+                outcome = "exact" if fit(kind, path, **options)[0] == rest else "wrong"
+            except aioloader.StateError as error:
+                again, _ = fit(kind, path, **options, **restarting())
+                from_the_start = again[0][:2] == [1, 0] and len(again) == 8
+                outcome = "restarts" if from_the_start and "restart_epoch=True" in str(error) else "wrong"
+            name = [kind, case["name"], *["callback"] * ("aioloader" in case["checkpoint"]), *options]
+            outcomes[", ".join(name)] = outcome
+    return outcomes
+
+
+class Watcher(Model):
+    """Notes whether its loader is told that it evaluates."""
+
+    def training_step(self, batch, batch_idx):
+        self.events.append(("train", self.trainer.train_dataloader._evaluates))
+        return self.layer(torch.ones(1)).sum()
+
+    def validation_step(self, batch):
+        self.events.append(("sanity" if self.trainer.sanity_checking else "val", self.loader._evaluates))
+
+    def test_step(self, batch):
+        self.events.append(("test", self.loader._evaluates))
+
+    def predict_step(self, batch):
+        self.events.append(("predict", self.loader._evaluates))
+
+
+def refusal(kind):
+    try:
+        fit(kind)
+    except ValueError as error:
+        return str(error)
+
+
 if __name__ == "__main__":
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     scratch = Path(sys.argv[1])
-    report = {kind: wrong_resumes(scratch / kind, kind) for kind in ON_TWO_RANKS}
-    fit("unsharded")
-    fit("loader", scratch / "loader/1-batch.ckpt", callback=False)
-    (scratch / f"{os.environ['RANK']}.json").write_text(json.dumps(report))
+    report = {
+        "wrong": {kind: wrong_resumes(scratch / kind, kind) for kind in ON_TWO_RANKS},
+        "released": released_checkpoints(scratch / "released"),
+        "unsharded": refusal("unsharded"),
+    }
+    (scratch / f"{RANK}.json").write_text(json.dumps(report))

@@ -2,11 +2,14 @@
 
 import json
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 
+from aioloader import DataLoader, Loader, StateError, source
+from tests.support import run_python
 from tests.trainers.launch import on_two_ranks
 
 pytestmark = pytest.mark.slow
@@ -14,8 +17,9 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def scenes():
+def scenes(monkeypatch):
     pytest.importorskip("lightning")
+    monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)  # Its thread would outlive the test.
     from tests.trainers import lightning_scenes
 
     return lightning_scenes
@@ -25,7 +29,7 @@ KINDS = ["loader", "unsized loader", "dataloader", "dataloader with workers", "u
 RELOADS = [{"reload_dataloaders_every_n_epochs": every} for every in (1, 2)]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "noisy", "overstated"])
 def test_every_checkpoint_resumes_exactly(scenes, tmp_path, kind):
     assert scenes.wrong_resumes(tmp_path, kind) == {}
 
@@ -51,27 +55,162 @@ def test_a_run_that_max_steps_stopped_goes_on(scenes, tmp_path, kind, steps):
     assert first + scenes.fit(kind, tmp_path / "last.ckpt", limit_val_batches=0)[0] == whole
 
 
-@pytest.mark.parametrize("kind", ["loader", "unsized loader"])
-def test_without_the_callback_a_loader_resumes_exactly_or_warns(scenes, tmp_path, caplog, kind):
-    whole, _ = scenes.fit(kind, folder=tmp_path, callback=False, limit_val_batches=0)
-    warned = {}
-    for path in sorted(tmp_path.glob("*.ckpt")):
-        caplog.clear()
-        rest, _ = scenes.fit(kind, path, callback=False, limit_val_batches=0)
-        warned[path.stem] = "ResumeLoader" in caplog.text
-        assert warned[path.stem] or rest == whole[int(path.stem.split("-")[0]) :]
-    assert any(warned.values()) and (kind == "unsized loader" or not all(warned.values()))
+def test_passing_the_callback_adds_no_second_one(scenes, tmp_path):
+    own = scenes.ResumeLoader()
+    assert scenes.wrong_resumes(tmp_path, "unsized loader", callbacks=[own]) == {}
+    _, trainer = scenes.fit("loader", callbacks=[own])
+    assert trainer.callbacks == [own]
+
+
+def test_a_step_that_takes_the_iterator_resumes_exactly(scenes, tmp_path):
+    class Fetching(scenes.Model):
+        def training_step(self, dataloader_iter):
+            return super().training_step(next(dataloader_iter)[0], None)
+
+    assert scenes.wrong_resumes(tmp_path, "loader", model=Fetching) == {}
+
+
+def test_several_training_loaders_resume_together(scenes, tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    class Joining(scenes.Model):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(torch.cat(batch), batch_idx)
+
+    @contextmanager
+    def loaders():
+        with Loader(source(range(4)).shuffle().batch(2)) as short:
+            yield [scenes.make_loader("dataloader"), short, StatefulDataLoader(range(8), 2)]
+
+    options = {"model": Joining, "limit_val_batches": 0}
+    whole, _ = scenes.fit(loaders, folder=tmp_path, **options)
+    for step in (5, 6, 7):
+        assert scenes.fit(loaders, tmp_path / f"{step}-batch.ckpt", **options)[0][: 8 - step] == whole[step:8]
 
 
 def test_reloaded_loaders_go_on_to_new_orders(scenes):
     assert scenes.fit("loader", **RELOADS[0])[0] == scenes.fit("loader")[0]
 
 
-def test_a_checkpoint_from_between_two_optimizer_steps_warns(scenes, tmp_path, caplog):
-    scenes.fit("loader", folder=tmp_path, accumulate_grad_batches=2)
-    for batches, warns in ((2, False), (3, False), (1, True)):
-        scenes.fit("loader", tmp_path / f"{batches}-batch.ckpt", accumulate_grad_batches=2)
-        assert ("has not saved the gradients" in caplog.text) == warns
+def weights(trainer):
+    return [each.tolist() for each in trainer.lightning_module.parameters()]
+
+
+@pytest.mark.parametrize("kind", ["loader", "unsized loader", "dataloader", "noisy"])
+def test_batches_whose_gradients_were_not_saved_are_read_again(scenes, tmp_path, kind):
+    options = {"accumulate_grad_batches": 2, "limit_val_batches": 0}
+    whole, unbroken = scenes.fit(kind, folder=tmp_path, **options)
+    for done, stepped in enumerate([0, 2, 3, 3, 5, 6, 6, 8], 1):
+        # Before the first step there is nothing to restore, so the program's own seed decides.
+        rest, trainer = scenes.fit(kind, tmp_path / f"{done}-batch.ckpt", seed=stepped, **options)
+        assert rest == whole[stepped:] and weights(trainer) == weights(unbroken), done
+
+
+@pytest.mark.parametrize("kind", ["loader", "unsized loader", "dataloader"])
+@pytest.mark.parametrize("step", [1, 3, 5])
+def test_a_checkpoint_from_a_step_that_failed_gives_that_batch_again(scenes, tmp_path, kind, step):
+    class Failing(scenes.Model):
+        def on_before_backward(self, loss):
+            if self.global_step == step:
+                self.trainer.save_checkpoint(tmp_path / "failed.ckpt")
+
+    whole, unbroken = scenes.fit(kind, model=Failing, limit_val_batches=0)
+    rest, trainer = scenes.fit(kind, tmp_path / "failed.ckpt", limit_val_batches=0)
+    assert rest == whole[step:] and weights(trainer) == weights(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("kind", "other"),
+    [("loader", lambda: Loader(source(range(6)).shuffle().batch(3))), ("dataloader", lambda: DataLoader(range(6), 3))],
+)
+def test_another_loader_can_take_over_only_between_epochs(scenes, tmp_path, kind, other):
+    def samples(checkpoint, **options):
+        events, _ = scenes.fit(other, tmp_path / checkpoint, limit_val_batches=0, **options)
+        return [sorted(n for event in events if event[0] == epoch for n in event[3]) for epoch in range(3)]
+
+    scenes.fit(kind, folder=tmp_path, limit_val_batches=0)
+    with pytest.raises(StateError, match=r"another pipeline.*restart_epoch=True"):
+        samples("4-batch.ckpt")
+    later = [[], list(range(6)), list(range(6))]
+    assert samples("3-epoch.ckpt") == samples("3-batch.ckpt") == samples("4-batch.ckpt", **scenes.restarting()) == later
+
+
+def test_a_checkpoint_of_torchs_loader_opens_between_epochs_or_restarts_its_epoch(scenes, tmp_path):
+    whole, _ = scenes.fit("torch", folder=tmp_path)
+    counts = [event[:3] for event in whole[4:]]
+    assert [event[:3] for event in scenes.fit("dataloader", tmp_path / "4-epoch.ckpt")[0]] == counts
+    with pytest.raises(StateError, match=r"another kind of loader.*restart_epoch=True"):
+        scenes.fit("dataloader", tmp_path / "5-batch.ckpt")
+    again, _ = scenes.fit("dataloader", tmp_path / "5-batch.ckpt", **scenes.restarting())
+    assert [event[:2] for event in again] == [event[:2] for event in whole[4:]] and again[0][2] == 4
+
+
+def test_an_order_that_does_not_repeat_names_the_restart(scenes, tmp_path):
+    scenes.fit(lambda: DataLoader(range(6), 2, sampler=[0, 1, 2, 3, 4, 5]), folder=tmp_path)
+    with pytest.raises(StateError, match=r"did not repeat.*restart_epoch=True"):
+        scenes.fit(lambda: DataLoader(range(6), 2, sampler=[5, 4, 3, 2, 1, 0]), tmp_path / "1-batch.ckpt")
+
+
+@pytest.mark.parametrize("version", [None, "2.4.0", "3.0.0rc1"])
+def test_torchs_loader_is_left_as_it_is_without_the_callback(scenes, tmp_path, monkeypatch, version):
+    def run(folder):
+        whole, _ = scenes.fit("torch", folder=folder)
+        rests = [scenes.fit("torch", path)[0] for path in sorted(folder.glob("[45]-*.ckpt"))]
+        return whole, rests, torch.get_rng_state().tolist(), list(torch.load(folder / "5-batch.ckpt"))
+
+    if version:
+        monkeypatch.setattr(scenes.ResumeLoader, "_lightning_version", version)
+    found = run(tmp_path / "with")
+    monkeypatch.setattr("lightning.fabric.utilities.registry.entry_points", lambda group: [])
+    assert scenes.make_trainer().callbacks == [] and found == run(tmp_path / "without")
+
+
+def test_an_unsupported_lightning_trains_and_refuses_to_resume(scenes, tmp_path, monkeypatch):
+    whole, _ = scenes.fit("loader")
+    monkeypatch.setattr(scenes.ResumeLoader, "_lightning_version", "2.4.0")
+    assert scenes.fit("loader", folder=tmp_path)[0] == whole
+    with pytest.raises(StateError, match=r"Lightning 2\.4\.0"):
+        scenes.fit("loader", tmp_path / "1-batch.ckpt")
+
+
+def test_the_package_pytorch_lightning_resumes_exactly_too(scenes, tmp_path):
+    code = f"""if True:
+        import pathlib, sys, types
+        import pytorch_lightning
+        sys.modules["lightning"] = pytorch_lightning.pytorch = pytorch_lightning
+        sys.modules["aioloader.lightning"] = types.SimpleNamespace(ResumeLoader=None)
+        sys.path.insert(0, {str(ROOT)!r})
+        from tests.trainers.lightning_scenes import wrong_resumes
+        print(wrong_resumes(pathlib.Path({str(tmp_path)!r}), "unsized loader"))
+    """
+    done = run_python("-c", code)
+    assert done.stdout == "{}\n", done.stderr
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["loader", "dataloader"])
+def test_a_fit_after_the_tuner_has_whole_epochs(scenes, tmp_path, kind):
+    class Tuned(scenes.Model):
+        def on_train_start(self):
+            self.events.clear()
+
+    finder = scenes.lightning.pytorch.callbacks.LearningRateFinder(num_training_steps=4, update_attr=False)
+    events, _ = scenes.fit(kind, model=Tuned, callbacks=[finder], limit_val_batches=0, default_root_dir=tmp_path)
+    assert [sorted(n for event in events if event[0] == epoch for n in event[3]) for epoch in range(3)] == [
+        list(range(6))
+    ] * 3
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{}, {"even": "drop"}])
+def test_a_loader_is_told_when_it_evaluates_unless_even_was_chosen(scenes, options):
+    model, trainer = scenes.Watcher(False), scenes.make_trainer(max_epochs=1, num_sanity_val_steps=1)
+    with scenes.make_loader("loader") as training, Loader(source(range(2)).shard(**options).batch(2)) as loader:
+        model.loader = loader
+        trainer.fit(model, training, loader)
+        trainer.test(model, loader, verbose=False), trainer.predict(model, loader)
+        assert dict(model.events) == {"train": False} | dict.fromkeys(["sanity", "val", "test", "predict"], not options)
+        assert len(loader) == 1 and not loader._evaluates
 
 
 def test_a_state_that_was_loaded_before_fit_is_kept(scenes, monkeypatch):
@@ -83,8 +222,19 @@ def test_a_state_that_was_loaded_before_fit_is_kept(scenes, monkeypatch):
         assert scenes.fit("loader", max_steps=1)[0][0][3] == next(batches).tolist()
 
 
-def test_a_stored_checkpoint_opens(scenes, tmp_path):
-    golden = json.loads((ROOT / "tests/golden/resume_loader_v1.json").read_text())
+def test_released_checkpoints_resume_exactly_where_they_hold_enough(scenes, tmp_path):
+    outcomes = scenes.released_checkpoints(tmp_path)
+    assert len(outcomes) == 25 and {name: outcome for name, outcome in outcomes.items() if outcome != "exact"} == {
+        "unsized loader, 5-batch": "restarts",
+        "unsized dataloader, 5-batch": "restarts",
+        "loader, 5-batch, accumulate_grad_batches": "restarts",
+        "loader, 5-batch, callback, accumulate_grad_batches": "restarts",
+    }
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_entry_opens(scenes, tmp_path, version):
+    golden = json.loads((ROOT / f"tests/golden/resume_loader_v{version}.json").read_text())
     whole, _ = scenes.fit("loader", folder=tmp_path, limit_val_batches=0)
     checkpoint = torch.load(path := tmp_path / "4-batch.ckpt")
     torch.save(checkpoint | {"aioloader": golden}, path)
@@ -94,8 +244,10 @@ def test_a_stored_checkpoint_opens(scenes, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="gloo is set up for Linux's loopback")
 @pytest.mark.timeout(300)
 def test_two_ranks(scenes, tmp_path):
-    errors = on_two_ranks("-m", scenes.__name__, tmp_path, cwd=ROOT)
+    on_two_ranks("-m", scenes.__name__, tmp_path, cwd=ROOT)
     for rank in (0, 1):
-        assert json.loads((tmp_path / f"{rank}.json").read_text()) == {kind: {} for kind in scenes.ON_TWO_RANKS}
-    assert "2 ranks train on a pipeline without shard()" in errors
-    assert "Lightning kept only rank 0's state" in errors
+        report = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert report["wrong"] == {kind: {} for kind in scenes.ON_TWO_RANKS}
+        assert report["released"].pop("loader, 5-batch") == "restarts"
+        assert list(report["released"].values()) == ["exact"] * 4
+        assert ".shard() after" in report["unsharded"] and "shard(rank=0, world_size=1)" in report["unsharded"]

@@ -35,10 +35,37 @@ def test_a_resume_does_not_read_the_delivered_samples_again(scenes, tmp_path):
     assert len(after) == 2 and {*before, *after} == set(range(10))
 
 
-def test_a_checkpoint_that_does_not_fit_is_reported(scenes, tmp_path, caplog):
+@pytest.mark.parametrize(("steps", "accumulation"), [(1, 3), (1, 1), (3, 5)])
+def test_a_resume_whose_steps_mean_another_place_is_refused(scenes, tmp_path, steps, accumulation):
+    scenes.weights_after(scenes.make_trainer(tmp_path, True, max_steps=steps))
+    with pytest.raises(StateError, match=r"gradient_accumulation_steps as they were.*ignore_data_skip=True"):
+        scenes.weights_after(scenes.make_trainer(tmp_path, True, gradient_accumulation_steps=accumulation), True)
+
+
+def test_a_run_that_began_its_data_anew_resumes_exactly(scenes, tmp_path):
     scenes.weights_after(scenes.make_trainer(tmp_path, True, max_steps=1))
-    scenes.weights_after(scenes.make_trainer(tmp_path, True, gradient_accumulation_steps=3, save_strategy="no"), True)
-    assert "after 2 batches of its epoch, but from its count of steps Trainer expects 3" in caplog.text
+    whole = scenes.weights_after(scenes.make_trainer(tmp_path, True, ignore_data_skip=True), True)
+    for step in (2, 3, 4, 5):
+        trainer = scenes.make_trainer(tmp_path / "again", True, save_strategy="no")
+        assert scenes.weights_after(trainer, str(tmp_path / f"checkpoint-{step}")).equal(whole), step
+
+
+def test_a_state_file_without_the_count_of_steps_resumes(scenes, tmp_path):
+    whole, path = (
+        scenes.weights_after(scenes.make_trainer(tmp_path, True)),
+        tmp_path / "checkpoint-4/aioloader_state.json",
+    )
+    path.write_text(json.dumps({"aioloader_rank_0": json.loads(path.read_text())["aioloader_rank_0"]}))
+    assert scenes.weights_after(scenes.make_trainer(tmp_path, True, save_strategy="no"), str(path.parent)).equal(whole)
+
+
+@pytest.mark.parametrize("hook", ["on_step_begin", "on_substep_end", "on_optimizer_step"])
+def test_a_just_in_time_checkpoint_loses_no_batch(scenes, tmp_path, hook):
+    assert scenes.batches_after_preemption(tmp_path, hook) == (5 if hook == "on_optimizer_step" else 7)
+
+
+def test_a_checkpoint_of_another_trainer_is_refused(scenes, tmp_path):
+    scenes.weights_after(scenes.make_trainer(tmp_path, True, max_steps=1))
     (tmp_path / "checkpoint-1/aioloader_state.json").unlink()
     with pytest.raises(StateError, match="ignore_data_skip=True"):
         scenes.make_trainer(tmp_path, True).train(True)
@@ -63,7 +90,9 @@ def test_two_ranks(scenes, tmp_path):
     on_two_ranks("-m", scenes.__name__, tmp_path, cwd=ROOT)
     for rank in (0, 1):
         report = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert report["resumes"] == [[], []]
+        assert report["resumes"] == [[], []] and report["preempted"] == 7
+        assert ".shard() after" in report["refusals"][0] and "shard(group=)" in report["refusals"][1]
+        assert report["one model"] == [0, 1, 2]
         assert report["evaluations"] == [[list(range(count)), pytest.approx(0, abs=1e-5)] for count in (5, 1, 5)]
 
 

@@ -58,6 +58,40 @@ def wrong_resumes(folder, sized):
     return wrong
 
 
+def batches_after_preemption(folder, hook):
+    """How many of 9 batches a resume takes, if a just-in-time checkpoint was asked for in `hook` of the second step."""
+    trainer = make_trainer(folder, True, max_steps=5, save_strategy="no", enable_jit_checkpoint=True)
+    (saver,) = [each for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager")]
+
+    def preempt(self, args, state, control, **_):
+        saver.jit_manager.is_checkpoint_requested |= state.global_step == 1
+
+    trainer.callback_handler.callbacks.insert(0, type("Preempt", (transformers.TrainerCallback,), {hook: preempt})())
+    weights_after(trainer)
+    weights_after(trainer := make_trainer(folder, True, max_steps=5, save_strategy="no"), True)
+    return trainer.train_dataset.stats().batches
+
+
+def refusal(folder, pipeline, parts_of_model):
+    trainer = make_trainer(folder, True)
+    trainer.train_dataset, trainer.get_tp_size = (
+        aioloader.Loader(pipeline.map(document).batch(2)),
+        lambda: parts_of_model,
+    )
+    try:
+        weights_after(trainer)
+    except ValueError as error:
+        return str(error)
+
+
+def predicted_by_one_model(folder):
+    """Both ranks hold parts of it, and so read all samples."""
+    trainer = make_trainer(folder, True)
+    trainer.get_tp_size = lambda: WORLD
+    with aioloader.Loader(aioloader.source(range(3)).shard(rank=0, world_size=1).map(document).batch(2)) as loader:
+        return trainer.predict(loader).label_ids[:, 0].tolist()
+
+
 def evaluation(folder, count, sharded):
     """The first token of each sample that was predicted, and how far the loss is from that of one batch."""
     numbers = aioloader.source(range(count))
@@ -72,9 +106,12 @@ def evaluation(folder, count, sharded):
 
 
 if __name__ == "__main__":
-    scratch = Path(sys.argv[1])
+    scratch, numbers = Path(sys.argv[1]), aioloader.source(range(4))
     report = {
         "resumes": [wrong_resumes(scratch / str(sized), sized) for sized in (True, False)],
         "evaluations": [evaluation(scratch, *case) for case in ((5, True), (1, True), (5, False))],
+        "preempted": batches_after_preemption(scratch / "preempted", "on_substep_end"),
+        "refusals": [refusal(scratch, numbers, 1), refusal(scratch, numbers.shard(), WORLD)],
+        "one model": predicted_by_one_model(scratch),
     }
     (scratch / f"{os.environ['RANK']}.json").write_text(json.dumps(report))
