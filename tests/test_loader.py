@@ -105,7 +105,8 @@ def test_each_iteration_is_the_next_epoch_and_ends_the_one_before():
         first = iter(loader)
         assert next(first) == 0
         assert list(loader) == [1, 1, 1]
-        assert list(first) == []
+        with pytest.raises(LoaderError, match="new iteration"):
+            next(first)
         loader.set_epoch(7)
         assert list(loader) + list(loader) == [7, 7, 7, 8, 8, 8]
     with pytest.raises(LoaderError, match="closed"):

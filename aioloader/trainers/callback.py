@@ -130,16 +130,14 @@ class LoaderCallback:
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._watch(trainer)
-        was_over, self._epoch_is_over = self._epoch_is_over, False
+        self._epoch_is_over = False
         if not self._loaders or trainer.current_epoch == self._epoch:
             return
         self._epoch = trainer.current_epoch
         self._after = {0: _Point(self._after[max(self._after)].states if self._after else [], peek(GLOBALS))}
-        for loader in self._loaders:
-            if trainer.fit_loop._last_train_dl_reload_epoch == self._epoch:
+        if trainer.fit_loop._last_train_dl_reload_epoch == self._epoch:
+            for loader in self._loaders:
                 _keep_count(loader, self._epoch)
-            elif was_over and isinstance(loader, Loader):  # No batch was taken, so it is still at the loaded position.
-                loader.set_epoch(loader.epoch + 1)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, *_: Any) -> None:
         if self._loaders:
@@ -257,7 +255,7 @@ class LoaderCallback:
             if not moment.states:
                 _keep_count(loader, moment.epoch)
             elif state := moment.states[at]:
-                state = stored.continued(state, generators, finished=not moment.batches)
+                state = stored.continued(state, generators, moment)
                 _load(loader, state, moment, trainer.world_size, reloads=reloads)
             else:
                 loader.load_state_dict(theirs[at])

@@ -135,17 +135,17 @@ def dataloader_generators(states: States, rank: int) -> list[dict[str, str]]:
     return [{name: text for name, text in each.items() if name in GLOBALS} for each in found[:1]]
 
 
-def continued(saved: dict[str, str], generators: dict[str, str], *, finished: bool) -> dict[str, str]:
+def continued(saved: dict[str, str], generators: dict[str, str], moment: Moment) -> dict[str, str]:
     """Every rank's state. Lightning alone knows that an epoch is over, and the step has drawn random numbers since."""
     states = dict(saved)
     for rank in ranks_in(saved):
         state = decode(saved, rank)
         if _is_dataloader(state):
             state.cursor["generators"] |= generators
-            if finished and state.cursor["progress"]:
-                state.cursor["progress"]["finished"] = True
-        elif finished:
-            state = replace(state, finished=True)
+            if state.cursor["progress"]:  # A new epoch draws its seed, so it must not begin before Lightning's.
+                state.cursor["progress"]["finished"] = not moment.batches
+        else:
+            state = replace(state, finished=not moment.within_epoch)
         states |= state.encode(rank)
     return states
 
