@@ -160,7 +160,7 @@ def test_a_split_and_a_config_are_chosen_with_one_listing(hub):
     hub.add(NAME, {"README.md": card, **data})
     assert numbers(split="test") == [1]
     assert numbers(split="train", config="fr") == [2]
-    assert numbers() == [1, 0, 2]
+    assert numbers(split="all") == [1, 0, 2]
     with pytest.raises(ValueError, match="has no split 'dev'"):
         read(URL, split="dev")
     assert hub.calls["tree"] == 1

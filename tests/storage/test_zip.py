@@ -91,7 +91,7 @@ def contents(pattern, **options):
     ],
 )
 def test_a_pattern_names_members(pattern, expected, tree):
-    assert load(files(f"zip://{pattern}::set.zip").fetch()) == [name.encode() for name in expected]
+    assert load(files(f"zip://{pattern}::set.zip", split="all").fetch()) == [name.encode() for name in expected]
 
 
 def test_folders_give_labels(tree):
@@ -306,7 +306,7 @@ def test_an_archive_without_ranges_is_copied_once(server, tmp_path, write, caplo
 def test_an_archive_in_a_file_system_of_fsspecs(tree, tmp_path):
     fsspec.filesystem("memory").pipe_file("/zips/set.zip", (tmp_path / "set.zip").read_bytes())
     for archive in ("memory://zips/set.zip", "simplecache::memory://zips/*.zip", (tmp_path / "set.zip").as_uri()):
-        assert contents(f"zip://::{archive}") == {name: name.encode() for name in TREE}
+        assert contents(f"zip://::{archive}", split="all") == {name: name.encode() for name in TREE}
     assert load(files("zip://top.txt", storage={"fo": "set.zip"}).fetch()) == [b"top.txt"]
     with pytest.raises(FetchError, match="names no archive"):
         files("zip://top.txt")
