@@ -53,7 +53,7 @@ def train(folder: Path, *, resume: bool) -> None:
     arguments = TrainingArguments(
         folder / "run", max_steps=8, save_steps=4, learning_rate=1e-3, disable_tqdm=True, logging_strategy="no"
     )
-    with loader(training.shard().shuffle(window=200)) as batches, loader(validation.shard(even=None)) as held_out:
+    with loader(training.shard().shuffle(window=200)) as batches, loader(validation.shard()) as held_out:
         trainer = Trainer(model, arguments, train_dataset=batches, eval_dataset=held_out)
         before = trainer.evaluate()["eval_loss"]
         if not resume:

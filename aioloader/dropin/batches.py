@@ -53,7 +53,6 @@ class BatchResult:
     has_batch = False
     exhausted = False  # the worker's iterable has ended
     error: Any = None
-    dropped_field: str | None = None
     fatal = False
     retries = 0
     count = 0
@@ -73,10 +72,12 @@ class TorchCollator(Collator):
 
     option, option_of, in_map, by_filter = "collate_fn=", "the DataLoader", "in the dataset", "in a collate_fn"
 
-    dropped: str | None = None  # a field that the batch lacks, because its first sample did
-
     def _surplus(self, path: str, position: int) -> None:
-        self.dropped = path
+        self._fail(
+            f"field {path} is in {self._describe(position)} but not in {self._describe(0)}",
+            "Give every sample the same keys in the dataset. To leave the field out of such a batch, as torch does, "
+            "pass collate_fn=lambda samples: torch.utils.data.default_collate(samples).",
+        )
 
     def _long_list(self, path: str) -> None:
         """A program that was written for torch expects it."""
@@ -116,7 +117,7 @@ class FetchOptions:
         samples = samples if self.batched else samples[0]
         if self.collate_fn is default_collate and isinstance(samples, list | tuple):
             collator = TorchCollator(pool, lambda at: f"sample {names[at]!r}", f" (batch {result.number})")
-            result.batch, result.dropped_field = collator.batch(samples), collator.dropped
+            result.batch = collator.batch(samples)
         else:
             result.batch = self.collate_fn(samples)
         result.has_batch, result.count = True, len(names)

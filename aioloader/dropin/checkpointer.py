@@ -14,7 +14,6 @@ from aioloader.dropin.sampling import Sampling
 from aioloader.dropin.saved import SavedState
 from aioloader.errors import StateError
 from aioloader.executors.generators import GLOBALS, GeneratorStates, capture, restore
-from aioloader.log import log
 from aioloader.sources.iterable.stateful import UNSAVED, load_if_different
 
 T = TypeVar("T")
@@ -29,22 +28,18 @@ class Checkpointer:
         self._before_start: SavedState | None = None  # the state before the iteration that is starting
         self._private: GeneratorStates = {}
         self._user_seed = 0
-        self._warned = False
         self._ever_loaded = False
 
     def save(self, loader: DataLoader[Any]) -> SavedState:
         sampling = Sampling(loader)
         saved = self._before_start or self._now(loader, sampling)
-        states: list[bytes | None] = list(saved.samplers.values())
-        if not sampling.iterable:
-            positions = saved.progress.positions.values() if saved.progress else ()
-            states += [position.state for position in positions] if loader.num_workers else [saved.dataset]
-        if UNSAVED in states and not self._warned:
-            self._warned = True
-            log.warning(
-                "the DataLoader's state leaves out the own state of its sampler or dataset, whose state_dict() failed "
-                "or gave something other than numbers, text, bytes, lists, tuples, dicts, arrays and tensors"
-            )
+        positions = saved.progress.positions.values() if saved.progress else ()
+        if UNSAVED in saved.samplers.values():
+            raise _unsaved("sampler")
+        if any(each.unsaved or each.state == UNSAVED for each in positions) or (
+            saved.dataset == UNSAVED and not (sampling.iterable or positions)
+        ):
+            raise _unsaved("dataset")
         return saved
 
     def _now(self, loader: DataLoader[Any], sampling: Sampling) -> SavedState:
@@ -65,11 +60,6 @@ class Checkpointer:
             saved.sampler_epochs = progress.sampler_epochs
         elif progress is None or progress.drained:  # A state from mid-epoch would cut the next one short.
             sampling.load(saved.samplers)
-        if progress and progress.workers != loader.num_workers and any(p.state for p in progress.positions.values()):
-            log.warning(
-                "the dataset's own state is not restored: each of %d workers saved its own. Keep that num_workers",
-                progress.workers,
-            )
         load_if_different(loader.dataset, saved.dataset)
         saved.sampler_epochs = sampling.epochs() | saved.sampler_epochs
         sampling.set_epochs(saved.sampler_epochs)
@@ -136,6 +126,13 @@ class Checkpointer:
         return attempt(latest.copy(), methods[-1])
 
 
+def _unsaved(what: str) -> StateError:
+    return StateError(
+        f"the {what}'s own state cannot be saved: its state_dict() failed, or gave something other than numbers, text, "
+        "bytes, lists, tuples, dicts, arrays and tensors. Return only those, such as a list in place of a set"
+    )
+
+
 def _following(latest: EpochProgress | None, loader: DataLoader[Any]) -> EpochProgress:
     progress = EpochProgress(loader.num_workers, loader.persistent_workers, loader.num_workers > 0)
     if latest is not None and latest.persistent and progress.persistent:
@@ -143,6 +140,8 @@ def _following(latest: EpochProgress | None, loader: DataLoader[Any]) -> EpochPr
     elif latest is not None and not loader.num_workers:
         # The dataset in this process outlives its epoch too.
         progress.positions = {
-            worker: replace(position, epoch=-1) for worker, position in latest.positions.items() if position.has_state
+            worker: replace(position, epoch=-1)
+            for worker, position in latest.positions.items()
+            if position.has_state or position.unsaved
         }
     return progress

@@ -151,6 +151,7 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from `state`, and ends the current one."""
         saved = SavedState.parse(decode(state, own_rank()), self)
+        saved.check_workers(self.num_workers)
         if self._latest and (iterator := self._latest()) is not None:
             iterator.close()
         self._checkpointer.load(self, saved)

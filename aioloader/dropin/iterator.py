@@ -30,6 +30,7 @@ from aioloader.executors.process.launch import launcher
 from aioloader.iteration import Iteration, Nothing
 from aioloader.loader import Loader
 from aioloader.observe.meters import Meters
+from aioloader.sources.iterable.stateful import is_stateful
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.choice import DeviceChoice, current_gpu
 from aioloader.tensors.device import Arriving, to_device
@@ -140,7 +141,8 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             data = options.dataset if engine_resumes else tracked(options, recorder.start_of(0))
             results = pipelines.iterable_samples(data, options, pool)
         elif by_sample:
-            self._ahead = max(2, _ASYNC_AHEAD // options.batch_size) if options.is_async else 0
+            if options.is_async and not is_stateful(options.dataset):  # Its state would be ahead of the position.
+                self._ahead = max(2, _ASYNC_AHEAD // options.batch_size)
             results = pipelines.indexed_samples(self._requests, options, pool)
         elif workers:
             results = pipelines.in_workers(self._requests, workers, self._ahead)
@@ -357,12 +359,6 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._num_yielded += 1
         if self._IterableDataset_len_called is not None and self._num_yielded > self._IterableDataset_len_called:
             self._warn_of_length()
-        if result.dropped_field is not None:
-            warnings.warn(
-                f"field {result.dropped_field} is left out of each batch whose first sample lacks it, as it is in "
-                "torch. Give every sample the same keys in the dataset",
-                stacklevel=3,
-            )
         if type(result.batch) is Arriving:
             return result.batch.receive()
         return result.batch if self._device is None else to_device(result.batch, self._device)

@@ -2,6 +2,8 @@
 
 Whole batches are made by a `Fetcher`, in a worker process or on a thread. Without workers, a dataset that is async
 or has a timeout is called sample by sample, by the engine's own stages.
+
+Each sync stage says on="thread": as under torch, it draws from this process's generators and must not be moved.
 """
 
 from collections import deque
@@ -37,7 +39,8 @@ def in_workers(requests: RequestQueue, workers: Sequence[TorchWorker], at_once: 
 
 
 def in_thread(requests: RequestQueue, fetcher: ResumableFetcher) -> Results:
-    return Pipeline((RequestSource(name="sampler", requests=requests),)).map(fetcher.load, concurrency=1, name=STAGE)
+    sampler: Pipeline[BatchRequest] = Pipeline((RequestSource(name="sampler", requests=requests),))
+    return sampler.map(fetcher.load, on="thread", concurrency=1, name=STAGE)
 
 
 def indexed_samples(requests: RequestQueue, options: FetchOptions, pool: BufferPool) -> Results:
@@ -48,13 +51,17 @@ def indexed_samples(requests: RequestQueue, options: FetchOptions, pool: BufferP
         return options.collate(result, samples.values, list(map(name_of, samples.ids)), pool)
 
     opened: deque[BatchRequest] = deque()
-    run = CheckedOptions(concurrency="auto" if options.is_async else 1, policy=options.policy)
+    run = (
+        CheckedOptions(policy=options.policy)
+        if options.is_async
+        else CheckedOptions("thread", 1, policy=options.policy)
+    )
     stages = (
         RequestSource(name="sampler", requests=requests, opened=opened),
         Map(name=STAGE, fn=options.dataset.__getitem__, options=run, torch_draws=not options.is_async),
         Regroup(name="", opened=opened),
     )
-    return Pipeline(stages).map(collate, concurrency=1, name="collate")
+    return Pipeline(stages).map(collate, on="thread", concurrency=1, name="collate")
 
 
 def iterable_samples(data: Any, options: FetchOptions, pool: BufferPool) -> Results:
@@ -70,7 +77,7 @@ def iterable_samples(data: Any, options: FetchOptions, pool: BufferPool) -> Resu
 
     # As with torch, each epoch iterates anew, so what was read ahead is no loss to warn of.
     live = None if data is options.dataset and isinstance(data, Iterator | AsyncIterator) else False
-    samples = source(data, live=live, name=STAGE, **vars(options.policy))
+    samples = source(data, live=live, on=None if options.is_async else "thread", name=STAGE, **vars(options.policy))
     return samples.batch(options.batch_size, drop_last=options.drop_last, collate=collate)
 
 
@@ -87,5 +94,5 @@ def _send(result: BatchResult, transfer: Transfer) -> BatchResult:
 
 def with_transfer(results: Results, device: torch.device | None, *, pins: bool) -> Results:
     if device is not None and device.type == "cuda":  # It pins too. The consumer copies to any other device.
-        return results.map(_send, setup=partial(open_transfer, device), concurrency=1, name="device")
-    return results.map(pin, concurrency=1, name="pin_memory") if pins else results
+        return results.map(_send, setup=partial(open_transfer, device), on="thread", concurrency=1, name="device")
+    return results.map(pin, on="thread", concurrency=1, name="pin_memory") if pins else results

@@ -1,19 +1,12 @@
 """How far one copy of a dataset has been read: a worker's, or this process's."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aioloader.errors import StateError
 from aioloader.executors.generators import GeneratorStates, from_text, to_text
 from aioloader.order.fingerprint import Fingerprint
-from aioloader.sources.iterable.stateful import (
-    UNSAVED,
-    from_base64,
-    has_exact_state,
-    is_hugging_face,
-    own_state,
-    to_base64,
-)
+from aioloader.sources.iterable.stateful import UNSAVED, from_base64, own_state, to_base64
 
 _REPLAYED = "the iterable dataset"
 _REMEDY = "Give it the same data and a fixed seed, or state_dict and load_state_dict methods."
@@ -34,6 +27,7 @@ class DatasetPosition:
     opening: GeneratorStates = field(default_factory=dict)  # with an iterator's state: `draws` before it was made
     reached: int = 0  # samples before batch `made`
     fingerprint: dict[str, Any] = field(default_factory=dict)  # of those samples
+    unsaved: bool = False  # an iterable's own state could not be taken, so this position must not be saved
 
     @property
     def has_state(self) -> bool:
@@ -49,8 +43,6 @@ class DatasetPosition:
 
     @classmethod
     def parse(cls, saved: Any) -> "DatasetPosition":
-        if isinstance(saved, list):  # version 1
-            saved = cls(0).dump() | dict(zip(("epoch", "draws", "state", "read", "since", "made"), saved, strict=True))
         counts: dict[str, Any] = {name: int(saved[name]) for name in _COUNTS}
         return cls(
             **counts,
@@ -61,16 +53,13 @@ class DatasetPosition:
             fingerprint=dict(saved["fingerprint"]),
         )
 
-    def usable_for(self, dataset: Any) -> "DatasetPosition":
-        """Version 1 kept a shuffled Hugging Face dataset's state, which lacks rows."""
-        inexact = self.state and is_hugging_face(dataset) and not has_exact_state(dataset)
-        return DatasetPosition(self.epoch, made=self.made) if inexact else self
-
     def with_states(self, dataset: Any, iterator: Any) -> "DatasetPosition | None":
-        """This position, to be reached through the own states as they are now. None if replaying must do."""
+        """This position, to be reached through the own states as they are now. None if there are none."""
         state = own_state(dataset)
         iterator_state = state if iterator is dataset else own_state(iterator)
-        if UNSAVED in (state, iterator_state) or not (state or iterator_state):
+        if UNSAVED in (state, iterator_state):  # Before its first batch, it may not have made what its state is from.
+            return replace(self, unsaved=True) if self.made else None
+        if not (state or iterator_state):
             return None
         return DatasetPosition(
             self.epoch, {}, state, self.reached, self.made, self.made, iterator_state, {}, self.reached

@@ -62,7 +62,6 @@ class EpochProgress:
 
     @classmethod
     def parse(cls, saved: dict[str, Any]) -> "EpochProgress":
-        saved = {"samples": 0, "reopens": saved["workers"], "samplers": {}} | saved  # what version 1 lacks
         plain: dict[str, Any] = {name: int(saved[name]) for name in _COUNTS}
         plain |= {name: bool(saved[name]) for name in _FLAGS}
         return cls(

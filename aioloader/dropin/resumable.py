@@ -31,7 +31,7 @@ class ResumableFetcher(Fetcher):
                 load_own_state(options.dataset, start.state)
             return
         if start is not None:
-            self._replay(start := start.usable_for(options.dataset))
+            self._replay(start)
             if start.epoch == epoch:
                 ended_at = self._read if self._iterator is None else None
                 start.check_replay(self._fingerprint, ended_at)
@@ -79,7 +79,7 @@ class ResumableFetcher(Fetcher):
         fingerprint = self._fingerprint.dump(self._read) if grew else before.fingerprint
         self.position = replace(before, made=before.made + 1, reached=self._read, fingerprint=fingerprint)
         # Once it has ended, a dataset's state may be that of its next epoch.
-        stateful = before.has_state or is_stateful(self._options.dataset)
+        stateful = before.has_state or is_stateful(self._options.dataset) or is_stateful(self._iterator)
         if stateful and self._iterator is not None and is_due(self.position.made, self._options.snapshot_every):
             self._take_states()
         result.position = self.position

@@ -1,7 +1,4 @@
-"""A `DataLoader`'s state, and its stored form.
-
-Version 2 adds the own states of samplers, indexed datasets and iterators, and the fingerprints of iterables.
-"""
+"""A `DataLoader`'s state, and its stored form."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from aioloader.dropin.batches import BatchRequest
+from aioloader.dropin.older import upgraded
 from aioloader.dropin.progress import EpochProgress
 from aioloader.dropin.sampling import Sampling
 from aioloader.errors import StateError
@@ -29,6 +27,16 @@ class SavedState:
     # Drawn from the samplers and not delivered. None if their states alone cannot continue the epoch.
     pending: list[BatchRequest] | None = None
     dataset: bytes | None = None  # the own state of this process's copy
+
+    def check_workers(self, count: int) -> None:
+        progress = self.progress
+        if progress is None or progress.workers == count or (progress.finished and not progress.persistent):
+            return  # Workers that end with their epoch take their copies of the dataset with them.
+        if any(each.state not in (None, self.dataset) for each in progress.positions.values()):
+            raise StateError(
+                f"each of {progress.workers} workers saved the state of its own copy of the dataset, and "
+                f"num_workers={count} would drop those: pass num_workers={progress.workers}"
+            )
 
     def encode(self, signature: list[str], rank: int) -> dict[str, str]:
         return State(0, signature, 0, 0, False, self._dump()).encode(rank)
@@ -51,20 +59,22 @@ class SavedState:
     @classmethod
     def parse(cls, state: State, loader: DataLoader[Any]) -> "SavedState":
         state.check_fits(0, Sampling(loader).signature(loader))
-        cursor = state.cursor
-        if isinstance(cursor, dict) and cursor.get("version", 1) not in range(1, VERSION + 1):
-            raise StateError(f"the DataLoader's state has version {cursor['version']}: upgrade aioloader")
         try:
+            cursor = upgraded(state.cursor)
+            if cursor["version"] != VERSION:
+                raise StateError(f"the DataLoader's state has version {cursor['version']}: upgrade aioloader")
             progress = None if cursor["progress"] is None else EpochProgress.parse(cursor["progress"])
             saved = cls(progress, from_text(cursor["generators"]), dict(cursor["sampler_epochs"]))
-            saved.samplers = from_text(cursor.get("samplers", {}))
-            saved.dataset = from_base64(cursor.get("dataset"))
-            if progress and (pending := from_base64(cursor.get("pending"))):
+            saved.samplers = from_text(cursor["samplers"])
+            saved.dataset = from_base64(cursor["dataset"])
+            if progress and (pending := from_base64(cursor["pending"])):
                 saved.pending = [
                     BatchRequest(number, progress.number, indices, start=start)
                     for number, start, indices in loads(pending)
                 ]
             with drawing_from(dict(saved.generators)):
                 return saved
+        except StateError:
+            raise
         except Exception as error:
             raise StateError(f"the state is damaged: {error!r}") from error

@@ -23,7 +23,7 @@ class Tracked:
 
     def __init__(self, options: FetchOptions, start: DatasetPosition | None) -> None:
         self._options = options
-        self._start = start = (start or DatasetPosition(0)).usable_for(options.dataset)
+        self._start = start = start or DatasetPosition(0)
         self._begins_anew = start.epoch != 0
         self._position = DatasetPosition(0) if self._begins_anew else start
         self._count = self._position.made * options.batch_size

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from aioloader.dropin.older import upgraded
 from aioloader.errors import StateError
 from aioloader.executors.generators import GLOBALS
 from aioloader.order.state import State, decode, ranks_in
@@ -99,7 +100,8 @@ def _check_states(moment: Moment, loop: Mapping[str, Any], world: int) -> None:
 
 
 def first_rank(saved: Mapping[str, str]) -> State:
-    return decode(saved, ranks_in(saved)[0])
+    state = decode(saved, ranks_in(saved)[0])
+    return replace(state, cursor=upgraded(state.cursor)) if _is_dataloader(state) else state
 
 
 def _is_dataloader(state: State) -> bool:
@@ -124,7 +126,7 @@ def outlasts_epoch(state: State) -> bool:
         return bool(state.sources)
     persistent = _progress(state).get("persistent") or not _progress(state).get("workers")
     places = _progress(state).get("places", ()) if persistent else ()
-    own = [state.cursor.get("dataset"), *state.cursor.get("samplers", {}).values()]
+    own = [state.cursor["dataset"], *state.cursor["samplers"].values()]
     return any(own) or any(place["state"] for _, place in places)
 
 

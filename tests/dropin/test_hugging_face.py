@@ -1,10 +1,15 @@
 """Resuming a Hugging Face `IterableDataset`."""
 
+import json
+import pathlib
+
 import datasets
 import pytest
 
 from aioloader import DataLoader, dumps
 from aioloader.sources.iterable.stateful import forget_loaded_state, has_exact_state, load_own_state
+
+GOLDEN = pathlib.Path(__file__).parents[1] / "golden/dataloader_hugging_face_v1.json"
 
 
 def rows(count=24):
@@ -64,3 +69,11 @@ def test_it_resumes_exactly_and_later_epochs_are_whole(step, numbers, options):
         assert epochs(loader, (None, *numbers[1:])) == [rest, *later]
         loader.load_state_dict(between)
         assert epochs(loader, numbers[1:]) == later
+
+
+@pytest.mark.parametrize("golden", json.loads(GOLDEN.read_text()), ids=lambda each: f"{each['step']}-{each['workers']}")
+def test_a_state_of_version_1_resumes_exactly(golden):
+    with DataLoader(STEPS[golden["step"]](rows()), 5, num_workers=golden["workers"]) as loader:
+        (whole,) = epochs(loader, [None])
+        loader.load_state_dict(golden["state"])
+        assert epochs(loader, [None, None]) == [whole[2:], whole]

@@ -294,22 +294,63 @@ def test_snapshot_every_n_steps_spaces_the_calls_of_state_dict(every, taken):
     assert list(filter(None, calls)) == taken
 
 
+def with_a_set(stateful):
+    stateful.seen = {1}
+    return stateful
+
+
+class SetDealer(IterableDataset):
+    def __iter__(self):
+        return with_a_set(Deck())
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}], ids=str)
+@pytest.mark.parametrize(
+    ("what", "arguments"),
+    [
+        ("dataset", lambda: {"dataset": with_a_set(Visits())}),
+        ("dataset", lambda: {"dataset": with_a_set(OwnIterator())}),
+        ("dataset", lambda: {"dataset": with_a_set(OwnIterator()), "sample_timeout": 30}),
+        ("dataset", lambda: {"dataset": SetDealer()}),
+        ("sampler", lambda: {"dataset": range(7), "sampler": with_a_set(Striding())}),
+        ("sampler", lambda: {"dataset": range(7), "sampler": SetDealer()}),
+    ],
+)
+def test_a_state_that_cannot_be_stored_raises_only_when_saving(what, arguments, options):
+    loader = DataLoader(**arguments(), **options)
+    next(batches := iter(loader))
+    with pytest.raises(StateError, match=rf"the {what}'s own state cannot be saved: its state_dict\(\)"):
+        loader.state_dict()
+    assert len(list(batches)) == 6
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_states_that_another_num_workers_would_drop_are_refused(persistent):
+    with make("indexed dataset", num_workers=1, persistent_workers=persistent) as first:
+        next(batches := iter(first))
+        within, _, after = first.state_dict(), list(batches), first.state_dict()
+    for state in (within, after) if persistent else (within,):
+        with pytest.raises(StateError, match="pass num_workers=1"):
+            resumed(make("indexed dataset"), state)
+    if not persistent:
+        assert list(resumed(make("indexed dataset"), after)) == list(make("indexed dataset"))
+
+
+def test_an_async_datasets_state_is_not_ahead_of_its_batches():
+    class Awaited(Visits):
+        async def __getitem__(self, index):
+            return super().__getitem__(index)
+
+    check_every_cut(lambda: DataLoader(Awaited(), 1, collate_fn=list))
+
+
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_state_that_cannot_be_stored_is_warned_of_once_and_only_when_saving(caplog, workers):
-    data = Visits()
-    data.seen = {1}
-    loader = DataLoader(data, num_workers=workers)
-    next(iter(loader))
-    assert not caplog.text
-    loader.state_dict(), loader.state_dict()
-    assert caplog.text.count("leaves out the own state") == 1
-
-
-def test_workers_states_that_another_num_workers_cannot_take_are_warned_of(caplog):
-    first = make("indexed dataset", num_workers=1)
-    next(iter(first))
-    resumed(make("indexed dataset"), first.state_dict())
-    assert "Keep that num_workers" in caplog.text
+def test_a_field_that_the_first_sample_lacks_is_refused_unless_torch_collates(workers):
+    samples = [{"x": 1}, {"x": 2, "mask": 3}]
+    with pytest.raises(CollateError, match=r"(?s)\['mask'\] is in sample 1 but not in sample 0.*default_collate"):
+        list(DataLoader(samples, 2, num_workers=workers))
+    (batch,) = DataLoader(samples, 2, num_workers=workers, collate_fn=lambda samples: default_collate(samples))
+    assert batch.keys() == {"x"} and batch["x"].tolist() == [1, 2]
 
 
 def golden_loaders():

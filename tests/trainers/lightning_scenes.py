@@ -49,9 +49,6 @@ def make_loader(kind):
         "unsized dataloader": lambda: aioloader.DataLoader(Rows(), 2),
         "noisy": lambda: aioloader.DataLoader(Noisy(), 2),
         "overstated": lambda: aioloader.DataLoader(Overstated(), 2),
-        "own data": lambda: aioloader.Loader(
-            aioloader.source(range(RANK, 6 + RANK)).shard(rank=0, world_size=1).batch(2)
-        ),
         "torch": lambda: nullcontext(torch.utils.data.DataLoader(Numbers(6 * WORLD), 2, shuffle=True)),
     }[kind]()
 

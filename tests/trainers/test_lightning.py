@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from aioloader import DataLoader, Loader, StateError, source
+from aioloader import DataLoader, Loader, StateError, connect, source
 from tests.support import run_python
 from tests.trainers.launch import on_two_ranks
 
@@ -220,6 +220,15 @@ def test_a_state_that_was_loaded_before_fit_is_kept(scenes, monkeypatch):
         (second := scenes.make_loader("loader")).load_state_dict(first.state_dict())
         monkeypatch.setattr(scenes, "make_loader", lambda _: second)
         assert scenes.fit("loader", max_steps=1)[0][0][3] == next(batches).tolist()
+
+
+def test_clients_of_one_job_need_no_shard():
+    from aioloader.trainers.sharding import check_divided
+
+    with Loader(connect("127.0.0.1:1", job="run")) as shared, Loader(connect("127.0.0.1:1")) as alone:
+        check_divided(shared, 2)
+        with pytest.raises(ValueError, match="job="):
+            check_divided(alone, 2)
 
 
 def test_released_checkpoints_resume_exactly_where_they_hold_enough(scenes, tmp_path):
