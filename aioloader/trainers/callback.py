@@ -53,7 +53,7 @@ class LoaderCallback:
     def __init__(self, *, restart_epoch: bool = False) -> None:
         self._restart_epoch = restart_epoch
         self._loaders: list[Any] = []  # the training loaders that have a state, if one of them is ours
-        self._evaluated: weakref.WeakSet[Loader[Any]] = weakref.WeakSet()
+        self._evaluated: set[weakref.ref[Loader[Any]]] = set()  # A `WeakSet` would not pickle for ddp_spawn.
         self._outer_hook: Callable[[Any], None] | None = None
         self._epoch = 0
         self._after: dict[int, _Point] = {}  # by the number of batches of this epoch
@@ -82,7 +82,7 @@ class LoaderCallback:
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._outer_hook is not None:
             before_use.set(self._outer_hook)
-        for loader in self._evaluated:
+        for loader in filter(None, (each() for each in self._evaluated)):
             loader._evaluates = False
         self._evaluated.clear()
         self._stop_reloading(trainer)
@@ -100,7 +100,7 @@ class LoaderCallback:
     def _before_use(self, trainer: Any, loader: Any) -> None:
         if isinstance(loader, Loader) and (shard := shard_of(loader)) and shard.even == Shard().even:
             loader._evaluates = trainer.evaluating or trainer.sanity_checking or trainer.predicting
-            self._evaluated.add(loader)
+            self._evaluated.add(weakref.ref(loader))
         if self._to_load and trainer.training and any(loader is each for each in _training_loaders(trainer)):
             if trainer.fit_loop.is_resuming:
                 (moment, theirs), self._to_load = self._to_load, None

@@ -1,6 +1,7 @@
 """A resumed `fit` gives the batches of an unbroken one."""
 
 import json
+import pickle
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,6 +61,10 @@ def test_passing_the_callback_adds_no_second_one(scenes, tmp_path):
     assert scenes.wrong_resumes(tmp_path, "unsized loader", callbacks=[own]) == {}
     _, trainer = scenes.fit("loader", callbacks=[own])
     assert trainer.callbacks == [own]
+
+
+def test_a_trainer_can_be_sent_to_a_spawned_rank(scenes):
+    assert list(map(type, pickle.loads(pickle.dumps(scenes.make_trainer())).callbacks)) == [scenes.ResumeLoader]
 
 
 def test_a_step_that_takes_the_iterator_resumes_exactly(scenes, tmp_path):
