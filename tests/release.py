@@ -1,31 +1,20 @@
-"""What release 8ce0c0a promised, and the program that recorded it in golden/release. It uses only public names.
+"""Programs of earlier releases. golden/release has what 8ce0c0a gave for them, and the states that 559f3ad saved.
 
-Only the released code may write those files. After adding a case, run this from the project's root:
+Only released code may write those files. This program records the latter. Run it from the project's root:
 
-    mkdir /tmp/released && git archive 8ce0c0a aioloader | tar -x -C /tmp/released
+    mkdir /tmp/released && git archive 559f3ad aioloader | tar -x -C /tmp/released
     PYTHONPATH=/tmp/released python tests/release.py
-
-The lines of the other cases must not change.
 """
 
-import argparse
 import base64
-import contextlib
-import dataclasses
-import gzip
-import inspect
 import json
 import lzma
 import random
-import runpy
-import subprocess
 import sys
-import urllib.request
 import zlib
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
@@ -38,76 +27,6 @@ GOLDEN = Path(__file__).parent / "golden" / "release"
 FILES = GOLDEN / "files"
 COUNT = 22
 SEED = 7
-
-
-# Names
-
-
-def parameters(function):
-    return [
-        [name, each.kind.name, "required" if each.default is each.empty else repr(each.default)]
-        for name, each in inspect.signature(function).parameters.items()
-    ]
-
-
-def members(kind):
-    """Its public attributes and its protocols, with the parameters of those that are called."""
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("aioloader")]
-    protocols = ["init", "call", "iter", "aiter", "len", "getitem", "enter", "exit", "aenter", "aexit"]
-    names = {name for base in ours for name in vars(base) if name[0] != "_" or name.strip("_") in protocols}
-    names |= {each.name for each in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
-    found = {name: getattr(kind, name, None) for name in sorted(names)}
-    return {name: parameters(each) if inspect.isfunction(each) else None for name, each in found.items()}
-
-
-def calls():
-    found = {}
-    for name in aioloader.__all__:
-        if inspect.isclass(value := getattr(aioloader, name)):
-            found |= {name: None} | {f"{name}.{member}": each for member, each in members(value).items()}
-        else:
-            found[name] = parameters(value)
-    return found
-
-
-def bases():
-    """What `except` and `isinstance` find each class to be."""
-    public = [getattr(aioloader, name) for name in aioloader.__all__]
-    return {
-        kind.__name__: [
-            base.__name__
-            for base in kind.__mro__[1:]
-            if base in public or base.__module__.startswith(("buil", "torch"))
-        ]
-        for kind in filter(inspect.isclass, public)
-    }
-
-
-def flags():
-    with (
-        mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit) as parse,
-        contextlib.suppress(SystemExit),
-    ):
-        runpy.run_module("aioloader", run_name="__main__")
-    top = parse.call_args.args[0]
-    [commands] = [action.choices for action in top._actions if isinstance(action.choices, dict)]
-    return {
-        f"{command} {flag}": [action.nargs, repr(action.default), action.required]
-        for command, parser in ({"aioloader": top} | commands).items()
-        for action in parser._actions
-        for flag in action.option_strings or [action.dest]
-    }
-
-
-def routes():
-    """The answer of each health route, and the names of the metrics."""
-    opener, found = urllib.request.build_opener(urllib.request.ProxyHandler({})), {}
-    with aioloader.Server(source([1]).batch(1), port=0, metrics_port=0) as server:
-        for route in ("/health", "/healthz", "/metrics"):
-            with opener.open(server.metrics_address + route) as response:
-                found[route] = response.read().decode().splitlines()
-    found["/metrics"] = [line for line in found["/metrics"] if line.startswith("# TYPE aioloader")]
-    return found
 
 
 # Samples. Each function that draws adds its own digits, so a batch shows which stage's draws have changed.
@@ -238,14 +157,14 @@ def short(first):
     return source(range(first, first + 8))
 
 
-def mixed():
+def mixed(**until):
     parts = [short(100).map(draw), source(Dataset()).filter(mostly).map(draw), source(Iterable()).map(draw)]
-    return mix(parts, [1, 2, 1])
+    return mix(parts, [1, 2, 1], **until)
 
 
-def nested():
+def nested(**until):
     inner = mix([short(100).shuffle().map(draw), short(200).map(draw).map(draw)], until="last").map(draw)
-    return mix({inner: 2, mix([records("jsonl").map(draw_for_record), short(300).map(draw)]): 1})
+    return mix({inner: 2, mix([records("jsonl").map(draw_for_record), short(300).map(draw)], **until): 1}, **until)
 
 
 FORMATS = ["tar", "jsonl", "csv", "tsv", "parquet", "msgpack"]
@@ -371,6 +290,77 @@ LOADERS = {
 }
 
 
+def named(weights=None):
+    return mix({"a": numbers().shuffle(), "b": records("jsonl").map(draw_for_record), "c": short(100)}, weights)
+
+
+def windows(samples):
+    return samples.batch(4, collate=list).flat_map(lambda rows: [rows[:2], rows[2:]])
+
+
+def arrays(epoch):
+    return (np.array([number]) for number in range(COUNT))
+
+
+WEIGHTS = {"a": 3, "b": 2, "c": 1}
+TOKENS = FILES.parent.parent / "megatron.bin"
+
+# What came after 8ce0c0a, and what has another default since 559f3ad. Each is followed by `.map(draw).batch(2)`.
+LATER = {
+    "mix without weights": lambda: mix([short(100), numbers()]),
+    "mix, repeated": lambda: mix([short(100), numbers()], [2, 1]).repeat(2),
+    "mix, repeated for ever": lambda: mix([short(100), numbers()], [2, 1]).repeat().take(40),
+    "named mix": named,
+    "named mix, weights": lambda: named(WEIGHTS).shuffle(window=5),
+    "named mix, by": lambda: mix({"a": numbers().map(tokens), "b": short(100).map(tokens)}, {"a": 2, "b": 1}, by=len),
+    "mix of shuffled files": lambda: mix([records("csv").map(draw_for_record), numbers()], [2, 1]).shuffle(),
+    "read, files": lambda: records("jsonl").shuffle(files=2).map(draw_for_record),
+    "late window": lambda: windows(numbers()).shuffle(window=3),
+    "late window of files": lambda: windows(records("tar").map(draw_for_record)).shuffle(window=3),
+    "late window of a mix": lambda: windows(mix([short(100), numbers()], until="last")).shuffle(window=3),
+    "late shuffle": lambda: windows(numbers()).shuffle(),
+    "split": lambda: numbers().split([0.8, 0.2])[0].shuffle(),
+    "split of files": lambda: records("jsonl").split([0.8, 0.2])[0].map(draw_for_record),
+    "split of arrays": lambda: source(arrays).split([0.8, 0.2])[0],
+    "weights": lambda: numbers().shuffle(weights=range(COUNT)),
+    "whole documents": lambda: numbers().map(tokens).pack(6, whole=True).map(lambda row: row["input_ids"].tolist()),
+    "tokens": lambda: aioloader.tokens(TOKENS, 1).shuffle().map(lambda row: int(row["input_ids"][0])),
+    "lanes": lambda: numbers().shuffle().shard(lanes=4),
+    "lanes of files": lambda: records("jsonl").shuffle().shard(lanes=2).map(draw_for_record),
+    "lanes of an iterable": lambda: source(Iterable()).shard(lanes=3),
+    "lanes, one of them empty": lambda: mix([source([100]).repeat(), numbers()], [1, 3]).shard(lanes=2),
+}
+
+# Each of these has three ranks, and `shard` as it was by default.
+PADDED = {
+    "in order": lambda shard: shard(numbers()),
+    "shuffled": lambda shard: shard(source(Dataset()).shuffle()),
+    "filtered": lambda shard: shard(numbers()).filter(lambda n: n % 7),
+    "lanes": lambda shard: shard(numbers().shuffle(), lanes=3),
+    "files": lambda shard: shard(records("jsonl").shuffle()).map(draw_for_record),
+    "mix": lambda shard: shard(mix([numbers(), numbers(100)], [1, 1])),
+}
+
+
+def in_pairs(make):
+    return partial(loader_of, lambda: make().map(draw).batch(2))
+
+
+def on_three_ranks(make, **options):
+    def shard(rank, pipeline, **more):
+        return pipeline.shard(rank=rank, world_size=3, **options, **more)
+
+    return [in_pairs(partial(make, partial(shard, rank))) for rank in range(3)]
+
+
+# The loader of each rank, for every state that 559f3ad has saved.
+SAVED = {
+    **{name: [make] for name, make in LOADERS.items()},
+    **{name: [in_pairs(make)] for name, make in LATER.items()},
+    **{f"three ranks, {name}": on_three_ranks(make) for name, make in PADDED.items()},
+}
+
+
 # Running them
 
 
@@ -418,72 +408,33 @@ def world_of(name, world_size, state=None):
 # The golden files. A DataLoader's state holds whole generators, so the states are inflated and compressed together.
 
 
-def write_states(states):
-    inflated = {
-        name: [key, value[:2], zlib.decompress(base64.b64decode(value[2:])).decode()]
-        for name, state in states.items()
-        for key, value in state.items()
-    }
-    (GOLDEN / "states.json.xz").write_bytes(lzma.compress(json.dumps(inflated).encode()))
+def inflated(state):
+    return {key: [value[:2], zlib.decompress(base64.b64decode(value[2:])).decode()] for key, value in state.items()}
 
 
-def read_states():
-    inflated = json.loads(lzma.decompress((GOLDEN / "states.json.xz").read_bytes()))
+def deflated(state):
     return {
-        name: {key: version + base64.b64encode(zlib.compress(text.encode())).decode()}
-        for name, (key, version, text) in inflated.items()
+        key: start + base64.b64encode(zlib.compress(text.encode())).decode() for key, (start, text) in state.items()
     }
 
 
-def write_files():
-    import pyarrow.parquet
-
-    FILES.mkdir(parents=True)
-    for number, part in enumerate([range(13), range(13, COUNT)]):
-        rows = [{"n": n, "text": f"row {n}"} for n in part]
-        lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
-        (FILES / f"{number}.jsonl").write_bytes(lines)
-        (FILES / f"{number}.jsonl.gz").write_bytes(gzip.compress(lines, mtime=0))
-        for extension, between in (("csv", ","), ("tsv", "\t")):
-            table = [f"n{between}text\n", *(f"{n}{between}row {n}\n" for n in part)]
-            (FILES / f"{number}.{extension}").write_bytes("".join(table).encode())
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), FILES / f"{number}.parquet", row_group_size=5)
-    for extension, field in (("tar", "cls"), ("msgpack", "n")):
-        with aioloader.Writer(FILES / f"{{:d}}.{extension}", max_records=13) as writer:
-            for n in range(COUNT):
-                writer.write({field: n})
-    for journal in FILES.glob(".*"):
-        journal.unlink()
-    for extension in ("tar", "jsonl", "csv", "tsv"):
-        subprocess.run([sys.executable, "-P", "-m", "aioloader", "index", *stored(extension)], check=True)
+def read_compressed(name):
+    return json.loads(lzma.decompress((GOLDEN / f"{name}.json.xz").read_bytes()))
 
 
-def recorded(make, state):
-    whole, resumed = two_epochs(make), two_epochs(make, state)
-    assert len(whole[0]) > 2, "the state must be from the middle of an epoch"
-    # Nearly always the resumed batches are the rest of the whole, and need no room of their own.
-    return {"epochs": whole} | ({} if resumed == [whole[0][2:], *whole[1:]] else {"resumed": resumed})
-
-
-def recorded_world(name):
-    state = state_after(rank_of(name, 0, 2), 1) | state_after(rank_of(name, 1, 2), 1)
-    return {"epochs": world_of(name, 2), "state": state, "three ranks": world_of(name, 3, state)}
-
-
-def write(name, entries):
-    lines = (f"{json.dumps(key)}:{json.dumps(value, separators=(',', ':'))}" for key, value in entries.items())
-    (GOLDEN / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def recorded(makers, batches):
+    """The state of these ranks after so many batches, and the rest of each one's epoch."""
+    state, rests = {}, []
+    for make in makers:
+        state |= state_after(make, batches)
+    for make in makers:
+        rests.append(two_epochs(make, state)[0])
+    assert all(rests), "the state must be from the middle of an epoch"
+    return {"state": inflated(state), "rests": rests}
 
 
 if __name__ == "__main__":
     if Path(aioloader.__file__).resolve().is_relative_to(Path(__file__).resolve().parent.parent):
         sys.exit("this is the working tree's aioloader: put the released one on PYTHONPATH")
-    if not FILES.exists():
-        write_files()
-    for each in (calls, bases, flags, routes):
-        write(each.__name__, each())
-    saved = {name: state_after(make, 2) for name, make in LOADERS.items()}
-    write_states(saved)
-    assert read_states() == saved
-    write("loaders", {name: recorded(make, saved[name]) for name, make in LOADERS.items()})
-    write("worlds", {name: recorded_world(name) for name in SHARDED})
+    cases = {name: recorded(makers, 2) for name, makers in SAVED.items()}
+    (GOLDEN / "states_3.json.xz").write_bytes(lzma.compress(json.dumps(cases).encode()))

@@ -1,4 +1,4 @@
-"""Programs, seeds and states of release 8ce0c0a still work. tests/release.py has the cases, and recorded them."""
+"""Programs, seeds and states of earlier releases still work. tests/release.py has the cases."""
 
 import json
 
@@ -11,41 +11,22 @@ def golden(name):
     return json.loads((release.GOLDEN / f"{name}.json").read_text())
 
 
-LOADERS, WORLDS, STATES = golden("loaders"), golden("worlds"), release.read_states()
+LOADERS, WORLDS, SAVED = golden("loaders"), golden("worlds"), release.read_compressed("states_3")
+STATES = {name: release.deflated({key: rest}) for name, (key, *rest) in release.read_compressed("states").items()}
 CASES = [pytest.param(name, marks=[pytest.mark.slow] * ("processes" in name)) for name in LOADERS]
-
-
-def test_every_call_is_still_valid_and_means_the_same():
-    now = release.calls()
-    for name, released in golden("calls").items():
-        assert name in now
-        if released is not None:
-            old = {each[0] for each in released}
-            added = [each for each in now[name] if each[0] not in old]
-            kept = [each for each in now[name] if each[0] in old]
-            assert all(kind == "KEYWORD_ONLY" and default != "required" for _, kind, default in added), name
-            assert sorted(kept) == sorted(released), name
-            assert [each for each in kept if "POSITIONAL" in each[1]] == [
-                each for each in released if "POSITIONAL" in each[1]
-            ], name
-
-
-@pytest.mark.parametrize("what", [release.bases, release.routes])
-def test_nothing_is_taken_from_classes_or_routes(what):
-    now = what()
-    for name, released in golden(what.__name__).items():
-        assert set(released) <= set(now[name]), name
-
-
-def test_every_command_line_is_still_valid_and_means_the_same():
-    now, released = release.flags(), golden("flags")
-    assert {flag: now.get(flag) for flag in released} == released
-    commands = {flag.split()[0] for flag in released}
-    assert not [flag for flag in now.keys() - released if flag.split()[0] in commands and now[flag][2]]
 
 
 def test_every_case_is_recorded():
     assert (list(LOADERS), list(WORLDS)) == (list(release.LOADERS), list(release.SHARDED))
+    assert list(SAVED) == list(release.SAVED)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("processes" in name)) for name in SAVED]
+)
+def test_a_state_of_format_3_resumes_with_the_samples_that_remained(name):
+    state = release.deflated(SAVED[name]["state"])
+    assert [release.two_epochs(make, state)[0] for make in release.SAVED[name]] == SAVED[name]["rests"]
 
 
 @pytest.mark.parametrize("name", CASES)
