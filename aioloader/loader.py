@@ -4,8 +4,8 @@ import math
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
@@ -37,7 +37,7 @@ from aioloader.origins import Origin, origins_of
 from aioloader.pipeline import Pipeline, stages_of
 from aioloader.position import EpochPosition
 from aioloader.ranks.world import Rendezvous, Shard
-from aioloader.running import LoaderParts, PreparedEpoch, once, open_plan, start_run
+from aioloader.running import EpochSetup, LoaderParts, PreparedEpoch, start_run
 from aioloader.stages.device import ToDevice
 from aioloader.stages.lanes import Lanes
 from aioloader.stages.shard import EvenRanks
@@ -48,7 +48,6 @@ from aioloader.workers.stage import WorkerCount, WorkerStage, check_workers
 T = TypeVar("T")
 
 SKIPS_KEPT = 1000
-_ANY_LENGTH = 1 << 40
 _SAMPLES_FOR_A_BATCH = 64  # what `prefetch` counts as one, in a pipeline without batches
 
 
@@ -98,18 +97,10 @@ class Loader(Closing, Generic[T]):
             stall=checks.seconds("stall_warning", stall_warning),
             live=self._live,
         )
-        added: list[Stage] = []
-        if (shard := stages[0].shard) and shard.lanes:
-            shard.spec()  # It raises if the world size does not divide them.
-            added.append(Lanes(name="lanes", count=shard.lanes))
         self._workers = check_workers(workers)
-        if self._workers:
-            added.append(WorkerStage.of(stages, self._workers, self._settings, ordered=ordered))
-        if shard:
-            added.append(EvenRanks(name="shard", batched=batched, even=shard.even))
-        if device is not None:
-            added.append(ToDevice(name="device", device=self._device))
-        self._plan = Plan((*stages, *added), ordered)
+        added = partial(_plan_of, self._workers, self._settings, None if device is None else self._device, ordered)
+        self._position = EpochPosition(stages, added, self._seed)
+        self._plan = self._position.plan
         self._max_skipped = _check_max_skipped(max_skipped)
         if on_skip is not None and checks.is_async(checks.function("on_skip", on_skip)):
             raise TypeError("on_skip must be a plain function: it is called between batches, and not awaited")
@@ -119,12 +110,8 @@ class Loader(Closing, Generic[T]):
         self._skipped: deque[Skip] = deque(maxlen=SKIPS_KEPT)
         self._parts = LoaderParts(BufferPool(self._settings.memory))
         weakref.finalize(self, self._parts.close)
-        self._position = EpochPosition(self._plan, self._seed)
-        self._warned = False
         self._evaluates = False  # a trainer evaluates with it, so each sample must come exactly once
         self._caller: Portal | None = None
-        for warning in dict.fromkeys(stages[0].warnings(stages[1:], self._plan.lanes)):
-            log.warning("%s", warning)
 
     def __repr__(self) -> str:
         return f"<Loader of {self.pipeline!r}, device={self._device.fixed or self._device.name}, seed={self._seed}>"
@@ -143,8 +130,10 @@ class Loader(Closing, Generic[T]):
     def __len__(self) -> int:
         """How many batches a whole epoch has. TypeError if that cannot be known beforehand."""
         before_use.get()(self)
-        epoch = self._parts.epoch
-        plan = self._plan.measured() if epoch is None or epoch.over else self._position.measured()
+        setup = self._position.setup if self._parts.running else None
+        plan = setup.measured() if setup else self._plan.measured()
+        with suppress(ValueError):  # The iteration says what to choose.
+            plan = plan.evened(exact=self._evaluates)
         length = plan.length()
         if length is None or length == ENDLESS:
             raise TypeError(f"this loader has no len(): {plan.why_no_length()}")
@@ -221,7 +210,7 @@ class Loader(Closing, Generic[T]):
 
         With `all_ranks=True` it holds the positions of all ranks, and every rank must make the call.
         """
-        shard = self._plan.source.shard or Shard()
+        shard = (self._plan.source.shard or Shard()).savers
         own = self._position.save(self._parts.epoch).encode(shard.spec().rank)
         return shard.gather(own, self._settings.stall) if all_ranks else own
 
@@ -257,24 +246,18 @@ class Loader(Closing, Generic[T]):
         return None if loop is None else self._caller
 
     def _rendezvous(self, state: State) -> Rendezvous | None:
-        """Ranks whose parts have a known length end together without a word."""
-        shard = self._plan.source.shard
-        if shard is None or shard.even is None or state.world == 1:
-            return None
-        plan = self._plan.measured(lambda _: _ANY_LENGTH)  # Only whether it is known matters here.
-        length = plan.length()
-        if length == ENDLESS or (length is not None and not state.remixed and (shard.lanes or not state.redealt)):
-            return None
-        rendezvous = shard.rendezvous(state.seed, plan.signature(), state.epoch)
-        if rendezvous is None and not self._warned:
-            self._warned = True
-            log.warning(
-                "the ranks may end at different steps: the length %s is not known beforehand, and shard(even=%r) can "
-                "agree on it only among the ranks of torch.distributed or of group=. Pass even=None to accept that",
-                "of what is left after a change of world size or mix" if length is not None else "of the epoch",
-                shard.even,
-            )
-        return rendezvous
+        """The ranks' loaders are matched by what they have in common even if their seeds or their data differ."""
+        source, *later = self._plan.stages
+        shape = [
+            type(source).__name__,
+            source.shuffles,
+            *((each.name, each.signature()) for each in later if not each.added_by_loader),
+        ]
+        return (
+            source.shard.rendezvous(shape, source.shard.even, source.shard.timeout, state.epoch)
+            if source.shard
+            else None
+        )
 
     def _epochs_to_peek_at(self, caller: Portal | None) -> Iterator[Epoch]:
         """The position knows nothing of an epoch that a peek began, until an iteration takes it over."""
@@ -286,10 +269,10 @@ class Loader(Closing, Generic[T]):
             return
         state, continues_live = self._position.upcoming(parts.epoch)
         may_be_over = state.cursor is not None and not self._live  # It may be from after its epoch's last batch.
-        for start in [state, self._position.fresh(state.epoch + 1)] if may_be_over else [state]:
+        for start in [state, self._position.following(state)] if may_be_over else [state]:
             if parts.peeked is None or not parts.has_peeked(start, caller):
                 parts.drop_peeked()
-                parts.peeked = self._make_epoch(start, continues_live, None)
+                parts.peeked = self._make_epoch(start, continues_live, None, peeks=True)
             parts.peeked.epoch.begin(caller)
             yield parts.peeked.epoch
 
@@ -310,25 +293,30 @@ class Loader(Closing, Generic[T]):
             parts.epoch.displaced = not parts.epoch.over
             parts.epoch.stop()
         state, continues_live = position.upcoming(parts.epoch)
-        rendezvous = self._rendezvous(state)  # A peek has none, since the other ranks may not peek.
-        if parts.peeked is not None and rendezvous is None and parts.has_peeked(state, caller):
-            (epoch, plan, bar), parts.peeked = parts.peeked, None
+        # A peek has not met the other ranks, since they may not peek.
+        if parts.peeked is not None and state.world in (None, 1) and parts.has_peeked(state, caller):
+            (epoch, setup, bar), parts.peeked = parts.peeked, None
             epoch.restart_clock()
         else:
             parts.drop_peeked()
-            epoch, plan, bar = self._make_epoch(state, continues_live, rendezvous)
+            epoch, setup, bar = self._make_epoch(state, continues_live, self._rendezvous(state), peeks=False)
         epoch.holds_loaded = position.is_loaded(parts.epoch)
         self._skipped.clear()
         if bar is not None:
             epoch.bar = bar
             bar.start()
         # In one statement without a call, so that a signal handler finds the position in one place or the other.
-        parts.epoch, position.measured, position.loaded, position.chosen = epoch, plan, None, None
+        parts.epoch, position.setup, position.loaded, position.chosen = epoch, setup, None, None
         return epoch
 
-    def _make_epoch(self, state: State, continues_live: bool, rendezvous: Rendezvous | None) -> PreparedEpoch:
-        parts = self._parts
-        self._plan.set_epoch(state.epoch)
+    def _make_epoch(
+        self, state: State, continues_live: bool, rendezvous: Rendezvous | None, *, peeks: bool
+    ) -> PreparedEpoch:
+        parts, plan = self._parts, self._position.plan_for(state)
+        parts.engine = parts.engine or EngineThread()
+        if any(hasattr(getattr(source, "data", None), "set_epoch") for source in plan.source.sources()):
+            with parts.engine.copies.changing_alike():
+                plan.set_epoch(state.epoch)
         gpu = self._device.fix()
         parts.buffers.pinned = str(self._device.fixed).startswith("cuda")
         context = partial(
@@ -337,14 +325,11 @@ class Loader(Closing, Generic[T]):
             draws=Draws(self._seed, state.draws),
             continues_live=continues_live,
             buffers=parts.buffers,
-            spec=self._plan.spec(),
-            rendezvous=rendezvous,
             remixed=state.remixed,
         )
-        plan, bar = once(self._plan.measured), ProgressBar(state.epoch, state.delivered) if self._progress else None
-        # A state of an earlier format does not say how much was delivered.
-        open_stream = partial(open_plan, plan, state.cursor, bar if state.cursor is None or state.delivered else None)
-        parts.engine = parts.engine or EngineThread()
+        setup = EpochSetup(plan, state, rendezvous, exact=self._evaluates, peeks=peeks)
+        bar = ProgressBar(state.epoch, state.delivered) if self._progress else None
+        open_stream = partial(setup.open, bar if state.cursor is None or state.delivered else None)
         run = Run(parts.engine, self._settings, self._meters)
         epoch = Epoch(
             state,
@@ -355,7 +340,24 @@ class Loader(Closing, Generic[T]):
             limit=SkipLimit(self._max_skipped),
             on_skip=partial(_report_skip, self._skipped, self._on_skip),
         )
-        return PreparedEpoch(epoch, plan, bar)
+        return PreparedEpoch(epoch, setup, bar)
+
+
+def _plan_of(
+    workers: WorkerCount, settings: Settings, device: DeviceChoice | None, ordered: bool, stages: Sequence[Stage]
+) -> Plan:
+    """The user's stages, and those that the loader adds after them."""
+    added: list[Stage] = []
+    if (shard := stages[0].shard) and shard.lanes:
+        shard.spec()  # It raises if the world size does not divide them.
+        added.append(Lanes(name="lanes", count=shard.lanes))
+    if workers:
+        added.append(WorkerStage.of(stages, workers, settings, ordered=ordered))
+    if shard:
+        added.append(EvenRanks(name="shard", batched=any(stage.makes_batches for stage in stages), even=shard.even))
+    if device is not None:
+        added.append(ToDevice(name="device", device=device))
+    return Plan((*stages, *added), ordered)
 
 
 def _report_skip(kept: deque[Skip], on_skip: Callable[[Skip], object], skip: Skip) -> None:

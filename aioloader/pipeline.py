@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypeVar, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -22,7 +22,7 @@ from aioloader.stages.map import Map
 from aioloader.stages.pack import Pack
 from aioloader.stages.pack_whole import PackWhole, TooLong, default_window, fitting_document, fitting_pieces
 from aioloader.stages.repeat import Repeat
-from aioloader.stages.shuffle import Window
+from aioloader.stages.shuffle import Window, check_comes_first, shuffled_source
 from aioloader.stages.split import folds_of, split_stages
 from aioloader.stages.take import Take
 from aioloader.storage.settings import CACHE_SIZE, Folder
@@ -114,7 +114,8 @@ class Pipeline(Generic[T]):
         - `retries`: further tries after an exception, a timeout or a worker's death. The default is 0.
         - `errors`: "raise" (default), "skip", or a function from the exception to one of the two.
 
-        Draws from `aioloader.rng()` repeat with the seed. Those of torch, NumPy and `random` do only in processes.
+        Draws from `aioloader.rng()` repeat with the seed. So do those of torch, NumPy and `random`: a sync function
+        with no `on` that makes them runs in seeded processes.
         """
         list_size = None if batch_size is None else checks.whole("batch_size", batch_size)
         return self._apply("map", fn, name, run, list_size)
@@ -223,15 +224,18 @@ class Pipeline(Generic[T]):
         weights: ArrayLike | None = None,
         name: str | None = None,
     ) -> "Pipeline[T]":
-        """Reads the source in a new random order in each epoch, wherever in the pipeline it is written.
+        """Reads the source in a new random order in each epoch.
 
         `window` also shuffles each block of that many consecutive samples, at this point of the pipeline. An
-        iterable needs a `window`. After `read`, only the order of the files is shuffled without one, and `files`
-        of them (default: 8) take turns to give a record.
+        iterable needs one. After `read`, `files` files (default: 8) take turns to give a record, and the default
+        window is 10,000 records or 32 MiB. After `batch`, `bucket` or `pack` it needs a `window`, and shuffles only
+        their results and the order of the files.
 
         With `weights`, one for each sample of an indexed source, an epoch is as many draws, with replacement.
         """
         first, rest = self._stages[0], self._stages[1:]
+        if weights is not None or files is not None:
+            check_comes_first(rest, "shuffle(files=)" if weights is None else "shuffle(weights=)")
         if weights is not None:
             if (weighted := first.weighted(_checked_weights(weights))) is None:
                 raise ValueError(
@@ -243,7 +247,7 @@ class Pipeline(Generic[T]):
             if (interleaved := first.interleaved(checks.whole("files", files))) is None:
                 raise ValueError("shuffle(files=) is for the files that read() streams, and this source has none")
             first = interleaved
-        shuffled = first.shuffled(must=window is None)
+        shuffled = shuffled_source((first, *rest), must=window is None)
         if window is not None:
             rest += (Window(name=name or "shuffle", size=checks.whole("window", window)),)
         elif shuffled is None:
@@ -256,7 +260,7 @@ class Pipeline(Generic[T]):
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
-        even: Even = "pad",
+        even: Even | Literal["auto"] = "auto",
         timeout: float | None = TIMEOUT,
         lanes: int | None = None,
         name: str | None = None,
@@ -265,8 +269,9 @@ class Pipeline(Generic[T]):
 
         - `rank`, `world_size`: both or neither. They default to those of `torch.distributed`, or of torchrun.
         - `group`: the process group whose ranks share the data, if that is not all of them.
-        - `even`: "pad" repeats samples and "drop" leaves some out, so that all ranks take the same number of
-          steps. None gives each sample exactly once.
+        - `even`: how all ranks take the same number of steps. "auto" makes the last batches smaller. Where it cannot,
+          a shuffled pipeline pads and any other raises. "pad" repeats samples, and "drop" leaves some out. None gives
+          each sample exactly once, in however many steps.
         - `timeout`: seconds that another rank may be silent before this one raises.
         - `lanes`: cuts the source into this many fixed shares, each of which runs the later stages by itself. The
           world size must divide it. All such world sizes then give the same batches, and `workers` scale better.
@@ -277,8 +282,8 @@ class Pipeline(Generic[T]):
         for stage in rest:
             if not stage.precedes_shard:
                 raise ValueError(f"shard() splits the source before anything is read: write it before {stage.name!r}")
-        if even not in ("pad", "drop", None):
-            raise ValueError(f"even must be 'pad', 'drop' or None, not {even!r}")
+        if even not in ("auto", "pad", "drop", None):
+            raise ValueError(f"even must be 'auto', 'pad', 'drop' or None, not {even!r}")
         if (rank is None) != (world_size is None):
             raise ValueError("give shard() both rank and world_size, or neither")
         if rank is not None:
@@ -312,8 +317,8 @@ class Pipeline(Generic[T]):
 
         - `max_tokens`: the limit on a batch's size times its longest sample. A longer sample raises.
         - `window`: how many consecutive samples are sorted by length together.
-        - `pad`: the value that arrays and lists of numbers are padded with, or one for each field, such as
-          `{"labels": -100}`. The fields that it does not name get 0.
+        - `pad`: the value that arrays and lists of numbers are padded with, or a dict with one for each field.
+          Unless it names them, `labels` gets -100 and masks get 0.
         - `collate`: makes a batch from the list of samples, in place of the padding and the lengths.
         """
         if checks.is_async(checks.function("length_fn", length_fn)):
@@ -339,7 +344,7 @@ class Pipeline(Generic[T]):
         """Lays documents of tokens end to end, and cuts them into rows of `row_length` tokens.
 
         A row is a dict of `input_ids`, `position_ids`, `attention_mask`, and every other field that has a number for
-        each token, such as `labels`.
+        each token, such as `labels`. Any other array raises. `assistant_masks` and `completion_mask` decide the labels.
 
         - `eos`: is added after each document.
         - `pad`: fills up a row (default: `eos`, or 0). The mask is 0 there, and `labels` is -100.
@@ -401,7 +406,9 @@ class Pipeline(Generic[T]):
                 "pass a function that makes a new one, source(lambda epoch: ...)"
             )
         times = None if times is None else checks.whole("times", times, least=0)
-        return self._then(Repeat(name=name or "repeat", times=times))
+        return Pipeline(
+            (self._stages[0].repeated(times), *self._stages[1:], Repeat(name=name or "repeat", times=times))
+        )
 
     def _apply(
         self, kind: Any, fn: object, name: str | None, run: RunOptions, list_size: int | None = None

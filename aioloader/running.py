@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +16,10 @@ from aioloader.executors.portals import Portal, running_loop
 from aioloader.executors.thread_group import use_gpu
 from aioloader.iteration import Epoch
 from aioloader.observe.progress import ProgressBar
-from aioloader.order.state import State
+from aioloader.order.fingerprint import marks_of
+from aioloader.order.state import VERSION, State
+from aioloader.ranks.comparison import Comparison
+from aioloader.ranks.world import Rendezvous
 from aioloader.tensors.buffers import BufferPool
 
 T = TypeVar("T")
@@ -23,7 +27,7 @@ T = TypeVar("T")
 
 class PreparedEpoch(NamedTuple):
     epoch: Epoch
-    plan: Callable[[], Plan]
+    setup: "EpochSetup"
     bar: ProgressBar | None
 
 
@@ -88,11 +92,62 @@ def start_run(run: Run, gpu: int, context: Callable[..., Context], open_stream: 
     run.start(partial(context, caller=caller, blocked_loop=None if caller else running_loop()), open_stream)
 
 
-async def open_plan(plan: Callable[[], Plan], saved: Any, bar: ProgressBar | None, context: Context) -> Stream:
-    def measure() -> Plan:
-        measured = plan()
-        if bar is not None and (length := measured.without_skips().length()) is not None and length != ENDLESS:
-            bar.set_total(int(length), exact=measured.length() is not None)
-        return measured
+def orders_of(plan: Plan) -> dict[str, list[str]]:
+    return {name: marks_of(samples) for name, samples in plan.source.orders().items()}
 
-    return (await context.in_thread(measure, "in the source's __len__")).last.open(context, saved)
+
+class EpochSetup:
+    """What must be found out before an epoch's stages open. It may call the user's `__len__`, so a thread does it."""
+
+    def __init__(self, plan: Plan, start: State, rendezvous: Rendezvous | None, *, exact: bool, peeks: bool) -> None:
+        """`exact`: a trainer evaluates with it. `peeks`: no other rank need be in this epoch."""
+        self.measured = once(plan.measured)
+        self.orders = once(partial(orders_of, plan))
+        self.comparison = Comparison(rendezvous, start.first_samples)
+        self.longest = start.longest
+        self._start = start
+        self._rendezvous = rendezvous
+        self._exact = exact
+        self._peeks = peeks
+
+    async def open(self, bar: ProgressBar | None, context: Context) -> Stream:
+        for key in await context.in_thread(context.engine.copies.outdated, "comparing the data with the workers' copy"):
+            context.engine.discard(key)
+        plan, agrees = await context.in_thread(partial(self._prepare, bar), "in the source's __len__")
+        context = replace(context, spec=plan.spec(), rendezvous=self._rendezvous if agrees else None)
+        context = replace(context, compare=lambda found: self.comparison.first_samples(*found))
+        return plan.last.open(context, self._start.cursor)
+
+    def _prepare(self, bar: ProgressBar | None) -> tuple[Plan, bool]:
+        plan, start = self.measured(), self._start
+        self.orders()  # before any stage can change a sample
+        shuffled = any(source.shuffles for source in plan.source.sources())
+        self.comparison.pipelines(start.seed if shuffled else None, plan.signature(), plan.source.orders())
+        plan, agrees = self._evened(plan)
+        if bar is not None and (length := plan.without_skips().length()) is not None and length != ENDLESS:
+            bar.set_total(int(length), exact=plan.length() is not None)
+        return plan, agrees
+
+    def _evened(self, plan: Plan) -> tuple[Plan, bool]:
+        """With "auto" decided, and whether the ranks must agree on the last step as they go."""
+        start, shard, spec = self._start, plan.source.shard, plan.spec()
+        if shard is None or spec is None:
+            return plan, False
+        redealt, batched = start.redealt and not shard.lanes, any(stage.batch_size for stage in plan.stages)
+        if redealt and batched and shard.even == "auto" and plan.last.remaining(start.cursor, spec) is not None:
+            return plan.with_shard(replace(shard, even=None)), False  # Its state has the sizes of the last batches.
+        disturbed, exact = redealt or start.remixed, self._exact or self._peeks
+        plan = plan.evened(disturbed=disturbed, exact=exact, longest=start.longest if start.cursor else None)
+        length, spec = plan.length(), plan.spec()
+        assert spec is not None
+        self.longest = spec.longest if shard.lanes else None
+        if spec.even is None or spec.world == 1 or length == ENDLESS:
+            return plan, False
+        unknown = length is None or start.remixed or (redealt and any(stage.holds_blocks for stage in plan.stages))
+        if unknown and self._rendezvous is None and not self._peeks and start.format == VERSION:
+            raise ValueError(
+                "the ranks must agree on their last step, because the length of the epoch is not known beforehand, and "
+                "they can do so only as the ranks of torch.distributed or of shard(group=). Call init_process_group() "
+                "first, or pass shard(even=None) for ranks that need not take the same number of steps"
+            )
+        return plan, unknown or redealt

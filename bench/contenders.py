@@ -41,15 +41,20 @@ def dataset_for(work: Workload, server: Site) -> Any:
     return work.dataset(work.length) if work.dataset else Remote(work, server)
 
 
+def _samples(work: Workload, **run: Any) -> aioloader.Pipeline[Any]:
+    """As a function of the index, which threads may call at once. A dataset would get one call at a time."""
+    assert work.dataset is not None
+    return aioloader.source(range(work.length)).map(work.dataset(work.length).__getitem__, **run)
+
+
 def pipeline_for(work: Workload, server: Site, connections: Any = "auto", **run: Any) -> aioloader.Pipeline[Any]:
     if work.format:
         return streams.pipeline_for(work, server, connections, **run)
     if work.dataset and work.transform:
         guards: Any = {"errors": "skip", "timeout": 30} if work.guarded else {}
-        shuffled = aioloader.source(work.dataset(work.length), **run).shuffle()
-        return shuffled.map(work.transform, **guards, **run).batch(work.batch)
+        return _samples(work, **run).shuffle().map(work.transform, **guards, **run).batch(work.batch)
     if work.dataset:
-        return aioloader.source(work.dataset(work.length), **{"on": work.on, **run}).batch(work.batch)
+        return _samples(work, **{"on": work.on, **run}).batch(work.batch)
     fetched = aioloader.source(work.urls(server)).fetch(field=0, concurrency=connections)
     return fetched.map(work.decode, **run).batch(work.batch)
 

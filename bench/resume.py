@@ -65,7 +65,7 @@ def shuffle_quality() -> str:
             for number in range(50_000):
                 writer.write(number)
         records = aioloader.read(folder)
-        pipelines = {"None": records, "`shuffle()`": records.shuffle()}
+        pipelines = {"None": records, "`shuffle(window=1)`": records.shuffle(window=1)}
         pipelines |= {f"`shuffle(window={size:_})`": records.shuffle(window=size) for size in (1000, 10_000, 25_000)}
         pipelines["`shuffle(window=2_000, files=100)`"] = records.shuffle(window=2000, files=100)
         pipelines["`indexed=True`, `shuffle()`"] = aioloader.read(folder, indexed=True).shuffle()

@@ -8,8 +8,10 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from multiprocessing import forkserver, resource_tracker
+from pathlib import Path
 
 import psutil
 import pytest
@@ -186,3 +188,14 @@ def nginx(tmp_path_factory):
     (folder / "data").mkdir()
     for url in _started(bench.nginx.serving(folder, delays=False)):
         yield folder / "data", f"{url}/now"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """A home folder of the test's own, for a server's token. Downloaded models stay in the real one."""
+    monkeypatch.delenv("AIOLOADER_TOKEN", raising=False)
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface")))
+    folder = Path(tempfile.mkdtemp(dir=tmp_path_factory.getbasetemp()))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(folder))
+    return folder

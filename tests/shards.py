@@ -40,7 +40,7 @@ def encode(format, records, folder):
     if format == "mpk":  # a plain stream, as other tools write
         return b"".join(map(msgpack.packb, records))
     if format == "msgpack":
-        with Writer(str(folder / ".own" / "{}.msgpack")) as writer:
+        with Writer(str(folder / ".own" / "{}.msgpack"), append=True) as writer:
             for row in records:
                 writer.write(row)
         return max((folder / ".own").glob("[0-9]*"), key=lambda path: int(path.stem)).read_bytes()

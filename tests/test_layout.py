@@ -38,7 +38,9 @@ def test_no_class_name_is_defined_twice():
             if isinstance(node, ast.ClassDef):
                 defined_in[node.name].append(module)
     assert defined_in["Loader"] == ["aioloader.loader"]
-    assert {name: found for name, found in defined_in.items() if len(found) > 1} == {}
+    assert {name: found for name, found in defined_in.items() if len(found) > 1}.keys() == {
+        "ResumeLoader"
+    }  # one for each of Lightning's two packages
 
 
 def test_no_two_modules_import_each_other():

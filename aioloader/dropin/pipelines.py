@@ -25,6 +25,7 @@ from aioloader.errors import StateError
 from aioloader.order.identity import name_of
 from aioloader.pipeline import Pipeline
 from aioloader.sources.source import source
+from aioloader.stages.batch import Batch
 from aioloader.stages.device import open_transfer
 from aioloader.stages.map import Map
 from aioloader.tensors.buffers import BufferPool
@@ -78,7 +79,10 @@ def iterable_samples(data: Any, options: FetchOptions, pool: BufferPool) -> Resu
     # As with torch, each epoch iterates anew, so what was read ahead is no loss to warn of.
     live = None if data is options.dataset and isinstance(data, Iterator | AsyncIterator) else False
     samples = source(data, live=live, on=None if options.is_async else "thread", name=STAGE, **vars(options.policy))
-    return samples.batch(options.batch_size, drop_last=options.drop_last, collate=collate)
+    size, drop_last = options.batch_size, options.drop_last
+    return samples._then(
+        Batch(name="collate", size=size, drop_last=drop_last, collate=collate, max_wait=None, in_threads=True)
+    )
 
 
 def pin(result: BatchResult) -> BatchResult:

@@ -6,11 +6,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from aioloader.dropin.batches import BatchRequest
-from aioloader.dropin.older import upgraded
 from aioloader.dropin.progress import EpochProgress
 from aioloader.dropin.sampling import Sampling
 from aioloader.errors import StateError
 from aioloader.executors.generators import drawing_from, encoded, from_text, to_text
+from aioloader.migrate import migrate_dataloader
 from aioloader.order.state import State
 from aioloader.sources.iterable.stateful import from_base64, to_base64
 from aioloader.tensors.codec import dumps, loads
@@ -60,7 +60,7 @@ class SavedState:
     def parse(cls, state: State, loader: DataLoader[Any]) -> "SavedState":
         state.check_fits(0, Sampling(loader).signature(loader))
         try:
-            cursor = upgraded(state.cursor)
+            cursor = migrate_dataloader(state.cursor)
             if cursor["version"] != VERSION:
                 raise StateError(f"the DataLoader's state has version {cursor['version']}: upgrade aioloader")
             progress = None if cursor["progress"] is None else EpochProgress.parse(cursor["progress"])

@@ -11,6 +11,8 @@ from aioloader.engine.wrappers import Wrapper
 from aioloader.order.cursors import Blocks, BlocksDump, Groups, unpack
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
+from aioloader.tensors.sizing import stored_size
+from aioloader.tensors.table import picked
 
 Arrange = Callable[[int, Chunk], Sequence[int]]  # from a block and its first position to its output order
 
@@ -29,12 +31,15 @@ class BlockReader(Wrapper):
         size: int,
         saved: Any,
         arrange: Arrange | None = None,
+        most_bytes: int | None = None,
     ) -> None:
         self._blocks = Blocks(upstream.cursor, saved, consumes=planned.changeable)
         super().__init__(upstream, self._blocks)
         self._context = context
         self._size = size
         self._arrange = arrange
+        self._most_bytes = most_bytes
+        self._weighed = (0, 0)  # of the next block: its first so many items, and about how many bytes they hold
         self._replays: list[int] = list(reversed(BlocksDump(*saved or ()).sizes))
         self._position = self._blocks.start
         self._input = Backlog()
@@ -48,7 +53,7 @@ class BlockReader(Wrapper):
             if self._notice is not None:
                 notice, self._notice = self._notice, None
                 return notice
-            size = self._replays[-1] if self._replays else self._size
+            size = self._replays[-1] if self._replays else self._next_size()
             have = self._input.count + len(self._holes)
             if have >= size or (have and self._end is not None and self._end.error is None):
                 self._close_block(min(have, size))
@@ -73,8 +78,21 @@ class BlockReader(Wrapper):
         self._input, self._output = Backlog(), Backlog()
         super().close()
 
+    def _next_size(self) -> int:
+        """Under a limit of bytes it grows as the input comes. Fixed positions are weighed, so timing has no part."""
+        if self._most_bytes is None:
+            return self._size
+        count, nbytes = self._weighed
+        while count < self._size and nbytes < self._most_bytes:
+            following = min(self._size, count + 1 + count // 8)
+            if following > self._input.count:
+                self._weighed = count, nbytes
+                return following
+            count, nbytes = following, nbytes + (following - count) * stored_size(self._input.value(following - 1))
+        return count
+
     def _close_block(self, size: int) -> None:
-        holes, self._holes = self._holes, []
+        holes, self._holes, self._weighed = self._holes, [], (0, 0)
         block = self._input.take(size - len(holes)) if size > len(holes) else Chunk([], [], [], 0)
         self._blocks.open(size, block.keys)
         positions = range(self._position, self._position + size)
@@ -87,7 +105,7 @@ class BlockReader(Wrapper):
         if self._blocks.consumes:
             pairs = zip(positions, order, strict=True)
             self._blocks.arranged({position: block.keys[at] for position, at in pairs if block.ids[at] is not None})
-        block = Chunk([block.values[at] for at in order], [block.ids[at] for at in order], positions, block.size)
+        block = Chunk(picked(block.values, list(order)), picked(list(block.ids), list(order)), positions, block.size)
         if holes:
             self._notice = Notice(self.cursor, [positions[at] for at in range(size) if block.ids[at] is None])
             block = block.pick([at for at in range(size) if block.ids[at] is not None])

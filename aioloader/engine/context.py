@@ -1,12 +1,13 @@
 """What the stages of one epoch share."""
 
 import asyncio
+import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine, Hashable, Mapping
+from collections.abc import Callable, Collection, Coroutine, Hashable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from aioloader.engine.budget import Budget
 from aioloader.engine.stream import SampleCounts
@@ -19,11 +20,20 @@ from aioloader.executors.registry import StartWorkers
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread
 from aioloader.observe.meters import Meters
+from aioloader.order.fingerprint import Fingerprint
+from aioloader.order.permutation import digest
 from aioloader.order.sharding import ShardSpec, Stride
 from aioloader.ranks.world import Rendezvous
 from aioloader.tensors.buffers import BufferPool
 
 T = TypeVar("T")
+
+
+class FirstSamples(NamedTuple):
+    key: str
+    name: str
+    found: Fingerprint
+    is_list: bool
 
 
 @dataclass(frozen=True)
@@ -39,9 +49,14 @@ class Context:
     buffers: BufferPool
     watchdog: Watchdog
     fail: Callable[[BaseException], None]  # ends the run at once, for a fault of our own
+    waiters: Collection[object] = ()  # one for each wait that the consumer is in
     spec: ShardSpec | None = None  # of a sharded pipeline
     rendezvous: Rendezvous | None = None  # where its ranks agree on the last step, if they must
-    lanes: int = 0  # inside a lane, whose number is `spec.rank`: how many this process runs
+    lanes: int = 0  # inside a lane: how many this process runs
+    lane: int = 0
+    own_epoch: int | None = None  # of a source of a mix, where that may be behind the loader's
+    whole_batches: int = sys.maxsize  # how many full batches come before any is made smaller to even the ranks
+    compare: Callable[[FirstSamples], None] = lambda found: None  # raises if other lanes or ranks have others
     stride: Stride | None = None  # in a worker that makes every nth batch
     executors: Mapping[object, StartWorkers] = field(default_factory=dict)  # what `on=` means instead, in a worker
     around: Mapping[float, Callable[..., Any]] = field(default_factory=dict)  # by a stage's key: see `open_map`
@@ -61,8 +76,14 @@ class Context:
         return self.engine.background() if on == "background" or self.caller is None else self.caller
 
     @property
-    def lane(self) -> int:
-        return self.spec.rank if self.spec and self.lanes else 0
+    def data_epoch(self) -> int:
+        """What decides the samples of an iterable, or of a source's function."""
+        return self.epoch if self.own_epoch is None else self.own_epoch
+
+    def compare_first(self, stage: object, name: str, found: Fingerprint, *, is_list: bool) -> None:
+        """Of a source's first pass in the epoch. A later one would tell nothing new."""
+        if max(self.draws.passes, default=0) <= 0:
+            self.compare(FirstSamples(f"{digest(stage, *self.draws[1:], self.data_epoch):x}", name, found, is_list))
 
     def counts(self, key: Hashable, lane: int | None = None) -> SampleCounts:
         by_lane = self.sample_counts.setdefault(key, {})

@@ -1,12 +1,18 @@
 """Streams that run what is before them several times, one pass after another."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.order.cursors import Pass, Passes, unpack
 from aioloader.order.ledger import Ledger
-from aioloader.order.sharding import DONE
+from aioloader.order.sharding import DONE, ShardSpec
+
+BORROWED = "borrowed"  # begins the dump of a pass that reads the whole source, because its own share is empty
+
+
+class _Resharding(Protocol):
+    def reshard_upstream(self, dumps: Sequence[Any], spec: ShardSpec) -> Any: ...
 
 
 def dump_of_pass(saved: Any, number: int) -> Any:
@@ -21,10 +27,29 @@ def dump_of_passes(dumps: Mapping[int, Any], finished: Sequence[int] | None = No
     return [finished, begun] if finished or begun else None
 
 
+def reshard_passes(planned: _Resharding, dumps: Sequence[Any], spec: ShardSpec, times: int | None) -> Any:
+    """From every old rank's dump of `Passes`, of which there are `times`. The ranks may be in different passes."""
+    running = [unpack(dump) for dump in dumps if dump != DONE]
+    low = min((Ledger(finished).low for finished, _ in running), default=times or 0)
+    highs = [max(Ledger(finished).high, *(at + 1 for at, _ in begun or ()), 0) for finished, begun in running]
+    high = max([*highs, times or 0 if DONE in dumps else 0])
+    passes = {number: [dump_of_pass(dump, number) for dump in dumps] for number in range(low, high)}
+    own = {number: [DONE if is_borrowed(dump) else dump for dump in each] for number, each in passes.items()}
+    return dump_of_passes(
+        {at: planned.reshard_upstream(each, spec) for at, each in own.items()}, [low] if low else None
+    )
+
+
+def is_borrowed(dump: Any) -> bool:
+    return isinstance(dump, list) and dump[0] == BORROWED
+
+
 class InPasses:
     """A subclass says what each pass is."""
 
-    def __init__(self, saved: Any) -> None:
+    def __init__(self, saved: Any, *, kept: int | None = None) -> None:
+        """The cursor of the pass `kept` stays in the dump after its end, because the next epoch goes on from it."""
+        self._kept = kept
         finished, begun = unpack(saved)
         self.passes = Passes(saved)
         self.cursor: Any = self.passes
@@ -57,7 +82,7 @@ class InPasses:
             self.number += 1
             current.total = self._given + 1
             # The pass is not over until the consumer has seen its last skips too.
-            return Notice(self.passes, [(current, None)])
+            return Notice(self.passes, [] if current.number == self._kept else [(current, None)])
         return message
 
     def close(self) -> None:

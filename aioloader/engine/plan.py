@@ -1,15 +1,16 @@
 """The planning step: all that follows from a pipeline's stages taken together. No stage looks at its neighbours."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any
 
+from aioloader.engine.evening import evened
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, lane_lengths, length_of
 from aioloader.errors import StateError
 from aioloader.order.lanes import steps_of
 from aioloader.order.notes import SourceNote
 from aioloader.order.sharding import ShardSpec
+from aioloader.ranks.world import Shard
 
 
 def plan_stages(
@@ -20,6 +21,7 @@ def plan_stages(
     spacing: float = 1,
     mixed: bool = False,
     named: bool = False,
+    continues: bool = False,
 ) -> list[PlannedStage]:
     """`mixed`: they are one of the pipelines of a `mix`, whose keys start at `origin` and lie `spacing` apart."""
     ordered_up_to = len(stages) if ordered else _ordered_up_to(stages)
@@ -36,6 +38,8 @@ def plan_stages(
                 spacing=spacing,
                 upstream=planned[-1] if planned else None,
                 live=live,
+                continues=continues if mixed else stages[0].continues,
+                evens=not mixed and bool(stage.batch_size) and not any(each.batch_size for each in stages[:number]),
                 ordered=number < ordered_up_to,
                 fused=bool(number) and stages[number - 1].fuses_with(stage),
                 collation=following[0].collation if following else None,
@@ -89,9 +93,18 @@ class Plan:
     def last(self) -> PlannedStage:
         return plan_stages(self.stages, ordered=self.ordered)[-1]
 
-    def measured(self, length_of: Callable[[Any], int] = len) -> "Plan":
+    def measured(self) -> "Plan":
         """The same, with the length that each dataset has now."""
-        return replace(self, stages=(self.source.measured(length_of), *self.stages[1:]))
+        return replace(self, stages=(self.source.measured(), *self.stages[1:]))
+
+    def evened(self, *, disturbed: bool = False, exact: bool = False, longest: int | None = None) -> "Plan":
+        """Of a measured plan: the same, with `even="auto"` decided."""
+        if self.source.shard is None or self.source.shard.even != "auto":
+            return self
+        return self.with_shard(evened(self.stages, disturbed=disturbed, exact=exact, longest=longest))
+
+    def with_shard(self, shard: Shard) -> "Plan":
+        return replace(self, stages=(replace(self.source, shard=shard), *self.stages[1:]))
 
     def set_epoch(self, epoch: int) -> None:
         for source in self.source.sources():

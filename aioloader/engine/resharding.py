@@ -28,6 +28,20 @@ def reshard_blocks(dumps: Sequence[Any], spec: ShardSpec, reshard: Callable[[Seq
     return {"old": [old for old, _ in own], "passes": passes}
 
 
+def parts_of_resharded(saved: Any, spec: ShardSpec) -> list[tuple[Any, ShardSpec]]:
+    """The dump of each pass that is not over, and whose it is."""
+    specs = [*(ShardSpec(rank, world, finishing=True) for rank, world in saved["old"]), spec]
+    dumps = [dump_of_pass(saved["passes"], at) for at in range(len(specs))]
+    return [pair for pair in zip(dumps, specs, strict=True) if pair[0] != DONE]
+
+
+def renew_resharded(saved: Any, renew: Callable[[Any], Any]) -> Any:
+    *old, own = (dump_of_pass(saved["passes"], at) for at in range(len(saved["old"]) + 1))
+    left = [pair for pair in zip(saved["old"], old, strict=True) if pair[1] != DONE]
+    passes = dump_of_passes(dict(enumerate([*(dump for _, dump in left), renew(own)])))
+    return {"old": [rank for rank, _ in left], "passes": passes} if left else renew(own)
+
+
 class _ReshardedCursor(Passes):
     def __init__(self, saved: Any) -> None:
         super().__init__(saved["passes"])
@@ -38,8 +52,10 @@ class _ReshardedCursor(Passes):
 
 
 class Resharded(InPasses):
-    def __init__(self, open_stream: Callable[[Context, Any], Stream], context: Context, saved: Any) -> None:
-        super().__init__(saved["passes"])
+    def __init__(
+        self, open_stream: Callable[[Context, Any], Stream], context: Context, saved: Any, *, continues: bool
+    ) -> None:
+        super().__init__(saved["passes"], kept=len(saved["old"]) if continues else None)
         self.cursor = self.passes = _ReshardedCursor(saved)
         self._open_stream = open_stream
         self._context = replace(context, resharded=True)

@@ -141,6 +141,7 @@ class Run:
             meters=self._meters,
             watchdog=Watchdog(self.engine.loop, self.settings.stall, self._fail),
             fail=self._fail,
+            waiters=self._waiters,
             on_ask=self._queue.on_ask,
         )
         self._driver = context.spawn(self._drive(context, open_stream))

@@ -1,7 +1,7 @@
 """What every source and stage is: an immutable description that can be opened as a stream."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aioloader.engine.context import Context
-from aioloader.engine.resharding import Resharded, reshard_blocks
+from aioloader.engine.resharding import Resharded, parts_of_resharded, renew_resharded, reshard_blocks
 from aioloader.engine.stream import Stream
 from aioloader.order.cursors import unpack
 from aioloader.order.flushing import Flushed
@@ -70,11 +70,6 @@ class Stage:
         """For `repr`. It reads no data and shows no secret."""
         return self.signature()
 
-    @property
-    def made_with(self) -> Mapping[str, object]:
-        """Of a source, or a stage that calls a function: its "kind", and all else that decides what an input gives."""
-        return {"kind": "source"}
-
     def layers(self, planned: "PlannedStage") -> int:
         """How many times its dump wraps its upstream's, as [its own part, the rest]."""
         return 0
@@ -91,6 +86,21 @@ class Stage:
         for _ in range(self.layers(planned)):
             saved = [own, saved]
         return saved
+
+    def renewed(self, planned: "PlannedStage", saved: Any) -> Any:
+        """After a mix that `continues`: from its dump in one epoch, to where the next epoch starts."""
+
+        def inside(dump: Any, layers: int) -> Any:
+            if dump is None or planned.upstream is None:
+                return dump
+            return [dump[0], inside(dump[1], layers - 1), *dump[2:]] if layers else planned.upstream.renewed(dump)
+
+        return inside(saved, self.layers(planned))
+
+    def remaining(self, planned: "PlannedStage", saved: Any, spec: ShardSpec) -> int | None:
+        """How many items it gives from `saved` on, where that can be told."""
+        passes_all = self.one_to_one and self.length(1) is not None
+        return planned.upstream.remaining(saved, spec) if planned.upstream and passes_all else None
 
     def carried(self, flushed: Sequence[Any]) -> Any:
         """After a named mix: from the own part of each old rank's flushed dump to that of every new rank's."""
@@ -135,7 +145,11 @@ class Stage:
         return self.counts_input
 
     @property
-    def shuffles_window(self) -> bool:
+    def shuffles(self) -> bool:
+        return False
+
+    @property
+    def drops_last(self) -> bool:
         return False
 
     @property
@@ -164,7 +178,7 @@ class Stage:
         """A stream with the keys and the cursor that `open` would give, which reads no sample."""
         raise NotImplementedError
 
-    def measured(self, length_of: Callable[[Any], int] = len) -> "Stage":
+    def measured(self) -> "Stage":
         """The same, having called the user's `__len__` for the last time, since that may be slow."""
         return self
 
@@ -210,9 +224,22 @@ class Stage:
         """The same with this many files taking turns, or None if it streams no files."""
         return None
 
-    def warnings(self, later: Sequence["Stage"], lanes: int | None) -> list[str]:
-        """What a loader logs when it is made, about this source and the stages that come after it."""
-        return []
+    def with_shuffled_files(self) -> "Stage | None":
+        """The same with its files in a new order each epoch, one after another, or None if it streams no files."""
+        return None
+
+    def repeated(self, times: int | None) -> "Stage":
+        """As it must be for a `repeat` after it to reach all its samples."""
+        return self
+
+    @property
+    def continues(self) -> bool:
+        """An epoch leaves part of it unread, so the next goes on from there."""
+        return False
+
+    def orders(self) -> dict[str, Any]:
+        """The lists that decide which sample has which position, by a name that lasts."""
+        return {}
 
     def prepare_to_shard(self) -> None:
         """Called by `shard()`, where it may block. Raises ValueError if it cannot be sharded."""
@@ -239,16 +266,18 @@ def is_live(stages: Sequence[Stage]) -> bool:
 
 
 def length_of(stages: Sequence[Stage], spec: ShardSpec | None) -> Length:
-    length = stages[0].own_length(spec)
+    length, longest = stages[0].own_length(spec and spec._replace(longest=0)), spec.longest if spec else 0
     for stage in stages[1:]:
+        if longest and stage.batch_size:
+            length, longest = longest, 0
         length = stage.length(length)
     return length
 
 
 def lane_lengths(stages: Sequence[Stage]) -> list[float] | None:
     """How many items each lane gives, if there are lanes and that is known."""
-    lanes = stages[0].shard.lanes or 0 if stages[0].shard else 0
-    lengths = [length_of(stages, ShardSpec(lane, lanes)) for lane in range(lanes)]
+    lanes, longest = (shard.lanes or 0, shard.longest) if (shard := stages[0].shard) else (0, 0)
+    lengths = [length_of(stages, ShardSpec(lane, lanes, longest=longest)) for lane in range(lanes)]
     return [length for length in lengths if length is not None] if lanes and None not in lengths else None
 
 
@@ -267,6 +296,8 @@ class PlannedStage:
     spacing: float  # from the key before
     upstream: "PlannedStage | None"
     live: bool  # the pipeline's source is
+    continues: bool  # the next epoch goes on from its last dump
+    evens: bool  # it is the first `batch` of the loader's own stages, which evens the ranks under "auto"
     ordered: bool  # it must give its items in order
     fused: bool  # it runs in one call with the stage before
     collation: Collation | None  # of the stage that follows it directly
@@ -283,17 +314,31 @@ class PlannedStage:
         """From the source to this one."""
         return [*(self.upstream.stages if self.upstream else ()), self.stage]
 
+    @property
+    def draws_by(self) -> float:
+        return self.key if self.draw_key is None else self.draw_key
+
     def flushed(self, saved: Any) -> Flushed | None:
         return Flushed.of(saved) if self.changeable else None
 
     def open(self, context: Context, saved: Any) -> Stream:
         if isinstance(saved, dict):
-            return Resharded(partial(self.stage.open, self), context, saved)
+            return Resharded(partial(self.stage.open, self), context, saved, continues=self.continues)
         return self.stage.open(self, context, saved)
 
     def open_upstream(self, context: Context, saved: Any) -> Stream:
         assert self.upstream is not None
         return self.upstream.open(context, saved)
+
+    def renewed(self, saved: Any) -> Any:
+        if isinstance(saved, dict):
+            return renew_resharded(saved, self.renewed)
+        return saved and self.stage.renewed(self, saved)
+
+    def remaining(self, saved: Any, spec: ShardSpec) -> int | None:
+        parts = parts_of_resharded(saved, spec) if isinstance(saved, dict) else [(saved, spec)]
+        counts = [self.stage.remaining(self, *part) for part in parts]
+        return None if None in counts else sum(count or 0 for count in counts)
 
     def reshard(self, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         own = partial(self.stage.reshard, self, spec=spec)

@@ -136,6 +136,14 @@ class Backlog:
         self.count += len(chunk.ids)
         self.nbytes += chunk.nbytes
 
+    def value(self, at: int) -> Any:
+        at += self._offset
+        for chunk in self._chunks:
+            if at < len(chunk):
+                return chunk.values[at]
+            at -= len(chunk)
+        raise IndexError(at)
+
     def leading(self, kind: type, most: int) -> tuple[bool, int]:
         """Whether the oldest item has that type, and how many in a row, up to `most`, are like it in that."""
         first, *others = (chunk.values for chunk in islice(self._chunks, most))

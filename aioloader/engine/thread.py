@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar, cast
 
+from aioloader.executors.copies import Copies
 from aioloader.executors.exiting import guard_exit
 from aioloader.executors.portals import AsyncioPortal, BackgroundLoop, new_loop, wind_up
 from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE, OwnThread, ThreadGroup
@@ -43,6 +44,7 @@ class EngineThread:
 
     def __init__(self) -> None:
         self.thread_group = ThreadGroup()
+        self.copies = Copies()
         self.closed: Future[None] = Future()
         self._started: Future[None] = Future()
         self.forked = False  # this is a child process, in which the thread does not exist
@@ -95,6 +97,7 @@ class EngineThread:
         return cast(R, self._resources[key])
 
     def discard(self, key: Hashable) -> None:
+        self.copies.forget(key)
         if resource := self._resources.pop(key, None):
             self.portal.spawn(resource.close, lambda _: None)
 
@@ -137,7 +140,8 @@ class EngineThread:
         self._deliver()
         await self._closing.wait()
         while self._resources:
-            _, resource = self._resources.popitem()
+            key, resource = self._resources.popitem()
+            self.copies.forget(key)
             try:
                 await resource.close()
             except Exception:

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from itertools import islice
 from time import perf_counter
@@ -70,9 +70,9 @@ class EpochForwarder:
     def enter(self, job: Job) -> bool:
         """False if that failed, and the job with it."""
         try:
-            if self._set_epoch is not None and self._epoch != job.draws.epoch:
-                self._set_epoch(job.draws.epoch)
-                self._epoch = job.draws.epoch
+            if self._set_epoch is not None and self._epoch != job.epoch:
+                self._set_epoch(job.epoch)
+                self._epoch = job.epoch
         except Exception as error:
             job.fail(Failure(0, error, fatal=True))
             return False
@@ -193,6 +193,12 @@ async def run_async(job: Job, call: Callable[[Any], Any]) -> None:
                 value = Failure(0, error)
             results.append(value)
     job.seconds = perf_counter() - started
+
+
+def whole(step: Step, call: Callable[[Any], Any], value: Any) -> Any:
+    """The call with all of its work, which a generator would leave for later."""
+    result = call(value)
+    return list(result) if (step.kind == "flat_map" or step.list_size) and isinstance(result, Iterator) else result
 
 
 def _children(result: Any) -> Any:

@@ -28,6 +28,25 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed % 2**63)  # torch.manual_seed takes a hundred times as long
 
 
+def is_generator(value: object) -> bool:
+    return issubclass(type(value), KINDS) and not isinstance(value, random.SystemRandom)
+
+
+def seed_one(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        bits = generator._bit_generator
+        if isinstance(bits, np.random.MT19937):  # Its own `seed` takes a hundredth of the time.
+            generator.seed(seed % 2**32)
+        else:
+            generator.set_state(np.random.RandomState(type(bits)(seed)).get_state(legacy=False))
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    else:
+        generator.manual_seed(seed % 2**63)
+
+
 def _get(generator: Any) -> Any:
     if generator is torch.default_generator or isinstance(generator, torch.Generator):  # Its `isinstance` is slow.
         return generator.get_state()

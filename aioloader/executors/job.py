@@ -1,7 +1,7 @@
 """A chunk of samples, the functions to call on each, and the record of how that went."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from aioloader.errors import LoaderError, WorkerDied
-from aioloader.executors.guard import HandleGuard
 from aioloader.order.identity import Identity, describe, essence
 from aioloader.order.permutation import digest
 from aioloader.tensors.buffers import BufferPool
@@ -21,6 +20,10 @@ class Dropped:
 
 class Redo:
     """The class itself is the result for a sample that was lost through no fault of its own."""
+
+
+class FinalError(LoaderError):
+    """Raised in a call's place. No retry or skip can get past it."""
 
 
 class Position(NamedTuple):
@@ -44,7 +47,9 @@ class Step:
     list_size: int | None = None  # `fn` takes and returns a list of up to this many samples
     fixed_lists: bool = True  # the lists do not depend on timing, so they may share random draws
     set_epoch: Callable[[int], object] | None = None  # for a worker that has its own copy of the dataset
-    guard: HandleGuard | None = None  # for threads that share one
+    dataset: object = None  # the user's own, which threads must call one at a time
+    watched: bool = False  # the user's function, with no `on=`: it leaves the threads if it draws globally
+    cached: bool = False  # a cache keeps its results, so it must not draw
     draw_key: int | None = None  # keys its random draws in place of `number`
     torch_draws: bool = False  # the media functions draw from torch's generator, as under torch's `DataLoader`
 
@@ -99,9 +104,9 @@ class Job:
     """
 
     __slots__ = (
-        "_generator", "abandoned", "attempt", "began", "cpu", "draws", "drew", "gil_taken", "handle", "hook", "ids",
-        "irregular", "on_done", "results", "seconds", "step", "steps", "timed", "timings",
-        "values",
+        "_generator", "abandoned", "attempt", "began", "cpu", "draws", "drew", "drew_globally", "epoch", "gil_taken",
+        "handle", "hook", "ids", "irregular", "on_done", "reports_draws", "results", "seconds", "step", "steps",
+        "timed", "timings", "values", "waiters",
     )  # fmt: skip
 
     def __init__(
@@ -116,6 +121,7 @@ class Job:
         self.values = values
         self.ids = ids
         self.draws = draws
+        self.epoch = draws.epoch  # for a copy of the dataset
         self.on_done = on_done  # runs on the engine's thread
         self.attempt = 0  # of the first step: a stage with retries is never fused behind another
         self.hook: ResultHook | None = None
@@ -128,7 +134,10 @@ class Job:
         self.cpu = 0.0  # if it ran in one of our threads
         self.gil_taken: bool | None = None  # what a probe after it found, if there was one
         self.timings: Sequence[list[float]] = ()  # for each step, the seconds of each call
-        self.drew = False  # `rng()` was called
+        self.drew = False  # `rng()` was called, or a call was seen to draw from another generator
+        self.drew_globally = False  # the latter
+        self.reports_draws = False  # a process must look for that
+        self.waiters: Collection[object] = ()  # one for each wait that the consumer is in
         self.abandoned = False
         self.handle: Any = None  # the executor's own
         self._generator: tuple[tuple[int, int], np.random.Generator] | None = None

@@ -11,14 +11,17 @@ from contextlib import suppress
 from typing import Any
 
 import cloudpickle
+import torch
 
 from aioloader.errors import LoaderError
+from aioloader.executors.generators import is_generator
 from aioloader.executors.job import Failure
 from aioloader.executors.stacks import raised_at
 
 # In the parent: the classes that were sent, by id. In a worker: the parent's id of each that it received.
 _sent: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
 received: dict[type, int] = {}
+received_generators = False  # in a worker: whether anything that it was sent holds a random generator
 
 
 def sent_class(token: int) -> type:
@@ -30,16 +33,17 @@ def _with_filename(rebuild: Callable[..., types.CodeType], arguments: Any, filen
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, reducers: Mapping[type, Callable[[Any], Any]], **options: Any) -> None:
+    def __init__(self, file: Any, reducers: Mapping[type, Callable[[Any], Any]], **options: Any) -> None:
         super().__init__(file, protocol=5, **options)
         self._classes: list[type] = []
         self._reducers = reducers
+        self._met_generator = False
 
     def pack(self, value: object) -> None:
         """In the form that `unpack` reads."""
         self.dump(value)
         _sent.update({id(each): each for each in self._classes})
-        self.dump([(each, id(each)) for each in self._classes])
+        self.dump(([(each, id(each)) for each in self._classes], self._met_generator))
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
@@ -47,6 +51,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _with_filename, (*self.dispatch_table[types.CodeType](value), value.co_filename)
         if reducer := self._reducers.get(type(value)):
             return reducer(value)
+        self._met_generator |= is_generator(value)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             self._classes.append(value)
@@ -60,9 +65,18 @@ def pack(value: object, reducers: Mapping[type, Callable[[Any], Any]] | None = N
     return file.getvalue()
 
 
+def _own_elements(tensor: torch.Tensor) -> Any:
+    """torch would pickle all of the tensor that this one is a view of."""
+    return NotImplemented if tensor._base is None or tensor.requires_grad else tensor.clone().__reduce_ex__(5)  # type: ignore[no-untyped-call]
+
+
+def pack_samples(value: object) -> bytes:
+    return pack(value, {torch.Tensor: _own_elements})
+
+
 def pack_by_name(pickled: bytes) -> bytes:
     """An ordinary pickle, in the form that `unpack` reads."""
-    return pickled + pickle.dumps([])
+    return pickled + pickle.dumps(([], False))
 
 
 class ByValue:
@@ -80,8 +94,10 @@ def unpack(data: bytes) -> Any:
 
 
 def unpack_with(unpickler: pickle.Unpickler) -> Any:
-    value = unpickler.load()
-    received.update(unpickler.load())
+    global received_generators
+    value, (classes, met_generator) = unpickler.load(), unpickler.load()
+    received.update(classes)
+    received_generators |= met_generator
     return value
 
 

@@ -11,9 +11,10 @@ from queue import SimpleQueue
 
 from aioloader.errors import LoaderError
 from aioloader.executors import calls, limits
-from aioloader.executors.job import Job, Step, next_wanted, whereabouts
+from aioloader.executors.job import Failure, FinalError, Job, Step, next_wanted, whereabouts
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread, use_gpu
+from aioloader.executors.turns import parts_of, turn
 from aioloader.executors.workers import Scaling, WorkerContext, Workers
 from aioloader.log import log
 from aioloader.observe.gil import GilProbe
@@ -49,6 +50,11 @@ class Threads(Workers):
         self._stuck: list[_Worker] = []
         self._closed = False
         self._gil = GilProbe()
+        self._datasets = None if steps[0].dataset is None else parts_of(steps[0].dataset)
+
+    @property
+    def one_at_a_time(self) -> bool:
+        return self._datasets is not None
 
     def scaling(self) -> Scaling:
         cores, ceiling = limits.cores(), limits.thread_ceiling()
@@ -109,12 +115,18 @@ class Threads(Workers):
 
     def _call(self, functions: calls.Calls, job: Job) -> None:
         before = time.thread_time()
-        guard = self._steps[0].guard
-        with nullcontext(functions) if guard is None else guard.around(job, functions) as functions:
-            calls.run(job, functions)
+        try:
+            with turn(job, self._datasets) if self._datasets and self.one_at_a_time else nullcontext():
+                calls.run(job, functions)
+        except FinalError as error:
+            job.fail(Failure(0, error, fatal=True))
         job.cpu = time.thread_time() - before
-        if len(self._running) > 1 and self._gil.due(job.began, job.cpu):
+        if len(self._running) > 1 and self._calls_plainly() and self._gil.due(job.began, job.cpu):
             job.gil_taken = self._gil.taken(self._mid_job)
+
+    def _calls_plainly(self) -> bool:
+        """Whether only the functions themselves decide when their threads give up the GIL."""
+        return True
 
     def _mid_job(self) -> list[int | None]:
         return [worker.ident for worker, job in self._running.copy().items() if job.began and not job.seconds]

@@ -101,10 +101,11 @@ class UserExecutor(Workers):
 
     def _send_jobs(self) -> None:
         """On a thread of its own, because pickling the user's code and starting the executor's workers take time."""
+        self._context.sending(self._steps)
         packed_steps = cache(partial(pack, self._steps))
 
         def send(job: Job) -> "Future[Any]":
-            request = JobRequest(job.values.copy(), job.ids, job.draws, job.attempt)
+            request = JobRequest.of(job)._replace(hook=None)
             return self._executor.submit(_run_elsewhere, self._token, os.getpid(), packed_steps(), request)
 
         while job := self._unsent.get():

@@ -13,6 +13,7 @@ class WorkerContext(NamedTuple):
     post: Callable[[Callable[[Any], None], Any], None]  # from any thread: calls back on the engine's, with an argument
     timeouts: Sequence[float | None] = ()  # of each step
     stall: float | None = None
+    sending: Callable[[object], None] = lambda value: None  # on a thread, before other processes get a copy of it
 
     @property
     def timeout(self) -> float | None:
@@ -47,6 +48,11 @@ class Workers:
     @staticmethod
     def check_installed() -> None:
         """Raises if a package that it needs is missing."""
+
+    @property
+    def one_at_a_time(self) -> bool:
+        """Whatever the concurrency."""
+        return False
 
     def scaling(self) -> Scaling:
         raise NotImplementedError

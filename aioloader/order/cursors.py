@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from aioloader.order.batch_sizes import BatchSizes
 from aioloader.order.flushing import Divided, Flushed, PartsConsumed, consume, with_flushed
 from aioloader.order.ledger import Ledger
 
@@ -111,6 +112,28 @@ class Counted:
 
     def dump(self) -> Any:
         return _pack(self._count, self._upstream)
+
+
+class EvenBatches(Groups):
+    """Of batches that even the ranks out. Its own part is [how many are delivered, and the rest of `BatchSizes`]."""
+
+    def __init__(self, upstream: Cursor, number: int, sizes: BatchSizes, *, resumed: bool) -> None:
+        super().__init__(upstream)
+        self._own = [number, sizes.left, sizes.longest]
+        self._size = sizes.size
+        self._resumed = resumed
+
+    def settle(self, keys: Sequence[Sequence[Any]]) -> None:
+        number, left, longest = self._own
+        self._own = [number + len(keys), left - sum(map(len, keys)), max(0, longest - len(keys) * self._size)]
+        super().settle(keys)
+
+    def dump(self) -> Any:
+        return _pack(self._own if self._own[0] or self._resumed else None, self._upstream)
+
+
+def batch_cursor(upstream: Cursor, number: int, sizes: BatchSizes, *, resumed: bool) -> Cursor:
+    return EvenBatches(upstream, number, sizes, resumed=resumed) if sizes.longest else Counted(Groups(upstream), number)
 
 
 class BlocksDump(NamedTuple):

@@ -1,37 +1,38 @@
-"""Telling whether an iterable that is read again gives the samples that it gave before.
+"""Telling whether samples that are read again, or by another rank, are the same ones in the same order.
 
-A few samples are hashed field by field: the first 16, and then ever fewer. Augmentations change some fields, so one
-field that tells samples apart and repeats is proof enough. If none repeats, it is an error only where augmentations
-cannot be the cause: an *identifier* (an index, path or id) has changed and no data has, or it is named as an id or
-label.
+A few samples of an iterable are hashed field by field: the first 16, and then ever fewer. Augmentations change some
+fields, so one field that tells the samples apart and repeats is proof enough.
 """
 
 import re
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from aioloader.errors import StateError
-from aioloader.log import log
 
+FIRST = 16
+_MARKS = 16  # of a list's samples
+_LEAST_SEARCHED = 100_000
+_LEAST_VARIED = 4
 _MOST_FIELDS = 8
 _LOOKED_AT = 64  # fields, among which the identifiers are preferred
 _MARKED = 4096  # fields of a dataset
 _ID = "#"  # begins the path of an identifier
 _NAMED = re.compile(r"#.*[/_](id|idx|index|key|label|class|target|path|file|filename|url)_*", re.IGNORECASE)
+_NAMED_ID = re.compile(r"#.*[/_](id|idx|index|key|path|file|filename|url)_*", re.IGNORECASE)
 _REFERENCE = re.compile(r"[!-~]*[0-9/.][!-~]*")  # one ASCII word with a digit, a slash or a dot
 
 
-_Field = tuple[str, bytes, list[int]]  # its path, what is hashed, and the integers in it
+_Field = tuple[str, bytes, list[int] | None]  # its path, what is hashed, and the integers in it, or None for text
 
 
 def _following(position: int) -> int:
-    return position + 1 if position < 16 else position + position // 4
+    return position + 1 if position < FIRST else position + position // 4
 
 
 class Fingerprint:
@@ -41,6 +42,14 @@ class Fingerprint:
         self.due = 0
         self._samples: list[tuple[int, dict[str, int]]] = []  # each one's position, and the hash of each field
         self._values: dict[str, list[int]] = {}  # of the fields that are integers, or short lists of them
+        self._texts: set[str] = set()
+
+    @classmethod
+    def of(cls, samples: Sequence[Any]) -> "Fingerprint":
+        found = cls()
+        while found.due < min(FIRST, len(samples)):
+            found.add(samples[found.due])
+        return found
 
     def add(self, sample: object) -> None:
         """For a position that gave no sample, pass None."""
@@ -50,7 +59,9 @@ class Fingerprint:
             fields = []
         self._samples.append((self.due, {path: zlib.crc32(data) >> 16 for path, data, _ in fields}))
         for path, _, integers in fields:
-            self._values.setdefault(path, []).extend(integers)
+            if integers is None:
+                self._texts.add(path)
+            self._values.setdefault(path, []).extend(integers or ())
         self.due = _following(self.due)
 
     def dump(self, below: int) -> dict[str, list[int | None]]:
@@ -58,34 +69,31 @@ class Fingerprint:
         samples = [hashes for position, hashes in self._samples.copy() if position < below]
         return {path: [hashes.get(path) for hashes in samples] for path in next(filter(None, samples), {})}
 
-    def check(self, saved: Mapping[str, list[int | None]], what: str, remedy: str) -> None:
-        """Once `what` has been read again as far as `saved` goes: raises if it differs, and warns if it may."""
-        changed, counts, constant = [], False, False
+    def matches(self, saved: Mapping[str, list[int | None]]) -> bool:
+        """Whether these are the samples of that dump, as far as both go."""
+        changed, distinct, varied, counts = [], False, False, False
         for path, before in saved.items():
             again = [hashes.get(path, -1) if hashes else None for _, hashes in self._samples]
             pairs = [pair for pair in zip(before, again, strict=False) if None not in pair]
-            varies = len({old for old, _ in pairs}) > 1
-            if not _repeats(pairs):
+            if any(old != new for old, new in pairs):
                 changed.append(path)
-            elif varies and not self._counts_positions(path):
-                return
+            elif self._counts_positions(path):
+                counts = True
             else:
-                counts |= varies
-                constant |= not varies and bool(_NAMED.fullmatch(path)) and len(pairs) > 1
-        only_ids = bool(changed) and all(path.startswith(_ID) or self._never_repeats(path) for path in changed)
-        if counts and not (only_ids and all(map(self._never_repeats, changed))):
-            return  # It is an id. Beside nothing but other ids, it might come from `enumerate`.
-        if not (counts or constant) and (only_ids or any(map(_NAMED.fullmatch, changed))):
+                distinct |= len(set(pairs)) == len(pairs) >= (1 if _NAMED_ID.fullmatch(path) else 2)
+                varied |= 2 * sum(one != two for one, two in pairwise(pairs)) >= max(_LEAST_VARIED, len(pairs) // 2)
+        if distinct or not changed:
+            return True
+        # A position may come from `enumerate`, and labels may take turns, so these vouch only for what is not an id.
+        return (counts or varied) and not any(path in self._texts or self._never_repeats(path) for path in changed)
+
+    def check(self, saved: Mapping[str, list[int | None]], what: str, remedy: str) -> None:
+        """Once `what` has been read again as far as `saved` goes."""
+        if not self.matches(saved):
             raise StateError(
                 f"{what} is resumed by reading it again, but it did not repeat the samples that it gave before the "
-                f"state was saved, so some would be lost and others repeated. {remedy}"
-            )
-        if changed:
-            log.warning(
-                "%s is resumed by reading it again, and its samples have changed. That is harmless if "
-                "augmentations did it, and a field named 'id' in each sample would show so. If its order has changed, "
-                "samples are lost and repeated. %s",
-                *(what, remedy),
+                f"state was saved. In another order, some would be lost and others repeated. {remedy.rstrip('.')}. If "
+                "only augmentations differ, give each sample a field named 'id'"
             )
 
     def _counts_positions(self, path: str) -> bool:
@@ -107,13 +115,17 @@ def mark_of(contents: Iterable[object]) -> str:
     return f"{zlib.crc32(repr(fields).encode(errors='replace')):08x}"
 
 
-def _repeats(pairs: list[tuple[Any, Any]]) -> bool:
-    """Noise may change a few values here and there, while a row that was added or removed changes all after it."""
-    same = [old == new for old, new in pairs]
-    if all(same):
-        return True
-    by_chance = sum(count**2 for count in Counter(old for old, _ in pairs).values()) / len(pairs) ** 2
-    return any(same[same.index(False) :]) and sum(same) / len(same) >= (1 + 2 * by_chance) / 3 > by_chance
+def marks_of(samples: Sequence[Any]) -> list[str]:
+    """Of some samples of a list, from all over it."""
+    count = 2 if isinstance(samples, range) else _MARKS
+    return [mark_of([samples[at]]) for at in range(0, len(samples), len(samples) // count + 1)]
+
+
+def is_reordered(marks: Sequence[str], samples: Sequence[Any]) -> bool:
+    """Whether the marked samples are now elsewhere. Samples that have only changed, as moved paths have, are not."""
+    missing = [old for old, new in zip(marks, marks_of(samples), strict=False) if old != new]
+    searched = range(min(len(samples), max(_LEAST_SEARCHED, len(samples) // 4)))
+    return len(missing) > 1 and not set(missing).isdisjoint(mark_of([samples[at]]) for at in searched)
 
 
 def _preference(field: _Field) -> tuple[bool, bool]:
@@ -131,7 +143,7 @@ def _fields(value: Any, path: str, *, private: bool = False) -> Iterator[_Field]
         yield _ID + path, str(value).encode(), [value]
     elif isinstance(value, str):
         is_id = _REFERENCE.fullmatch(value[:256]) or _NAMED.fullmatch(_ID + path)
-        yield _ID * bool(is_id) + path, value[:1024].encode(errors="replace"), []
+        yield _ID * bool(is_id) + path, value[:1024].encode(errors="replace"), None
     elif isinstance(value, bytes):
         yield path, value[:: len(value) // 256 + 1], []
     elif isinstance(value, range):

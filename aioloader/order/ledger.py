@@ -40,6 +40,10 @@ class Ledger:
     def __iter__(self) -> Iterator[int]:
         return chain(range(self.low), sorted(self._above))
 
+    @property
+    def count(self) -> int:
+        return self.low + len(self._above)
+
     def __contains__(self, position: int) -> bool:
         return position < self.low or position in self._above
 

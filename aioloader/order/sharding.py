@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from aioloader.order.batch_sizes import BatchSizes
 from aioloader.order.ledger import Ledger
 
 Even = Literal["pad", "drop"] | None
@@ -24,6 +25,7 @@ class ShardSpec(NamedTuple):
     world: int
     even: Even = None
     finishing: bool = False  # it is an old rank's, and goes only as far as its horizon
+    longest: int = 0  # the samples of the longest share, if every share is cut into as many batches as that
 
     def count(self, length: int) -> int:
         """How many of `length` this rank gets, once that is evened out."""
@@ -33,11 +35,11 @@ class ShardSpec(NamedTuple):
 
 
 class Stride(NamedTuple):
-    """Of the blocks of `size` that a sequence is cut into, one worker's: every nth, from its `done`th own on."""
+    """Of the blocks of `sizes` that a sequence is cut into, one worker's: every nth, from its `done`th own on."""
 
     worker: int
     workers: int
-    size: int
+    sizes: BatchSizes
     done: int = 0
 
     @property

@@ -98,6 +98,8 @@ class Peers:
 
     def _check(self, ranks: list[int]) -> None:
         timeout = self._rendezvous.timeout
+        if ranks and (problem := self._rendezvous.problem()):
+            raise LoaderError(problem)
         for rank in ranks:
             if self._statuses[rank].gone:
                 raise LoaderError(

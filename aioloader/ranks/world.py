@@ -5,7 +5,7 @@ import os
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 
@@ -51,6 +51,19 @@ class Rendezvous:
             ranks = [rank for rank in ranks if self.store.check([self.key(rank)])]
         return dict(zip(ranks, self.store.multi_get(list(map(self.key, ranks))), strict=True)) if ranks else {}
 
+    def first(self, name: str, text: str) -> str:
+        """What the first rank to call this has given. A store that is gone with its rank has nothing to compare."""
+        try:
+            found: bytes = self.store.compare_set(self.key(f"{attempt()}/{name}"), "", text)
+        except RuntimeError:
+            return text
+        return found.decode()
+
+    def problem(self) -> str | None:
+        """What a rank has found to differ between it and another."""
+        key = self.key(f"{attempt()}/problem")
+        return self.store.get(key).decode() if self.store.check([key]) else None
+
     def clear(self, *more: str) -> None:
         for rank in (*range(self.world), *more):
             self.store.delete_key(self.key(rank))
@@ -84,9 +97,10 @@ class Shard:
     rank: int | None = None
     world_size: int | None = None
     group: Any = None
-    even: Even = "pad"
+    even: Even | Literal["auto"] = "auto"
     timeout: float | None = TIMEOUT
     lanes: int | None = None
+    longest: int = 0  # once "auto" is decided: see `ShardSpec`
 
     def show(self) -> str:
         given = "" if self.rank is None else f"rank={self.rank}, world_size={self.world_size}, "
@@ -107,7 +121,13 @@ class Shard:
                 f"every world size that the run may have, such as {math.lcm(self.lanes, world)}. A saved state needs "
                 "the lanes that it was saved with"
             )
-        return ShardSpec(rank if self.rank is None else self.rank, world, self.even)
+        even = None if self.even == "auto" else self.even
+        return ShardSpec(rank if self.rank is None else self.rank, world, even, longest=self.longest)
+
+    @property
+    def savers(self) -> "Shard":
+        """The ranks that a state is named for. With `world_size=1`, each rank of the run has data of its own."""
+        return Shard(timeout=self.timeout) if self.world_size == 1 else self
 
     def rendezvous(self, *about: object) -> Rendezvous | None:
         """None if the ranks are not those of a process group. The ranks' n-th calls with one `about` match."""

@@ -13,6 +13,10 @@ class Permutable(Stage):
 
     permuted: bool = False
 
+    @property
+    def shuffles(self) -> bool:
+        return self.permuted
+
     def shuffled(self, *, must: bool) -> Self:
         return replace(self, permuted=True)
 

@@ -1,7 +1,7 @@
 """Sources that have a length and are read by index."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils.data import Subset
 
@@ -18,7 +19,6 @@ from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Chunk, End, Message, Stream, merge
 from aioloader.engine.wrappers import Wrapper, holes_in, undelivered
 from aioloader.errors import LoaderError
-from aioloader.executors.guard import HandleGuard
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter, Meters
 from aioloader.order.cursors import Positions
@@ -97,8 +97,9 @@ class _EveryNth(Wrapper):
     def __init__(self, indices: Stream, stride: Stride) -> None:
         super().__init__(indices, indices.cursor)
         self._stride = stride
-        self._others = stride.first * stride.size  # how many come before its next own
-        self._own = stride.size
+        self._sizes = stride.sizes.each()
+        self._others = sum(islice(self._sizes, stride.first))  # how many come before its next own
+        self._own = next(self._sizes)
 
     async def pull(self, want: int) -> Message:
         taken: list[Chunk] = []
@@ -112,7 +113,7 @@ class _EveryNth(Wrapper):
             taken.append(message)
             want, self._own = want - len(message), self._own - len(message)
             if not self._own:
-                self._others, self._own = (self._stride.workers - 1) * self._stride.size, self._stride.size
+                self._others, self._own = sum(islice(self._sizes, self._stride.workers - 1)), next(self._sizes)
         return merge(taken)
 
 
@@ -192,6 +193,16 @@ class Indexed(Permutable):
         selected = "" if self.selection is None else self.selection.signature
         return f"a {'shuffled ' * self.permuted}source of {self.total} {unit}{selected}"
 
+    @property
+    def shuffles(self) -> bool:
+        return self.permuted or (self.selection is not None and self.selection.weights is not None)
+
+    def remaining(self, planned: PlannedStage, saved: Any, spec: ShardSpec) -> int | None:
+        if self.length(None) is None:
+            return None
+        finished, horizon, earlier, _ = ShardDump.of(saved)
+        return (horizon if spec.finishing else ShardPositions(spec, self.count, earlier).count) - Ledger(finished).count
+
     def open_indices(self, context: Context, saved: Any) -> Stream:
         slots = open_indices(self.count, self.permuted, context, saved)
         return slots if self.selection is None else _Selected(slots, self.selection, digest("weights", *context.draws))
@@ -212,9 +223,8 @@ class ListSource(Indexed):
     def contents(self) -> Sequence[object]:
         return list(islice(self.data, 16))
 
-    @property
-    def made_with(self) -> Mapping[str, object]:
-        return {"kind": "list", "samples": self.data if self.listing is None else self.listing.fingerprint}
+    def orders(self) -> dict[str, Any]:
+        return {"": self.data}
 
     def length(self, upstream: Length) -> Length:
         return self.count
@@ -260,18 +270,12 @@ class DatasetSource(Indexed, Map):
 
     data: Any
     size: int | None = None  # once it has been measured
-    guard: HandleGuard | None = None
+    takes_turns: bool = False  # threads must not call it at once
     per_call: int | None = None  # the indices for one `__getitems__`, if not a batch's
 
     @classmethod
     def of(cls, data: Any, name: str, options: CheckedOptions) -> "DatasetSource":
         return cls(name=name, data=data, fn=list_getter(data) or data.__getitem__, options=options)
-
-    def guarded(self, warned: set[str]) -> "DatasetSource":
-        """For a user's dataset that several threads would call."""
-        guard = HandleGuard(self.data, warned)
-        options = dataclasses.replace(self.options, concurrency=1) if guard.look() else self.options
-        return dataclasses.replace(self, guard=guard, options=options)
 
     @property
     def total(self) -> int:
@@ -281,14 +285,14 @@ class DatasetSource(Indexed, Map):
     def contents(self) -> Sequence[object]:
         return type(self.data).__name__, getattr(self.data, "_fingerprint", None), self.data  # as `datasets` has
 
-    @property
-    def made_with(self) -> Mapping[str, object]:
-        return {"kind": "dataset", "length": self.total, "data": self.data}
+    def orders(self) -> dict[str, Any]:
+        if isinstance(self.data, Subset):  # as `random_split` makes
+            return {"": self.data.indices}
+        plain = isinstance(self.data, np.ndarray | torch.Tensor | list | tuple) and not self.takes_turns
+        return {"": self.data} if plain else {}
 
-    def measured(self, length_of: Callable[[Any], int] = len) -> "DatasetSource":
-        if self.guard is not None and length_of is len:  # Another loader may have opened a handle since.
-            self.guard.look()
-        return dataclasses.replace(self, size=length_of(self.data))
+    def measured(self) -> "DatasetSource":
+        return dataclasses.replace(self, size=len(self.data))
 
     def length(self, upstream: Length) -> Length:
         return super().length(self.count)
@@ -302,18 +306,20 @@ class DatasetSource(Indexed, Map):
     def set_epoch(self, epoch: int) -> None:
         forward_epoch(self.data, epoch)
 
-    def in_worker(self) -> Self:
-        """It needs a guard only where the user has asked for threads."""
-        return dataclasses.replace(super().in_worker(), guard=self.guard if self.options.on == "thread" else None)
+    @property
+    def _alone(self) -> bool:
+        """One thread calls it, in order."""
+        return self.takes_turns and self.options.on in (None, "thread") and self.options.concurrency in ("auto", 1)
 
     @property
     def fusable(self) -> bool:
-        return super().fusable and list_getter(self.data) is None
+        return super().fusable and list_getter(self.data) is None and not self._alone
 
     def step(self, planned: PlannedStage) -> Step:
         set_epoch = getattr(self.data, "set_epoch", None)
         step = super().step(planned)
-        step = dataclasses.replace(step, set_epoch=set_epoch if callable(set_epoch) else None, guard=self.guard)
+        step = dataclasses.replace(step, set_epoch=set_epoch if callable(set_epoch) else None)
+        step = dataclasses.replace(step, dataset=self.data if self._alone else None)
         if list_getter(self.data) is None:
             return step
         list_size = self.per_call or planned.batch_size or _LIST_WITHOUT_BATCH

@@ -3,12 +3,15 @@
 import asyncio
 import dataclasses
 import os
+import sys
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
-from torch.utils.data import Dataset, IterableDataset
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from aioloader.checks import is_async, name_for
 from aioloader.engine.context import Context
@@ -20,14 +23,14 @@ from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.thread import Latest
 from aioloader.errors import LoaderError
 from aioloader.executors.job import Step
-from aioloader.log import log
 from aioloader.order.cursors import Positions
+from aioloader.order.fingerprint import Fingerprint
 from aioloader.order.sharding import ShardSpec
 from aioloader.pipeline import NEEDS_WINDOW, Pipeline
 from aioloader.sources.base import show_source
 from aioloader.sources.dataset import DatasetSource, Indices, ListSource
 from aioloader.sources.iterable.sharded import reshard_iterable
-from aioloader.sources.iterable.source import IterableSource, is_iterator, read_by_every_lane
+from aioloader.sources.iterable.source import IterableSource, is_iterator
 
 T = TypeVar("T")
 
@@ -56,7 +59,7 @@ def source(data: Any, *, live: bool | None = None, name: str | None = None, **ru
         raise TypeError("source() takes samples, and this is a Pipeline already: pass it to Loader as it is")
     if not isinstance(live, bool | None):
         raise TypeError(f"live must be True, False or None, not {live!r}")
-    stage = _source_for(data, name, CheckedOptions.of(run), set())
+    stage = _source_for(data, name, CheckedOptions.of(run))
     if isinstance(stage, IterableSource):
         stage = dataclasses.replace(stage, declared_live=live)
         stage.check()
@@ -67,7 +70,7 @@ def source(data: Any, *, live: bool | None = None, name: str | None = None, **ru
     return Pipeline((stage,))
 
 
-def _source_for(data: Any, name: str | None, options: CheckedOptions, warned: set[str]) -> Stage:
+def _source_for(data: Any, name: str | None, options: CheckedOptions) -> Stage:
     if isinstance(data, str | bytes | os.PathLike):
         raise TypeError(
             f"source() takes samples, and {data!r} would be read letter by letter. "
@@ -83,9 +86,8 @@ def _source_for(data: Any, name: str | None, options: CheckedOptions, warned: se
             if isinstance(data, Mapping) and data and 0 not in data:
                 raise TypeError("source() reads by index 0, 1, 2...: for a dict, pass list(data.items())")
             indexed = DatasetSource.of(data, name or "source", options)
-            executor = options.executor(is_async=is_async(indexed.fn))
-            shared = executor == "thread" and options.concurrency == "auto" and options.setup is None
-            return indexed.guarded(warned) if shared else indexed
+            options.executor(is_async=is_async(indexed.fn))
+            return dataclasses.replace(indexed, takes_turns=not (is_async(indexed.fn) or _only_stores(data)))
     if isinstance(data, asyncio.Queue | Iterable) or hasattr(type(data), "__aiter__"):
         return IterableSource(name=name or "source", data=data, options=options)
     if callable(data):
@@ -94,6 +96,18 @@ def _source_for(data: Any, name: str | None, options: CheckedOptions, warned: se
         f"source() cannot read a {type(data).__name__}: give it something with __len__ and __getitem__, an "
         "iterable, an async iterable, an asyncio.Queue, or a function from the epoch to one of these"
     )
+
+
+def _only_stores(data: Any) -> bool:
+    """Whether it is a list, an array or a table, whose reading changes nothing."""
+    getter = type(data).__getitem__
+    if getter is Subset.__getitem__:
+        return _only_stores(data.dataset)
+    if getter is ConcatDataset.__getitem__:
+        return all(map(_only_stores, data.datasets))
+    table = getattr(sys.modules.get("datasets"), "Dataset", list)  # It is slow to import, so it is only looked up.
+    kinds = (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset, table)
+    return any(getter is kind.__getitem__ for kind in kinds)
 
 
 class _Rows:
@@ -125,15 +139,10 @@ class PerEpoch(Stage):
     options: CheckedOptions
     permutes: bool = False
     must_permute: bool = False
-    warned: set[str] = dataclasses.field(default_factory=set, compare=False)
 
     @property
     def contents(self) -> Sequence[object]:
         return name_for(self.make, None), getattr(self.make, "args", ())
-
-    @property
-    def made_with(self) -> Mapping[str, object]:
-        return {"kind": "function", "make": self.make}
 
     def length(self, upstream: Length) -> Length:
         return None
@@ -143,6 +152,10 @@ class PerEpoch(Stage):
 
     def show(self) -> str:
         return show_source(self.name, ["epoch", *self.options.show()], self.permutes)
+
+    @property
+    def shuffles(self) -> bool:
+        return self.permutes
 
     def shuffled(self, *, must: bool) -> "PerEpoch":
         return dataclasses.replace(self, permutes=True, must_permute=self.must_permute or must)
@@ -158,7 +171,7 @@ class PerEpoch(Stage):
         return _Deferred(self, planned, context, saved)
 
     def resolve(self, epoch: int, data: Any) -> Stage:
-        source = _source_for(data, self.name, self.options, self.warned)
+        source = _source_for(data, self.name, self.options)
         if isinstance(source, PerEpoch):
             raise TypeError("a source's function must return data, not another function")
         source.set_epoch(epoch)
@@ -199,7 +212,7 @@ class _Deferred:
         step = Step(f"{stage.name}(epoch)", -1, partial(_make_async if waits else _make, stage), is_async=waits)
         on = stage.options.on if waits and stage.options.on == "background" else None
         pool = pool_for(context, (planned.key, "function"), [step], [CheckedOptions(on, 1)])
-        self._stream: Stream = ParallelMap(context, _Epoch(context.epoch), pool, ordered=True)
+        self._stream: Stream = ParallelMap(context, _Epoch(context.data_epoch), pool, ordered=True)
 
     @property
     def cursor(self) -> "_Deferred":
@@ -244,6 +257,8 @@ class _Deferred:
             return End(LoaderError("the source's function gave two lanes the same iterator: make a new one each time"))
         self._suspect = latest.value is data and is_iterator(data) and self._saved is None and not context.resharded
         latest.value = data
+        for samples in source.orders().values():
+            context.compare_first(self._planned.draws_by, source.name, Fingerprint.of(samples), is_list=True)
         return source
 
     async def _source_of_lane(self) -> Stage | Message:
@@ -251,21 +266,15 @@ class _Deferred:
         context = self._context
         shared = context.engine.resource((self._planned.key, "lanes"), _SharedByLanes)
         async with shared.lock:
-            if shared.value is not None and shared.value[0] == context.epoch:
+            if shared.value is not None and shared.value[0] == context.data_epoch:
                 found: Stage = shared.value[1]
                 return found
             source = await self._source()
-            if isinstance(source, IterableSource):
-                assert context.spec is not None
-                if context.spec.world > 1 and not shared.warned:
-                    shared.warned = True
-                    log.warning("%s", read_by_every_lane(source.name, context.spec.world))
-            elif isinstance(source, Stage):
-                shared.value = (context.epoch, source)
+            if isinstance(source, Stage) and not isinstance(source, IterableSource):
+                shared.value = (context.data_epoch, source)
             return source
 
 
 class _SharedByLanes(Latest):
     def __init__(self) -> None:
         self.lock = asyncio.Lock()
-        self.warned = False

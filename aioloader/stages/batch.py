@@ -4,8 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 from aioloader.checks import is_async
@@ -13,13 +14,16 @@ from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.map import ParallelMap
 from aioloader.engine.parallel.pool import pool_for
-from aioloader.engine.stage import ENDLESS, Collation, Length, PlannedStage, Stage
+from aioloader.engine.stage import ENDLESS, Collation, Length, PlannedStage, Stage, length_of
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
+from aioloader.errors import StateError
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter
-from aioloader.order.cursors import Counted, Groups, unpack
+from aioloader.order.batch_sizes import BatchSizes
+from aioloader.order.cursors import batch_cursor, unpack
 from aioloader.order.identity import BATCH, PARTS, Identity, Parts, describe
+from aioloader.order.sharding import DONE, ShardSpec
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator, collate
 from aioloader.tensors.stacking import is_quick, stacked_among
@@ -39,6 +43,7 @@ class Batch(Stage):
     drop_last: bool
     collate: Callable[[list[Any]], Any] | None
     max_wait: float | None
+    in_threads: bool = False  # even if `collate` draws from the global generators
 
     spans_ranks: ClassVar[bool] = True
     joins_items: ClassVar[bool] = True
@@ -47,6 +52,10 @@ class Batch(Stage):
     @property
     def batch_size(self) -> int:
         return self.size
+
+    @property
+    def drops_last(self) -> bool:
+        return self.drop_last
 
     @property
     def collation(self) -> Collation | None:
@@ -72,16 +81,52 @@ class Batch(Stage):
     def layers(self, planned: PlannedStage) -> int:
         return 1
 
+    def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
+        """Where it can be told what each new rank has left, the last batches even them out."""
+        saved, upstream, shard = super().reshard(planned, dumps, spec), planned.upstream, planned.stages[0].shard
+        evens = (
+            planned.evens and upstream and upstream.joins_ranks and not (self.drop_last or self.max_wait is not None)
+        )
+        if evens and upstream and shard and shard.even == "auto" and upstream.remaining(saved[1], spec) is not None:
+            before = [DONE if dump == DONE else unpack(dump)[1] for dump in dumps]
+            ranks = [spec._replace(rank=rank) for rank in range(spec.world)]
+            counts = [upstream.remaining(upstream.reshard(before, rank), rank) or 0 for rank in ranks]
+            if BatchSizes(self.size, min(counts), max(counts)).possible:
+                return [[0, counts[spec.rank], max(counts)], saved[1]]
+        return saved
+
+    def remaining(self, planned: PlannedStage, saved: Any, spec: ShardSpec) -> int | None:
+        own = unpack(saved)[0]
+        return BatchSizes(self.size, *own[1:]).steps if isinstance(own, list) else None
+
+    def start(self, own: Any, before: Sequence[Stage], spec: ShardSpec | None) -> tuple[int, BatchSizes]:
+        """The next batch's number and the sizes from there on, given the own part of its dump."""
+        if isinstance(own, list):
+            if not (sizes := BatchSizes(self.size, *own[1:])).possible:
+                raise StateError(f"what is left cannot be cut into equally many batches of {self.size}: keep the size")
+            return own[0], sizes
+        if own or spec is None or not spec.longest:
+            return own or 0, BatchSizes(self.size)
+        return 0, BatchSizes(self.size, int(length_of(before, spec._replace(even=None)) or 0), spec.longest)
+
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        number, before = unpack(saved)
-        number = 0 if context.continues_live else number or 0
-        gathering = _Gathering(self, context, planned.open_upstream(context, before), number)
+        own, before = unpack(saved)
+        spec = context.spec if planned.evens else None
+        number, sizes = self.start(None if context.continues_live else own, planned.stages[:-1], spec)
+        whole = sizes.full // (context.stride.workers if context.stride else 1)
+        upstream = planned.open_upstream(replace(context, whole_batches=whole), before)
+        gathering = _Gathering(self, context, upstream, number, sizes, resumed=own is not None)
         if self.collate is None or self.stacks:
             step = Step(self.name, planned.key, partial(_stack, context.buffers))
         elif is_async(self.collate):
             step = Step(self.name, planned.key, partial(_await_collate, self.collate), is_async=True)
         else:
-            step = Step(self.name, planned.key, partial(_call_collate, self.collate))
+            step = Step(
+                self.name,
+                planned.key,
+                partial(_call_collate, self.collate),
+                watched=not (self.in_threads or self.collate is list),
+            )
         meter = context.meters.stage(planned.key, self.name, "collate")
         pool = pool_for(context, planned.key, [step], [CheckedOptions()])
         # `prefetch` counts batches, so only as many are collated as are asked for.
@@ -157,12 +202,16 @@ class _Collating:
 
 
 class _Gathering(Wrapper):
-    def __init__(self, stage: Batch, context: Context, upstream: Stream, number: int) -> None:
-        super().__init__(upstream, Counted(Groups(upstream.cursor), number))
+    def __init__(
+        self, stage: Batch, context: Context, upstream: Stream, number: int, sizes: BatchSizes, *, resumed: bool
+    ) -> None:
+        super().__init__(upstream, batch_cursor(upstream.cursor, number, sizes, resumed=resumed))
         self._stage = stage
         self._context = context
         self._number = number + (context.stride.first if context.stride else 0)
         self._step = context.stride.workers if context.stride else 1
+        self._sizes = islice(sizes.each(), context.stride.first if context.stride else 0, None, self._step)
+        self._size = next(self._sizes)  # of the next batch
         self.returned: Chunk | None = None  # to be given again
         self.surplus = 0  # how many batches it may give beyond those that are wanted
         self._backlog = Backlog()
@@ -171,7 +220,7 @@ class _Gathering(Wrapper):
         self._end: End | None = None
 
     async def pull(self, want: int) -> Message:
-        size, backlog = self._stage.size, self._backlog
+        size, backlog = self._size, self._backlog
         if self.returned is not None:
             returned, self.returned = self.returned, None
             return returned
@@ -181,10 +230,10 @@ class _Gathering(Wrapper):
                     return self._end
                 if self._stage.drop_last:
                     return Notice(self._upstream.cursor, backlog.take(backlog.count).keys)
-                return self._batches(1, backlog.count)
+                return self._batches(1)
             message = await self._next(want * size - backlog.count)
             if message is None:
-                return self._batches(1, backlog.count)
+                return self._batches(1)
             if isinstance(message, Notice):
                 return message
             if isinstance(message, End):
@@ -196,7 +245,7 @@ class _Gathering(Wrapper):
             del message
             self._context.watchdog.headway += 1
             self._context.budget.report(self, backlog.nbytes)
-        return self._batches(min(want + self.surplus, backlog.count // size), size)
+        return self._batches(want + self.surplus)
 
     async def _next(self, want: int) -> Message | None:
         """The next message, or None once the open batch has waited long enough."""
@@ -212,9 +261,14 @@ class _Gathering(Wrapper):
         self._pulling = None
         return pulling.result()
 
-    def _batches(self, count: int, size: int) -> Chunk:
-        groups = [self._backlog.take(size) for _ in range(count)]
-        first, self._number = self._number, self._number + count * self._step
+    def _batches(self, most: int) -> Chunk:
+        """The first may be short."""
+        backlog = self._backlog
+        groups: list[Chunk] = []
+        while not groups or (len(groups) < most and backlog.count >= self._size):
+            groups.append(backlog.take(min(self._size, backlog.count)))
+            self._size = next(self._sizes)
+        first, self._number = self._number, self._number + len(groups) * self._step
         self._context.budget.report(self, self._backlog.nbytes)
         return batches_of(groups, first, self._step)
 

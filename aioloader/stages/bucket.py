@@ -116,22 +116,24 @@ class Bucket(Stage):
         step = Step(
             self.name,
             planned.key,
-            partial(_await_collate if waits else _collate, self, context.buffers),
+            partial(_await_collate if waits else _collate, self, None if self.collate else context.buffers),
             is_async=waits,
+            watched=self.collate is not None,
         )
         pool = pool_for(context, planned.key, [step], [CheckedOptions()])
         return ParallelMap(context, sorting, pool, ordered=planned.ordered, reads_ahead=False)
 
 
-def _collate(stage: Bucket, buffers: BufferPool, members: Gathered) -> Any:
+def _collate(stage: Bucket, buffers: BufferPool | None, members: Gathered) -> Any:
     pairs, ids, number = members
     lengths, samples = map(list, zip(*pairs, strict=True))
     if stage.collate is not None:
         return stage.collate(samples)
+    assert buffers is not None
     return stage.padding.batch(samples, lengths, buffers, lambda at: describe(ids[at]), f" (batch {number})")
 
 
-async def _await_collate(stage: Bucket, buffers: BufferPool, members: Gathered) -> Any:
+async def _await_collate(stage: Bucket, buffers: BufferPool | None, members: Gathered) -> Any:
     return await _collate(stage, buffers, members)
 
 

@@ -26,11 +26,15 @@ class Lanes(Stage):
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         assert context.spec is not None
         positions = positions_in(saved, self.count, context.spec.rank, context.spec.world)
-        streams = {
-            lane: planned.open_upstream(replace(context, spec=ShardSpec(lane, self.count), lanes=len(positions)), dump)
-            for lane, _, dump in positions
-        }
+        streams = {}
+        for lane, _, dump in positions:
+            spec = ShardSpec(lane, self.count, longest=context.spec.longest)
+            streams[lane] = planned.open_upstream(replace(context, spec=spec, lanes=len(positions), lane=lane), dump)
         return _TakingTurns(context, positions, streams, ordered=planned.ordered, resumed=saved is not None)
+
+    def renewed(self, planned: PlannedStage, saved: Any) -> Any:
+        assert planned.upstream is not None
+        return dump_of(LanePosition(lane, 0, planned.upstream.renewed(dump)) for lane, _, dump in saved[0])
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         return dump_of(hand_over(dumps, self.count, spec.world)[spec.rank])

@@ -52,10 +52,6 @@ class Map(Stage):
         return f"{self.kind}({', '.join([self.name, *self.options.show()])})"
 
     @property
-    def made_with(self) -> Mapping[str, object]:
-        return {"kind": self.kind, "fn": self.fn, "setup": self.options.setup}
-
-    @property
     def one_to_one(self) -> bool:
         return self.kind == "map" and not self.list_size
 
@@ -94,7 +90,7 @@ class Map(Stage):
 
     def step(self, planned: PlannedStage) -> Step:
         step = Step(self.name, planned.key, self.fn, self.kind, is_async(self.fn), self.options.setup, self.list_size)
-        return replace(step, draw_key=planned.draw_key, torch_draws=self.torch_draws)
+        return replace(step, draw_key=planned.draw_key, torch_draws=self.torch_draws, watched=self.options.on is None)
 
     def replays_lists(self, planned: PlannedStage) -> bool:
         """Whether a resume must rebuild the very same lists, which it can when they do not depend on timing."""
@@ -115,6 +111,8 @@ class Map(Stage):
             fused.insert(0, fused[0].upstream)
         stages = [cast(Map, each.stage) for each in fused]
         steps = [stage.step(each) for stage, each in zip(stages, fused, strict=True)]
+        if planned.key in context.around:  # In a worker the generators move all the time, so threads cannot be watched.
+            steps = [replace(step, cached=True, watched=context.generators is None) for step in steps]
         pool = pool_for(context, planned.key, steps, [stage.options for stage in stages])
         own, before = unpack(saved) if self.layers(planned) else (None, saved)
         stream = stages[0].open_input(fused[0], context, before)
@@ -135,7 +133,8 @@ def _early_collation(planned: PlannedStage, context: Context, pool: StagePool) -
         return None
     in_order = planned.ordered and not (planned.live or context.resharded)
     may_stack = in_order and all(policy == FaultPolicy() for policy in pool.policies)
-    return EarlyCollation(planned.collation.size, context.buffers, may_stack=may_stack, remote=not pool.workers.splits)
+    stacked = context.whole_batches if may_stack else 0
+    return EarlyCollation(planned.collation.size, context.buffers, stacked=stacked, remote=not pool.workers.splits)
 
 
 class DropFiltered(Wrapper):

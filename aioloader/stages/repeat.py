@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
-from aioloader.engine.passes import InPasses, dump_of_pass, dump_of_passes
+from aioloader.engine.passes import BORROWED, InPasses, is_borrowed, reshard_passes
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.errors import LoaderError
-from aioloader.log import log
-from aioloader.order.cursors import unpack
+from aioloader.order.flushing import consume
 from aioloader.order.identity import PASS
-from aioloader.order.ledger import Ledger
-from aioloader.order.sharding import DONE, ShardSpec
+from aioloader.order.sharding import ShardSpec
 
 # Passes in a row without a sample before an endless repeat gives up. A random filter may empty a few.
 _MOST_EMPTY = 100
@@ -23,14 +21,16 @@ _MOST_EMPTY = 100
 @dataclass(frozen=True, kw_only=True)
 class Repeat(Stage):
     times: int | None
+    borrows: bool = True  # a rank or lane with an empty share repeats the whole source
+    implied: bool = False  # it was written after the mix that it is in
 
     spans_ranks: ClassVar[bool] = True
 
     def length(self, upstream: Length) -> Length:
-        if upstream == 0 or self.times == 0:
-            return 0
         if self.times is None:
             return ENDLESS
+        if self.times == 0:
+            return 0
         return None if upstream is None else upstream * self.times
 
     def signature(self) -> str:
@@ -40,14 +40,7 @@ class Repeat(Stage):
         return _Repeating(self, planned, context, saved)
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
-        running = [unpack(dump) for dump in dumps if dump != DONE]
-        low = min((Ledger(finished).low for finished, _ in running), default=self.times or 0)
-        highs = [max(Ledger(finished).high, *(at + 1 for at, _ in begun or ()), 0) for finished, begun in running]
-        high = self.times if DONE in dumps and self.times is not None else max(highs, default=0)
-        passes = {number: [dump_of_pass(dump, number) for dump in dumps] for number in range(low, high)}
-        return dump_of_passes(
-            {at: planned.reshard_upstream(each, spec) for at, each in passes.items()}, [low] if low else None
-        )
+        return reshard_passes(planned, dumps, spec, self.times)
 
 
 class _Repeating(InPasses):
@@ -55,6 +48,8 @@ class _Repeating(InPasses):
         super().__init__(saved)
         finishing = context.spec is not None and context.spec.finishing
         self._times = max(self.begun, default=-1) + 1 if finishing else stage.times
+        self._borrows = stage.borrows and stage.times is None and context.spec is not None and context.spec.world > 1
+        self._ends_quietly = not stage.borrows and bool(context.lanes)
         self._planned = planned
         self._context = context
         self._meter = context.meters.stage(planned.key, stage.name)
@@ -63,15 +58,11 @@ class _Repeating(InPasses):
         if self._times is not None and number >= self._times:
             return End()
         if self._times is None and self.empty >= _MOST_EMPTY:
-            if not self._context.lanes:
-                return End(LoaderError("repeat() would never end: the stages before it give no samples"))
-            if not self._meter.warned:
-                self._meter.warned = True
-                log.warning("a lane has no samples to repeat, so it ends, and its rank may too: use fewer lanes")
-            return End()
+            error = LoaderError("repeat() would never end: the stages before it give no samples")
+            return End(None if self._ends_quietly else error)
         draws = self._context.draws
         context = dataclasses.replace(self._context, draws=draws._replace(passes=(*draws.passes, number)))
-        return self._planned.open_upstream(context, saved)
+        return (_OwnOrWhole if self._borrows else PlannedStage.open_upstream)(self._planned, context, saved)
 
     async def pull(self, want: int) -> Message:
         message = await super().pull(want)
@@ -79,3 +70,47 @@ class _Repeating(InPasses):
             self._meter.count += len(message)
             message.ids = [(PASS, identity, self.number) for identity in message.ids]
         return message
+
+
+class _OwnOrWhole:
+    """One pass of a rank or lane: its own share, or the whole source if that share is empty."""
+
+    def __init__(self, planned: PlannedStage, context: Context, saved: Any) -> None:
+        self.cursor = self
+        self._planned = planned
+        self._context = context
+        self._may_borrow = saved is None
+        self._borrowed = is_borrowed(saved)
+        self._stream = self._whole(saved[1]) if self._borrowed else planned.open_upstream(context, saved)
+
+    def _whole(self, saved: Any) -> Stream:
+        spec, draws = self._context.spec, self._context.draws
+        assert spec is not None
+        draws = draws._replace(passes=(*draws.passes, spec.rank))  # Each borrower has an order and draws of its own.
+        whole = ShardSpec(0, 1, finishing=spec.finishing)
+        return self._planned.open_upstream(dataclasses.replace(self._context, spec=whole, draws=draws), saved)
+
+    async def pull(self, want: int) -> Message:
+        message = await self._stream.pull(want)
+        if self._may_borrow and isinstance(message, End) and message.error is None:
+            self._stream.close()
+            self._stream, self._may_borrow, self._borrowed = self._whole(None), False, True
+            return await self._stream.pull(want)
+        self._may_borrow &= not isinstance(message, Chunk)
+        return message
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def settle(self, keys: Sequence[Any]) -> None:
+        self._stream.cursor.settle(keys)
+
+    def touch(self, keys: Sequence[Any]) -> None:
+        self._stream.cursor.touch(keys)
+
+    def consume(self, keys: Sequence[Any]) -> None:
+        consume(self._stream.cursor, keys)
+
+    def dump(self) -> Any:
+        dump = self._stream.cursor.dump()
+        return [BORROWED, dump] if dump and self._borrowed else dump

@@ -8,9 +8,10 @@ import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from aioloader.engine.context import Context, WatchedSignal
+from aioloader.engine.evening import CHOOSE_EVEN, is_shuffled
 from aioloader.engine.passes import InPasses, dump_of_pass, dump_of_passes
 from aioloader.engine.stage import ENDLESS, PlannedStage, Stage, lane_lengths
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
@@ -27,7 +28,7 @@ _COUNTING = 5.0  # the seconds that a rank goes on for, only to count what it dr
 @dataclass(frozen=True, kw_only=True)
 class EvenRanks(Stage):
     batched: bool
-    even: Even
+    even: Even | Literal["auto"]
 
     added_by_loader: ClassVar[bool] = True
 
@@ -38,6 +39,14 @@ class EvenRanks(Stage):
         if context.continues_live:
             saved = [None, unpack(saved)[1]]
         return _Evening(self, planned, context, saved)
+
+    def renewed(self, planned: PlannedStage, saved: Any) -> Any:
+        assert planned.upstream is not None
+        return [None, dump_of_passes({0: planned.upstream.renewed(_own(saved))})]
+
+    def remaining(self, planned: PlannedStage, saved: Any, spec: ShardSpec) -> int | None:
+        assert planned.upstream is not None
+        return 0 if _own(saved) == DONE else planned.upstream.remaining(_own(saved), spec)
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         steps = max((unpack(dump)[0] or 0 for dump in dumps if dump != DONE), default=0)
@@ -59,15 +68,9 @@ def _own(saved: Any) -> Any:
 
 class _Padding(InPasses):
     def __init__(self, planned: PlannedStage, context: Context, saved: Any) -> None:
-        super().__init__(saved)
+        super().__init__(saved, kept=0 if planned.live or planned.continues else None)
         self._planned = planned
         self._context = context
-
-    async def pull(self, want: int) -> Message:
-        message = await super().pull(want)
-        if self._planned.live and isinstance(message, Notice) and message.cursor is self.passes:
-            return Notice(self.passes, [])  # The next iteration goes on from this pass's cursor, so it stays open.
-        return message
 
     def open_pass(self, number: int, saved: Any) -> Stream | End:
         context, spec = self._context, self._context.spec
@@ -94,6 +97,7 @@ class _Evening:
         self._spare: Chunk | None = None  # a live source cannot start again, so its first item is kept
         self._changed = WatchedSignal(context.watchdog, self._stuck)
         self._peers: Peers | None = None
+        self._may_repeat = stage.even != "auto" or is_shuffled(planned.stages)
         self._pads = context.spec.even == "pad"
         counts = context.spec.even and context.spec.world > 1 and not context.remixed
         lengths = _finite_lanes(planned) if counts else None
@@ -172,6 +176,8 @@ class _Evening:
         return chunk
 
     async def _pad(self, count: int) -> Message:
+        if not self._may_repeat:
+            return End(LoaderError(f"what is left of the epoch does not divide among the ranks. {CHOOSE_EVEN}"))
         if self._live:
             if self._spare is None:
                 return End(LoaderError("this rank must pad, but its iterator gave it nothing: use shard(even='drop')"))

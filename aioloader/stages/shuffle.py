@@ -11,8 +11,26 @@ from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Chunk, Stream
 from aioloader.engine.wrappers import undelivered
 from aioloader.log import log
-from aioloader.order.cursors import unpack
+from aioloader.order.cursors import BlocksDump, unpack
+from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
+from aioloader.order.sharding import ShardSpec
+
+
+def check_comes_first(stages: Sequence[Stage], what: str) -> None:
+    if joining := next((stage for stage in stages if stage.joins_items), None):
+        raise ValueError(
+            f"{what} would change which samples {joining.name!r} puts together. To shuffle the samples, write it "
+            f"before {joining.name!r}. To shuffle what that has made, pass only a window: shuffle(window=100)"
+        )
+
+
+def shuffled_source(stages: Sequence[Stage], *, must: bool) -> Stage | None:
+    """The source as a `shuffle` after these stages makes it. `must`: that has no window."""
+    if must:
+        check_comes_first(stages[1:], "shuffle() without a window")
+    late = any(stage.joins_items for stage in stages[1:])
+    return stages[0].with_shuffled_files() if late else stages[0].shuffled(must=must)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,13 +39,20 @@ class Window(Stage):
 
     needs_order: ClassVar[bool] = True
     precedes_shard: ClassVar[bool] = True
-    shuffles_window: ClassVar[bool] = True
+    shuffles: ClassVar[bool] = True
 
     def signature(self) -> str:
         return f"shuffle(window={self.size})"
 
     def layers(self, planned: PlannedStage) -> int:
         return 1
+
+    def remaining(self, planned: PlannedStage, saved: Any, spec: ShardSpec) -> int | None:
+        assert planned.upstream is not None
+        own, before = unpack(saved)
+        start, _, finished = BlocksDump(*own or ())
+        unsettled = planned.upstream.remaining(before, spec)
+        return None if unsettled is None else unsettled - (Ledger(finished).count - start)
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         own, before = unpack(saved)

@@ -12,13 +12,11 @@ import torch
 
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.stage import Stage
-from aioloader.log import log
+from aioloader.executors.job import FinalError
 from aioloader.order.permutation import digest
 from aioloader.order.selection import Fold, show_folds
 from aioloader.stages.map import Map
 from aioloader.tensors.codec import dumps
-
-_PASS_A_KEY = "Pass key=, such as split(..., key=lambda sample: sample['id'])"
 
 
 def folds_of(fractions: Iterable[float], seed: int) -> list[Fold]:
@@ -53,10 +51,6 @@ class SplitFilter(Map):
     def fuses_with(self, following: Stage) -> bool:
         return False  # A cache looks samples up between the two.
 
-    @property
-    def made_with(self) -> Mapping[str, object]:
-        return {"kind": self.signature(), "key": getattr(self.fn, "key", None)}
-
     def show(self) -> str:
         return f"split({self.fold.low:g} to {self.fold.high:g})"
 
@@ -79,7 +73,6 @@ class _InFold:
     fold: Fold
     depth: int
     key: Callable[[Any], Any] | None
-    warned: bool = False
 
     def __call__(self, sample: Any) -> bool:
         content = self._content(_canonical(sample)) if self.key is None else dumps(_canonical(self.key(sample)))
@@ -89,20 +82,10 @@ class _InFold:
     def _content(self, sample: Any) -> bytes:
         try:
             plain: bytes = msgpack.packb(sample)
-            return plain
-        except TypeError:
-            pass
-        try:
-            content = dumps(sample)
         except TypeError as error:
-            raise TypeError(
-                f"split() tells an iterable's samples apart by content, but {error}. {_PASS_A_KEY}"
+            raise FinalError(
+                f"split() tells an iterable's samples apart by content, but these hold more than numbers and text "
+                f"({error}), and one that is augmented would change parts. Pass key=, such as split(..., "
+                "key=lambda sample: sample['id']), or key=lambda sample: sample if the samples never change"
             ) from None
-        if not self.warned:
-            self.warned = True
-            log.warning(
-                "split() tells an iterable's samples apart by content, and these hold arrays. If the source augments "
-                "them, a sample changes parts from epoch to epoch. %s",
-                _PASS_A_KEY,
-            )
-        return content
+        return plain

@@ -33,6 +33,10 @@ class Take(Stage):
         before = planned.reshard_upstream([before for _, before in pairs], spec)
         return [max(taken or 0 for taken, _ in pairs), before]
 
+    def renewed(self, planned: PlannedStage, saved: Any) -> Any:
+        assert planned.upstream is not None
+        return [None, planned.upstream.renewed(saved[1])]
+
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         taken, before = unpack(saved)
         taken = 0 if context.continues_live else taken or 0

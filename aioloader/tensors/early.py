@@ -6,14 +6,15 @@ from aioloader.tensors.stacking import StackBatches
 
 
 class EarlyCollation:
-    """`may_stack`: every result will reach `batch`, in order. `remote`: each worker has buffers of its own."""
+    """`stacked`: how many batches are sure to be the next results. `remote`: each worker has its own buffers."""
 
-    def __init__(self, size: int, buffers: BufferPool, *, may_stack: bool, remote: bool) -> None:
+    def __init__(self, size: int, buffers: BufferPool, *, stacked: int, remote: bool) -> None:
         self._rows = RowPlanner(size, buffers)
         self._size = size
         self._buffers = buffers
         self._remote = remote
-        self._stacks = may_stack and size > 1 and not remote
+        self._stacks = stacked > 0 and size > 1 and not remote
+        self._stacked_until = stacked * size
 
     def group_size(self, job_size: int, result_size: int, item_size: int, memory: int) -> int:
         """The batch size, if a job should be whole batches: a worker can stack only what it has made itself."""
@@ -26,4 +27,5 @@ class EarlyCollation:
     def hook(self, position: int, count: int, result_size: int | None) -> PlaceRows | StackBatches | None:
         if result_size is None or result_size >= PLACED_FROM:
             return PlaceRows(self._rows.slots(position, count))
-        return StackBatches(self._size, position, self._buffers) if self._stacks else None
+        stacks = self._stacks and position + count <= self._stacked_until
+        return StackBatches(self._size, position, self._buffers) if stacks else None

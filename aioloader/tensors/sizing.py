@@ -64,3 +64,10 @@ def mean_size(values: Sequence[Any], looks: int = 5, depth: int = 0) -> int:
     # An odd step, so that samples that alternate in size are both seen.
     some = values if len(values) <= looks else values[:: len(values) // looks | 1]
     return sum([size_of(value, depth) for value in some]) // len(some) if some else 0
+
+
+def stored_size(record: Any) -> int:
+    """About the bytes of a record in its file. It decides where blocks end, so it is part of the state format."""
+    if isinstance(record, dict | list | tuple):
+        return sum(map(stored_size, record.values() if isinstance(record, dict) else record))
+    return len(record) if isinstance(record, str | bytes) else int(getattr(record, "nbytes", 8))

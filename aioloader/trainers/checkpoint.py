@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from aioloader.dropin.older import upgraded
 from aioloader.errors import StateError
 from aioloader.executors.generators import GLOBALS
+from aioloader.migrate import migrate_dataloader
 from aioloader.order.state import State, decode, ranks_in
 
 VERSION = 2
@@ -101,7 +101,7 @@ def _check_states(moment: Moment, loop: Mapping[str, Any], world: int) -> None:
 
 def first_rank(saved: Mapping[str, str]) -> State:
     state = decode(saved, ranks_in(saved)[0])
-    return replace(state, cursor=upgraded(state.cursor)) if _is_dataloader(state) else state
+    return replace(state, cursor=migrate_dataloader(state.cursor)) if _is_dataloader(state) else state
 
 
 def _is_dataloader(state: State) -> bool:

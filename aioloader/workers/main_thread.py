@@ -16,7 +16,7 @@ from aioloader.executors import calls
 from aioloader.executors.generators import seed_globals
 from aioloader.executors.job import Job, Step, current_job
 from aioloader.executors.process.child import exit_as_asked
-from aioloader.executors.process.steps import NOT_RNG
+from aioloader.executors.process.steps import SeededCall, enter_seeded
 from aioloader.executors.process.worker import death_message
 from aioloader.executors.workers import Scaling, WorkerContext, Workers
 from aioloader.log import log
@@ -93,10 +93,9 @@ class OnMainThread(Workers):
             self._context.post(job.on_done, job)
 
     def _enter_setups(self) -> calls.Calls:
-        seed_globals(0)  # so that a `setup` builds the same thing in every worker
         self._main.board.enter(SETUP, None, f"in the setup of stage {self._steps[0].name!r}")
         try:
-            return [partial(self._call, at, call) for at, call in enumerate(calls.enter(self._steps, self._setups))]
+            return [partial(self._call, at, call) for at, call in enumerate(enter_seeded(self._steps, self._setups))]
         finally:
             self._main.board.leave()
 
@@ -106,7 +105,7 @@ class OnMainThread(Workers):
         except Exception:
             log.exception("the setup of stage %r failed as it was left", self._steps[-1].name)
 
-    def _call(self, at: int, call: Callable[[Any], Any], value: Any) -> Any:
+    def _call(self, at: int, call: SeededCall, value: Any) -> Any:
         job, step, timeout, main = current_job.get(), self._steps[at], self._context.timeouts[at], self._main
         assert job is not None
         index = len(job.results)
@@ -116,9 +115,8 @@ class OnMainThread(Workers):
             raise _error_for(faults.popleft(), step.name, identity, timeout)
         # A dataset's `__getitems__` has the time of all its samples.
         main.board.enter(key, timeout and timeout * (1 if step.fixed_lists else listed), in_stage(step.name, identity))
-        seed_globals(seed ^ NOT_RNG)
         try:
-            return call(value)
+            return call(job, seed, value)
         except SystemExit as request:
             exit_as_asked(request)
         finally:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from aioloader.engine.context import FirstSamples
 from aioloader.engine.stream import Skip
 from aioloader.executors.job import Draws
 from aioloader.observe.meters import MeterChange
@@ -70,3 +71,4 @@ class Delivery(NamedTuple):
     held: int = 0  # the bytes that it has read ahead
     headway: bool = False
     stalled: bool = False  # one of the logs is a stall warning
+    first_samples: Sequence[FirstSamples] = ()

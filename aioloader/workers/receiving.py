@@ -155,6 +155,8 @@ class Receiving:
             add_report(delivery.report, context, len(self._shares), evening=self._split.workers_count_evening)
         context.watchdog.headway += delivery.headway
         self._log(delivery)
+        for found in delivery.first_samples:
+            context.compare(found)
         for entry in delivery.entries:
             self._split.received(entry)
             if entry.kind == "item":

@@ -3,13 +3,14 @@
 import multiprocessing
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from aioloader.engine.context import Context
+from aioloader.engine.context import Context, FirstSamples
 from aioloader.engine.plan import Plan
 from aioloader.engine.run import Run, Settings
 from aioloader.engine.stream import End, Notice, Stream
@@ -75,6 +76,7 @@ class _PipelineWorker:
         self._meters = Meters()
         self._reporter = Reporter(self._meters)
         self._log = KeptLog()
+        self._first_samples: deque[FirstSamples] = deque()  # for the loader to compare
         self._engine = EngineThread()
         self._run: Run | None = None
         self._context: Context | None = None
@@ -110,6 +112,7 @@ class _PipelineWorker:
         plan = self._service.plan.measured()
         self.main.begin_run(start.faults)
         self._reporter.new_run()
+        self._first_samples = found = deque[FirstSamples]()
         self._engine.start()
 
         async def open_stream(context: Context) -> Stream:
@@ -127,6 +130,7 @@ class _PipelineWorker:
             stride=start.stride,
             executors=self._executors,
             generators=self.main.generators,
+            compare=found.append,
         )
         self._run = Run(self._engine, self._service.settings, self._meters)
         self._run.start(context, open_stream)
@@ -164,7 +168,8 @@ class _PipelineWorker:
             entries = [self._with_skip(entry, context) if entry.kind == "notice" else entry for entry in entries]
         before, self._watched = self._watched, (context.watchdog.headway, context.watchdog.warned_at)
         headway, stalled = (now != then for now, then in zip(self._watched, before, strict=True))
-        return Delivery(entries, report, self._log.take(), context.budget.used, headway, stalled)
+        found = [self._first_samples.popleft() for _ in range(len(self._first_samples))]
+        return Delivery(entries, report, self._log.take(), context.budget.used, headway, stalled, found)
 
     def _with_skip(self, entry: LaneEntry, context: Context) -> LaneEntry:
         notice: Notice = entry.value

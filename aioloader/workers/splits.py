@@ -7,9 +7,11 @@ from typing import Any, Protocol
 from aioloader.engine.context import Context
 from aioloader.engine.stage import Stage
 from aioloader.engine.stream import Backlog, Chunk, Notice
-from aioloader.order.cursors import Counted, Cursor, Groups, unpack
+from aioloader.order.batch_sizes import BatchSizes
+from aioloader.order.cursors import Cursor, batch_cursor, unpack
 from aioloader.order.lanes import LaneCursor, LanePosition, Turns, dump_of, positions_in
 from aioloader.order.sharding import Stride
+from aioloader.stages.batch import Batch
 from aioloader.workers.export import LatestDump
 from aioloader.workers.messages import LaneEntry
 
@@ -92,10 +94,16 @@ class ByBatches:
     workers_count_evening = False
 
     def __init__(self, stages: Sequence[Stage], workers: int, context: Context, saved: Any) -> None:
-        self._size = next(filter(None, (stage.batch_size for stage in stages)), None)
-        number, before = unpack(saved) if self._size else (0, saved)
+        at = next((at for at, stage in enumerate(stages) if isinstance(stage, Batch)), 0)
+        self._batched = bool(at)
+        own, before = unpack(saved) if at else (None, saved)
         self._indices = stages[0].open_indices(context, before)
-        self.cursor: Cursor = Counted(Groups(self._indices.cursor), number or 0) if self._size else self._indices.cursor
+        self.cursor: Cursor = self._indices.cursor
+        self._sizes = BatchSizes(1)
+        if isinstance(batch := stages[at], Batch):
+            number, self._sizes = batch.start(own, stages[:at], context.spec)
+            self.cursor = batch_cursor(self.cursor, number, self._sizes, resumed=own is not None)
+        self._next_sizes = self._sizes.each()
         self.lanes = [[LanePosition(worker)] for worker in range(workers)]
         self._saved = saved
         self._received = [0] * workers
@@ -104,14 +112,14 @@ class ByBatches:
         self._next = 0  # the worker that the next indices are for
 
     def share(self, worker: int) -> tuple[Any, Stride]:
-        return self._saved, Stride(worker, len(self.lanes), self._size or 1, self._received[worker])
+        return self._saved, Stride(worker, len(self.lanes), self._sizes, self._received[worker])
 
     def received(self, entry: LaneEntry) -> None:
         self._received[entry.lane] += entry.kind in ("item", "notice")
 
     async def key(self, entry: LaneEntry) -> Any:
         keys = await self._keys_for(entry.lane)
-        return keys if self._size else keys[0]
+        return keys if self._batched else keys[0]
 
     async def notice(self, entry: LaneEntry) -> Notice:
         """It stands for the short batch that `drop_last` leaves out."""
@@ -121,8 +129,9 @@ class ByBatches:
         await self._indices.pull(1)  # At their end they count what `shard` has dropped.
 
     async def _keys_for(self, worker: int) -> Sequence[Any]:
-        size, backlog = self._size or 1, self._backlog
+        backlog = self._backlog
         while not self._keys[worker]:
+            size = next(self._next_sizes)
             while backlog.count < size and isinstance(chunk := await self._indices.pull(size - backlog.count), Chunk):
                 backlog.add(chunk)
             self._keys[self._next].append(backlog.take(min(size, backlog.count)).keys)

@@ -12,15 +12,14 @@ from aioloader.engine.run import Settings
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Stream
 from aioloader.executors import limits, pickling
-from aioloader.executors.process.parcel import fingerprint
-from aioloader.log import log
+from aioloader.executors.process.parcel import check_picklable
 from aioloader.observe.meters import WorkerLayout
 from aioloader.stages.lanes import Lanes
 from aioloader.workers.export import Export
 from aioloader.workers.receiving import Receiving
 from aioloader.workers.service import PipelineService
 from aioloader.workers.splits import ByBatches, ByLanes, Split, spreads_by_batches
-from aioloader.workers.supervisor import WorkerPool
+from aioloader.workers.supervisor import RESOURCE, WorkerPool
 
 WorkerCount = int | Literal["auto"]
 
@@ -49,7 +48,7 @@ def sendable(stages: Sequence[Stage]) -> list[Stage]:
     """The stages as a worker has them. Raises if one cannot move to another process."""
     sent = [stage.in_worker() for stage in stages]
     try:
-        fingerprint(sent)
+        check_picklable(sent)
     except Exception as error:
         raise _explain(sent, error) from None
     return sent
@@ -68,16 +67,19 @@ class WorkerStage(Stage):
     settings: Settings
 
     added_by_loader: ClassVar[bool] = True
+    one_to_one: ClassVar[bool] = True
 
     @classmethod
     def of(cls, stages: Sequence[Stage], workers: WorkerCount, settings: Settings, *, ordered: bool) -> "WorkerStage":
         count = automatic_workers() if workers == "auto" else workers
         lanes = stages[0].shard.lanes if stages[0].shard else None
-        if lanes and min(lanes, count) > 1 and (serial := next((each for each in stages if each.serial), None)):
-            log.warning(
-                "stage %r has concurrency=1, but each worker calls its own copy on its own lanes. If it remembers "
-                "anything between samples, the batches depend on the number of workers: leave out lanes=",
-                serial.name,
+        # A dataset's samples depend on its index alone, so each worker can have a copy.
+        serial = next((each for each in stages if each.serial and not each.indexed), None)
+        if serial and lanes and min(lanes, count) > 1:
+            raise ValueError(
+                f"stage {serial.name!r} has concurrency=1, but each worker would call its own copy on its own lanes. "
+                "If it remembers anything between samples, leave out lanes=. If not, leave out concurrency=1: a worker "
+                "makes one call at a time"
             )
         return cls(name="workers", sent=sendable(stages), count=count, lanes=lanes, ordered=ordered, settings=settings)
 
@@ -112,9 +114,9 @@ class WorkerStage(Stage):
                 context.engine, PipelineService(plan, settings, helpers), partial(_explain, self.sent), signature
             )
 
-        if context.engine.resource("workers", make).signature != signature:
-            context.engine.discard("workers")
-        return context.engine.resource("workers", make)
+        if context.engine.resource(RESOURCE, make).signature != signature:
+            context.engine.discard(RESOURCE)
+        return context.engine.resource(RESOURCE, make)
 
 
 def _was_resharded(saved: Any) -> bool:

@@ -13,15 +13,15 @@ from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import CallTimer
 from aioloader.errors import WorkerDied
 from aioloader.executors.process.launch import Launch
-from aioloader.executors.process.parcel import ChangeWatch, PackedOnce
+from aioloader.executors.process.parcel import PackedOnce
 from aioloader.executors.process.pool import Launcher
 from aioloader.executors.process.worker import FORGIVEN_KILLS, Died, RestartLimit, WorkerProcess, ending
 from aioloader.executors.thread_group import OwnThread
-from aioloader.log import log
 from aioloader.workers.board import SETUP, CallBoard
 from aioloader.workers.messages import Delivery, Fault, WorkerRequest
 from aioloader.workers.service import PipelineService
 
+RESOURCE = "workers"  # the pool's key among the engine's resources
 _LOOK_EVERY = 0.1
 _CLOSING_GRACE = 0.5  # for the call that a worker is in
 _SLOW_START = 60.0  # Importing torch from a network disk may take this long.
@@ -61,25 +61,14 @@ class WorkerPool:
         self.logged: set[str] = set()
         self.closed_at: float | None = None
         self._supervisors: list[WorkerSupervisor] = []
-        # Data that is told of each epoch changes by itself, in the workers too.
-        told = any(hasattr(getattr(each, "data", None), "set_epoch") for each in service.plan.source.sources())
-        self._changes = None if told else ChangeWatch(service.plan)
 
     @property
     def starting(self) -> bool:
         return any(supervisor.starting for supervisor in self._supervisors)
 
     def supervisors(self, wanted: int) -> list["WorkerSupervisor"]:
-        self._supervisors += [WorkerSupervisor(self, first=not at) for at in range(len(self._supervisors), wanted)]
+        self._supervisors += [WorkerSupervisor(self) for _ in range(len(self._supervisors), wanted)]
         return self._supervisors[:wanted]
-
-    def look_for_changes(self) -> None:
-        if self._changes is not None and self._changes.changed():
-            self._changes = None
-            log.warning(
-                "the pipeline's data or functions have changed since they were sent to the workers, which go on with "
-                "what they have. Make the change in the dataset's set_epoch(epoch), or make a new Loader"
-            )
 
     async def close(self) -> None:
         self.closed_at = time.monotonic()
@@ -89,9 +78,8 @@ class WorkerPool:
 
 
 class WorkerSupervisor:
-    def __init__(self, pool: WorkerPool, *, first: bool) -> None:
+    def __init__(self, pool: WorkerPool) -> None:
         self.starting = False
-        self._first = first
         self._pool = pool
         self._orders: SimpleQueue[tuple[WorkerRequest, Callbacks | None] | None] = SimpleQueue()
         self._wanted = 0  # the run
@@ -135,8 +123,6 @@ class WorkerSupervisor:
         try:
             if self._process is None and request.start is None:
                 return Lost()
-            if self._first and request.start is not None:
-                self._pool.look_for_changes()
             process = self._process or self._start(launch, callbacks)
             delivery: Delivery = process.ask(process.pack(request), partial(self._look, callbacks), _LOOK_EVERY)
         except Died as death:
@@ -153,6 +139,7 @@ class WorkerSupervisor:
     def _start(self, launch: Launch, callbacks: Callbacks | None) -> WorkerProcess:
         pool = self._pool
         self._timer, self._timed_out, self.starting = CallTimer(), None, True
+        pool.engine.copies.sending(RESOURCE, pool.service.plan)
         self._process = process = WorkerProcess(launch, pool.packed.parcel(pool.service, pool.explain), pool.explain)
         self._board = CallBoard(process.board)
         self._board.run = self._wanted

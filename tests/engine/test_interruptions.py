@@ -229,7 +229,7 @@ def test_the_engine_neither_pickles_for_an_executor_nor_leaves_its_setup():
     assert load(source([1]).map(Pickled(), on=Elsewhere())) == [1]
     with ThreadPoolExecutor(1) as pool:
         assert load(source([1]).map(lambda n, _: n, setup=setup, on=pool)) == [1]
-    assert len(threads) == 2 and "aioloader-engine" not in threads
+    assert set(threads) == {"aioloader-submit", "aioloader-leave"}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it stops a worker with a signal")

@@ -26,7 +26,8 @@ def planned(pipeline, field, **options):
 @pytest.mark.parametrize(
     ("pipeline", "fused"),
     [
-        (source(Numbers(1)).map(abs).filter(abs).flat_map(range).map(abs), [False, True, True, True, False]),
+        (source(Numbers(1)).map(abs).filter(abs).flat_map(range).map(abs), [False, False, True, True, False]),
+        (source(Numbers(1), on="process").map(abs, on="process"), [False, True]),
         (source(Numbers(1)).map(abs, retries=1).map(abs, concurrency=2).map(abs), [False] * 4),
         (source(Numbers(1)).map(abs, on="process").map(abs, on="process"), [False, False, True]),
         (source(ListedNumbers(1)).map(abs).map(list, batch_size=2), [False] * 3),

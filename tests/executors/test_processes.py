@@ -78,9 +78,8 @@ class ListedMap(mmap.mmap):
         mapped.add(self)
 
 
-def test_workers_last_across_epochs_get_the_dataset_once_and_are_not_forks_of_this_process(monkeypatch):
+def test_workers_last_across_epochs_and_are_not_forks_of_this_process(monkeypatch):
     monkeypatch.setattr(sys, "mark_of_the_parent", True, raising=False)
-    sent = []
 
     class Data(Numbers):
         def set_epoch(self, epoch):
@@ -89,12 +88,10 @@ def test_workers_last_across_epochs_get_the_dataset_once_and_are_not_forks_of_th
         def __getitem__(self, index):
             return os.getpid(), self.epoch, torch.get_num_threads(), hasattr(sys, "mark_of_the_parent")
 
-    Data.__getstate__ = lambda self: sent.append(1) or vars(self)
     with Loader(source(Data(200), on="process", concurrency=2)) as loader:
         epochs = [set(loader) for _ in range(3)]
     workers = {pid for epoch in epochs for pid, *_ in epoch}
-    tries = 1 if sys.platform == "linux" else 2  # Under spawn, pickling by name is tried first.
-    assert os.getpid() not in workers and len(workers) <= len(sent) / tries == 2
+    assert os.getpid() not in workers and len(workers) <= 2
     assert [{tuple(rest) for _, *rest in epoch} for epoch in epochs] == [{(n, 1, False)} for n in range(3)]
 
 

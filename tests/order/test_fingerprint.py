@@ -55,20 +55,21 @@ def test_a_key_tells_the_same_order_from_another(make, caplog):
 
 
 @pytest.mark.parametrize("make", WITHOUT.values(), ids=WITHOUT)
-def test_samples_that_are_all_augmentation_get_a_warning_and_no_error(make, caplog):
-    compare([make(n) for n in range(50)], [make(n) for n in range(50)])
-    assert "a field named 'id'" in caplog.text
+def test_samples_that_are_all_augmentation_need_an_id(make):
+    with pytest.raises(StateError, match="a field named 'id'"):
+        compare([make(n) for n in range(50)], [make(n) for n in range(50)])
+    compare(*[[{"id": n, "x": make(n)} for n in range(50)] for _ in range(2)])
 
 
-def test_noisy_labels_still_show_the_same_order(caplog):
-    noise = random.Random(0)
-    compare(*[[{"label": n % 10 if noise.random() > 0.2 else -1} for n in range(200)] for _ in range(2)])
-    assert not caplog.text
+@pytest.mark.parametrize("make", [lambda n: n + 100, lambda n: f"the text number {n}"], ids=["indices", "texts"])
+def test_neither_a_counter_nor_a_shard_vouches_for_other_samples(make):
+    for beside in (range(50), "ab" * 25):
+        with pytest.raises(StateError):
+            compare(*[list(zip(beside, map(make, order), strict=True)) for order in (range(50), range(50, 0, -1))])
 
 
-def test_a_counter_does_not_vouch_for_other_indices(caplog):
-    compare(list(enumerate(range(100, 150))), list(enumerate(range(150, 100, -1))))
-    assert "If its order has changed" in caplog.text
+def test_a_position_vouches_for_augmented_arrays():
+    compare(*[[(n, torch.rand(3)) for n in range(50)] for _ in range(2)])
 
 
 def test_arrays_that_repeat_need_no_key(caplog):

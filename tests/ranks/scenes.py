@@ -1,6 +1,7 @@
 """Run by each of three ranks of a real process group. Each scene's result goes into a JSON file."""
 
 import json
+import random
 import sys
 from itertools import islice
 from pathlib import Path
@@ -19,7 +20,7 @@ scene = SCENES.append
 
 def uneven(data=range(60), **options):
     """Ranks 0, 1 and 2 keep 20, 10 and 5 samples."""
-    kept = source(data).shard(**options).filter(lambda n: n // 3 % 2 ** (n % 3) == 0)
+    kept = source(data).shard(**{"even": "pad"} | options).filter(lambda n: n // 3 % 2 ** (n % 3) == 0)
     return kept.map(lambda n: [n, rng().random()]).batch(2, collate=list)
 
 
@@ -59,7 +60,7 @@ def nothing_of_its_own():
 
 @scene
 def live():
-    with Loader(source(iter(range(7))).shard()) as loader:
+    with Loader(source(iter(range(7))).shard(even="pad")) as loader:
         return train(loader)
 
 
@@ -67,7 +68,7 @@ def live():
 def subgroup():
     group = dist.new_group([0, 2])
     if RANK != 1:
-        with Loader(source(Stream(5)).shard(group=group)) as loader:
+        with Loader(source(Stream(5)).shard(group=group, even="pad")) as loader:
             return [train(loader, group), list(loader.state_dict(all_ranks=True))]
 
 
@@ -121,6 +122,17 @@ def from_five_ranks():
         return [before, train(loader)]
 
 
+@scene
+def own_data():
+    def loader():
+        return Loader(source(range(10 * RANK, 10 * RANK + 4 + RANK)).shard(rank=0, world_size=1))
+
+    with loader() as first, loader() as second:
+        seen = list(islice(first, RANK + 1))
+        second.load_state_dict(first.state_dict(all_ranks=True))
+        return seen + list(second)
+
+
 def failure(action):
     try:
         action()
@@ -138,13 +150,34 @@ def silent_and_leaving_peers():
 
 @scene
 def alone_without_evening():
-    keys = dist.distributed_c10d._get_default_store().num_keys
-    dist.barrier()
-    before = keys()
-    found = [len(list(Loader(uneven(even=None)))), len(list(Loader(source(range(7)).shard())))] if RANK else []
-    grown = keys() - before
-    dist.barrier()
-    return [found, grown]
+    return [len(list(Loader(uneven(even=None)))), len(list(Loader(source(range(7)).shard().batch(2))))] if RANK else []
+
+
+def in_turn(pipeline, **options):
+    """What each rank gets, or its error, if rank 0 begins first."""
+    with Loader(pipeline, **options) as loader:
+        batches = iter(loader) if RANK == 0 else None
+        first = [next(batches)] if batches else []
+        dist.barrier()
+        try:
+            return len(first + list(batches or loader))
+        except LoaderError as error:
+            return str(error)
+
+
+@scene
+def differences():
+    numbers = list(range(60))
+    own_order = random.Random(RANK).sample(numbers, 60)
+    return {
+        "seed": in_turn(source(numbers).shuffle().shard(), seed=RANK),
+        "seed, agreed end": in_turn(source(numbers).shuffle().shard().filter(bool), seed=RANK),
+        "harmless seed": in_turn(source(numbers).shard(), seed=RANK),
+        "length": in_turn(source(range(60 + 3 * RANK)).shard().map(abs)),
+        "list": in_turn(source(own_order).shard().map(int)),
+        "function": in_turn(source(lambda epoch: own_order).shard(even=None)),
+        "iterable": in_turn(source(lambda epoch: iter(own_order)).shard(even=None).batch(10)),
+    }
 
 
 @scene

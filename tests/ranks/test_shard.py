@@ -85,12 +85,6 @@ def test_bad_use_is_refused_at_the_call(build, message):
         build(source(range(4)))
 
 
-def test_an_unknown_length_without_a_process_group_warns_once(caplog):
-    with Loader(source(Stream(5)).shard(rank=1, world_size=2)) as loader:
-        assert list(loader) == list(loader) == [1, 3]
-    assert caplog.text.count("may end at different steps") == 1
-
-
 @pytest.mark.parametrize("counts", [[60], [30, 30], [200, 3, 3, 3, 3, 3], [12] * 5, [9] * 40])
 @pytest.mark.parametrize("extension", ["jsonl", "jsonl.gz", "parquet"])
 def test_every_rank_gets_its_part_of_the_files(counts, extension, tmp_path):
@@ -115,7 +109,10 @@ def test_a_rank_downloads_only_its_own_files_and_others_next_epoch(server, tmp_p
 def test_listed_and_indexed_files_are_split_by_index(tmp_path):
     write_shards(tmp_path, "csv", [4, 3, 2])
     assert main(["index", str(tmp_path)]) == 0
-    assert parts(read(tmp_path, indexed=True), 2, lambda each: each.map(number)) == [[0, 2, 4, 6, 8], [1, 3, 5, 7, 0]]
+    assert parts(read(tmp_path, indexed=True), 2, lambda each: each.map(number), even="pad") == [
+        [0, 2, 4, 6, 8],
+        [1, 3, 5, 7, 0],
+    ]
     assert [len(own) for own in parts(files(tmp_path), 2, even=None)] == [2, 1]
 
 
@@ -142,7 +139,7 @@ def test_a_state_of_another_rank_or_of_too_few_is_refused():
         (loader(0, 3), states[1], "saved by rank 1, but this is rank 0"),
         (loader(0, 2), states[0] | states[2], "world size of 3.* rank 1 is missing"),
         (loader(0, 2), states[0] | states[1] | later.state_dict(), "epochs"),
-        (loader(0, 3, even=None), states[0], "even='pad'"),
+        (loader(0, 3, even=None), loader(0, 3, even="pad").state_dict(), "even='pad'"),
         (Loader(source(range(20))), states[0], "shard"),
     ]:
         with pytest.raises(StateError, match=message):

@@ -83,8 +83,31 @@ def test_a_silent_or_leaving_peer_is_named(scenes):
     assert leaver == [None] and "rank 0 left the epoch after 2 steps" in left
 
 
-def test_no_word_is_said_without_evening_or_with_a_known_length(scenes):
-    assert scenes["alone_without_evening"][1:] == [[[5, 3], 0], [[3, 3], 0]]
+def test_no_rank_is_waited_for_without_evening_or_with_a_known_length(scenes):
+    assert scenes["alone_without_evening"][1:] == [[5, 2], [3, 2]]
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("seed", "same seed"),
+        ("length", "same pipeline"),
+        ("list", "orders"),
+        ("function", "order"),
+        ("iterable", "order"),
+    ],
+)
+def test_ranks_that_would_overlap_raise(scenes, case, words):
+    assert [words in rank[case] for rank in scenes["differences"][1:]] == [True, True]
+
+
+def test_a_rank_that_waits_for_one_with_another_seed_is_told_why_and_a_harmless_seed_passes(scenes):
+    assert ["same seed" in rank["seed, agreed end"] for rank in scenes["differences"]] == [True] * 3
+    assert [rank["harmless seed"] for rank in scenes["differences"]] == [20] * 3
+
+
+def test_ranks_with_their_own_data_each_resume_their_own(scenes):
+    assert scenes["own_data"] == [list(range(10 * rank, 10 * rank + 4 + rank)) for rank in range(3)]
 
 
 def test_the_rank_that_holds_the_store_may_exit_at_once(scenes):

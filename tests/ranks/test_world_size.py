@@ -50,7 +50,9 @@ def test_four_ranks_then_three_then_five_with_other_batch_sizes(kind, window, tm
         data = source(Numbers(500)).shuffle() if kind == "indexable" else source(Stream(500))
     else:
         counts = [500] if kind == "one file" else [140, 20, 75, 5, 60] + [20] * 10
-        data = read(tmp_path / write_shards(tmp_path, kind.replace("one file", "csv"), counts, padding=500)).shuffle()
+        data = read(tmp_path / write_shards(tmp_path, kind.replace("one file", "csv"), counts, padding=500)).shuffle(
+            window=1
+        )
 
     def build(shard, leg):
         sharded = data.shard(**shard).map(lambda sample: sample if type(sample) is int else number(sample))

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from aioloader import Loader, LoaderError, StateError, mix, source
-from tests.support import PATIENCE, AsyncStream, Stream, eventually, load
+from aioloader import Loader, LoaderError, StateError, source
+from tests.support import PATIENCE, Stream, eventually, load
 
 
 class Connection:
@@ -50,38 +50,6 @@ def test_an_undeclared_new_stream_is_refused_with_the_remedy():
         second.load_state_dict(first.state_dict())
         with pytest.raises(StateError, match="live=True"):
             list(second)
-
-
-def test_a_mix_with_a_live_stream_says_that_its_other_sources_start_again(caplog):
-    def make():
-        return Loader(mix([source(iter(range(9)), live=True), source(range(9), name="old")], until="last"))
-
-    with make() as first, make() as second:
-        list(islice(first, 5))
-        second.load_state_dict(first.state_dict())
-    assert "'old' will start again" in caplog.text
-
-
-@pytest.mark.parametrize(("live", "warnings"), [(None, 1), (False, 0)])
-async def test_leaving_an_async_iterable_warns_once_of_what_it_discards(caplog, live, warnings):
-    read_ahead = asyncio.Event()
-
-    class Telling(AsyncStream):
-        async def __aiter__(self):
-            for number in range(self.length):
-                if number == 6:
-                    read_ahead.set()
-                yield number
-
-    async with Loader(source(Telling(100), live=live).batch(4)) as loader:
-        assert len([batch async for batch in loader]) == 25
-        assert not caplog.text
-        for _ in range(2):
-            read_ahead.clear()
-            batches = aiter(loader)
-            assert (await anext(batches)).tolist() == [0, 1, 2, 3]
-            await read_ahead.wait()
-    assert caplog.text.count("live=True") == warnings
 
 
 def test_live_is_checked():

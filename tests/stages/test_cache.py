@@ -335,6 +335,22 @@ def test_a_cached_draw_raises_and_is_never_written(kind, on, workers, tmp_path):
     assert not any(b"drawn" in path.read_bytes() for path in entries(tmp_path))
 
 
+class Jitter:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __call__(self, _):
+        return f"drawn {self.generator.random()}"
+
+
+@pytest.mark.parametrize(("on", "workers"), [(None, 0), ("thread", 0), ("process", 0), (None, 1)])
+@pytest.mark.parametrize("draws", [lambda _: f"drawn {np.random.rand()}", Jitter()], ids=["global", "its own"])
+def test_a_cached_draw_from_any_generator_raises(draws, on, workers, tmp_path, warm_workers):
+    with pytest.raises(LoaderError, match="draws random numbers"):
+        load(source(range(20)).map(draws, on=on).cache(tmp_path, version="1"), workers=workers)
+    assert not any(b"drawn" in path.read_bytes() for path in entries(tmp_path))
+
+
 def test_what_cannot_be_kept_is_refused_with_a_remedy(tmp_path):
     with pytest.raises(ValueError, match=r"'batch' puts together.*map\(fn, batch_size=\)"):
         FIVE.batch(2).map(abs).cache(tmp_path)

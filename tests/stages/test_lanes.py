@@ -1,7 +1,6 @@
 """`shard(lanes=)` in one process. `tests/workers` has the same with workers."""
 
 import json
-import logging
 from itertools import islice
 from pathlib import Path
 
@@ -153,12 +152,10 @@ class Reshuffled:
         return iter(sorted(range(12), key=lambda number: number * (4 * self.epoch + 1) % 13))
 
 
-def test_each_lane_has_its_own_copy_of_an_iterable_and_the_user_is_told(caplog):
+def test_each_lane_has_its_own_copy_of_an_iterable():
     with Loader(lanes_of(3, Reshuffled())) as loader:
         first, second = list(loader), list(loader)
     assert sorted(first) == sorted(second) == list(range(12)) and first != second
-    (record,) = caplog.records
-    assert record.levelno == logging.WARNING and "each of the 3 lanes reads all" in record.message
 
 
 def test_a_function_is_called_once_for_a_dataset_and_must_make_a_new_iterator():
@@ -170,9 +167,8 @@ def test_a_function_is_called_once_for_a_dataset_and_must_make_a_new_iterator():
         load(lanes_of(2, lambda epoch: once))
 
 
-def test_an_empty_lane_leaves_an_endless_turn(caplog):
-    assert load_some(lanes_of(4, range(3)).repeat(), 7) == [0, 1, 2, 0, 1, 2, 0]
-    assert "fewer lanes" in caplog.text
+def test_an_empty_lane_of_an_endless_pipeline_repeats_the_whole_source():
+    assert load_some(lanes_of(4, range(3)).repeat(), 12) == [0, 1, 2, 0, 0, 1, 2, 1, 0, 1, 2, 2]
 
 
 def load_some(pipeline, count):

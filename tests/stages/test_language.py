@@ -23,11 +23,11 @@ def test_mix_draws_by_weight_and_by_seed():
 
 def test_mix_ends_with_the_first_or_the_last():
     both = [source(range(5)), source(range(100, 200))]
-    first, last = load(mix(both)), load(mix(both, until="last"))
+    first, last = load(mix(both, until="first")), load(mix(both, until="last"))
     assert [n for n in first if n < 100] == list(range(5)) and first == last[: len(first)] != last
     assert [n for n in last if n >= 100] == list(range(100, 200)) and len(Loader(mix(both, until="last"))) == 105
     with pytest.raises(TypeError, match="no len"):
-        len(Loader(mix(both)))
+        len(Loader(mix(both, until="first")))
 
 
 def test_the_parts_of_a_mix_have_their_own_workers_draws_orders_and_names():
@@ -52,7 +52,7 @@ def test_the_parts_of_a_mix_have_their_own_workers_draws_orders_and_names():
 
 
 def test_live_streams_in_a_mix_go_on_and_others_start_again():
-    with Loader(mix([source(count(100)), source(range(3))])) as loader:
+    with Loader(mix([source(count(100), live=True), source(range(3))])) as loader:
         found = list(loader) + list(loader)
     live = [n for n in found if n >= 100]
     assert [n for n in found if n < 100] == [0, 1, 2] * 2 and live == list(range(100, 100 + len(live)))

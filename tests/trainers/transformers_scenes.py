@@ -96,7 +96,7 @@ def evaluation(folder, count, sharded):
     """The first token of each sample that was predicted, and how far the loss is from that of one batch."""
     numbers = aioloader.source(range(count))
     trainer = make_trainer(folder, True)
-    with aioloader.Loader((numbers.shard(even=None) if sharded else numbers).map(document).batch(2)) as loader:
+    with aioloader.Loader((numbers.shard() if sharded else numbers).map(document).batch(2)) as loader:
         output = trainer.predict(loader)
         assert trainer.evaluate(loader)["eval_loss"] == output.metrics["test_loss"]
     with torch.no_grad():

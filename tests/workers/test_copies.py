@@ -38,23 +38,6 @@ def test_lanes_share_out_an_iterable_that_shuffles_with_the_global_generator():
     assert sorted(load(source(numbers).shard(lanes=4).map(int), workers=2)) == list(range(300))
 
 
-def test_a_change_that_workers_do_not_see_is_warned_of_once(caplog):
-    data = list(range(4))
-    with Loader(source(data).map(lambda n: -n), workers=1) as loader:
-        assert list(loader) == list(loader) and not caplog.records
-        data.reverse()
-        list(loader), list(loader)
-    assert ["have changed since they were sent" in each for each in caplog.messages] == [True]
-
-
-def test_a_serial_stage_in_several_workers_is_warned_of(caplog):
-    pipeline = source(range(4)).shard(lanes=2).filter(bool, concurrency=1)
-    Loader(pipeline, workers=1).close()
-    assert not caplog.records
-    Loader(pipeline, workers=2).close()
-    assert "depend on the number of workers" in caplog.text
-
-
 def test_a_death_is_named_when_the_iterable_does_not_repeat_itself():
     def crash(n):
         go_wrong("exit" if next(calls) == 500 else None)

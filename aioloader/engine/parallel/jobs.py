@@ -11,8 +11,7 @@ from aioloader.engine.parallel.output import OutputQueue
 from aioloader.engine.parallel.pool import StagePool
 from aioloader.engine.stream import Chunk, End, Notice, skip_notice
 from aioloader.executors.calls import WrongList
-from aioloader.executors.guard import HandleInUse
-from aioloader.executors.job import Failure, Job, Redo, ResultHook
+from aioloader.executors.job import Failure, FinalError, Job, Redo, ResultHook
 from aioloader.observe.meters import STRAGGLING
 from aioloader.order.cursors import Cursor
 
@@ -54,7 +53,6 @@ class RunningJobs:
         self._output = output
         self._cursor = cursor
         self._changed = changed
-        pool.redo_all.add(self._redo)
 
     def add(self, work: Work) -> None:
         self.count += len(work.chunk.ids)
@@ -76,7 +74,7 @@ class RunningJobs:
         pool = self._pool
         job = Job(pool.steps, work.chunk.values.copy(), work.chunk.ids, self._context.draws, self._done)
         job.attempt, job.hook, job.timed = work.attempt, work.hook, pool.times_each_call(len(work.chunk))
-        work.level = pool.tuner.level
+        job.epoch, job.waiters, work.level = self._context.epoch, self._context.waiters, pool.tuner.level
         self.jobs[job] = work
         pool.workers.submit(job)
 
@@ -85,12 +83,10 @@ class RunningJobs:
             self._pool.workers.cancel(job)
         self.jobs.clear()
         self.again.clear()
-        self._pool.redo_all.discard(self._redo)
         self._pool.tuner.pause()
 
     def _done(self, job: Job) -> None:
         try:
-            self.check_for_handles()
             if (work := self.jobs.pop(job, None)) is None:
                 return self._changed()
             count = len(work.chunk.ids)
@@ -103,20 +99,6 @@ class RunningJobs:
             self._changed()
         except Exception as error:
             self._context.fail(error)
-
-    def check_for_handles(self) -> None:
-        """If the dataset has opened one since threads began to share it, what they have made is made again."""
-        if (guard := self._pool.steps[0].guard) is not None and guard.spoiled():
-            for redo in self._pool.redo_all:
-                redo()
-
-    def _redo(self) -> None:
-        for job, work in self.jobs.items():
-            self._pool.workers.cancel(job)
-            if work.read < len(work.chunk):
-                self.again.append(work.part(work.read, len(work.chunk)))
-        self.jobs.clear()
-        self._changed()
 
     def _measure(self, job: Job, work: Work, count: int) -> None:
         pool = self._pool
@@ -134,7 +116,7 @@ class RunningJobs:
         if not step.list_size or count == 1:
             return False
         first = job.results[0]
-        if type(first) is Failure and (first.fatal or isinstance(first.error, WrongList)):
+        if type(first) is Failure and (first.fatal or isinstance(first.error, WrongList | FinalError)):
             return False
         if type(first) is Failure and first.same_draws and work.tries < self._pool.policies[0].retries:
             # Its worker died. Only the whole list has the same draws.
@@ -177,7 +159,7 @@ class RunningJobs:
     def failed(self, work: Work, failure: Failure) -> None:
         pool, identity = self._pool, work.chunk.ids[0]
         policy, meter = pool.policies[failure.step], pool.meters[failure.step]
-        final = failure.fatal or isinstance(failure.error, WrongList | HandleInUse)
+        final = failure.fatal or isinstance(failure.error, WrongList | FinalError)
         action, error = policy.decide(failure.error, in_stage(meter.name, identity), work.tries, final=final)
         if action == "retry":
             work.tries += 1

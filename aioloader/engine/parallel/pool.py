@@ -1,6 +1,6 @@
 """The workers of one stage, or of several fused ones, and what has been learnt about their work."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import cast
@@ -9,9 +9,11 @@ from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel.tuning import CHEAP, ChunkSizer, Tuner
 from aioloader.executors import limits
+from aioloader.executors.global_draws import WatchedThreads
 from aioloader.executors.job import Failure, Job, Step
 from aioloader.executors.loop import LoopTasks
 from aioloader.executors.registry import EXECUTORS, StartWorkers
+from aioloader.executors.thread import Threads
 from aioloader.executors.user_executor import UserExecutor
 from aioloader.executors.workers import WorkerContext, Workers
 from aioloader.observe.meters import Kind, Meter
@@ -36,8 +38,7 @@ class StagePool:
         self.scaling = scaling = workers.scaling()
         self.sizer = ChunkSizer(scaling.largest_job, scaling.job_seconds)
         self.result_size: int | None = None
-        self.drew = False  # a call has used `rng()`
-        self.redo_all: set[Callable[[], None]] = set()  # one for each lane: starts its running jobs again
+        self.drew = False  # a call has used `rng()`, or was seen to draw from another generator
         self.list_size = steps[0].list_size
         self._shares = [1.0] + [0.0] * (len(steps) - 1)  # of the time, in the latest job that timed each call
         concurrency = "auto" if workers.supervised else options[0].concurrency
@@ -67,8 +68,7 @@ class StagePool:
     @property
     def serial(self) -> bool:
         """Its function gets one sample at a time, in order."""
-        guard = self.steps[0].guard
-        return (self.tuner.fixed and self.tuner.level == 1) or (guard is not None and guard.alone)
+        return (self.tuner.fixed and self.tuner.level == 1) or self.workers.one_at_a_time
 
     def weigh(self, results: Sequence[object]) -> int:
         """The mean size of `results`. The estimate for those to come rises at once and falls slowly."""
@@ -124,11 +124,15 @@ def pool_for(
         kind, start = "caller" if portal is context.caller else "background", partial(LoopTasks, portal=portal)
     elif start is None:
         start = EXECUTORS[executor] if isinstance(executor, str) else partial(UserExecutor, executor=executor)
+        if start is Threads and any(step.watched for step in steps):
+            asked = options[0].concurrency
+            start = partial(WatchedThreads, concurrency=None if asked == "auto" else asked)
         start = context.executors.get(options[0].on, start)
 
     def make() -> StagePool:
         timeouts = [each.policy.timeout for each in options]
-        workers = start(steps, WorkerContext(engine.thread_group, engine.post, timeouts, context.watchdog.stall))
+        stall, sending = context.watchdog.stall, partial(engine.copies.sending, key)
+        workers = start(steps, WorkerContext(engine.thread_group, engine.post, timeouts, stall, sending))
         meters = [
             context.meters.stage(step.number, step.name, "worker" if workers.supervised else cast(Kind, kind))
             for step in steps

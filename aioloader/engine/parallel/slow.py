@@ -90,8 +90,6 @@ class SlowJobs:
     def _split(self, job: Job) -> None:
         """Passes on what a slow job has finished, and takes away what it has not begun."""
         finished = len(job.results)
-        if job in self._running.jobs and finished > self._running.jobs[job].read:
-            self._running.check_for_handles()
         work = self._running.jobs.get(job)
         if work is None or job.steps[0].list_size:
             return

@@ -5,9 +5,7 @@ import mmap
 import os
 import pickle
 import threading
-import time
 import weakref
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,8 +21,7 @@ from aioloader.executors.process.shared_list import SharedList, holds_only_value
 _LARGE_BYTES = 1 << 20
 _LONG_LIST = 50_000
 _ALIGNMENT = 64
-_SAMPLED = 256  # of the items of a long list, or the bytes of a large array
-_QUICK = 0.02  # the seconds that a look for changes may always take; beyond that, this share of the time
+_SAMPLED = 256  # of the items of a long list
 
 
 def _mapped_again(path: str, mode: Any, start: int, size: int, layout: tuple[Any, ...]) -> Any:
@@ -70,25 +67,12 @@ def _lists_in(samples: list[Any]) -> Iterator[list[Any]]:
         yield from (field for field in fields if type(field) is list and len(field) >= _LONG_LIST)
 
 
-class _SharingPickler(pickling.CodePickler):
-    def __init__(self, file: io.BytesIO, share: Callable[[list[Any]], Any]) -> None:
-        self.large: list[memoryview] = []
-        super().__init__(file, {}, buffer_callback=self._stays_inline)
-        self._share = share
-        self._lists: dict[int, tuple[list[Any], Any]] = {}  # The list is kept, so that its id stays its own.
-        self._storages: dict[tuple[int, int], torch.Tensor] = {}
+class ArrayPickler(pickling.CodePickler):
+    """It hands each array's bytes to `on_buffer`, which says whether they stay in the pickle."""
 
-    def persistent_id(self, value: Any) -> Any:
-        """pickle asks nothing else about a list."""
-        if type(value) is not list:
-            return None
-        if id(value) not in self._lists:
-            shared = self._share(value) if len(value) >= _LONG_LIST else None
-            if shared is None:  # What may be a sample's field stays a real list.
-                self._lists |= {id(field): (field, None) for field in _lists_in(value)}
-                return None
-            self._lists[id(value)] = (value, shared)
-        return self._lists[id(value)][1]
+    def __init__(self, file: Any, on_buffer: Callable[[pickle.PickleBuffer], object]) -> None:
+        super().__init__(file, {}, buffer_callback=on_buffer)
+        self._storages: dict[tuple[int, int], torch.Tensor] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.memmap and value.size and (reduced := _by_file(value)) is not NotImplemented:
@@ -110,6 +94,26 @@ class _SharingPickler(pickling.CodePickler):
             self._storages[key] = torch.empty(0, dtype=torch.uint8).set_(storage)
         return _tensor_view, (self._storages[key], tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
 
+
+class _SharingPickler(ArrayPickler):
+    def __init__(self, file: io.BytesIO, share: Callable[[list[Any]], Any]) -> None:
+        self.large: list[memoryview] = []
+        super().__init__(file, self._stays_inline)
+        self._share = share
+        self._lists: dict[int, tuple[list[Any], Any]] = {}  # The list is kept, so that its id stays its own.
+
+    def persistent_id(self, value: Any) -> Any:
+        """pickle asks nothing else about a list."""
+        if type(value) is not list:
+            return None
+        if id(value) not in self._lists:
+            shared = self._share(value) if len(value) >= _LONG_LIST else None
+            if shared is None:  # What may be a sample's field stays a real list.
+                self._lists |= {id(field): (field, None) for field in _lists_in(value)}
+                return None
+            self._lists[id(value)] = (value, shared)
+        return self._lists[id(value)][1]
+
     def _stays_inline(self, buffer: pickle.PickleBuffer) -> bool:
         if (raw := buffer.raw()).nbytes >= _LARGE_BYTES:
             self.large.append(raw)
@@ -121,37 +125,9 @@ class _SharingUnpickler(pickle.Unpickler):
         return shared
 
 
-def _some_of(items: Any) -> Any:
-    return len(items), items[:: max(1, len(items) // _SAMPLED)]
-
-
-def fingerprint(value: object) -> int:
-    """Raises what pickling it would. It is quick, because it only samples large arrays and long lists."""
-    pickled = io.BytesIO()
-    pickler = _SharingPickler(pickled, _some_of)
-    pickler.dump(value)
-    return zlib.crc32(b"".join([pickled.getvalue(), *(bytes(_some_of(each)[1]) for each in pickler.large)]))
-
-
-class ChangeWatch:
-    """Tells whether something has changed since the first look. What is slow to pickle is looked at less often."""
-
-    def __init__(self, value: object) -> None:
-        self._value = value
-        self._first: int | None = None
-        self._due = 0.0
-
-    def changed(self) -> bool:
-        if (started := time.monotonic()) < self._due:
-            return False
-        try:
-            found = fingerprint(self._value)
-        except Exception:  # It has opened a file, say, which the workers do for themselves.
-            return False
-        seconds = time.monotonic() - started
-        self._due = started + seconds / _QUICK * (seconds > _QUICK)
-        self._first = found if self._first is None else self._first
-        return found != self._first
+def check_picklable(value: object) -> None:
+    """Raises what pickling it would. It is quick, because it only samples long lists."""
+    _SharingPickler(io.BytesIO(), lambda items: items[:: len(items) // _SAMPLED]).dump(value)
 
 
 class Parcel:

@@ -49,12 +49,13 @@ class RemoteWorkers(Threads):
     """Workers outside this process, with a thread here for each."""
 
     splits = False
+    one_at_a_time = False
     forgiven_kills = 0  # from outside, in one job, before the sample that they hit is blamed
 
     def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
         super().__init__(steps, context)
         self._cpu = 0.0
-        self._drivers: dict[object, _Driver] = {}
+        self._drivers: dict[object, Driver] = {}
 
     def scaling(self) -> Scaling:
         start = min(limits.cores(), 8)
@@ -103,7 +104,8 @@ class RemoteWorkers(Threads):
         raise NotImplementedError
 
     def _open(self, stack: ExitStack) -> Callable[[Job], None]:
-        driver = self._drivers[threading.current_thread()] = _Driver(self._steps, self._starter(stack))
+        self._context.sending(self._steps)
+        driver = self._drivers[threading.current_thread()] = Driver(self._steps, self._starter(stack))
         stack.callback(driver.close_worker)
 
         def run(job: Job) -> None:
@@ -157,7 +159,7 @@ class Helpers(Processes):
         return lambda service, explain: WorkerProcess(launch, self._packed.parcel(service, explain), explain)
 
 
-class _Driver:
+class Driver:
     def __init__(self, steps: Sequence[Step], start_worker: StartWorker) -> None:
         self.remote: RemoteWorker | None = None
         self.asked: Job | None = None  # the job that the worker's board is about
@@ -200,9 +202,10 @@ class _Driver:
         if self.remote is None:
             self.remote = self._start_worker(StepService(self._steps), self._explain)
             self.remote.begin()
-        values = job.values.copy()
+        request = JobRequest.of(job)
+        values = request.values
         try:
-            packed = self.remote.pack(JobRequest(values, job.ids, job.draws, job.attempt, job.hook))
+            packed = self.remote.pack(request)
         except Exception as error:
             # Singly, the sample that cannot be sent gets the blame.
             failure = Failure(0, pickling.unsendable("the sample", values[0], error))

@@ -152,7 +152,7 @@ class WorkerProcess:
     def pack(self, request: object) -> bytes:
         freed = self._views.freed()
         try:
-            return pickling.pack((freed, request))
+            return pickling.pack_samples((freed, request))
         except Exception:
             self._views.refree(freed)
             raise

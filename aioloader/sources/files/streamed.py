@@ -2,21 +2,23 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
+from aioloader.engine.blocks import BlockReader, finished_in
 from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.faults import FaultPolicy, in_stage
-from aioloader.engine.stage import Length, PlannedStage, Stage
+from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Chunk, End, Message, Stream, merge, skip_notice
 from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import StateError
 from aioloader.executors.stacks import thread_stack
 from aioloader.log import log
 from aioloader.observe.meters import Meter
+from aioloader.order.cursors import unpack
 from aioloader.order.deferred import DeferredIds
 from aioloader.order.identity import Identity
 from aioloader.order.interleave import (
@@ -31,7 +33,7 @@ from aioloader.order.interleave import (
 from aioloader.order.parts import FilePart, parts_by_lane, parts_of
 from aioloader.order.permutation import Permutation, digest
 from aioloader.order.selection import Fold, show_folds
-from aioloader.order.sharding import ShardSpec
+from aioloader.order.sharding import DONE, ShardSpec
 from aioloader.sources.base import Permutable, show_source
 from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.reader import FileReader, OpenFileLimit, ReadSettings, RecordChunk
@@ -41,6 +43,8 @@ from aioloader.storage.store import PIECE, Transient
 from aioloader.tensors.table import woven
 
 SHUFFLED_WIDTH = 8  # how many files take turns by default, which is part of the state format
+# So is the window of a `shuffle` that is given none: its records, and its bytes in all and at least for each lane.
+_WINDOW, _WINDOW_BYTES, _LANE_WINDOW_BYTES = 10_000, 32 << 20, 4 << 20
 _LEAST_TAKEN = 256
 _TABLE_ROWS = 4096
 _LEAST_PIECE = 1 << 14
@@ -60,23 +64,31 @@ class StreamedFiles(Permutable):
     policy: FaultPolicy
     width: int = SHUFFLED_WIDTH
     folds: tuple[Fold, ...] = ()
+    interleaves: bool = False  # files take turns, and not only come in another order
+    has_window: bool = False  # because `shuffle` was given none
 
     def length(self, upstream: Length) -> Length:
         return None
 
     def signature(self) -> str:
         count, names = len(self.collection.files), self.collection.fingerprint
-        width = f", {self.width} at a time," * (self.width != SHUFFLED_WIDTH)
-        return f"{count} {'shuffled ' * self.permuted}files{width} as its source (file list {names})" + show_folds(
-            self.folds
-        )
+        width = f", {self.at_a_time} at a time," * (self.permuted and self.at_a_time != SHUFFLED_WIDTH)
+        files = f"{count} {'shuffled ' * self.permuted}files{width}{' with a window' * self.has_window}"
+        return f"{files} as its source (file list {names})" + show_folds(self.folds)
+
+    @property
+    def at_a_time(self) -> int:
+        return self.width if self.interleaves else 1
+
+    def shuffled(self, *, must: bool) -> "StreamedFiles":
+        has_window = must and (self.has_window or not self.interleaves)
+        return replace(self, permuted=True, interleaves=True, has_window=has_window)
+
+    def with_shuffled_files(self) -> "StreamedFiles":
+        return replace(self, permuted=True)
 
     def show(self) -> str:
         return show_source(self.name, [self.collection.show()], self.permuted)
-
-    @property
-    def made_with(self) -> Mapping[str, object]:
-        return {"kind": "read", "files": self.collection.fingerprint}
 
     def why_no_length(self) -> str:
         return f"{self.name!r} streams its files; read(indexed=True) counts their records first"
@@ -95,18 +107,22 @@ class StreamedFiles(Permutable):
             number += self.collection.records_before(file, offset, *cut)
         return redact(self.collection.files[file].location), number
 
-    def warnings(self, later: Sequence[Stage], lanes: int | None) -> list[str]:
-        if not self.permuted or any(stage.shuffles_window for stage in later):
-            return []
-        return [
-            f"shuffle() after {self.name!r} shuffles only the order of the files, and each file's records keep theirs. "
-            "Add a window, such as shuffle(window=2000), or pass read(indexed=True) for a full shuffle"
-        ]
-
     def prepare_to_shard(self) -> None:
         _ = self.collection.sizes
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        if not self.has_window:
+            return self._open_files(planned, context, saved)
+        own, before = unpack(saved)
+        lanes = context.spec.world if context.spec and context.lanes else 1
+
+        def arrange(start: int, block: Chunk) -> Sequence[int]:
+            return Permutation(len(block), digest("records", *context.draws, start)).slice(0, len(block))
+
+        records, nbytes = self._open_files(planned, context, before), max(_WINDOW_BYTES // lanes, _LANE_WINDOW_BYTES)
+        return undelivered(BlockReader(planned, context, records, _WINDOW, own, arrange, nbytes), finished_in(own))
+
+    def _open_files(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         count = len(self.collection.files)
         order = Permutation(count, digest("files", *context.draws)).slice(0, count) if self.permuted else range(count)
         cursor, spec = Interleaved(saved, sharded=context.spec is not None), context.spec
@@ -124,7 +140,9 @@ class StreamedFiles(Permutable):
         return undelivered(_Interleaving(self, planned, context, parts, cursor), holes_in(cursor.saved.ledger))
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
-        return Interleaved.reshard(dumps)
+        if not self.has_window:
+            return Interleaved.reshard(dumps)
+        return [None, Interleaved.reshard([DONE if dump == DONE else unpack(dump)[1] for dump in dumps])]
 
 
 def network_for(planned: PlannedStage, context: Context, collection: Collection, meter: Meter) -> Network:
@@ -192,7 +210,7 @@ class _Interleaving:
         self._stop = cursor.horizon if context.spec is not None and context.spec.finishing else sys.maxsize
         self._meter = context.meters.stage(planned.key, stage.name, "read")
         self._counts = context.counts(planned.key)
-        width, self._lanes = min(len(parts), stage.width if stage.permuted else 1), max(1, context.lanes)
+        width, self._lanes = min(len(parts), stage.at_a_time), max(1, context.lanes)
         if width * self._lanes > _MANY_OPEN and not self._meter.warned:
             self._meter.warned = True
             log.warning(

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Set, ValuesView
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
@@ -11,15 +11,16 @@ from typing import Any
 import anyio
 
 from aioloader.engine.thread import EngineThread
-from aioloader.errors import StateError
 from aioloader.executors.calls import survives_errors
 from aioloader.executors.loop import LoopClock, loop_gone
 from aioloader.executors.portals import Portal, Task, task_stack
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread
 from aioloader.sources.iterable.snapshots import Snapshots
+from aioloader.tensors.copying import own_copy
 
 _TURN = 0.002  # how long an iterator that never suspends may keep its loop
+_HOLD_THEIR_ITEMS: tuple[type, ...] = (asyncio.Queue, deque, Set, ValuesView, type(iter([])), type(iter(())))
 
 
 class Raised:
@@ -46,6 +47,7 @@ class IterableReader:
         self.on_item: Callable[[Any], None] | None = None  # posted once, when there is something new
         self._engine = engine
         self._data = data
+        self._copies = not isinstance(data, _HOLD_THEIR_ITEMS)
         self._discard = discard  # items that a saved state has as delivered
         self._closed = False
 
@@ -68,8 +70,7 @@ class IterableReader:
         """The iterator, at the place of the saved snapshot."""
         self.snapshots.attach(self._data)
         self.snapshots.attach(iterator := make(self._data))
-        if self.snapshots.start and self.snapshots.owner is None:
-            raise StateError("the state holds the source's own state, but this source has no load_state_dict")
+        self.snapshots.check_attached()
         return iterator
 
     def _put(self, item: Any) -> None:
@@ -81,7 +82,7 @@ class IterableReader:
         if snapshots.owner is not None and self.count >= self._discard - 1:
             snapshots.take(self.count + 1)
         if self.count >= self._discard or (type(item) is Raised and item.last):
-            self.items.append(item)
+            self.items.append(own_copy(item) if self._copies else item)
         self.count += 1
         if self.on_item is not None and self.items:
             self._notify()

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
+from aioloader.errors import StateError
 from aioloader.log import log
 from aioloader.order.cursors import Positions
 from aioloader.order.fingerprint import Fingerprint
+from aioloader.order.ledger import Ledger
 from aioloader.sources.iterable import stateful
 from aioloader.tensors.codec import dumps
 
@@ -26,9 +28,10 @@ class Snapshots:
     A state that is slow to take is taken less often; a resume then replays the few samples since.
     """
 
-    def __init__(self, saved: Any, *, replays: bool = True) -> None:
+    def __init__(self, saved: Any, data: object, *, replays: bool) -> None:
         extra = _extra_in(saved)
-        self._saved = extra if "own" in extra else None
+        exact = stateful.has_exact_state(data) or not stateful.is_stateful(data)
+        self._saved = extra if "own" in extra and exact else None
         self._replays = replays
         self._expected = extra.get("fingerprint")  # until the replay has been checked
         self.fingerprint = Fingerprint()
@@ -41,24 +44,27 @@ class Snapshots:
         self._first: str | None = self._saved["first"] if self._saved else None  # its state at the epoch's start
         self._credit = 0.1
         self._clock = perf_counter()
+        if not replays:  # A new stream's first item has the next position.
+            self.start = Ledger(ledger_in(saved)).low
         if self._saved:
             self.taken.append((self.start, stateful.from_base64(self._saved["own"])))
 
     def attach(self, candidate: object) -> None:
         """Called with the iterable before it is iterated, and then with its iterator."""
         stateful.forget_loaded_state(candidate)
-        exact = stateful.has_exact_state(candidate)
-        if self.owner is None and self._replays and (stateful.is_stateful(candidate) if self._saved else exact):
+        if self.owner is None and self._replays and stateful.has_exact_state(candidate):
             self.owner = candidate
             if self.previous is not None:
                 self.previous.join()
-            if not exact:
-                log.warning("this state is from a release that lost the rows in the source's shuffle buffer")
             if self._saved:
                 stateful.load_own_state(candidate, self.taken[0][1])
             else:
                 self.take(0)
                 self._first = stateful.to_base64(self.taken[0][1]) if self.taken else None
+
+    def check_attached(self) -> None:
+        if self._saved and self.start and self.owner is None:
+            raise StateError("the state holds the source's own state, but this source has no load_state_dict")
 
     def check_replay(self) -> None:
         if self._expected:
@@ -89,9 +95,9 @@ class Snapshots:
 class SnapshotPositions(Positions):
     """A dump is the ledger's, and then the latest snapshot at or before its low end, or else a fingerprint."""
 
-    def __init__(self, saved: Any, *, replays: bool) -> None:
+    def __init__(self, saved: Any, data: object, *, replays: bool) -> None:
         super().__init__(ledger_in(saved))
-        self.snapshots = Snapshots(saved, replays=replays)
+        self.snapshots = Snapshots(saved, data, replays=replays)
 
     def settle(self, keys: Sequence[int]) -> None:
         self.ledger.add(keys)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence, Sized
+from collections.abc import AsyncIterator, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +20,7 @@ from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import LoaderError, StateError
 from aioloader.executors.calls import survives_errors
 from aioloader.executors.generators import OwnGlobals
-from aioloader.log import log
+from aioloader.order.fingerprint import FIRST
 from aioloader.order.permutation import digest
 from aioloader.order.sharding import ShardDump, ShardSpec
 from aioloader.sources.base import forward_epoch, show_source
@@ -31,19 +31,12 @@ from aioloader.sources.iterable.snapshots import SnapshotPositions, ledger_in
 from aioloader.sources.iterable.stateful import copy_of
 from aioloader.tensors.sizing import mean_size
 
+_ENOUGH = 4  # samples, to see that a stream has started again
 _REMEDY = "Pass a function that makes a new iterator: source(lambda epoch: ...)"
 
 
 def is_iterator(data: object) -> bool:
     return isinstance(data, Iterator | AsyncIterator)
-
-
-def read_by_every_lane(name: str, lanes: int) -> str:
-    return (
-        f"each of the {lanes} lanes reads all of the iterable {name!r} and keeps its own share. It must give the same "
-        "items in the same order each time, or samples are lost and repeated: shuffle with a generator of its own, "
-        "such as random.Random(epoch). Let it yield only keys, and do the work in a map stage"
-    )
 
 
 def _used_up() -> End:
@@ -78,10 +71,6 @@ class IterableSource(Stage):
     @property
     def contents(self) -> Sequence[object]:
         return type(self.data).__name__, self.data
-
-    @property
-    def made_with(self) -> Mapping[str, object]:
-        return {"kind": "iterable", "type": getattr(self.data, "__name__", type(self.data).__name__)}
 
     def patience(self) -> float:
         """A plain iterator is waited for, so that a seed fixes the order."""
@@ -128,9 +117,6 @@ class IterableSource(Stage):
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         return reshard_iterable(dumps)
 
-    def warnings(self, later: Sequence[Stage], lanes: int | None) -> list[str]:
-        return [read_by_every_lane(self.name, lanes)] if lanes and lanes > 1 else []
-
     def in_worker(self) -> Self:
         if self.live:
             raise ValueError(
@@ -143,6 +129,8 @@ class IterableSource(Stage):
     def _for_lane(self, planned: PlannedStage, context: Context) -> "IterableSource":
         """A lane reads a copy of its own, as a rank does, since iterating may change the object."""
         if not context.lanes or type(self.data).__module__ == "builtins" or (self.fresh and is_iterator(self.data)):
+            if context.own_epoch is not None and not self.fresh:
+                forward_epoch(self.data, context.own_epoch)
             return self
         latest = context.engine.resource((planned.key, "copy", context.lane), Latest)
         if latest.value is None or latest.value[0] is not self.data:
@@ -151,7 +139,7 @@ class IterableSource(Stage):
             except Exception as error:
                 problem = f"each lane needs its own copy of the iterable, which cannot be made ({error})"
                 raise LoaderError(f"{problem}. {_REMEDY}") from error
-        forward_epoch(latest.value[1], context.epoch)
+        forward_epoch(latest.value[1], context.data_epoch)
         return replace(self, data=latest.value[1])
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
@@ -178,10 +166,12 @@ class _LiveBuffer:
 
 class _Reading:
     def __init__(self, stage: IterableSource, planned: PlannedStage, context: Context, saved: Any) -> None:
-        self.cursor = SnapshotPositions(saved, replays=not stage.never_replays)
+        self.cursor = SnapshotPositions(saved, stage.data, replays=not stage.never_replays)
         self._stage = stage
         self._key = planned.key
-        self._draw_key = planned.key if planned.draw_key is None else planned.draw_key
+        self._draw_key = planned.draws_by
+        self._compared = context.spec is None or context.spec.world == 1
+        self._left: tuple[Any, int] | None = None  # the first samples of an iteration that was left, and how many
         self._context = context
         self._meter = context.meters.stage(planned.key, stage.name, "stream")
         self._counts = context.counts(planned.key)
@@ -201,8 +191,10 @@ class _Reading:
             reader.move_to(self._portal, own_loop=self._portal is not context.caller)
         if isinstance(reader, QueueReader):
             reader.blocked_loop = context.blocked_loop
-        elif stage.is_async and stage.declared_live is None and not (stage.live or stage.fresh or self._meter.warned):
-            context.on_stop.append(self._warn_of_discarded)
+        elif stage.is_async and stage.declared_live is None and not (stage.live or stage.fresh):
+            left = context.engine.resource((planned.key, "left", context.lane), Latest)
+            self._left = None if hasattr(stage.data, "set_epoch") else left.value
+            context.on_stop.append(partial(self._note_discarded, left))
         self._busy = reader.busy
         self._trim()
         self._again = deque(chunk.cut(max(0, start - chunk.keys[0]), len(chunk)) for chunk in self._buffer.kept)
@@ -232,18 +224,27 @@ class _Reading:
             return nullcontext()
         return OwnGlobals(lock, digest("iterable", *draws, self._draw_key))
 
-    def _warn_of_discarded(self) -> None:
-        discarded = self._buffer.reader.count - self.cursor.ledger.low
+    def _note_discarded(self, left: Latest) -> None:
+        count, snapshots = self._buffer.reader.count, self.cursor.snapshots
         # A rank's cursor stops at its own last sample, and a source with a state of its own can go back.
         world = self._context.spec.world if self._context.spec else 1
-        if discarded >= world and self.cursor.snapshots.owner is None and not self._meter.warned:
-            self._meter.warned = True
-            log.warning(
-                "leaving the async iterable of stage %r discarded %d items that had been read ahead. If it is one "
-                "stream, such as a websocket, they are lost: pass source(..., live=True) to keep them for the next "
-                "iteration. If it starts again each time, pass live=False",
-                *(self._stage.name, discarded),
-            )
+        lost = count - self.cursor.ledger.low >= world and snapshots.owner is None
+        left.value = self._left or ((snapshots.fingerprint.dump(FIRST), min(count, _ENOUGH)) if lost else None)
+
+    def _check_first_samples(self, *, ended: bool) -> None:
+        count, found = self._buffer.reader.count, self.cursor.snapshots.fingerprint
+        if self._left is not None and (ended or count >= self._left[1]):
+            (before, least), self._left = self._left, None
+            if count < least or not found.matches(before):
+                raise LoaderError(
+                    f"the async iterable of stage {self._stage.name!r} did not start again with the same samples, so "
+                    "what was read ahead when the last iteration was left may be lost. For one stream, such as a "
+                    "websocket, pass source(..., live=True), which keeps that. If it does start again, pass live=False"
+                )
+        if not self._compared and (ended or count >= FIRST):
+            self._compared = True
+            if found.due >= 0:
+                self._context.compare_first(self._draw_key, self._stage.name, found, is_list=False)
 
     async def pull(self, want: int) -> Message:
         if self._again:
@@ -252,6 +253,10 @@ class _Reading:
         buffer, reader = self._buffer, self._buffer.reader
         while self._failure is None:
             ended = reader.ended
+            try:
+                self._check_first_samples(ended=ended and not (reader.items and type(reader.items[-1]) is Raised))
+            except LoaderError as error:
+                return End(error)
             if reader.items:
                 message = self._take() if type(reader.items[0]) is not Raised else self._raised(reader.items[0])
                 if message is not None:

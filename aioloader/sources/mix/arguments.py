@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from aioloader import checks
+from aioloader.engine.stage import ENDLESS
 from aioloader.order.fingerprint import mark_of
 from aioloader.pipeline import Pipeline, stages_of
-from aioloader.sources.mix.named import NamedMix
-from aioloader.sources.mix.stage import Mix, MixPart
+from aioloader.sources.mix.stage import Mix, MixPart, Until
 
 T = TypeVar("T")
 
@@ -17,11 +17,14 @@ def mix(
     pipelines: Iterable[Pipeline[T]] | Mapping[str, Pipeline[T]],
     weights: Iterable[float] | Mapping[str, float] | None = None,
     *,
-    until: Literal["first", "last"] = "first",
+    until: Until = "auto",
     by: Callable[[T], float] | None = None,
     name: str | None = None,
 ) -> Pipeline[T]:
-    """Draws each item from one of `pipelines`, by weight, `until` the first or the last of them runs out.
+    """Draws each item from one of `pipelines`, by weight.
+
+    Without `weights`, an epoch has every sample. With them it ends with its first source, and the others go on from
+    their places in the next. `until="first"` starts them all afresh instead, and `until="last"` waits for the last.
 
     With a dict from names to pipelines, and `weights` by the same names, a state resumes with other weights and
     sources. `pipelines` may also be a list, or a dict from each pipeline to its weight. With `by`, such as `len`, the
@@ -45,8 +48,8 @@ def mix(
     shares = [1.0] * len(given) if weights is None else list(map(float, weights))
     if len(shares) != len(given) or not all(0 <= share < math.inf for share in shares) or not any(shares):
         raise ValueError(f"weights must be {len(given)} numbers, none negative and not all zero, not {shares}")
-    if until not in ("first", "last"):
-        raise ValueError(f"until must be 'first' or 'last', not {until!r}")
+    if until not in ("auto", "first", "last"):
+        raise ValueError(f"until must be 'auto', 'first' or 'last', not {until!r}")
     if by is not None and checks.is_async(checks.function("by", by)):
         raise TypeError("by must be a plain function")
     total = math.fsum(shares) if named else sum(shares)
@@ -57,7 +60,14 @@ def mix(
     shard = parts[0].stages[0].shard
     if any(part.stages[0].shard != shard for part in parts):
         raise ValueError("the pipelines of a mix must be sharded alike: shard none of them, and write mix(...).shard()")
-    return Pipeline(((NamedMix if named else Mix)(name=name or "mix", parts=parts, until=until, by=by, shard=shard),))
+    for part in parts:
+        if part.stages[0].continues and part.stages[0].own_length(None) != ENDLESS:
+            raise ValueError(
+                f"the mix's pipeline {part.name!r} is itself a mix with weights, which would leave out the same "
+                "samples in each epoch. Write repeat() after it, or pass it until='first' or until='last'"
+            )
+    stage = Mix(name=name or "mix", parts=parts, until=until, by=by, has_weights=weights is not None, shard=shard)
+    return Pipeline((stage,))
 
 
 def _by_name(weights: Any, names: list[Any]) -> Any:

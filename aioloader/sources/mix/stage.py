@@ -1,4 +1,9 @@
-"""The source that `mix` makes."""
+"""The source that `mix` makes. A list is a mix whose names are its positions.
+
+Where names are given and it is the loader's own source, each source keeps its place whatever happens to the others.
+One that is not in the mix when the world size changes cannot be dealt out, since its stages are unknown. Its dump is
+then {"ranks": each old rank's dump}, until it returns.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -6,20 +11,27 @@ from typing import Any, Literal, NamedTuple, Self
 
 from aioloader.checks import name_for
 from aioloader.engine.context import Context
+from aioloader.engine.evening import is_shuffled
 from aioloader.engine.plan import plan_stages
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, length_of, show
 from aioloader.engine.stream import Stream
 from aioloader.order.cursors import unpack
-from aioloader.order.mixed import Mixed
+from aioloader.order.mixed import Mixed, MixedByName
 from aioloader.order.notes import SourceNote
 from aioloader.order.permutation import digest
 from aioloader.order.schedules import MeasuredTurns, RandomTurns, Schedule
 from aioloader.order.selection import Fold
 from aioloader.order.sharding import DONE, ShardSpec
 from aioloader.sources.base import show_source
+from aioloader.sources.mix.epochs import OwnEpochs
 from aioloader.sources.mix.inputs import MixInput
+from aioloader.sources.mix.numbering import Numbering
 from aioloader.sources.mix.stream import Mixing
+from aioloader.stages.repeat import Repeat
+from aioloader.stages.shuffle import shuffled_source
 from aioloader.stages.split import split_stages
+
+Until = Literal["auto", "first", "last"]
 
 
 class MixPart(NamedTuple):
@@ -33,11 +45,45 @@ class MixPart(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Mix(Stage):
     parts: Sequence[MixPart]  # in the order of their names
-    until: Literal["first", "last"]
+    until: Until
     by: Callable[[Any], Any] | None
+    has_weights: bool  # the user gave the weights
+
+    @property
+    def changeable(self) -> bool:
+        return isinstance(self.parts[0].name, str)
+
+    @property
+    def continues(self) -> bool:
+        return self.until == "auto" and self.has_weights and not (is_live([self]) or self._repeats)
+
+    @property
+    def _repeats(self) -> bool:
+        return any(isinstance(stage, Repeat) and stage.implied for part in self.parts for stage in part.stages)
+
+    @property
+    def _ends_with_first(self) -> bool:
+        return self.until == "first" or (self.until == "auto" and self.has_weights)
+
+    @property
+    def shuffles(self) -> bool:
+        return any(is_shuffled(part.stages) for part in self.parts)
+
+    def repeated(self, times: int | None) -> Self:
+        if not self.continues:
+            return self
+        if times is not None and self.own_length(None) != ENDLESS:
+            raise ValueError(
+                "a mix with weights ends with its first source, so each pass of repeat() would leave out the same "
+                "samples of the others. Repeat the sources instead, or pass until='first' or until='last' to mix()"
+            )
+        return self._with_stages([*part.stages, Repeat(name="repeat", times=None, implied=True)] for part in self.parts)
 
     def sources(self) -> Sequence[Stage]:
         return [source for part in self.parts for source in part.stages[0].sources()]
+
+    def orders(self) -> dict[str, Any]:
+        return {f"{part.name}/{name}": each for part in self.parts for name, each in part.stages[0].orders().items()}
 
     def part(self, name: int | str) -> Stage:
         return next(part.stages[0] for part in self.parts if part.name == name)
@@ -49,8 +95,8 @@ class Mix(Stage):
         pairs = zip(firsts, self.parts, strict=True)
         return self._with_stages((first or part.stages[0], *part.stages[1:]) for first, part in pairs)
 
-    def measured(self, length_of: Callable[[Any], int] = len) -> Self:
-        return self._with_sources(part.stages[0].measured(length_of) for part in self.parts)
+    def measured(self) -> Self:
+        return self._with_sources(part.stages[0].measured() for part in self.parts)
 
     def in_worker(self) -> Self:
         return replace(self, shard=None)._with_stages([each.in_worker() for each in part.stages] for part in self.parts)
@@ -62,8 +108,11 @@ class Mix(Stage):
         return self._with_stages(split_stages(part.stages, fold) for part in self.parts)
 
     def shuffled(self, *, must: bool) -> Self | None:
-        firsts = [part.stages[0].shuffled(must=must) for part in self.parts]
+        firsts = [shuffled_source(part.stages, must=must) for part in self.parts]
         return None if must and None in firsts else self._with_sources(firsts)
+
+    def with_shuffled_files(self) -> Self:
+        return self._with_sources(part.stages[0].with_shuffled_files() for part in self.parts)
 
     def interleaved(self, files: int) -> Self | None:
         firsts = [part.stages[0].interleaved(files) for part in self.parts]
@@ -71,16 +120,19 @@ class Mix(Stage):
 
     def own_length(self, spec: ShardSpec | None) -> Length:
         lengths = [length_of(part.stages, spec) for part in self.parts if part.weight]
-        if (all if self.until == "first" else any)(length == ENDLESS for length in lengths):
+        if (any if self.until == "last" else all)(length == ENDLESS for length in lengths):
             return ENDLESS
-        known = [length for length in lengths if length is not None]
-        return sum(known) if len(known) == len(lengths) and (self.until == "last" or len(known) == 1) else None
+        if None in lengths or ENDLESS in lengths or self.continues or (self._ends_with_first and len(lengths) > 1):
+            return None
+        return sum(length or 0 for length in lengths)
 
     def signature(self) -> str:
         by = "" if self.by is None else f", by={name_for(self.by, None)}"
         return f"mix(weights={[round(part.weight, 9) for part in self.parts]}, until={self.until!r}{by})"
 
     def signatures(self, planned: PlannedStage) -> list[str]:
+        if planned.changeable:
+            return [f"a mix of named sources, until={self.until!r}"]
         inside = [(part.name, self._signatures(planned, at)) for at, part in enumerate(self.parts)]
         return [self.signature(), *(f"{text} in the mix's pipeline {name}" for name, texts in inside for text in texts)]
 
@@ -95,39 +147,58 @@ class Mix(Stage):
         }
 
     def show(self) -> str:
-        return show_source(self.name, [f"{part.weight:.3g} x [{show(part.stages)}]" for part in self.parts])
-
-    def warnings(self, later: Sequence[Stage], lanes: int | None) -> list[str]:
-        return [each for part in self.parts for each in part.stages[0].warnings([*part.stages[1:], *later], lanes)]
+        shown = [
+            f"{each.name}: " * self.changeable + f"{each.weight:.3g} x [{show(each.stages)}]" for each in self.parts
+        ]
+        return show_source(self.name, shown)
 
     @property
     def makes_batches(self) -> bool:
         return any(stage.makes_batches for part in self.parts for stage in part.stages)
 
     def _plan(self, planned: PlannedStage, at: int) -> list[PlannedStage]:
-        return self._plan_stages(planned, at, self.parts[at].stages, named=planned.draw_key is not None)
-
-    def _plan_stages(self, planned: PlannedStage, at: int, stages: Sequence[Stage], named: bool) -> list[PlannedStage]:
         """The parts' keys lie in the gap before the mix's own."""
-        count = len(self.parts)
-        spacing = planned.spacing / count / (len(stages) + 2)
-        origin = planned.key - planned.spacing * (count - at) / count + 1.5 * spacing
-        return plan_stages(stages, origin=origin, spacing=spacing, mixed=True, named=named)
-
-    def _draws_number(self, at: int) -> int:
-        return at
+        count, own = len(self.parts), self.parts[at].stages
+        epochs = [OwnEpochs(name="mix")] * (self.until == "auto" and not planned.live)
+        numbering = [Numbering(name="mix")] * planned.changeable
+        spacing = planned.spacing / count / (len(own) + len(numbering) + 2)
+        *stages, last = plan_stages(
+            [*own, *epochs, *numbering],
+            origin=planned.key - planned.spacing * (count - at) / count + 1.5 * spacing,
+            spacing=spacing,
+            mixed=True,
+            named=self.changeable or planned.draw_key is not None,
+            continues=self.continues and planned.continues,
+        )
+        return [*stages, replace(last, joins_ranks=planned.changeable)]
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        turns, dumps = saved or (None, [None] * len(self.parts))
-        inputs = {at: self._open_part(planned, context, at, dump) for at, dump in enumerate(dumps)}
+        turns, dumps = unpack(saved)
         schedule = self._schedule(context, turns)
-        cursor = Mixed(schedule, {at: each.stream.cursor for at, each in inputs.items()})
-        return Mixing(planned, context, inputs, schedule, cursor, until=self.until, by=self.by)
+        if planned.changeable:
+            dumps = dumps or {}
+            running = {at: dumps.get(part.name) for at, part in enumerate(self.parts) if part.weight}
+            running = {at: self._dealt(planned, at, dump, context.spec) for at, dump in running.items()}
+        else:
+            running = dict(enumerate(dumps or [None] * len(self.parts)))
+        inputs = {at: self._open_part(planned, context, at, dump) for at, dump in running.items()}
+        cursors, names = {at: each.stream.cursor for at, each in inputs.items()}, [part.name for part in self.parts]
+        cursor = MixedByName(schedule, cursors, names, dumps) if planned.changeable else Mixed(schedule, cursors)
+        return Mixing(planned, context, inputs, schedule, cursor, self._awaited(context), self.by)
+
+    def _awaited(self, context: Context) -> list[int] | None:
+        """The sources that must all have run out for it to end, or None if any one of them ends it."""
+        running = [at for at, part in enumerate(self.parts) if part.weight]
+        if self.until == "last" or (context.spec is not None and context.spec.finishing):
+            return running
+        if self._ends_with_first:
+            return None
+        return [at for at in running if not is_endless(self.parts[at].stages)] or running
 
     def _open_part(self, planned: PlannedStage, context: Context, at: int, saved: Any) -> MixInput:
         part = self.parts[at]
         # A negative number is no pass of `repeat`, so each part has draws of its own.
-        passes = (*context.draws.passes, -1 - self._draws_number(at))
+        passes = (*context.draws.passes, -1 - (digest(part.name) % 2**62 if self.changeable else at))
         own = replace(context, draws=context.draws._replace(passes=passes))
         if planned.live and not is_live(part.stages):  # Beside a stream that goes on, it starts anew with each epoch.
             own = replace(own, draws=own.draws._replace(epoch=context.epoch), continues_live=False)
@@ -141,9 +212,42 @@ class Mix(Stage):
             return MeasuredTurns(weights, saved)
         return RandomTurns(weights, digest("mix", *context.draws, context.spec.rank if context.spec else 0), saved)
 
+    def renewed(self, planned: PlannedStage, saved: Any) -> Any:
+        dumps = saved[1].copy()
+        for at, part in enumerate(self.parts):
+            dump = dumps.get(part.name) if planned.changeable else dumps[at]
+            if dump and not _is_undealt(dump):
+                dumps[part.name if planned.changeable else at] = self._plan(planned, at)[-1].renewed(dump)
+        return [saved[0], dumps, *saved[2:]]
+
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
-        own = []
-        for at in range(len(self.parts)):
-            old = [DONE if dump == DONE else dump and unpack(dump)[1][at] for dump in dumps]
-            own.append(self._plan(planned, at)[-1].reshard(old, spec))
-        return [None, own]
+        if not planned.changeable:
+            old = [[DONE if dump == DONE else dump and dump[1][at] for dump in dumps] for at in range(len(self.parts))]
+            return [None, [self._plan(planned, at)[-1].reshard(each, spec) for at, each in enumerate(old)]]
+        by_rank: list[Any] = [DONE if dump == DONE else unpack(dump)[1] or {} for dump in dumps]
+        places = {}
+        for name in {name: None for each in by_rank if each != DONE for name in each}:
+            own = [DONE if each == DONE else each.get(name) for each in by_rank]
+            untouched = _is_undealt(own[0]) and all(dump == own[0] for dump in own)
+            places[name] = own[0] if untouched else {"ranks": own} if any(own) else None
+        for at, part in enumerate(self.parts):
+            if part.weight:
+                places[part.name] = self._dealt(planned, at, places.get(part.name), spec)
+        return [None, places]
+
+    def _dealt(self, planned: PlannedStage, at: int, dump: Any, spec: ShardSpec | None) -> Any:
+        if not _is_undealt(dump):
+            return dump
+        assert spec is not None
+        world = len(dump["ranks"])
+        old = [self._dealt(planned, at, each, ShardSpec(rank, world)) for rank, each in enumerate(dump["ranks"])]
+        return self._plan(planned, at)[-1].reshard(old, spec)
+
+
+def _is_undealt(dump: Any) -> bool:
+    return isinstance(dump, dict) and "ranks" in dump
+
+
+def is_endless(stages: Sequence[Stage]) -> bool:
+    """Whether it repeats for ever, or is a stream that goes on in the next epoch."""
+    return length_of(stages, None) == ENDLESS or all(source.never_replays for source in stages[0].sources())

@@ -11,6 +11,7 @@ from aioloader.engine.stream import Chunk, End, Message
 from aioloader.order.cursors import Cursor
 from aioloader.order.identity import MIXED, pass_of
 from aioloader.order.schedules import Schedule
+from aioloader.sources.mix.epochs import NoSamples
 from aioloader.sources.mix.inputs import LivePulls, MixInput
 
 
@@ -22,28 +23,32 @@ class Mixing:
         inputs: Mapping[int, MixInput],
         schedule: Schedule,
         cursor: Cursor,
-        *,
-        until: str,
+        awaited: list[int] | None,
         by: Callable[[Any], Any] | None,
     ) -> None:
         self.cursor = cursor
         self._inputs = inputs
         self._schedule = schedule
         self._by = _length if by is len else by
-        self._to_the_last = until == "last" or (context.spec is not None and context.spec.finishing)
+        self._awaited = awaited
         self._meter = context.meters.stage(planned.key, planned.stage.name)
         self._running = [at for at, each in inputs.items() if each.weight]
         all_live = all(source.live for at in self._running for source in inputs[at].sources)
         self._live = LivePulls(context, self._meter, inputs) if all_live and len(self._running) > 1 else None
         self._end: End | None = None
+        # Beside sources that never end, it must end with the others' last item, whichever turns come next.
+        self._looks_ahead = awaited is not None and len(awaited) < len(self._running)
         for each in inputs.values():
             self._meter.passes.setdefault(each.name, 0)
 
     async def pull(self, want: int) -> Message:
         while self._end is None and (at := self._schedule.winner()) is not None:
             message: Message | None = None
+            if looks := self._must_look():
+                assert self._awaited
+                at = self._awaited[0]
             if not self._inputs[at].ready:
-                needed = self._schedule.turns_of(at, want)
+                needed = max(1, self._schedule.turns_of(at, want))
                 if self._live is None:
                     message = await self._inputs[at].stream.pull(needed)
                 else:
@@ -54,7 +59,7 @@ class Mixing:
                 self._ended(at, message)
             elif message is not None:
                 return message
-            if self._inputs[at].ready and (chunk := self._take(at, want)):
+            if not looks and self._inputs[at].ready and (chunk := self._take(at, want)):
                 return chunk
         return self._end or End()
 
@@ -69,11 +74,17 @@ class Mixing:
         self._meter.passes[source.name] = max(self._meter.passes[source.name], pass_of(chunk.ids[-1]) + 1)
 
     def _ended(self, at: int, end: End) -> None:
-        if end.error is not None or not self._to_the_last:
-            self._end = end
-        else:
-            self._schedule.retire(at)
-            self._running.remove(at)
+        if end.error is not None or (self._awaited is None and type(end) is not NoSamples):
+            self._end = End(end.error, end.culprit)
+            return
+        self._schedule.retire(at)
+        self._running.remove(at)
+        if self._awaited is not None and at in self._awaited:
+            self._awaited.remove(at)
+            self._end = None if self._awaited else End()
+
+    def _must_look(self) -> bool:
+        return self._looks_ahead and not any(self._inputs[at].ready for at in self._awaited or ())
 
     def _take(self, at: int | None, want: int) -> Chunk:
         """The first turn goes to source `at`, which may stand in for an idle one."""
@@ -95,7 +106,7 @@ class Mixing:
             counts[source.name] += 1
             amounts[source.name] += amount
             nbytes += size
-            at = self._schedule.winner()
+            at = None if self._looks_ahead and self._must_look() else self._schedule.winner()
         self._meter.count += len(values)
         return Chunk(values, ids, keys, nbytes // max(1, len(values)))
 

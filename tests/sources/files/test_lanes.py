@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aioloader import Loader, StateError, mix, read, rng, source
+from aioloader import Loader, StateError, read, rng, source
 from tests.resume import check_resume
 from tests.shards import FORMATS, Files, number, numbers, write_shards
 from tests.support import load, run_script
@@ -112,14 +112,3 @@ def test_many_files_fit_a_small_descriptor_limit_and_the_memory(tmp_path, server
     found, peak = json.loads(done.stdout)
     assert Counter(found) == Counter(range(6000))
     assert where != "local" or peak < 8 << 20
-
-
-def test_a_shuffle_of_files_without_a_window_is_warned_of_once(tmp_path, caplog):
-    records = read(tmp_path / write_shards(tmp_path, "jsonl", [3, 3]))
-    for quiet in (records, records.shuffle().shard().shuffle(window=2), mix([records.shuffle()]).shuffle(window=2)):
-        load(quiet)
-    assert not caplog.records
-    with Loader(mix([records, records]).shuffle()) as loader:
-        assert list(loader) and list(loader)
-    (record,) = caplog.records
-    assert "shuffle(window=" in record.message

@@ -66,7 +66,7 @@ def test_a_bad_option_is_refused_at_the_call(options, tmp_path):
 
 
 def test_shuffled_files_take_turns_in_an_order_that_memory_has_no_part_in(tmp_path):
-    pipeline = read(tmp_path / write_shards(tmp_path, "jsonl", [300] * 12, padding=600)).shuffle().map(number)
+    pipeline = read(tmp_path / write_shards(tmp_path, "jsonl", [300] * 12, padding=600)).shuffle(window=1).map(number)
     with Loader(pipeline) as loader:
         first, second = list(loader), list(loader)
     assert sorted(first) == sorted(second) == list(range(3600)) and first != second
@@ -227,8 +227,9 @@ def test_a_stuck_file_is_named(tmp_path, caplog):
 def test_a_folder_gives_one_format_and_none_of_its_bookkeeping(tmp_path):
     for folder in ("year=1", "_temporary/0", "_delta_log"):
         write_shards(tmp_path / folder, "jsonl", [2])
+    assert numbers(load(read(tmp_path))) == [0, 1]
     (tmp_path / "more.json").write_text('{"n": 7}')
-    assert numbers(load(read(tmp_path))) == [0, 1] and numbers(load(read(tmp_path, format="jsonl"))) == [7, 0, 1]
+    assert numbers(load(read(tmp_path, format="jsonl"))) == [7, 0, 1]
     write_shards(tmp_path, "csv", [1])
     with pytest.raises(ValueError, match="mixes formats"):
         read(tmp_path)
