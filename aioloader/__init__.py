@@ -15,8 +15,8 @@ from aioloader.errors import (
     WorkerDied,
 )
 from aioloader.executors.job import rng
-from aioloader.formats.decode import decode
 from aioloader.loader import Loader
+from aioloader.media.decode import decode
 from aioloader.observe.stats import SourceStats, StageStats, Stats
 from aioloader.origins import Origin
 from aioloader.pipeline import Pipeline

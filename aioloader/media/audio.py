@@ -10,9 +10,9 @@ import torch
 
 from aioloader import checks
 from aioloader.extras import require
-from aioloader.formats.sounds import Samples, SoundReader, open_sound
 from aioloader.media.draws import generator
 from aioloader.media.opening import MediaInput, open_media
+from aioloader.media.sounds import Samples, SoundReader, open_sound
 from aioloader.media.spans import PastEnd, Start, check_span, positive, starts_too_late, too_short
 from aioloader.sources.files.read import RETRIES, TIMEOUT
 

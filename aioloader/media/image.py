@@ -10,12 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from aioloader.errors import FormatError
-from aioloader.formats.decode import bytes_of_struct
-from aioloader.formats.images import open_image, orientation_of
-from aioloader.formats.jpeg import plain_header
 from aioloader.media.crops import Crop, CropKind, CropOptions, Size, as_stored
-from aioloader.media.image_modes import MODES, ImageMode, pixels_in_mode
-from aioloader.media.jpeg import decode_for_crop
+from aioloader.media.image_files import MODES, ImageMode, open_image, orientation_of, pixels_in_mode
+from aioloader.media.jpeg import decode_for_crop, plain_header
+from aioloader.media.opening import bytes_of_struct
 from aioloader.media.resize import resize as resize_smoothly
 from aioloader.media.resize import resize_nearest
 

@@ -5,11 +5,12 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 from aioloader.errors import FormatError, LoaderError
+from aioloader.formats.columnar import RemotePath
 from aioloader.formats.containers import SeekableFile
-from aioloader.formats.decode import path_of_struct
 from aioloader.sources.files.read import storage_settings
 from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import redact
@@ -140,3 +141,20 @@ def _local(stack: ExitStack, path: str) -> DecoderFile:
         return DecoderFile(read, file.seek(0, os.SEEK_END))
     except (OSError, ValueError) as error:
         raise cannot_read(path, error) from error
+
+
+def bytes_of_struct(struct: Mapping[str, Any]) -> bytes:
+    """Hugging Face's `datasets` keeps a file as its bytes, or as only a path."""
+    if struct["bytes"] is not None:
+        return bytes(struct["bytes"])
+    return Path(path_of_struct(struct)).read_bytes()
+
+
+def path_of_struct(struct: Mapping[str, Any]) -> str:
+    """For one without bytes. A dataset must not decide which of the user's files or hosts are read."""
+    path: str = struct.get("path") or ""
+    if type(path) is RemotePath:
+        raise ValueError("it has no bytes, and a remote table may not name a local file: to read it, pass its 'path'")
+    if not os.path.isfile(path):
+        raise ValueError("it has no bytes, and its path is not a file on this machine: to fetch it, pass its 'path'")
+    return path

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from aioloader.formats.images import turned
 from aioloader.media.crops import Crop
+from aioloader.media.image_files import turned
 
 # It is what `interpolate(antialias=True)` calls, which cannot be given both a size and an exact scale.
 _BILINEAR = torch.ops.aten._upsample_bilinear2d_aa.default

@@ -15,8 +15,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from aioloader import FormatError, Loader, decode, source
-from aioloader.formats.sounds import FFmpegSound
 from aioloader.media.audio import load_audio
+from aioloader.media.sounds import FFmpegSound
 from tests.media.recordings import encode_video, ffmpeg_sound, libsndfile_sound, picture, tones
 
 aac = partial(ffmpeg_sound, codec="aac", aac_pns="0")  # The decoder makes up the noise of that tool anew.

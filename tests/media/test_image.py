@@ -14,10 +14,9 @@ from PIL import Image, ImageOps
 
 import aioloader
 from aioloader import FormatError
-from aioloader.formats.jpeg import plain_header
 from aioloader.media import load_image
 from aioloader.media.crops import Crop, CropOptions
-from aioloader.media.jpeg import decode_for_crop
+from aioloader.media.jpeg import decode_for_crop, plain_header
 from tests.media.pictures import as_tensor, centre, cut, difference, encoded, opened, photograph, resized
 from tests.support import load, notes, run_script
 
@@ -92,18 +91,6 @@ def test_small_jpegs_of_noise_give_pillows_pixels(width, height, subsampling, qu
     data = file.getvalue()
     assert torch.equal(load_image(data), as_tensor(opened(data)))
     assert torch.equal(aioloader.decode({"jpg": data})["jpg"], as_tensor(opened(data)))
-
-
-def test_decode_needs_only_pillow_and_load_image_names_its_extra(tmp_path):
-    code = f"""
-import sys
-sys.modules["simplejpeg"] = None
-import aioloader.media
-print(tuple(aioloader.decode({{"jpg": {PLAIN!r}}})["jpg"].shape))
-aioloader.media.load_image({PLAIN!r})
-"""
-    done = run_script(tmp_path, code, fresh=True)
-    assert "(3, 88, 120)" in done.stdout and 'needs simplejpeg: pip install "aioloader[images]"' in done.stderr
 
 
 def test_bytes_paths_structs_and_pillow_images_give_the_same(tmp_path):

@@ -3,17 +3,17 @@
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Limits
-from aioloader.formats.columnar import RemotePath
-from aioloader.formats.images import FORMATS, ImageBytes, NotAnImage, decode_image
+from aioloader.formats.images import ImageBytes
 from aioloader.formats.members import decode_field
-from aioloader.formats.sounds import SOUND_EXTENSIONS, decode_sound
+from aioloader.media.image_files import FORMATS, NotAnImage, decode_image
+from aioloader.media.opening import bytes_of_struct
+from aioloader.media.sounds import SOUND_EXTENSIONS, decode_sound
 
 _STRUCT = {"bytes", "path"}
 _SOUND = re.compile(rb"RIFF....WAVE|RF64|fLaC|OggS|ID3|FORM....AIF|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", re.DOTALL).match
@@ -71,20 +71,3 @@ def _decode_media(value: Any, max_bytes: int, upright: bool) -> Any:
         if extension in FORMATS or not (extension or _VIDEO_OR_DOCUMENT(data)):
             raise
         return value
-
-
-def bytes_of_struct(struct: Mapping[str, Any]) -> bytes:
-    """Hugging Face's `datasets` keeps a file as its bytes, or as only a path."""
-    if struct["bytes"] is not None:
-        return bytes(struct["bytes"])
-    return Path(path_of_struct(struct)).read_bytes()
-
-
-def path_of_struct(struct: Mapping[str, Any]) -> str:
-    """For one without bytes. A dataset must not decide which of the user's files or hosts are read."""
-    path: str = struct.get("path") or ""
-    if type(path) is RemotePath:
-        raise ValueError("it has no bytes, and a remote table may not name a local file: to read it, pass its 'path'")
-    if not os.path.isfile(path):
-        raise ValueError("it has no bytes, and its path is not a file on this machine: to fetch it, pass its 'path'")
-    return path

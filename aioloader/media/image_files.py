@@ -1,0 +1,183 @@
+"""Image files through Pillow, with every bit of their values, and their EXIF orientation."""
+
+import io
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aioloader.extras import require
+from aioloader.media.jpeg import decode_whole, plain_header
+
+ImageMode = Literal["rgb", "grey", "gray", "mask", "deep"]
+MODES = get_args(ImageMode)
+FORMATS = {
+    "jpg": "JPEG",
+    "jpeg": "JPEG",
+    "png": "PNG",
+    "webp": "WEBP",
+    "bmp": "BMP",
+    "gif": "GIF",
+    "tif": "TIFF",
+    "tiff": "TIFF",
+    "ppm": "PPM",
+    "pgm": "PPM",
+}
+# Pillow goes by content, and some of its other readers run outside programs.
+_OPENED = tuple(dict.fromkeys(FORMATS.values()))
+_ORIENTATION = 0x0112
+_TIFF_BITS = 258
+_QUICK_PIXELS = 80_000_000  # Larger images stay subject to Pillow's own limit.
+_STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow multiplies values of 2 and 4 bits by these.
+_OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if np.little_endian else ";16L"}
+
+
+class NotAnImage(ValueError):
+    pass
+
+
+def open_image(data: bytes) -> Any:
+    """Only its header is read."""
+    pillow = require("PIL.Image", "images", "Decoding an image")
+    try:
+        return pillow.open(io.BytesIO(data), formats=_OPENED)
+    except pillow.UnidentifiedImageError:
+        raise NotAnImage(f"it is not an image in one of the formats {', '.join(_OPENED)}") from None
+
+
+def decode_image(data: bytes, max_bytes: int, upright: bool) -> NDArray[Any]:
+    """(3, H, W)."""
+    header = plain_header(data)
+    fits = header and header.width * header.height <= min(max_bytes // 3, _QUICK_PIXELS)
+    if header and fits and (planes := decode_whole(data, header)) is not None:
+        pixels, orientation = planes.transpose(1, 2, 0), orientation_of(open_image(data)) if header.has_metadata else 1
+        if orientation == 1:
+            return planes
+    else:
+        with open_image(data) as image:
+            if 3 * image.width * image.height > max_bytes:
+                raise ValueError(f"{image.width} by {image.height} pixels take more than max_bytes={max_bytes}")
+            pixels, orientation = _stored_pixels(image, lambda: _every_bit(image, data))
+    pixels = turned(pixels, orientation) if upright else pixels
+    return np.stack([pixels] * 3) if pixels.ndim == 2 else pixels.transpose(2, 0, 1).copy()
+
+
+def _every_bit(image: Any, data: bytes) -> NDArray[Any]:
+    pixels = _deep_pixels(image, data)
+    return np.asarray(_converted(image, "RGB")) if pixels is None else pixels
+
+
+def pixels_in_mode(image: Any, data: bytes | None, mode: ImageMode, upright: bool) -> tuple[NDArray[Any], int]:
+    """(H, W, C) as it is stored, and the orientation to turn it by. `data` is the file, if `image` was just opened."""
+    if mode == "mask":
+        pixels, orientation = _stored_pixels(image, lambda: _indices(image, data))
+    elif mode == "deep":
+        pixels, orientation = _stored_pixels(image, lambda: _values(image, data).astype(np.float32))
+    else:
+        pixels, orientation = _stored_pixels(image, lambda: _eight_bits(image, "RGB" if mode == "rgb" else "L"))
+    return np.atleast_3d(pixels), orientation if upright else 1
+
+
+def _eight_bits(image: Any, mode: str) -> NDArray[Any]:
+    if image.mode[0] not in "IF":
+        return np.asarray(_converted(image, mode))
+    # Pillow's own conversion would make everything above 255 white.
+    if not (image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))):
+        raise ValueError("its values are signed, floats or of 32 bits, with no fixed white. Pass mode='deep'")
+    bits = _bits_of_tiff(image) if image.format == "TIFF" else 16
+    grey = (np.asarray(image) >> (bits - 8)).astype(np.uint8)
+    return np.dstack([grey] * len(mode))
+
+
+def _values(image: Any, data: bytes | None) -> NDArray[Any]:
+    if data is not None and (pixels := _deep_pixels(image, data)) is not None:
+        return pixels
+    if image.mode[0] in "IF":
+        return np.asarray(image)
+    return np.asarray(_converted(image, "L" if image.mode in ("1", "L", "LA") else "RGB"))
+
+
+def _indices(image: Any, data: bytes | None) -> NDArray[Any]:
+    if image.mode in ("1", "P", "PA"):
+        return np.atleast_3d(image)[..., :1].astype(bool if image.mode == "1" else np.uint8).astype(np.uint8)
+    if image.mode == "F":
+        raise ValueError("a mask holds class indices, but this holds floats. Pass mode='deep'")
+    stretch = _STRETCHED.get(_layout_of(image)[:3], 1)
+    pixels = np.atleast_3d(_values(image, data))
+    if (pixels[..., 1:] != pixels[..., :1]).any():
+        raise ValueError("a mask holds class indices, but this holds colours. Save it as a grey or a palette image")
+    indices: NDArray[Any] = pixels[..., :1] // stretch
+    return indices if indices.dtype == np.uint8 else indices.astype(np.int32)
+
+
+def _stored_pixels(image: Any, read: Callable[[], NDArray[Any]]) -> tuple[NDArray[Any], int]:
+    """What `read` makes of the image, lying as it does in the file, and its orientation."""
+    if image.format != "TIFF":
+        return read(), orientation_of(image)
+    orientation = orientation_of(image)  # Pillow turns a TIFF as it loads it, and then drops the tag.
+    return turned(read(), {6: 8, 8: 6}.get(orientation, orientation)), orientation
+
+
+def _converted(image: Any, mode: str) -> Any:
+    if image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")  # going straight to RGB warns
+    return image if image.mode == mode else image.convert(mode)
+
+
+def orientation_of(image: Any) -> int:
+    """EXIF's number, from 1 for upright to 8. A tag that cannot be read counts as upright, as it does in viewers."""
+    try:
+        orientation = image.getexif().get(_ORIENTATION)
+    except Exception:
+        return 1
+    return orientation if type(orientation) is int and 1 <= orientation <= 8 else 1
+
+
+def turned(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
+    """A view that is upright. The first two axes are the height and the width."""
+    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def _layout_of(image: Any) -> str:
+    """Pillow's name for how the file holds a pixel, or "" once the image is loaded."""
+    arguments = image.tile[0][3] if getattr(image, "tile", None) else ""
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+
+
+def _bits_of_tiff(image: Any) -> int:
+    return int(max(image.tag_v2.get(_TIFF_BITS, (1,))))
+
+
+def _deep_pixels(image: Any, data: bytes) -> NDArray[Any] | None:
+    """(H, W) or (H, W, 3), if it has over 8 bits a channel, which Pillow would lose. It must not be loaded yet."""
+    if image.format not in ("PNG", "TIFF", "PPM"):
+        return None
+    decoder, _, offset, arguments = image.tile[0]
+    layout = _layout_of(image)
+    if image.format == "PPM" and decoder != "raw" and image.mode != "1" and arguments[-1] > 255:
+        shape = (image.height, image.width, 3)[: 3 if image.mode == "RGB" else 2]
+        values = np.frombuffer(data, ">u2", np.prod(shape), offset) if decoder == "ppm" else data[offset:].split()
+        return np.array(values, np.uint16).reshape(shape)
+    if image.mode[0] in "IF":
+        unsigned = image.mode != "I" or image.format != "TIFF"
+        pixels = np.asarray(image).astype(np.float32 if image.mode == "F" else np.uint16 if unsigned else np.int32)
+        return pixels.view(np.uint32).astype(np.int64) if layout == "I;32N" else pixels
+    if layout == "LA;16B":
+        return _read_as(data, "RGBA").view(">u2")[..., 0].astype(np.uint16)
+    if layout.startswith("RGB") and layout[-4:] in _OTHER_BYTE and layout[3] != "a":
+        low = _read_as(data, layout[:-4] + _OTHER_BYTE[layout[-4:]])
+        return np.asarray(np.asarray(image).astype(np.uint16) << 8 | low)[..., :3]
+    if image.format == "TIFF" and _bits_of_tiff(image) > 8:
+        raise ValueError(f"Pillow cannot read every bit of this kind of {image.mode} TIFF: convert it first")
+    return None
+
+
+def _read_as(data: bytes, layout: str) -> NDArray[Any]:
+    """Pillow keeps one byte of each value. Told of another layout, it keeps the other."""
+    with open_image(data) as image:
+        for at, tile in enumerate(image.tile):
+            fields = (*tile[:3], layout if isinstance(tile[3], str) else (layout, *tile[3][1:]))
+            image.tile[at] = getattr(tile, "_make", tuple)(fields)
+        return np.array(image)
