@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 
 from aioloader.extras import require
-from aioloader.formats.images import FORMATS, decode_image
-from aioloader.formats.sounds import SOUND_EXTENSIONS, decode_sound
+from aioloader.media.image_files import FORMATS, decode_image
+from aioloader.media.sounds import SOUND_EXTENSIONS, decode_sound
 from aioloader.tensors.codec import dumps, loads
 
 _TEXT = ("txt", "text")
