@@ -86,13 +86,21 @@ class FakeCuda:
         self.defaults = [Stream(index) for index in range(count)]
         self._thread = _PerThread()
         self._copied = threading.Condition()
-        self._pinned = {}  # address: size
+        self._pinned = {}  # address: a weak reference to its storage
+        self._reads = []  # for each non-blocking copy from pinned memory: its source as torch keeps it, and its bytes
         self._gpus = {}  # address: index
         self._recorded = {}  # address: streams
 
     def wait_for_copies(self, count):
         with self._copied:
             assert self._copied.wait_for(lambda: len(self.copies) >= count, 30), f"{len(self.copies)} copies"
+
+    def unsafe_copies(self):
+        """How many non-blocking copies would have read other bytes, had they run only now.
+
+        torch keeps a pinned block for such a copy if it finds it: by the source's storage, or by its first address.
+        """
+        return sum(block is None or block.tolist() != contents for block, contents in self._reads)
 
     def is_recorded(self, tensor, stream):
         """Whether `record_stream` has covered all its memory."""
@@ -180,12 +188,21 @@ class FakeCuda:
 
     def _pin(self, tensor):
         self.pins.append((sum(each.nbytes() for each in storages(tensor)), self._index(None)))
-        self._register(tensor, self._pinned, lambda storage: storage.nbytes())
+        self._register(tensor, self._pinned, weakref.ref)
         return tensor
 
     def _is_pinned(self, tensor):
-        address = storages(tensor)[0].data_ptr()
-        return any(start <= address < start + size for start, size in self._pinned.copy().items())
+        return self._block_of(tensor) is not None
+
+    def _block_of(self, tensor):
+        address, blocks = storages(tensor)[0].data_ptr(), [each() for each in self._pinned.copy().values()]
+        return next((each for each in blocks if each and 0 <= address - each.data_ptr() < each.nbytes()), None)
+
+    def _note_read(self, tensor):
+        if tensor.layout is torch.strided and not tensor.is_nested and (block := self._block_of(tensor)):
+            found = tensor.untyped_storage() is block or tensor.data_ptr() == block.data_ptr()
+            kept = torch.empty(0, dtype=torch.uint8, device="cpu").set_(block)
+            self._reads.append((kept if found else None, kept.tolist()))
 
     def _device_of(self, tensor):
         device = _real.device.__get__(tensor)
@@ -204,6 +221,8 @@ class FakeCuda:
         if moved.layout is torch.jagged:  # A clone shares its offsets.
             moved = torch.nested.nested_tensor_from_jagged(moved._values, moved._offsets.clone())
         self._register(moved, self._gpus, lambda _: index)
+        if non_blocking:
+            self._note_read(tensor)
         with self._copied:
             stream = self._current_stream(index)
             self.copies.append(Copy(index, stream, self._is_pinned(tensor), non_blocking, threading.current_thread()))

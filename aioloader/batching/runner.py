@@ -24,7 +24,6 @@ from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.choice import DeviceChoice
 from aioloader.tensors.device import Arriving, Transfer
 
-_IDLE_PINNED_BYTES = 256 * 2**20
 _LOOP_CHECK = 0.1  # a loop that is closed under a task tells nobody
 # Free-threaded Python leaves an object to be freed by the thread that made it, which must run to do so.
 _IDLE_WAKE = 0.5 if sysconfig.get_config_var("Py_GIL_DISABLED") else None
@@ -79,7 +78,7 @@ class Runner:
         if (device := self._device.fixed) is not None:
             self._transfer = Transfer(device)
             if device.type == "cuda" and self._stacks:
-                self._collate = StrictCollator(BufferPool(_IDLE_PINNED_BYTES, pinned=True)).batch
+                self._collate = StrictCollator(BufferPool(0, pinned=True)).batch
         return gpu
 
     def form(self) -> None:

@@ -131,8 +131,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             torch.utils.data.graph_settings.apply_sharding(options.dataset, self._world_size, self._rank)
         gpu = device.fix()  # It may start the CUDA driver, which workers forked later could not use.
         self._device = device.fixed
-        # A block is pinned through the current GPU, where it must not make a context for nothing.
-        pool.pinned = self._device == torch.device("cuda", gpu) and gpu == current_gpu()
+        pool.pinned = self._device == torch.device("cuda", gpu)
         by_sample = not workers and bool(options.is_async or options.policy.timeout)
         self._streams = by_sample and options.iterable
         engine_resumes = self._streams and recorder.engine_resumes()
@@ -151,6 +150,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             fetcher.start = recorder.start_of(0)
             if not async_for:
                 self._direct = fetcher
+                pool.pinned = pool.pinned and gpu == current_gpu()  # Pinning makes a context on this thread's GPU.
                 return recorder.begin_iterable(fetcher)
             results = pipelines.in_thread(self._requests, fetcher)
         engine = Loader(
@@ -161,6 +161,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             ordered=self._in_order or not workers,
             prefetch=max(1, self._ahead) if options.is_async or not self._streams else 0,
         )
+        engine._device = DeviceChoice(self._device)  # for its threads alone: a batch is moved inside its result
         # A fetcher reports its own times, which must be neither counted nor traced twice.
         engine._meters = Meters(meters.stages if by_sample else None, meters.tap if by_sample or workers else None)
         self._engines.append(engine)

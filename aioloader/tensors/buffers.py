@@ -26,6 +26,22 @@ def size_class(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
+def tensor_of(array: NDArray[Any]) -> torch.Tensor:
+    """As `torch.from_numpy`, but in the storage of the pinned block that `array` views, if it views one.
+
+    torch finds the block under a non-blocking copy by its storage, or else by its first address, which a slice lacks.
+    """
+    tensor, block = torch.from_numpy(array), array.base
+    while isinstance(block, np.ndarray):
+        block = block.base
+    if not isinstance(block, torch.Tensor):
+        return tensor
+    storage = block.untyped_storage()
+    return tensor.set_(
+        storage, (tensor.data_ptr() - storage.data_ptr()) // array.itemsize, array.shape, tensor.stride()
+    )
+
+
 class FreedViews(Generic[T]):
     """Tells which arrays are gone, by the value that each was watched with.
 
@@ -56,6 +72,7 @@ class BufferPool:
     """Gives out blocks, to any thread. A block is reused only once the last array or tensor that views it is gone.
 
     The pool holds on to the latest blocks that it gave out, and leaves older ones to be freed with their last view.
+    Pinned blocks are left to torch's allocator, which alone knows whether a non-blocking copy still reads one.
     """
 
     def __init__(self, idle_limit: int, *, pinned: bool = False) -> None:
@@ -74,13 +91,15 @@ class BufferPool:
         return self._acquire(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.from_numpy(self._acquire(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
+        return tensor_of(self._acquire(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
     def close(self) -> None:
         """Frees what is idle. What is still in use stays valid. It takes no lock, since a finalizer may call it."""
         self._idle_limit, self._idle, self._lent = 0, deque(), FreedViews()
 
     def _acquire(self, nbytes: int) -> Bytes:
+        if self.pinned:
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
         size = size_class(nbytes)
         with self._lock:
             block = self._reuse(size)
@@ -113,8 +132,6 @@ class BufferPool:
         return True
 
     def _allocate(self, size: int) -> Bytes:
-        if self.pinned:
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
         raw = np.empty(size + _ALIGNMENT, np.uint8)
         start = -raw.ctypes.data % _ALIGNMENT
         return raw[start : start + size]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from aioloader.tensors.choice import resolve_device
-from aioloader.tensors.moving import dense_parts, move, pin, tensors_in
+from aioloader.tensors.moving import memory_on, move, pin, tensors_in
 from aioloader.tensors.sizing import size_of
 
 COPIED_AHEAD = 2
@@ -34,7 +34,7 @@ def to_device(batch: Any, device: str | int | torch.device) -> Any:
 
 
 class CopiesInFlight:
-    """Keeps each host batch alive, and so out of the pool, until the copy that reads it has finished."""
+    """Keeps each batch alive until the copy that reads it has finished: torch protects only blocks that it pinned."""
 
     def __init__(self, limit: int = 2) -> None:
         self._limit = limit
@@ -60,7 +60,7 @@ class Arriving:
         self._transfer = transfer
         self._lock = threading.Lock()
         self._event: torch.cuda.Event | None = None
-        self._parts: list[torch.Tensor] = []
+        self._parts: list[Any] = []
         self._error: BaseException | None = None
 
     def begin_copy(self) -> None:
@@ -144,7 +144,7 @@ class Transfer:
             if arriving := each():
                 arriving.begin_copy()
 
-    def copy(self, batch: Any) -> tuple[Any, list[torch.Tensor], "torch.cuda.Event"]:
+    def copy(self, batch: Any) -> tuple[Any, list[Any], "torch.cuda.Event"]:
         """Starts a copy to CUDA. Gives the new batch, the memory that it has there, and the event of its end."""
         device = self.device
         # Listed first, because a custom `.to` may replace the tensors inside the batch.
@@ -161,8 +161,7 @@ class Transfer:
                     moved = move(batch, device, non_blocking=True)
             finally:  # Even after a failure, the fields before it are being read.
                 self._in_flight.hold(event := stream.record_event(), sources)
-        parts = [part for tensor in tensors_in(moved) if tensor.device == device for part in dense_parts(tensor)]
-        return moved, [part for part in parts if part.device == device], event
+        return moved, list(memory_on(device, moved)), event
 
     def __enter__(self) -> "Transfer":
         return self

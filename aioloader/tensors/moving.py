@@ -122,20 +122,34 @@ def _map_fields(value: Any, change: Callable[[Any], Any]) -> Any:
     return value
 
 
-def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     """Every tensor that `value` holds, in containers or in attributes."""
-    seen = set() if seen is None else seen
+    return (each for each in _objects_in(value, set()) if isinstance(each, torch.Tensor))
+
+
+def memory_on(device: torch.device, value: Any) -> Iterator[Any]:
+    """What in `value` has memory on `device`, and a `record_stream` for it. A graph may have more than its tensors."""
+    for each in _objects_in(value, set()):
+        if isinstance(each, torch.Tensor):
+            yield from (part for part in (dense_parts(each) if each.device == device else ()) if part.device == device)
+        elif _has_method(each, "record_stream"):
+            own = getattr(each, "device", None)
+            places = [own] if isinstance(own, torch.device) else [tensor.device for tensor in tensors_in(each)]
+            if device in places or not places:
+                yield each
+
+
+def _objects_in(value: Any, seen: set[int]) -> Iterator[Any]:
     if isinstance(value, str | bytes | int | float | type) or id(value) in seen:
         return
     seen.add(id(value))
-    if isinstance(value, torch.Tensor):
-        yield value
-        return
+    yield value
     if isinstance(value, Mapping):
         inside = list(value.values())
     elif isinstance(value, list | tuple | set | deque):
         inside = list(value)
     else:
-        inside = [] if type(value).__module__ == "builtins" else list(attributes(value))
+        opaque = isinstance(value, torch.Tensor) or type(value).__module__ == "builtins"
+        inside = [] if opaque else list(attributes(value))
     for item in inside:
-        yield from tensors_in(item, seen)
+        yield from _objects_in(item, seen)

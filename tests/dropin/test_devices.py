@@ -29,9 +29,32 @@ def test_every_copy_is_from_pinned_memory_and_epochs_share_a_stream(cuda, option
     assert {gpu for _, gpu in cuda.pins} == {1} and len(cuda.streams) == bool(options)
 
 
-def test_without_workers_a_batch_is_collated_straight_into_pinned_memory(cuda):
-    assert firsts(DataLoader(SAMPLES, 2, device="cuda")) == list(range(12))
-    assert len(cuda.pins) <= 2
+@pytest.mark.parametrize("options", MODES, ids=str)
+def test_each_batch_is_pinned_once_in_a_block_of_its_own(cuda, options):
+    assert firsts(DataLoader(SAMPLES, 1, device="cuda", **options)) == list(range(12))
+    assert len(cuda.pins) == 12 and cuda.unsafe_copies() == 0
+
+
+@pytest.mark.parametrize("samples", [SAMPLES, [each.numpy() for each in SAMPLES]], ids=["tensors", "arrays"])
+def test_pinned_blocks_are_on_the_cpu_under_another_default_device(cuda, samples):
+    batches = iter(DataLoader(samples, 2, device="cuda"))
+    with torch.device("meta"):
+        found = list(batches)
+    assert firsts(found) == list(range(12)) and {copy.pinned for copy in cuda.copies} == {True}
+
+
+class CurrentGpus:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return torch.tensor(torch.cuda.current_device())
+
+
+@pytest.mark.parametrize("options", [{}, {"sample_timeout": 30}], ids=str)
+async def test_the_loaders_threads_use_its_gpu_and_no_other(cuda, options):
+    assert [batch.tolist() async for batch in DataLoader(CurrentGpus(), 2, device="cuda:1", **options)] == [[1, 1]]
+    assert {gpu for _, gpu in cuda.pins} == {1} and torch.cuda.current_device() == 0
 
 
 def test_only_two_of_the_batches_that_are_read_ahead_are_on_the_gpu(cuda):

@@ -211,6 +211,64 @@ def test_what_is_pinned_already_is_not_pinned_again(cuda):
     assert moving.pin([pinned])[0] is pinned
 
 
+def to_gpu(batch):
+    return batch.to("cuda", non_blocking=True)
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        rows(80),
+        source(range(80)).map(lambda n: torch.full((4,), n)).batch(2),
+        source(range(80)).map(lambda n: np.full(5000, n)).batch(2),
+        source(range(80)).map(row).bucket(len, max_tokens=8, window=2).map(lambda batch: batch[0]),
+    ],
+    ids=["arrays", "tensors", "placed", "bucket"],
+)
+def test_a_stages_own_non_blocking_copy_reads_its_own_batch(cuda, batches):
+    assert len(load(batches.map(to_gpu), device="cuda", prefetch=0)) == 40
+    assert [copy.pinned for copy in cuda.copies] == [True] * 40 and cuda.unsafe_copies() == 0
+
+
+@pytest.mark.slow
+def test_batches_from_workers_are_pinned_anew(cuda):
+    assert len(load(rows(40), device="cuda", workers=1)) == 20
+    assert [copy.pinned for copy in cuda.copies] == [True] * 20 and cuda.unsafe_copies() == 0
+
+
+async def test_a_batcher_writes_no_pinned_block_twice(cuda):
+    async with Batcher(lambda batch: batch[:, 0].tolist(), 1, 0, device="cuda") as batcher:
+        assert [await batcher.submit(row(n)) for n in range(20)] == list(range(20))
+    assert len(cuda.copies) == 20 and cuda.unsafe_copies() == 0
+
+
+class Graph:
+    """Its memory is behind a handle, so only its own `record_stream` can reach it."""
+
+    def __init__(self, device="cpu"):
+        self.device, self.streams = torch.device(device), []
+
+    def to(self, device):
+        return Graph(device)
+
+    def record_stream(self, stream):
+        self.streams.append(stream)
+
+
+class Graphs:
+    def __init__(self, moved, kept):
+        self.moved, self.kept = moved, kept
+
+    def to(self, device):
+        return Graphs(self.moved.to(device), self.kept)
+
+
+def test_objects_on_the_gpu_are_told_of_the_consumers_stream(cuda):
+    with torch.cuda.stream(own := torch.cuda.Stream()):
+        (batch,) = load(source([{"one": [Graph()], "two": Graphs(Graph(), Graph())}]), device="cuda")
+    assert [graph.streams for graph in (batch["one"][0], batch["two"].moved, batch["two"].kept)] == [[own], [own], []]
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_consumers_stream_waits_for_the_copy_and_holds_all_its_memory(cuda, layout):
