@@ -178,9 +178,9 @@ class RowMaker:
 def collate_packed(rows: Sequence[Mapping[str, Any]], *, flash_attention: bool = False) -> dict[str, Any]:
     """Makes `pack`'s `rows` into the arguments of a transformers model, in which no document attends to another.
 
-    The model finds the documents from `position_ids`, but only without an `attention_mask` and a cache. `labels` is
-    -100 on the padding and on each document's first token. `flash_attention` adds the boundaries that its kernels
-    take, for which the batch becomes one long row.
+    Attention finds the documents from `position_ids`, but only without an `attention_mask` and a cache. Other layers
+    and FlashAttention take `seq_idx` or `cu_seq_lens_q`. `labels` is -100 on the padding and on each document's first
+    token. `flash_attention` makes the batch one long row, as the kernels of flash-linear-attention need.
     """
     for row in rows:
         if not isinstance(row, Mapping) or not all(name in row for name in _MADE_BY_PACK):
@@ -194,10 +194,10 @@ def collate_packed(rows: Sequence[Mapping[str, Any]], *, flash_attention: bool =
     batch["position_ids"] = positions = torch.where(padding, padding.cumsum(1) - 1, batch["position_ids"])
     firsts = positions.diff(prepend=positions[:, :1]) != 1  # as transformers finds them
     batch["labels"] = batch["labels"].masked_fill(padding | firsts, IGNORED)
+    bounds = torch.from_numpy(np.append(np.flatnonzero(firsts.numpy()), firsts.numel()).astype(np.int32))
+    longest = int(bounds.diff().max())
     if flash_attention:
         batch = {name: value.flatten(0, 1)[None] if torch.is_tensor(value) else value for name, value in batch.items()}
-        starts = firsts.flatten().nonzero().flatten()
-        bounds = torch.cat([starts, torch.tensor([positions.numel()])]).int()
-        longest = int(bounds.diff().max())
-        batch |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+    batch["seq_idx"] = firsts.view_as(batch["position_ids"]).cumsum(1, dtype=torch.int32) - 1
+    batch |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
     return batch | {"use_cache": False}

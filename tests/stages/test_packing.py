@@ -221,15 +221,19 @@ def test_packed_documents_get_the_logits_and_the_loss_that_they_get_alone(family
 def test_collate_packed_gives_what_a_model_takes():
     rows = load(source([[1, 2, 3], [4, 5]]).pack(4, pad=9))
     batch = collate_packed(rows)
-    assert batch.pop("use_cache") is False
+    assert batch.pop("use_cache") is False and batch.pop("max_length_q") == batch.pop("max_length_k") == 3
     assert as_lists(batch) == {
         "input_ids": [[1, 2, 3, 4], [5, 9, 9, 9]],
         "position_ids": [[0, 1, 2, 0], [0, 0, 1, 2]],
         "labels": [[-100, 2, 3, -100], [-100] * 4],
+        "seq_idx": [[0, 0, 0, 1], [0, 1, 1, 1]],
+        "cu_seq_lens_q": [0, 3, 4, 5, 8],
+        "cu_seq_lens_k": [0, 3, 4, 5, 8],
     }
     flat = collate_packed(rows, flash_attention=True)
     assert flat["input_ids"].shape == (1, 8) and flat["max_length_q"] == flat["max_length_k"] == 3
     assert flat["cu_seq_lens_q"].tolist() == [0, 3, 4, 5, 8] and flat["cu_seq_lens_k"].dtype == torch.int32
+    assert flat["seq_idx"].tolist() == [[0, 0, 0, 1, 2, 3, 3, 3]] and flat["seq_idx"].dtype == torch.int32
 
 
 def test_collate_packed_names_what_is_not_a_packed_row():
