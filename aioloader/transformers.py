@@ -2,38 +2,47 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from aioloader.errors import StateError
 from aioloader.extras import require
 from aioloader.loader import Loader
+from aioloader.tensors.padding import IGNORED
 from aioloader.trainers.checkpoint import first_rank
-from aioloader.trainers.sharding import check_divided, check_replicas, is_divided, shard_of
+from aioloader.trainers.sharding import check_divided
+from aioloader.trainers.snapshot import Snapshot, snapshot
 
 if not TYPE_CHECKING:
     require("transformers", "transformers", "aioloader.transformers")
     require("accelerate", "transformers", "aioloader.transformers")
 import transformers
-from accelerate.utils import gather_object, recursively_apply
-from transformers.trainer_pt_utils import find_batch_size
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, has_length
-
-STATE_FILE = "aioloader_state.json"
-_FROM_THE_START = (
-    "To go on from its weights and read the data from the start, pass TrainingArguments(ignore_data_skip=True)"
-)
 
 if not all(hasattr(transformers.Trainer, name) for name in ("get_resumed_dataloader", "_init_training_state")):
     raise ImportError(
         f"aioloader.transformers does not support transformers {transformers.__version__}: "
         'pip install -U "aioloader[transformers]"'
     )
+from accelerate.utils import gather_object
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, has_length, unwrap_peft_model
+
+from aioloader.trainers.evaluation import Evaluation
+
+STATE_FILE = "aioloader_state.json"
+_FROM_THE_START = (
+    "To go on from its weights and read the data from the start, pass TrainingArguments(ignore_data_skip=True)"
+)
+
+# The types of model that take the boundaries of packed documents, and ignore them without a word.
+_MIX_DOCUMENTS = frozenset(
+    {"bloom", "falcon_mamba", "inkling_text", "jamba", "mamba", "minimax", "mpt", "recurrent_gemma", "rwkv", "xlstm"}
+)
 
 
 class Trainer(transformers.Trainer):
@@ -45,10 +54,8 @@ class Trainer(transformers.Trainer):
 
     _saved: dict[str, Any] | None = None  # the state that this run resumes from
     _steps_per_epoch = 0
-    _states: Mapping[int, dict[str, str]] = MappingProxyType(
-        {}
-    )  # by the number of steps, for a just-in-time checkpoint
-    _evaluation: "_Evaluation | None" = None
+    _before_step: tuple[int, Snapshot] | None = None  # a step, and the state before its batches were taken
+    _evaluation: Evaluation | None = None
 
     @property
     def _replicas(self) -> int:
@@ -57,9 +64,11 @@ class Trainer(transformers.Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         loader: Any = self.train_dataset
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
-        self._saved, self._states = None, {}
+        self._saved = self._before_step = None
         if isinstance(loader, Loader):
             check_divided(loader, self._replicas)
+            callbacks = self.callback_handler.callbacks
+            callbacks[:] = [_AfterStep(each) if type(each) is JITCheckpointCallback else each for each in callbacks]
         if isinstance(loader, Loader) and folder and os.path.isdir(folder) and not self.args.ignore_data_skip:
             if not (path := Path(folder) / STATE_FILE).exists():
                 raise StateError(f"{folder} has no {STATE_FILE}, so it was saved by another Trainer. {_FROM_THE_START}")
@@ -96,58 +105,130 @@ class Trainer(transformers.Trainer):
         return dataloader if ours else super().get_resumed_dataloader(dataloader, num_batches)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """A just-in-time checkpoint may come in mid-step, and at another moment on each rank: too late to gather."""
-        if not (self.args.enable_jit_checkpoint and isinstance(self.train_dataset, Loader)):
+        """A callback may stop and save in mid-step. That step's batches then come again, as its gradients are lost."""
+        if not isinstance(self.train_dataset, Loader):
             return super().get_batch_samples(*args, **kwargs)
-        step = self.state.global_step
-        before = self._states.get(step) or self._gathered_state()
+        self._before_step = self.state.global_step, snapshot(self.train_dataset)
         batches, items = super().get_batch_samples(*args, **kwargs)
-        self._states = {step: before, step + 1: self._gathered_state() if batches else before}
+        for batch in batches:
+            self._check_packing(batch)
         return batches, items
+
+    def _check_packing(self, batch: Any) -> None:
+        kind = getattr(getattr(self.model, "config", None), "model_type", None)
+        if kind in _MIX_DOCUMENTS and isinstance(batch, Mapping) and "seq_idx" in batch:
+            raise ValueError(
+                f"a model of the type {kind!r} cannot keep packed documents apart: pad them with bucket() in place of "
+                "pack(). To let the documents of a row see each other, leave out collate_packed and add 'labels'"
+            )
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         own: Any = self.eval_dataset
         data = own if eval_dataset is None else own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        return _Evaluation(data, self) if isinstance(data, Loader) else super().get_eval_dataloader(eval_dataset)
+        if isinstance(data, Loader):
+            return self._evaluation_of(data, predicts=False)
+        return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if isinstance(test_dataset, Loader):
-            return _Evaluation(test_dataset, self)
+            return self._evaluation_of(test_dataset, predicts=True)
         return super().get_test_dataloader(test_dataset)
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(dataloader, _Evaluation):
-            return super().evaluation_loop(dataloader, *args, **kwargs)
-        usual = self.gather_function, self.args.average_tokens_across_devices
-        self.args.average_tokens_across_devices = False  # That would count the tokens of repeated batches.
-        self.gather_function, self._evaluation = dataloader.gather, dataloader
-        try:
-            return (
-                super().evaluation_loop(cast(Any, dataloader), *args, **kwargs)._replace(num_samples=dataloader.samples)
-            )
-        finally:
-            (self.gather_function, self.args.average_tokens_across_devices), self._evaluation = usual, None
+    def _evaluation_of(self, loader: Loader[Any], *, predicts: bool) -> Evaluation:
+        if self.args.batch_eval_metrics:
+            raise ValueError("batch_eval_metrics must know the last batch beforehand, so it cannot evaluate a Loader")
+        if self.is_in_train and loader is self.train_dataset:
+            raise ValueError("evaluating the Loader that is being trained on would end its epoch: make a second one")
+        return Evaluation(loader, self.accelerator, self._replicas, predicts=predicts)
 
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        loss, logits, labels = super().prediction_step(*args, **kwargs)
-        if self._evaluation is not None:
-            self._evaluation.loss_is_next = loss is not None
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        loop = partial(
+            super().evaluation_loop, dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+        )
+        if not isinstance(dataloader, Evaluation):
+            return loop()
+        args, in_order = self.args, partial(dataloader.in_order, joined=self.args.eval_do_concat_batches)
+        usual = self.gather_function, args.average_tokens_across_devices, self.compute_metrics
+        self.gather_function, self._evaluation = dataloader.gather, dataloader
+        args.average_tokens_across_devices = False  # That would count the tokens of repeated batches.
+        self.compute_metrics = self.compute_metrics and partial(_metrics_in_order, self.compute_metrics, in_order)
+        try:
+            predictions, labels, metrics, _ = output = loop()
+        finally:
+            self.gather_function, args.average_tokens_across_devices, self.compute_metrics = usual
+            self._evaluation = None
+        if metrics and (loss := dataloader.mean_loss(only_finite=args.logging_nan_inf_filter)) is not None:
+            metrics[f"{metric_key_prefix}_loss"] = loss
+        return type(output)(in_order(predictions), in_order(labels), metrics, dataloader.samples)
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluation is None:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        self._check_packing(inputs)
+        learned = self._learned_in(inputs)
+        loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
+        if loss is not None:
+            self._evaluation.add_loss(loss, learned)
         return loss, logits, labels
+
+    def _learned_in(self, batch: Any) -> int | None:
+        """How many labels the loss is a mean over. None if it is one over the rows, as CTC's is."""
+        model = unwrap_peft_model(self.accelerator.unwrap_model(self.model))
+        labels = batch.get("shift_labels", batch.get("labels"))
+        if not isinstance(labels, torch.Tensor) or hasattr(getattr(model, "config", None), "ctc_loss_reduction"):
+            return None
+        # transformers' own flag misses GPT-2.
+        causal = any(kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in type(model).__mro__)
+        shifts = (causal or self._loss_shifts_labels) and "shift_labels" not in batch
+        return int((labels[..., 1:] if shifts else labels).ne(IGNORED).sum())
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """What the model divides its loss by. In an evaluation that must be the weight that the loss then gets."""
+        items = super()._get_num_items_in_batch(batch_samples, device)
+        if self._evaluation is None or items is None or (learned := self._learned_in(*batch_samples)) is None:
+            return items
+        return torch.full_like(torch.as_tensor(items), learned / max(1, self.args.n_gpu))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """The loader's state is written first, so that no checkpoint is complete without it."""
         loader: Any = self.train_dataset
         if isinstance(loader, Loader):
-            state = self._states.get(self.state.global_step) or self._gathered_state()
+            step, before = self._before_step or (None, loader.state_dict)
+            own = before() if step == self.state.global_step else loader.state_dict()
+            state = {key: value for each in gather_object([own]) for key, value in each.items()}
             if self.args.should_save:
                 folder = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / STATE_FILE).write_text(json.dumps({**state, "steps_per_epoch": self._steps_per_epoch}))
         super()._save_checkpoint(model, trial)
 
-    def _gathered_state(self) -> dict[str, str]:
-        loader: Any = self.train_dataset
-        return {key: value for own in gather_object([loader.state_dict()]) for key, value in own.items()}
+
+class _AfterStep(JITCheckpointCallback):
+    """Each rank has its own timer for a just-in-time checkpoint, so the ranks agree on it, at the end of a step."""
+
+    def __init__(self, usual: JITCheckpointCallback) -> None:
+        vars(self).update(vars(usual))
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if self.jit_manager and any(gather_object([self.jit_manager.is_checkpoint_requested])):
+            self.jit_manager.is_checkpoint_requested = True
+            super().on_step_end(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _wait(self, *_: Any, **__: Any) -> None:
+        return None
+
+    on_step_begin = on_pre_optimizer_step = on_epoch_end = _wait
+
+
+def _metrics_in_order(compute: Callable[[Any], Any], in_order: Callable[[Any], Any], found: Any) -> Any:
+    return compute(type(found)(*map(in_order, (found.predictions, found.label_ids, found.inputs, found.losses))))
 
 
 class _Training:
@@ -159,66 +240,13 @@ class _Training:
 
     def __iter__(self) -> Iterator[Any]:
         resumes, self._resumes = self._resumes, False
-        if not resumes:
-            return iter(self._loader)
-        rest = iter(self._loader)
-        for first in rest:
-            return chain([first], rest)
-        return iter(self._loader)  # The state is from after its epoch's last batch.
+        for batch in self._loader:
+            resumes = False
+            yield batch
+        if resumes:  # The state is from after its epoch's last batch.
+            yield from self._loader
 
 
 class _SizedTraining(_Training):
     def __len__(self) -> int:
         return len(self._loader)
-
-
-class _Evaluation:
-    """Ranks may differ in their number of batches and in each one's size. One that has run out repeats another's."""
-
-    def __init__(self, loader: Loader[Any], trainer: Trainer) -> None:
-        if trainer.args.batch_eval_metrics:
-            raise ValueError("batch_eval_metrics must know the last batch beforehand, so it cannot evaluate a Loader")
-        if trainer.is_in_train and loader is trainer.train_dataset:
-            raise ValueError("evaluating the Loader that is being trained on would end its epoch: make a second one")
-        self.samples = 0
-        self.loss_is_next = False
-        self._loader = loader
-        self._accelerator = trainer.accelerator
-        self._rows = 0  # of this rank's batch, that count
-        check_replicas(loader, trainer._replicas)
-        self._counts = is_divided(loader) or self._accelerator.is_main_process
-        if (shard := shard_of(loader)) and trainer._replicas < trainer.args.world_size:
-            shares = gather_object([shard.spec().rank])  # Ranks that hold parts of one model have the same share.
-            self._counts = shares.index(shard.spec().rank) == self._accelerator.process_index
-
-    def __iter__(self) -> Iterator[Any]:
-        self._loader.set_epoch(0)  # so that each evaluation has the same draws
-        self._loader._evaluates = True
-        try:
-            yield from self._in_step(iter(self._loader))
-        finally:
-            self._loader._evaluates = False
-
-    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
-        while True:
-            batch = next(batches, None)
-            self._rows = 0 if batch is None or not self._counts else find_batch_size(batch) or 1
-            ranks = gather_object([(batch is not None, self._rows)])
-            if not any(has_batch for has_batch, _ in ranks):
-                return
-            if not all(has_batch for has_batch, _ in ranks):
-                spare = next(each for each in gather_object([batch]) if each is not None)
-                batch = spare if batch is None else batch
-            self.samples += sum(rows for _, rows in ranks)
-            yield batch
-
-    def gather(self, data: Any) -> Any:
-        if self.loss_is_next:  # A batch's loss weighs as much as its samples.
-            self.loss_is_next, data = False, data[:1].repeat(max(1, self._rows))
-        return data if self._accelerator.num_processes == 1 else recursively_apply(self._gather_rows, data)
-
-    def _gather_rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
-        counts = gather_object([len(tensor) if self._rows else 0])
-        padded = self._accelerator.gather(self._accelerator.pad_across_processes(tensor))
-        return torch.cat([part[:count] for part, count in zip(padded.chunk(len(counts)), counts, strict=True)])

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from aioloader import StateError
+from aioloader import StateError, collate, source
 from tests.test_manual import BLOCK, ROOT
 from tests.trainers.launch import on_two_ranks
 
@@ -59,9 +59,63 @@ def test_a_state_file_without_the_count_of_steps_resumes(scenes, tmp_path):
     assert scenes.weights_after(scenes.make_trainer(tmp_path, True, save_strategy="no"), str(path.parent)).equal(whole)
 
 
+@pytest.mark.parametrize("sized", [True, False])
 @pytest.mark.parametrize("hook", ["on_step_begin", "on_substep_end", "on_optimizer_step"])
-def test_a_just_in_time_checkpoint_loses_no_batch(scenes, tmp_path, hook):
-    assert scenes.batches_after_preemption(tmp_path, hook) == (5 if hook == "on_optimizer_step" else 7)
+def test_a_just_in_time_checkpoint_resumes_to_the_same_weights(scenes, tmp_path, hook, sized):
+    assert scenes.preemption(tmp_path, hook, sized) == [5, True]
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_a_callback_that_saves_in_mid_step_loses_no_batch(scenes, tmp_path, sized):
+    assert scenes.preemption(tmp_path, "on_substep_end", sized, just_in_time=False)[0] == 7
+
+
+def test_a_weighted_mix_resumes_within_and_between_epochs(scenes, tmp_path):
+    assert scenes.wrong_weights(tmp_path, scenes.weighted_mix) == []
+
+
+@pytest.mark.parametrize("shard", [{}, {"lanes": 3}], ids=str)
+def test_predictions_are_in_the_order_of_the_data(scenes, tmp_path, shard):
+    scenes.write_data(tmp_path)
+    assert scenes.out_of_order(tmp_path, **shard) == []
+
+
+def test_rows_that_are_not_samples_are_refused_where_their_order_would_change(scenes, tmp_path):
+    def twice(samples):
+        return collate([sample for sample in samples for _ in range(2)])
+
+    def doubled(numbers):
+        return numbers.map(scenes.numbered).batch(2, collate=twice)
+
+    assert scenes.echoed(tmp_path, doubled(source(range(3)).shard())) == [0, 0, 1, 1, 2, 2]
+    with pytest.raises(ValueError, match=r"one row for each of its samples.*flat_map"):
+        scenes.echoed(tmp_path, doubled(source(range(8)).shard(lanes=2)))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_evaluation_loss_is_the_mean_over_learned_tokens(scenes, tmp_path, family):
+    assert scenes.losses_over_the_right_one(tmp_path, family) == pytest.approx([1] * 5, rel=1e-4)
+
+
+HYBRIDS = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {"linear_num_key_heads": 1, "linear_num_value_heads": 1},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2},
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_model_that_would_mix_packed_documents_is_stopped(scenes, tmp_path, family):
+    """Where transformers has no kernel that keeps them apart, it raises by itself."""
+    trainer, transformers = scenes.make_trainer(tmp_path, False), scenes.transformers
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config = transformers.AutoConfig.for_model(family, vocab_size=50, num_hidden_layers=2, **sizes, **HYBRIDS[family])
+    with trainer.train_dataset as loader:
+        trainer = scenes.Trainer(transformers.AutoModelForCausalLM.from_config(config), trainer.args, None, loader)
+        for run in (lambda: trainer.evaluate(loader), trainer.train):
+            with pytest.raises(ValueError, match=r"keep packed \w+ apart"):
+                run()
 
 
 def test_a_checkpoint_of_another_trainer_is_refused(scenes, tmp_path):
@@ -87,10 +141,14 @@ def test_evaluation_counts_each_sample_once(scenes, tmp_path):
 @linux
 @pytest.mark.timeout(300)
 def test_two_ranks(scenes, tmp_path):
+    scenes.write_data(tmp_path)
     on_two_ranks("-m", scenes.__name__, tmp_path, cwd=ROOT)
     for rank in (0, 1):
         report = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert report["resumes"] == [[], []] and report["preempted"] == 7
+        assert report["resumes"] == [[], []] and report["preempted"] == [5, True]
+        assert report["other data"] == report["out of order"] == [[], []]
+        assert report["own predictions"] == [*range(10), *range(20, 30)]
+        assert report["losses"] == pytest.approx([1] * 10, rel=1e-4)
         assert ".shard() after" in report["refusals"][0] and "shard(group=)" in report["refusals"][1]
         assert report["one model"] == [0, 1, 2]
         assert report["evaluations"] == [[list(range(count)), pytest.approx(0, abs=1e-5)] for count in (5, 1, 5)]
