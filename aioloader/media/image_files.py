@@ -1,7 +1,10 @@
 """Image files through Pillow, with every bit of their values, and their EXIF orientation."""
 
 import io
+import struct
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -15,6 +18,7 @@ MODES = get_args(ImageMode)
 FORMATS = {
     "jpg": "JPEG",
     "jpeg": "JPEG",
+    "jfif": "JPEG",
     "png": "PNG",
     "webp": "WEBP",
     "bmp": "BMP",
@@ -23,9 +27,21 @@ FORMATS = {
     "tiff": "TIFF",
     "ppm": "PPM",
     "pgm": "PPM",
+    "pbm": "PPM",
+    "pnm": "PPM",
+    "avif": "AVIF",
+    "jp2": "JPEG2000",
+    "qoi": "QOI",
+    "tga": "TGA",
 }
-# Pillow goes by content, and some of its other readers run outside programs.
-_OPENED = tuple(dict.fromkeys(FORMATS.values()))
+_COMMON = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+# EPS runs Ghostscript, IPTC may hold an EPS, and WMF is drawn by Windows. Of the others, Pillow reads only headers.
+_REFUSED = frozenset(["EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"])
+_PNG = b"\x89PNG\r\n\x1a\n"
+_PNG_CHUNK = struct.Struct(">I4s")
+_PNG_METADATA = (b"iCCP", b"iTXt", b"tEXt", b"zTXt")
+_MAY_HOLD_ORIENTATION = (b"XML:com.adobe.xmp", b"Raw profile type exif", b"exif")
+_LONGEST_TEXT = 1 << 24
 _ORIENTATION = 0x0112
 _TIFF_BITS = 258
 _QUICK_PIXELS = 80_000_000  # Larger images stay subject to Pillow's own limit.
@@ -40,10 +56,38 @@ class NotAnImage(ValueError):
 def open_image(data: bytes) -> Any:
     """Only its header is read."""
     pillow = require("PIL.Image", "images", "Decoding an image")
-    try:
-        return pillow.open(io.BytesIO(data), formats=_OPENED)
-    except pillow.UnidentifiedImageError:
-        raise NotAnImage(f"it is not an image in one of the formats {', '.join(_OPENED)}") from None
+    file = io.BytesIO(_without_metadata(data) if data.startswith(_PNG) else data)
+    with suppress(pillow.UnidentifiedImageError):
+        return pillow.open(file, formats=_COMMON)
+    pillow.init()  # It imports every other reader, which most programs need not wait for.
+    with suppress(pillow.UnidentifiedImageError):
+        return pillow.open(file, formats=[name for name in pillow.ID if name not in _REFUSED])
+    raise NotAnImage("it is not an image in a format that the installed Pillow reads by itself")
+
+
+def _without_metadata(png: bytes) -> bytes:
+    """Pillow refuses a profile or a text that expands beyond 1 MiB. Only the orientation matters, so the rest goes."""
+    pieces, kept_from, at, wanted = [], 0, len(_PNG), set(_MAY_HOLD_ORIENTATION)
+    while at + _PNG_CHUNK.size <= len(png):
+        size, kind = _PNG_CHUNK.unpack_from(png, at)
+        start, at = at, at + size + 12
+        if kind in _PNG_METADATA and at <= len(png):
+            pieces.append(png[kept_from:start])
+            keyword, _, text = png[start + 8 : at - 4].partition(b"\0")
+            if keyword in wanted:
+                wanted.remove(keyword)
+                chunk = b"tEXt" + keyword + b"\0" + _plain_text(kind, text)
+                pieces.append((len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4))
+            kept_from = at
+    return b"".join([*pieces, memoryview(png)[kept_from:]]) if pieces else png
+
+
+def _plain_text(kind: bytes, text: bytes) -> bytes:
+    if kind == b"zTXt" or (kind == b"iTXt" and text.startswith(b"\1")):
+        packed = text[1:] if kind == b"zTXt" else text[2:].split(b"\0", 2)[-1]
+        with suppress(zlib.error):
+            return zlib.decompressobj().decompress(packed, _LONGEST_TEXT)
+    return text[:_LONGEST_TEXT].lstrip(b"\0")
 
 
 def decode_image(data: bytes, max_bytes: int, upright: bool) -> NDArray[Any]:
@@ -153,7 +197,8 @@ def _bits_of_tiff(image: Any) -> int:
 def _deep_pixels(image: Any, data: bytes) -> NDArray[Any] | None:
     """(H, W) or (H, W, 3), if it has over 8 bits a channel, which Pillow would lose. It must not be loaded yet."""
     if image.format not in ("PNG", "TIFF", "PPM"):
-        return None
+        wide = np.uint16 if image.mode.startswith("I;16") else {"I": np.int32, "F": np.float32}.get(image.mode)
+        return None if wide is None else np.asarray(image).astype(wide)
     decoder, _, offset, arguments = image.tile[0]
     layout = _layout_of(image)
     if image.format == "PPM" and decoder != "raw" and image.mode != "1" and arguments[-1] > 255:

@@ -47,7 +47,8 @@ ODD = {
 OTHERS = {
     **{f"png {mode}": encoded(SMALL.convert(mode), "PNG") for mode in ("RGB", "RGBA", "L", "LA", "P", "1")},
     "transparent palette": encoded(SMALL.convert("P"), "PNG", transparency=bytes(range(200))),
-    **{kind: encoded(SMALL, kind) for kind in ("WEBP", "BMP", "GIF", "TIFF", "PPM")},
+    **{kind: encoded(SMALL, kind) for kind in ("WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "TGA", "PCX")},
+    "ICO": encoded(SMALL, "ICO", sizes=[SMALL.size]),
 }
 FILES = JPEGS | ODD | OTHERS
 
@@ -61,8 +62,7 @@ def png(rows, width, bits, colour_type):
     """Pillow does not write every depth."""
     chunks = [b"IHDR" + struct.pack(">IIBBxxx", width, len(rows), bits, colour_type)]
     chunks += [b"IDAT" + zlib.compress(b"".join(b"\0" + row for row in rows)), b"IEND"]
-    framed = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
 
 
 @pytest.mark.filterwarnings("error")
@@ -147,6 +147,36 @@ def test_noise_of_any_shape_is_resized_as_pillow_does(width, height, size, margi
         assert ours.is_contiguous() and difference(ours, theirs) < 2.5
 
 
+def chunk(content):
+    return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+
+LONG = b" " * (3 << 20)
+XMP = b'<x tiff:Orientation="6">' + LONG + b"</x>"
+EXIF = b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<HHHIII", 1, 0x0112, 3, 1, 6, 0)
+METADATA = {
+    "profile": (b"iCCPname\0\0" + zlib.compress(LONG), 1),
+    "comment": (b"zTXtComment\0\0" + zlib.compress(LONG), 1),
+    "international": (b"iTXtworkflow\0\1\0en\0\0" + zlib.compress(LONG), 1),
+    "xmp": (b"iTXtXML:com.adobe.xmp\0\0\0\0\0" + XMP, 6),
+    "compressed xmp": (b"iTXtXML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(XMP), 6),
+    "exif": (b"zTXtRaw profile type exif\0\0" + zlib.compress(b"\nexif\n1\n" + (EXIF + LONG).hex().encode()), 6),
+}
+
+
+@pytest.mark.parametrize("at", [33, -12], ids=["before the pixels", "after them"])
+@pytest.mark.parametrize("name", METADATA)
+def test_a_png_may_have_large_metadata_which_may_turn_it(name, at):
+    (content, orientation), plain = METADATA[name], OTHERS["png RGB"]
+    data, expected = plain[:at] + chunk(content) + plain[at:], as_tensor(SMALL).rot90(-(orientation == 6), (1, 2))
+    assert torch.equal(load_image(data), expected) and torch.equal(aioloader.decode({"png": data})["png"], expected)
+
+
+def test_a_format_that_needs_another_program_is_refused():
+    with pytest.raises(FormatError, match="not an image in a format that the installed Pillow reads by itself"):
+        load_image(encoded(SMALL, "EPS"))
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_the_crop_is_taken_from_the_upright_image(kind, orientation):
@@ -176,7 +206,9 @@ def test_a_jpeg_is_decoded_at_the_smallest_scale_that_leaves_enough(size, width)
     assert pixels.shape[1] == width
 
 
-@pytest.mark.parametrize("name", ["420", "restarts", "progressive", "grey", "cmyk", "png RGB", "WEBP", "GIF", "BMP"])
+@pytest.mark.parametrize(
+    "name", ["420", "restarts", "progressive", "grey", "cmyk", "png RGB", "WEBP", "GIF", "AVIF", "BMP"]
+)
 def test_a_truncated_file_is_an_error_whichever_crop_is_drawn(name):
     data = FILES[name]
     scans = [at for at in range(len(data)) if data.startswith((b"\xff\xda", b"\xff\xc4"), at)]
