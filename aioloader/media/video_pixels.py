@@ -12,6 +12,19 @@ from aioloader.media.crops import CropOptions
 
 _PLANAR = re.compile(r"yuv[aj]?4\d\dp|gbra?p|gray").match
 _MARGINS = 8
+_RESERVED, _UNTAGGED = 3, 2
+# By their numbers in H.273, the colour matrices that FFmpeg's scaler does not convert.
+_UNKNOWN_MATRICES = {
+    8: "YCgCo",
+    10: "BT.2020 with constant luminance",
+    11: "SMPTE 2085",
+    12: "a matrix that is derived from the primaries",
+    13: "a matrix that is derived from the primaries, with constant luminance",
+    14: "ICtCp",
+    15: "IPT-C2",
+    16: "YCgCo-Re",
+    17: "YCgCo-Ro",
+}
 
 
 class _Cut(NamedTuple):
@@ -71,6 +84,13 @@ class FrameConverter:
         self._box = ((*across, crop.width), (*down, crop.height))[:: -1 if self._turned else 1]
 
     def convert(self, frame: Any, into: NDArray[np.uint8]) -> None:
+        if (matrix := _UNKNOWN_MATRICES.get(frame.colorspace)) and not frame.format.is_rgb:
+            raise ValueError(
+                f"its colours are stored in {matrix}, which FFmpeg's scaler cannot turn into RGB: "
+                "convert the video to BT.709 first, as with FFmpeg's zscale filter"
+            )
+        if frame.colorspace == _RESERVED:
+            frame.colorspace = _UNTAGGED
         if not _PLANAR(frame.format.name) or frame.planes[0].line_size < 0:
             frame = frame.reformat(format="gbrap", **self._exactly)
         if self._layout != (frame.width, frame.height, frame.format.name):

@@ -207,6 +207,17 @@ def test_colours_follow_the_matrix_and_the_range_of_the_file(tag, red, blue, ful
     assert load_video(data, **crop)[0, :, 8, 8].tolist() == pytest.approx(expected, abs=1.5)
 
 
+@pytest.mark.parametrize("crop", [{}, {"size": 16, "crop": "center"}])
+def test_a_matrix_that_cannot_be_converted_is_named_and_a_reserved_one_counts_as_none(crop):
+    def tagged(number):
+        return encode_video([picture(0)], prepare=lambda stream: setattr(stream.codec_context, "colorspace", number))
+
+    for number, name in {8: "YCgCo", 10: "constant luminance", 12: "the primaries", 14: "ICtCp"}.items():
+        with pytest.raises(FormatError, match=f"{name}.*convert the video to BT.709"):
+            load_video(tagged(number), **crop)
+    assert torch.equal(load_video(tagged(3), **crop), load_video(tagged(2), **crop))
+
+
 def test_frames_that_change_their_size_need_a_size():
     data = b"".join(encode_video([picture(0, side, side)] * 3, "h264") for side in (64, 32))
     with pytest.raises(FormatError, match=r"change their size.*size="):
