@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from aioloader import checks
 from aioloader.extras import require
 from aioloader.media.draws import generator
 from aioloader.media.opening import MediaInput, open_media
-from aioloader.media.sounds import Samples, SoundReader, open_sound
+from aioloader.media.sounds import Samples, SoundReader, read_sound
 from aioloader.media.spans import PastEnd, Start, check_span, positive, starts_too_late, too_short
 from aioloader.sources.files.read import RETRIES, TIMEOUT
 
@@ -28,6 +27,7 @@ def load_audio(
     *,
     past_end: PastEnd = "raise",
     seek: bool = True,
+    sync: bool = True,
     max_seconds: float | None = 3600,
     max_bytes: int | str = "2GiB",
     storage: Mapping[str, Any] | None = None,
@@ -43,6 +43,7 @@ def load_audio(
         start, seconds: The part, which has `round(seconds * rate)` samples. `start` is in seconds, or "random".
         past_end: If the sound ends before the part does: "raise" a FormatError, "trim" the part, or "pad" with zeros.
         seek: False decodes AAC and AC-3 from the start, so that the noise they synthesise is that of the whole.
+        sync: A video's sound starts with its first frame, as `load_video` does. False starts at its own first sample.
         max_seconds, max_bytes: A longer part, or one whose samples take more memory, is a FormatError.
         storage, timeout, retries: For a URL, as in `read`.
     """
@@ -54,8 +55,7 @@ def load_audio(
         raise ValueError(f"seconds={seconds:g} is more than max_seconds={longest:g}")
     share = generator().random() if start == "random" else 0.0
 
-    with open_media(data, "sound", storage, timeout, retries) as file, closing(open_sound(file, seek)) as sound:
-        rate = rate or sound.rate
+    def part(sound: SoundReader, rate: int) -> Samples:
         most, limit = max_bytes * rate // (4 * sound.channels * max(rate, sound.rate)), f"max_bytes={max_bytes}"
         if longest and round(longest * rate) < most:
             most, limit = round(longest * rate), f"max_seconds={longest:g}"
@@ -77,6 +77,12 @@ def load_audio(
             if past_end == "raise":
                 raise too_short(f"{found / rate:g} s", f"{count / rate:g} s")
             samples = np.pad(samples, ((0, 0), (0, count - found)))
+        return samples
+
+    with open_media(data, "sound", storage, timeout, retries) as file:
+        samples = read_sound(
+            file, lambda sound: part(sound, rate or sound.rate), seek=seek, sync=sync, rate=rate, mono=mono
+        )
     return torch.from_numpy(np.ascontiguousarray(samples))
 
 

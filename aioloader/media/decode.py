@@ -13,11 +13,18 @@ from aioloader.formats.images import ImageBytes
 from aioloader.formats.members import decode_field
 from aioloader.media.image_files import FORMATS, NotAnImage, decode_image
 from aioloader.media.opening import bytes_of_struct
-from aioloader.media.sounds import SOUND_EXTENSIONS, decode_sound
+from aioloader.media.sounds import SOUND_EXTENSIONS, decode_sound, is_only_sound
 
 _STRUCT = {"bytes", "path"}
-_SOUND = re.compile(rb"RIFF....WAVE|RF64|fLaC|OggS|ID3|FORM....AIF|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", re.DOTALL).match
-_VIDEO_OR_DOCUMENT = re.compile(rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI|%PDF", re.DOTALL).match
+_SOUND = re.compile(
+    rb"RIFF....WAVE|RF64|riff|fLaC|OggS(?!.{24}\x80theora)|ID3|FORM....AIF|....ftypM4[AB]|caff|\.snd|#!AMR|NIST_1A|wvpk"
+    rb"|\x0bw|\xff[\xe2\xe3\xf0-\xf5\xf8-\xfd]",
+    re.DOTALL,
+).match
+# AVIF and HEIF are pictures in the boxes of MP4.
+_SOUND_OR_VIDEO = re.compile(
+    rb"....ftyp(?!avi|hei|mif1|msf1)|\x1aE\xdf\xa3|RIFF....AVI|OggS|FLV|0&\xb2u|G.{187}G.{187}G", re.DOTALL
+).match
 
 
 def decode(
@@ -65,9 +72,11 @@ def _decode_media(value: Any, max_bytes: int, upright: bool) -> Any:
     data = bytes_of_struct(value)
     if _SOUND(data) or extension in SOUND_EXTENSIONS:
         return decode_sound(data, max_bytes)
+    if _SOUND_OR_VIDEO(data):
+        return decode_sound(data, max_bytes) if is_only_sound(data) else value
     try:
         return torch.from_numpy(decode_image(data, max_bytes, upright))
     except NotAnImage:
-        if extension in FORMATS or not (extension or _VIDEO_OR_DOCUMENT(data)):
+        if extension in FORMATS or not (extension or data.startswith(b"%PDF")):
             raise
         return value

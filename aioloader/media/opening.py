@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from aioloader.errors import FormatError, LoaderError
+from aioloader.executors.job import current_job
 from aioloader.formats.columnar import RemotePath
 from aioloader.formats.containers import SeekableFile
+from aioloader.order.identity import PARTS, RECORD, Identity
 from aioloader.sources.files.read import storage_settings
 from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import redact
 from aioloader.storage.file import File, local_path
 from aioloader.storage.local import cannot_read
+from aioloader.storage.reach import Reach
 
 MediaInput = bytes | bytearray | memoryview | str | os.PathLike[str] | Mapping[str, Any]
 
@@ -153,8 +156,25 @@ def bytes_of_struct(struct: Mapping[str, Any]) -> bytes:
 def path_of_struct(struct: Mapping[str, Any]) -> str:
     """For one without bytes. A dataset must not decide which of the user's files or hosts are read."""
     path: str = struct.get("path") or ""
-    if type(path) is RemotePath:
+    if type(path) is RemotePath or _sample_is_remote():
         raise ValueError("it has no bytes, and a remote table may not name a local file: to read it, pass its 'path'")
     if not os.path.isfile(path):
         raise ValueError("it has no bytes, and its path is not a file on this machine: to fetch it, pass its 'path'")
     return path
+
+
+def _sample_is_remote() -> bool:
+    """Whether a stage is being called on what `read` has streamed from a file that is not on this machine."""
+    if (job := current_job.get()) is None or job.step is None:
+        return False
+    at = len(job.results)
+    return any(map(_is_remote, job.ids if job.steps[job.step].list_size else job.ids[at : at + 1]))
+
+
+def _is_remote(identity: Identity) -> bool:
+    if isinstance(identity, int):
+        return False
+    tag, inner, detail = identity
+    if tag == RECORD:
+        return not Reach.of_table(detail[1]).local
+    return any(map(_is_remote, detail if tag == PARTS else (inner,)))

@@ -3,6 +3,7 @@
 import gzip
 import io
 import itertools
+from fractions import Fraction
 from functools import cache, partial
 
 import av
@@ -15,7 +16,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from aioloader import FormatError, Loader, decode, source
-from aioloader.media.audio import load_audio
+from aioloader.media import load_audio, load_video
 from aioloader.media.sounds import FFmpegSound
 from tests.media.recordings import encode_video, ffmpeg_sound, libsndfile_sound, picture, tones
 
@@ -87,7 +88,7 @@ def test_a_part_equals_that_slice_of_the_whole(kind, rate):
 
 @pytest.mark.parametrize("kind", SOUGHT)
 def test_a_late_part_is_not_decoded_from_the_start(kind, monkeypatch):
-    monkeypatch.setattr(FFmpegSound, "_from_start", None)
+    monkeypatch.setattr(FFmpegSound, "from_start", None)
     assert load_audio(SOUGHT[kind](), 8000, start=4, seconds=1).shape == (2, 8000)
 
 
@@ -132,6 +133,201 @@ def test_every_stream_of_a_chained_ogg_file_is_read():
 def test_tags_and_padding_may_follow_an_mp3_file(tail):
     data = EXACT["mp3"]()
     assert torch.equal(load_audio(data + tail), load_audio(data))
+
+
+def note(hertz, rate, layout="stereo", format="mp3", codec="libmp3lame", seconds=2, **muxer):
+    """The same sine in every channel."""
+    wave = 0.25 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate, dtype=np.float32)
+    with av.open(file := io.BytesIO(), "w", format, muxer) as container:
+        stream = container.add_stream(codec, rate, layout=layout, options={"aac_pns": "0"})
+        frame = av.AudioFrame.from_ndarray(np.tile(wave, (stream.layout.nb_channels, 1)), "fltp", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode())
+    return file.getvalue()
+
+
+def pitch(samples, rate):
+    return np.abs(np.fft.rfft(samples.numpy())).argmax() * rate / len(samples)
+
+
+def id3(content):
+    return b"ID3\3\0\0" + bytes(len(content) >> shift & 127 for shift in (21, 14, 7, 0)) + content
+
+
+def assert_parts_are_slices(data, whole, rate, **options):
+    for first in range(0, whole.shape[1] - 4000, whole.shape[1] // 11):
+        part = load_audio(data, rate, start=first / rate, seconds=4000 / rate, **options)
+        torch.testing.assert_close(part, whole[:, first : first + 4000], rtol=0, atol=1e-5)
+    longest = load_audio(data, rate, start="random", seconds=whole.shape[1] / rate, **options)
+    assert torch.equal(longest, whole)
+
+
+BARE = {"write_xing": "0", "id3v2_version": "0"}
+APE = b"APETAGEX" + (2000).to_bytes(4, "little") + (40).to_bytes(4, "little") + bytes(16)
+TAGS = {
+    "ID3v1": b"TAG" + b"title".ljust(125),
+    "a cover that looks like frames": id3(note(50, 48000, seconds=0.2, **BARE) + np.random.default_rng(0).bytes(99999)),
+    "several": APE + b"an item." + APE + b"LYRICSBEGIN la 000015LYRICS200" + b"TAG" + bytes(125) + id3(b"x") + bytes(9),
+}
+
+
+@pytest.mark.parametrize(
+    ("tag", "muxer"),
+    [("", {}), ("", {"id3v2_version": "0"}), *itertools.product(TAGS, [{}, BARE])],
+    ids=str,
+)
+def test_joined_mp3_files_give_what_each_gives(tag, muxer):
+    parts = [note(hertz, 24000, seconds=seconds, **muxer) for hertz, seconds in ((300, 4), (500, 3), (900, 0.2))]
+    data, expected = TAGS.get(tag, b"").join(parts), torch.cat([load_audio(part) for part in parts], 1)
+    assert torch.equal(load_audio(data), expected)
+    assert torch.equal(decode({"mp3": data}, audio=True)["mp3"]["array"], expected)
+    assert_parts_are_slices(data, expected, 24000)
+
+
+@pytest.mark.parametrize("muxers", [({}, BARE), (BARE, {"id3v2_version": "0"}), (BARE, {})], ids=str)
+def test_joined_mp3_files_may_differ_in_having_a_header(muxers):
+    data = note(300, 24000, seconds=4, **muxers[0]) + note(900, 24000, seconds=0.2, **muxers[1])
+    whole = load_audio(data)
+    assert whole.shape[1] / 24000 == pytest.approx(4.3, abs=0.1) and pitch(whole[0, -4000:], 24000) == 900
+    assert_parts_are_slices(data, whole, 24000)
+
+
+def test_joined_mp3_files_must_be_whole_and_have_only_tags_between_them():
+    with pytest.raises(FormatError, match="truncated"):
+        load_audio(note(300, 24000) + note(900, 24000)[:-2000])
+    with pytest.raises(FormatError, match="Invalid data"):
+        load_audio(note(300, 24000, **BARE) + b"damage" * 99 + note(900, 24000, **BARE))
+
+
+def vorbis(hertz, rate, layout="stereo"):
+    wave = 0.25 * np.sin(2 * np.pi * hertz * np.arange(2 * rate) / rate)
+    soundfile.write(file := io.BytesIO(), np.tile(wave[:, None], 1 if layout == "mono" else 2), rate, format="OGG")
+    return file.getvalue()
+
+
+CHANGING = {
+    "ogg": vorbis,
+    "mp3": note,
+    "bare mp3": partial(note, **BARE),
+    "aac": partial(note, format="adts", codec="aac"),
+    "ts": partial(note, format="mpegts", codec="ac3"),
+}
+
+
+@pytest.mark.parametrize("rate", [None, 16000])
+@pytest.mark.parametrize("kind", CHANGING)
+def test_a_rate_that_changes_is_resampled(kind, rate):
+    data, now = b"".join(CHANGING[kind](*each) for each in ((300, 44100), (900, 48000), (500, 32000))), rate or 44100
+    whole = load_audio(data, rate)
+    assert whole.shape == (2, pytest.approx(6 * now, abs=0.2 * now))
+    assert [pitch(whole[0, n * now : (n + 1) * now], now) for n in (0, 3, 5)] == pytest.approx([300, 900, 500], abs=1)
+    assert_parts_are_slices(data, whole, now)
+    if rate is None:
+        sound = decode({"mp3": data}, audio=True)["mp3"]
+        assert sound["sampling_rate"] == 44100 and torch.equal(sound["array"], whole)
+
+
+@pytest.mark.parametrize("kind", ["bare mp3", "aac"])
+def test_a_late_part_counts_the_time_of_another_rate_before_it(kind):
+    data = b"".join(CHANGING[kind](300 + n, rate, seconds=3) for n, rate in enumerate((48000, 32000, 48000)))
+    assert_parts_are_slices(data, load_audio(data), 48000)
+
+
+def test_a_low_first_rate_does_not_limit_what_follows():
+    whole = load_audio(note(300, 8000) + note(9000, 48000), 48000)
+    assert whole.shape == (2, 4 * 48000) and pitch(whole[0, -48000:], 48000) == 9000
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second", "channels"),
+    [
+        *((kind, *each) for kind in CHANGING for each in (("mono", "stereo", 1), ("stereo", "mono", 2))),
+        *((kind, *each) for kind in ("aac", "ts") for each in (("stereo", "5.1", 2), ("5.1", "stereo", 6))),
+    ],
+)
+def test_channels_that_change_are_mixed_to_those_of_the_start(kind, first, second, channels):
+    data = CHANGING[kind](60, 48000, first) + CHANGING[kind](100, 48000, second)
+    whole, mono = load_audio(data), load_audio(data, mono=True)
+    assert len(whole) == channels and pitch(whole[0, -60000:-12000], 48000) == 100
+    assert mono.shape == (1, whole.shape[1]) and mono[0, -60000:-12000].std() == pytest.approx(0.25 / 2**0.5, rel=0.1)
+    assert_parts_are_slices(data, whole, 48000)
+
+
+def clapperboard(format, codec, picture_from, sound_from, skipped_packets=0, **options):
+    """The picture turns white, and a tone begins, at second 4 of the file's clock."""
+    with av.open(file := io.BytesIO(), "w", format) as container:
+        video = container.add_stream("libx264", 25, {"g": "25", "sc_threshold": "0"} | options, width=32, height=32)
+        audio = container.add_stream(codec, 48000, layout="mono")
+        packets = []
+        for number in range(round(25 * picture_from), 150):
+            frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), 255 if number >= 100 else 0, np.uint8))
+            frame.pts, frame.time_base = number, Fraction(1, 25)
+            packets += video.encode(frame)
+        time = np.arange(round(48000 * sound_from), 6 * 48000) / 48000
+        frame = av.AudioFrame.from_ndarray((np.cos(4000 * time) * (time >= 4) / 2)[None].astype("f4"), "fltp", "mono")
+        frame.sample_rate, frame.pts, frame.time_base = 48000, round(48000 * sound_from), Fraction(1, 48000)
+        packets = (packets + video.encode())[skipped_packets:] + audio.encode(frame) + audio.encode()
+        container.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    return file.getvalue()
+
+
+def onset(sound, rate=48000):
+    return int((sound[0].abs() > 0.2).int().argmax()) / rate
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "picture_from", "sound_from", "skipped_packets"),
+    [
+        *(
+            (*kind, *starts, 0)
+            for kind in (
+                ("mp4", "aac"),
+                ("matroska", "libopus"),
+                ("matroska", "aac"),
+                ("mpegts", "ac3"),
+                ("flv", "aac"),
+            )
+            for starts in ((0, 0), (1, 0), (0, 1.3), (1.2, 0.5))
+        ),
+        ("avi", "pcm_s16le", 0, 0, 0),
+        ("mp4", "aac", -0.4, 0, 0),  # An edit list hides the first frames.
+        ("mpegts", "aac", 0, 0, 7),  # A recording begins between two keyframes.
+    ],
+)
+def test_sound_and_picture_share_one_clock(format, codec, picture_from, sound_from, skipped_packets):
+    data = clapperboard(format, codec, picture_from, sound_from, skipped_packets)
+    for start in (0, 1, 2.4):
+        flash = int(load_video(data, start=start, fps=25)[:, 0, 0, 0].gt(128).int().argmax()) / 25
+        assert flash > 0 and onset(load_audio(data, start=start)) == pytest.approx(flash, abs=0.003)
+    assert_parts_are_slices(data, load_audio(data, 16000, seek=False), 16000, seek=False)
+    assert onset(load_audio(data, sync=False)) == pytest.approx(4 - sound_from, abs=0.025)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        EXACT["m4a"],
+        EXACT["webm"],
+        partial(aac, "mp4"),
+        partial(aac, "adts"),
+        partial(aac, "mpegts"),
+        partial(ffmpeg_sound, "ac3", "ac3"),
+        partial(ffmpeg_sound, "asf", "wmav2", b="128k"),
+        partial(ffmpeg_sound, "caf", "pcm_s16le"),
+        partial(ffmpeg_sound, "au", "pcm_s16be"),
+    ],
+    ids=lambda each: each.args[0],
+)
+def test_a_struct_is_known_for_a_sound_by_its_content(data):
+    expected = load_audio(data())
+    for path in (None, "5d41402abc4b", "talk.v2", "talk.mp4"):
+        assert torch.equal(decode({"speech": {"bytes": data(), "path": path}})["speech"]["array"], expected)
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska", "mpegts"])
+def test_a_struct_that_holds_a_video_with_sound_stays(format):
+    record = {"clip": {"bytes": encode_video([picture(0)] * 9, format, sound=0.3), "path": "5d41402abc4b"}}
+    assert decode(record) == record
 
 
 @pytest.mark.parametrize("length", [b"\xff\xff\xff\xff", bytes(4)])

@@ -1,16 +1,21 @@
 import gzip
 import io
+import json
 import pickle
 import struct
 import sys
 import zlib
 
+import msgpack
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
 
-from aioloader import CollateError, FormatError, collate, decode, dumps
+from aioloader import CollateError, FormatError, collate, decode, dumps, mix, read
+from aioloader.media import load_audio, load_image
+from tests.shards import Files, tar_of
+from tests.support import load
 
 
 def saved(save):
@@ -27,7 +32,7 @@ def npy(array):
     return saved(lambda file: np.save(file, array))
 
 
-@pytest.mark.parametrize("extension", ["jpg", "JPEG", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm"])
+@pytest.mark.parametrize("extension", ["jpg", "JPEG", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "avif", "jp2"])
 def test_an_image_is_a_uint8_tensor_with_channels_first(extension):
     field = f"left.{extension}"
     pixels = decode({field: image(Image.registered_extensions()[f".{extension.lower()}"])})[field]
@@ -47,7 +52,7 @@ DEEP = np.array([[3, 200, 1000], [1010, 65_535, 256]])
 @pytest.mark.parametrize(
     ("kind", "pixels"),
     [
-        *((kind, DEEP.astype(np.uint16)) for kind in ("PNG", "TIFF", "PPM")),
+        *((kind, DEEP.astype(np.uint16)) for kind in ("PNG", "TIFF", "PPM", "JPEG2000")),
         ("TIFF", DEEP.astype(">u2")),
         ("TIFF", (DEEP * -1000).astype(np.int32)),
         ("TIFF", (DEEP / 7e4).astype(np.float32)),
@@ -82,7 +87,7 @@ def test_sixteen_bits_of_colour_are_kept_and_never_batched_with_eight():
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 def test_exif_turns_every_format_alike_and_only_when_asked(kind, orientation):
     picture, exif = Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 14), Image.Exif()
     exif[0x0112] = orientation
@@ -96,15 +101,40 @@ def test_exif_turns_every_format_alike_and_only_when_asked(kind, orientation):
 def test_a_struct_is_decoded_from_its_bytes_or_its_path_and_a_video_stays(tmp_path):
     (tmp_path / "a.png").write_bytes(image("PNG"))
     video = {"bytes": b"\0\0\0 ftypisom", "path": None}
-    structs = [{"bytes": image("PNG"), "path": None}, {"bytes": None, "path": str(tmp_path / "a.png")}]
+    structs = [{"bytes": image("TGA"), "path": None}, {"bytes": None, "path": str(tmp_path / "a.png")}]
     decoded = decode({"images": structs, "video": video})
     assert [each[:, 0, 0].tolist() for each in decoded["images"]] == [[200, 100, 50]] * 2 and decoded["video"] == video
     for bad, problem in [
         ({"bytes": b"<html>", "path": None}, "not an image"),
+        ({"bytes": b"\0\0\0 ftypheic", "path": None}, "not an image"),
         ({"bytes": None, "path": "b.jpg"}, "fetch"),
     ]:
         with pytest.raises(FormatError, match=f"field 'image': .*{problem}"):
             decode({"image": bad})
+
+
+@pytest.mark.parametrize("format", ["jsonl", "mpk", "tar"])
+def test_only_a_local_table_may_name_a_local_file(format, tmp_path, server):
+    (tmp_path / "private.png").write_bytes(image("PNG"))
+    row = {"image": {"bytes": None, "path": str(tmp_path / "private.png")}}
+    text = json.dumps(row).encode()
+    data = {"jsonl": text, "mpk": msgpack.packb(row), "tar": tar_of([("0.json", text)])}[format]
+    (tmp_path / f"a.{format}").write_bytes(data)
+    server.answer = Files(tmp_path)
+    local, remote = (
+        read(f"{folder}/a.{format}").map(lambda row: json.loads(row["json"]) if format == "tar" else row)
+        for folder in (tmp_path, server.url)
+    )
+    for refused in (
+        remote.map(decode),
+        remote.map(lambda row: load_audio(row["image"]), on="process", concurrency=1),
+        remote.batch(2, collate=list).map(lambda rows: load_image(rows[0]["image"])),
+        mix([local, remote]).map(lambda rows: [decode(row) for row in rows], batch_size=2),
+    ):
+        with pytest.raises(FormatError, match="a remote table may not name a local file"):
+            load(refused)
+    assert [row["image"].shape for row in load(mix([local, remote]).map(decode, errors="skip"))] == [(3, 4, 5)]
+    assert load(remote.map(lambda row: load_image(row["image"]["path"])))[0].shape == (3, 4, 5)
 
 
 def test_fields_are_decoded_into_a_new_record():
@@ -131,7 +161,7 @@ def test_pickles_and_unknown_fields_stay_as_they_are():
 
 BAD = {
     "cut.jpg": image("JPEG")[:-20],
-    "other format.png": image("PCX"),
+    "other format.png": image("EPS"),
     "large.png": saved(lambda file: Image.new("1", (2000, 2000)).save(file, "PNG")),
     "txt": b"\xff",
     "cls": b"cat",
