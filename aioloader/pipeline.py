@@ -268,7 +268,7 @@ class Pipeline(Generic[T]):
         """Keeps this rank's share of the shuffled source. Only `shuffle` may come before it.
 
         - `rank`, `world_size`: both or neither. They default to those of `torch.distributed`, or of torchrun.
-        - `group`: the process group whose ranks share the data, if that is not all of them.
+        - `group`: the process group or device mesh whose ranks share the data, if that is not all of them.
         - `even`: how all ranks take the same number of steps. "auto" makes the last batches smaller. Where it cannot,
           a shuffled pipeline pads and any other raises. "pad" repeats samples, and "drop" leaves some out. None gives
           each sample exactly once, in however many steps.
@@ -291,6 +291,10 @@ class Pipeline(Generic[T]):
             if rank >= world_size:
                 raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
         lanes = None if lanes is None else checks.whole("lanes", lanes)
+        if hasattr(group, "get_group"):  # a `DeviceMesh`
+            if group.ndim != 1:
+                raise ValueError(f"group= takes one dimension of a device mesh, such as mesh['dp'], not {group.ndim}")
+            group = group.get_group()
         shard = Shard(rank, world_size, group, even, checks.seconds("timeout", timeout), lanes)
         if lanes:
             if is_live(self._stages):

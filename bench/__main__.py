@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from bench import nginx, qualities, report, s3, training
+from bench import nginx, qualities, report, s3, scale, training
 from bench.batcher import batcher
 from bench.binary_formats import mds, tfrecord
 from bench.clips import clips
@@ -36,6 +36,8 @@ QUALITIES = {
     "parquet-images": parquet_images,
     "small-files": small_files,
     **qualities.QUALITIES,
+    "resident": scale.resident,
+    "costs": scale.costs,
     "resume": resume,
     "service": service,
     "batcher": batcher,

@@ -1,6 +1,9 @@
 """The bound on read-ahead, in bytes."""
 
 from collections.abc import Callable
+from itertools import islice
+
+_WOKEN = 8  # at a time, those first that have waited longest. Hundreds of lanes may wait for room that suits one.
 
 
 class Budget:
@@ -27,10 +30,10 @@ class Budget:
             self._peak = self.used
             self._on_peak(self.used)
         elif change < 0 and self._waiting:
-            waiting, self._waiting = self._waiting, {}
-            for wake in waiting:
+            for wake in list(islice(self._waiting, _WOKEN)):
+                del self._waiting[wake]
                 wake()
 
     def when_freed(self, wake: Callable[[], None]) -> None:
-        """Calls `wake` once, the next time that anything is given back. It must only schedule work."""
+        """Calls `wake` once, when it is its turn and something is given back. It must only schedule work."""
         self._waiting[wake] = None

@@ -54,6 +54,7 @@ class Context:
     rendezvous: Rendezvous | None = None  # where its ranks agree on the last step, if they must
     lanes: int = 0  # inside a lane: how many this process runs
     lane: int = 0
+    sources: int = 1  # how many share the budget with it in its lane, itself included
     own_epoch: int | None = None  # of a source of a mix, where that may be behind the loader's
     whole_batches: int = sys.maxsize  # how many full batches come before any is made smaller to even the ranks
     compare: Callable[[FirstSamples], None] = lambda found: None  # raises if other lanes or ranks have others

@@ -46,6 +46,7 @@ def plan_stages(
                 batch_size=next(filter(None, (each.batch_size for each in following)), None),
                 counted=mixed or any(each.counts_input for each in following),
                 passed_on=not mixed and all(each.one_to_one for each in following),
+                mixed=mixed,
                 joins_ranks=number == joint,
                 is_last=not following,
                 changeable=changeable,

@@ -304,6 +304,7 @@ class PlannedStage:
     batch_size: int | None  # of the next `batch`, however far on
     counted: bool  # a later cursor counts its items
     passed_on: bool  # each of its items reaches the consumer by itself
+    mixed: bool  # it is in one of the pipelines of a mix
     joins_ranks: bool  # after a change of world size, old ranks' blocks join in here
     is_last: bool
     changeable: bool  # the loader's source is, so cursors consume

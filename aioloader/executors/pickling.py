@@ -65,13 +65,35 @@ def pack(value: object, reducers: Mapping[type, Callable[[Any], Any]] | None = N
     return file.getvalue()
 
 
-def _own_elements(tensor: torch.Tensor) -> Any:
-    """torch would pickle all of the tensor that this one is a view of."""
-    return NotImplemented if tensor._base is None or tensor.requires_grad else tensor.clone().__reduce_ex__(5)  # type: ignore[no-untyped-call]
+def _tensor(array: Any, dtype: torch.dtype | None, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor if dtype is None else tensor.view(dtype).view(shape)
+
+
+def by_elements(tensor: torch.Tensor) -> Any:
+    """torch's own way is slow, pickles all that a view is part of, and cannot load some dtypes."""
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or vars(tensor)
+    if special or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return NotImplemented
+    if not tensor.numel():
+        return functools.partial(torch.empty, dtype=tensor.dtype, device="cpu"), (tuple(tensor.shape),)
+    if not tensor.is_contiguous():
+        order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        if tensor.permute(order).is_contiguous():  # channels_last, say, which is worth keeping
+            return _permuted, (tensor.permute(order), [order.index(axis) for axis in range(tensor.ndim)])
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    try:
+        return _tensor, (tensor.numpy(), None, ())
+    except TypeError:  # NumPy has no such dtype
+        return _tensor, (tensor.view(-1).view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape))
+
+
+def _permuted(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    return tensor.permute(axes)
 
 
 def pack_samples(value: object) -> bytes:
-    return pack(value, {torch.Tensor: _own_elements})
+    return pack(value, {torch.Tensor: by_elements})
 
 
 def pack_by_name(pickled: bytes) -> bytes:

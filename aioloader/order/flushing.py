@@ -63,7 +63,7 @@ class PartsConsumed:
     def add(self, whole: Divided, parts: Sequence[int]) -> None:
         if not whole.consumed:
             ledger = self._begun.setdefault(whole.name, Ledger())
-            ledger.merge(parts)
+            ledger.add(parts)
             if ledger.low >= whole.size:
                 self.finish(whole)
                 consume(self._upstream, [whole.key])
@@ -81,5 +81,5 @@ def parts_of_all(dumps: Iterable[Mapping[str, Any] | None]) -> dict[str, Any]:
     begun: dict[str, Ledger] = {}
     for dump in dumps:
         for name, finished in (dump or {}).items():
-            begun.setdefault(name, Ledger()).merge(list(Ledger(finished)))
+            begun.setdefault(name, Ledger()).add(list(Ledger(finished)))
     return {name: ledger.dump() for name, ledger in begun.items()}

@@ -96,11 +96,13 @@ class Interleaved:
         self._sharded = sharded
         self.ledger = Ledger(ledger)
         self._resumed = OpenFiles.load(open_files) if open_files else None
+        self._read = self.ledger.low  # the end of the last span
         self._spans: deque[InterleavedSpan] = deque()
 
     def note(self, span: InterleavedSpan) -> None:
         """Before its records are passed on."""
         self._spans.append(span)
+        self._read = span.stop
 
     def settle(self, keys: Sequence[int]) -> None:
         self.ledger.add(keys)
@@ -113,7 +115,9 @@ class Interleaved:
         return self._resumed if span is None else span.open_files(position)
 
     def dump(self) -> Any:
-        ledger, open_files, earlier = self.ledger.dump(), self.open_files(self.ledger.low), self.saved.earlier
+        # What an earlier run delivered may reach beyond what this one has read, where the files' places are unknown.
+        start = min(self.ledger.low, self._read)
+        ledger, open_files, earlier = self.ledger.dump(start), self.open_files(start), self.saved.earlier
         if not self._sharded:
             return ledger and [ledger, open_files]
         self.touch([self.ledger.high - 1])

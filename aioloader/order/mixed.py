@@ -78,8 +78,8 @@ class Numbered:
         self._keys.extend(upstream_keys)
 
     def settle(self, keys: Sequence[int]) -> None:
-        self._consumed.merge(keys)
-        self._settled.merge(keys)
+        self._consumed.add(keys)
+        self._settled.add(keys)
         count = min(self._settled.low - self.start, len(self._keys))
         self.start += count
         if done := [key for _ in range(count) if (key := self._keys.popleft()) is not self.NO_KEY]:
@@ -92,7 +92,7 @@ class Numbered:
             self._upstream.touch([key for key in inner if key is not self.NO_KEY])
 
     def consume(self, keys: Sequence[int]) -> None:
-        self._consumed.merge(keys)
+        self._consumed.add(keys)
 
     def dump(self) -> Any:
         high = self._consumed.high

@@ -9,6 +9,7 @@ from aioloader.engine.context import Context
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
+from aioloader.order.ledger import packs_dumps
 from aioloader.workers.messages import LaneEntry
 
 
@@ -70,6 +71,7 @@ class _Exporting(Wrapper):
         if not self._settles:
             return None
         cursor.settle(keys)
+        packs_dumps.set(True)
         return pickle.dumps(self._upstream.cursor.dump())
 
     def _notice(self, entry: LaneEntry) -> Notice:

@@ -1,5 +1,6 @@
 """The stream of what the workers send, in the order that one process would have made it."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from functools import partial
 
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.stream import Chunk, End, Message, Notice
+from aioloader.engine.watchdog import CallTimer
 from aioloader.errors import StateError
 from aioloader.log import log
 from aioloader.order.lanes import Turns
@@ -17,6 +19,7 @@ from aioloader.workers.supervisor import Callbacks, Lost, WorkerPool, WorkerSupe
 
 _ASKED_BELOW = 2  # entries of one worker that wait here
 _MOST_LOGGED = 1000
+_SILENCE = 1.0
 
 
 class _Share:
@@ -29,6 +32,8 @@ class _Share:
         self.entries: deque[LaneEntry] = deque()
         self.faults: dict[int, list[Fault]] = {}
         self.started = self.asked = self.lost = False
+        self.answers = 0
+        self.silence = CallTimer()
         self.held = 0  # bytes, in the worker
 
 
@@ -84,6 +89,11 @@ class Receiving:
     def inspect(self, cpu_is_idle: bool) -> float | None:
         """A worker that is starting is not stuck. Its supervisor says when that takes too long."""
         self._context.watchdog.headway += self._pool.starting
+        for share in self._shares:  # A worker answers twice a second, even if it has nothing to send.
+            name = share.supervisor.silent if share.asked else None
+            share.silence.see(share.answers if name else object(), time.monotonic())
+            if share.silence.stalls(self._context.watchdog.stall and max(self._context.watchdog.stall, _SILENCE)):
+                self._context.watchdog.warn(f"{name} does not answer: it has been stopped, or C code holds its GIL")
         return (self._context.watchdog.stall or 0) / 8 if self._waiting else None
 
     def _due(self) -> Sequence[_Share]:
@@ -134,7 +144,7 @@ class Receiving:
         if self._closed:
             return
         try:
-            share.asked = False
+            share.asked, share.answers = False, share.answers + 1
             if isinstance(answer, Lost):
                 share.started, share.lost, share.held = False, True, 0
                 if answer.fault is not None:

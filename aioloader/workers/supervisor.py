@@ -1,5 +1,6 @@
 """The threads that start a loader's workers, ask them for batches, and watch the calls that they are in."""
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -73,13 +74,23 @@ class WorkerPool:
     async def close(self) -> None:
         self.closed_at = time.monotonic()
         self.launcher.interrupt()
-        while self._supervisors:
-            self._supervisors.pop().close()
+        supervisors, self._supervisors = self._supervisors, []
+        for supervisor in supervisors:
+            supervisor.close()
+        self.engine.thread_group.start(OwnThread("close", partial(_kill_late, supervisors, self.closed_at)))
+
+
+def _kill_late(supervisors: list["WorkerSupervisor"], closed_at: float) -> None:
+    """A supervisor cannot do that itself: its worker may have been stopped in the middle of a message."""
+    for supervisor in supervisors:
+        if not supervisor.idle.wait(max(0.0, closed_at + _CLOSING_GRACE - time.monotonic())):
+            supervisor.kill()
 
 
 class WorkerSupervisor:
     def __init__(self, pool: WorkerPool) -> None:
         self.starting = False
+        self.idle = threading.Event()  # it has no more orders, and its worker is in no call
         self._pool = pool
         self._orders: SimpleQueue[tuple[WorkerRequest, Callbacks | None] | None] = SimpleQueue()
         self._wanted = 0  # the run
@@ -101,6 +112,16 @@ class WorkerSupervisor:
         self.ask(WorkerRequest(0))
         self._orders.put(None)
 
+    def kill(self) -> None:
+        if (process := self._process) is not None:
+            process.kill()
+
+    @property
+    def silent(self) -> str | None:
+        """The worker's name, unless it is starting or in a call, of which the supervisor warns."""
+        process, board = self._process, self._board
+        return None if self.starting or not (process and board) or board.call() else f"worker process {process.pid}"
+
     def _run(self) -> None:
         with ExitStack() as stack:
             launch = self._pool.launcher.enter(stack)
@@ -113,7 +134,9 @@ class WorkerSupervisor:
                         self._pool.engine.post(callbacks.answered, answer)
                     del answer
                 del order, callbacks
-            self._let_call_end()
+            while self._process is not None and self._board is not None and self._board.call() and self._process.alive:
+                time.sleep(0.005)  # A worker that is idle in time can leave its `setup`.
+            self.idle.set()
         self._pool.packed.forget()
 
     def _answer(
@@ -158,20 +181,18 @@ class WorkerSupervisor:
 
     def _look(self, callbacks: Callbacks | None) -> None:
         assert self._process is not None and self._board is not None
-        call, now, closed_at = self._board.call(), time.monotonic(), self._pool.closed_at
+        call, now = self._board.call(), time.monotonic()
         self._timer.see(call.number if call else object(), now)
-        if closed_at is not None and now > closed_at + _CLOSING_GRACE:
-            self._process.kill()
-        elif call is None or self._timed_out:
+        if call is None or self._timed_out:
             return
-        elif self._timer.exceeds(call.timeout):
+        if self._timer.exceeds(call.timeout):
             self._timed_out = Lost(call.key, Fault(None, self._process.stack()))
             self._process.kill()
         elif callbacks is not None and self._timer.stalls(self._pool.service.settings.stall):
-            self._pool.engine.post(callbacks.stalled, (f"stuck {call.where}", self._process.stack()))
+            self._pool.engine.post(callbacks.stalled, (f"a worker is stuck {call.where}", self._process.stack()))
 
     def _blame(self, death: Died) -> Lost | BaseException:
-        call = self._board.call() if self._board else None
+        call = self._board.call() if self._board and not death.beside_calls else None
         if self._timed_out:
             return self._timed_out
         if call is not None and call.key != SETUP:
@@ -183,13 +204,6 @@ class WorkerSupervisor:
             return Lost()
         self._restarts.worked()  # The next epoch may try again.
         return WorkerDied(death.message(call.where if call else "outside any sync function"), None, death.stack)
-
-    def _let_call_end(self) -> None:
-        """A worker that is idle by then can leave its `setup`."""
-        while self._process is not None and self._board is not None and self._board.call():
-            if time.monotonic() > (self._pool.closed_at or 0) + _CLOSING_GRACE:
-                return self._process.kill()
-            time.sleep(0.005)
 
     def _close_process(self) -> None:
         process, self._process, self._board, self.starting = self._process, None, None, False

@@ -311,11 +311,9 @@ def test_the_process_that_workers_are_forked_from_can_be_killed_too():
 
 @needs_linux
 def test_closing_ends_a_start_that_was_just_about_to_begin():
-    with (late := ForkServer()) as launch:
-        late.interrupt()
-        process, connection, _ = launch(StepService([]), lambda error: error)
-        with connection, contextlib.closing(process):
-            assert process.wait(0) == -signal.SIGKILL
+    (unwanted := threading.Event()).set()
+    with ForkServer() as server, pytest.raises(LoaderError, match="closed while"):
+        server.launch(unwanted, StepService([]), lambda error: error)
 
 
 @pytest.mark.parametrize("warm", [True, pytest.param(False, marks=pytest.mark.slow)])

@@ -1,4 +1,6 @@
+import contextvars
 import json
+import pickle
 from collections import Counter
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader import source
-from aioloader.order.ledger import Ledger
+from aioloader.order.ledger import Ledger, packs_dumps
 from aioloader.order.permutation import Permutation
 from aioloader.order.reorder import Reorder
 from tests.support import load
@@ -53,3 +55,19 @@ def test_a_ledger_is_a_set_that_survives_a_dump(order, count):
 def test_reorder_releases_in_position_order(arrivals):
     reorder = Reorder()
     assert [due for n in arrivals for due in reorder.add(3 * n, 3, n)] == [(3 * n, n) for n in range(12)]
+
+
+@given(st.lists(st.one_of(st.lists(st.integers(0, 900)), st.builds(range, st.integers(0, 900), st.integers(0, 900)))))
+def test_a_ledger_is_a_set_whichever_way_it_is_dumped(additions):
+    ledger, expected = Ledger(), set()
+    for positions in additions:
+        ledger.add(positions)
+        expected.update(positions)
+    context = contextvars.copy_context()
+    context.run(packs_dumps.set, True)
+    assert pickle.loads(pickle.dumps(context.run(ledger.dump))) == ledger.dump()
+    for each in (ledger, Ledger(ledger.dump()), Ledger(ledger.dump(ledger.low // 2))):
+        assert list(each) == sorted(expected) and (each.count, each.high) == (
+            len(expected),
+            max(expected, default=-1) + 1,
+        )

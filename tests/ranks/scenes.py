@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
 
 from aioloader import DataLoader, Loader, LoaderError, rng, source
 from tests.support import Stream
@@ -70,6 +71,13 @@ def subgroup():
     if RANK != 1:
         with Loader(source(Stream(5)).shard(group=group, even="pad")) as loader:
             return [train(loader, group), list(loader.state_dict(all_ranks=True))]
+
+
+@scene
+def mesh():
+    return list(
+        Loader(source(range(6)).shard(group=init_device_mesh("cpu", (3, 1), mesh_dim_names=("dp", "tp"))["dp"]))
+    )
 
 
 @scene

@@ -57,6 +57,10 @@ def test_an_iterator_pads_with_its_first_item(scenes):
     assert scenes["live"] == [[0, 3, 6], [1, 4, 1], [2, 5, 2]]
 
 
+def test_a_device_mesh_is_taken_for_its_group(scenes):
+    assert scenes["mesh"] == [[0, 3], [1, 4], [2, 5]]
+
+
 def test_a_group_is_a_world_of_its_own(scenes):
     keys = ["aioloader_rank_0", "aioloader_rank_1"]
     assert scenes["subgroup"] == [[[0, 2, 4], keys], None, [[1, 3, 1], keys[::-1]]]

@@ -127,3 +127,14 @@ def test_other_world_sizes_lose_and_repeat_nothing_of_the_source_that_goes_on(na
         if len(books(seen)) > 300:
             break
     assert len(books(seen)) == len(set(books(seen))) and set(range(100, 200)) <= set(books(seen))
+
+
+def test_only_the_ratio_of_the_weights_matters():
+    parts = [source(range(9)), source(range(100, 109))]
+    assert load(mix(parts, [1e308, 1e308])) == load(mix(parts, [1, 1])) != []
+
+
+def test_the_files_of_all_sources_together_stay_within_memory(tmp_path):
+    records = read(tmp_path / write_shards(tmp_path, "jsonl", [300] * 8, padding=1000)).shuffle(window=2)
+    with Loader(mix([records] * 12).batch(8, collate=list), memory="4MiB") as loader:
+        assert len(list(islice(loader, 100))) == 100 and loader.stats().peak_bytes < 4 << 20

@@ -27,6 +27,7 @@ _SHARED_FROM = 1 << 16
 _IDLE_BYTES = 1 << 30
 _MOST_SEGMENTS = 4096  # for one worker, well under the kernel's limit on a process's mappings
 _MFD_CLOEXEC = 1
+_ZEROS = 1 << 20
 
 if sys.platform != "win32":
     _libc = ctypes.CDLL(None, use_errno=True)
@@ -42,6 +43,10 @@ def anonymous_file(size: int = 0) -> int:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         with tempfile.TemporaryFile() as file:
+            # A sparse file on a full disk would kill whoever writes to its mapping.
+            file.writelines(bytes(min(_ZEROS, size - at)) for at in range(0, size, _ZEROS))
+            file.flush()
+            file.seek(0)
             descriptor = os.dup(file.fileno())
     try:
         os.ftruncate(descriptor, size)
@@ -72,15 +77,6 @@ class Reply(NamedTuple):
     retired: list[int]
 
 
-def _tensor(array: Any, dtype: torch.dtype | None, shape: tuple[int, ...]) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor if dtype is None else tensor.view(dtype).view(shape)
-
-
-def _permuted(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
-    return tensor.permute(axes)
-
-
 def _sparse(layout: torch.layout, parts: list[torch.Tensor], shape: torch.Size, coalesced: bool) -> Any:
     if layout is torch.sparse_coo:
         return torch.sparse_coo_tensor(parts[0], parts[1], shape, check_invariants=False, is_coalesced=coalesced)
@@ -92,23 +88,13 @@ class ReplyPickler(pickle.Pickler):
         if type(value) is torch.Tensor and "sparse" in str(value.layout) and not value.requires_grad:
             # Unpickled torch's way, a sparse tensor stays on a list that only `torch.load` empties.
             return _sparse, (value.layout, dense_parts(value), value.shape, value.is_sparse and value.is_coalesced())
-        if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and value.numel():
-            if value.requires_grad or value.is_quantized or value.is_nested or vars(value):
-                return NotImplemented
-            if not value.is_contiguous():
-                order = sorted(range(value.ndim), key=value.stride, reverse=True)
-                if value.permute(order).is_contiguous():  # channels_last, say, which is worth keeping
-                    return _permuted, (value.permute(order), [order.index(axis) for axis in range(value.ndim)])
-            value = value.resolve_conj().resolve_neg().contiguous()
-            try:
-                return _tensor, (value.numpy(), None, ())
-            except TypeError:  # NumPy has no such dtype
-                return _tensor, (value.view(-1).view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
+        if type(value) is torch.Tensor:
+            return pickling.by_elements(value)
         if type(value) is SharedList:
             return list, (list(value),)
         if isinstance(value, type) and value in pickling.received:
             return pickling.sent_class, (pickling.received[value],)
-        if isinstance(value, type | type(_tensor)) and "<" in value.__qualname__:
+        if isinstance(value, type | type(_sparse)) and "<" in value.__qualname__:
             return pickling.unpack, (pickling.pack(value),)
         return NotImplemented
 

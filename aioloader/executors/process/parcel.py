@@ -77,8 +77,8 @@ class ArrayPickler(pickling.CodePickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.memmap and value.size and (reduced := _by_file(value)) is not NotImplemented:
             return reduced
-        if type(value) is torch.Tensor and _is_plain(value):
-            return self._by_storage(value)
+        if type(value) is torch.Tensor:
+            return self._by_storage(value) if _is_plain(value) else pickling.by_elements(value)
         if type(value) is np.ndarray and value.nbytes >= _LARGE_BYTES and not value.flags.forc:
             reduced = _overlapping(value)
             return np.ascontiguousarray(value).__reduce_ex__(5) if reduced is NotImplemented else reduced

@@ -1,6 +1,7 @@
 """`on="process"`: each thread of a pool drives one worker process, and replaces it when it dies."""
 
 import multiprocessing
+import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 from aioloader.errors import WorkerDied
 from aioloader.executors import limits, pickling
 from aioloader.executors.job import Failure, Job, Position, Redo, Step
-from aioloader.executors.process.fork_server import ForkServer
+from aioloader.executors.process.fork_server import fork_server_of
 from aioloader.executors.process.launch import Launch, launcher
 from aioloader.executors.process.parcel import PackedOnce
 from aioloader.executors.process.status import INDEX, NOWHERE, STEP, STOP
@@ -119,16 +120,16 @@ class Launcher:
     """How the workers of one pool start: on Linux from a fork server, and elsewhere as new interpreters."""
 
     def __init__(self) -> None:
-        self._fork_server = ForkServer() if USES_FORK_SERVER else None
+        self._unwanted = threading.Event()
 
     def enter(self, stack: ExitStack) -> Launch:
-        if self._fork_server is None:
+        if not USES_FORK_SERVER:
             return launcher(multiprocessing.get_context("spawn"))
-        return stack.enter_context(self._fork_server)
+        return partial(stack.enter_context(fork_server_of(os.getpid())).launch, self._unwanted)
 
     def interrupt(self) -> None:
-        if self._fork_server is not None:
-            self._fork_server.interrupt()
+        """Ends a start that nobody is waiting for any more, and any that is yet to begin."""
+        self._unwanted.set()
 
 
 class Processes(RemoteWorkers):

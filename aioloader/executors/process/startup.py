@@ -23,13 +23,13 @@ class StartTimer:
         if not self.limit > 0:
             raise ValueError(f"{_VARIABLE} must be a positive number of seconds or 'inf', not {text!r}")
 
-    def wait(self, poll: Callable[[float], object]) -> bool:
+    def wait(self, poll: Callable[[float], object], every: float = LOOK_EVERY) -> bool:
         """Calls `poll` with a timeout until it returns something true. False if the limit comes first."""
         left = self.limit
         while left > 0:
-            if poll(min(left, LOOK_EVERY)):
+            if poll(min(left, every)):
                 return True
-            left -= LOOK_EVERY
+            left -= every
         return False
 
     def error(self, cause: str, stack: str = "") -> WorkerDied:

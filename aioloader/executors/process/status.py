@@ -5,6 +5,7 @@ import os
 import re
 import traceback
 
+from aioloader.executors import thread_group
 from aioloader.executors.process.memory import map_file
 from aioloader.executors.stacks import format_entries
 
@@ -28,11 +29,16 @@ def write_dump(descriptor: int, frames: list[traceback.FrameSummary]) -> None:
 
 
 def read_dump(descriptor: int, start: int) -> str:
-    """What faulthandler wrote from `start` on."""
+    """What faulthandler wrote from `start` on, as it wrote it."""
     os.lseek(descriptor, start, os.SEEK_SET)
     text = os.read(descriptor, 1 << 20).decode(errors="replace")
     os.lseek(descriptor, 0, os.SEEK_END)  # The worker shares this position.
-    return format_dump(text)
+    return text
+
+
+def is_of_own_thread(text: str) -> bool:
+    """Whether the last stack in faulthandler's output is of a thread of ours, and not of the main one."""
+    return any(path == thread_group.__file__ for path, _, _ in _FRAME.findall(text.rpartition("most recent call")[2]))
 
 
 def format_dump(text: str) -> str:

@@ -19,7 +19,17 @@ from aioloader.executors.process.launch import UNGUARDED, Launch, Launched, disc
 from aioloader.executors.process.memory import SharedViews, anonymous_file
 from aioloader.executors.process.parcel import Parcel
 from aioloader.executors.process.startup import LOOK_EVERY, StartTimer
-from aioloader.executors.process.status import BOARD_BYTES, NOWHERE, STACKS_ASKED, STEP, STOP, open_board, read_dump
+from aioloader.executors.process.status import (
+    BOARD_BYTES,
+    NOWHERE,
+    STACKS_ASKED,
+    STEP,
+    STOP,
+    format_dump,
+    is_of_own_thread,
+    open_board,
+    read_dump,
+)
 from aioloader.executors.thread_group import EXIT_GRACE
 from aioloader.log import log
 
@@ -42,10 +52,12 @@ _warned: set[str] = set()
 
 
 class Died(Exception):
-    def __init__(self, code: int, stack: str) -> None:
+    def __init__(self, code: int, stack: str, *, beside_calls: bool = False) -> None:
+        """`beside_calls`: it died on another thread than the one whose calls the board shows."""
         super().__init__(code, stack)
         self.code = code
         self.stack = stack
+        self.beside_calls = beside_calls
         self.restarts = _KILLS_IN_A_ROW if code in _OUTSIDE else 0  # how many such deaths in a row are forgiven
 
     def message(self, where: str) -> str:
@@ -199,8 +211,8 @@ class WorkerProcess:
             self.kill()
             code = self._process.wait(EXIT_GRACE)
         with self._lock:
-            stack = read_dump(self._dumps, self._dumps_read)
-        return Died(_OUTSIDE[0] if code is None else code, stack)
+            dump = read_dump(self._dumps, self._dumps_read)
+        return Died(_OUTSIDE[0] if code is None else code, format_dump(dump), beside_calls=is_of_own_thread(dump))
 
     def stack(self) -> str:
         """Where the worker is now. faulthandler answers from the signal itself, so the GIL is not needed."""
@@ -219,8 +231,12 @@ class WorkerProcess:
                 if start < size == before:
                     break
             self._dumps_read = size
-            return read_dump(self._dumps, start)
+            return format_dump(read_dump(self._dumps, start))
         return ""
+
+    @property
+    def alive(self) -> bool:
+        return self._process.wait(0) is None
 
     def kill(self) -> None:
         with self._lock:

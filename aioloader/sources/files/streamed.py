@@ -43,8 +43,9 @@ from aioloader.storage.store import PIECE, Transient
 from aioloader.tensors.table import woven
 
 SHUFFLED_WIDTH = 8  # how many files take turns by default, which is part of the state format
-# So is the window of a `shuffle` that is given none: its records, and its bytes in all and at least for each lane.
-_WINDOW, _WINDOW_BYTES, _LANE_WINDOW_BYTES = 10_000, 32 << 20, 4 << 20
+# So is the window of a `shuffle` that is given none: its records, and its bytes in all lanes together. In a mix it has
+# a fixed share of those, so that a source's order does not change when another is added.
+_WINDOW, _WINDOW_BYTES, _LEAST_WINDOW_BYTES, _MIXED_SHARE = 10_000, 32 << 20, 1 << 20, 8
 _LEAST_TAKEN = 256
 _TABLE_ROWS = 4096
 _LEAST_PIECE = 1 << 14
@@ -119,7 +120,8 @@ class StreamedFiles(Permutable):
         def arrange(start: int, block: Chunk) -> Sequence[int]:
             return Permutation(len(block), digest("records", *context.draws, start)).slice(0, len(block))
 
-        records, nbytes = self._open_files(planned, context, before), max(_WINDOW_BYTES // lanes, _LANE_WINDOW_BYTES)
+        nbytes = max(_WINDOW_BYTES // lanes // (_MIXED_SHARE if planned.mixed else 1), _LEAST_WINDOW_BYTES)
+        records = self._open_files(planned, context, before)
         return undelivered(BlockReader(planned, context, records, _WINDOW, own, arrange, nbytes), finished_in(own))
 
     def _open_files(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
@@ -210,15 +212,15 @@ class _Interleaving:
         self._stop = cursor.horizon if context.spec is not None and context.spec.finishing else sys.maxsize
         self._meter = context.meters.stage(planned.key, stage.name, "read")
         self._counts = context.counts(planned.key)
-        width, self._lanes = min(len(parts), stage.at_a_time), max(1, context.lanes)
-        if width * self._lanes > _MANY_OPEN and not self._meter.warned:
+        width, self._streams = min(len(parts), stage.at_a_time), max(1, context.lanes) * context.sources
+        if width * self._streams > _MANY_OPEN and not self._meter.warned:
             self._meter.warned = True
             log.warning(
-                "%d lanes each read %d files at a time, and each has a thread and a buffer, whatever memory= says. "
-                "Lanes mix files too, so lower shuffle(files=), or spread the lanes over more workers",
-                *(self._lanes, width),
+                "%d lanes or sources each read %d files at a time, and each has a thread and a buffer, whatever "
+                "memory= says. Lower shuffle(files=), or spread the lanes over more workers",
+                *(self._streams, width),
             )
-        share = min(_MOST_AHEAD, context.budget.limit // 4 // self._lanes // (width + _FILES_AHEAD))
+        share = min(_MOST_AHEAD, context.budget.limit // 4 // self._streams // (width + _FILES_AHEAD))
         self._room = share * context.reads_ahead
         self._tables = planned.collation is not None and not context.resharded
         self._settings = ReadSettings(
@@ -294,7 +296,7 @@ class _Interleaving:
 
     def _look_ahead(self) -> None:
         ahead = self._ahead
-        near = -(-self._files_ahead // self._lanes) if self._room else 0
+        near = -(-self._files_ahead // self._streams) if self._room else 0
         wanted, group = (_TINY_FILES_AHEAD, _TINY_FILES_AHEAD) if self._tiny else (near, 1)
         while len(ahead) + group <= wanted and (first := self._opened + len(ahead)) < len(self._parts):
             added = list(map(self._open, range(first, min(first + group, len(self._parts)))))

@@ -52,6 +52,8 @@ def mix(
         raise ValueError(f"until must be 'auto', 'first' or 'last', not {until!r}")
     if by is not None and checks.is_async(checks.function("by", by)):
         raise TypeError("by must be a plain function")
+    if max(shares) > 1e300:  # Their sum would overflow.
+        shares = [share / max(shares) for share in shares]
     total = math.fsum(shares) if named else sum(shares)
     parts = [
         _part(key, given[key], share / total, at) for at, (key, share) in enumerate(zip(given, shares, strict=True))

@@ -199,7 +199,8 @@ class Mix(Stage):
         part = self.parts[at]
         # A negative number is no pass of `repeat`, so each part has draws of its own.
         passes = (*context.draws.passes, -1 - (digest(part.name) % 2**62 if self.changeable else at))
-        own = replace(context, draws=context.draws._replace(passes=passes))
+        sources = context.sources * sum(bool(each.weight) for each in self.parts)
+        own = replace(context, draws=context.draws._replace(passes=passes), sources=sources)
         if planned.live and not is_live(part.stages):  # Beside a stream that goes on, it starts anew with each epoch.
             own = replace(own, draws=own.draws._replace(epoch=context.epoch), continues_live=False)
             saved = None if context.continues_live else saved
