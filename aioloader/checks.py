@@ -62,3 +62,9 @@ def parse_bytes(option: str, value: object) -> int:
     if not 1 <= size < 2**63:
         raise ValueError(f"{option} must be a positive number of bytes or a size like '512MiB', not {value!r}")
     return int(size)
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Those in its `__dict__` and in its slots."""
+    state: Any = object.__getstate__(value) if hasattr(value, "__dict__") or hasattr(value, "__slots__") else None
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}

@@ -36,8 +36,8 @@ from aioloader.order.state import State
 from aioloader.origins import Origin, origins_of
 from aioloader.pipeline import Pipeline, stages_of
 from aioloader.position import EpochPosition
-from aioloader.ranks.world import Rendezvous, Shard
-from aioloader.running import EpochSetup, LoaderParts, PreparedEpoch, start_run
+from aioloader.ranks.world import Shard
+from aioloader.running import EpochSetup, LoaderParts, Meetings, PreparedEpoch, start_run
 from aioloader.stages.device import ToDevice
 from aioloader.stages.lanes import Lanes
 from aioloader.stages.shard import EvenRanks
@@ -245,19 +245,14 @@ class Loader(Closing, Generic[T]):
             self._caller = portal_to(loop)
         return None if loop is None else self._caller
 
-    def _rendezvous(self, state: State) -> Rendezvous | None:
+    def _meetings(self, state: State) -> Meetings:
         """The ranks' loaders are matched by what they have in common even if their seeds or their data differ."""
         source, *later = self._plan.stages
-        shape = [
-            type(source).__name__,
-            source.shuffles,
-            *((each.name, each.signature()) for each in later if not each.added_by_loader),
-        ]
-        return (
-            source.shard.rendezvous(shape, source.shard.even, source.shard.timeout, state.epoch)
-            if source.shard
-            else None
-        )
+        if (shard := source.shard) is None:
+            return Meetings()
+        stages = [(each.name, each.signature()) for each in later if not each.added_by_loader]
+        shape = type(source).__name__, source.shuffles, stages, shard.even, shard.timeout
+        return Meetings(shard.rendezvous(shape, state.epoch), None if self._parts.epoch else shard.rendezvous(shape))
 
     def _epochs_to_peek_at(self, caller: Portal | None) -> Iterator[Epoch]:
         """The position knows nothing of an epoch that a peek began, until an iteration takes it over."""
@@ -272,7 +267,7 @@ class Loader(Closing, Generic[T]):
         for start in [state, self._position.following(state)] if may_be_over else [state]:
             if parts.peeked is None or not parts.has_peeked(start, caller):
                 parts.drop_peeked()
-                parts.peeked = self._make_epoch(start, continues_live, None, peeks=True)
+                parts.peeked = self._make_epoch(start, continues_live, None)
             parts.peeked.epoch.begin(caller)
             yield parts.peeked.epoch
 
@@ -299,7 +294,7 @@ class Loader(Closing, Generic[T]):
             epoch.restart_clock()
         else:
             parts.drop_peeked()
-            epoch, setup, bar = self._make_epoch(state, continues_live, self._rendezvous(state), peeks=False)
+            epoch, setup, bar = self._make_epoch(state, continues_live, self._meetings(state))
         epoch.holds_loaded = position.is_loaded(parts.epoch)
         self._skipped.clear()
         if bar is not None:
@@ -309,9 +304,7 @@ class Loader(Closing, Generic[T]):
         parts.epoch, position.setup, position.loaded, position.chosen = epoch, setup, None, None
         return epoch
 
-    def _make_epoch(
-        self, state: State, continues_live: bool, rendezvous: Rendezvous | None, *, peeks: bool
-    ) -> PreparedEpoch:
+    def _make_epoch(self, state: State, continues_live: bool, meetings: Meetings | None) -> PreparedEpoch:
         parts, plan = self._parts, self._position.plan_for(state)
         parts.engine = parts.engine or EngineThread()
         if any(hasattr(getattr(source, "data", None), "set_epoch") for source in plan.source.sources()):
@@ -327,7 +320,7 @@ class Loader(Closing, Generic[T]):
             buffers=parts.buffers,
             remixed=state.remixed,
         )
-        setup = EpochSetup(plan, state, rendezvous, exact=self._evaluates, peeks=peeks)
+        setup = EpochSetup(plan, state, meetings, exact=self._evaluates)
         bar = ProgressBar(state.epoch, state.delivered) if self._progress else None
         open_stream = partial(setup.open, bar if state.cursor is None or state.delivered else None)
         run = Run(parts.engine, self._settings, self._meters)

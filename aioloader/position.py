@@ -139,9 +139,10 @@ class EpochPosition:
     def _without_replay(self, state: State, plan: Plan, latest: Epoch | None) -> State:
         """What a queue or a `live=True` source gave cannot be read again, so a new one goes on in its place."""
         stored = [each.name for each in plan.source.sources() if not each.never_replays]
+        holds_blocks = not (state.finished or plan.ordered) or any(stage.holds_blocks for stage in plan.stages)
+        if stored and state.cursor and latest is None and (state.finished or not holds_blocks):
+            return state
         if stored and state.cursor and not state.finished:
-            if latest is None and plan.ordered and not any(stage.holds_blocks for stage in plan.stages):
-                return state
             raise StateError(
                 f"a mix with a queue or a live=True source keeps the place of {', '.join(map(repr, stored))} only in a "
                 "new loader with ordered=True, and with no window, pack or flat_map after the mix, since those would "

@@ -96,19 +96,27 @@ def orders_of(plan: Plan) -> dict[str, list[str]]:
     return {name: marks_of(samples) for name, samples in plan.source.orders().items()}
 
 
+class Meetings(NamedTuple):
+    """Where the ranks of a process group meet: for this epoch, and whatever its number if it is the loader's first."""
+
+    epoch: Rendezvous | None = None
+    first: Rendezvous | None = None
+
+
 class EpochSetup:
     """What must be found out before an epoch's stages open. It may call the user's `__len__`, so a thread does it."""
 
-    def __init__(self, plan: Plan, start: State, rendezvous: Rendezvous | None, *, exact: bool, peeks: bool) -> None:
-        """`exact`: a trainer evaluates with it. `peeks`: no other rank need be in this epoch."""
+    def __init__(self, plan: Plan, start: State, meetings: Meetings | None, *, exact: bool) -> None:
+        """`exact`: a trainer evaluates with it. A peek has no `meetings`, since the other ranks may not peek."""
+        rendezvous, self._first = meetings or Meetings()
         self.measured = once(plan.measured)
-        self.orders = once(partial(orders_of, plan))
+        self.orders = once(lambda: orders_of(self.measured()))
         self.comparison = Comparison(rendezvous, start.first_samples)
         self.longest = start.longest
         self._start = start
         self._rendezvous = rendezvous
         self._exact = exact
-        self._peeks = peeks
+        self._peeks = meetings is None
 
     async def open(self, bar: ProgressBar | None, context: Context) -> Stream:
         for key in await context.in_thread(context.engine.copies.outdated, "comparing the data with the workers' copy"):
@@ -123,6 +131,8 @@ class EpochSetup:
         self.orders()  # before any stage can change a sample
         shuffled = any(source.shuffles for source in plan.source.sources())
         self.comparison.pipelines(start.seed if shuffled else None, plan.signature(), plan.source.orders())
+        if shuffled and self._first is not None:
+            self.comparison.epochs(self._first, start.epoch)
         plan, agrees = self._evened(plan)
         if bar is not None and (length := plan.without_skips().length()) is not None and length != ENDLESS:
             bar.set_total(int(length), exact=plan.length() is not None)

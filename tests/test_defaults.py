@@ -1,13 +1,15 @@
 """On its default settings a loader gives the right samples, or says what to choose."""
 
 import random
+from collections import deque
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from aioloader import Loader, LoaderError, StateError, mix, read, source
 from tests.resume import check_resume
@@ -15,9 +17,20 @@ from tests.shards import number, write_shards
 from tests.support import AsyncStream, Numbers, load
 
 
-@dataclass
+@dataclass(slots=True)
 class Frame:
     pixels: np.ndarray
+
+
+class Holder:
+    def __init__(self, pixels):
+        self.pixels = pixels
+
+    def __len__(self):
+        return len(self.pixels)
+
+    def __getitem__(self, index):
+        return self.pixels[index]
 
 
 BUFFERS = {
@@ -27,6 +40,9 @@ BUFFERS = {
     "list": (lambda: [0], lambda buffer: buffer),
     "dict": (lambda: {0: 0}, lambda buffer: buffer),
     "nested": (lambda: ({"x": [np.zeros(1)]},), lambda sample: sample[0]["x"][0]),
+    "deque": (lambda: deque([0]), lambda buffer: buffer),
+    "masked": (lambda: np.ma.zeros(1), lambda buffer: buffer),
+    "object": (lambda: Holder(np.zeros(1)), lambda holder: holder.pixels),
     "dataclass": (lambda: Frame(np.zeros(1)), lambda frame: frame.pixels),
 }
 
@@ -45,6 +61,7 @@ def test_each_sample_of_an_iterable_is_what_was_yielded(make, inside):
 
     for stream in (refilling, awaiting):
         assert [int(inside(sample)[0]) for sample in load(source(stream))] == list(range(30))
+        assert [int(inside(sample)[0]) for sample in load(source([0]).flat_map(stream))] == list(range(30))
 
 
 def test_an_async_stream_that_was_left_raises_unless_it_starts_again():
@@ -74,6 +91,10 @@ LISTS = {
     "list": source,
     "array": lambda items: source(np.array(items)),
     "subset": lambda items: source(Subset(Numbers(100), items)),
+    "paths": lambda items: source([Path(str(item)) for item in items]).map(lambda path: int(path.name)),
+    "own class": lambda items: source(Holder(items)),
+    "tensors": lambda items: source(TensorDataset(torch.tensor(items))).map(lambda row: int(row[0])),
+    "joined subsets": lambda items: source(ConcatDataset([Subset(Numbers(100), items)])),
     "function": lambda items: source(lambda epoch: items),
     "mix": lambda items: mix({"a": source(items)}),
 }

@@ -56,6 +56,7 @@ def evened(stages: Sequence[Stage], *, disturbed: bool, exact: bool, longest: in
     if is_shuffled(stages):
         return replace(shard, even="pad")
     why = "their lengths are not known beforehand" if None in lengths else "the samples cannot be cut into equally many"
+    why += " after a change of world size or mix" * disturbed
     raise ValueError(
         f"the {world} ranks cannot take the same number of steps and also get each sample once, because {why}"
         f"{'' if None in lengths else ' batches'}. {CHOOSE_EVEN}"

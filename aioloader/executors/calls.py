@@ -6,10 +6,11 @@ from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack
 from itertools import islice
 from time import perf_counter
-from types import CoroutineType
+from types import CoroutineType, GeneratorType
 from typing import Any
 
 from aioloader.executors.job import Dropped, Failure, Job, Step, current_job
+from aioloader.tensors.copying import own_copy
 
 Calls = Sequence[Callable[[Any], Any]]
 
@@ -198,7 +199,11 @@ async def run_async(job: Job, call: Callable[[Any], Any]) -> None:
 def whole(step: Step, call: Callable[[Any], Any], value: Any) -> Any:
     """The call with all of its work, which a generator would leave for later."""
     result = call(value)
-    return list(result) if (step.kind == "flat_map" or step.list_size) and isinstance(result, Iterator) else result
+    return _listed(result) if (step.kind == "flat_map" or step.list_size) and isinstance(result, Iterator) else result
+
+
+def _listed(samples: Iterable[Any]) -> list[Any]:
+    return list(map(own_copy, samples) if isinstance(samples, GeneratorType) else samples)
 
 
 def _children(result: Any) -> Any:
@@ -206,19 +211,19 @@ def _children(result: Any) -> Any:
         raise TypeError(
             f"a flat_map function must return or yield its samples, but it returned {type(result).__name__}"
         )
-    return list(result) or Dropped
+    return _listed(result) or Dropped
 
 
 async def _children_async(result: Any) -> Any:
     if not isinstance(result, AsyncIterable):
         result = await result
-    return _children([child async for child in result] if isinstance(result, AsyncIterable) else result)
+    return _children([own_copy(child) async for child in result] if isinstance(result, AsyncIterable) else result)
 
 
 def _as_long(result: Any, count: int) -> list[Any]:
     if not hasattr(result, "__iter__") or isinstance(result, str | bytes | Mapping):
         raise WrongList(f"it returned a {type(result).__name__}")
-    found = list(result)
+    found = _listed(result)
     if len(found) != count:
         raise WrongList(f"it returned {len(found)} for {count}")
     return found

@@ -25,13 +25,14 @@ from aioloader.executors.process.status import NOWHERE, STEP
 from aioloader.executors.process.worker import WorkerProcess
 from aioloader.executors.thread import Threads
 from aioloader.executors.thread_group import OwnThread
+from aioloader.executors.turns import datasets_in
 from aioloader.executors.workers import WorkerContext
 from aioloader.log import log
 
 # Watching a call takes about 50 microseconds and a copy of its sample. It stops at whichever limit comes first.
 _FIRST_EPOCH_CALLS, _LATER_CALLS, _MOST_SECONDS = 512, 4, 0.05
 _STILL = 0.1  # seconds without a draw, after which the first call does not wait for the consumer
-_INSTANT = 0.001  # A call as short as this is unlikely to overlap with a draw of the step.
+_MOST_MISTAKEN = 1.0  # seconds for calls that are made again only because something else drew
 _TRIALS = 5
 
 
@@ -85,6 +86,7 @@ class _SeededProcesses:
         self._step = step
         self._context = context
         self._lock = threading.Lock()
+        self._stopping = threading.Lock()
         self._launcher = Launcher()
         self._packed = PackedOnce()
         self._stack: ExitStack | None = None
@@ -147,6 +149,12 @@ class _SeededProcesses:
 
     def stop(self) -> None:
         """Ends the processes, once they are idle. A later call starts them again."""
+        if self._stack is None:
+            return
+        with self._stopping:
+            self._stop()
+
+    def _stop(self) -> None:
         drivers = [self._idle.get() for _ in self._drivers]
         for driver in drivers:
             driver.close_worker()
@@ -172,17 +180,20 @@ class _Watch:
         self._epoch: object = None
         self._calls_left = self._clean = self._calling = self._open = 0
         self._seconds_left = 0.0
-        self._cleared = False  # a suspicion was wrong, so others draw meanwhile and watching would only cost time
+        self._mistaken = 0.0
+        self._unsent: BaseException | None = None  # why it cannot go to a process
+        self._attributes: _Attributes | None = None
         self._first = self._latest = generators.GeneratorStates()  # before and after the calls that are open
 
     def wrap(self, job: Job, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if job.waiters is not self._epoch:
-            self._calls_left = _FIRST_EPOCH_CALLS if self._epoch is None else _LATER_CALLS
+            # Where something else draws all the time, each epoch would begin with the start of a process.
+            self._calls_left = _FIRST_EPOCH_CALLS if self._epoch is None else 0 if self._mistaken else _LATER_CALLS
             self._epoch, self._clean, self._seconds_left = job.waiters, 0, _MOST_SECONDS
         return partial(self._call, call) if self.wanted() else call
 
     def wanted(self) -> bool:
-        unsure = self._calls_left > 0 and self._seconds_left > 0 and not self._cleared
+        unsure = self._calls_left > 0 and self._seconds_left > 0 and self._mistaken < _MOST_MISTAKEN
         return self.moved or unsure or self._verdict.locked()
 
     def _states(self) -> generators.GeneratorStates:
@@ -208,6 +219,9 @@ class _Watch:
                 if self.moved and not self._open and self._latest and self._states() == self._latest:
                     _Watch.undone += 1
                     generators.restore(generators.GLOBALS, self._first)  # Nothing else has drawn since.
+                done = not (self._open or self.wanted())
+            if done:
+                self.processes.stop()
 
     def _wait_for_quiet(self, job: Job) -> None:
         """The first call waits until the consumer does, so that the two do not draw at once."""
@@ -226,28 +240,28 @@ class _Watch:
         with self._counts:
             before, undone = self._states(), _Watch.undone
             self._first = self._first if self._open else before
+            self._attributes = self._attributes or _Attributes(self._step.fn)
             self._open += 1
             self._calling += 1
-        started, waiters, first = time.perf_counter(), tuple(job.waiters), not self._clean
+        started, waiters, first = time.thread_time(), tuple(job.waiters), not self._clean
         copy = _Copy(value)  # The call may change its sample.
+        self._seconds_left -= time.thread_time() - started
         called, outcome, error = time.perf_counter(), None, None
         try:
             outcome = call(value)
         except Exception as raised:
             error = raised
-        instant = time.perf_counter() - called < _INSTANT
+        seconds = time.perf_counter() - called
         with self._counts:
             self._calling -= 1
             self._latest = after = self._states()
-        alone = first or instant or (waiters and waiters == tuple(job.waiters))
-        if self.moved or (alone and (after != before or undone != _Watch.undone)):
-            if again := self._judge(job, call, copy, time.perf_counter() - called):
+        if self.moved or after != before or undone != _Watch.undone:
+            alone = first or bool(waiters and waiters == tuple(job.waiters))
+            if again := self._judge(job, call, copy, seconds, alone=alone):
                 copy.undo_changes()
                 return self._result(job, again)
-        else:
-            self._clean += 1
-            self._calls_left -= 1
-            self._seconds_left -= called - started
+        self._clean += 1
+        self._calls_left -= 1
         if error is not None:
             try:
                 raise error
@@ -255,15 +269,13 @@ class _Watch:
                 del error  # Or this frame and the error would keep each other alive.
         return outcome
 
-    def _judge(self, job: Job, call: Callable[[Any], Any], copy: "_Copy", seconds: float) -> Job | None:
-        """The call as a process makes it, or None if the function did not draw."""
+    def _judge(self, job: Job, call: Callable[[Any], Any], copy: "_Copy", seconds: float, *, alone: bool) -> Job | None:
+        """The call as a process makes it, or None if the function did not draw. `alone`: the consumer did not run."""
         at, job.step = job.step, None
         with self._verdict:
             job.step = at
-            if not (self.moved or self._cleared):
-                again = self.processes.call(job, copy.value(), reports_draws=True)
-                failure = again.results[0]
-                if again.drew_globally:
+            if not self.moved and self._mistaken < _MOST_MISTAKEN:
+                if self._unsent is None and (again := self._in_process(job, copy)):
                     self.moved = True
                     log.warning(
                         "stage %r draws from torch's, NumPy's or Python's global generator, so it now runs in seeded "
@@ -271,23 +283,43 @@ class _Watch:
                         self._step.name,
                     )
                     return again
-                unsent = type(failure) is Failure and (failure.fatal or copy.packed is None)
-                if unsent and self._draws_here(job, lambda: call(copy.value()), seconds):
-                    raise FinalError(
-                        "this function draws from torch's, NumPy's or Python's global generator, which threads "
-                        "share, and it cannot move to a seeded process. Draw from aioloader.rng(), or make it "
-                        "picklable and pass on='process', or pass on='thread' to accept draws that do not repeat. "
-                        f"The process said: {failure.error}"
-                    ) from failure.error
-                self._cleared = True
-                self.processes.stop()
+                if self._unsent is not None and alone:
+                    if self._draws_here(job, lambda: call(copy.value()), seconds):
+                        raise FinalError(
+                            "this function draws from torch's, NumPy's or Python's global generator, which threads "
+                            "share, and it cannot move to a seeded process. Draw from aioloader.rng(), or make it "
+                            "picklable and pass on='process', or pass on='thread' to accept draws that do not repeat. "
+                            f"The process said: {self._unsent}"
+                        ) from self._unsent
+                    self._mistaken = _MOST_MISTAKEN
         return self.processes.call(job, copy.value()) if self.moved else None
 
-    def _draws_here(self, job: Job, call: Callable[[], object], seconds: float) -> bool:
-        """Without a process to ask: whether the generators move during each of several calls, and never between."""
+    def _in_process(self, job: Job, copy: "_Copy") -> Job | None:
+        """The call, if it draws there."""
+        again = self.processes.call(job, copy.value(), reports_draws=True)
+        if _is_fatal(again.results[0]) and self._attributes is not None:  # A call may have opened a file.
+            self._wait_for_calls(job)
+            self._attributes.swap()
+            again = self.processes.call(job, copy.value(), reports_draws=True)
+            if not again.drew_globally:
+                self._attributes.swap()
+        if again.drew_globally:
+            return again
+        if _is_fatal(failure := again.results[0]) or (copy.packed is None and type(failure) is Failure):
+            self._unsent = failure.error
+        self._mistaken += max(again.seconds, 0.001)
+        return None
+
+    def _wait_for_calls(self, job: Job) -> None:
         at, job.step = job.step, None
         while self._calling and not job.abandoned:
             time.sleep(0.001)
+        job.step = at
+
+    def _draws_here(self, job: Job, call: Callable[[], object], seconds: float) -> bool:
+        """Without a process to ask: whether the generators move during each of several calls, and never between."""
+        at = job.step
+        self._wait_for_calls(job)
         try:
             for _ in range(_TRIALS):
                 job.step, before = None, self._states()
@@ -318,6 +350,36 @@ class _Watch:
         if step.kind == "map":
             return result
         return result is not Dropped if step.kind == "filter" else [] if result is Dropped else result
+
+
+def _is_fatal(result: object) -> bool:
+    return isinstance(result, Failure) and result.fatal
+
+
+class _Attributes:
+    """Those that a dataset or a callable object had before its first call."""
+
+    def __init__(self, fn: object) -> None:
+        owner = getattr(fn, "__self__", fn)
+        self._others = [
+            (vars(each), {name: _shallow(value) for name, value in vars(each).items()})
+            for each in datasets_in(owner)
+            if type(getattr(each, "__dict__", None)) is dict
+        ]
+
+    def swap(self) -> None:
+        for own, other in self._others:
+            now = own.copy()
+            own.update(other)
+            for name in now.keys() - other.keys():
+                del own[name]
+            other.clear()
+            other.update(now)
+
+
+def _shallow(value: object) -> object:
+    """A dict of open files begins empty."""
+    return {} if type(value) is dict and not value else value
 
 
 class _Copy:

@@ -14,7 +14,7 @@ from aioloader.executors import calls, limits
 from aioloader.executors.job import Failure, FinalError, Job, Step, next_wanted, whereabouts
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread, use_gpu
-from aioloader.executors.turns import parts_of, turn
+from aioloader.executors.turns import datasets_in, turn
 from aioloader.executors.workers import Scaling, WorkerContext, Workers
 from aioloader.log import log
 from aioloader.observe.gil import GilProbe
@@ -50,7 +50,7 @@ class Threads(Workers):
         self._stuck: list[_Worker] = []
         self._closed = False
         self._gil = GilProbe()
-        self._datasets = None if steps[0].dataset is None else parts_of(steps[0].dataset)
+        self._datasets = None if steps[0].dataset is None else frozenset(map(id, datasets_in(steps[0].dataset)))
 
     @property
     def one_at_a_time(self) -> bool:

@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
+from types import FunctionType
 from typing import cast
-
-from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from aioloader.executors.job import FinalError, Job
 from aioloader.executors.thread_group import OwnThread
@@ -17,14 +17,23 @@ _changed = threading.Condition()
 _in_use: dict[OwnThread, frozenset[int]] = {}  # the ids of the datasets that each thread is calling
 
 
-def parts_of(dataset: object) -> frozenset[int]:
-    """The ids of a dataset and of those that torch's wrappers have inside."""
-    inside: list[object] = []
-    if isinstance(dataset, Subset):
-        inside = [dataset.dataset]
-    elif isinstance(dataset, ConcatDataset | StackDataset):
-        inside = list(dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
-    return frozenset([id(dataset)]).union(*map(parts_of, inside))
+def datasets_in(dataset: object) -> list[object]:
+    """A dataset, and those that it wraps, as a `Subset` or a `ConcatDataset` does."""
+    found = {id(dataset): dataset}
+    for each in (waiting := [dataset]):
+        for value in list(getattr(each, "__dict__", {}).values()):
+            several = type(value) in (list, tuple, dict)
+            for part in takewhile(
+                _is_dataset, (value.values() if type(value) is dict else value) if several else [value]
+            ):
+                if id(part) not in found:
+                    found[id(part)] = part
+                    waiting.append(part)
+    return list(found.values())
+
+
+def _is_dataset(value: object) -> bool:
+    return isinstance(getattr(type(value), "__getitem__", None), FunctionType) and not isinstance(value, Mapping)
 
 
 @contextmanager

@@ -7,12 +7,16 @@ fields, so one field that tells the samples apart and repeats is proof enough.
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import date
 from itertools import islice, pairwise
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import torch
 
+from aioloader.checks import attributes_of
 from aioloader.errors import StateError
 
 FIRST = 16
@@ -133,8 +137,12 @@ def _preference(field: _Field) -> tuple[bool, bool]:
 
 
 def _fields(value: Any, path: str, *, private: bool = False) -> Iterator[_Field]:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, PurePath | UUID | date):
+        value = str(value)
+    elif isinstance(value, torch.Tensor):
         value = (value.float() if value.is_floating_point() else value).detach().numpy() if value.is_cpu else None
+    elif not isinstance(value, np.generic | np.ndarray) and hasattr(type(value), "__array_interface__"):  # an image
+        value = np.asarray(value)
     if isinstance(value, np.generic | np.ndarray) and not value.ndim:
         value = value.item()
     elif isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == np.int64:
@@ -144,8 +152,8 @@ def _fields(value: Any, path: str, *, private: bool = False) -> Iterator[_Field]
     elif isinstance(value, str):
         is_id = _REFERENCE.fullmatch(value[:256]) or _NAMED.fullmatch(_ID + path)
         yield _ID * bool(is_id) + path, value[:1024].encode(errors="replace"), None
-    elif isinstance(value, bytes):
-        yield path, value[:: len(value) // 256 + 1], []
+    elif isinstance(value, bytes | bytearray):
+        yield path, bytes(value[:: len(value) // 256 + 1]), []
     elif isinstance(value, range):
         yield path, repr(value).encode(), []
     elif isinstance(value, float):
@@ -158,6 +166,6 @@ def _fields(value: Any, path: str, *, private: bool = False) -> Iterator[_Field]
     elif path.count("/") < 4:
         if isinstance(value, tuple | list):
             value = dict(enumerate(value[:_LOOKED_AT]))
-        for name, item in (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items():
+        for name, item in (value if isinstance(value, Mapping) else attributes_of(value)).items():
             if private or not (isinstance(name, str) and name.startswith("_") and not name.startswith("__")):
                 yield from _fields(item, f"{path}/{name}", private=private)

@@ -48,6 +48,15 @@ class Comparison:
                 "Sort them, or seed what shuffles or splits them alike on every rank"
             )
 
+    def epochs(self, first: Rendezvous, epoch: int) -> None:
+        """Of a shuffled source, when a loader first begins one."""
+        rank, theirs = json.loads(first.first("epoch", json.dumps([first.rank, epoch])))
+        if theirs != epoch:
+            self._fail(
+                f"rank {rank} begins with epoch {theirs} and rank {first.rank} with epoch {epoch}, so their shares "
+                "would overlap. Call load_state_dict() and set_epoch() on every rank, and look at a batch with peek()"
+            )
+
     def first_samples(self, key: str, name: str, found: Fingerprint, is_list: bool) -> None:
         """Of an iterable, or of a list that a source's function has made, as one lane or rank reads it."""
         own = found.dump(FIRST)

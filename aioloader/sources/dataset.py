@@ -11,8 +11,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from aioloader.checks import attributes_of
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.stage import Length, PlannedStage
@@ -35,6 +36,7 @@ from aioloader.tensors.sizing import mean_size
 
 _LARGEST_PULL = 1 << 14
 _PAGE = 2048
+_COLUMNS = (list, tuple, range, np.ndarray, torch.Tensor)
 _LIST_WITHOUT_BATCH = 64
 _shared_permutation = lru_cache(4)(Permutation)  # among lanes
 
@@ -286,10 +288,7 @@ class DatasetSource(Indexed, Map):
         return type(self.data).__name__, getattr(self.data, "_fingerprint", None), self.data  # as `datasets` has
 
     def orders(self) -> dict[str, Any]:
-        if isinstance(self.data, Subset):  # as `random_split` makes
-            return {"": self.data.indices}
-        plain = isinstance(self.data, np.ndarray | torch.Tensor | list | tuple) and not self.takes_turns
-        return {"": self.data} if plain else {}
+        return _orders_of(self.data, self.total)
 
     def measured(self) -> "DatasetSource":
         return dataclasses.replace(self, size=len(self.data))
@@ -336,3 +335,37 @@ def list_getter(data: Any) -> Callable[..., Any] | None:
         inner = inner.dataset
     found: Callable[..., Any] | None = data.__getitems__ if callable(getattr(inner, "__getitems__", None)) else None
     return found
+
+
+def _orders_of(data: Any, length: int) -> dict[str, Any]:
+    """What decides a dataset's order, as far as it shows without a call: the columns that are as long as it is."""
+    if type(data) in _COLUMNS:
+        return {"": data}
+    fields: dict[Any, Any] = attributes_of(data)
+    if isinstance(data, TensorDataset):
+        fields = dict(enumerate(data.tensors))
+    elif hasattr(fields.get("_indices"), "column"):  # Hugging Face's, after `shuffle` or `select`
+        return {"": fields["_indices"].column(0).to_numpy()}
+    orders = {
+        f"{at}/{name}": each
+        for at, part in enumerate(_parts(data))
+        for name, each in _orders_of(part, len(part)).items()
+    }
+    columns = [each for each in fields.values() if type(each) in _COLUMNS and getattr(each, "shape", None) != ()]
+    columns = [each for each in columns if len(each) == length]
+    return orders | ({"": _ZippedColumns(columns)} if columns else {})
+
+
+def _parts(data: Any) -> list[Any]:
+    return data.datasets if isinstance(data, ConcatDataset) else [data.dataset] if isinstance(data, Subset) else []
+
+
+class _ZippedColumns:
+    def __init__(self, columns: list[Any]) -> None:
+        self._columns = columns
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __getitem__(self, at: int) -> tuple[Any, ...]:
+        return tuple(column[at] for column in self._columns)

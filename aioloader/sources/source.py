@@ -257,8 +257,8 @@ class _Deferred:
             return End(LoaderError("the source's function gave two lanes the same iterator: make a new one each time"))
         self._suspect = latest.value is data and is_iterator(data) and self._saved is None and not context.resharded
         latest.value = data
-        for samples in source.orders().values():
-            context.compare_first(self._planned.draws_by, source.name, Fingerprint.of(samples), is_list=True)
+        if isinstance(source, ListSource):
+            context.compare_first(self._planned.draws_by, source.name, Fingerprint.of(source.data), is_list=True)
         return source
 
     async def _source_of_lane(self) -> Stage | Message:

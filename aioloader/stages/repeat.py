@@ -28,7 +28,7 @@ class Repeat(Stage):
 
     def length(self, upstream: Length) -> Length:
         if self.times is None:
-            return ENDLESS
+            return ENDLESS if self.borrows or upstream != 0 else 0
         if self.times == 0:
             return 0
         return None if upstream is None else upstream * self.times

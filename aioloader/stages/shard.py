@@ -15,7 +15,7 @@ from aioloader.engine.evening import CHOOSE_EVEN, is_shuffled
 from aioloader.engine.passes import InPasses, dump_of_pass, dump_of_passes
 from aioloader.engine.stage import ENDLESS, PlannedStage, Stage, lane_lengths
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
-from aioloader.errors import LoaderError
+from aioloader.errors import LoaderError, StateError
 from aioloader.executors.thread_group import OwnThread
 from aioloader.order.cursors import Counted, unpack
 from aioloader.order.lanes import hand_over, steps_of
@@ -23,6 +23,7 @@ from aioloader.order.sharding import DONE, Even, ShardSpec
 from aioloader.ranks.peers import Peers
 
 _COUNTING = 5.0  # the seconds that a rank goes on for, only to count what it drops
+_DOES_NOT_DIVIDE = f"what is left of the epoch does not divide among the ranks. {CHOOSE_EVEN}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,11 @@ class EvenRanks(Stage):
         steps = max((unpack(dump)[0] or 0 for dump in dumps if dump != DONE), default=0)
         own = list(map(_own, dumps))
         if lengths := _finite_lanes(planned):  # The count goes on from where it will end at a whole epoch's.
-            left = steps_of(lengths, spec, hand_over(own, len(lengths), spec.world))
+            owned = hand_over(own, len(lengths), spec.world)
+            left = steps_of(lengths, spec, owned)
+            uneven = left != steps_of(lengths, spec._replace(even="drop"), owned)
+            if uneven and spec.even == "pad" and self.even == "auto" and not is_shuffled(planned.stages):
+                raise StateError(_DOES_NOT_DIVIDE)
             steps = max(0, int(steps_of(lengths, spec) - left))
         return [steps, dump_of_passes({0: planned.reshard_upstream(own, spec)})]
 
@@ -177,7 +182,7 @@ class _Evening:
 
     async def _pad(self, count: int) -> Message:
         if not self._may_repeat:
-            return End(LoaderError(f"what is left of the epoch does not divide among the ranks. {CHOOSE_EVEN}"))
+            return End(LoaderError(_DOES_NOT_DIVIDE))
         if self._live:
             if self._spare is None:
                 return End(LoaderError("this rank must pad, but its iterator gave it nothing: use shard(even='drop')"))

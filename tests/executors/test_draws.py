@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import sqlite3
 import threading
 import time
 
@@ -65,6 +66,23 @@ def test_draws_repeat_after_a_resume():
         next(batches)
         second.load_state_dict(first.state_dict())
         assert list(second) == list(batches)
+
+
+def test_a_dataset_that_opens_its_file_at_first_use_moves_without_it():
+    class Lazy(Numbers):
+        def __getitem__(self, index):
+            if not hasattr(self, "database"):
+                self.database = sqlite3.connect(":memory:", check_same_thread=False)
+            return noise(self.database.execute("select ?", (index,)).fetchone())
+
+    assert load(source(Lazy(20))) == load(source(Lazy(20)), workers=1)
+
+
+def test_a_function_that_draws_late_moves_although_the_step_draws_too():
+    pipeline = source(range(80)).map(lambda n: time.sleep(0.002) or (noise(n) if n >= 60 else n)).batch(4, collate=list)
+    with Loader(pipeline) as loader:
+        found = [(batch, [random.random() for _ in range(50_000)])[0] for batch in loader]
+    assert found == load(pipeline, workers=1)
 
 
 def test_only_the_function_that_draws_moves_and_the_source_keeps_its_samples():

@@ -40,7 +40,7 @@ def expire_when(monkeypatch):
     wait = StartTimer.wait
 
     def arrange(condition):
-        def wait_until(timer, poll):
+        def wait_until(timer, poll, *_):
             while not condition():
                 if poll(0.01):
                     return True

@@ -161,9 +161,10 @@ def alone_without_evening():
     return [len(list(Loader(uneven(even=None)))), len(list(Loader(source(range(7)).shard().batch(2))))] if RANK else []
 
 
-def in_turn(pipeline, **options):
+def in_turn(pipeline, epoch=0, **options):
     """What each rank gets, or its error, if rank 0 begins first."""
     with Loader(pipeline, **options) as loader:
+        loader.set_epoch(epoch)
         batches = iter(loader) if RANK == 0 else None
         first = [next(batches)] if batches else []
         dist.barrier()
@@ -180,6 +181,7 @@ def differences():
     return {
         "seed": in_turn(source(numbers).shuffle().shard(), seed=RANK),
         "seed, agreed end": in_turn(source(numbers).shuffle().shard().filter(bool), seed=RANK),
+        "epoch": in_turn(source(numbers).shuffle().shard().map(abs), epoch=RANK),
         "harmless seed": in_turn(source(numbers).shard(), seed=RANK),
         "length": in_turn(source(range(60 + 3 * RANK)).shard().map(abs)),
         "list": in_turn(source(own_order).shard().map(int)),

@@ -95,6 +95,7 @@ def test_no_rank_is_waited_for_without_evening_or_with_a_known_length(scenes):
     ("case", "words"),
     [
         ("seed", "same seed"),
+        ("epoch", "set_epoch()"),
         ("length", "same pipeline"),
         ("list", "orders"),
         ("function", "order"),

@@ -1,6 +1,6 @@
 """Where a mix's epoch ends, and where the next one begins."""
 
-from itertools import islice
+from itertools import count, islice
 
 import pytest
 from hypothesis import given, settings
@@ -138,3 +138,9 @@ def test_the_files_of_all_sources_together_stay_within_memory(tmp_path):
     records = read(tmp_path / write_shards(tmp_path, "jsonl", [300] * 8, padding=1000)).shuffle(window=2)
     with Loader(mix([records] * 12).batch(8, collate=list), memory="4MiB") as loader:
         assert len(list(islice(loader, 100))) == 100 and loader.stats().peak_bytes < 4 << 20
+
+
+def test_beside_an_iterator_a_stored_source_goes_on_too():
+    with Loader(mix([source(count(-(10**6))), source(range(5)), source(range(100, 150))], [1, 1, 1])) as loader:
+        found = books([list(loader) for _ in range(15)])
+    assert found == [100 + at % 50 for at in range(len(found))] and len(found) > 50

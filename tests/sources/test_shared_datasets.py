@@ -43,6 +43,18 @@ def test_parts_of_one_dataset_take_turns_across_sources_and_loaders():
         assert list(threads.map(load, [source(first), source(second)])) == [list(range(60)), list(range(60, 121))]
 
 
+def test_two_wrappers_of_one_dataset_take_turns():
+    class Half(Numbers):
+        def __init__(self, whole, start):
+            self.length, self.whole, self.start = 60, whole, start
+
+        def __getitem__(self, index):
+            return self.whole[self.start + index]
+
+    whole = OnePage(120)
+    assert sorted(load(mix([source(Half(whole, 0)), source(Half(whole, 60))]))) == list(range(120))
+
+
 def test_a_connection_opened_at_first_use_stays_on_its_thread():
     class Squares(Numbers):
         database = None

@@ -191,9 +191,10 @@ class _Reading:
             reader.move_to(self._portal, own_loop=self._portal is not context.caller)
         if isinstance(reader, QueueReader):
             reader.blocked_loop = context.blocked_loop
-        elif stage.is_async and stage.declared_live is None and not (stage.live or stage.fresh):
+        elif stage.is_async and stage.declared_live is None and not stage.live:
             left = context.engine.resource((planned.key, "left", context.lane), Latest)
-            self._left = None if hasattr(stage.data, "set_epoch") else left.value
+            data, found = left.value or (None, None)
+            self._left = found if data is stage.data and not hasattr(data, "set_epoch") else None
             context.on_stop.append(partial(self._note_discarded, left))
         self._busy = reader.busy
         self._trim()
@@ -229,7 +230,8 @@ class _Reading:
         # A rank's cursor stops at its own last sample, and a source with a state of its own can go back.
         world = self._context.spec.world if self._context.spec else 1
         lost = count - self.cursor.ledger.low >= world and snapshots.owner is None
-        left.value = self._left or ((snapshots.fingerprint.dump(FIRST), min(count, _ENOUGH)) if lost else None)
+        found = self._left or ((snapshots.fingerprint.dump(FIRST), min(count, _ENOUGH)) if lost else None)
+        left.value = self._stage.data, found
 
     def _check_first_samples(self, *, ended: bool) -> None:
         count, found = self._buffer.reader.count, self.cursor.snapshots.fingerprint
@@ -239,7 +241,7 @@ class _Reading:
                 raise LoaderError(
                     f"the async iterable of stage {self._stage.name!r} did not start again with the same samples, so "
                     "what was read ahead when the last iteration was left may be lost. For one stream, such as a "
-                    "websocket, pass source(..., live=True), which keeps that. If it does start again, pass live=False"
+                    "websocket, write source(stream, live=True), which keeps that. If it starts again, pass live=False"
                 )
         if not self._compared and (ended or count >= FIRST):
             self._compared = True

@@ -55,7 +55,11 @@ class Mix(Stage):
 
     @property
     def continues(self) -> bool:
-        return self.until == "auto" and self.has_weights and not (is_live([self]) or self._repeats)
+        return self._keeps_places and not is_live([self])
+
+    @property
+    def _keeps_places(self) -> bool:
+        return self.until == "auto" and self.has_weights and not self._repeats
 
     @property
     def _repeats(self) -> bool:
@@ -159,7 +163,8 @@ class Mix(Stage):
     def _plan(self, planned: PlannedStage, at: int) -> list[PlannedStage]:
         """The parts' keys lie in the gap before the mix's own."""
         count, own = len(self.parts), self.parts[at].stages
-        epochs = [OwnEpochs(name="mix")] * (self.until == "auto" and not planned.live)
+        beside_live = planned.live and self._keeps_places and not is_live(own)
+        epochs = [OwnEpochs(name="mix")] * (beside_live or (self.until == "auto" and not planned.live))
         numbering = [Numbering(name="mix")] * planned.changeable
         spacing = planned.spacing / count / (len(own) + len(numbering) + 2)
         *stages, last = plan_stages(
@@ -168,7 +173,7 @@ class Mix(Stage):
             spacing=spacing,
             mixed=True,
             named=self.changeable or planned.draw_key is not None,
-            continues=self.continues and planned.continues,
+            continues=beside_live or (self.continues and planned.continues),
         )
         return [*stages, replace(last, joins_ranks=planned.changeable)]
 
@@ -201,10 +206,13 @@ class Mix(Stage):
         passes = (*context.draws.passes, -1 - (digest(part.name) % 2**62 if self.changeable else at))
         sources = context.sources * sum(bool(each.weight) for each in self.parts)
         own = replace(context, draws=context.draws._replace(passes=passes), sources=sources)
-        if planned.live and not is_live(part.stages):  # Beside a stream that goes on, it starts anew with each epoch.
-            own = replace(own, draws=own.draws._replace(epoch=context.epoch), continues_live=False)
-            saved = None if context.continues_live else saved
-        stream = self._plan(planned, at)[-1].open(own, saved)
+        last = self._plan(planned, at)[-1]
+        if planned.live and not is_live(part.stages):  # The loader goes on from its last dump, for the live one's sake.
+            draws = own.draws if last.continues else own.draws._replace(epoch=context.epoch)
+            own = replace(own, draws=draws, continues_live=False)
+            if context.continues_live:
+                saved = last.renewed(saved) if last.continues else None
+        stream = last.open(own, saved)
         return MixInput(part.name, part.weight, stream, part.stages[0].sources())
 
     def _schedule(self, context: Context, saved: Any) -> Schedule:
