@@ -40,6 +40,7 @@ BUFFERS = {
     "list": (lambda: [0], lambda buffer: buffer),
     "dict": (lambda: {0: 0}, lambda buffer: buffer),
     "nested": (lambda: ({"x": [np.zeros(1)]},), lambda sample: sample[0]["x"][0]),
+    "dataclass of a list": (lambda: Frame([0]), lambda frame: frame.pixels),
     "deque": (lambda: deque([0]), lambda buffer: buffer),
     "masked": (lambda: np.ma.zeros(1), lambda buffer: buffer),
     "object": (lambda: Holder(np.zeros(1)), lambda holder: holder.pixels),

@@ -43,10 +43,11 @@ def own_copy(value: Any, depth: int = 0) -> Any:
     if hasattr(kind, "copy") and (hasattr(kind, "__array__") or hasattr(kind, "__array_interface__")):
         # A table or an image. One that has only been opened is a file's, and copying would decode it.
         return value if getattr(value, "fp", None) and not getattr(value, "is_animated", False) else value.copy()
-    # An object without arrays may be a request, which its owner knows by its identity. One deeper in may be shared.
+    # A plain object without arrays may be a request, which is known by its identity. One deeper in may be shared.
     is_record = not depth or kind is SimpleNamespace or dataclasses.is_dataclass(kind)
     fields = attributes_of(value) if is_record and not callable(value) else {}
-    if any(isinstance(field, np.ndarray | torch.Tensor | bytearray) for field in fields.values()):
+    changes = dataclasses.is_dataclass(kind) and not value.__dataclass_params__.frozen
+    if changes or any(isinstance(field, np.ndarray | torch.Tensor | bytearray) for field in fields.values()):
         made = copy.copy(value)
         for name, field in fields.items():
             object.__setattr__(made, name, own_copy(field, depth + 1))
