@@ -13,9 +13,9 @@ from aioloader.executors.portals import BackgroundLoop
 from aioloader.executors.thread_group import ThreadGroup
 from aioloader.storage.addresses import scheme_of
 from aioloader.storage.download import Download
-from aioloader.storage.retries import RetryPolicy
+from aioloader.storage.retries import RetryPolicy, unless_silent
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import Entry, Info, Store, TimedOut, Transient
+from aioloader.storage.store import Entry, Info, Store, Transient
 from aioloader.storage.stores import Stores
 
 T = TypeVar("T")
@@ -45,27 +45,12 @@ class Network(Stores):
         self._retries = RetryPolicy(settings.retries, self._wait)
 
     async def call(self, location: str, attempt: _Attempt[T]) -> T:
-        return await self._retries.run(location, partial(self._timed, self.of(scheme_of(location)), attempt))
+        timed = partial(unless_silent, self.settings.timeout, partial(attempt, self.of(scheme_of(location))))
+        return await self._retries.run(location, timed)
 
     async def _wait(self, failure: Transient, seconds: float) -> None:
         self._on_retry(failure)
         await asyncio.sleep(seconds)
-
-    async def _timed(self, store: Store, attempt: _Attempt[T]) -> T:
-        timeout, loop = self.settings.timeout, asyncio.get_running_loop()
-
-        def extend() -> None:
-            with suppress(RuntimeError):  # the try is over
-                limit.reschedule(timeout and loop.time() + timeout)
-
-        def progressed() -> None:
-            loop.call_soon_threadsafe(extend)
-
-        try:
-            async with asyncio.timeout(timeout) as limit:
-                return await attempt(store, progressed)
-        except TimeoutError:
-            raise TimedOut(f"nothing came within timeout={timeout:g} s") from None
 
 
 class Access:

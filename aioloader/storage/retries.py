@@ -1,9 +1,11 @@
-"""Whether and when a failed request is tried again. Plain code: the caller does the trying and the waiting."""
+"""Whether and when a failed request is tried again. The caller does the trying and the waiting."""
 
+import asyncio
 import math
 import random
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
@@ -46,6 +48,24 @@ class RetryPolicy:
             error.status = failure.status
             raise error from None
         return pause + min(10.0, 0.1 * 2.0 ** min(retry, 16)) * self._jitter.uniform(0.5, 1.0)
+
+
+async def unless_silent(timeout: float | None, attempt: Callable[[Callable[[], None]], Awaitable[T]]) -> T:
+    """One try, which gets a function, for any thread, that starts its timeout again."""
+    loop = asyncio.get_running_loop()
+
+    def extend() -> None:
+        with suppress(RuntimeError):  # the try is over
+            limit.reschedule(timeout and loop.time() + timeout)
+
+    def progressed() -> None:
+        loop.call_soon_threadsafe(extend)
+
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            return await attempt(progressed)
+    except TimeoutError:
+        raise TimedOut(f"nothing came within timeout={timeout:g} s") from None
 
 
 def retry_after(header: str | None, now: float) -> float | None:

@@ -18,9 +18,9 @@ from aioloader.storage.addresses import first_link, redact, scheme_of
 from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.download import Download
 from aioloader.storage.local import cannot_read, info_of, path_of
-from aioloader.storage.retries import RetryPolicy
+from aioloader.storage.retries import RetryPolicy, unless_silent
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import PIECE, Body, Entry, Info, Store, TimedOut, Transient, changed, check_size, final
+from aioloader.storage.store import PIECE, Body, Entry, Info, Store, Transient, changed, check_size, final
 from aioloader.storage.stores import LOCAL, ZIP
 from aioloader.storage.zip_layout import (
     DEFLATE,
@@ -290,22 +290,18 @@ class _Archive:
 
     async def _patiently(self, attempt: Callable[[Callable[[], None]], Awaitable[T]]) -> T:
         """Loading serves many callers, so it has its own timeout and retries, and goes on from the same byte."""
-        timeout, loop = self._settings.timeout, asyncio.get_running_loop()
 
-        async def timed() -> T:
+        async def reported(extend: Callable[[], None]) -> T:
             def progressed() -> None:
-                limit.reschedule(timeout and loop.time() + timeout)
+                extend()
                 self.on_progress()
 
-            try:
-                async with asyncio.timeout(timeout) as limit:
-                    found = await attempt(progressed)
-            except TimeoutError:
-                raise TimedOut(f"nothing came within timeout={timeout:g} s") from None
+            found = await attempt(progressed)
             self.on_progress()
             return found
 
-        return await RetryPolicy(self._settings.retries, lambda _, wait: asyncio.sleep(wait)).run(self._location, timed)
+        retries = RetryPolicy(self._settings.retries, lambda _, wait: asyncio.sleep(wait))
+        return await retries.run(self._location, partial(unless_silent, self._settings.timeout, reported))
 
     async def _on_disk(self, call: Callable[[], T]) -> T:
         try:

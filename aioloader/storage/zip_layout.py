@@ -1,12 +1,14 @@
 """The directory and the members of a zip archive, from its bytes. No I/O.
 
-`zipfile` cannot serve here: it reads from a file that blocks, does not bound what bzip2 and LZMA expand to, and passes
-over a directory that has lost entries.
+`zipfile` cannot serve here. On a directory of 200,000 members it took twice the time and 2.5 times the memory, before
+any of our checks, and every worker reads the directory. It passes over a directory that has lost entries, does not
+bound what bzip2 and LZMA expand to, and has no Deflate64.
 """
 
 import bz2
 import lzma
 import struct
+import threading
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -15,12 +17,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aioloader.extras import require
 from aioloader.formats.base import Limits
 from aioloader.storage.store import PIECE
 
 MEMBER_MAGIC = b"PK\3\4"
-STORED, DEFLATE, BZIP2, LZMA = 0, 8, 12, 14
-_OTHER_METHODS = {1: "Shrink", 6: "Implode", 9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
+STORED, DEFLATE, DEFLATE64, BZIP2, LZMA = 0, 8, 9, 12, 14
+_OTHER_METHODS = {1: "Shrink", 6: "Implode", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
 
 _END = struct.Struct("<4xHH2xHIIH")
 _LOCATOR_SIZE = 20
@@ -39,6 +42,7 @@ _UNIX = 3
 _LARGEST_DIRECTORY = 1 << 30
 _LARGEST_WINDOW = 1 << 28
 _RATIO_FLOOR = 1 << 26
+_DEFLATE64_STEP = 512  # So many bytes expand to 15 MB at most.
 
 
 class ZipProblem(Exception):
@@ -76,7 +80,7 @@ class ZipMember(NamedTuple):
             raise ZipProblem("is encrypted: unpack the archive with its password first")
         if self.flags & _LINK:
             raise ZipProblem("is a symbolic link: unpack the archive, or make it again with the files themselves")
-        if self.method not in (STORED, DEFLATE, BZIP2, LZMA):
+        if self.method not in (STORED, DEFLATE, DEFLATE64, BZIP2, LZMA):
             method = _OTHER_METHODS.get(self.method, f"method {self.method}")
             raise ZipProblem(f"is compressed with {method}: unpack the archive, or make it again with deflate")
         if (self.method == STORED and self.size != self.packed_size) or (self.crc and not self.size):
@@ -243,7 +247,7 @@ class MemberUnpacker:
         most = min(PIECE, self.member.size - self.position)
         try:
             piece = self._inflate(most)
-        except (zlib.error, lzma.LZMAError, OSError, EOFError) as error:
+        except (zlib.error, lzma.LZMAError, OSError, EOFError, ValueError) as error:
             raise ZipProblem(f"is damaged: its compressed data is corrupt ({error})") from None
         self.position += len(piece)
         self._crc = zlib.crc32(piece, self._crc)
@@ -265,6 +269,8 @@ class MemberUnpacker:
                 return b""
             if method == LZMA:
                 self._inflater, data = _lzma(data, self.member.size), data[_LZMA_HEAD.size :]
+            elif method == DEFLATE64:
+                self._inflater = _Deflate64(self.member.packed_size)
             else:
                 self._inflater = zlib.decompressobj(-zlib.MAX_WBITS) if method == DEFLATE else bz2.BZ2Decompressor()
         piece: bytes = self._inflater.decompress(data, most)
@@ -272,6 +278,31 @@ class MemberUnpacker:
             self._input = self._inflater.unconsumed_tail
         # Output may be waiting even when all the input has been taken.
         self.hungry = not piece or (method == DEFLATE and len(piece) < most)
+        return piece
+
+
+class _Deflate64:
+    """Like `bz2.BZ2Decompressor`. inflate64 takes no limit for its output, so it is fed a little at a time."""
+
+    eof = False
+    _own = threading.local()  # inflate64 never frees an object that it is given, so each thread has only one.
+
+    def __init__(self, packed_size: int) -> None:
+        self._inflater = require("inflate64", "zip", "A zip archive in Deflate64").Inflater()
+        self._missing = packed_size
+        self._input = bytearray()
+        self._output = bytearray()
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        self._input += data
+        self._missing -= len(data)
+        step = vars(self._own).setdefault("step", bytearray(_DEFLATE64_STEP))
+        while len(self._output) < most and len(self._input) >= (len(step) if self._missing else 1):
+            step[:] = self._input[: len(step)].ljust(len(step), b"\0")
+            del self._input[: len(step)]
+            self._output += self._inflater.inflate(step)
+        piece = bytes(self._output[:most])
+        del self._output[:most]
         return piece
 
 

@@ -7,6 +7,7 @@ import random
 import shutil
 import struct
 import subprocess
+import sys
 import traceback
 import tracemalloc
 import zipfile
@@ -14,6 +15,7 @@ import zlib
 from contextlib import closing
 
 import fsspec
+import inflate64
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,16 +33,30 @@ from tests.shards import Files, number, numbers, write_shards
 from tests.storage.test_stores import upload
 from tests.support import load
 
-METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+DEFLATE64 = 9
+METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, DEFLATE64, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
 TREE = ["train/ant/1.jpg", "train/ant/deep/2.png", "train/bee/logo@2x.jpg", "train/LICENSE", "val/ant/3.jpg", "top.txt"]
 CLUTTER = ["__MACOSX/train/ant/._1.jpg", "train/ant/.DS_Store", "train/.cache/4.jpg", "train/bee/Thumbs.db"]
 
 
 def zipped(members, method=zipfile.ZIP_DEFLATED, comment=b""):
+    if method == DEFLATE64:
+        return zipped_in_deflate64(members)
     with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
         archive.comment = comment
         for name, data in members.items():
             archive.writestr(name, data)
+    return file.getvalue()
+
+
+def zipped_in_deflate64(members):
+    """zipfile stores the packed bytes, and writes its directory from the entries as they are at the end."""
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, data in members.items():
+            packer = inflate64.Deflater()
+            archive.writestr(name, packer.deflate(data) + packer.flush())
+            entry = archive.getinfo(name)
+            entry.compress_type, entry.file_size, entry.CRC = DEFLATE64, len(data), zlib.crc32(data)
     return file.getvalue()
 
 
@@ -134,6 +150,27 @@ def test_every_method_whole_and_by_ranges(method, write):
                 assert b"".join(file.pieces(len(data) // 2)) == data[len(data) // 2 :]
                 for start, stop in [(0, 1), (300_000, 300_010), (5, 550_000), (599_990, 2_000_000)]:
                     assert file.range(start, stop) == data[start:stop]
+
+
+def test_deflate64_has_longer_matches_than_deflate_and_keeps_none_of_its_input(write):
+    members = {"a": bytes(5_000_000), "b": noise(4_000_000)}
+    write(data := zipped(members, DEFLATE64))
+    assert len(data) < 4_003_000 and contents("zip://::set.zip") == members
+    tracemalloc.start()
+    try:
+        assert unpacked(data, 100_000) == members
+        assert tracemalloc.get_traced_memory()[0] < 1_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_deflate64_names_its_extra_and_is_not_skipped(write, monkeypatch):
+    write(zipped({"a.csv": b"n\n1\n"}, DEFLATE64))
+    assert load(read("set.zip")) == [{"n": "1"}]
+    monkeypatch.setitem(sys.modules, "inflate64", None)
+    for load_it in (lambda: read("set.zip", errors="skip"), lambda: files("zip://::set.zip").fetch(errors="skip")):
+        with pytest.raises(ImportError, match=r"aioloader\[zip\]"):
+            load(load_it())
 
 
 def test_zip64_a_comment_and_a_program_in_front(write, monkeypatch):
@@ -339,7 +376,7 @@ PLAIN = zipped({"a.csv": "n\n1\n"}, zipfile.ZIP_STORED)
 HOLDS_ANOTHER = zipped({"inner.zip": PLAIN}, zipfile.ZIP_STORED)
 BAD = {
     "is encrypted": patched(PAIR, 8, "<H", 1),
-    "Deflate64": patched(PAIR, 10, "<H", 9),
+    "PPMd": patched(PAIR, 10, "<H", 98),
     "CRC is wrong": PLAIN.replace(b"n\n1\n", b"n\n7\n"),
     "no zip archive": PAIR[:-30],
     "truncated or damaged": HOLDS_ANOTHER[: HOLDS_ANOTHER.rindex(b"PK\1\2")],
@@ -372,7 +409,7 @@ def test_a_bad_member_can_be_skipped(write):
 
 @pytest.mark.parametrize("method", METHODS[1:])
 def test_a_bomb_takes_little_memory(method, write):
-    write(honest := zipped({"a": bytes(20_000_000)}, method))
+    write(honest := zipped({"a": bytes(60_000_000 if method == DEFLATE64 else 20_000_000)}, method))
     write(patched(honest, 24, "<I", 1000), "lying.zip")
     load(source(["set.zip"]).fetch())
     tracemalloc.start()
@@ -380,7 +417,7 @@ def test_a_bomb_takes_little_memory(method, write):
         for archive, words in (("set.zip", "max_bytes"), ("lying.zip", "CRC is wrong")):
             with pytest.raises(FetchError, match=words):
                 load(source([f"zip://a::{archive}"]).fetch(max_bytes=100_000))
-        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+        assert tracemalloc.get_traced_memory()[1] < (50_000_000 if method == DEFLATE64 else 10_000_000)
     finally:
         tracemalloc.stop()
 
