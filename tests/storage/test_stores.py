@@ -175,3 +175,25 @@ def test_any_other_scheme_goes_through_fsspec(extension, tmp_path):
         read(f"{root}/none.tar")
     with pytest.raises(FetchError, match="nosuch"):
         read("nosuch://a/b.tar")
+
+
+def test_a_stream_from_the_start_asks_for_a_range(server, tmp_path):
+    url, served = f"{server.url}/{write_shards(tmp_path, 'jsonl', [50])}", Files(tmp_path)
+    server.answer = lambda request: served(request) if request.headers["Range"] else request.reply(400)
+    assert numbers(load(read(url))) == list(range(50))
+    assert served.sent == [("part-000.jsonl", 0, (tmp_path / "part-000.jsonl").stat().st_size)]
+
+
+RANGE_ANSWERS = {
+    **{f"refuses with {status}": lambda request, status=status: request.reply(status) for status in (400, 416, 501)},
+    "gives a part of an untold whole": lambda request: request.reply(206, b'{"n": 0}\n', Content_Range="bytes 0-8/*"),
+    "gives an empty range": lambda request: request.reply(206, Content_Range="bytes 0--1/0"),
+}
+
+
+@pytest.mark.parametrize("count", [0, 50])
+@pytest.mark.parametrize("kind", ["serves", "ignores", *RANGE_ANSWERS])
+def test_a_stream_is_whole_whatever_the_server_makes_of_a_range(kind, count, server, tmp_path):
+    url, served = f"{server.url}/{write_shards(tmp_path, 'jsonl', [count])}", Files(tmp_path, ranges=kind != "ignores")
+    server.answer = lambda request: (RANGE_ANSWERS.get(kind, served) if request.headers["Range"] else served)(request)
+    assert numbers(load(read(url, retries=0))) == list(range(count))

@@ -73,8 +73,12 @@ class HttpStore(Store):
         return _info(head)
 
     async def open(self, location: str, start: int, stop: int | None) -> Body:
-        wanted = f"Range: bytes={start}-{'' if stop is None else stop - 1}\r\n" if start or stop else ""
+        # Even from 0, because the Hub refuses a plain GET of a very large file.
+        wanted = f"Range: bytes={start}-{'' if stop is None else stop - 1}\r\n"
         response = await self._request(location, "GET", wanted)
+        if not (start or stop) and _needs_plain_get(response.head):
+            response.release()
+            response = await self._request(location, "GET", wanted := "")
         try:
             head = response.head
             if head.code == 416 and wanted:  # There is nothing from `start` on.
@@ -182,6 +186,11 @@ def _info(head: RawResponseMessage) -> Info:
     if head.code in (206, 416):
         size = given[2] if (given := _RANGE.fullmatch(headers.get("Content-Range", ""))) else ""
     return Info(int(size) if size.isdecimal() else None, headers.get("ETag") or headers.get("Last-Modified"))
+
+
+def _needs_plain_get(head: RawResponseMessage) -> bool:
+    """After asking for all of a file as a range: the server refuses ranges, the file is empty, or its end is untold."""
+    return head.code in (400, 403, 405, 406, 416, 501) or (head.code == 206 and not _info(head).size)
 
 
 def _is_wrapped(data: bytes) -> bool:
