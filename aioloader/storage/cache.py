@@ -3,7 +3,7 @@
 An entry is a line of JSON, then the bytes. It gets its name only once it is whole and on the disk, so whatever
 happens to a writer, a named entry is good. An entry with a checksum of its own need not wait for the disk.
 Unfinished files count towards the size and age like entries. An entry that nothing could check in a later run belongs
-to a `Lease`, and no other lease's cache evicts it.
+to a `Lease`, and no other lease's cache evicts it. No process waits for another, which may be suspended.
 """
 
 import hashlib
@@ -14,15 +14,13 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
-from filelock import FileLock
-
 from aioloader.log import log
-from aioloader.storage.lease import LOCK_POLL, LOCK_WAIT, Lease, prepare
+from aioloader.storage.lease import Lease, prepare
 from aioloader.storage.retention import Retention
+from aioloader.storage.size_log import SizeLog
 from aioloader.storage.store import Info
 
 _LONGEST_HEAD = 4096
@@ -47,8 +45,7 @@ class Cache:
         self._lease = lease
         self._prepared = False
         self._entries = str(self.root / "entries")
-        self._counter = str(self.root / "size")
-        self._file_lock: FileLock | None = None
+        self._sizes = SizeLog(self.root / "sizes")
         self._warns_when_full = warns_when_full
         self._warned = False
         self._lock = threading.Lock()
@@ -100,7 +97,7 @@ class Cache:
             self._lease.hold()
 
     def refuses(self, key: str, size: int) -> bool:
-        """Whether it is known to have no room. That spares each miss of a full cache a file and the folder's lock."""
+        """Whether it is known to have no room. That spares each miss of a full cache the making of a file."""
         if size < self._too_large or any(os.path.exists(self.path(key, lasts)) for lasts in (True, False)):
             return False
         with self._lock:
@@ -109,47 +106,40 @@ class Cache:
                 self._retention.refused(key, now)
         return refused
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with self._lock:
-            self._file_lock = self._file_lock or FileLock(self.root / "lock", thread_local=False)
-            with self._file_lock.acquire(LOCK_WAIT, LOCK_POLL):
-                yield
-
     def grow(self, key: str, file: BinaryIO, size: int) -> bool:
         """Gives an unfinished file `size` bytes, for others to count. False if no room can be made for that."""
-        with self.locked(), open(os.open(self._counter, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as counter:
-            more, count = size - os.fstat(file.fileno()).st_size, counter.read().strip()
-            used = int(count) if count.isdigit() else self._scan(file.name)
-            if used + more > self.limit:
-                used = self._make_room(key, used, more, file.name)
-            fits = used + more <= self.limit
-            self._too_large = math.inf if fits else size
-            # Counted first, so that a kill in between leaves the count too high and never too low.
-            counter.seek(0)
-            counter.write(b"%20d" % (used + more * fits))
-            if fits:
+        with self._lock:
+            more, used = size - os.fstat(file.fileno()).st_size, self._sizes.read()
+            if used is None or used + more > self.limit:
+                self._make_room(key, more, file.name)
+            if fits := self._used() + more <= self.limit:
                 file.truncate(size)
-            else:
+                self._sizes.add(more)
+                if not (fits := self._used() <= self.limit):  # Another process took the room first.
+                    self._sizes.subtract(more)
+            self._too_large = math.inf if fits else size
+            if not fits:
                 self._retention.refused(key, time.time_ns())
         if not fits and self._warns_when_full:
             self.warn(f"it has reached its size of {self.limit:,} bytes: raise size= to keep every sample")
         return fits
 
-    def _make_room(self, key: str, used: int, more: int, own: str) -> int:
-        """Deletes what `Retention` allows, and whatever is over a limit that was lowered. Returns the bytes left."""
-        cutoff, by_age = self._retention.unused_since(key), self._by_age
-        if time.time_ns() >= self._next_scan or (not by_age and cutoff > self._scanned):
-            used = self._scan(own)
-        used -= _delete(self.path(key, True)) + _delete(
-            self.path(key, False)
-        )  # It is outdated, or it would have been a hit.
-        while by_age and (used > self.limit or (used + more > self.limit and by_age[0][0] < cutoff)):
+    def _used(self) -> int:
+        return self._sizes.total or 0
+
+    def _make_room(self, key: str, more: int, own: str) -> None:
+        """Deletes what `Retention` allows, and whatever a recount finds to be over the limit."""
+        cutoff, by_age, excess = self._retention.unused_since(key), self._by_age, 0
+        if self._sizes.total is None or time.time_ns() >= self._next_scan or (not by_age and cutoff > self._scanned):
+            excess = self._sizes.recount(lambda: self._scan(own)) - self.limit
+        needed = self._used() + more - self.limit
+        freed = sum(_delete(self.path(key, lasts)) for lasts in (True, False))  # It is outdated, or it would be a hit.
+        while by_age and (freed < excess or (freed < needed and by_age[0][0] < cutoff)):
             last_used, path = by_age.popleft()
             with suppress(OSError):
-                if path != own and (used > self.limit or os.stat(path).st_mtime_ns == last_used):
-                    used -= _delete(path)
-        return max(0, used)
+                if path != own and (freed < excess or os.stat(path).st_mtime_ns == last_used):
+                    freed += _delete(path)
+        self._sizes.subtract(freed)
 
     def _scan(self, own: str) -> int:
         """The true size of the entries. It deletes what writers left unfinished before this one began."""
@@ -159,7 +149,7 @@ class Cache:
         for path in paths:
             try:
                 status = os.stat(path)
-            except OSError:  # Its writer may just have given it its name, which takes no lock.
+            except OSError:  # Its writer may just have given it its name.
                 if (named := path.rsplit(".", 2)[0]) not in listed and path.endswith(".part"):
                     paths.append(named)
                 continue

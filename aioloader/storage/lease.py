@@ -2,6 +2,7 @@
 
 Their names begin with a lease's name. Each process that holds the lease has a file in `leases`, and a lock beside it,
 which the system lets go of however the process ends. Entries whose lease has no locked file left are removed.
+A lock is only ever tried, and never waited for.
 """
 
 import atexit
@@ -15,9 +16,6 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-
-LOCK_WAIT = 20.0
-LOCK_POLL = 0.002
 
 
 class Lease:
@@ -38,9 +36,8 @@ class Lease:
                 return
             prepare(self.root)
             holder = self.root / "leases" / f"{self.name}-{secrets.token_hex(8)}"
-            with _leases_lock(self.root):
-                (lock := FileLock(holder.with_suffix(".lock"), thread_local=False)).acquire(0)
-                holder.touch()
+            (lock := FileLock(holder.with_suffix(".lock"), thread_local=False)).acquire(0)
+            holder.touch()  # Only now does anyone else try the lock.
             atexit.register(_at_exit, weakref.finalize(self, _release, lock, os.getpid()), self.root)
             self._held = True
 
@@ -50,10 +47,6 @@ def prepare(root: Path) -> None:
     root.parent.mkdir(0o700, parents=True, exist_ok=True)
     (root / "entries").mkdir(parents=True, exist_ok=True)
     _remove_ended(root)
-
-
-def _leases_lock(root: Path) -> Any:
-    return FileLock(root / "leases.lock").acquire(LOCK_WAIT, LOCK_POLL)
 
 
 def _release(lock: FileLock, owner: int) -> None:
@@ -66,26 +59,20 @@ def _at_exit(release: Callable[[], object], root: Path) -> None:
     _remove_ended(root)
 
 
-def _is_held(holder: Path) -> bool:
-    try:
-        with FileLock(holder.with_suffix(".lock"), timeout=0):
-            return False
-    except OSError:  # a timeout, or another user's file
-        return True
-
-
 def _remove_ended(root: Path) -> None:
     with suppress(OSError):
-        if not os.listdir(root / "leases"):
-            return
-        with _leases_lock(root):  # Or another process's test of a lock would look like its holder.
-            held = {holder: _is_held(holder) for holder in (root / "leases").iterdir() if not holder.suffix}
-        names = {holder: holder.name.partition("-")[0] for holder in held}
-        if ended := {*names.values()} - {names[holder] for holder in held if held[holder]}:
+        # Another process's try at a lock looks like its holder, so whoever gets a lock leaves a mark for the others.
+        for holder in (holder for holder in (root / "leases").iterdir() if not holder.suffix):
+            with suppress(OSError), FileLock(holder.with_suffix(".lock"), timeout=0):
+                holder.with_suffix(".ended").touch()
+        files = list((root / "leases").iterdir())
+        marked = {file.stem for file in files if file.suffix == ".ended"}
+        held = {file.name.partition("-")[0] for file in files if not file.suffix and file.name not in marked}
+        if ended := {name.partition("-")[0] for name in marked} - held:
             for name in os.listdir(root / "entries"):
                 if name.partition("-")[0] in ended:
                     (root / "entries" / name).unlink(missing_ok=True)
-            (root / "size").unlink(missing_ok=True)  # The next writer counts again.
-        for holder in (holder for holder in held if not held[holder]):  # last, in case this process is killed too
-            holder.with_suffix(".lock").unlink(missing_ok=True)
-            holder.unlink(missing_ok=True)
+            (root / "sizes").unlink(missing_ok=True)  # The next writer counts again.
+        for name in (name for name in marked if name.partition("-")[0] in ended):  # last, in case of a kill here too
+            for suffix in ("", ".lock", ".ended"):
+                (root / "leases" / f"{name}{suffix}").unlink(missing_ok=True)

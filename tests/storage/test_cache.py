@@ -8,6 +8,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from aioloader import Loader, files, read, source
 from aioloader.storage.cache import Cache
@@ -145,6 +147,60 @@ def test_processes_share_a_cache_that_is_too_small(server, tmp_path):
     children = [start_python("-c", READER, url, cache, 600_000, seed, stderr=subprocess.STDOUT) for seed in range(3)]
     assert [child.communicate(timeout=90)[0] for child in children] == ["499500 499500 499500\n"] * 3
     assert 0 < size_of(cache) <= 600_000
+
+
+SUSPENDED = """
+import sys, aioloader
+
+def suspend(event, arguments):
+    if event == "fcntl.flock" or (event.startswith(("open", "os.")) and sys.argv[2] in str(arguments[:1])):
+        print(event, flush=True)
+        sys.stdin.readline()
+
+sys.addaudithook(suspend)
+urls = aioloader.source([sys.argv[1]])
+pipeline = urls.fetch(cache=sys.argv[2]) if sys.argv[3] == "downloads" else urls.fetch().cache(sys.argv[2])
+with aioloader.Loader(pipeline) as loader:
+    assert list(loader) == [b"kept"]
+"""
+
+
+@pytest.mark.parametrize("kind", ["downloads", "results"])
+def test_a_job_keeps_its_entries_wherever_another_is_suspended(kind, server, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text("kept")
+    served, cache, stops = Files(tmp_path, versions=False), tmp_path / "cache", 0
+    server.answer = served
+    with start_python("-c", SUSPENDED, f"{server.url}/b", cache, kind, stdin=subprocess.PIPE) as other:
+        for stops, _ in enumerate(other.stdout, 1):
+            urls = source([f"{server.url}/a?{stops}"])
+            pipeline = urls.fetch(cache=cache) if kind == "downloads" else urls.fetch().cache(cache)
+            served.sent.clear()
+            assert load(pipeline) == load(pipeline) == [b"kept"] and served.sent.count(("a", 0, 4)) == 1
+            del pipeline
+            print(file=other.stdin, flush=True)
+        assert other.wait() == 0
+    assert stops > 20
+
+
+@settings(max_examples=60, derandomize=True)
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 30), st.integers(1, 900), st.booleans()), max_size=30))
+def test_writers_that_take_turns_keep_within_the_size(tmp_path_factory, steps):
+    folder = tmp_path_factory.mktemp("cache")
+    caches = [cache_in(folder, 3000) for _ in range(3)]
+    for writer, key, size, restarts in steps:
+        if restarts:
+            caches[writer] = cache_in(folder, 3000)
+        caches[writer].put(str(key), Info(size, "1"), bytes(size), sync=False)
+        assert 0 < size_of(folder) <= 3000
+
+
+@pytest.mark.parametrize("damage", [b"", b"short", bytes(8) + b"\xff" * 8, bytes(19)])
+def test_a_damaged_count_is_made_again(damage, tmp_path):
+    for name in "abcd":
+        cache_in(tmp_path, 2200).put(name, Info(1000, "1"), bytes(1000))
+        assert size_of(tmp_path) <= 2200 and cache_in(tmp_path, 2200).get(name, None)
+        (tmp_path / "aioloader-cache-1" / "sizes").write_bytes(damage)
 
 
 def test_a_full_disk_costs_one_warning_and_no_records(server, tmp_path):

@@ -6,12 +6,13 @@ description, which may hold secrets, by that digest and the adopter's. The entri
 
 import json
 import os
+import secrets
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from aioloader.order.permutation import digest
-from aioloader.storage.cache import Cache
-from aioloader.storage.lease import Lease
 from aioloader.storage.settings import DOWNLOADS
 
 
@@ -35,15 +36,8 @@ def adopt(folder: str, adopter: str | None) -> Adopted | None:
             )
         prefix = f"{digest(*sorted(stored['recipe'].items())):032x}"
         stored = {"version": 2, "recipe": {}, "prefix": prefix, "adopter": adopter}
-        cache = Cache(Lease(root), 0)
         try:
-            with cache.locked():
-                if "adopter" not in _read(file):
-                    with open(draft := file.with_suffix(".part"), "w") as written:
-                        json.dump(stored, written)
-                        written.flush()
-                        os.fsync(written.fileno())
-                    draft.replace(file)
+            _replace_once(file, stored)
             stored = _read(file)
         except OSError as error:
             raise ValueError(
@@ -51,6 +45,27 @@ def adopt(folder: str, adopter: str | None) -> Adopted | None:
                 "make the folder writable, or use a copy of it"
             ) from error
     return Adopted(root, stored["prefix"], file.stat().st_mtime_ns) if stored["adopter"] == adopter else None
+
+
+def _replace_once(file: Path, stored: dict[str, Any]) -> None:
+    """Of several processes, the first decides, since no folder can be renamed over one that holds a file."""
+    (draft := file.with_name(f"adopted.{secrets.token_hex(8)}")).mkdir()
+    try:
+        _write(draft / file.name, json.dumps(stored).encode())
+        with suppress(OSError):
+            draft.rename(file.with_name("adopted"))
+        draft.mkdir(exist_ok=True)
+        _write(draft / file.name, (file.with_name("adopted") / file.name).read_bytes())
+        (draft / file.name).replace(file)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _write(path: Path, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _read(file: Path) -> dict[str, Any]:
