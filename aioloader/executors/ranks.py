@@ -2,6 +2,11 @@
 
 import os
 
+import torch
+import torch.distributed as dist
+
+told_by_trainer: int | None = None  # the ranks on this machine, while Lightning's Trainer runs on several
+
 
 def launched_as() -> tuple[int, int]:
     """This rank and the world size, from torchrun alone.
@@ -16,7 +21,14 @@ def ranks_in_cluster() -> int:
 
 
 def ranks_on_machine() -> int:
-    return _sharing("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE")
+    if told_by_trainer is not None:
+        return told_by_trainer
+    names, local = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"), os.environ.get("LOCAL_RANK", "")
+    if any(map(os.environ.get, names)) or not local.isdecimal():
+        return _sharing(*names)
+    # Lightning's launchers do not say how many machines the ranks are on. Each rank has a GPU, if there are any.
+    world = dist.get_world_size() if dist.is_available() and dist.is_initialized() else ranks_in_cluster()
+    return max(int(local) + 1, min(world, torch.cuda.device_count() or world))
 
 
 def cpus_of_job() -> int | None:

@@ -11,15 +11,16 @@ import inspect
 import math
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from aioloader.errors import StateError
+from aioloader.executors import ranks
 from aioloader.executors.generators import GLOBALS, encoded, from_text, peek, restore, to_text
 from aioloader.iteration import before_use
 from aioloader.loader import Loader
@@ -30,20 +31,27 @@ from aioloader.sources.iterable.stateful import is_stateful
 from aioloader.trainers import checkpoint as stored
 from aioloader.trainers.checkpoint import Moment, States
 from aioloader.trainers.sharding import check_divided, shard_of
+from aioloader.trainers.snapshot import snapshot
 
 # Lightning can rebuild only those subclasses of torch's loader that exist when it asks for its loaders. The import
 # needs private names of torch, whose loss must not stop every trainer.
 with suppress(ImportError, AttributeError):
     import aioloader.dropin.dataloader  # noqa: F401
 
-_Snapshot = Callable[[], dict[str, str] | None]
+
+class _Position(NamedTuple):
+    """Of the loaders, and of Lightning's iterator that combines them."""
+
+    states: Sequence[Callable[[], dict[str, str] | None]] = ()
+    fetched: int = 0
+    cycled: Sequence[bool] = ()
 
 
 @dataclass
 class _Point:
     """After some batches of the epoch. A field is None for as long as nothing has moved on from there."""
 
-    states: list[_Snapshot] | None = None
+    position: _Position | None = None
     generators: dict[str, Any] | None = None
 
 
@@ -57,7 +65,8 @@ class LoaderCallback:
         self._outer_hook: Callable[[Any], None] | None = None
         self._epoch = 0
         self._after: dict[int, _Point] = {}  # by the number of batches of this epoch
-        self._before_fetch: dict[int, _Snapshot] = {}  # by `id` of the loader
+        self._before_fetch: tuple[Any, _Position] | None = None  # with the iterator, if Lightning reads ahead
+        self._to_combine: Moment | None = None  # until that iterator has been told of the resume
         self._reads_ahead = False
         self._validated = True
         self._to_load: tuple[Moment, list[Any]] | None = None  # with the states that Lightning took
@@ -78,6 +87,7 @@ class LoaderCallback:
             self._outer_hook = before_use.get()
             before_use.set(partial(self._before_use, trainer))
             self._after = {} if stage == "fit" else self._after
+            ranks.told_by_trainer = trainer.num_devices if trainer.world_size > 1 else None
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._outer_hook is not None:
@@ -85,9 +95,11 @@ class LoaderCallback:
         for loader in filter(None, (each() for each in self._evaluated)):
             loader._evaluates = False
         self._evaluated.clear()
+        ranks.told_by_trainer = None
         self._stop_reloading(trainer)
         self._forget_loaders()
         self._outer_hook, self._to_load, self._resumed, self._epoch_is_over = None, None, None, False
+        self._to_combine = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         """Lightning calls no `teardown` after this."""
@@ -121,12 +133,29 @@ class LoaderCallback:
                 raise StateError(
                     f"this checkpoint is from within an epoch, and from another kind of loader. {stored.RESTART}"
                 )
-            self._epoch, self._after, self._validated = trainer.current_epoch, {0: _Point([], {})}, True
+            self._epoch, self._after, self._validated = trainer.current_epoch, {0: _Point(_Position(), {})}, True
             return
-        if moment.epoch - moment.reloaded < trainer.reload_dataloaders_every_n_epochs:
+        self._combine(trainer)
+        loop._data_fetcher.fetched += moment.fetched - moment.batches  # It adds the steps, which may each take several.
+        if _reloads(trainer, moment):  # After a reload Lightning begins two iterations, and each may draw.
+            self._take_over()
+            iter(loop._data_fetcher)
+        elif trainer.reload_dataloaders_every_n_epochs:
             loop._last_train_dl_reload_epoch = moment.reloaded  # Lightning would count from the resume.
+        generators = _own_generators(trainer, moment)
+        for loader, state in zip(self._loaders, moment.states, strict=False):
+            if isinstance(loader, Loader) and loader._parts.epoch and moment.within_epoch:
+                loader._parts.epoch.holds_loaded = False  # Another loader may end the epoch before this one is read.
+            elif state and moment.last and not isinstance(loader, Loader):  # Its next epoch has begun too early.
+                _load(
+                    loader,
+                    stored.continued(state, generators, finished=True),
+                    moment,
+                    trainer.world_size,
+                    reloads=False,
+                )
         if moment.batches:  # A batch that Lightning reads ahead has been made with the generators from before the step.
-            restore(GLOBALS, from_text(_own_generators(trainer, moment)))
+            restore(GLOBALS, from_text(generators))
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._watch(trainer)
@@ -134,18 +163,24 @@ class LoaderCallback:
         if not self._loaders or trainer.current_epoch == self._epoch:
             return
         self._epoch = trainer.current_epoch
-        self._after = {0: _Point(self._after[max(self._after)].states if self._after else [], peek(GLOBALS))}
+        self._after = {0: _Point(self._after[max(self._after)].position if self._after else _Position(), peek(GLOBALS))}
         if trainer.fit_loop._last_train_dl_reload_epoch == self._epoch:
-            for loader in self._loaders:
-                _keep_count(loader, self._epoch)
+            self._take_over()
+
+    def _take_over(self) -> None:
+        """Lightning has asked for its loaders again, so they may be new. Each goes on from the one before it."""
+        before = (self._after[0].position or _Position()).states
+        for at, loader in enumerate(self._loaders):
+            if isinstance(loader, Loader):
+                _follow(loader, before[at] if at < len(before) else partial(_same, None), self._epoch)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, *_: Any) -> None:
         if self._loaders:
             done = _batches_done(trainer)
             stepped = done - done % trainer.accumulate_grad_batches
             self._after = {count: point for count, point in self._after.items() if count in (stepped, done)}
-            ahead = [self._before_fetch.get(id(each)) or _snapshot(each) for each in self._loaders * self._reads_ahead]
-            self._after[done + 1], self._validated = _Point(ahead or None), False
+            ahead = None if trainer.is_last_batch else self._before_fetch
+            self._after[done + 1], self._validated = _Point(ahead and ahead[1]), False
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._loaders and not trainer.sanity_checking:
@@ -154,17 +189,30 @@ class LoaderCallback:
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         if self._loaders:
-            point = self._after.setdefault(_batches_done(trainer), _Point())
-            point.states, point.generators = _states_at(point, self._loaders), None
+            self._after.pop((done := _batches_done(trainer)) + 1, None)
+            point = self._after.setdefault(done, _Point())
+            if not (self._epoch_is_over or _is_stopped(trainer)):  # A step may have read on, and met the epoch's end.
+                point.position = None
+            point.position, point.generators = _position_at(point, trainer), None
 
-    def _before_batch(self, trainer: Any, loader: Any) -> None:
+    def _before_batch(self, trainer: Any) -> None:
+        self._combine(trainer)
         if self._epoch_is_over:
             raise StopIteration
         point = self._after.setdefault(_batches_done(trainer), _Point())
         if point.generators is None:
-            point.states, point.generators = _states_at(point, self._loaders), peek(GLOBALS)
-        if self._reads_ahead:
-            self._before_fetch[id(loader)] = _snapshot(loader)
+            point.position, point.generators = _position_at(point, trainer), peek(GLOBALS)
+        combined, before = trainer.fit_loop._combined_loader._iterator, self._before_fetch
+        if self._reads_ahead and not (before and before[0] is combined and before[1].fetched == combined._idx):
+            self._before_fetch = combined, _position_at(_Point(), trainer)
+
+    def _combine(self, trainer: Any) -> None:
+        """Lightning's iterator exists only after the loaders have begun, and may be read before the next hook."""
+        moment, self._to_combine = self._to_combine, None
+        if moment is not None and moment.batches:
+            combined = trainer.fit_loop._combined_loader._iterator
+            combined._idx, count = moment.fetched, len(combined.iterables)
+            combined._consumed = [True] * count if moment.last else list(moment.cycled) or [False] * count
 
     def _watch(self, trainer: Any) -> None:
         self._forget_loaders()
@@ -176,15 +224,15 @@ class LoaderCallback:
             takes_iterator = "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
             self._loaders, self._reads_ahead = loaders, trainer.num_training_batches == math.inf and not takes_iterator
         for loader in filter(_is_ours, self._loaders):
-            loader._meters.before_batch = partial(self._before_batch, trainer, loader)
+            loader._meters.before_batch = partial(self._before_batch, trainer)
 
     def _forget_loaders(self) -> None:
         for loader in filter(_is_ours, self._loaders):
             loader._meters.before_batch = None
-        self._loaders, self._before_fetch = [], {}
+        self._loaders, self._before_fetch = [], None
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if not (self._after and (loaders := _training_loaders(trainer))):
+        if not (self._after and _training_loaders(trainer)):
             return
         loop = checkpoint["loops"]["fit_loop"]
         progress = loop["epoch_loop.batch_progress"]
@@ -192,19 +240,21 @@ class LoaderCallback:
         done = 0 if self._after.keys() == {0} else progress["current"]["processed"]
         in_step = progress["current"]["ready"] > progress["current"]["processed"]
         last = bool(done) and not in_step and (progress["is_last_batch"] or done >= trainer.num_training_batches)
-        stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
-        ended = loop["epoch_progress"]["total"]["processed"] > self._epoch and (last or not stopped)
+        ended = loop["epoch_progress"]["total"]["processed"] > self._epoch and (last or not _is_stopped(trainer))
         # Lightning does not save accumulated gradients, so the batches since the latest step are read again.
         batches = done if last or ended else done - done % trainer.accumulate_grad_batches
         point = self._after.get(batches, _Point())
         generators = peek(GLOBALS) if point.generators is None else point.generators
-        ranks = _gathered(([state() for state in _states_at(point, loaders)], to_text(encoded(generators))))
+        position = _position_at(point, trainer)
+        gathered = _gathered(([state() for state in position.states], to_text(encoded(generators))))
         moment = Moment(
             *((self._epoch + 1, 0, False) if ended else (self._epoch, batches, last)),
             validated=self._validated or in_step or batches < done,
             reloaded=int(max(0, trainer.fit_loop._last_train_dl_reload_epoch)),
-            states=[_merged(list(states)) for states in zip(*(states for states, _ in ranks), strict=True)],
-            generators=[generators for _, generators in ranks],
+            states=[_merged(list(states)) for states in zip(*(states for states, _ in gathered), strict=True)],
+            generators=[generators for _, generators in gathered],
+            fetched=0 if ended or not batches else position.fetched,
+            cycled=[] if ended or not batches else list(position.cycled),
         )
         checkpoint[stored.KEY] = {"version": stored.VERSION, **moment._asdict()}
 
@@ -247,15 +297,16 @@ class LoaderCallback:
         if moment.states and list(map(_is_ours, loaders)) != list(map(bool, moment.states)):
             raise StateError("the checkpoint is from other training loaders than these")
         generators = _own_generators(trainer, moment)
-        self._after = {moment.batches: _Point([partial(_same, each) for each in moment.states], from_text(generators))}
+        position = _Position([partial(_same, each) for each in moment.states], moment.fetched, moment.cycled)
+        self._after, self._to_combine = {moment.batches: _Point(position, from_text(generators))}, moment
         if moment.within_epoch and generators:
             generators, *_ = [*stored.dataloader_generators(moment.states, trainer.global_rank), generators]
-        reloads = 0 < trainer.reload_dataloaders_every_n_epochs <= moment.epoch - moment.reloaded
+        reloads = _reloads(trainer, moment)
         for at, loader in enumerate(loaders):
             if not moment.states:
                 _keep_count(loader, moment.epoch)
             elif state := moment.states[at]:
-                state = stored.continued(state, generators, moment)
+                state = stored.continued(state, generators, finished=not moment.within_epoch)
                 _load(loader, state, moment, trainer.world_size, reloads=reloads)
             else:
                 loader.load_state_dict(theirs[at])
@@ -265,16 +316,14 @@ class LoaderCallback:
             for sampler in (getattr(loader, "sampler", None), getattr(batching, "sampler", None)):
                 if sampler is not None and hasattr(sampler, "set_epoch"):  # Lightning does that only afterwards.
                     sampler.set_epoch(moment.epoch)
-            if reloads:
-                _keep_count(loader, moment.epoch)
-                if not isinstance(loader, Loader):
-                    iter(loader)  # After a reload Lightning begins two iterations, and each draws a seed.
-            loader._meters.before_batch = partial(self._before_batch, trainer, loader)
+            loader._meters.before_batch = partial(self._before_batch, trainer)
         self._epoch_is_over = moment.last
 
 
 def _load(loader: Any, state: dict[str, str], moment: Moment, world: int, *, reloads: bool) -> None:
     """Between epochs the loader may be another than the one that was saved, unless the next epoch needs the state."""
+    if reloads and isinstance(loader, Loader) and not loader._live:
+        return None
     saved = stored.first_rank(state)
     needed = not reloads and (moment.within_epoch or stored.outlasts_epoch(saved))
     try:
@@ -285,6 +334,25 @@ def _load(loader: Any, state: dict[str, str], moment: Moment, world: int, *, rel
             raise
     if isinstance(loader, Loader):
         loader.set_epoch(saved.epoch + (not moment.last))
+
+
+def _reloads(trainer: Any, moment: Moment) -> bool:
+    return bool(0 < trainer.reload_dataloaders_every_n_epochs <= moment.epoch - moment.reloaded)
+
+
+def _follow(loader: Loader[Any], before: Callable[[], dict[str, str] | None], epoch: int) -> None:
+    """It gets the next number of an epoch, and a weighted mix the places in its sources, if those are the same."""
+    continues, epoch = loader._plan.source.continues and not loader._live, epoch + 1
+    with suppress(StateError):
+        if state := before():
+            epoch = max(epoch, stored.first_rank(state).epoch + 1)
+            if continues:
+                return loader.load_state_dict(stored.continued(state, {}, finished=True))
+    loader.set_epoch(epoch)
+    if continues:  # It would go on from the batch that Lightning has read ahead and dropped.
+        iter(loader)
+        loader.set_epoch(epoch)
+    return None
 
 
 def _is_ours(loader: object) -> bool:
@@ -301,6 +369,10 @@ def _batches_done(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop.batch_progress.current.processed)
 
 
+def _is_stopped(trainer: Any) -> bool:
+    return bool(trainer.should_stop or trainer.global_step == trainer.max_steps)
+
+
 def _own_generators(trainer: Any, moment: Moment) -> dict[str, str]:
     return moment.generators[trainer.global_rank] if len(moment.generators) == trainer.world_size else {}
 
@@ -309,22 +381,12 @@ def _same(state: dict[str, str] | None) -> dict[str, str] | None:
     return state
 
 
-def _raise(error: StateError) -> None:
-    raise error
-
-
-def _snapshot(loader: Any) -> _Snapshot:
-    """Most never go into a checkpoint, so a state that cannot be saved must not stop the run yet."""
-    if not _is_ours(loader):
-        return partial(_same, None)
-    try:
-        return partial(_same, loader.state_dict()) if isinstance(loader, Loader) else loader._snapshot()
-    except StateError as error:
-        return partial(_raise, error)
-
-
-def _states_at(point: _Point, loaders: list[Any]) -> list[_Snapshot]:
-    return list(map(_snapshot, loaders)) if point.states is None else point.states
+def _position_at(point: _Point, trainer: Any) -> _Position:
+    if point.position is not None:
+        return point.position
+    states = [snapshot(each) if _is_ours(each) else partial(_same, None) for each in _training_loaders(trainer)]
+    combined = trainer.fit_loop._combined_loader._iterator
+    return _Position(states, getattr(combined, "_idx", 0), list(getattr(combined, "_consumed", ())))
 
 
 def _keep_count(loader: object, epoch: int) -> None:
@@ -336,9 +398,9 @@ def _keep_count(loader: object, epoch: int) -> None:
 def _gathered(own: Any) -> list[Any]:
     if not is_distributed():
         return [own]
-    ranks = [None] * dist.get_world_size()
-    dist.all_gather_object(ranks, own)
-    return ranks
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, own)
+    return gathered
 
 
 def _merged(states: States) -> dict[str, str] | None:

@@ -34,6 +34,8 @@ class Moment(NamedTuple):
     reloaded: int  # the epoch in which Lightning last asked for its loaders
     states: States  # of all ranks. Without any, the loaders begin the epoch afresh
     generators: list[dict[str, str]]  # each rank's global ones
+    fetched: int  # batches of the epoch. A step that takes the iterator may take several
+    cycled: list[bool]  # for each of several loaders, whether it has started again in this epoch
 
     @property
     def within_epoch(self) -> bool:
@@ -57,10 +59,13 @@ def read_moment(checkpoint: Mapping[str, Any], trainer: Any, *, restart: bool) -
     saved = dict(checkpoint.get(KEY, {}))
     if (version := saved.pop("version", 0)) > VERSION:
         raise StateError(f"the checkpoint has version {version} of ResumeLoader's state: upgrade aioloader")
-    moment = Moment(**saved) if saved else _from_counts(checkpoint, trainer.reload_dataloaders_every_n_epochs)
+    if saved:
+        moment = Moment(**{"fetched": saved["batches"], "cycled": [], **saved})
+    else:
+        moment = _from_counts(checkpoint, trainer.reload_dataloaders_every_n_epochs)
     if restart:
         moment = moment._replace(states=[], generators=[])
-        return moment._replace(batches=0) if moment.within_epoch else moment
+        return moment._replace(batches=0, fetched=0) if moment.within_epoch else moment
     if version < 2 and moment.within_epoch and moment.batches % trainer.accumulate_grad_batches:
         raise _inexact("it is from between two optimizer steps, and Lightning does not save the gradients")
     if not saved:
@@ -86,7 +91,7 @@ def _from_counts(checkpoint: Mapping[str, Any], reload_every: int) -> Moment:
     validated = all(counts["ready"] == counts["completed"] for counts in (progress["total"], validation))
     trained = max(0, epoch - (not batches))
     reloaded = trained - trained % reload_every if reload_every else 0
-    return Moment(epoch, batches, last, validated, reloaded, states, dataloader_generators(states, 0))
+    return Moment(epoch, batches, last, validated, reloaded, states, dataloader_generators(states, 0), batches, [])
 
 
 def _check_states(moment: Moment, loop: Mapping[str, Any], world: int) -> None:
@@ -137,17 +142,21 @@ def dataloader_generators(states: States, rank: int) -> list[dict[str, str]]:
     return [{name: text for name, text in each.items() if name in GLOBALS} for each in found[:1]]
 
 
-def continued(saved: dict[str, str], generators: dict[str, str], moment: Moment) -> dict[str, str]:
-    """Every rank's state. Lightning alone knows that an epoch is over, and the step has drawn random numbers since."""
+def continued(saved: dict[str, str], generators: dict[str, str], *, finished: bool) -> dict[str, str]:
+    """Every rank's state. Lightning alone knows that an epoch is over.
+
+    The caller restores the global `generators`, so a `DataLoader` must draw from those, and not from its own copy.
+    """
     states = dict(saved)
     for rank in ranks_in(saved):
         state = decode(saved, rank)
         if _is_dataloader(state):
-            state.cursor["generators"] |= generators
-            if state.cursor["progress"]:  # A new epoch draws its seed, so it must not begin before Lightning's.
-                state.cursor["progress"]["finished"] = not moment.batches
+            for name in generators:
+                state.cursor["generators"].pop(name, None)
+            if state.cursor["progress"]:
+                state.cursor["progress"]["finished"] = finished
         else:
-            state = replace(state, finished=not moment.within_epoch)
+            state = replace(state, finished=finished)
         states |= state.encode(rank)
     return states
 

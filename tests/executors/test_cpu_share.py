@@ -64,12 +64,25 @@ async def test_a_batchers_model_keeps_all_threads(six_torch_threads):
         ({"SLURM_NTASKS_PER_NODE": "8"}, 96, math.inf, 12),
         ({"LOCAL_WORLD_SIZE": "4", "SLURM_CPUS_ON_NODE": "16"}, 16, math.inf, 4),
         ({"LOCAL_WORLD_SIZE": "4"}, 96, 7.5, 2),
+        ({"WORLD_SIZE": "4", "LOCAL_RANK": "0"}, 96, math.inf, 24),
+        ({"WORLD_SIZE": "32", "LOCAL_RANK": "1", "GPUs": 8}, 96, math.inf, 12),
+        ({"WORLD_SIZE": "32", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2", "GPUs": 8}, 96, math.inf, 48),
     ],
-    ids=["alone", "bound by srun", "not bound", "part of a node", "quota"],
+    ids=[
+        "alone",
+        "bound by srun",
+        "not bound",
+        "part of a node",
+        "quota",
+        "Lightning",
+        "Lightning on 4 nodes",
+        "torchrun",
+    ],
 )
 def test_a_ranks_cores_on_a_machine_with_96(monkeypatch, variables, affinity, quota, expected):
-    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "SLURM_CPUS_ON_NODE"):
+    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "SLURM_CPUS_ON_NODE", "WORLD_SIZE", "LOCAL_RANK"):
         monkeypatch.setenv(name, variables.get(name, ""))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: variables.get("GPUs", 0))
     monkeypatch.setattr(os, "cpu_count", lambda: 96)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)), raising=False)
     monkeypatch.setattr(limits, "cpu_quota", lambda: quota)

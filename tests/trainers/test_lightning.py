@@ -4,10 +4,13 @@ import json
 import pickle
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from aioloader import DataLoader, Loader, StateError, connect, source
 from tests.support import run_python
@@ -30,7 +33,7 @@ KINDS = ["loader", "unsized loader", "dataloader", "dataloader with workers", "u
 RELOADS = [{"reload_dataloaders_every_n_epochs": every} for every in (1, 2)]
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "noisy", "overstated"])
+@pytest.mark.parametrize("kind", [*KINDS, "noisy", "overstated", "mix"])
 def test_every_checkpoint_resumes_exactly(scenes, tmp_path, kind):
     assert scenes.wrong_resumes(tmp_path, kind) == {}
 
@@ -67,12 +70,36 @@ def test_a_trainer_can_be_sent_to_a_spawned_rank(scenes):
     assert list(map(type, pickle.loads(pickle.dumps(scenes.make_trainer())).callbacks)) == [scenes.ResumeLoader]
 
 
-def test_a_step_that_takes_the_iterator_resumes_exactly(scenes, tmp_path):
-    class Fetching(scenes.Model):
-        def training_step(self, dataloader_iter):
-            return super().training_step(next(dataloader_iter)[0], None)
+@pytest.mark.parametrize("kind", ["sized", "filtered", "dataloader", "iterable"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_step_that_takes_the_iterator_resumes_exactly(scenes, tmp_path, kind, count):
+    loaders = partial(scenes.combined, [(kind, 8)], "min_size")
+    assert scenes.wrong_resumes(tmp_path, loaders, model=scenes.fetching(count)) == {}
 
-    assert scenes.wrong_resumes(tmp_path, "loader", model=Fetching) == {}
+
+MODES = ["min_size", "max_size", "max_size_cycle"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "parts",
+    [[("filtered", 4), ("filtered", 8)], [("dataloader", 8), ("dataloader", 6)], [("mix", 8), ("iterable", 4)]],
+    ids=lambda parts: parts[0][0],
+)
+def test_combined_loaders_resume_exactly(scenes, tmp_path, parts, mode):
+    assert scenes.wrong_resumes(tmp_path, partial(scenes.combined, parts, mode)) == {}
+
+
+@settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_any_loaders_resume_exactly_under_any_step(scenes, tmp_path_factory, data):
+    part = st.tuples(st.sampled_from(list(scenes.PARTS)), st.sampled_from([8, 10, 12]))
+    loaders = partial(
+        scenes.combined, data.draw(st.lists(part, min_size=1, max_size=3)), data.draw(st.sampled_from(MODES))
+    )
+    model = data.draw(st.sampled_from([scenes.Model, scenes.fetching(1), scenes.fetching(2)]))
+    options = data.draw(st.sampled_from([{}, {"limit_val_batches": 0}, {"limit_train_batches": 4}, *RELOADS]))
+    assert scenes.wrong_resumes(tmp_path_factory.mktemp("run"), loaders, model=model, **options) == {}
 
 
 def test_several_training_loaders_resume_together(scenes, tmp_path):
@@ -93,8 +120,9 @@ def test_several_training_loaders_resume_together(scenes, tmp_path):
         assert scenes.fit(loaders, tmp_path / f"{step}-batch.ckpt", **options)[0][: 8 - step] == whole[step:8]
 
 
-def test_reloaded_loaders_go_on_to_new_orders(scenes):
-    assert scenes.fit("loader", **RELOADS[0])[0] == scenes.fit("loader")[0]
+@pytest.mark.parametrize("kind", ["loader", "mix"])
+def test_reloaded_loaders_go_on_as_one_that_is_kept(scenes, kind):
+    assert scenes.fit(kind, **RELOADS[0])[0] == scenes.fit(kind)[0]
 
 
 def weights(trainer):
@@ -265,3 +293,36 @@ def test_two_ranks(scenes, tmp_path):
         assert report["released"].pop("loader, 5-batch") == "restarts"
         assert list(report["released"].values()) == ["exact"] * 4
         assert ".shard() after" in report["unsharded"] and "shard(rank=0, world_size=1)" in report["unsharded"]
+        assert report["own samples"] == list(range(100 * rank, 100 * rank + 6))
+        for (validated, predicted, total), left_out in zip(report["evaluated"], [(), (1, 3, 5)], strict=True):
+            kept = [n for n in range(11) if n not in left_out]
+            assert validated == predicted == [n for n in kept if n % 2 == rank]
+            assert total == sum(kept)
+
+
+LAUNCHED = """
+import functools, os, sys
+import lightning
+from aioloader.executors import limits
+from tests.trainers.lightning_scenes import QUIET, Model, make_loader
+
+class Asking(Model):
+    def on_train_start(self):
+        os.write(1, b"cores: %d\\n" % limits.cores())
+
+os.cpu_count, os.sched_getaffinity, limits.cpu_quota = lambda: 8, lambda _: range(8), lambda: 8
+if __name__ == "__main__":
+    model = Asking(False)
+    model.train_dataloader = functools.partial(make_loader, "loader")
+    lightning.Trainer(devices=2, strategy=sys.argv[1], max_steps=1, enable_checkpointing=False, **QUIET).fit(model)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="gloo is set up for Linux's loopback")
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
+def test_the_ranks_that_lightning_launches_share_the_cores(scenes, tmp_path, monkeypatch, strategy):
+    (tmp_path / "launched.py").write_text(LAUNCHED)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    done = run_python(tmp_path / "launched.py", strategy)
+    assert done.stdout.count("cores: 4\n") == 2, done.stdout + done.stderr
