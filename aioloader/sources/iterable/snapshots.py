@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -42,6 +42,8 @@ class Snapshots:
         self.owner: Any = None
         self.previous: threading.Thread | None = None  # that read the same object, and may be in its last call
         self._first: str | None = self._saved["first"] if self._saved else None  # its state at the epoch's start
+        self._iterated = False
+        self._after_iter: Callable[[], None] | None = None
         self._credit = 0.1
         self._clock = perf_counter()
         if not replays:  # A new stream's first item has the next position.
@@ -56,11 +58,22 @@ class Snapshots:
             self.owner = candidate
             if self.previous is not None:
                 self.previous.join()
-            if self._saved:
+            if self._saved and self._iterated:
                 stateful.load_own_state(candidate, self.taken[0][1])
+            elif self._saved:
+                self._after_iter = stateful.begin_loading(candidate, self.taken[0][1])
+            elif self._iterated or not stateful.is_iterator(candidate):
+                self._take_first()
             else:
-                self.take(0)
-                self._first = stateful.to_base64(self.taken[0][1]) if self.taken else None
+                self._after_iter = self._take_first
+        elif self._after_iter is not None:
+            after_iter, self._after_iter = self._after_iter, None
+            after_iter()
+        self._iterated = True
+
+    def _take_first(self) -> None:
+        self.take(0)
+        self._first = stateful.to_base64(self.taken[0][1]) if self.taken else None
 
     def check_attached(self) -> None:
         if self._saved and self.start and self.owner is None:

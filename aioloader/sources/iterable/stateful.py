@@ -4,8 +4,9 @@ import base64
 import copy
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -78,12 +79,31 @@ def forget_loaded_state(value: object) -> None:
         vars(value)["_starting_state_dict"] = None
 
 
+def is_iterator(data: object) -> bool:
+    return isinstance(data, Iterator | AsyncIterator)
+
+
+def begin_loading(data: Any, state: bytes | None) -> Callable[[], None]:
+    """Loads `state` before `__iter__`, which may read it. Call the result after `__iter__`.
+
+    In an iterable that is its own iterator, that may rewind it, or only then make what holds its position.
+    """
+    try:
+        load_own_state(data, state)
+    except Exception:
+        if not is_iterator(data):
+            raise
+        return partial(load_own_state, data, state)
+    return partial(load_if_different, data, state if is_iterator(data) else None)
+
+
 def open_iterator(data: Any, iterate: Callable[[Any], Any], state: bytes | None, iterator_state: bytes | None) -> Any:
     """An iterator that goes on from the own states. Later ones start from the beginning."""
-    load_own_state(data, state)
+    finish_loading = begin_loading(data, state)
     iterator = iterate(data)
-    # An `__iter__` that returns `self` may have rewound it.
-    load_own_state(iterator, state if iterator is data else iterator_state)
+    finish_loading()
+    if iterator is not data:
+        load_own_state(iterator, iterator_state)
     if not (state and is_hugging_face(data)):
         return iterator
     try:
