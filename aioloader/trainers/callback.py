@@ -147,13 +147,8 @@ class LoaderCallback:
             if isinstance(loader, Loader) and loader._parts.epoch and moment.within_epoch:
                 loader._parts.epoch.holds_loaded = False  # Another loader may end the epoch before this one is read.
             elif state and moment.last and not isinstance(loader, Loader):  # Its next epoch has begun too early.
-                _load(
-                    loader,
-                    stored.continued(state, generators, finished=True),
-                    moment,
-                    trainer.world_size,
-                    reloads=False,
-                )
+                ended = stored.continued(state, generators, finished=True)
+                _load(loader, ended, moment, trainer.world_size, reloads=False)
         if moment.batches:  # A batch that Lightning reads ahead has been made with the generators from before the step.
             restore(GLOBALS, from_text(generators))
 
@@ -302,11 +297,12 @@ class LoaderCallback:
         if moment.within_epoch and generators:
             generators, *_ = [*stored.dataloader_generators(moment.states, trainer.global_rank), generators]
         reloads = _reloads(trainer, moment)
+        is_new = reloads and trainer.fit_loop._data_source.is_module()
         for at, loader in enumerate(loaders):
             if not moment.states:
                 _keep_count(loader, moment.epoch)
             elif state := moment.states[at]:
-                state = stored.continued(state, generators, finished=not moment.within_epoch)
+                state = stored.continued(state, generators, finished=not moment.within_epoch, new_workers=is_new)
                 _load(loader, state, moment, trainer.world_size, reloads=reloads)
             else:
                 loader.load_state_dict(theirs[at])
@@ -322,7 +318,7 @@ class LoaderCallback:
 
 def _load(loader: Any, state: dict[str, str], moment: Moment, world: int, *, reloads: bool) -> None:
     """Between epochs the loader may be another than the one that was saved, unless the next epoch needs the state."""
-    if reloads and isinstance(loader, Loader) and not loader._live:
+    if reloads and isinstance(loader, Loader) and not loader._live:  # `_follow` is still to come.
         return None
     saved = stored.first_rank(state)
     needed = not reloads and (moment.within_epoch or stored.outlasts_epoch(saved))

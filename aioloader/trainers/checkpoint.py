@@ -142,7 +142,9 @@ def dataloader_generators(states: States, rank: int) -> list[dict[str, str]]:
     return [{name: text for name, text in each.items() if name in GLOBALS} for each in found[:1]]
 
 
-def continued(saved: dict[str, str], generators: dict[str, str], *, finished: bool) -> dict[str, str]:
+def continued(
+    saved: dict[str, str], generators: dict[str, str], *, finished: bool, new_workers: bool = False
+) -> dict[str, str]:
     """Every rank's state. Lightning alone knows that an epoch is over.
 
     The caller restores the global `generators`, so a `DataLoader` must draw from those, and not from its own copy.
@@ -153,7 +155,9 @@ def continued(saved: dict[str, str], generators: dict[str, str], *, finished: bo
         if _is_dataloader(state):
             for name in generators:
                 state.cursor["generators"].pop(name, None)
-            if state.cursor["progress"]:
+            if new_workers and _progress(state).get("persistent"):
+                state.cursor["progress"] = None
+            elif state.cursor["progress"]:
                 state.cursor["progress"]["finished"] = finished
         else:
             state = replace(state, finished=finished)

@@ -125,6 +125,12 @@ def test_reloaded_loaders_go_on_as_one_that_is_kept(scenes, kind):
     assert scenes.fit(kind, **RELOADS[0])[0] == scenes.fit(kind)[0]
 
 
+@pytest.mark.parametrize("options", [{}, RELOADS[0]], ids=["kept", "reloaded"])
+def test_persistent_workers_resume_exactly(scenes, tmp_path, options):
+    loader = partial(DataLoader, range(6), 2, shuffle=True, num_workers=1, persistent_workers=True)
+    assert scenes.wrong_resumes(tmp_path, loader, limit_val_batches=0, **options) == {}
+
+
 def weights(trainer):
     return [each.tolist() for each in trainer.lightning_module.parameters()]
 
