@@ -22,14 +22,15 @@ from aioloader.errors import FetchError
 from aioloader.formats.base import Options
 from aioloader.formats.token_files import layout_of
 from aioloader.order.identity import Identity, index_of
-from aioloader.order.permutation import digest
 from aioloader.pipeline import Pipeline
 from aioloader.sources.base import show_source
 from aioloader.sources.dataset import DatasetSource, Indexed
-from aioloader.sources.files.collection import Collection, for_each
+from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.folders import check_folders_only, of_one_split
 from aioloader.sources.files.read import RETRIES, TIMEOUT, storage_settings
+from aioloader.sources.files.shard_names import check_shards
 from aioloader.sources.files.streamed import network_for
+from aioloader.sources.files.threads import for_each
 from aioloader.sources.token_rows import ListedTokenRows, TokenFile, TokenRows, first_rows
 from aioloader.storage.access import Access, temporary_access
 from aioloader.storage.addresses import redact
@@ -79,7 +80,8 @@ def tokens(
         listed = find(access, names, partial(of_one_split, access, split, None, _may_hold_tokens))
         check_folders_only(listed, split, None)
         found, known = _token_files(listed), {file.location for file in listed}
-        files = for_each(lambda at: _examined(access, found[at].location, known, given), range(len(found)))
+        check_shards([path_shown(file.location) for file in found if file.below is not None], "")
+        files = for_each(lambda file: _examined(access, file.location, known, given), found)
     collection = Collection(found, (), Options(), settings)
     source = TokenSource(name=name or "tokens", collection=collection, files=files, row_length=row_length)
     if not source.total:
@@ -172,11 +174,6 @@ class TokenSource(Indexed):
 
     def signature(self) -> str:
         return f"{self._signature(f'rows of {self.row_length} tokens')} (file list {self.collection.fingerprint})"
-
-    @property
-    def made_with(self) -> Mapping[str, object]:
-        layouts = digest(*((each.info, each.layout) for each in self.files))
-        return {"kind": "tokens", "files": self.collection.fingerprint, "layouts": layouts, "row": self.row_length}
 
     def locate(self, identity: Identity) -> tuple[str, int]:
         number = bisect_right(self._firsts, index := index_of(identity)) - 1

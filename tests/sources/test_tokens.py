@@ -19,7 +19,7 @@ from aioloader.executors import limits
 from aioloader.formats.token_files import layout_of
 from tests.resume import check_resume
 from tests.shards import Files
-from tests.support import load
+from tests.support import load, run_script
 
 # By the IndexedDatasetBuilder of megatron-core 0.16.1: the ids from 60,000 to 60,102, as uint16, in three documents.
 MEGATRON = Path(__file__).parent.parent / "golden" / "megatron"
@@ -225,6 +225,26 @@ def test_a_file_that_shrinks_is_an_error_and_no_crash(tmp_path, mapped):
         with pytest.raises(FormatError, match=r"a\.bin was cut short"):
             list(loader)
             list(loader)  # The first may have been read ahead.
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be cut there")
+def test_a_file_that_shrinks_just_after_it_was_looked_at_is_no_crash(tmp_path):
+    write(tmp_path, {"a.bin": bytes(1 << 22)})
+    code = """
+        import os, aioloader
+        loader, fstat = aioloader.Loader(aioloader.tokens("a.bin", 512, "uint16").shuffle(), prefetch=0), os.fstat
+        print(len(list(loader)))
+        os.fstat = lambda descriptor: (fstat(descriptor), os.truncate("a.bin", 100))[0]
+        list(loader)
+    """
+    done = run_script(tmp_path, code)
+    assert (done.returncode, done.stdout) == (1, "4096\n") and "a.bin was cut short" in done.stderr
+
+
+def test_a_missing_shard_is_an_error(tmp_path):
+    write(tmp_path, {"a-00000-of-00002.bin": bytes(64)})
+    with pytest.raises(FormatError, match="number 1 is missing"):
+        tokens(tmp_path, 4, "uint16")
 
 
 def test_a_file_that_is_replaced_before_it_is_read_is_an_error(shards):
