@@ -18,13 +18,13 @@ def with_arrays(items: Sequence[Item]) -> Sequence[Item]:
     """For records whose file does not state their types."""
     if type(items) is Table:
         columns = items.columns.items()
-        return Table({name: list(map(_as_arrays, each)) if type(each) is list else each for name, each in columns})
-    return list(map(_as_arrays, items))
+        return Table({name: list(map(as_arrays, each)) if type(each) is list else each for name, each in columns})
+    return list(map(as_arrays, items))
 
 
-def _as_arrays(value: Any) -> Any:
+def as_arrays(value: Any) -> Any:
     if type(value) is dict:
-        return {key: _as_arrays(item) for key, item in value.items()}
+        return {key: as_arrays(item) for key, item in value.items()}
     if type(value) is not list:
         return value
     first: Any = value
@@ -35,7 +35,7 @@ def _as_arrays(value: Any) -> Any:
             array = np.array(value)
             if array.dtype.kind in "biu" or (array.dtype.kind == "f" and not _is_rounded(array, value)):
                 return array
-    return list(map(_as_arrays, value))
+    return list(map(as_arrays, value))
 
 
 def _is_rounded(array: NDArray[Any], value: list[Any]) -> bool:

@@ -3,33 +3,41 @@
 import struct
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 from aioloader.errors import FormatError
-from aioloader.formats.arrow_layout import BATCH, PREFIX_BYTES, SCHEMA, ArrowMessage, head_bytes, message_at, starts_in
+from aioloader.formats.arrow_dictionaries import Chain, StreamDecoder, additions_first, chains_of
+from aioloader.formats.arrow_layout import (
+    BATCH,
+    DICTIONARY,
+    PREFIX_BYTES,
+    SCHEMA,
+    ArrowMessage,
+    head_bytes,
+    message_at,
+    starts_in,
+)
+from aioloader.formats.arrow_rows import READ_COST, Read, StoredBatch
 from aioloader.formats.base import Item, Options
 from aioloader.formats.cache import BlockCache
-from aioloader.formats.columnar import ANY_RATIO_UP_TO, BATCH_BYTES, ColumnarReader, RangeFile
+from aioloader.formats.columnar import ANY_RATIO_UP_TO, ColumnarReader, RangeFile
 from aioloader.formats.reader import ByteSource, ParsedRecords
+from aioloader.formats.shared_values import shares_values
 from aioloader.formats.sniff import HEAD_BYTES, impostor
 
 _MAGIC = b"ARROW1"
 _USUAL_HEAD = 4096
 _LARGEST_HEAD = 64 << 20
 _MOST_ROWS = 4096
-_SHARED_ROWS = 32  # at a time, where each may be a copy of one long value
-_MAPPED_BYTES = 1 << 16  # what a batch in a memory map counts for in the cache
-
-_Read = Callable[[int, int], bytes]
 
 
 @dataclass(frozen=True)
 class ArrowIndex:
-    dictionaries: list[ArrowMessage]
+    dictionaries: dict[int, list[Chain]]
     batches: list[ArrowMessage]
     firsts: list[int]  # each batch's first row, and then the number of rows
 
@@ -61,8 +69,9 @@ class ArrowReader(ColumnarReader):
         self._lock = threading.Lock()
         self._first: list[int] | None = None  # the bookmarks of its part, once it is cut
         self._last: list[int] | None = None
-        self._starts: list[int] | None = None  # of the batches in a Feather file
-        self._mapped: Any = None
+        self._starts: dict[int, int] | None = None  # the number of each batch of a Feather file, by where it begins
+        self._decoder: StreamDecoder | None = None
+        self._validated: dict[int, Any] = {}  # the latest dictionary of each column
         head = file.range(0, HEAD_BYTES)
         if head.startswith(_MAGIC):
             self._use_schema(self._open_feather())
@@ -70,9 +79,9 @@ class ArrowReader(ColumnarReader):
             raise self._bad(f"it is not an Arrow file: it is {what}", 0)
         else:
             self._use_schema(self._open_stream())
-        kinds = "".join(str(field.type) for field in self._schema)
-        self._has_dictionaries = "dictionary<" in kinds
-        self._shares_values = any(word in kinds for word in ("dictionary<", "_view", "run_end_encoded"))
+        self._has_dictionaries = any("dictionary<" in str(getattr(x, "storage_type", x)) for x in self._schema.types)
+        self._shares_values = any(map(shares_values, self._schema.types))
+        self._reads_rows = file.path is not None and not self._has_dictionaries
 
     def _open_stream(self) -> Any:
         message = self._message(self.file.range, 0)
@@ -89,23 +98,37 @@ class ArrowReader(ColumnarReader):
         if tail[4:] != _MAGIC or (length := int.from_bytes(tail[:4], "little")) > min(end, _LARGEST_HEAD):
             raise self._bad("it is cut short, or its footer is damaged", end)
         footer = self.file.range(end - length, end)
+        schema, first = self._leading_schema()
         try:
-            dictionaries, self._starts = starts_in(footer)
+            dictionaries, starts = starts_in(footer, first, end - length)
         except (struct.error, ValueError) as error:
             raise self._bad(f"its footer is damaged ({error})", end) from None
-        for message in self._listed(dictionaries):  # pyarrow reads them by itself
+        self._starts = {start: number for number, start in enumerate(starts)}
+        for message in self._listed(dictionaries, DICTIONARY):  # pyarrow reads them by itself
             self._bytes_of(message, self.file.range)
         self._ranges.held = [(end - length, footer + tail)]
         with self._explained("its footer", end):
             self._feather = self._arrow.ipc.open_file(self._ranges)
+            if schema is not None and schema != self._feather.schema:
+                raise ValueError("its schema is not the one at the start of the file")
             return self._feather.schema
+
+    def _leading_schema(self) -> tuple[Any, int | None]:
+        """And where it ends. Some writers leave out its length, so it need not be readable."""
+        padded = self.file.range(len(_MAGIC), 128)
+        start = (len(_MAGIC) + len(padded) - len(padded.lstrip(b"\0"))) // 8 * 8
+        with suppress(FormatError), self._explained("its schema", start):
+            if (message := self._message(self.file.range, start)) and message.kind == SCHEMA:
+                return self._arrow.ipc.open_stream(self.file.range(start, message.stop)).schema, message.stop
+        return None, None
 
     def index(self) -> ArrowIndex:
         """A stream has none of its own, so this reads the description of every batch."""
         messages = list(self._messages(self.file.range, 0))
         batches = [message for message in messages if message.kind == BATCH]
-        others = [message for message in messages if message.kind != BATCH]
-        return ArrowIndex(others, batches, [0, *accumulate(batch.rows for batch in batches)])
+        if odd := next((batch for batch in batches if batch.rows != batch.counted), None):
+            raise self._bad("a batch is damaged: its number of rows is wrong", odd.start)
+        return ArrowIndex(chains_of(messages), batches, [0, *accumulate(batch.rows for batch in batches)])
 
     def cut(self, parts: int, low: int, high: int) -> int | None:
         try:
@@ -125,106 +148,145 @@ class ArrowReader(ColumnarReader):
     def scan(self, bookmark: Any) -> Generator[ParsedRecords, None, None]:
         start, first_row = bookmark or self._first or (0, 0)
         start = start if self._starts is not None else max(start, len(self._described))
-        dictionaries = self._dictionaries_before(start)
+        before = takewhile(lambda each: each.start < start, self._messages(self.file.range, 0))
+        earlier = chains_of(before if self._has_dictionaries and self._starts is None else ())
+        chains = {dictionary: own[-1] for dictionary, own in earlier.items()}
+        passed: dict[int, bytes] = {}  # the dictionaries since the last batch, by where they begin
         with closing(self.file.pieces(start)) as pieces:
             read = _Forward(pieces, start).range if self._starts is None else self.file.range
-            for message in self._messages(read, start):
-                if self._last and [message.start, 0] >= self._last:
-                    return
-                data = self._bytes_of(message, read)
+            own = takewhile(lambda each: not self._last or [each.start, 0] < self._last, self._messages(read, start))
+            for message, data in additions_first((each, self._bytes_of(each, read)) for each in own):
                 if message.kind != BATCH:
-                    dictionaries.append(data)
+                    if not (message.adds and message.dictionary in chains):
+                        chains[message.dictionary] = []
+                    chains[message.dictionary].append(message)
+                    passed[message.start] = data
                     continue
                 stop = self._last[1] if self._last and message.start == self._last[0] else message.rows
                 first = first_row if message.start == start else 0
                 try:
-                    batch = self._batch(message, data, dictionaries)
+                    batch, sizes = self._batch(message, data, chains.values(), passed)
                 except FormatError as error:
                     if not first:  # Otherwise the lane before this one reports it.
                         yield ParsedRecords([error], [message.start, 0], (message.stop, message.stop))
                     continue
-                yield from self._runs(message, batch, first, stop)
+                finally:
+                    passed.clear()
+                yield from self._runs(message, batch, sizes, first, stop)
 
-    def _runs(self, message: ArrowMessage, batch: Any, first: int, stop: int) -> Iterator[ParsedRecords]:
-        step = BATCH_BYTES * len(batch) // max(1, batch.get_total_buffer_size())
-        step = max(1, min(step, _SHARED_ROWS if self._shares_values else _MOST_ROWS))
-        for row in range(first, stop, step):
-            rows = batch.slice(row, min(step, stop - row))
+    def _runs(self, message: ArrowMessage, batch: Any, sizes: Any, row: int, stop: int) -> Iterator[ParsedRecords]:
+        step = self.step * len(batch) // max(1, batch.get_total_buffer_size())
+        while row < stop:
+            if sizes is not None:
+                step = int(sizes[row : row + _MOST_ROWS].cumsum().searchsorted(self.step))
+            rows = batch.slice(row, max(1, min(step, _MOST_ROWS, stop - row)))
             low, high = ((message.stop - message.start) * at // message.rows for at in (row, row + len(rows)))
             records = self.records(rows, f"the batch at offset {message.start}")
             yield ParsedRecords(records, [message.start, row], (message.start + low, message.start + high))
+            row += len(rows)
 
     def record(self, number: int, index: ArrowIndex, cache: BlockCache) -> Item:
         at = bisect_right(index.firsts, number) - 1
-        message = index.batches[at]
+        message, row = index.batches[at], number - index.firsts[at]
+        key, part = (self.file.location, at), f"the batch at offset {message.start}"
+        # A shuffle of more than the cache holds would read a batch for each row. So rows are read by themselves,
+        # until that has cost as much as their batch would.
+        size, least = message.stop - message.start, READ_COST * len(self._columns or self.fields)
+        if self._reads_rows and not message.compressed and size > least and key not in cache:
+            with self._explained("the batch", message.start):
+                try:
+                    stored = cache.get((*key, "layout"), lambda: self._stored(message))
+                    if stored.spent < size:
+                        return self.records(stored.row(self.file.range, row, self._columns), part)[0]
+                    stored.spent = 0
+                except NotImplementedError:
+                    self._reads_rows = False
         with self._lock:
-            batch = cache.get((self.file.location, at), lambda: self._loaded(message, index))
-        if self._mapped is not None:
-            self.file.range(0, 1)  # It raises if the file has changed, which a map would not.
-        return self.records(batch.slice(number - index.firsts[at], 1), f"the batch at offset {message.start}")[0]
+            batch = cache.get(key, lambda: self._loaded(message, index))
+        return self.records(batch.slice(row, 1), part)[0]
+
+    def _stored(self, message: ArrowMessage) -> tuple[StoredBatch, int]:
+        stored = StoredBatch(self._arrow, self._schema, message, self.file.range)
+        return stored, stored.size
 
     def _loaded(self, message: ArrowMessage, index: ArrowIndex) -> tuple[Any, int]:
-        """A batch and its size. Those of a local file are not read but mapped, so a shuffle needs no room for them."""
-        if self.file.path is None or message.compressed or self._has_dictionaries:
-            before = [self._bytes_of(each, self.file.range) for each in index.dictionaries if each < message]
-            batch = self._batch(message, self._bytes_of(message, self.file.range), before)
-            return batch, batch.get_total_buffer_size()
-        self.file.range(0, 1)
-        with self._explained("the batch", message.start):
-            if self._mapped is None:
-                with self._arrow.memory_map(self.file.path) as file:
-                    self._mapped = file.read_buffer()
-            data = self._mapped[message.start : message.stop]
-            self._check_expansion(message, data)
-            return self._checked(message, self._arrow.ipc.read_record_batch(data, self._schema)), _MAPPED_BYTES
+        self._decoded = 0
+        chains = [
+            own[at - 1]
+            for own in index.dictionaries.values()
+            if (at := bisect_right(own, message.start, key=lambda chain: chain[0].start))
+        ]
+        batch, _ = self._batch(message, self._bytes_of(message, self.file.range), chains, {})
+        return batch, batch.get_total_buffer_size()
 
-    def _batch(self, message: ArrowMessage, data: bytes, dictionaries: list[bytes]) -> Any:
+    def _batch(
+        self, message: ArrowMessage, data: bytes, chains: Iterable[Chain], passed: dict[int, bytes]
+    ) -> tuple[Any, Any]:
+        """And the size of each row, if rows share values."""
         with self._explained("the batch", message.start):
             if self._starts is not None:
                 self._ranges.held = [(message.start, data)]
-                return self._checked(message, self._feather.get_batch(self._starts.index(message.start)))
-            if not self._has_dictionaries:
-                return self._checked(message, self._arrow.ipc.read_record_batch(data, self._schema))
-            stream = self._arrow.ipc.open_stream(b"".join([self._described, *dictionaries, data]))
-            return self._checked(message, stream.read_next_batch())
+                batch = self._feather.get_batch(self._starts[message.start])
+            elif not self._has_dictionaries:
+                batch = self._arrow.ipc.read_record_batch(data, self._schema)
+            else:
+                decoder, self._decoder = self._decoder or StreamDecoder(self._arrow, self._described), None
+                batch = decoder.batch(data, chains, lambda x: passed.get(x.start) or self._bytes_of(x, self.file.range))
+                self._decoder = decoder
+            batch = self._validated_batch(batch if self._columns is None else batch.select(self._columns))
+            if not len(batch) == message.rows == message.counted or (message.rows and not batch.num_columns):
+                raise ValueError("its number of rows is wrong")
+            if not self._shares_values:
+                return batch, None
+            sizes = self._row_bytes(batch)
+        if not sizes.max(initial=0) <= (limit := self.options.limits.max_record_bytes):
+            problem = f"a batch has rows over max_record_bytes={limit:,}: raise it if that is right"
+            raise self._bad(problem, message.start)
+        self._count_decoded(sizes.sum(), message.start)
+        return batch, sizes
 
-    def _checked(self, message: ArrowMessage, batch: Any) -> Any:
+    def _validated_batch(self, batch: Any) -> Any:
         """Until it is validated, a wrong offset in it would be followed out of its memory."""
-        batch = batch if self._columns is None else batch.select(self._columns)
+        if self._has_dictionaries:
+            batch.validate()
+            columns = [self._with_own_values(at, column) for at, column in enumerate(batch.columns)]
+            batch = self._arrow.record_batch(columns, batch.schema.names)
         batch.validate(full=True)
-        if len(batch) != message.rows:
-            raise ValueError("its number of rows is wrong")
         return batch
 
-    def _dictionaries_before(self, start: int) -> list[bytes]:
-        found = []
-        if self._has_dictionaries and self._starts is None:
-            for message in self._messages(self.file.range, 0):
-                if message.start >= start:
-                    break
-                if message.kind != BATCH:
-                    found.append(self._bytes_of(message, self.file.range))
-        return found
+    def _with_own_values(self, at: int, column: Any) -> Any:
+        """Cuts a large dictionary of text down to what this batch uses, or each batch would cost all of it."""
+        words: Any = getattr(column, "dictionary", ())
+        if len(words) <= len(column) or str(words.type).removeprefix("large_") not in ("string", "binary"):
+            return column
+        known = self._validated.get(at)
+        if known is None or (len(known), known.buffers()[1].address) != (len(words), words.buffers()[1].address):
+            words.validate(full=True)
+            self._validated[at] = words
+        used = column.indices.dictionary_encode()
+        return self._arrow.DictionaryArray.from_arrays(used.indices, words.take(used.dictionary))
 
-    def _messages(self, read: _Read, start: int) -> Iterator[ArrowMessage]:
+    def _messages(self, read: Read, start: int) -> Iterator[ArrowMessage]:
         """From `start` on, without the schema. Of a Feather file, only the batches."""
         if self._starts is not None:
-            yield from self._listed(self._starts[self._starts.index(start) if start else 0 :])
+            yield from self._listed([*self._starts][self._starts[start] if start else 0 :], BATCH)
             return
         start = max(start, len(self._described))
         while message := self._message(read, start):
+            if message.kind not in (BATCH, DICTIONARY if self._has_dictionaries else BATCH):
+                raise self._bad("it is damaged: it has something else in the place of a batch", start)
             yield message
             start = message.stop
         if self.file.size() - start > PREFIX_BYTES:
             raise self._bad("there is data after the stream's end mark", start)
 
-    def _listed(self, starts: list[int]) -> Iterator[ArrowMessage]:
+    def _listed(self, starts: list[int], kind: int) -> Iterator[ArrowMessage]:
         for start in starts:
-            if start >= self.file.size() or (message := self._message(self.file.range, start)) is None:
+            if (message := self._message(self.file.range, start)) is None or message.kind != kind:
                 raise self._bad("its footer names a batch that is not there", None)
             yield message
 
-    def _message(self, read: _Read, start: int) -> ArrowMessage | None:
+    def _message(self, read: Read, start: int) -> ArrowMessage | None:
         """None at the end of a stream."""
         head = read(start, min(start + _USUAL_HEAD, self.file.size()))
         if not head:  # The format allows that, but its writers all end with the mark.
@@ -242,16 +304,14 @@ class ArrowReader(ColumnarReader):
         self._check_size(message, max(message.values // 8, message.stop - start))
         return message
 
-    def _bytes_of(self, message: ArrowMessage, read: _Read) -> bytes:
+    def _bytes_of(self, message: ArrowMessage, read: Read) -> bytes:
         data = read(message.start, message.stop)
-        self._check_expansion(message, data)
-        return data
-
-    def _check_expansion(self, message: ArrowMessage, data: bytes) -> None:
         try:
-            self._check_size(message, message.expanded_bytes(data))
+            self._check_size(message, size := message.expanded_bytes(data))
         except struct.error:
             raise self._bad("a batch is damaged", message.start) from None
+        self._count_decoded(max(size, 8 * message.values), message.start)
+        return data
 
     def _check_size(self, message: ArrowMessage, size: int) -> None:
         limits = self.options.limits

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 PREFIX_BYTES = 8
+_MOST_PADDING = 64  # less than any batch takes
 
 
 class _FlatTable:
@@ -51,6 +52,9 @@ class ArrowMessage(NamedTuple):
     rows: int
     values: int  # in all of its columns. Nulls and runs take no bytes
     compressed: list[int]  # where each compressed buffer begins in the body
+    counted: int = 0  # the rows of its first column
+    dictionary: int = 0  # the id of a dictionary
+    adds: bool = False  # whether it extends that dictionary, and does not replace it
 
     def expanded_bytes(self, data: bytes) -> int:
         """`data` is the whole message. A compressed buffer begins with its own size."""
@@ -66,7 +70,7 @@ def head_bytes(prefix: bytes) -> int:
 
 
 def message_at(start: int, head: bytes) -> ArrowMessage:
-    message = _FlatTable(head[8 if head.startswith(b"\xff" * 4) else 4 :])
+    message = _description(head)
     kind, header, length = message.number(1, "B"), message.table(2), message.number(3, "Q")
     if kind not in (SCHEMA, DICTIONARY, BATCH) or header is None:
         raise ValueError("it is neither a schema, a dictionary nor a batch")
@@ -74,15 +78,37 @@ def message_at(start: int, head: bytes) -> ArrowMessage:
     bounds = start, start + len(head), start + len(head) + length
     if batch is None:
         return ArrowMessage(*bounds, kind, 0, 0, [])
-    rows, values = batch.number(0, "Q"), sum(count for count, _ in batch.structs(1, "<QQ"))
+    rows, counts = batch.number(0, "Q"), [count for count, _ in batch.structs(1, "<QQ")]
     compressed = [at for at, size in batch.structs(2, "<QQ") if size] if batch.table(3) else []
     if max(compressed, default=0) > length:
         raise ValueError("a buffer lies outside of it")
-    return ArrowMessage(*bounds, kind, rows, max(rows, values), compressed)
+    found = ArrowMessage(*bounds, kind, rows, max(rows, sum(counts)), compressed, (counts or [-length])[0])
+    return (
+        found if kind == BATCH else found._replace(dictionary=header.number(0, "q"), adds=bool(header.number(2, "B")))
+    )
 
 
-def starts_in(footer: bytes) -> tuple[list[int], list[int]]:
-    """Where a file's dictionaries begin, and its batches."""
+def parts_in(head: bytes) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]], list[int]]:
+    """A batch's arrays (values, nulls), its buffers (offset, size), and the number of buffers behind each view."""
+    batch = _description(head).table(2)
+    if batch is None:
+        raise ValueError("it is no batch")
+    return batch.structs(1, "<QQ"), batch.structs(2, "<QQ"), [count for (count,) in batch.structs(4, "<Q")]
+
+
+def _description(head: bytes) -> _FlatTable:
+    return _FlatTable(head[8 if head.startswith(b"\xff" * 4) else 4 :])
+
+
+def starts_in(footer: bytes, first: int | None, stop: int) -> tuple[list[int], list[int]]:
+    """Where a file's dictionaries begin, and its batches. They must fill it from `first`, if known, to `stop`."""
     table = _FlatTable(footer)
-    dictionaries, batches = ([start for (start,) in table.structs(field, "<Q16x")] for field in (2, 3))
-    return dictionaries, batches
+    dictionaries, batches = (table.structs(field, "<QI4xQ") for field in (2, 3))
+    blocks = sorted([*dictionaries, *batches, (stop, 0, 0)])
+    if first is None:  # The schema lies before them, and is no larger than the footer, which has it too.
+        first = min(blocks[0][0], len(footer))
+    for start, head, body in blocks:
+        if not 0 <= start - first <= _MOST_PADDING:
+            raise ValueError(f"it does not account for the bytes at offset {first}")
+        first = start + head + body
+    return [start for start, *_ in dictionaries], [start for start, *_ in batches]

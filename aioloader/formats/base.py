@@ -29,7 +29,7 @@ class Options:
     limits: Limits = field(default_factory=Limits)
     header: bool | None = None  # None: there is one, unless it looks like a record
     names: tuple[str, ...] | None = None  # of the columns, where there is no header
-    single_features: tuple[str, ...] | None = None  # of TFRecord files, if there are several
+    single_features: frozenset[str] | None = None  # of TFRecord files. None: each file decides
     arrays: bool = False
     tables: bool = False  # whether records will stay in columns, so that it pays to parse them by column
 

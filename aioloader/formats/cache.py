@@ -15,6 +15,9 @@ class BlockCache:
         self._blocks: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._held = 0
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._blocks
+
     def get(self, key: Hashable, load: Callable[[], tuple[Any, int]]) -> Any:
         """`load` gives the block and its size."""
         with self._lock:

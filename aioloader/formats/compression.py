@@ -23,6 +23,8 @@ _MAGIC = {
 # Too short to tell zlib from plain data, so only a format that can rule that out looks for it.
 ZLIB_MAGIC = re.compile(rb"\x78[\x01\x5e\x9c\xda]")
 MAGIC_BYTES = 12
+_STARTS = (b"\x1f\x8b", b"\x28\xb5", b"BZ", b"\xfd7")
+_COMPRESSED_NAME = re.compile(rf"\.(?:{'|'.join(SUFFIXES)}|zlib|zz)(?:-\d+-of-\d+)?$", re.IGNORECASE).search
 _PIECE = 1 << 18
 _SLICE = 1 << 16
 _RATIO_FLOOR = 1 << 26
@@ -75,6 +77,12 @@ class _Input:
 
 def codec_of(head: bytes) -> str | None:
     return next((codec for codec, magic in _MAGIC.items() if magic.match(head)), None)
+
+
+def is_cut_at_start(name: str, head: bytes) -> bool:
+    """Whether a file that is named as compressed ends before a header would. Such a file has lost its records."""
+    named = _COMPRESSED_NAME(name.partition("::")[0])
+    return bool(named) and len(head) < MAGIC_BYTES and any(start.startswith(head[:2]) for start in _STARTS)
 
 
 def inflated(pieces: Iterable[bytes], codec: str, name: str, limits: Limits) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from aioloader.extras import require
@@ -30,8 +31,10 @@ def span_of(chunk: Any) -> tuple[int, int]:
     return start, start + chunk.total_compressed_size
 
 
-def sizes_of(file: RangeFile, metadata: Any, group: int, leaves: Mapping[int, Any], row_limit: int) -> Sizes:
-    """`leaves` has the schemas of the wanted columns by number. `least` is looked into if it may pass `row_limit`."""
+def sizes_of(
+    file: RangeFile, metadata: Any, group: int, leaves: Mapping[int, Any], row_limit: int, limit: int
+) -> Sizes:
+    """`leaves` has the schemas of the wanted columns by number. `least` is looked into if it may pass a limit."""
     chunks = metadata.row_group(group)
     least, uneven, rows = 0, False, max(1, chunks.num_rows)
     most: dict[int, int] = {}  # for each dictionary column
@@ -55,15 +58,17 @@ def sizes_of(file: RangeFile, metadata: Any, group: int, leaves: Mapping[int, An
                 uneven = True
             else:
                 most[at] = count * longest
+    if least > (limit := min(limit, row_limit * rows)):
+        return Sizes(least, 1, uneven)
     nested = any(leaves[at].max_repetition_level for at in most)
-    if sum(most.values()) > min(_MOST_BYTES * (1 if nested else max(1, rows // MOST_ROWS)), row_limit * rows):
+    if sum(most.values()) > min(_MOST_BYTES * (1 if nested else max(1, rows // MOST_ROWS)), limit):
         reader = require("pyarrow.parquet", "tables", "reading Parquet").ParquetReader()
         reader.open(file, metadata=metadata, read_dictionary=list(most), pre_buffer=False)
         for at in most:
             found = (int(lengths.max()) for lengths, _ in _dictionaries(reader, group, at) if len(lengths))
             most[at] = chunks.column(at).num_values * next(found, 0)
             uneven |= _may_bunch(leaves[at], chunks.column(at), most[at])
-            if most[at] > row_limit * rows:
+            if most[at] > limit:
                 used = _dictionaries(reader, group, at)
                 least += sum(int(lengths[indices.drop_null().to_numpy()].sum()) for lengths, indices in used)
     return Sizes(least, _MOST_BYTES * rows // max(1, sum(most.values())), uneven)
@@ -80,7 +85,7 @@ def _dictionary_bounds(file: RangeFile, chunk: Any) -> tuple[int, int]:
         pages = pages_of(file.view, *span_of(chunk))
         if (dictionary := next(pages, None)) and dictionary.is_dictionary:
             # A writer gives up on a dictionary that grows too large, and the pages after that hold their own values.
-            uses = sum(page.values for page in pages if page.uses_dictionary)
+            uses = sum(page.values for page in takewhile(lambda page: page.uses_dictionary, pages))
             return max(0, dictionary.size - 4 * dictionary.values), uses - dictionary.values
     return chunk.total_uncompressed_size, chunk.num_values
 

@@ -32,6 +32,7 @@ class FormatReader:
     cut_unit = "byte"  # of what `cut` returns
     fields: Sequence[str] = ()  # the columns, where the file states them before its records
     makes_arrays = False  # it applies `options.arrays` itself
+    step = 1 << 20  # about how many bytes it decodes at a time, where the pieces of the file do not decide that
 
     def __init__(self, file: ByteSource, options: Options) -> None:
         self.file = file

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item, Mark, Options, Parser
 from aioloader.formats.cache import BlockCache
-from aioloader.formats.compression import MAGIC_BYTES, codec_of, inflated
+from aioloader.formats.compression import MAGIC_BYTES, codec_of, inflated, is_cut_at_start
 from aioloader.formats.reader import ByteSource, FormatReader, ParsedRecords
 
 _FIRST_PROBE = 1 << 12
@@ -164,6 +164,9 @@ class StreamingReader(FormatReader):
             if not offset and self._stop is None:
                 head = _head(pieces)
                 codec, pieces = self._codec_of(head), chain([head], pieces)
+                if not codec and is_cut_at_start(name := self.file.name, head):
+                    problem = "truncated" if head else "empty, which compressed data never is"
+                    raise FormatError(f"{name} is {problem}: copy or download it again", name, 0)
             if codec:
                 pieces = _after(offset, inflated(pieces, codec, self.file.name, self.options.limits))
             ended, failure = False, None

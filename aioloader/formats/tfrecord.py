@@ -5,19 +5,22 @@ record = the length of the Example (8 bytes), its checksum (4), the Example, its
 
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import cache
+from contextlib import closing, suppress
+from functools import cache, cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
+from aioloader.errors import FormatError
 from aioloader.extras import require
-from aioloader.formats.base import Item, Mark, Options
+from aioloader.formats.base import Item, Limits, Mark, Options
 from aioloader.formats.compression import ZLIB_MAGIC, codec_of
+from aioloader.formats.reader import ByteSource
 from aioloader.formats.sized import SizedParser
 from aioloader.formats.sniff import HEAD_BYTES, impostor
+from aioloader.formats.streaming import StreamingReader
 
 _HEAD = struct.Struct("<QI")
 _FRAMING = _HEAD.size + 4
@@ -46,6 +49,8 @@ message_type { name: "Integers" field { name: "values" number: 1 type: TYPE_INT6
 
 # How many records at the start of a file show which features are single values.
 _LOOKED_AT, _LOOKED_AT_BYTES = 100, 1 << 20
+_MOST_FEATURES = 100_000
+_COUNTED_FROM = 1 << 20  # bytes of a record
 _LIST_TYPES = (list, tuple, np.array, np.asarray, torch.tensor, torch.as_tensor)
 _SINGLE_TYPES = (int, float, bool, str, bytes)
 
@@ -73,6 +78,23 @@ def _protobuf(module: str) -> Any:
     return require(f"google.protobuf.{module}", "tfrecord", "Reading TFRecord")
 
 
+def _fields(message: memoryview, depth: int) -> Iterator[bool]:
+    """One for each field down to that depth, before protobuf spends a hundred bytes on each. A feature has four."""
+    at = 0
+    while at < len(message):
+        if message[at] & 0x87 != 2:
+            raise ValueError("it has a field that an Example does not have")
+        length, is_name = 0, depth == 2 and message[at] >> 3 == 1
+        for shift, byte in enumerate(message[at + 1 : at + 11]):
+            length, at = length | (byte & 127) << 7 * shift, at + 1
+            if byte < 128:
+                break
+        yield True
+        if depth > 1 and not is_name:
+            yield from _fields(message[at + 1 : at + 1 + length], depth - 1)
+        at += 1 + length
+
+
 class ExampleReader:
     def __init__(self) -> None:
         pool = _protobuf("descriptor_pool").DescriptorPool()  # its own, so that it cannot clash with TensorFlow's
@@ -81,8 +103,10 @@ class ExampleReader:
         self._unknown_in = _protobuf("unknown_fields").UnknownFieldSet
         self._error = _protobuf("message").DecodeError
 
-    def features(self, data: memoryview) -> dict[str, tuple[str, Any]]:
+    def features(self, data: memoryview) -> dict[str, tuple[str | None, Any]]:
         """The kind and the values of each. protobuf passes over fields that it does not know, and this does not."""
+        if len(data) > _COUNTED_FROM and next(islice(_fields(data, 4), 4 * _MOST_FEATURES + 1, None), None):
+            raise ValueError(f"it has over {_MOST_FEATURES:,} features")
         try:
             example = self._example.FromString(data)
         except (self._error, UnicodeError):
@@ -91,12 +115,12 @@ class ExampleReader:
         features, checked = {}, [example, listed]
         for entry in listed.entries[:]:  # quicker than its iterator
             feature = entry.feature
-            kind = feature.WhichOneof("kind") or "bytes"
-            held = getattr(feature, kind)
+            kind = feature.WhichOneof("kind")
+            held = getattr(feature, kind or "bytes")
             checked += entry, feature, held
             features[entry.name] = kind, held.values
         if any(map(unknown_in, checked)):
-            if [field.field_number for field in unknown_in(example)] == [2]:
+            if len(unknown := unknown_in(example)) == 1 and unknown[0].field_number == 2:
                 raise ValueError("it seems to be a SequenceExample")
             raise ValueError("it has a field that an Example does not have")
         return features
@@ -108,7 +132,8 @@ _example_reader = cache(ExampleReader)
 class TfRecordParser(SizedParser):
     """A mark's context lists the features that have exactly one value wherever the first records have them.
 
-    In all of the file those are single values, and the others are lists, unless the options say which a feature is.
+    One value of such a feature is given as it is, and all else as a list, unless the options say which a feature is.
+    After those names comes a name and a kind for each feature of numbers, since an empty feature need not state one.
     """
 
     def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
@@ -161,11 +186,14 @@ class TfRecordParser(SizedParser):
             self._fail(f"this is not TFRecord but {what}" if what else f"this is not TFRecord, or {self._problem}")
             return 1
         single: dict[str, bool] = {}
+        kinds: dict[str, str] = {}
         for example in filter(None, examples):
             with suppress(ValueError):
-                for name, (_, values) in self._features(example).items():
+                for name, (kind, values) in self._features(example).items():
+                    if kind not in (None, "bytes"):
+                        kinds.setdefault(name, str(kind))
                     single[name] = single.get(name, True) and len(values) == 1
-        self._context = sorted(filter(single.get, single))
+        self._context = [*sorted(filter(single.get, single)), *map(list, sorted(kinds.items()))]
         return 0
 
     def _record(self, example: memoryview | None) -> Item:
@@ -184,23 +212,48 @@ class TfRecordParser(SizedParser):
             kind, values = features[name]
             if (single := self._is_single.get(name)) is None:
                 single = self._is_single[name] = self._choose_form(name)
-            if not single:
-                record[name] = values[:] if kind == "bytes" else np.asarray(values, kind)
-            elif len(values) == 1:
+            if single and len(values) == 1:
                 record[name] = np.float32(values[0]) if kind == "float32" else values[0]
+            elif single and self.options.types.get(name) in _SINGLE_TYPES:
+                problem = f"feature {name!r} has {len(values)} values, but types= asks for one"
+                return self._bad(f"{problem}. If it is a list, pass types={{{name!r}: list}}", offset=self._offset)
             else:
-                return self._not_single(name, len(values))
+                kind = kind or self._kinds.get(name, "bytes")
+                record[name] = values[:] if kind == "bytes" else np.asarray(values, kind)
         return self._typed(record) if self.options.types else record
 
-    def _not_single(self, name: str, count: int) -> Item:
-        asked = self.options.types.get(name) in _SINGLE_TYPES
-        why = "types= asks for one" if asked else "the first file's first records have one"
-        remedy = f"If it is a list, pass types={{{name!r}: list}}, or np.array in place of list"
-        return self._bad(f"feature {name!r} has {count} values, but {why}. {remedy}", offset=self._offset)
+    @cached_property
+    def _singles(self) -> frozenset[str]:
+        return frozenset(each for each in self._context if type(each) is str)
+
+    @cached_property
+    def _kinds(self) -> dict[str, str]:
+        return dict(each for each in self._context if type(each) is not str)
 
     def _choose_form(self, name: str) -> bool:
         """Whether the feature is a single value."""
         kind, shared = self.options.types.get(name), self.options.single_features
         if kind in (*_LIST_TYPES, *_SINGLE_TYPES):
             return kind in _SINGLE_TYPES
-        return name in (self._context if shared is None else shared)
+        return name in (self._singles if shared is None else shared)
+
+
+def value_counts(file: ByteSource, limits: Limits, records: int, size: int) -> set[tuple[str, int]]:
+    """The numbers of values that each feature has in a file's first `records`, or its first `size` bytes."""
+
+    class Counts(TfRecordParser):
+        def _parse(self, data: bytes, final: bool) -> int:
+            for example, length in islice(self._examples(data), records):
+                self._give((example, length), length)
+            return self._fail(self._problem) if self._problem else self._needed
+
+    found: set[tuple[str, int]] = set()
+    runs = StreamingReader(Counts, file, Options(limits=limits), codec_of=codec_of_tfrecord).scan(None)
+    with closing(runs), suppress(FormatError):  # A bad file or record is reported when its turn comes.
+        for example, length in islice((item for run in runs for item in run.items), records):
+            with suppress(ValueError):
+                features = _example_reader().features(example) if example else {}
+                found.update((name, len(values)) for name, (_, values) in features.items())
+            if (size := size - length) <= 0:
+                break
+    return found

@@ -21,7 +21,9 @@ def unmarked(encoding):
 
 
 def in_memory(data):
-    return SimpleNamespace(name="file", location="file", size=lambda: len(data), range=lambda a, b: data[a:b])
+    return SimpleNamespace(
+        name="file", location="file", path=None, size=lambda: len(data), range=lambda a, b: data[a:b]
+    )
 
 
 def is_error(item):

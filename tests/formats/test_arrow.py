@@ -1,6 +1,9 @@
+import contextlib
+import decimal
 import io
 import json
 import struct
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +14,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aioloader import FormatError, Loader, read
+from aioloader import FetchError, FormatError, Loader, read
 from aioloader.cli.main import main
+from aioloader.formats import arrow_dictionaries
 from aioloader.formats.arrow import ArrowReader
 from aioloader.formats.base import Options
 from aioloader.formats.cache import BlockCache
@@ -140,6 +144,138 @@ def test_damage_gives_rows_or_a_format_error(data, changes):
         assert changes
     else:
         assert all(type(item) in (dict, FormatError) for item in items) and (changes or len(items) == 51)
+
+
+def counted(data, indexed):
+    file = InMemory(bytes(data))
+    file.path = file.name
+    reader = ArrowReader(file, Options())
+    if not indexed:
+        return [item for run in reader.scan(None) for item in run.items]
+    with mock.patch("aioloader.formats.arrow.READ_COST", 0):  # Even in a small batch, a row is read by itself.
+        return [reader.record(number, reader.index(), BlockCache(0)) for number in range(len(reader.index()))]
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("kind", ["stream", "file"])
+def test_no_byte_that_is_zeroed_loses_rows_without_an_error(kind, indexed):
+    data = written(kind, TABLE.select(["n"])[1:5], rows=2)
+    for at in filter(data.__getitem__, range(len(data))):
+        with contextlib.suppress(FormatError):
+            items = counted(data[:at] + b"\0" + data[at + 1 :], indexed)
+            assert len(items) == 4 or FormatError in map(type, items)
+
+
+def test_an_indexed_file_that_is_cut_short_as_it_is_read_is_an_error(tmp_path):
+    (path := tmp_path / "a.arrow").write_bytes(written("stream", pa.table({"text": ["x" * 5000] * 2000}), 1000))
+    with Loader(read(path, indexed=True).shuffle(), prefetch=0, memory="1MiB") as loader:
+        rows = iter(loader)
+        next(rows)
+        path.write_bytes(b"")
+        found, error = until_error(rows)
+    assert isinstance(error, FetchError) and "changed" in str(error) and all(len(row["text"]) == 5000 for row in found)
+
+
+LEAVES = [
+    (pa.null(), st.none()),
+    (pa.bool_(), st.booleans()),
+    (pa.int16(), st.integers(-9, 9)),
+    (pa.date32(), st.dates()),
+    (pa.decimal128(3), st.integers(0, 99).map(decimal.Decimal)),
+    (pa.binary(2), st.binary(min_size=2, max_size=2)),
+    (pa.large_binary(), st.binary()),
+    (pa.string(), st.text()),
+    (pa.string_view(), st.text().map(lambda text: text * 7)),
+]
+
+
+def around(typed):
+    kind, values = typed[0], st.none() | typed[1]
+    return st.sampled_from(
+        [
+            *((make(kind), st.lists(values, max_size=3)) for make in (pa.list_, pa.large_list, pa.list_view)),
+            (pa.list_(kind, 2), st.lists(values, min_size=2, max_size=2)),
+            (pa.struct({"a": kind, "b": pa.int8()}), st.fixed_dictionaries({"a": values, "b": st.just(1)})),
+            (pa.map_(pa.string(), kind), st.lists(st.tuples(st.just("key"), values), max_size=1)),
+        ]
+    )
+
+
+@given(st.recursive(st.sampled_from(LEAVES), lambda inner: inner.flatmap(around), max_leaves=3), st.data())
+def test_a_row_that_is_read_by_itself_is_pyarrows(typed, data):
+    column = pa.array(data.draw(st.lists(st.none() | typed[1], min_size=1, max_size=12)), typed[0])
+    table = pa.table({"a": column, "n": range(len(column)), "b": column})
+    stream = written("stream", table, 20)
+    assert counted(stream, indexed=True) == counted(stream, indexed=False) == table.to_pylist()
+
+
+def test_a_shuffle_of_more_than_the_cache_holds_reads_only_its_rows():
+    file, sizes = InMemory(data := written("stream", pa.table({"text": ["x" * 1000] * 8000}), 2000)), []
+    file.path, file.range = "a", lambda start, stop: sizes.append(stop - start) or data[start:stop]
+    reader = ArrowReader(file, Options())
+    index, cache = reader.index(), BlockCache(1 << 20)
+    assert [len(reader.record(n * 2001 % 8000, index, cache)["text"]) for n in range(20)] == [1000] * 20
+    assert sum(sizes) < 100_000
+
+
+def with_dictionaries(count, adds):
+    """The words of each batch are new. Its second column has a dictionary of its own in any case."""
+    words, file = [f"word {n}" * 5 for n in range(3 * count)], io.BytesIO()
+    coded = pa.dictionary(pa.int32(), pa.string())
+    schema = pa.schema({"word": coded, "other": pa.list_(coded)} if adds != "all" else {"word": coded})
+    with pa.ipc.new_stream(file, schema, options=pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)) as writer:
+        for at in range(0, len(words), 3):
+            first = 0 if adds else at
+            own = pa.DictionaryArray.from_arrays(np.arange(at, at + 3, dtype="i4") - first, words[first : at + 3])
+            other = pa.ListArray.from_arrays([0, 1, 1, 1], pa.array([str(at)]).dictionary_encode())
+            writer.write_batch(pa.record_batch([own, other][: len(schema)], schema=schema))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("adds", [None, "one", "all"])
+def test_dictionaries_that_change_with_each_batch(tmp_path, adds, monkeypatch):
+    (tmp_path / "a.arrow").write_bytes(data := with_dictionaries(40, adds))
+    rows, sizes, take = pa.ipc.open_stream(data).read_all().to_pylist(), [], arrow_dictionaries._Queue.read
+    for indexed in (False, True):
+        assert check_resume(lambda _: read(tmp_path, indexed=indexed), cuts=[4, 100], epochs=1) == rows  # noqa: B023
+    for arranged in (read(tmp_path, indexed=True).shuffle(), read(tmp_path).shard(lanes=3, even=None)):
+        assert sorted(load(arranged), key=str) == sorted(rows, key=str)
+    monkeypatch.setattr(arrow_dictionaries._Queue, "read", lambda self, size: sizes.append(size) or take(self, size))
+    assert load(read(tmp_path)) == rows and sum(sizes) <= len(data)
+    (tmp_path / "a.arrow").write_bytes(data[:-20])
+    assert until_error(Loader(read(tmp_path)))[0] == rows[:-3]
+
+
+WORD, COPIES = "x" * 100_000, 50_000
+SHARING = {
+    "dictionary": lambda: pa.DictionaryArray.from_arrays(np.zeros(COPIES, np.int8), [WORD]),
+    "runs": lambda: pa.RunEndEncodedArray.from_arrays([COPIES], [WORD]),
+    "list views": lambda: pa.ListViewArray.from_arrays([0] * COPIES, [1] * COPIES, [WORD]),
+    "string views": lambda: pa.Array.from_buffers(
+        pa.string_view(),
+        COPIES,
+        [None, pa.py_buffer(struct.pack("<i4sii", len(WORD), b"xxxx", 0, 0) * COPIES), pa.py_buffer(WORD.encode())],
+    ),
+    "union": lambda: pa.UnionArray.from_dense(
+        pa.array(np.zeros(COPIES, np.int8)), pa.array(np.zeros(COPIES, np.int32)), [pa.array([WORD])]
+    ),
+}
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("kind", SHARING)
+def test_values_that_share_their_bytes_count_in_full(tmp_path, kind, indexed):
+    def write(column):
+        (tmp_path / "a.arrow").write_bytes(written("stream", pa.table({"a": column}), COPIES))
+
+    values = SHARING[kind]()
+    write(pa.ListArray.from_arrays([0, COPIES, *[COPIES] * 9], values))
+    with pytest.raises(FormatError, match="rows over max_record_bytes"):
+        load(read(tmp_path, indexed=indexed))
+    write(values)
+    assert load(read(tmp_path, indexed=indexed, max_ratio=10**6).take(2)) == [{"a": values[0].as_py()}] * 2
+    with pytest.raises(FormatError, match="max_ratio=1,000"):
+        load(read(tmp_path, indexed=indexed, max_ratio=1000))
 
 
 SHAPED = np.arange(24, dtype=np.float32).reshape(4, 2, 3)

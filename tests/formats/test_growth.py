@@ -276,12 +276,21 @@ def test_a_row_group_is_held_whole_only_within_its_room_or_max_ratio():
     assert opened(data, limits=Limits(max_ratio=10**7)).record(599, None, BlockCache(16 * MIB)) == {"a": LONG}
 
 
-def test_a_tiny_file_that_expands_to_gigabytes_is_refused_by_index(tmp_path):
-    data = written(repeated("x" * MIB, 4000), compression="zstd", write_statistics=False)
-    assert len(data) < 400
+@pytest.mark.parametrize(("indexed", "store_schema"), [(True, False), (False, False), (False, True)])
+def test_a_tiny_file_that_expands_to_gigabytes_is_refused(tmp_path, indexed, store_schema):
+    data = written(repeated("x" * MIB, 4000), compression="zstd", write_statistics=False, store_schema=store_schema)
+    assert len(data) < 1000
     (tmp_path / "a.parquet").write_bytes(data)
     with pytest.raises(FormatError, match="expands by more than max_ratio=10,000"):
-        load(read(tmp_path, indexed=True), memory="32MiB")
+        load(read(tmp_path, indexed=indexed).map(len), memory="32MiB")
+
+
+def test_one_row_that_expands_among_many_is_refused_before_it_is_decoded():
+    data = written(
+        lists(repeated("x" * MIB, 100_000), [100_000, *[0] * 1000]), compression="zstd", write_statistics=False
+    )
+    with pytest.raises(FormatError, match="max_ratio=10,000"):
+        next(opened(data).batches(0))
 
 
 def test_rows_that_are_decoded_a_few_at_a_time_resume(tmp_path):
@@ -289,6 +298,37 @@ def test_rows_that_are_decoded_a_few_at_a_time_resume(tmp_path):
     (tmp_path / "a.parquet").write_bytes(written(texts, **DELTA))
     assert [row["a"] for row in load(read(tmp_path))] == texts.to_pylist()
     check_resume(lambda _: read(tmp_path).batch(350, collate=lambda rows: [row["a"][:4] for row in rows]), epochs=1)
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_a_large_row_group_is_never_held_whole(local):
+    texts = [np.random.default_rng(n).bytes(500).hex() for n in range(8000)]
+    pq.write_table(
+        table := pa.table({"n": range(8000), "a": texts}),
+        buffer := io.BytesIO(),
+        write_batch_size=50,
+        data_page_size=1 << 16,
+        dictionary_pagesize_limit=1 << 16,
+    )
+    file, sizes = in_memory(data := buffer.getvalue()), []
+    file.path, file.range = "a" * local, lambda start, stop: sizes.append(stop - start) or data[start:stop]
+    reader = ParquetReader(file, Options())
+    reader.step = 1 << 16
+    assert [row for run in reader.scan(None) for row in run.items] == table.to_pylist()
+    assert max(sizes) <= MIB and sum(sizes) < 1.2 * len(data) and (local or len(sizes) < 15)
+
+
+def test_a_count_that_is_zeroed_in_a_parquet_footer_is_an_error():
+    data, count = written(pa.array(["a"] * 74), row_group_size=37), bytes([0x16, 2 * 37])
+    places = [
+        at for at in range(len(data) - int.from_bytes(data[-8:-4], "little"), len(data)) if data.startswith(count, at)
+    ]
+    assert len(places) >= 4
+    for damaged in [*(data[: at + 1] + b"\0" + data[at + 2 :] for at in places), data.replace(count, b"\x16\0")]:
+        try:
+            assert opened(damaged).index() == range(74)  # It was another number.
+        except FormatError as error:
+            assert "footer" in str(error)
 
 
 def test_columns_choose_their_own_leaves():

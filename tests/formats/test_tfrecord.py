@@ -117,20 +117,38 @@ def test_lists_that_are_not_packed_or_come_in_parts(feature, values):
     assert as_lists(record, record) == [by_protobuf(record)] * 2 == [{"x": values}] * 2
 
 
-def test_a_feature_never_changes_its_type_in_a_file(tmp_path):
-    path = write(tmp_path / "a.tfrecord", [{"ids": ([7] * count, "int")} for count in [1] * 100 + [2, 0, 1]])
-    with pytest.raises(FormatError, match=r"'ids' has 2 values.*types=\{'ids': list\}"):
-        load(read(path))
-    assert load(read(path, errors="skip")) == [{"ids": 7}] * 101
-    assert repr(load(read(path, types={"ids": list}))[99:102]) == repr([{"ids": [7]}, {"ids": [7, 7]}, {"ids": []}])
+def test_a_list_whose_length_varies_only_late_is_read(tmp_path):
+    path = write(tmp_path / "a.tfrecord", [{"ids": ([7] * count, "int")} for count in [1] * 2000 + [2, 0, 1]])
+    assert repr([row["ids"] for row in load(read(path))[1999:]]) == repr([7, np.array([7, 7]), np.array([], int), 7])
+    assert repr(load(read(path, types={"ids": list}))[1999:2002]) == repr([{"ids": [7]}, {"ids": [7, 7]}, {"ids": []}])
     assert load(read(path, types={"ids": np.array}).batch(4).take(1))[0]["ids"].shape == (4, 1)
+
+
+@pytest.mark.parametrize(("values", "kind"), [([1, 2], "int"), ([1], "int"), ([0.5, 2], "float"), ([b"a"] * 2, "byte")])
+def test_a_feature_with_no_kind_is_empty_in_the_kind_of_the_others(values, kind):
+    records = [with_feature(b""), example({"x": (values, kind)}), with_feature(b""), example({"x": ([], kind)})]
+    first, _, later, stated = check_protocol(TfRecordParser, framed(*records), 20)
+    assert repr(first) == repr(later) == repr(stated)
+
+
+def test_a_record_may_be_large_but_not_have_countless_features():
+    many, large = Example(), example({"image": (bytes(2 << 20), "byte"), "ids": (list(range(300_000)), "int")})
+    many.features.feature[""].Clear()
+    first, error = parse(TfRecordParser, framed(large, many.SerializeToString() * 200_000))
+    assert len(first["ids"]) == 300_000 and "over 100,000 features" in str(error)
+
+
+@pytest.mark.parametrize(("before", "size"), [(1999, 1), (20, 300_000)])
+def test_a_list_has_one_form_although_the_first_records_have_one_value(tmp_path, before, size):
+    lists = [[3]] * before + [[7, 9]]
+    path = write(tmp_path / "a.tfrecord", [{"image": (bytes(size), "byte"), "ids": (each, "int")} for each in lists])
+    assert [(len(row["image"]), row["ids"].tolist()) for row in load(read(path))] == [(size, each) for each in lists]
 
 
 def test_a_feature_has_one_form_in_all_files_and_on_every_rank(tmp_path):
     for name, counts in [("a", []), ("b", [1]), ("c", [2]), ("d", [1])]:
         write(tmp_path / f"{name}.tfrecord", [{"ids": ([7] * count, "int")} for count in counts])
-    with pytest.raises(FormatError, match=r"c\.tfrecord.*'ids' has 2 values.*types=\{'ids': list\}"):
-        load(read(tmp_path))
+    assert [record["ids"].tolist() for record in load(read(tmp_path))] == [[7], [7, 7], [7]]
     assert load(read(tmp_path, types={"ids": list})) == [{"ids": [7]}, {"ids": [7, 7]}, {"ids": [7]}]
     (tmp_path / "b.tfrecord").write_bytes(b"damaged")
     shares = (read(tmp_path, errors="skip").shard(rank=rank, world_size=2, even=None) for rank in range(2))

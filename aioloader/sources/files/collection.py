@@ -1,29 +1,32 @@
 """The files that one `read` names, and how they are to be read."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
-from aioloader.errors import FetchError, FormatError
+from aioloader.errors import FetchError
 from aioloader.formats.arrays import with_arrays
 from aioloader.formats.base import Item, Limits, Options
+from aioloader.formats.delta import DeltaFile, DeltaReader
 from aioloader.formats.reader import FormatReader
 from aioloader.formats.registry import FORMATS, format_named
-from aioloader.formats.streaming import StreamingReader
+from aioloader.formats.tfrecord import value_counts
+from aioloader.order.permutation import digest
 from aioloader.sources.files.folders import DataFinder, extension
 from aioloader.sources.files.partitions import partitions_of, with_partition
+from aioloader.sources.files.threads import for_each
 from aioloader.storage.access import Access, temporary_access
 from aioloader.storage.addresses import redact
 from aioloader.storage.file import File
 from aioloader.storage.listing import Found, fingerprint, short_names
 from aioloader.storage.settings import FetchSettings
 
-T = TypeVar("T")
-
-_AT_ONCE = 32
+_LEAST_STEP = 1 << 16
+_SURVEYED_FILES, _SURVEYED_RECORDS, _SURVEYED_BYTES = 16, 2000, 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,7 @@ class Collection:
     settings: FetchSettings
     partitions: Mapping[int, dict[str, Any]] = field(default_factory=dict)
     renumbered: bool = False  # whether a README's options decide which line is the first record
+    logged: Mapping[int, DeltaFile] = field(default_factory=dict)  # the files of Delta tables
     _counted: dict[tuple[int, int], int] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -50,29 +54,38 @@ class Collection:
         if format is not None and chosen is None:
             raise ValueError(f"format={format!r} is unknown: the formats are {', '.join(FORMATS)}")
         with temporary_access(settings) as access:
-            files = (finder := DataFinder(access, chosen, split, config)).find(names)
-        formats = [chosen or _format_of(file.location) for file in files]
+            files = (finder := DataFinder(access, chosen, split, config, options.limits)).find(names)
+        logged = {at: entry[1] for at, file in enumerate(files) if (entry := finder.logged.get(file.location))}
+        formats = ["parquet" if at in logged else chosen or _format_of(file.location) for at, file in enumerate(files)]
         card = {name: value for name, value in finder.card_options().items() if getattr(options, name) is None}
         if options.header:
             card.pop("names", None)
         options = replace(options, **card)
         if options.skip_rows and {*formats}.isdisjoint(("csv", "tsv", "jsonl")):
             raise ValueError(f"skip_rows= counts lines of text, and {formats[0]} has none: leave it out")
-        if len(examples := [file for file, kind in zip(files, formats, strict=True) if kind == "tfrecord"]) > 1:
+        if examples := [file for file, kind in zip(files, formats, strict=True) if kind == "tfrecord"]:
             with temporary_access(settings.without_cache()) as access:
                 options = replace(options, single_features=_single_features(access, examples, options.limits))
         renumbered = card.get("header") is False or bool(card.get("skip_rows"))
-        return cls(files, formats, options, settings, partitions_of(files, names, options), renumbered)
+        # A table's log has its partitions, so only the folders above it count.
+        places = [finder.logged[file.location][0] if at in logged else file for at, file in enumerate(files)]
+        return cls(files, formats, options, settings, partitions_of(places, names, options), renumbered, logged)
 
     def reader(self, number: int, file: File, *, tables: bool = False) -> FormatReader:
         """Its items go through `finished`."""
-        open_with = partial(FORMATS[self.formats[number]].open, file)
+        open_with = partial(self._open, number, file)
         options = self._options_for_tables if tables else self.options
         if number not in self.partitions:
             return open_with(options)
         added = self.partitions[number].keys() & {*(options.columns or ()), *options.types}
         reader = open_with(_without(options, added))
         return open_with(_without(options, added - own)) if (own := added & {*reader.fields}) else reader
+
+    def _open(self, number: int, file: File, options: Options) -> FormatReader:
+        logged = self.logged.get(number)
+        reader = DeltaReader(logged, file, options) if logged else FORMATS[self.formats[number]].open(file, options)
+        reader.step = min(reader.step, max(_LEAST_STEP, 4 * file._piece))
+        return reader
 
     def finished(self, number: int, reader: FormatReader, items: Sequence[Item]) -> Sequence[Item]:
         if self.options.arrays and not reader.makes_arrays:
@@ -115,7 +128,9 @@ class Collection:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.files) + " with the README's header or skip_rows" * self.renumbered
+        vectors = [(at, zlib.crc32(each.vector)) for at, each in self.logged.items() if each.vector]
+        deleted = f" with the deleted rows {digest(*vectors) % 2**32:08x}" * bool(vectors)
+        return fingerprint(self.files) + " with the README's header or skip_rows" * self.renumbered + deleted
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -137,31 +152,22 @@ class Collection:
         return [usual if size is None else size for size in sizes]
 
 
-def for_each(call: Callable[[int], T], numbers: Iterable[int]) -> list[T]:
-    """For calls that mostly wait on storage. Interrupt their `Access` to end those that outlive an error."""
-    pool = ThreadPoolExecutor(_AT_ONCE, "aioloader-files")
-    try:
-        found = list(pool.map(call, numbers))
-    except BaseException:
-        pool.shutdown(wait=False, cancel_futures=True)
-        raise
-    pool.shutdown()
-    return found
+def _single_features(access: Access, files: list[Found], limits: Limits) -> frozenset[str] | None:
+    """The starts of some TFRecord files decide for all, so that every rank gives a feature the same form."""
+    count = min(len(files), _SURVEYED_FILES)
 
-
-def _single_features(access: Access, files: list[Found], limits: Limits) -> tuple[str, ...] | None:
-    """The first TFRecord file that has records decides for all, so that every rank gives a feature the same form."""
-    for found in files:
+    def counts(found: Found) -> set[tuple[str, int]]:
         try:
-            with suppress(FormatError), closing(File(access, found.location)) as file:
-                reader = FORMATS["tfrecord"].open(file, Options(limits=limits))
-                assert isinstance(reader, StreamingReader)
-                if (context := reader.context()) is not None:
-                    return tuple(context)
-        except FetchError as error:  # A bad or missing file is reported when its turn comes.
+            with closing(File(access, found.location)) as file:
+                if file.path is None or os.path.isfile(file.path):  # A pipe can be read only once.
+                    return value_counts(file, limits, _SURVEYED_RECORDS // count, _SURVEYED_BYTES // count)
+        except FetchError as error:  # A missing file is reported when its turn comes.
             if not _is_missing(error):
                 raise
-    return None
+        return set()
+
+    seen = set().union(*for_each(counts, (files[at * len(files) // count] for at in range(count))))
+    return frozenset({name for name, _ in seen} - {name for name, values in seen if values != 1}) if seen else None
 
 
 def _is_missing(error: FetchError) -> bool:

@@ -1,21 +1,23 @@
 """Which files `read` takes for a pattern: what a folder, an archive or a manifest holds that is data."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from aioloader.formats.base import Limits
+from aioloader.formats.delta import DeltaFile
 from aioloader.formats.registry import FORMATS, extension_of, format_named
 from aioloader.sources.files import manifests
 from aioloader.sources.files.cards import parser_options
-from aioloader.sources.files.hub_splits import ALL, DatasetFolder, SeveralSplits, is_data, is_media
+from aioloader.sources.files.delta import latest_versions, refuse_parts_of_tables
+from aioloader.sources.files.hub_splits import ALL, DatasetFolder, SeveralSplits, folder_of, is_data, is_media
+from aioloader.sources.files.shard_names import check_shards
 from aioloader.storage.access import Access
-from aioloader.storage.addresses import inner_name, redact, scheme_of
+from aioloader.storage.addresses import inner_name, redact
 from aioloader.storage.file import File
 from aioloader.storage.listing import Found, find, path_shown
 
@@ -26,6 +28,8 @@ _MAY_DESCRIBE = re.compile(
 ).search
 # Where Spark and others keep unfinished and bookkeeping files.
 _BOOKKEEPING = re.compile(r"(?:^|/)_(?:temporary|delta_log|change_data|spark_metadata|checkpoints?|_pycache__)/").search
+# What `datasets` leaves beside its shards after a `map`.
+_IS_CACHE = re.compile(r"(?:^|/)cache-[0-9a-f]{16}[\w-]*\.arrow$").search
 _MDS_COMPRESSION = re.compile(r"\.mds\.(?:br|bz2|gz|snappy|xz|zstd?)(?=$|::|\?)")
 _NOTES = frozenset({"", "md", "txt", "rst", "pdf", "html", "yaml", "yml", "toml", "py", "sh", "ipynb", "log", "crc"})
 _INDEXES = frozenset({"idx", "index", "lock", "md5", "sha256", "cff", "bib"})
@@ -34,7 +38,7 @@ _INDEXES = frozenset({"idx", "index", "lock", "md5", "sha256", "cff", "bib"})
 def open_folder(
     access: Access, inside: list[Found], split: str | None, config: str | None, counts: Callable[[str], bool]
 ) -> DatasetFolder:
-    return DatasetFolder(inside, lambda file: _read(access, file).decode(errors="replace"), split, config, counts)
+    return DatasetFolder(inside, partial(_text, access), split, config, counts)
 
 
 def is_sample(path: str) -> bool:
@@ -62,6 +66,19 @@ def _read(access: Access, file: Found) -> bytes:
         return opened.range(0, min(opened.size(), _LARGEST_MANIFEST))
 
 
+def _text(access: Access, file: Found) -> str:
+    return _read(access, file).decode(errors="replace")
+
+
+def _may_hold_records(path: str) -> bool:
+    """Images and sounds beside a table are what its rows name."""
+    return is_data(path) and not is_media(path) and not _BOOKKEEPING(path)
+
+
+def _is_set_apart(path: str) -> bool:
+    return "/_" in f"/{path}" or bool(_IS_CACHE(path))
+
+
 def extension(location: str) -> str:
     return extension_of(inner_name(redact(location)))
 
@@ -76,6 +93,8 @@ class DataFinder:
     format: str | None
     split: str | None = None
     config: str | None = None
+    limits: Limits = field(default_factory=Limits)
+    logged: dict[str, tuple[Found, DeltaFile]] = field(default_factory=dict)  # as `latest_versions` gives them
     _cards: list[dict[str, Any]] = field(default_factory=list)  # the options for each folder or named file
 
     def find(self, names: list[str]) -> list[Found]:
@@ -84,8 +103,8 @@ class DataFinder:
         check_folders_only(named, self.split, self.config)
         self._cards.extend([{}] * bool(named))
         written = set(names)
-        if (matched := next((file for file in found if file.location not in written), None)) is not None:
-            _refuse_part_of_delta(matched)
+        matched = [file for file in found if file.location not in written and ".parquet" in file.location]
+        refuse_parts_of_tables(self.access, [file for file in matched if file.location not in self.logged])
         if len(found) == len(named) == 1 and (shards := self._of_manifest(found[0])):
             return shards
         return _without_copies([each for file in found for each in self._unpacked(file)])
@@ -116,8 +135,9 @@ class DataFinder:
         name = path_shown(file.location).rpartition("/")[2]
         if name not in manifests.NAMES or self.format == "jsonl":
             return []
-        shards = manifests.listed_in(_read(self.access, file), redact(file.location))
+        shards = manifests.listed_in(_read(self.access, file), path_shown(file.location), [])
         before, _, after = file.location.rpartition(name)
+        check_shards([names[-1] for names in shards or ()], path_shown(before))
         return [Found(before + names[-1] + after) for names in shards or ()]
 
     def _in_folder(
@@ -125,51 +145,57 @@ class DataFinder:
     ) -> list[Found]:
         if not inside:
             return inside
-        # Images and sounds beside a table are what its rows name.
-        folder = open_folder(self.access, inside, split, config, lambda path: is_data(path) and not is_media(path))
-        where = folder.where
-        _refuse_script(inside, where)
+        _refuse_script(inside, where := folder_of(inside))
+        inside, logged = latest_versions(self.access, inside, where, self.limits)
+        self.logged.update(logged)
+        folder = DatasetFolder(inside, partial(_text, self.access), split, config, _may_hold_records, where)
         files = {file.below or "": file for file in folder.chosen()}
         listed, folders = manifests.data_files(list(files), lambda path: _read(self.access, files[path]), where)
-        rest = [path for path in files if not (path.startswith(tuple(folders)) or _BOOKKEEPING(path))]
-        visible = [path for path in rest if "/_" not in f"/{path}"]
-        taken = self._of_one_format([*listed, *visible], where, must=not folders)
+        named = folder.named() | {path for path, file in files.items() if file.location in logged}
+        rest = [path for path in files if not path.startswith(tuple(folders))]
+        rest = [path for path in rest if path in named or not _BOOKKEEPING(path)]
+        visible = [path for path in rest if path in named or not _is_set_apart(path)]
+        taken = self._of_one_format([*listed, *visible], named, where, must=not folders)
         folder.check([files[path] for path in taken])
-        self._check_rest(taken, sorted({*listed, *rest} - {*taken}), where)
+        self._check_rest(taken, sorted({*listed, *rest} - {*taken}), named, where)
+        check_shards([path for path in taken if files[path].location not in logged], where)
         cards = [parser_options(each, where) for each in folder.configs()] or [{}]
         self._cards.extend(filter(None, cards) if archived else cards)
         return [files[path] for path in taken]
 
-    def _of_one_format(self, paths: list[str], where: str, must: bool) -> list[str]:
+    def _of_one_format(self, paths: list[str], named: set[str], where: str, must: bool) -> list[str]:
         """A folder of shards often also has a README, or a .json that describes them."""
         kinds: dict[str | None, list[str]] = defaultdict(list)
         for path in paths:
-            if not _DESCRIBES_DATASET(path):
+            if path in named or not _DESCRIBES_DATASET(path):
                 ending = extension_of(path)
                 kinds[ending if ending in ("json", "zip") else format_named(ending)].append(path)
         unknown, documents, archives = (kinds.pop(kind, []) for kind in (None, "json", "zip"))
         if self.format is not None:
             own = kinds[self.format] + (documents if self.format == "jsonl" else [])
             return own or archives or unknown + documents + [path for each in kinds.values() for path in each]
+        if kinds.keys() <= {"jsonl"} and not archives:  # Beside any other format, they may still describe it.
+            kinds["jsonl"] += [path for path in documents if path in named]
+            documents = [path for path in documents if path not in named]
         found = [*kinds.values(), [path for path in documents if not _MAY_DESCRIBE(path)], archives]
         if len(found := list(filter(None, found))) > 1:
             shown = ", ".join(max(each) for each in found)
             raise ValueError(f"{where} mixes formats ({shown}): choose with format=, or name the files with a glob")
         return found[0] if found else documents or (unknown if must else [])
 
-    def _check_rest(self, taken: list[str], rest: list[str], where: str) -> None:
+    def _check_rest(self, taken: list[str], rest: list[str], named: set[str], where: str) -> None:
         """No file that may hold records is passed over, unless `format` leaves it out."""
         among_json = self.format is None and bool(taken) and extension_of(taken[0]) == "json"
         passed = [path for path in rest if self._may_be_data(path) or (among_json and _MAY_DESCRIBE(path))]
         if not passed:
             return
-        if taken and all(map(_MAY_DESCRIBE, taken)):
+        if taken and named.isdisjoint(taken) and all(map(_MAY_DESCRIBE, taken)):
             raise ValueError(
                 f"{where}{taken[0]} seems only to describe a dataset, whose files, such as {passed[0]}, are in no "
                 "format that is known. Name the files that hold the records, or pass format="
             )
         shown = ", ".join(passed[:3]) + f" and {len(passed) - 3:,} more" * (len(passed) > 3)
-        by_format = self.format is None and not any("/_" in f"/{path}" for path in passed)
+        by_format = self.format is None and not any(map(_is_set_apart, passed))
         raise ValueError(
             f"it is unclear whether {shown} in {where} should be read{f' with {min(taken)}' if taken else ''}: "
             f"name the files with a glob{', or take all those of one kind with format=' * by_format}"
@@ -203,17 +229,3 @@ def _without_copies(files: list[Found]) -> list[Found]:
     chosen = {plain: plain if plain in shards else location for location, plain in shards.items()}
     copies = shards.keys() - chosen.values()
     return [file for file in files if file.location not in copies]
-
-
-def _refuse_part_of_delta(file: Found) -> None:
-    """For a local file that a glob matched, or that lies in a folder that was named."""
-    if scheme_of(file.location):
-        return
-    for folder in Path(os.path.abspath(file.location.removesuffix(file.below or ""))).parents:
-        if (folder / "_delta_log").is_dir():
-            raise ValueError(
-                f"{file.location} is a file of a Delta table, and may hold rows that were removed. "
-                f"Name the table's folder, {folder}, or else give a list of the files"
-            )
-        if "=" not in folder.name and folder.name != "_delta_log":
-            return

@@ -8,8 +8,17 @@ from contextlib import suppress
 from functools import cached_property
 from urllib.parse import unquote
 
+from aioloader.formats.registry import extension_of
 from aioloader.sources.files.cards import DatasetConfig, declared_configs
-from aioloader.sources.files.split_names import WORDS, are_splits, by_words, is_split_name, words_in
+from aioloader.sources.files.split_names import (
+    WORDS,
+    are_splits,
+    by_words,
+    differ_by_words,
+    is_split_name,
+    splits_in,
+    words_in,
+)
 from aioloader.storage import patterns
 from aioloader.storage.listing import Found, path_shown
 
@@ -23,7 +32,9 @@ _TFDS_SHARD = re.compile(r"(.*/)?\w+-([\w-]+)\.tfrecord-\d{5,}-of-\d{5,}")
 _HIVE = re.compile(r"(?:^|/)split=([^/]+)/", re.IGNORECASE)
 # A split of many files has parts, and a huge one is only partly there.
 _CONVERTED = re.compile(r"([^/]+)/((?:partial-)?[\w.]+)(?:-part\d+)?/\d{4}\.parquet")
-_NOT_DATA = frozenset({"config.json", "dataset_info.json", "dataset_infos.json", "dummy_data.zip", "LICENSE"})
+_NOT_DATA = frozenset(
+    {"config.json", "dataset_dict.json", "dataset_info.json", "dataset_infos.json", "dummy_data.zip", "LICENSE"}
+)
 _MORE_MEDIA = frozenset({"webp", "flac", "ogg", "mkv", "m4a"})
 _MOST_SHOWN = 50
 _MANY_FILES = 20_000
@@ -41,7 +52,12 @@ def is_media(path: str) -> bool:
 
 def is_data(path: str) -> bool:
     """As the Hub has it."""
-    return not path.endswith((".py", ".md")) and path.rpartition("/")[2] not in _NOT_DATA and "/__" not in f"/{path}"
+    folder, _, name = path.rpartition("/")
+    return not name.endswith((".py", ".md")) and name not in _NOT_DATA and "/__" not in f"/{folder}"
+
+
+def folder_of(inside: list[Found]) -> str:
+    return path_shown(inside[0].location).removesuffix(inside[0].below or "")
 
 
 class DatasetFolder:
@@ -54,8 +70,9 @@ class DatasetFolder:
         split: str | None,
         config: str | None,
         counts: Callable[[str], bool],
+        where: str | None = None,
     ) -> None:
-        self.where = path_shown(inside[0].location).removesuffix(inside[0].below or "")
+        self.where = where or folder_of(inside)
         self._files = {file.below or "": file for file in inside}
         self._read_text = read_text
         self._split = split
@@ -97,6 +114,11 @@ class DatasetFolder:
             return list(self._configs.values())
         except (ValueError, ImportError):  # split="all" is the way around a README that cannot be used.
             return []
+
+    def named(self) -> set[str]:
+        """The paths that the README gives for the chosen configs. Their names need not look like those of data."""
+        splits = (self._declared(config, self._files) for config in self.configs())
+        return {file.below or "" for each in splits for files in each.values() for file in files}
 
     def check(self, taken: list[Found]) -> None:
         """With no choice made, raises if these files are not all of one split."""
@@ -168,9 +190,21 @@ class DatasetFolder:
             return splits
         named = by_words(counted := {path: file for path, file in files.items() if self._counts(path)})
         names = (place.rstrip("/").rpartition("/")[2] for each in named.values() for place in each.values())
-        if named and (any(map(is_split_name, names)) or are_splits(named, len(counted))):
-            return {name: [files[path] for path in paths] for name, paths in named.items()}
-        if paths := named.get(WORDS.get(str(asked).lower(), "")):
+        wanted = WORDS.get(str(asked).lower(), "")
+        kinds = {extension_of(path) for paths in named.values() for path in paths}
+        others = [path for path in counted.keys() - set().union(*named.values()) if extension_of(path) in kinds]
+        plain = any(map(is_split_name, names))
+        if named and (plain or are_splits(named, len(counted))):
+            # A word inside a longer name may be chance. It leaves others out only if two names differ just in theirs.
+            sure = plain or differ_by_words(named)
+            unsure = [path for path in others if not sure or wanted in splits_in(path)]
+            if not unsure:
+                return {name: [files[path] for path in paths] for name, paths in named.items()}
+            raise ValueError(
+                f"it is unclear whether {min(unsure)} in {what} belongs to the split {asked!r}: "
+                'name the files with a glob, or pass split="all"'
+            )
+        if paths := named.get(wanted):
             raise ValueError(
                 f"few of the files in {what} have a split's word in their names, so it is unclear whether the split "
                 f'{asked!r} is only those such as {min(paths)}: name the files with a glob, or pass split="all"'

@@ -2,7 +2,7 @@
 
 import dataclasses
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
@@ -15,7 +15,6 @@ from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Stream
 from aioloader.formats.streaming import StaleIndex
 from aioloader.order.identity import Identity, index_of
-from aioloader.order.permutation import digest
 from aioloader.sources.base import show_source
 from aioloader.sources.dataset import DatasetSource, Indexed
 from aioloader.sources.files.collection import Collection
@@ -49,12 +48,6 @@ class IndexedFiles(Indexed):
 
     def signature(self) -> str:
         return f"{self._signature('records')} (file list {self.collection.fingerprint})"
-
-    @property
-    def made_with(self) -> Mapping[str, object]:
-        options = {name: value or None for name, value in vars(self.collection.options).items()}
-        versions = digest(*(each.info for each in self.indexes))
-        return {"kind": "indexed read", "files": self.collection.fingerprint, "versions": versions, **options}
 
     def locate(self, identity: Identity) -> tuple[str, int]:
         number = bisect_right(self._firsts, index := index_of(identity)) - 1

@@ -13,8 +13,9 @@ from aioloader.errors import FormatError
 from aioloader.executors import limits
 from aioloader.formats.cache import BlockCache
 from aioloader.formats.reader import FormatReader
-from aioloader.sources.files.collection import Collection, for_each
+from aioloader.sources.files.collection import Collection
 from aioloader.sources.files.sidecar import read_sidecar
+from aioloader.sources.files.threads import for_each
 from aioloader.storage.access import Access, temporary_access
 from aioloader.storage.file import File
 from aioloader.storage.store import Info

@@ -67,7 +67,9 @@ def by_words(paths: Collection[str]) -> NamedSplits:
 
 def are_splits(splits: NamedSplits, total: int) -> bool:
     """Whether the words are no accident: half of the files have one, or two names differ only in theirs."""
-    if 2 * sum(map(len, splits.values())) >= total:
-        return True
+    return 2 * sum(map(len, splits.values())) >= total or differ_by_words(splits)
+
+
+def differ_by_words(splits: NamedSplits) -> bool:
     rests = [{_NO_LETTERS.sub("", WORD.sub("", place)) for place in {*each.values()}} for each in splits.values()]
     return len(set().union(*rests)) < sum(map(len, rests))

@@ -36,7 +36,7 @@ def saved(tmp_path_factory):
     """By the libraries' own writers, which leave threads behind."""
     folder = tmp_path_factory.mktemp("saved")
     code = """
-        import io, datasets, deltalake, numpy, pyarrow, soundfile
+        import io, json, datasets, numpy, soundfile
         from PIL import Image
 
         def sound(n):
@@ -58,12 +58,13 @@ def saved(tmp_path_factory):
         datasets.load_from_disk("arrow").map(lambda row: {"n": -1})  # It leaves a cache file there.
         datasets.DatasetDict(train=data.select(range(9)), test=data.select(range(9, 12))).save_to_disk("dict")
 
-        rows = pyarrow.table({"n": range(6), "kind": ["a b", "c"] * 3})
-        for name in ("delta", "checkpointed"):
-            deltalake.write_deltalake(name, rows, partition_by=["kind"])
-            deltalake.DeltaTable(name).delete("n = 2")
-        deltalake.DeltaTable("checkpointed").create_checkpoint()
-        deltalake.DeltaTable("checkpointed").delete("n = 3")
+        Json, values = datasets.Json, [7, "seven", {"digits": [7]}, None]
+        features = datasets.Features(top=Json(), inner={"a": datasets.List(Json())}, raw=Json(decode=False))
+        data = datasets.Dataset.from_list([dict(top=v, inner={"a": [v, 1]}, raw=[1]) for v in values], features)
+        data.to_parquet("json.parquet")
+        data.save_to_disk("json")
+        with open("expected.json", "w") as file:
+            json.dump(list(data), file)
     """
     done = run_script(folder, code)
     assert done.returncode == 0, done.stderr
@@ -118,19 +119,109 @@ def test_mds_shards_are_read_once_by_their_index(tmp_path, server):
     assert len(load(read(tmp_path))) == len(load(read(f"{server.url}/index.json"))) == count > 0
 
 
-def test_a_delta_table_has_only_its_latest_rows(saved, tmp_path, caplog):
-    rows = [{"n": n, "kind": ["a b", "c"][n % 2]} for n in range(6)]
-    assert sorted(load(read(saved / "delta")), key=str) == rows[:2] + rows[3:]
-    shutil.copytree(saved / "checkpointed", tmp_path / "t")
-    (tmp_path / f"t/_delta_log/{0:020}.json").unlink()
-    assert sorted(numbers(read(tmp_path))) == [0, 1, 4, 5] and caplog.text == ""
-    for part in ("*/*.parquet", "kind=c"):
-        with pytest.raises(ValueError, match=r"a file of a Delta table.*Name the table's folder"):
-            read(f"{tmp_path}/t/{part}")
-    assert 3 in numbers(read(list(tmp_path.glob("t/*=*/*.parquet"))))
-    next(tmp_path.glob("t/_delta_log/*.checkpoint.parquet")).unlink()
-    with pytest.raises(FormatError, match="Delta table whose log has gaps"):
-        read(tmp_path / "t")
+@pytest.mark.parametrize("name", ["state.json", "index.json"])
+def test_a_damaged_manifest_is_not_taken_for_no_manifest(saved, tmp_path, name):
+    shutil.copytree(saved / "arrow" if name == "state.json" else MDS / "plain", tmp_path, dirs_exist_ok=True)
+    text, key = (tmp_path / name).read_text(), "_data_files" if name == "state.json" else "shards"
+    shards = json.loads(text)[key]
+    nameless = {"format": "mds", "raw_data": None, "zip_data": None, "filename": None}
+    others = [{}, [], None, *({key: each} for each in (5, [], [5], [nameless], shards + shards[:1]))]
+    for damaged in ["", text[:9], text[:-9], "\0" * 50, "[" * 100_000, *map(json.dumps, others)]:
+        (tmp_path / name).write_text(damaged)
+        with pytest.raises(FormatError, match=f"{name} is damaged.*restore it"):
+            read(tmp_path)
+    with pytest.raises(FormatError, match="twice"):
+        read(tmp_path / name)
+
+
+def test_a_file_that_only_has_a_manifests_name_is_data(tmp_path):
+    assert numbers(read(write(tmp_path, {"index.json": b'{"n": 0}\n{"n": 1, "shards": 5}'}))) == [0, 1]
+
+
+def test_a_saved_dataset_that_has_lost_its_manifest_or_a_split(saved, tmp_path):
+    shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "arrow/state.json").unlink()
+    with pytest.raises(ValueError, match=r"unclear whether cache-.*glob"):
+        read(tmp_path / "arrow")
+    shutil.rmtree(tmp_path / "dict/test")
+    assert numbers(read(tmp_path / "dict", split="train")) == list(range(9))
+    with pytest.raises(FormatError, match=r"dataset_dict\.json names test/state\.json"):
+        read(tmp_path / "dict", split="all")
+
+
+@pytest.mark.parametrize(
+    ("names", "problem"),
+    [
+        ("a-00000-of-00002 a-00001-of-00002 b-00000-of-00001", None),
+        ("a_01_of_02 a_02_of_02", None),
+        ("a-00-of-01 a-01-of-01", None),
+        ("x/a-0-of-2 y/a-1-of-2", None),
+        ("x/a-0-of-1 y/a-0-of-2 y/a-1-of-2", None),
+        ("a-0-of-1-en a-0-of-1-fr", None),
+        ("best-10-of-2020 best-10-of-2021", None),
+        ("a-00000-of-00003 a-00002-of-00003", "number 1 is missing"),
+        ("a-00001-of-00002-0123456789abcdef a-00002-of-00002-fedcba9876543210", None),
+        ("a-00000-of-00002-0123456789abcdef", "number 1 is missing"),
+        ("a-00001-of-00003 a-00002-of-00003", "number 0 is missing"),
+        ("a-00001-of-00003 a-00003-of-00003", "number 2 is missing"),
+        ("x/a-0-of-2 x/a-1-of-2 y/a-0-of-2", "y/a-0-of-2.jsonl is one of 2 shards"),
+        ("a-000000000-of-999999999", "number 1 is missing"),
+        ("a-00000-of-00001 a-00000-of-00002 a-00001-of-00002", "the same records"),
+        ("a-0-of-1-0123456789abcdef a-0-of-1-fedcba9876543210", "the same records"),
+        ("a-0-of-1 a-0-of-1(1)", "the same records"),
+    ],
+)
+def test_numbered_shards_must_each_be_there_once(tmp_path, names, problem):
+    write(tmp_path, {f"{name}.jsonl": {"n": n} for n, name in enumerate(names.split())})
+    if problem:
+        with pytest.raises(FormatError, match=f"{problem}.*glob"):
+            read(tmp_path)
+    assert sorted(numbers(read(f"{tmp_path}/**/*" if problem else tmp_path))) == list(range(len(names.split())))
+
+
+def test_only_the_chosen_split_must_be_whole(tmp_path):
+    write(tmp_path, {"data/train-00000-of-00001.jsonl": {"n": 0}, "data/test-00000-of-00002.jsonl": {"n": 1}})
+    assert numbers(read(tmp_path, split="train")) == [0]
+    with pytest.raises(FormatError, match="number 1 is missing"):
+        read(tmp_path, split="test")
+
+
+def test_a_file_beside_its_compressed_copy_is_not_read_twice(tmp_path):
+    with pytest.raises(FormatError, match=r"a\.jsonl and a\.jsonl\.gz seem to hold the same records"):
+        read(write(tmp_path, {"a.jsonl": {"n": 0}, "a.jsonl.gz": gzip.compress(b'{"n": 0}')}))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        *((name, b"") for name in ("a.jsonl.gz", "a.json.xz", "a.CSV.ZST", "a.msgpack.gz", "a.tfrecord.gz-0-of-1")),
+        ("a.csv.gz", b"\x1f"),
+        ("a.tsv.bz2", b"BZh9"),
+    ],
+)
+def test_a_compressed_file_without_a_whole_header_is_an_error(tmp_path, name, data):
+    with pytest.raises(FormatError, match=f"{name} is {'truncated' if data else 'empty'}"):
+        load(read(write(tmp_path, {name: data})))
+
+
+def test_no_records_may_be_compressed_and_a_plain_file_may_be_misnamed(tmp_path):
+    assert numbers(
+        read(write(tmp_path, {"a.jsonl.gz": gzip.compress(b""), "b.jsonl": b"", "c.jsonl.gz": b'{"n":1}'}))
+    ) == [1]
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("name", ["json.parquet", "json"])
+def test_json_columns_give_what_datasets_gives(saved, name, indexed):
+    assert load(read(saved / name, indexed=indexed)) == json.loads((saved / "expected.json").read_text())
+    assert load(read(saved / name, indexed=indexed, columns=["top"], types={"top": str}))[1] == {"top": '"seven"'}
+
+
+def test_a_json_column_of_any_writer_is_parsed_and_bad_json_is_a_bad_record(tmp_path):
+    pq.write_table(pa.table({"v": pa.array(["[1, 2]", "{"], pa.json_())}), tmp_path / "a.parquet", store_schema=False)
+    with Loader(read(tmp_path, arrays=True, errors="skip")) as loader:
+        assert [row["v"].tolist() for row in loader] == [[1, 2]]
+        assert "column 'v' has '{', which does not convert to JSON" in str(loader.skipped[0].error)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +229,6 @@ def test_a_delta_table_has_only_its_latest_rows(saved, tmp_path, caplog):
     [
         ({"index.json": {"chunks": [], "config": {}}, "chunk-0-0.bin": b"x"}, "LitData"),
         ({"metadata/v1.metadata.json": {}, "data/a.parquet": b"x"}, "Iceberg"),
-        ({"_delta_log/00000000000000000000.json": {"add": {"path": "a", "deletionVector": {"n": 1}}}}, "deletion"),
         ({"manifest.json": {"files": 1}, "a.h5": b"x"}, r"manifest\.json seems only to describe.*a\.h5"),
     ],
 )

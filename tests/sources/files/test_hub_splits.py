@@ -110,10 +110,49 @@ def test_names_tell_the_same_splits_as_they_do_to_datasets(tmp_path_factory, pat
         for glob in globs:
             with contextlib.suppress(FileNotFoundError):
                 theirs |= {path[len(root.as_posix()) + 1 :] for path in resolve_pattern(glob, root.as_posix())}
-        assert set(chosen(inside, str(split))) == theirs
+        try:
+            assert set(chosen(inside, str(split))) == theirs
+        except ValueError as error:  # One word inside a longer name may be chance.
+            assert "unclear whether plain.csv" in str(error) and len(splits) == 1
     for split in {"train", "validation", "test"} - set(map(str, splits)):
-        with pytest.raises(ValueError, match="has no split"):
+        with pytest.raises(ValueError, match=r"has no split|unclear whether plain\.csv"):
             chosen(inside, split)
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ["cooking.jsonl", "steam train history.jsonl"],
+        ["cooking.jsonl", "steam train history.jsonl", "test drives.jsonl", "weather.jsonl"],
+        ["cooking/a.jsonl", "model_train_sets/a.jsonl"],
+        ["train/a.jsonl", "train_more.jsonl"],
+    ],
+)
+def test_a_word_in_a_name_does_not_hide_other_files(tmp_path, paths):
+    with pytest.raises(ValueError, match=r"unclear whether .*glob"):
+        read(write(tmp_path, paths), split="train")
+    assert paths_read(tmp_path, split="all") == paths
+
+
+def test_words_that_are_no_chance_leave_other_files_out(tmp_path):
+    assert paths_read(write(tmp_path, ["x_train.jsonl", "notes.txt"]), split="train") == ["x_train.jsonl"]
+    assert paths_read(write(tmp_path, ["x_test.jsonl", "sample.jsonl"]), split="train") == ["x_train.jsonl"]
+
+
+@pytest.mark.parametrize("split", [None, "train", "all"])
+@pytest.mark.parametrize(
+    ("globs", "paths"),
+    [
+        ("data/*", ["data/__b.jsonl", "data/_a.jsonl", "data/c.jsonl"]),
+        ("'**/*.json'", ["_more/a.json", "a.json", "features.json", "meta.json", "team_stats.json"]),
+        ("[_checkpoints/a.jsonl, config.json]", ["_checkpoints/a.jsonl", "config.json"]),
+        ("stats.json", ["stats.json"]),
+    ],
+)
+def test_the_files_of_a_card_are_read_whatever_their_names(tmp_path, split, globs, paths):
+    write(tmp_path, {"README.md": f"---\nconfigs:\n- config_name: default\n  data_files: {globs}\n---\n"})
+    write(tmp_path, [*paths, "_temporary/0/a.json"])
+    assert paths_read(tmp_path, split=split) == paths
 
 
 def test_the_hubs_parquet_copy_has_a_folder_for_each_config_and_split():

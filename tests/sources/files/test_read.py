@@ -206,8 +206,9 @@ def test_memory_follows_the_row_group_and_not_the_file(tmp_path):
     table = pyarrow.Table.from_pylist(rows(range(8000), 5000))
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=100)
     del table
+    allocated = pyarrow.system_memory_pool().bytes_allocated
     with Loader(read(tmp_path), memory="8MiB") as loader:
-        assert max(pyarrow.total_allocated_bytes() for _ in loader) < 16 * 2**20
+        assert 0 < max(allocated() for _ in loader) < 4 * 2**20
     count, peak = peak_while_reading(read(tmp_path))
     assert count == 8000 and peak < 24 * 2**20 < (tmp_path / "a.parquet").stat().st_size / 2
 
