@@ -15,6 +15,7 @@ from aioloader.extras import require
 from aioloader.formats.arrays import as_arrays, column_as_arrays, has_axes
 from aioloader.formats.base import Item, Options
 from aioloader.formats.fields import convert
+from aioloader.formats.images import media_columns
 from aioloader.formats.json_cells import Parse, json_parser
 from aioloader.formats.reader import ByteSource, FormatReader
 from aioloader.formats.shared_values import shares_values, value_bytes
@@ -99,6 +100,7 @@ class ColumnarReader(FormatReader):
         self._features: dict[str, Any] = {}  # as Hugging Face's `datasets` keeps them
         with suppress(LookupError, TypeError, ValueError, RecursionError):
             self._features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+        self._media = media_columns(self._features)
         parsers = {field.name: json_parser(field.type, self._features.get(field.name)) for field in fields}
         self._types = {name: self._json(parse) for name, parse in parsers.items() if parse} | dict(self.options.types)
 
@@ -138,6 +140,7 @@ class ColumnarReader(FormatReader):
                 columns[name] = [each if each is None else np.reshape(each, shape) for each in columns[name]]
             for name in self._with_paths:
                 _mark_paths(columns[name])
+            columns |= {name: typed(columns[name]) for name, typed in self._media.items() if name in columns}
         if not (columns and self._types):
             return Table(columns) if columns else []
         found: list[Item] = list(Table(columns))

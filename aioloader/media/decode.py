@@ -9,13 +9,14 @@ import torch
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Limits
-from aioloader.formats.images import ImageBytes
+from aioloader.formats.images import AudioStruct, ImageBytes, ImageStruct
 from aioloader.formats.members import decode_field
 from aioloader.media.image_files import FORMATS, NotAnImage, decode_image
 from aioloader.media.opening import bytes_of_struct
 from aioloader.media.sounds import SOUND_EXTENSIONS, decode_sound, is_only_sound
 
 _STRUCT = {"bytes", "path"}
+_MAY_BE_MEDIA = (dict, list, ImageBytes, ImageStruct, AudioStruct)
 _SOUND = re.compile(
     rb"RIFF....WAVE|RF64|riff|fLaC|OggS(?!.{24}\x80theora)|ID3|FORM....AIF|....ftypM4[AB]|caff|\.snd|#!AMR|NIST_1A|wvpk"
     rb"|\x0bw|\xff[\xe2\xe3\xf0-\xf5\xf8-\xfd]",
@@ -46,7 +47,7 @@ def decode(
     decoded = dict(record)
     for field, value in record.items():
         try:
-            if type(value) in (dict, list, ImageBytes):
+            if type(value) in _MAY_BE_MEDIA:
                 decoded[field] = _decode_media(value, max_bytes, upright)
             elif isinstance(value, bytes | bytearray | memoryview) and isinstance(field, str):
                 decoded[field] = decode_field(field, bytes(value), max_bytes, upright, audio)
@@ -60,12 +61,18 @@ def decode(
 
 
 def _decode_media(value: Any, max_bytes: int, upright: bool) -> Any:
-    if type(value) is list and value and type(value[0]) in (dict, ImageBytes):
+    if type(value) is list and value and (value[0] is None or type(value[0]) in _MAY_BE_MEDIA):
         return [_decode_media(each, max_bytes, upright) for each in value]
     if type(value) is ImageBytes:
         return torch.from_numpy(decode_image(value, max_bytes, upright))
-    if type(value) is not dict or value.keys() != _STRUCT or not isinstance(value["bytes"], bytes | None):
+    if type(value) not in (dict, ImageStruct, AudioStruct) or value.keys() != _STRUCT:
         return value
+    if not isinstance(value["bytes"], bytes | None):
+        return value
+    if type(value) is ImageStruct:
+        return torch.from_numpy(decode_image(bytes_of_struct(value), max_bytes, upright))
+    if type(value) is AudioStruct:
+        return decode_sound(bytes_of_struct(value), max_bytes)
     extension = os.path.splitext(value["path"] or "")[1][1:].lower()
     if value["bytes"] is None and extension not in (*FORMATS, *SOUND_EXTENSIONS):
         return value

@@ -8,12 +8,15 @@ import zlib
 
 import msgpack
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image, ImageOps
 
-from aioloader import CollateError, FormatError, collate, decode, dumps, mix, read
+from aioloader import CollateError, FormatError, collate, decode, dumps, loads, mix, read
 from aioloader.media import load_audio, load_image
+from tests.media.recordings import encode_video, picture
 from tests.shards import Files, tar_of
 from tests.support import load
 
@@ -135,6 +138,28 @@ def test_only_a_local_table_may_name_a_local_file(format, tmp_path, server):
             load(refused)
     assert [row["image"].shape for row in load(mix([local, remote]).map(decode, errors="skip"))] == [(3, 4, 5)]
     assert load(remote.map(lambda row: load_image(row["image"]["path"])))[0].shape == (3, 4, 5)
+
+
+@pytest.mark.parametrize("options", [{}, {"on": "process", "concurrency": 1}])
+def test_a_column_is_decoded_as_its_file_declares(options, tmp_path):
+    (tmp_path / "5d41402a").write_bytes(image("PNG"))
+    talk, gif = encode_video([picture(0)] * 9, sound=0.3), {"bytes": image("GIF"), "path": "a.gif"}
+    good = {
+        "speech": {"bytes": talk, "path": "talk.mp4"},
+        "pages": [None, {"bytes": None, "path": str(tmp_path / "5d41402a")}, {"bytes": image("PNG"), "path": "a.wav"}],
+        "clip": gif,
+    }
+    bad = good | {"pages": [{"bytes": b"<html>", "path": "index.php"}]}
+    features = {"speech": {"_type": "Audio"}, "pages": {"feature": {"_type": "Image"}}, "clip": {"_type": "Video"}}
+    table = pa.Table.from_pylist([good, bad], metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    pq.write_table(table, tmp_path / "a.parquet")
+    rows = load(read(tmp_path / "a.parquet"))
+    assert rows == [good, bad] and loads(dumps(rows)) == rows
+    (row,) = load(read(tmp_path / "a.parquet").map(decode, errors="skip", **options))
+    assert torch.equal(row["speech"]["array"], load_audio(talk)) and row["clip"] == gif
+    assert [page if page is None else page.shape for page in row["pages"]] == [None, (3, 4, 5), (3, 4, 5)]
+    with pytest.raises(FormatError, match="field 'pages': it is not an image"):
+        decode(rows[1])
 
 
 def test_fields_are_decoded_into_a_new_record():
