@@ -18,6 +18,7 @@ from bench.race import race
 from bench.resume import resume
 from bench.service import service
 from bench.small_files import small_files
+from bench.tables import tables
 from bench.text import text
 from bench.tokens import tokens
 from bench.workloads import OBJECTS, WORKLOADS, Site, write_files
@@ -38,6 +39,7 @@ QUALITIES = {
     **qualities.QUALITIES,
     "resident": scale.resident,
     "costs": scale.costs,
+    "tables": tables,
     "resume": resume,
     "service": service,
     "batcher": batcher,

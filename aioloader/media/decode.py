@@ -10,8 +10,8 @@ import torch
 from aioloader.errors import FormatError
 from aioloader.formats.base import Limits
 from aioloader.formats.images import AudioStruct, ImageBytes, ImageStruct
-from aioloader.formats.members import decode_field
 from aioloader.media.image_files import FORMATS, NotAnImage, decode_image
+from aioloader.media.members import decode_field
 from aioloader.media.opening import bytes_of_struct
 from aioloader.media.sounds import SOUND_EXTENSIONS, decode_sound, is_only_sound
 

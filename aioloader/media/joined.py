@@ -3,7 +3,7 @@
 import os
 import re
 
-from aioloader.formats.containers import SeekableFile, last_ogg_pages, mp3_size, read_at
+from aioloader.media.containers import SeekableFile, last_ogg_pages, mp3_size, read_at
 
 _LONGEST_PADDING = 1 << 16
 _LONGEST_FRAME = 1441

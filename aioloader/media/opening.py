@@ -11,7 +11,7 @@ from typing import Any
 from aioloader.errors import FormatError, LoaderError
 from aioloader.executors.job import current_job
 from aioloader.formats.columnar import RemotePath
-from aioloader.formats.containers import SeekableFile
+from aioloader.media.containers import SeekableFile
 from aioloader.order.identity import PARTS, RECORD, Identity
 from aioloader.sources.files.read import storage_settings
 from aioloader.storage.access import temporary_access

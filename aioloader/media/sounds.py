@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from aioloader.extras import MissingExtra, require
-from aioloader.formats.containers import (
+from aioloader.media.containers import (
     SeekableFile,
     check_whole,
     is_mp4,

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from aioloader import checks
-from aioloader.formats.containers import check_whole
+from aioloader.media.containers import check_whole
 from aioloader.media.crops import CropKind, CropOptions, Size
 from aioloader.media.draws import generator
 from aioloader.media.opening import MediaInput, open_media

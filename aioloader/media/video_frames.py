@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from aioloader.extras import require
-from aioloader.formats.containers import SeekableFile, is_mp4, open_container, packets_of, read_at
+from aioloader.media.containers import SeekableFile, is_mp4, open_container, packets_of, read_at
 from aioloader.media.video_plan import PacketPlanner, PacketRun, Unplannable
 
 _STAMPED = ("flv", "gif", "ivf", "matroska", "mov", "mpegts", "nut")  # these store when each frame is shown

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from aioloader.formats.containers import packets_of
+from aioloader.media.containers import packets_of
 
 _REORDERED = 16  # the most frames that may be stored before a frame and shown after it
 _FAR = 10  # seconds that are sought over even if no index says that there is a keyframe in them

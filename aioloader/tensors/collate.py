@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import default_collate
 
 from aioloader.errors import CollateError
-from aioloader.tensors.buffers import BufferPool, Bytes
+from aioloader.tensors.buffers import BufferPool, Bytes, tensor_of
 from aioloader.tensors.placement import PlacedRow, plain_array
 from aioloader.tensors.table import Column, Table
 
@@ -116,7 +116,7 @@ class Collator:
             if len(kinds) == 1:
                 slab = values[0].slab
                 if all(row.slab is slab and row.index == at for at, row in enumerate(values)):
-                    return torch.from_numpy(slab[: len(values)])
+                    return tensor_of(slab[: len(values)])
             values = [value.array if type(value) is PlacedRow else value for value in values]
             kinds = set(map(type, values))
         try:
@@ -137,7 +137,7 @@ class Collator:
             raise ValueError("the shapes differ")
         if first.nbytes >= _NUMPY_UNLOCKS_FROM and nbytes <= _JOINED_UP_TO:
             with suppress(TypeError):  # not contiguous
-                return torch.from_numpy(self._joined(values).view(first.dtype).reshape(-1, *first.shape))
+                return tensor_of(self._joined(values).view(first.dtype).reshape(-1, *first.shape))
         if self._pool is None or not self._pool.wants(nbytes):
             return torch.from_numpy(np.array(values, first.dtype))
         if not _same(_shape, values):
@@ -147,7 +147,7 @@ class Collator:
             np.concatenate(values, out=out.reshape(-1, *first.shape[1:]))
         else:
             out[:] = values
-        return torch.from_numpy(out)
+        return tensor_of(out)
 
     def _joined(self, arrays: Sequence[Any]) -> Bytes:
         """NumPy would let go of the GIL for each row, and wait far longer than the copy to get it back."""

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from aioloader.tensors.buffers import tensor_of
+
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
 _MAX_DIMENSIONS = 64
@@ -53,7 +55,7 @@ def build_tensor(dtype: Any, shape: Any, pieces: Sequence[Bytes]) -> torch.Tenso
 def view_tensor(dtype: Any, shape: Any, buffer: NDArray[np.uint8]) -> torch.Tensor:
     """A tensor in the memory of `buffer`."""
     element = _tensor_element(dtype, shape, [buffer.data])
-    return torch.from_numpy(buffer).view(element).view(shape) if buffer.size else torch.empty(shape, dtype=element)
+    return tensor_of(buffer).view(element).view(shape) if buffer.size else torch.empty(shape, dtype=element)
 
 
 def _tensor_element(dtype: Any, shape: Any, pieces: Sequence[Bytes]) -> torch.dtype:

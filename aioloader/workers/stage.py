@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 from aioloader import checks
@@ -61,7 +61,7 @@ def _explain(stages: Sequence[Stage], error: Exception) -> Exception:
 @dataclass(frozen=True, kw_only=True)
 class WorkerStage(Stage):
     sent: Sequence[Stage]  # the pipeline, as a worker has it
-    count: int
+    workers: WorkerCount
     lanes: int | None
     ordered: bool
     settings: Settings
@@ -81,7 +81,14 @@ class WorkerStage(Stage):
                 "If it remembers anything between samples, leave out lanes=. If not, leave out concurrency=1: a worker "
                 "makes one call at a time"
             )
-        return cls(name="workers", sent=sendable(stages), count=count, lanes=lanes, ordered=ordered, settings=settings)
+        return cls(
+            name="workers", sent=sendable(stages), workers=workers, lanes=lanes, ordered=ordered, settings=settings
+        )
+
+    @cached_property
+    def count(self) -> int:
+        """As the first epoch starts, because a trainer may launch its ranks after the loader has been made."""
+        return automatic_workers() if self.workers == "auto" else self.workers
 
     def signatures(self, planned: PlannedStage) -> list[str]:
         return []

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 from aioloader.formats import frames
-from aioloader.formats.members import encode_field, encode_json
+from aioloader.media.members import encode_field, encode_json
 from aioloader.tensors.codec import dumps
 
 

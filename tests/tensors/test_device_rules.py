@@ -212,7 +212,7 @@ def test_what_is_pinned_already_is_not_pinned_again(cuda):
 
 
 def to_gpu(batch):
-    return batch.to("cuda", non_blocking=True)
+    return batch[1:].to("cuda", non_blocking=True)  # torch finds the block of a slice only by its storage.
 
 
 @pytest.mark.parametrize(
@@ -220,10 +220,11 @@ def to_gpu(batch):
     [
         rows(80),
         source(range(80)).map(lambda n: torch.full((4,), n)).batch(2),
+        source(range(80)).map(lambda n: np.full(100, n)).batch(2),
         source(range(80)).map(lambda n: np.full(5000, n)).batch(2),
         source(range(80)).map(row).bucket(len, max_tokens=8, window=2).map(lambda batch: batch[0]),
     ],
-    ids=["arrays", "tensors", "placed", "bucket"],
+    ids=["arrays", "tensors", "joined", "placed", "bucket"],
 )
 def test_a_stages_own_non_blocking_copy_reads_its_own_batch(cuda, batches):
     assert len(load(batches.map(to_gpu), device="cuda", prefetch=0)) == 40

@@ -307,20 +307,21 @@ def test_two_ranks(scenes, tmp_path):
 
 
 LAUNCHED = """
-import functools, os, sys
+import os, sys
 import lightning
+from aioloader import Loader, source
 from aioloader.executors import limits
-from tests.trainers.lightning_scenes import QUIET, Model, make_loader
+from tests.trainers.lightning_scenes import QUIET, Model
 
 class Asking(Model):
-    def on_train_start(self):
-        os.write(1, b"cores: %d\\n" % limits.cores())
+    def on_train_end(self):
+        os.write(1, b"%d cores, %d workers\\n" % (limits.cores(), loader._meters.workers.count))
 
-os.cpu_count, os.sched_getaffinity, limits.cpu_quota = lambda: 8, lambda _: range(8), lambda: 8
+os.cpu_count, os.sched_getaffinity, limits.cpu_quota = lambda: 4, lambda _: range(4), lambda: 4
 if __name__ == "__main__":
-    model = Asking(False)
-    model.train_dataloader = functools.partial(make_loader, "loader")
-    lightning.Trainer(devices=2, strategy=sys.argv[1], max_steps=1, enable_checkpointing=False, **QUIET).fit(model)
+    loader = Loader(source(range(8)).shard().batch(2), workers="auto")  # before rank 0 knows of the other
+    trainer = lightning.Trainer(devices=2, strategy=sys.argv[1], max_steps=1, enable_checkpointing=False, **QUIET)
+    trainer.fit(Asking(False), loader)
 """
 
 
@@ -331,4 +332,4 @@ def test_the_ranks_that_lightning_launches_share_the_cores(scenes, tmp_path, mon
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     done = run_python(tmp_path / "launched.py", strategy)
-    assert done.stdout.count("cores: 4\n") == 2, done.stdout + done.stderr
+    assert done.stdout.count("2 cores, 1 workers\n") == 2, done.stdout + done.stderr
