@@ -13,7 +13,7 @@ _FRAME = re.compile(rb"OggS|\xff[\xe2-\xe7\xf2-\xf7\xfa-\xfd][\x10-\xef]").match
 _LYRICS_END = re.compile(rb"LYRICS(?:200|END)").search
 
 
-class FilePart:
+class FileSlice:
     """Some bytes of a file, with a position of their own."""
 
     def __init__(self, file: SeekableFile, start: int, stop: int | None = None) -> None:
@@ -48,7 +48,7 @@ def first_end(file: SeekableFile) -> int | None:
     if size := mp3_size(file):
         for end in (_after_tags(file, 0) + size, size):  # Some encoders count the tag in it.
             start = next_file(file, end)
-            if start and (read_at(file, end, 1).isalpha() or mp3_size(FilePart(file, start, start + _LONGEST_FRAME))):
+            if start and (read_at(file, end, 1).isalpha() or mp3_size(FileSlice(file, start, start + _LONGEST_FRAME))):
                 return end
     return None
 

@@ -23,7 +23,7 @@ from aioloader.media.containers import (
     packets_of,
     read_at,
 )
-from aioloader.media.joined import FilePart, first_end, is_counted, next_file
+from aioloader.media.joined import FileSlice, first_end, is_counted, next_file
 
 SOUND_EXTENSIONS = ("wav", "flac", "ogg", "oga", "opus", "mp3", "aiff", "aif", "m4a", "aac")
 
@@ -224,11 +224,11 @@ class FFmpegSound:
 
     def _open(self, start: int) -> None:
         """Of joined files, FFmpeg gets one at a time."""
-        end = first_end(rest := FilePart(self._file, start))
+        end = first_end(rest := FileSlice(self._file, start))
         if start:
             check_whole(rest)
         self._start, self._end = start, end and start + end
-        self._container, self._stream = open_container(FilePart(self._file, start, self._end), "audio")
+        self._container, self._stream = open_container(FileSlice(self._file, start, self._end), "audio")
 
     def _until_picture(self) -> tuple[list[Any], Fraction | None]:
         """The packets of sound that are stored before a video's first frame, and that frame's time in seconds."""

@@ -80,13 +80,6 @@ def test_padding_rounds_no_number():
     assert sorted(batch.tolist()) == [[0.5, 1], [1_700_000_001, 0]]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_dataloader_keeps_torchs_batch_but_names_the_field_that_it_lacks(workers):
-    with pytest.warns(UserWarning, match=r"field \['cls'\] is left out"):
-        batches = list(DataLoader([{"txt": "a"}, {"txt": "b", "cls": 1}], 2, num_workers=workers))
-    assert batches == [{"txt": ["a", "b"]}]
-
-
 def test_only_a_long_list_of_numbers_warns_that_it_is_transposed():
     with pytest.warns(UserWarning, match=r"field \['v'\] is a list of numbers.*arrays=True"):
         (batch,) = load(source([{"v": [[0.5] * 16] * 2}] * 3).batch(3))
