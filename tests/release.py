@@ -1,16 +1,12 @@
-"""Programs of earlier releases. golden/release has what 8ce0c0a gave for them, and the states that 559f3ad saved.
+"""Programs of earlier releases. golden/release has what 8ce0c0a gave for them, and states of formats 3 and 4.
 
-Only released code may write those files. This program records the latter. Run it from the project's root:
-
-    mkdir /tmp/released && git archive 559f3ad aioloader | tar -x -C /tmp/released
-    PYTHONPATH=/tmp/released python tests/release.py
+Only the code that introduced a format may write its states: `recorded` makes them, and they are never made again.
 """
 
 import base64
 import json
 import lzma
 import random
-import sys
 import zlib
 from collections import Counter
 from functools import partial
@@ -431,10 +427,3 @@ def recorded(makers, batches):
         rests.append(two_epochs(make, state)[0])
     assert all(rests), "the state must be from the middle of an epoch"
     return {"state": inflated(state), "rests": rests}
-
-
-if __name__ == "__main__":
-    if Path(aioloader.__file__).resolve().is_relative_to(Path(__file__).resolve().parent.parent):
-        sys.exit("this is the working tree's aioloader: put the released one on PYTHONPATH")
-    cases = {name: recorded(makers, 2) for name, makers in SAVED.items()}
-    (GOLDEN / "states_3.json.xz").write_bytes(lzma.compress(json.dumps(cases).encode()))

@@ -15,6 +15,7 @@ def golden(name):
 
 
 LOADERS, WORLDS, SAVED = golden("loaders"), golden("worlds"), release.read_compressed("states_3")
+FORMAT_4 = release.read_compressed("states_4")
 STATES = {name: release.deflated({key: rest}) for name, (key, *rest) in release.read_compressed("states").items()}
 CASES = [pytest.param(name, marks=[pytest.mark.slow] * ("processes" in name)) for name in LOADERS]
 
@@ -64,6 +65,12 @@ def test_a_state_of_format_3_resumes_with_the_samples_that_remained(name):
     state = release.deflated(SAVED[name]["state"])
     makers = UPGRADED.get(name, release.SAVED[name])
     assert [rest_of(make, state) for make in makers] == SAVED[name]["rests"]
+
+
+@pytest.mark.parametrize("name", FORMAT_4)
+def test_a_state_of_format_4_resumes_with_the_samples_that_remained(name):
+    state = release.deflated(FORMAT_4[name]["state"])
+    assert [rest_of(make, state) for make in UPGRADED.get(name, release.SAVED[name])] == FORMAT_4[name]["rests"]
 
 
 @pytest.mark.parametrize("name", UPGRADED)
