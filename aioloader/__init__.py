@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from aioloader.batching.batcher import Batcher
+from aioloader.batcher.batcher import Batcher
 from aioloader.engine.stream import Skip
 from aioloader.errors import (
     CollateError,
@@ -18,19 +18,19 @@ from aioloader.executors.job import rng
 from aioloader.loader import Loader
 from aioloader.media.decode import decode
 from aioloader.observe.stats import SourceStats, StageStats, Stats
-from aioloader.origins import Origin
 from aioloader.pipeline import Pipeline
 from aioloader.service.client import connect
 from aioloader.service.server import Server
-from aioloader.sources.files.read import files, read
-from aioloader.sources.mix.arguments import mix
+from aioloader.sources.mix.stage import mix
+from aioloader.sources.origins import Origin
+from aioloader.sources.read.read import files, read
 from aioloader.sources.source import source
 from aioloader.sources.tokens import tokens
 from aioloader.tensors.codec import dumps, loads
 from aioloader.tensors.collate import collate
 from aioloader.tensors.device import to_device
 from aioloader.tensors.packed import collate_packed
-from aioloader.writing.writer import Writer
+from aioloader.writer.writer import Writer
 
 if TYPE_CHECKING:
     from aioloader.dropin.dataloader import DataLoader

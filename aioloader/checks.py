@@ -1,6 +1,7 @@
-"""The checks on arguments that make bad use fail at the call."""
+"""The checks that make bad use fail at the call: of arguments, and of a package that only some users need."""
 
 import functools
+import importlib
 import inspect
 import numbers
 import re
@@ -68,3 +69,18 @@ def attributes_of(value: object) -> dict[str, Any]:
     """Those in its `__dict__` and in its slots."""
     state: Any = object.__getstate__(value) if hasattr(value, "__dict__") or hasattr(value, "__slots__") else None
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
+
+
+# Importing a package that only some users need.
+
+
+class MissingExtra(ImportError):
+    """It is no sample's fault, so it is never skipped."""
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise MissingExtra(f'{purpose} needs {package}: pip install "aioloader[{extra}]"', name=module) from error

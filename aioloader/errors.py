@@ -1,4 +1,6 @@
-"""The errors that aioloader raises itself. A user's own exception keeps its type."""
+"""The errors that aioloader raises itself, and its logger. A user's own exception keeps its type."""
+
+import logging
 
 
 class LoaderError(Exception):
@@ -71,3 +73,8 @@ class StateError(LoaderError):
 
 class Overloaded(LoaderError):
     """A `Batcher`'s queue is full, so the request was refused without being run. It may be tried again later."""
+
+
+# The one logger.
+
+log = logging.getLogger("aioloader")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from aioloader.extras import require
+from aioloader.checks import require
 from aioloader.trainers.callback import LoaderCallback
 
 if not TYPE_CHECKING:

@@ -14,35 +14,44 @@ import torch
 
 from aioloader import checks
 from aioloader.checks import parse_bytes
-from aioloader.closing import Closing
 from aioloader.engine.context import Context
+from aioloader.engine.faults import MaxSkipped, SkipLimit
 from aioloader.engine.plan import Plan
 from aioloader.engine.run import Run, Settings
-from aioloader.engine.skips import MaxSkipped, SkipLimit
 from aioloader.engine.stage import ENDLESS, Stage, is_live
 from aioloader.engine.stream import Skip
-from aioloader.engine.thread import EngineThread
+from aioloader.engine.thread import Closing, EngineThread
 from aioloader.engine.watchdog import STALL
-from aioloader.errors import LoaderError
+from aioloader.epoch import (
+    Epoch,
+    EpochSetup,
+    Iteration,
+    LoaderParts,
+    Meetings,
+    Nothing,
+    Peek,
+    PreparedEpoch,
+    before_use,
+    forked_error,
+    start_run,
+)
+from aioloader.errors import LoaderError, log
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal, portal_to, running_loop, until_done
 from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE
-from aioloader.iteration import Epoch, Iteration, Nothing, Peek, before_use, forked_error
-from aioloader.log import log
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
 from aioloader.observe.stats import Stats, snapshot
-from aioloader.order.state import State
-from aioloader.origins import Origin, origins_of
 from aioloader.pipeline import Pipeline, stages_of
-from aioloader.position import EpochPosition
 from aioloader.ranks.world import Shard
-from aioloader.running import EpochSetup, LoaderParts, Meetings, PreparedEpoch, start_run
+from aioloader.sources.origins import Origin, origins_of
 from aioloader.stages.device import ToDevice
 from aioloader.stages.lanes import Lanes
 from aioloader.stages.shard import EvenRanks
+from aioloader.state.format import State
+from aioloader.state.position import EpochPosition
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.choice import DeviceChoice
+from aioloader.tensors.device import DeviceChoice
 from aioloader.workers.stage import WorkerCount, WorkerStage, check_workers
 
 T = TypeVar("T")

@@ -19,8 +19,7 @@ from aioloader.stages.bucket import Bucket, measure
 from aioloader.stages.cache.stage import CacheStage
 from aioloader.stages.fetch import Fetch
 from aioloader.stages.map import Map
-from aioloader.stages.pack import Pack
-from aioloader.stages.pack_whole import PackWhole, TooLong, default_window, fitting_document, fitting_pieces
+from aioloader.stages.pack import Pack, PackWhole, TooLong, default_window, fitting_document, fitting_pieces
 from aioloader.stages.repeat import Repeat
 from aioloader.stages.shuffle import Window, check_comes_first, shuffled_source
 from aioloader.stages.split import folds_of, split_stages

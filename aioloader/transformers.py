@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from aioloader.checks import require
 from aioloader.errors import StateError
-from aioloader.extras import require
 from aioloader.loader import Loader
 from aioloader.tensors.padding import IGNORED
-from aioloader.trainers.checkpoint import first_rank
+from aioloader.trainers.checkpoint import Snapshot, first_rank, snapshot
 from aioloader.trainers.sharding import check_divided
-from aioloader.trainers.snapshot import Snapshot, snapshot
 
 if not TYPE_CHECKING:
     require("transformers", "transformers", "aioloader.transformers")

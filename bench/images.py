@@ -12,7 +12,7 @@ from PIL import Image
 
 import aioloader
 from aioloader.media import load_image
-from aioloader.media.crops import CropOptions
+from aioloader.media.parts import CropOptions
 from bench.qualities import Quality
 from bench.race import isolated
 from bench.workloads import Setting, Site

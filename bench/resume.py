@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import aioloader
-from aioloader.order.state import decode
+from aioloader.state.format import decode
 from bench.contenders import pipeline_for
 from bench.qualities import Quality
 from bench.race import isolated

@@ -16,8 +16,8 @@ from torch import nn
 import aioloader
 from aioloader.executors.portals import new_loop
 from aioloader.media import load_image
-from aioloader.service.metrics import serve_http
-from aioloader.tensors.choice import resolve_device
+from aioloader.service.server import serve_http
+from aioloader.tensors.device import resolve_device
 
 _SIDE = 32
 _CREDIT = (

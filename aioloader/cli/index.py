@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from aioloader.cli import records
 from aioloader.formats.base import Limits
-from aioloader.sources.files.collection import Collection
-from aioloader.sources.files.read import record_options, storage_settings
-from aioloader.sources.files.sidecar import write_sidecar
+from aioloader.sources.read.collection import Collection
+from aioloader.sources.read.indexed import write_sidecar
+from aioloader.sources.read.read import record_options, storage_settings
 from aioloader.storage.access import temporary_access
 from aioloader.storage.file import File
 

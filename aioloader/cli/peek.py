@@ -13,7 +13,7 @@ import torch
 
 from aioloader.cli import records
 from aioloader.loader import Loader
-from aioloader.sources.files.read import read
+from aioloader.sources.read.read import read
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ import ssl
 import threading
 from pathlib import Path
 
+from aioloader.cli.targets import resolve
 from aioloader.service.server import PORT, Server
-from aioloader.targets import resolve
 from aioloader.workers.stage import worker_count
 
 

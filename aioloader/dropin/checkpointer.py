@@ -14,7 +14,7 @@ from aioloader.dropin.sampling import Sampling
 from aioloader.dropin.saved import SavedState
 from aioloader.errors import StateError
 from aioloader.executors.generators import GLOBALS, GeneratorStates, capture, restore
-from aioloader.sources.iterable.stateful import UNSAVED, load_if_different
+from aioloader.sources.iterable.resume import UNSAVED, load_if_different
 
 T = TypeVar("T")
 

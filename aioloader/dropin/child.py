@@ -20,9 +20,9 @@ from aioloader.dropin.resumable import ResumableFetcher
 from aioloader.engine.faults import explained
 from aioloader.executors import pickling
 from aioloader.executors.generators import GLOBALS, capture, seed_globals
-from aioloader.executors.process.memory import SharedPool
-from aioloader.executors.process.status import STEP
 from aioloader.order.permutation import digest
+from aioloader.process.memory import SharedPool
+from aioloader.process.status import STEP
 
 
 @dataclass(frozen=True)

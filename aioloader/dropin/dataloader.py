@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import ChainDataset, Dataset, Sampler
 
 from aioloader import checks
-from aioloader.closing import Closing
 from aioloader.dropin.batches import only_async_iterable
 from aioloader.dropin.checkpointer import Checkpointer
 from aioloader.dropin.iterator import BatchIterator
@@ -22,15 +21,16 @@ from aioloader.dropin.stats import IteratorStats
 from aioloader.engine import options
 from aioloader.engine.faults import Errors, FaultPolicy
 from aioloader.engine.stream import Skip
+from aioloader.engine.thread import Closing
 from aioloader.engine.watchdog import STALL
-from aioloader.iteration import before_use
+from aioloader.epoch import before_use
 from aioloader.loader import SKIPS_KEPT
 from aioloader.observe.meters import Meters
 from aioloader.observe.stats import Stats, snapshot
-from aioloader.order.state import decode
 from aioloader.ranks.world import Shard, own_rank
+from aioloader.state.format import decode
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.choice import DeviceChoice
+from aioloader.tensors.device import DeviceChoice
 
 T = TypeVar("T", covariant=True)
 

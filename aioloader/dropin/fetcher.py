@@ -10,15 +10,14 @@ from torch.utils.data import default_collate
 
 from aioloader.dropin.batches import STAGE, BatchRequest, BatchResult, FetchOptions
 from aioloader.dropin.positions import add_sample
-from aioloader.engine.faults import explained, timed_out
-from aioloader.engine.skips import STREAK
+from aioloader.engine.faults import STREAK, explained, timed_out
 from aioloader.executors.calls import survives_errors
 from aioloader.executors.generators import seed_globals
 from aioloader.executors.job import Draws, Job, Step, current_job
-from aioloader.executors.process.status import CALLS, INDEX, STEP, STOP
 from aioloader.executors.stacks import coroutine_stack
 from aioloader.order.fingerprint import Fingerprint
 from aioloader.order.permutation import digest
+from aioloader.process.status import CALLS, INDEX, STEP, STOP
 from aioloader.sources.dataset import list_getter
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.placement import BatchBuffer

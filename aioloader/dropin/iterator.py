@@ -25,15 +25,14 @@ from aioloader.dropin.stats import IteratorStats
 from aioloader.dropin.tracked import AsyncTracked, SyncTracked
 from aioloader.dropin.workers import TorchWorker, timeout_error
 from aioloader.engine.faults import FaultPolicy
+from aioloader.epoch import Iteration, Nothing
 from aioloader.errors import LoaderError
-from aioloader.executors.process.launch import launcher
-from aioloader.iteration import Iteration, Nothing
 from aioloader.loader import Loader
 from aioloader.observe.meters import Meters
-from aioloader.sources.iterable.stateful import is_stateful
+from aioloader.process.launch import launcher
+from aioloader.sources.iterable.resume import is_stateful
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.choice import DeviceChoice, current_gpu
-from aioloader.tensors.device import Arriving, to_device
+from aioloader.tensors.device import Arriving, DeviceChoice, current_gpu, to_device
 
 _ASYNC_AHEAD = 64  # samples of an async dataset that are under way in this process
 _LOOK_EVERY = 0.05  # seconds between a waiting consumer's looks for a worker to replace

@@ -6,7 +6,7 @@ from typing import Any
 from aioloader.errors import StateError
 from aioloader.executors.generators import GeneratorStates, from_text, to_text
 from aioloader.order.fingerprint import Fingerprint
-from aioloader.sources.iterable.stateful import UNSAVED, from_base64, own_state, to_base64
+from aioloader.sources.iterable.resume import UNSAVED, from_base64, own_state, to_base64
 
 _REPLAYED = "the iterable dataset"
 _REMEDY = "Give it the same data and a fixed seed, or state_dict and load_state_dict methods."

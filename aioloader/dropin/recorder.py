@@ -16,7 +16,7 @@ from aioloader.dropin.saved import SavedState
 from aioloader.errors import StateError
 from aioloader.executors.generators import Generators, GeneratorStates, capture, drawing_from, peek, restore
 from aioloader.loader import Loader
-from aioloader.sources.iterable.stateful import has_exact_state, is_hugging_face, is_stateful, own_state
+from aioloader.sources.iterable.resume import has_exact_state, is_hugging_face, is_stateful, own_state
 from aioloader.tensors.codec import dumps
 
 T = TypeVar("T")

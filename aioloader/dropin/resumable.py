@@ -7,7 +7,7 @@ from aioloader.dropin.fetcher import Fetcher
 from aioloader.dropin.positions import DatasetPosition, is_due
 from aioloader.executors.generators import GLOBALS, GeneratorStates, changed_since, restore
 from aioloader.order.fingerprint import Fingerprint
-from aioloader.sources.iterable.stateful import is_stateful, load_own_state, open_iterator, own_state
+from aioloader.sources.iterable.resume import is_stateful, load_own_state, open_iterator, own_state
 
 
 class ResumableFetcher(Fetcher):

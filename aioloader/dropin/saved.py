@@ -10,9 +10,9 @@ from aioloader.dropin.progress import EpochProgress
 from aioloader.dropin.sampling import Sampling
 from aioloader.errors import StateError
 from aioloader.executors.generators import drawing_from, encoded, from_text, to_text
-from aioloader.migrate import migrate_dataloader
-from aioloader.order.state import State
-from aioloader.sources.iterable.stateful import from_base64, to_base64
+from aioloader.sources.iterable.resume import from_base64, to_base64
+from aioloader.state.format import State
+from aioloader.state.migrate import migrate_dataloader
 from aioloader.tensors.codec import dumps, loads
 
 VERSION = 2

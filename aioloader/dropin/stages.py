@@ -10,8 +10,8 @@ from aioloader.dropin.batches import STAGE, BatchRequest, BatchResult
 from aioloader.dropin.workers import TorchWorker, TorchWorkers
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.pool import pool_for
+from aioloader.engine.parallel_map import ParallelMap
+from aioloader.engine.pool import pool_for
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Backlog, Chunk, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper

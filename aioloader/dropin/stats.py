@@ -4,7 +4,7 @@ from collections import deque
 from time import perf_counter
 
 from aioloader.dropin.batches import STAGE, BatchResult
-from aioloader.engine.skips import SkipLimit
+from aioloader.engine.faults import SkipLimit
 from aioloader.engine.stream import Notice, SampleCounts, Skip
 from aioloader.errors import LoaderError
 from aioloader.observe.meters import Meters

@@ -10,7 +10,7 @@ from aioloader.dropin.positions import DatasetPosition, add_sample, is_due
 from aioloader.errors import StateError
 from aioloader.executors.calls import survives_errors
 from aioloader.order.fingerprint import Fingerprint
-from aioloader.sources.iterable.stateful import open_iterator
+from aioloader.sources.iterable.resume import open_iterator
 
 _END = object()
 

@@ -17,11 +17,11 @@ from aioloader.engine.watchdog import CallTimer
 from aioloader.errors import BatchTimeout, LoaderError, WorkerDied
 from aioloader.executors import pickling
 from aioloader.executors.job import Job, Position, Step
-from aioloader.executors.process.launch import Launch, interrupts_deferred
-from aioloader.executors.process.status import CALLS, INDEX, NOWHERE, STEP, STOP
-from aioloader.executors.process.worker import Died, RestartLimit, WorkerProcess
 from aioloader.executors.thread import Threads
 from aioloader.executors.workers import Scaling, WorkerContext, Workers
+from aioloader.process.launch import Launch, interrupts_deferred
+from aioloader.process.status import CALLS, INDEX, NOWHERE, STEP, STOP
+from aioloader.process.worker import Died, RestartLimit, WorkerProcess
 
 # A worker times an async dataset's calls itself. It is killed only when its loop is stuck for this much longer.
 _LOOP_SLACK = 0.5

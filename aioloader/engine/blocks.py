@@ -11,7 +11,7 @@ from aioloader.engine.wrappers import Wrapper
 from aioloader.order.cursors import Blocks, BlocksDump, Groups, unpack
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
-from aioloader.tensors.sizing import stored_size
+from aioloader.tensors.samples import stored_size
 from aioloader.tensors.table import picked
 
 Arrange = Callable[[int, Chunk], Sequence[int]]  # from a block and its first position to its output order

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Collection, Coroutine, Hashable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from aioloader.engine.budget import Budget
 from aioloader.engine.stream import SampleCounts
 from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import CallTimer, Watchdog
@@ -25,6 +25,46 @@ from aioloader.order.permutation import digest
 from aioloader.order.sharding import ShardSpec, Stride
 from aioloader.ranks.world import Rendezvous
 from aioloader.tensors.buffers import BufferPool
+
+# The bound on read-ahead, in bytes.
+
+_WOKEN = 8  # at a time, those first that have waited longest. Hundreds of lanes may wait for room that suits one.
+
+
+class Budget:
+    """`used` is the sum of what every holder last reported. Only the engine's thread touches it."""
+
+    def __init__(self, limit: int, on_peak: Callable[[int], None]) -> None:
+        self.limit = limit
+        self.used = 0
+        self._peak = 0
+        self._on_peak = on_peak
+        self._held: dict[object, int] = {}
+        self._waiting: dict[Callable[[], None], None] = {}
+
+    @property
+    def room(self) -> int:
+        return max(0, self.limit - self.used)
+
+    def report(self, holder: object, nbytes: int) -> None:
+        change = nbytes - self._held.pop(holder, 0)
+        if nbytes:
+            self._held[holder] = nbytes
+        self.used += change
+        if self.used > self._peak:
+            self._peak = self.used
+            self._on_peak(self.used)
+        elif change < 0 and self._waiting:
+            for wake in list(islice(self._waiting, _WOKEN)):
+                del self._waiting[wake]
+                wake()
+
+    def when_freed(self, wake: Callable[[], None]) -> None:
+        """Calls `wake` once, when it is its turn and something is given back. It must only schedule work."""
+        self._waiting[wake] = None
+
+
+# What the stages of one epoch share.
 
 T = TypeVar("T")
 

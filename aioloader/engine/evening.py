@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from aioloader.engine.stage import ENDLESS, Stage, length_of
-from aioloader.order.batch_sizes import BatchSizes
-from aioloader.order.sharding import ShardSpec
+from aioloader.order.sharding import BatchSizes, ShardSpec
 from aioloader.ranks.world import Shard
 
 CHOOSE_EVEN = (

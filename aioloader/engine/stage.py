@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aioloader.engine.context import Context
-from aioloader.engine.resharding import Resharded, parts_of_resharded, renew_resharded, reshard_blocks
+from aioloader.engine.passes import Resharded, parts_of_resharded, renew_resharded, reshard_blocks
 from aioloader.engine.stream import Stream
 from aioloader.order.cursors import unpack
 from aioloader.order.flushing import Flushed
 from aioloader.order.identity import Identity, index_of
 from aioloader.order.notes import SourceNote
-from aioloader.order.selection import Fold
+from aioloader.order.permutation import Fold
 from aioloader.order.sharding import DONE, ShardCursor, ShardSpec
 from aioloader.ranks.world import Shard
 

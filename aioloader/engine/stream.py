@@ -8,8 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from aioloader.observe.meters import Meter
 from aioloader.order.cursors import Cursor, concatenated
-from aioloader.order.deferred import DeferredIds
-from aioloader.order.identity import Identity, index_of, name_of
+from aioloader.order.identity import DeferredIds, Identity, index_of, name_of
 from aioloader.tensors.table import joined, picked
 
 

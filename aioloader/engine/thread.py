@@ -7,13 +7,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast
 
+from aioloader.errors import log
 from aioloader.executors.copies import Copies
-from aioloader.executors.exiting import guard_exit
 from aioloader.executors.portals import AsyncioPortal, BackgroundLoop, new_loop, wind_up
-from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE, OwnThread, ThreadGroup
-from aioloader.log import log
+from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE, OwnThread, ThreadGroup, guard_exit
 
 
 class Resource(Protocol):
@@ -161,3 +160,26 @@ def _after_fork() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 guard_exit()
+
+
+# `with` and `async with` for whatever can be closed both ways.
+
+
+class Closing:
+    def close(self) -> None:
+        raise NotImplementedError
+
+    async def aclose(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

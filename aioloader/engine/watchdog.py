@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from aioloader.log import log
+from aioloader.errors import log
 
 TICK = 0.01
 STALL = 30.0  # the default seconds before a wait is logged

@@ -10,7 +10,7 @@ from types import CoroutineType, GeneratorType
 from typing import Any
 
 from aioloader.executors.job import Dropped, Failure, Job, Step, current_job
-from aioloader.tensors.copying import own_copy
+from aioloader.tensors.samples import own_copy
 
 Calls = Sequence[Callable[[Any], Any]]
 

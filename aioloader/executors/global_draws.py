@@ -16,18 +16,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from aioloader.errors import log
 from aioloader.executors import calls, generators, limits, pickling
 from aioloader.executors.copies import generators_in
 from aioloader.executors.job import Dropped, Failure, FinalError, Job, Position, Step, current_job
-from aioloader.executors.process.parcel import PackedOnce
-from aioloader.executors.process.pool import Driver, Launcher
-from aioloader.executors.process.status import NOWHERE, STEP
-from aioloader.executors.process.worker import WorkerProcess
-from aioloader.executors.thread import Threads
+from aioloader.executors.thread import Threads, datasets_in
 from aioloader.executors.thread_group import OwnThread
-from aioloader.executors.turns import datasets_in
 from aioloader.executors.workers import WorkerContext
-from aioloader.log import log
+from aioloader.process.parcel import PackedOnce
+from aioloader.process.pool import Driver, Launcher
+from aioloader.process.status import NOWHERE, STEP
+from aioloader.process.worker import WorkerProcess
 
 # Watching a call takes about 50 microseconds and a copy of its sample. It stops at whichever limit comes first.
 _FIRST_EPOCH_CALLS, _LATER_CALLS, _MOST_SECONDS = 512, 4, 0.05

@@ -9,13 +9,12 @@ from typing import Any
 
 import anyio
 
-from aioloader.errors import LoaderError
+from aioloader.errors import LoaderError, log
 from aioloader.executors import calls, limits
 from aioloader.executors.job import Failure, Job, Step, next_wanted
 from aioloader.executors.portals import Portal, Task, task_stack
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.workers import Scaling, WorkerContext, Workers
-from aioloader.log import log
 
 _LATE = 0.01  # A quicker answer says more about the scheduler than about the loop.
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from aioloader.executors.job import Step
-from aioloader.executors.process.pool import Processes
 from aioloader.executors.ray.pool import Actors
 from aioloader.executors.thread import Threads
 from aioloader.executors.workers import WorkerContext, Workers
+from aioloader.process.pool import Processes
 
 StartWorkers = Callable[[Sequence[Step], WorkerContext], Workers]
 

@@ -1,23 +1,126 @@
 """Long-lived worker threads for sync functions."""
 
+import opcode
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import takewhile
 from queue import SimpleQueue
+from types import FunctionType
+from typing import cast
 
-from aioloader.errors import LoaderError
+from aioloader.errors import LoaderError, log
 from aioloader.executors import calls, limits
 from aioloader.executors.job import Failure, FinalError, Job, Step, next_wanted, whereabouts
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread, use_gpu
-from aioloader.executors.turns import datasets_in, turn
 from aioloader.executors.workers import Scaling, WorkerContext, Workers
-from aioloader.log import log
-from aioloader.observe.gil import GilProbe
+
+# One call at a time of a user's dataset, from however many threads, sources and loaders.
+
+_RETURN_WAIT = 5.0  # for a call that has timed out
+
+_changed = threading.Condition()
+_in_use: dict[OwnThread, frozenset[int]] = {}  # the ids of the datasets that each thread is calling
+
+
+def datasets_in(dataset: object) -> list[object]:
+    """A dataset, and those that it wraps, as a `Subset` or a `ConcatDataset` does."""
+    found = {id(dataset): dataset}
+    for each in (waiting := [dataset]):
+        for value in list(getattr(each, "__dict__", {}).values()):
+            several = type(value) in (list, tuple, dict)
+            for part in takewhile(
+                _is_dataset, (value.values() if type(value) is dict else value) if several else [value]
+            ):
+                if id(part) not in found:
+                    found[id(part)] = part
+                    waiting.append(part)
+    return list(found.values())
+
+
+def _is_dataset(value: object) -> bool:
+    return isinstance(getattr(type(value), "__getitem__", None), FunctionType) and not isinstance(value, Mapping)
+
+
+@contextmanager
+def turn(job: Job, parts: frozenset[int]) -> Iterator[None]:
+    """On a worker's thread. The wait does not count against a call's timeout, because the job has not begun."""
+    thread, since = cast(OwnThread, threading.current_thread()), time.monotonic()
+    with _changed:
+        while not job.abandoned and (others := [each for each, ids in _in_use.items() if not parts.isdisjoint(ids)]):
+            if not any(other.given_up for other in others):
+                since = time.monotonic()
+            elif time.monotonic() - since > _RETURN_WAIT:
+                raise FinalError(
+                    "a call of this dataset has timed out and is still running. A thread cannot be killed, and a "
+                    "second call beside it could give wrong samples. Pass on='process', where the call would be ended, "
+                    "or concurrency=8 if the dataset is safe in threads"
+                )
+            _changed.wait(0.1)
+        _in_use[thread] = parts
+    try:
+        yield
+    finally:
+        with _changed:
+            del _in_use[thread]
+            _changed.notify_all()
+
+
+# Finding out whether a stage's workers hold the GIL. Only Linux has the counter for it.
+
+_NAP = 0.0005
+_COMPUTES = 0.0005  # CPU seconds in one job, below which its function only waits
+_EARLY_PROBES = 32
+# No code releases the GIL at these instructions: a thread that stands at one has had it taken away.
+_INTERRUPTED = {code for name, code in opcode.opmap.items() if "JUMP_BACKWARD" in name or name == "RESUME"}
+
+
+class GilProbe:
+    """Now and then a worker naps between two jobs, and sees whether it must wait for the GIL, and why.
+
+    The nap blocks its thread once, and any more is a wait for the GIL: waiting for a core is not blocking.
+    On a busy machine even a brief holder may lose its core and cause such a wait. So it counts only if the
+    others turn out not to be inside calls that may have released the GIL, or have computed for long meanwhile.
+    """
+
+    def __init__(self) -> None:
+        self._next = 0.0
+        self._count = 0
+
+    def due(self, now: float, cpu: float) -> bool:
+        if now < self._next or cpu < _COMPUTES:
+            return False
+        self._count += 1
+        self._next = now + (0.05 if self._count < _EARLY_PROBES else 1.0)
+        return True
+
+    def taken(self, mid_job: Callable[[], Collection[int | None]]) -> bool | None:
+        """`mid_job` gives the threads that are in the stage's function. None where the system does not say."""
+        if sys.platform != "linux":
+            return None
+        import resource
+
+        before = _stops(mid_job())
+        blocks, cpu = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, time.process_time()
+        time.sleep(_NAP)
+        if resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - blocks < 2:
+            return False
+        turns = (time.process_time() - cpu) / sys.getswitchinterval()
+        stops = before | _stops(mid_job())
+        return turns > 2 or (not stops.isdisjoint(_INTERRUPTED) if stops else turns > 0.5)
+
+
+def _stops(threads: Collection[int | None]) -> set[int]:
+    """The instructions that those threads stand at."""
+    return {frame.f_code.co_code[frame.f_lasti] for thread, frame in sys._current_frames().items() if thread in threads}
+
+
+# Long-lived worker threads for sync functions.
 
 STUCK_LIMIT = 32  # threads of one stage that may be stuck past their timeout at once
 

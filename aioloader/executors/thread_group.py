@@ -1,17 +1,46 @@
 """The threads of one loader, so that closing can wait for them and name those that stay."""
 
+import ctypes
+import platform
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 
 import torch
 
-from aioloader.executors.openmp import use_one_thread
+from aioloader.errors import log
 from aioloader.executors.stacks import thread_stack
-from aioloader.log import log
-from aioloader.tensors.choice import current_gpu
+from aioloader.tensors.device import current_gpu
+
+# Keeping torch's operators on the calling thread, which would otherwise start an OpenMP team of its own.
+
+
+def _find_setters() -> list[Callable[[int], object]]:
+    """Those that torch is linked to. Outside Windows, a lookup also searches a library's dependencies."""
+    names = ["libiomp5md.dll", "torch_cpu.dll"] if sys.platform == "win32" else [torch._C.__file__]
+    found: list[Callable[[int], object]] = []
+    for name in names:
+        for symbol in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
+            with suppress(OSError, AttributeError):  # a build without OpenMP, or without MKL
+                found.append(getattr(ctypes.PyDLL(name), symbol))
+    return found
+
+
+_SETTERS = _find_setters()
+
+
+def use_one_thread() -> None:
+    """For the calling thread alone. `torch.set_num_threads` would also set the count of every later thread."""
+    torch.get_num_threads()  # A thread's first call applies the process's setting, which would later undo ours.
+    for setter in _SETTERS:
+        setter(1)
+
+
+# The threads of one loader, so that closing can wait for them and name those that stay.
 
 CALL_GRACE = 1.0  # how long closing waits for a thread that is inside the user's function
 EXIT_GRACE = 10.0  # and for one that is leaving a `setup`
@@ -134,3 +163,21 @@ class ThreadGroup:
                     doing() if (doing := thread.doing) else "cleaning up",
                     thread_stack(thread.ident),
                 )
+
+
+# Keeping a thread that is stuck in torch from taking the exit code with it.
+#
+# Before 3.14, Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack. Through torch's
+# C++ frames that calls `std::terminate`, which aborts. Only glibc unwinds in this way.
+
+
+def _park_stuck_threads() -> None:
+    if not any(isinstance(each, OwnThread) for each in threading.enumerate()) or platform.libc_ver()[0] != "glibc":
+        return
+    # Such a thread now sleeps until the process has gone, as it does from Python 3.14.
+    ctypes.CDLL("libstdc++.so.6")._ZSt13set_terminatePFvvE(ctypes.CDLL(None).pause)
+
+
+def guard_exit() -> None:
+    """Call it before any loader is made: finalizers run last first, so this then follows the closing of them all."""
+    weakref.finalize(OwnThread, _park_stuck_threads)

@@ -11,15 +11,14 @@ from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from aioloader.errors import LoaderError, WorkerDied
+from aioloader.errors import LoaderError, WorkerDied, log
 from aioloader.executors import calls, limits
 from aioloader.executors.job import Failure, Job, Step
 from aioloader.executors.pickling import pack, portable, unpack
-from aioloader.executors.process.steps import JobRequest, JobResult
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread
 from aioloader.executors.workers import Scaling, WorkerContext, Workers
-from aioloader.log import log
+from aioloader.process.steps import JobRequest, JobResult
 
 
 class _Entered(NamedTuple):

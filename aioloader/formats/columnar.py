@@ -10,16 +10,155 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aioloader.checks import require
 from aioloader.errors import FormatError, LoaderError
-from aioloader.extras import require
-from aioloader.formats.arrays import as_arrays, column_as_arrays, has_axes
 from aioloader.formats.base import Item, Options
+from aioloader.formats.declared import Parse, json_parser, media_columns
 from aioloader.formats.fields import convert
-from aioloader.formats.images import media_columns
-from aioloader.formats.json_cells import Parse, json_parser
 from aioloader.formats.reader import ByteSource, FormatReader
-from aioloader.formats.shared_values import shares_values, value_bytes
 from aioloader.tensors.table import Table
+
+# How large Arrow values are once each has its own copy of what they share, through a dictionary, a run or a view.
+
+_REFERENCE = 8.0  # the least that any value takes
+
+
+def shares_values(kind: Any) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    return any(word in str(kind) for word in ("dictionary<", "_view", "run_end_encoded", "dense_union"))
+
+
+def value_bytes(array: Any) -> NDArray[np.float64]:
+    """For each value of a valid array. They are floats, since views of views can pass any integer."""
+    types = require("pyarrow.types", "tables", "reading a table")
+    array = getattr(array, "storage", array)
+    kind, first, count = array.type, array.offset, len(array)
+    if not count:
+        return np.empty(0)
+    sizes: Any
+    if types.is_dictionary(kind):
+        sizes = np.append(value_bytes(array.dictionary), 0)[array.indices.fill_null(0).to_numpy()]
+    elif types.is_run_end_encoded(kind):
+        sizes = value_bytes(array.values)[array.run_ends.to_numpy().searchsorted(first + np.arange(count), "right")]
+    elif types.is_union(kind):
+        sizes = max((value_bytes(array.field(at)).max(initial=0) for at in range(kind.num_fields)), default=0)
+    elif types.is_struct(kind):
+        sizes = sum(value_bytes(array.field(at)) for at in range(kind.num_fields))
+    elif kind.num_fields:
+        before = np.concatenate([[0], value_bytes(array.values).cumsum()])
+        if types.is_fixed_size_list(kind):
+            sizes = np.diff(before[(first + np.arange(count + 1)) * kind.list_size])
+        elif hasattr(array, "sizes"):
+            starts = array.offsets.to_numpy()
+            sizes = before.take(starts + array.sizes.to_numpy(), mode="clip") - before.take(starts, mode="clip")
+        else:
+            sizes = np.diff(before[array.offsets.to_numpy()])
+    elif str(kind) in ("string_view", "binary_view"):
+        sizes = np.frombuffer(array.buffers()[1], "<i4", 4 * count, 16 * first)[::4]
+    elif str(kind).removeprefix("large_") in ("string", "binary"):
+        width = 8 if str(kind).startswith("large_") else 4
+        sizes = np.diff(np.frombuffer(array.buffers()[1], f"<i{width}", count + 1, width * first))
+    else:
+        sizes = kind.byte_width if types.is_fixed_size_binary(kind) else 0
+    valid = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else np.ones(count)
+    found: NDArray[np.float64] = _REFERENCE + valid * sizes
+    return found
+
+
+# `read(arrays=True)`: lists of numbers as NumPy arrays, so that they batch with a row for each sample.
+
+_EXACT_UP_TO = 2**53
+
+
+def with_arrays(items: Sequence[Item]) -> Sequence[Item]:
+    """For records whose file does not state their types."""
+    if type(items) is Table:
+        columns = items.columns.items()
+        return Table({name: list(map(as_arrays, each)) if type(each) is list else each for name, each in columns})
+    return list(map(as_arrays, items))
+
+
+def as_arrays(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: as_arrays(item) for key, item in value.items()}
+    if type(value) is not list:
+        return value
+    first: Any = value
+    while type(first) is list and first:
+        first = first[0]
+    if type(first) in (int, float, bool):
+        with suppress(ValueError):  # ragged
+            array = np.array(value)
+            if array.dtype.kind in "biu" or (array.dtype.kind == "f" and not _is_rounded(array, value)):
+                return array
+    return list(map(as_arrays, value))
+
+
+def _is_rounded(array: NDArray[Any], value: list[Any]) -> bool:
+    large = np.abs(array) >= _EXACT_UP_TO
+    return bool(large.any()) and array[large].tolist() != np.array(value, object)[large].tolist()
+
+
+def is_tensor(kind: Any) -> bool:
+    return getattr(kind, "extension_name", "").startswith(("arrow.fixed_shape_tensor", "ray.data.arrow_tensor"))
+
+
+def has_axes(kind: Any) -> bool:
+    """Whether it holds tensors that would lose their shape as lists."""
+    if is_tensor(kind):
+        return len(kind.shape) > 1
+    return any(has_axes(kind.field(at).type) for at in range(kind.num_fields))
+
+
+def column_as_arrays(column: Any) -> list[Any]:
+    """The values of an Arrow array. Each array has the file's dtype, and a list with a gap in it stays a list."""
+    types, kind = require("pyarrow.types", "tables", "reading a table"), column.type
+    if not _has_arrays(types, kind):
+        return list(column.to_pylist())
+    if column.null_count:
+        found = iter(column_as_arrays(column.drop_null()))
+        return [next(found) if valid else None for valid in column.is_valid().to_pylist()]
+    if is_tensor(kind):
+        stored = column.storage.flatten().to_numpy(zero_copy_only=False).reshape(len(column), *kind.shape)
+        return [tensor.transpose(getattr(kind, "permutation", None) or range(tensor.ndim)).copy() for tensor in stored]
+    if hasattr(column, "storage"):
+        return column_as_arrays(column.storage)
+    if types.is_struct(kind):
+        names, fields = [field.name for field in kind], map(column_as_arrays, column.flatten())
+        return [dict(zip(names, row, strict=True)) for row in zip(*fields, strict=True)]
+    inner, ends = column.flatten(), np.cumsum(column.value_lengths().to_numpy()).tolist()
+    spans = list(map(slice, [0, *ends], ends))
+    if not _is_number(types, inner.type):
+        items = column_as_arrays(inner)
+        return [_stacked(items[span]) for span in spans]
+    if inner.null_count:
+        rows = (inner[span] for span in spans)
+        return [row.to_pylist() if row.null_count else np.array(row) for row in rows]
+    # Each row has its own memory, or one that is kept in a shuffle's window would keep all the others.
+    numbers = inner.to_numpy(zero_copy_only=False)
+    return [numbers[span].copy() for span in spans]
+
+
+def _stacked(items: list[Any]) -> Any:
+    alike = items and all(type(item) is np.ndarray and item.shape == items[0].shape for item in items)
+    return np.array(items) if alike else items
+
+
+def _is_number(types: Any, kind: Any) -> bool:
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def _has_arrays(types: Any, kind: Any) -> bool:
+    if is_tensor(kind):
+        return True
+    kind = getattr(kind, "storage_type", kind)
+    if types.is_struct(kind):
+        return any(_has_arrays(types, field.type) for field in kind)
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    return bool(is_list) and (_is_number(types, kind.value_type) or _has_arrays(types, kind.value_type))
+
+
+# What Parquet and Arrow files share: a schema, and batches of columns that become records.
 
 ANY_RATIO_UP_TO = 64 << 20  # at once
 _ANY_TOTAL_UP_TO = 256 << 20

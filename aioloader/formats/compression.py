@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
+from aioloader.checks import require
 from aioloader.errors import FormatError
-from aioloader.extras import require
 from aioloader.formats.base import Limits
 
 SUFFIXES: Mapping[str, str] = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}

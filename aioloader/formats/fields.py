@@ -1,7 +1,9 @@
 """The `types` option: converting the values of a record."""
 
+import json
 import re
 import reprlib
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -9,9 +11,38 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from aioloader.formats.quick_json import number_array, quick_load
 from aioloader.tensors.table import Column
+
+# The quickest JSON parser at hand. It refuses some of what `json.loads` takes, and makes floats of long integers.
+
+__all__ = ["number_array", "quick_load", "without_escapes"]
+
+try:
+    from orjson import loads as quick_load
+except ImportError:  # It does not build for free-threaded Python.
+
+    def quick_load(text: bytes | bytearray) -> Any:  # type: ignore[misc]
+        return json.loads(text.decode())
+
+
+def number_array(values: list[Any], kind: type) -> NDArray[Any] | None:
+    """Of int64 or float64. None if a value does not fit: unlike NumPy, it parses no text and drops no fraction."""
+    numbers = np.empty(len(values), np.int64 if kind is int else np.float64)
+    try:
+        struct.pack_into(f"{len(values)}{'q' if kind is int else 'd'}", numbers.data, 0, *values)
+    except (struct.error, OverflowError):
+        return None
+    return numbers
+
+
+def without_escapes(text: bytes) -> bytes:
+    """As long as `text`, but every quote in it opens or closes a string."""
+    return text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
+
+
+# The `types` option: converting the values of a record.
 
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _DECIMAL = re.compile(r"\s*[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d{1,4})?\s*").fullmatch

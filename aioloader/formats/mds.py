@@ -16,13 +16,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from aioloader.checks import require
 from aioloader.errors import FormatError
-from aioloader.extras import require
-from aioloader.formats.base import Item, Mark, Options
+from aioloader.formats.base import HEAD_BYTES, Item, Mark, Options, impostor
 from aioloader.formats.compression import MAGIC_BYTES, codec_of
-from aioloader.formats.images import ImageBytes
-from aioloader.formats.sized import SizedParser
-from aioloader.formats.sniff import HEAD_BYTES, impostor
+from aioloader.formats.declared import ImageBytes
+from aioloader.formats.streaming import SizedParser
 
 _Decoder: TypeAlias = Callable[[bytes], Any]
 

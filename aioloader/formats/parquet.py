@@ -9,15 +9,12 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+from aioloader.checks import require
 from aioloader.errors import FormatError
-from aioloader.extras import require
-from aioloader.formats.base import Item, Options
-from aioloader.formats.cache import BlockCache
-from aioloader.formats.columnar import ANY_RATIO_UP_TO, ColumnarReader, RangeFile
+from aioloader.formats.base import HEAD_BYTES, Item, Options, impostor
+from aioloader.formats.columnar import ANY_RATIO_UP_TO, ColumnarReader, RangeFile, shares_values
 from aioloader.formats.parquet_sizes import CAUTIOUS_ROWS, MOST_ROWS, sizes_of, span_of
-from aioloader.formats.reader import ByteSource, ParsedRecords
-from aioloader.formats.shared_values import shares_values
-from aioloader.formats.sniff import HEAD_BYTES, impostor
+from aioloader.formats.reader import BlockCache, ByteSource, ParsedRecords
 
 _GAP = 4096  # Columns that lie this close are read in one request.
 _FIRST_ROWS = 1024

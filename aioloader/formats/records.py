@@ -1,17 +1,99 @@
 """msgpack files: our record files, and plain streams of values from other tools."""
 
+import struct
 import zlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
+import numpy as np
+from numpy.typing import NDArray
 
 from aioloader.errors import FormatError
-from aioloader.formats import frames
-from aioloader.formats.base import Item, Mark, Options, Parser
+from aioloader.formats.base import HEAD_BYTES, Item, Mark, Options, Parser, impostor
 from aioloader.formats.fields import convert
-from aioloader.formats.frames import FRAME_BYTES
-from aioloader.formats.sniff import HEAD_BYTES, impostor
-from aioloader.tensors.codec import loads, too_deep
+from aioloader.tensors.codec import Bytes, loads, too_deep
+
+# The layout of a record file. Numbers are little-endian, and checksums are CRC-32.
+#
+#     file   = MAGIC, version (4 bytes), a frame "R" for each record, a frame "E"
+#     frame  = kind (1), length of the body (8), checksum of the body (4), checksum of these three (4), body
+#     "R"    = one value of the codec
+#     "E"    = the offset of every frame, its own last (8 each)
+#
+# A frame's own checksum starts from its offset, so frames that have moved are noticed too.
+
+MAGIC = b"\xc1AIOREC\n"  # msgpack never uses 0xc1, so no plain stream begins like this
+VERSION = 1
+HEADER = MAGIC + VERSION.to_bytes(4, "little")
+RECORD, END = b"R", b"E"
+
+_FIELDS = struct.Struct("<cQI")
+FRAME_BYTES = _FIELDS.size + 4
+
+
+def frame_head(kind: bytes, body: Bytes, offset: int) -> bytes:
+    fields = _FIELDS.pack(kind, len(body), zlib.crc32(body))
+    return fields + zlib.crc32(fields, offset & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def end_frame(starts: Sequence[int], offset: int) -> bytes:
+    body = np.asarray(starts, "<u8").tobytes() + offset.to_bytes(8, "little")
+    return frame_head(END, body, offset) + body
+
+
+def read_frame_head(head: Bytes, offset: int) -> tuple[bytes, int, int] | None:
+    """(kind, length, checksum), or None when it is damaged."""
+    if zlib.crc32(head[: _FIELDS.size], offset & 0xFFFFFFFF).to_bytes(4, "little") != head[_FIELDS.size :]:
+        return None
+    kind, length, checksum = _FIELDS.unpack_from(head)
+    return (kind, length, checksum) if kind in (RECORD, END) else None
+
+
+def is_record_file(head: bytes) -> bool:
+    """Also when its first byte is damaged, which would otherwise turn it into a stream of small integers."""
+    return head[:1] == MAGIC[:1] or head[1 : len(MAGIC)] == MAGIC[1:]
+
+
+def header_problem(head: bytes) -> str | None:
+    if not MAGIC.startswith(head[: len(MAGIC)]):
+        return "it is not msgpack, or is a record file with a damaged header"
+    if len(head) < len(HEADER):
+        return "the file is truncated in its header"
+    version = int.from_bytes(head[len(MAGIC) : len(HEADER)], "little")
+    if version != VERSION:
+        return f"it is a record file of version {version}, and this aioloader reads {VERSION}: upgrade aioloader"
+    return None
+
+
+def stored_starts(
+    read_range: Callable[[int, int], bytes], size: int, name: str
+) -> tuple[NDArray[np.uint64], Any] | None:
+    """See `Parser.stored_starts`. None for a plain stream."""
+    head = read_range(0, min(size, len(HEADER))) if size else b""
+    if not is_record_file(head):
+        return None
+    if problem := header_problem(head):
+        raise FormatError(f"{name}, offset 0: {problem}", name, 0)
+    damaged = FormatError(f"{name}, offset {size}: the index is damaged, or the file is truncated", name, size)
+    end = int.from_bytes(read_range(size - 8, size), "little")
+    body_start = end + FRAME_BYTES
+    if end < len(HEADER) or body_start + 8 > size or (size - body_start) % 8:
+        raise damaged
+    # The frame's head is checked first, so that a wrong offset cannot make us fetch most of the file.
+    frame = read_frame_head(read_range(end, body_start), end)
+    if frame is None or frame[:2] != (END, size - body_start):
+        raise damaged
+    body = read_range(body_start, size)
+    if len(body) != frame[1] or zlib.crc32(body) != frame[2]:
+        raise damaged
+    starts = np.frombuffer(body, "<u8").astype(np.uint64)
+    if starts[0] != len(HEADER) or (starts[1:] <= starts[:-1]).any():
+        raise damaged
+    return starts, VERSION
+
+
+# msgpack files: our record files, and plain streams of values from other tools.
 
 _PLAIN = "plain"
 _CONTAINERS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
@@ -22,7 +104,7 @@ class MsgpackParser(Parser):
     """A mark's context is a record file's version, or "plain". It is None until the head of the file is seen."""
 
     stores_index = True
-    stored_starts = staticmethod(frames.stored_starts)
+    stored_starts = staticmethod(stored_starts)
 
     def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
         super().__init__(name, options, mark)
@@ -48,12 +130,12 @@ class MsgpackParser(Parser):
         if not self.broken:
             self._parse(final=True)
         if not self.broken:
-            if self._frame is not None and self._frame[0] == frames.END:
+            if self._frame is not None and self._frame[0] == END:
                 if self._index_bytes < self._frame[1]:
                     self._fail("the file is truncated in its index, after its last record")
             elif self._buffer or self._frame is not None:
                 self._fail("the file is truncated in the middle of a record")
-            elif whole and self._context == frames.VERSION:
+            elif whole and self._context == VERSION:
                 self._fail("the file is truncated: it stops before its end mark")
         items, self._items = self._items, []
         return items
@@ -68,14 +150,14 @@ class MsgpackParser(Parser):
 
     def _recognise(self, final: bool) -> None:
         head = bytes(self._buffer[:HEAD_BYTES])
-        if not head or (len(head) < len(frames.HEADER) and not final):
+        if not head or (len(head) < len(HEADER) and not final):
             return
-        if frames.is_record_file(head):
-            if problem := frames.header_problem(head):
+        if is_record_file(head):
+            if problem := header_problem(head):
                 return self._fail(problem)
-            del self._buffer[: len(frames.HEADER)]
-            self._offset += len(frames.HEADER)
-            self._context = frames.VERSION
+            del self._buffer[: len(HEADER)]
+            self._offset += len(HEADER)
+            self._context = VERSION
         elif head[0] in _CONTAINERS:
             self._context = _PLAIN
         elif final or len(head) == HEAD_BYTES:
@@ -89,12 +171,12 @@ class MsgpackParser(Parser):
             if self._frame is None:
                 if len(buffer) < FRAME_BYTES:
                     return
-                self._frame = frames.read_frame_head(buffer[:FRAME_BYTES], self._offset)
+                self._frame = read_frame_head(buffer[:FRAME_BYTES], self._offset)
                 if self._frame is None:
                     return self._fail("the file is corrupt: the checksum of a record's length is wrong")
                 del buffer[:FRAME_BYTES]
             kind, length, checksum = self._frame
-            if kind == frames.END:
+            if kind == END:
                 return self._pass_index(length, checksum)
             if length > limit:
                 return self._too_large(f"claims {length:,} bytes,")

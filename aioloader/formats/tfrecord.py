@@ -13,14 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from aioloader.checks import require
 from aioloader.errors import FormatError
-from aioloader.extras import require
-from aioloader.formats.base import Item, Limits, Mark, Options
+from aioloader.formats.base import HEAD_BYTES, Item, Limits, Mark, Options, impostor
 from aioloader.formats.compression import ZLIB_MAGIC, codec_of
 from aioloader.formats.reader import ByteSource
-from aioloader.formats.sized import SizedParser
-from aioloader.formats.sniff import HEAD_BYTES, impostor
-from aioloader.formats.streaming import StreamingReader
+from aioloader.formats.streaming import SizedParser, StreamingReader
 
 _HEAD = struct.Struct("<QI")
 _FRAMING = _HEAD.size + 4

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 
 from aioloader import checks
-from aioloader.extras import require
-from aioloader.media.draws import generator
+from aioloader.checks import require
 from aioloader.media.opening import MediaInput, open_media
+from aioloader.media.parts import PastEnd, Start, check_span, generator, positive, starts_too_late, too_short
 from aioloader.media.sounds import Samples, SoundReader, read_sound
-from aioloader.media.spans import PastEnd, Start, check_span, positive, starts_too_late, too_short
-from aioloader.sources.files.read import RETRIES, TIMEOUT
+from aioloader.sources.read.read import RETRIES, TIMEOUT
 
 _FILTER_REACH = 512  # samples at the lower rate, on each side, beyond which the resampler's filter is below float32
 

@@ -1,21 +1,105 @@
 """`load_image`: from an image file to a cropped and resized tensor."""
 
+import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from aioloader.errors import FormatError
-from aioloader.media.crops import Crop, CropKind, CropOptions, Size, as_stored
-from aioloader.media.image_files import MODES, ImageMode, open_image, orientation_of, pixels_in_mode
-from aioloader.media.jpeg import decode_for_crop, plain_header
+from aioloader.media.image_files import (
+    MODES,
+    ImageMode,
+    decode_for_crop,
+    open_image,
+    orientation_of,
+    pixels_in_mode,
+    plain_header,
+    turned,
+)
 from aioloader.media.opening import bytes_of_struct
-from aioloader.media.resize import resize as resize_smoothly
-from aioloader.media.resize import resize_nearest
+from aioloader.media.parts import Crop, CropKind, CropOptions, Size, as_stored
+
+# Resizes a box of a picture, with the antialiased bilinear filter of torchvision and Pillow.
+
+# It is what `interpolate(antialias=True)` calls, which cannot be given both a size and an exact scale.
+_BILINEAR = torch.ops.aten._upsample_bilinear2d_aa.default
+# torch shrinks the width first, which takes several times longer for each pixel than shrinking the height.
+_ROWS_FIRST = 1.2
+_SHIFT = 0.02  # how far from its place a box may be read, in pixels of the result
+
+
+def resize_smoothly(pixels: NDArray[Any], crop: Crop, orientation: int = 1) -> NDArray[Any]:
+    """From uint8 or float32 (H, W, C) to a new contiguous array (C, crop.height, crop.width).
+
+    The result is turned by `orientation`, EXIF's number, before it is flipped.
+    """
+    rows, step_down, above = _span(crop.top, crop.bottom, crop.height, crop.alone)
+    columns, step_across, before = _span(crop.left, crop.right, crop.width, crop.alone)
+    box, height = pixels[rows, columns], above + crop.height
+    if step_down > _ROWS_FIRST:
+        box = _bilinear(box, height, box.shape[1], step_down, 1)[above:]
+        height, step_down, above = crop.height, 1, 0
+    box = _bilinear(box, height, before + crop.width, step_down, step_across)
+    return _planes(box[above:, before:], crop.flip, orientation)
+
+
+def resize_nearest(pixels: NDArray[Any], crop: Crop, orientation: int = 1) -> NDArray[Any]:
+    """The same for any dtype, with the value that lies under the centre of each pixel of the result."""
+    rows, columns = _centres(crop.top, crop.bottom, crop.height), _centres(crop.left, crop.right, crop.width)
+    return _planes(pixels.take(rows, 0).take(columns, 1), crop.flip, orientation)
+
+
+def _planes(pixels: NDArray[Any], flip: bool, orientation: int) -> NDArray[Any]:
+    return turned(pixels, orientation)[:, :: -1 if flip else 1].transpose(2, 0, 1).copy()
+
+
+def _centres(start: float, stop: float, count: int) -> NDArray[np.intp]:
+    return (start + (np.arange(count) + 0.5) * ((stop - start) / count)).astype(np.intp)
+
+
+def _span(start: float, stop: float, count: int, alone: bool) -> tuple[slice, float, int]:
+    """The rows to read, how many of them make one row of the result, and how many extra rows come out first.
+
+    torch starts at the edge of a pixel. A box that starts inside one is reached from an earlier edge, which lies
+    a whole number of steps before it.
+    """
+    step = (stop - start) / count
+    if alone and start % 1 == stop % 1 == 0:
+        return slice(int(start), int(stop)), step, 0
+    under_filter = min(math.ceil(0.5 / step), round(start / step))
+    least, extra = math.inf, under_filter
+    for steps in range(under_filter, int((start + 0.5) / step) + 1):
+        if (shift := abs(math.remainder(start - steps * step, 1))) < least:
+            least, extra = shift, steps
+            if shift < _SHIFT * min(step, 1):
+                break
+    return slice(max(0, round(start - extra * step)), math.ceil(stop + max(step, 1))), step, extra
+
+
+def _bilinear(box: NDArray[Any], height: int, width: int, step_down: float, step_across: float) -> NDArray[Any]:
+    box = box[: height if step_down == 1 else None, : width if step_across == 1 else None]
+    if step_down == step_across == 1:
+        return box
+    if width == 1 and step_down != 1:  # torch gives every row of a single column the weights of the first.
+        column = _bilinear(box, len(box), 1, 1, step_across)
+        return _bilinear(column.repeat(2, 1), height, 2, step_down, 1)[:, :1]
+    # torch leaves an axis alone if its length stays, whatever the scale.
+    padding = (step_down != 1 and box.shape[0] == height, step_across != 1 and box.shape[1] == width)
+    if any(padding):
+        box = np.pad(box, ((0, int(padding[0])), (0, int(padding[1])), (0, 0)), "edge")
+    # Its vectorised code is for exactly these strides: indexing with None would give others.
+    source = torch.from_numpy(np.require(box, requirements=("C", "W")).reshape(1, *box.shape).transpose(0, 3, 1, 2))
+    result: NDArray[Any] = _BILINEAR(source, (height, width), False, 1 / step_down, 1 / step_across).numpy()[0]
+    return result.transpose(1, 2, 0)
+
+
+# `load_image`: from an image file to a cropped and resized tensor.
 
 if TYPE_CHECKING:
     from PIL.Image import Image

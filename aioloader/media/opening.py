@@ -13,7 +13,7 @@ from aioloader.executors.job import current_job
 from aioloader.formats.columnar import RemotePath
 from aioloader.media.containers import SeekableFile
 from aioloader.order.identity import PARTS, RECORD, Identity
-from aioloader.sources.files.read import storage_settings
+from aioloader.sources.read.read import storage_settings
 from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import redact
 from aioloader.storage.file import File, local_path

@@ -13,17 +13,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from aioloader.extras import MissingExtra, require
+from aioloader.checks import MissingExtra, require
 from aioloader.media.containers import (
+    FileSlice,
     SeekableFile,
     check_whole,
+    first_end,
+    is_counted,
     is_mp4,
     last_ogg_pages,
+    next_file,
     open_container,
     packets_of,
     read_at,
 )
-from aioloader.media.joined import FileSlice, first_end, is_counted, next_file
 
 SOUND_EXTENSIONS = ("wav", "flac", "ogg", "oga", "opus", "mp3", "aiff", "aif", "m4a", "aac")
 

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from aioloader.order.batch_sizes import BatchSizes
 from aioloader.order.flushing import Divided, Flushed, PartsConsumed, consume, with_flushed
 from aioloader.order.ledger import Ledger
+from aioloader.order.sharding import BatchSizes
 
 K = TypeVar("K")
 

@@ -5,14 +5,58 @@ half-delivered block. When the world size changes, one new rank finishes each ol
 what lies beyond the horizons is a new sequence, which is split in the same way.
 """
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aioloader.order.batch_sizes import BatchSizes
 from aioloader.order.ledger import Ledger
+
+# How one rank's or lane's samples are cut into as many batches as the longest share gives.
+
+
+class BatchSizes(NamedTuple):
+    """Batches are full until the last few, which share the rest evenly: one of a single sample would break BatchNorm.
+
+    Each size follows from what is left, so a resume cuts the same batches.
+    """
+
+    size: int
+    left: int = 0  # samples of this share
+    longest: int = 0  # samples that the longest share has left, or 0 if the shares are not evened in this way
+
+    @property
+    def steps(self) -> int:
+        return -(-self.longest // self.size)
+
+    @property
+    def possible(self) -> bool:
+        return self.left >= self.steps
+
+    @property
+    def full(self) -> int:
+        """How many batches come before the first that is made smaller."""
+        half = -(-self.size // 2)
+        if self.left > (self.steps - 1) * self.size or self.size == 1:
+            return sys.maxsize
+        return max(0, (self.left - self.steps * half) // (self.size - half))
+
+    def each(self) -> Iterator[int]:
+        """Without an end."""
+        if (full := self.full) != sys.maxsize:
+            yield from repeat(self.size, full)
+            left = self.left - full * self.size
+            for steps in range(self.steps - full, 0, -1):
+                size = self.size if BatchSizes(self.size, left, steps * self.size).full else max(1, -(-left // steps))
+                left -= size
+                yield size
+        yield from repeat(self.size)
+
+
+# Splitting a sequence among ranks, and splitting what is left of it again.
 
 Even = Literal["pad", "drop"] | None
 Horizons = Sequence[int | None]  # for each rank; None if it has finished

@@ -1,14 +1,53 @@
 """A thread that tells the other ranks how far this one has got, and listens to them when that matters."""
 
+import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from aioloader.errors import LoaderError
-from aioloader.ranks.agreement import Status, Verdict, awaited, verdict
 from aioloader.ranks.world import POLL, Rendezvous, attempt
+
+# From how far each rank has got to how many steps all will take.
+
+
+class Status(NamedTuple):
+    count: int = 0  # type: ignore[assignment]  # steps that it has data for so far
+    ended: bool = False  # and it has no more
+    gone: bool = False  # it says nothing further: it knows the last step, or has left early
+    heartbeat: int = 0  # changes while its process lives
+    attempt: str = ""  # torchrun keeps the store when it restarts the ranks
+
+    def encode(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Status":
+        return cls(*json.loads(data))
+
+
+class Verdict(NamedTuple):
+    sure: int  # every rank will take at least this many steps
+    last: bool  # and no more
+
+
+def verdict(statuses: Sequence[Status], even: Literal["pad", "drop"]) -> Verdict:
+    """Once given, a verdict holds: later statuses can only raise `sure`, and not after `last`."""
+    if even == "pad":
+        return Verdict(max(each.count for each in statuses), all(each.ended for each in statuses))
+    least = min(each.count for each in statuses)
+    return Verdict(least, any(each.ended and each.count == least for each in statuses))
+
+
+def awaited(statuses: Sequence[Status], even: Literal["pad", "drop"]) -> list[int]:
+    """The ranks whose next status could take the verdict further."""
+    sure = verdict(statuses, even).sure
+    return [rank for rank, each in enumerate(statuses) if not each.ended and (even == "pad" or each.count == sure)]
+
+
+# A thread that tells the other ranks how far this one has got, and listens to them when that matters.
 
 _HEARTBEAT = 1.0
 _SLOWEST_POLL = 0.05

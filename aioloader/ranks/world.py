@@ -9,9 +9,8 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from aioloader.errors import LoaderError
-from aioloader.executors.ranks import launched_as
-from aioloader.log import log
+from aioloader.errors import LoaderError, log
+from aioloader.executors.limits import launched_as
 from aioloader.order.permutation import digest
 from aioloader.order.sharding import Even, ShardSpec
 

@@ -11,16 +11,13 @@ from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.stage import Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, Skip, Stream
 from aioloader.engine.wrappers import holes_in, undelivered
-from aioloader.errors import FormatError, LoaderError, StateError
-from aioloader.log import log
+from aioloader.errors import FormatError, LoaderError, StateError, log
 from aioloader.order.cursors import Positions
-from aioloader.order.permutation import digest
-from aioloader.order.selection import Fold
+from aioloader.order.permutation import Fold, digest
 from aioloader.pipeline import Pipeline
-from aioloader.service import payload
-from aioloader.service.address import Address
+from aioloader.service import protocol
 from aioloader.service.auth import given_token
-from aioloader.service.connection import ClientConnection, ServerTarget
+from aioloader.service.connection import Address, ClientConnection, ServerTarget
 from aioloader.service.protocol import Frame, ProtocolError, frame
 from aioloader.storage.reach import Reach
 
@@ -193,7 +190,7 @@ class _Receiving:
             if message.kind == "batch":
                 self._batch(message)
             elif message.kind == "error":
-                error = payload.build_error(message.fields["error"])
+                error = protocol.build_error(message.fields["error"])
                 error.add_note(f"aioloader: this came from the server {self._target.address.shown}")
                 self.fail(error)
             else:
@@ -241,7 +238,7 @@ class _Receiving:
             self._connection.tell("credit")
 
     def _batch(self, message: Frame) -> None:
-        value, number = payload.unpack(message.fields["value"], message.buffers), self._received
+        value, number = protocol.unpack(message.fields["value"], message.buffers), self._received
         self._received += 1
         if (state := message.fields.get("state")) is not None:
             self._state = state
@@ -254,7 +251,7 @@ class _Receiving:
     def _skip(self, sample: Any, stage: str, index: int, seen: int, error: dict[str, Any]) -> Notice:
         counts = self._sample_counts.setdefault(stage, SampleCounts())
         counts.seen = max(seen, counts.seen + 2)  # The server judges streaks; here no two skips are neighbours.
-        skip = Skip(sample, stage, payload.build_error(error), index=index)
+        skip = Skip(sample, stage, protocol.build_error(error), index=index)
         return Notice(self.cursor.skips, [self._received], skip, self._meter, counts, counts.seen)
 
     def _end(self, message: Frame) -> None:

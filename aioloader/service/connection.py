@@ -9,17 +9,41 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+from urllib.parse import urlsplit
 
 import numpy as np
 
-from aioloader.errors import LoaderError
-from aioloader.log import log
-from aioloader.service.address import Address
+from aioloader.errors import LoaderError, log
 from aioloader.service.auth import NONCE_BYTES, found_token, proof
 from aioloader.service.framed_socket import SILENCE, FramedSocket
 from aioloader.service.protocol import BATCH_BYTES, HELLO_BYTES, PING, Decoder, Frame, ProtocolError, frame
 from aioloader.tensors.buffers import BufferPool
+
+# Where a server is.
+
+
+class Address(NamedTuple):
+    shown: str
+    host: str | None = None
+    port: int | None = None
+    path: str | None = None
+    tls: bool = False
+
+    @classmethod
+    def parse(cls, text: object) -> "Address":
+        if isinstance(text, str) and text.startswith("unix:") and (path := text[5:].removeprefix("//")):
+            return cls(text, path=path)
+        try:
+            url = urlsplit(text if "://" in text else f"tcp://{text}") if isinstance(text, str) else None
+            if url and url.scheme in ("tcp", "tls") and url.hostname and url.port and "@" not in url.netloc:
+                return cls(f"{url.scheme}://{url.netloc}", url.hostname, url.port, tls=url.scheme == "tls")
+        except ValueError:
+            pass
+        raise ValueError("an address looks like tcp://host:7700, tls://host:7700 or unix:///path")
+
+
+# A client's connection to its server, which is made again whenever it drops.
 
 _WARN_AFTER = 3.0  # of trying, before a warning
 _TO_CONFIRM = 3.0  # for a member of a job to get its last acknowledgements through; the server waits 5 s for them

@@ -2,14 +2,98 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Container
+from collections import deque
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
+from aioloader.engine.stream import Skip
+from aioloader.epoch import Iteration
 from aioloader.errors import LoaderError
-from aioloader.service.claims import Claims
-from aioloader.service.protocol import Frame, frame
-from aioloader.service.served_loader import ServedLoader
+from aioloader.executors.portals import Portal
+from aioloader.loader import Loader
+from aioloader.pipeline import Pipeline
+from aioloader.service import protocol
+from aioloader.service.protocol import Frame, check_size, frame
+
+# Which client of a job has which batch.
+
+T = TypeVar("T")
+
+
+class Claims(Generic[T]):
+    """A batch that was given out is held by one client, or in `returned`, or acknowledged: never two of these."""
+
+    def __init__(self) -> None:
+        self.returned: deque[T] = deque()
+        self.held: dict[str, dict[int, T]] = {}  # by client, and by the number that it has for that client
+
+    def join(self, client: str, received: int) -> None:
+        """What was sent to it beyond `received` was lost with a connection."""
+        held = self.held.setdefault(client, {})
+        self.returned.extend(held.pop(number) for number in list(held) if number >= received)
+
+    def give(self, client: str, number: int, batch: T) -> None:
+        self.held[client][number] = batch
+
+    def acknowledge(self, client: str, numbers: Container[int]) -> None:
+        held = self.held.get(client, {})
+        for number in [number for number in held if number in numbers]:
+            del held[number]
+
+    def leave(self, client: str) -> None:
+        self.returned.extend(self.held.pop(client, {}).values())
+
+    def held_by_others(self, client: str) -> int:
+        return sum(len(held) for other, held in self.held.items() if other != client)
+
+
+# A loader whose batches come as frames.
+
+
+class ServedLoader(Loader[Any]):
+    """The server's loop waits for its batches, but the pipeline's async functions run on `caller`, the user's."""
+
+    def __init__(self, pipeline: Pipeline[Any], caller: Portal | None, seed: int, options: Mapping[str, Any]) -> None:
+        self._skips: list[Skip] = []
+        super().__init__(pipeline, seed=seed, on_skip=self._skips.append, **options)
+        self.seed = seed
+        self._caller = caller
+        self._batches: Iteration[Any] | None = None
+
+    def begin(self, epoch: int, state: Mapping[str, str] | None = None) -> None:
+        if state is not None:
+            self.load_state_dict(state)
+        self.set_epoch(epoch)
+        self._skips.clear()
+        started = self._next_epoch(self._caller)
+        started.begin(self._caller)
+        self._batches = Iteration(self, started)
+
+    async def next_frame(self, *, with_state: bool) -> Frame:
+        """A batch, the end or an error, with the skips before it. Cancelling the wait loses nothing."""
+        assert self._batches is not None
+        try:
+            value, buffers = protocol.pack(await anext(self._batches))
+            state = self.state_dict() if with_state else None
+            found = Frame({"type": "batch", "value": value, "state": state}, buffers)
+            check_size(found.nbytes)
+        except StopAsyncIteration:
+            found = frame("end")
+        except (Exception, SystemExit) as error:
+            found = frame("error", error=protocol.describe_error(error))
+        if self._skips:
+            counts = {stage.name: stage.count for stage in self.stats().stages}
+            found.fields["skips"] = [
+                [each.sample, each.stage, each.index, counts.get(each.stage, 0), protocol.describe_error(each.error)]
+                for each in self._skips
+            ]
+            self._skips.clear()
+        return found
+
+
+# Clients that split each epoch among themselves.
 
 _MOST_HELD = 4096
 # Unfinished epochs without a client, each with its loader: before the slowest client's, and after it.

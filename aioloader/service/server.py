@@ -6,9 +6,10 @@ import ipaddress
 import os
 import socket
 import stat
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError
-from contextlib import AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from ssl import SSLContext
 from typing import Any, Self
@@ -16,19 +17,83 @@ from typing import Any, Self
 import anyio
 
 from aioloader import checks
-from aioloader.checks import parse_bytes
-from aioloader.closing import Closing
+from aioloader.checks import parse_bytes, require
 from aioloader.engine.stage import is_live
+from aioloader.engine.thread import Closing
 from aioloader.errors import LoaderError
 from aioloader.executors.portals import Portal, new_loop, portal_to, running_loop, until_done, wind_up
 from aioloader.executors.thread_group import SingleThread
 from aioloader.pipeline import Pipeline, stages_of
 from aioloader.service.auth import given_token, own_token
-from aioloader.service.jobs import ServerLimits
-from aioloader.service.metrics import serve_metrics
-from aioloader.service.served_loader import ServedLoader
+from aioloader.service.jobs import ServedLoader, ServerLimits
 from aioloader.service.session import ServerState, Session
 from aioloader.workers.stage import WorkerCount, check_workers, sendable
+
+# `/metrics` for Prometheus, and `/health`.
+
+_COUNTERS = {
+    "batch": ("batches_sent", "Batches sent, those sent again included"),
+    "bytes": ("sent_bytes", "Bytes of those batches"),
+    "end": ("epochs", "Epochs that a client read to the end"),
+    "error": ("errors", "Errors of the pipeline that were sent to a client"),
+    "skips": ("skipped_samples", "Samples that the pipeline skipped"),
+}
+_REFUSALS = ("protocol", "token", "silent", "full", "draining")
+
+
+@dataclass(eq=False)
+class _Collector:
+    server: ServerState
+    core: Any
+
+    def collect(self) -> Iterator[Any]:
+        counter, gauge = self.core.CounterMetricFamily, self.core.GaugeMetricFamily
+        for kind, (name, meaning) in _COUNTERS.items():
+            yield counter(f"aioloader_{name}", meaning, self.server.counts[kind])
+        refusals = counter("aioloader_refusals", "Connections that were refused", labels=["reason"])
+        for reason in _REFUSALS:
+            refusals.add_metric([reason], self.server.counts[f"refused {reason}"])
+        yield refusals
+        yield gauge("aioloader_clients", "Clients that are connected", len(self.server.clients))
+        yield gauge("aioloader_jobs", "Jobs that are remembered", len(self.server.jobs))
+
+
+def serve_metrics(server: ServerState, host: str, port: int) -> AbstractAsyncContextManager[int]:
+    from aiohttp import web
+
+    prometheus = require("prometheus_client", "metrics", "serving metrics")
+    core = require("prometheus_client.core", "metrics", "serving metrics")
+    registry = prometheus.CollectorRegistry()
+    registry.register(_Collector(server, core))
+    prometheus.ProcessCollector(registry=registry)
+
+    async def metrics(_: web.Request) -> web.Response:
+        kind = {"Content-Type": prometheus.CONTENT_TYPE_LATEST}
+        return web.Response(body=prometheus.generate_latest(registry), headers=kind)
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(status=503, text="draining\n") if server.draining else web.Response(text="ok\n")
+
+    return serve_http({"/metrics": metrics, "/health": health}, host, port)
+
+
+@asynccontextmanager
+async def serve_http(handlers: Mapping[str, Callable[[Any], Any]], host: str, port: int) -> AsyncIterator[int]:
+    """Answers a GET of each path with its handler. Gives the port."""
+    from aiohttp import web
+
+    app = web.Application()
+    app.add_routes(web.get(path, handler) for path, handler in handlers.items())
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=512).start()
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()
+
+
+# `Server`: listening, on a thread and a loop of its own.
 
 PORT = 7700
 

@@ -10,14 +10,12 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from aioloader.errors import LoaderError
-from aioloader.log import log
-from aioloader.service import payload
+from aioloader.errors import LoaderError, log
+from aioloader.service import protocol
 from aioloader.service.auth import NONCE_BYTES, proof
 from aioloader.service.framed_socket import FramedSocket
-from aioloader.service.jobs import ServerLimits, SharedEpoch, SharedJob
+from aioloader.service.jobs import ServedLoader, ServerLimits, SharedEpoch, SharedJob
 from aioloader.service.protocol import HELLO_BYTES, REQUEST_BYTES, Decoder, Frame, ProtocolError, frame
-from aioloader.service.served_loader import ServedLoader
 
 _MOST_BEFORE_HELLO = 64
 
@@ -137,7 +135,7 @@ class Session(FramedSocket):
                 self._loader = self._loader or self._server.make_loader(seed)
                 self._loader.begin(epoch, state)
         except Exception as error:
-            return self.send(frame("error", error=payload.describe_error(error)))
+            return self.send(frame("error", error=protocol.describe_error(error)))
         self.send(frame("started", run=self._epoch and self._epoch.name))
         self._sender = self._loop.create_task(self._send_epoch(self.client, received))
 
@@ -152,7 +150,7 @@ class Session(FramedSocket):
                 if job is not None and epoch is not None:
                     made = await epoch.next_frame(client, number)
                     if made.kind == "end" and (loss := job.take_loss()):
-                        made.fields.update(type="error", error=payload.describe_error(loss))
+                        made.fields.update(type="error", error=protocol.describe_error(loss))
                 else:
                     assert loader is not None
                     made = await loader.next_frame(with_state=True)
@@ -164,7 +162,7 @@ class Session(FramedSocket):
                 del made  # While it waits for credit, it must not keep a batch alive.
         except Exception as error:
             log.exception("a fault in aioloader's server")
-            self.send(frame("error", error=payload.describe_error(error)))
+            self.send(frame("error", error=protocol.describe_error(error)))
 
 
 class ServerState:

@@ -25,14 +25,13 @@ from aioloader.observe.meters import Meter, Meters
 from aioloader.order.cursors import Positions
 from aioloader.order.identity import DRAW, Identity, index_of
 from aioloader.order.ledger import Ledger
-from aioloader.order.permutation import Permutation, digest
-from aioloader.order.selection import Fold, Selection
+from aioloader.order.permutation import Fold, Permutation, Selection, digest
 from aioloader.order.sharding import ShardCursor, ShardDump, ShardPositions, ShardSpec, Stride
 from aioloader.pipeline import Listing
 from aioloader.sources.base import Permutable, forward_epoch, show_source
 from aioloader.stages.map import Map
 from aioloader.storage.addresses import redact
-from aioloader.tensors.sizing import mean_size
+from aioloader.tensors.samples import mean_size
 
 _LARGEST_PULL = 1 << 14
 _PAGE = 2048

@@ -16,8 +16,8 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 from aioloader.checks import is_async, name_for
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions, RunOptions
-from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.pool import pool_for
+from aioloader.engine.parallel_map import ParallelMap
+from aioloader.engine.pool import pool_for
 from aioloader.engine.stage import Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.thread import Latest
@@ -29,8 +29,7 @@ from aioloader.order.sharding import ShardSpec
 from aioloader.pipeline import NEEDS_WINDOW, Pipeline
 from aioloader.sources.base import show_source
 from aioloader.sources.dataset import DatasetSource, Indices, ListSource
-from aioloader.sources.iterable.sharded import reshard_iterable
-from aioloader.sources.iterable.source import IterableSource, is_iterator
+from aioloader.sources.iterable.source import IterableSource, is_iterator, reshard_iterable
 
 T = TypeVar("T")
 

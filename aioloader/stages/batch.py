@@ -12,21 +12,20 @@ from typing import Any, ClassVar, NamedTuple
 from aioloader.checks import is_async
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.pool import pool_for
+from aioloader.engine.parallel_map import ParallelMap
+from aioloader.engine.pool import pool_for
 from aioloader.engine.stage import ENDLESS, Collation, Length, PlannedStage, Stage, length_of
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.errors import StateError
 from aioloader.executors.job import Step
 from aioloader.observe.meters import Meter
-from aioloader.order.batch_sizes import BatchSizes
 from aioloader.order.cursors import batch_cursor, unpack
 from aioloader.order.identity import BATCH, PARTS, Identity, Parts, describe
-from aioloader.order.sharding import DONE, ShardSpec
+from aioloader.order.sharding import DONE, BatchSizes, ShardSpec
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator, collate
-from aioloader.tensors.stacking import is_quick, stacked_among
+from aioloader.tensors.early import is_quick, stacked_among
 
 _SURPLUS = 16
 

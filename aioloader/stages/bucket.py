@@ -13,8 +13,8 @@ from aioloader.checks import is_async
 from aioloader.engine.blocks import GroupReader
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.pool import pool_for
+from aioloader.engine.parallel_map import ParallelMap
+from aioloader.engine.pool import pool_for
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Message, Stream
 from aioloader.engine.wrappers import Wrapper

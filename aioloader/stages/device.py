@@ -11,14 +11,13 @@ import torch
 
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.pool import pool_for
+from aioloader.engine.parallel_map import ParallelMap
+from aioloader.engine.pool import pool_for
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Stream
 from aioloader.executors.job import Step
 from aioloader.executors.thread_group import OwnThread
-from aioloader.tensors.choice import DeviceChoice
-from aioloader.tensors.device import Transfer
+from aioloader.tensors.device import DeviceChoice, Transfer
 
 
 @contextmanager

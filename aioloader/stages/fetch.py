@@ -12,8 +12,8 @@ from aioloader import checks
 from aioloader.engine.context import Context
 from aioloader.engine.faults import Errors
 from aioloader.engine.options import CheckedOptions, Concurrency
-from aioloader.engine.parallel.map import open_map
-from aioloader.engine.parallel.pool import StagePool, pool_for
+from aioloader.engine.parallel_map import open_map
+from aioloader.engine.pool import StagePool, pool_for
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.wrappers import Wrapper
@@ -28,10 +28,9 @@ from aioloader.order.identity import LABEL, MIXED, PARTS, RECORD, Identity
 from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.cache import Cache
 from aioloader.storage.client import Client
-from aioloader.storage.headers import Headers
 from aioloader.storage.local import info_of, path_of, read_file
 from aioloader.storage.reach import Reach
-from aioloader.storage.settings import FetchSettings, Folder
+from aioloader.storage.settings import FetchSettings, Folder, Headers
 from aioloader.storage.store import Info, Store
 from aioloader.storage.stores import LOCAL, Stores
 

@@ -9,8 +9,8 @@ from aioloader.engine.blocks import BlockReader, finished_in
 from aioloader.engine.context import Context
 from aioloader.engine.faults import FaultPolicy
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.parallel.map import open_map
-from aioloader.engine.parallel.pool import StagePool, pool_for
+from aioloader.engine.parallel_map import open_map
+from aioloader.engine.pool import StagePool, pool_for
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper, undelivered

@@ -1,23 +1,94 @@
 """`pack`: documents of tokens, end to end in rows of one length."""
 
+from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import groupby
 from time import perf_counter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
+from aioloader.engine.blocks import GroupReader
 from aioloader.engine.context import Context
 from aioloader.engine.faults import explained, in_stage
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper, holes_in, undelivered
-from aioloader.order.cursors import unpack
-from aioloader.order.flushing import Divided, parts_of_all
+from aioloader.order.cursors import Cursor, unpack
+from aioloader.order.flushing import Divided, Flushed, PartsConsumed, parts_of_all, with_flushed
 from aioloader.order.identity import CHILD, PARTS, Identity, Parts, saved_name
 from aioloader.order.ledger import Ledger
-from aioloader.order.rows import PackedRow, Rows, RowsDump
 from aioloader.tensors.packed import Document, RowMaker
+
+# The cursor of `pack`. See `cursors` for what a cursor is.
+
+
+class PackedRow(NamedTuple):
+    pieces: list[tuple[Divided, range]]  # of documents
+    whole: list[Divided]  # the documents that end in it
+    open: list[Any]  # the key of the one that goes on in the next row, if one does
+    rest: tuple[str, int] | None  # that one's name, and how many of its tokens are used
+
+
+class RowsDump(NamedTuple):
+    """The own part of the dump of `Rows`."""
+
+    finished: Sequence[int] | None = None  # a ledger's dump, of rows
+    rest: tuple[str, int] | None = None  # of the last row that is finished in order
+    gone: Mapping[str, Any] | None = None  # for each document, a ledger's dump of the tokens delivered before a flush
+
+
+class Rows:
+    """A key is a row's number."""
+
+    def __init__(self, upstream: Cursor, saved: Any, flushed: Flushed | None = None) -> None:
+        finished, self._rest, gone = RowsDump(*saved or ())
+        self._upstream = upstream
+        self._ledger = Ledger(finished)
+        self._first = self._ledger.low
+        self._rows: deque[PackedRow] = deque()  # from `_first` on
+        self._open: list[Any] = []
+        self._gone = dict(gone or {})
+        self._consumed = None if flushed is None else PartsConsumed(upstream, RowsDump(*flushed.own or ()).gone)
+
+    def note(self, row: PackedRow) -> None:
+        self._rows.append(row)
+
+    def settle(self, keys: Sequence[int]) -> None:
+        self.consume(keys)
+        self._ledger.add(keys)
+        whole: list[Divided] = []
+        while self._first < self._ledger.low and self._rows:  # A source's error may come before they are all remade.
+            _, ended, self._open, self._rest = self._rows.popleft()
+            whole += ended
+            self._first += 1
+        if self._consumed is not None:
+            for document in whole:
+                self._consumed.finish(document)
+                self._gone.pop(document.name, None)
+        if whole:
+            self._upstream.settle([document.key for document in whole])
+
+    def touch(self, keys: Sequence[int]) -> None:
+        rows = list(self._rows.copy())[: max(0, max(keys, default=-1) + 1 - self._first)]
+        touched = [key for row in rows for key in (*(each.key for each in row.whole), *row.open)]
+        self._upstream.touch(touched + self._open)
+
+    def consume(self, keys: Sequence[int]) -> None:
+        if self._consumed is not None:
+            for key in keys:
+                for document, tokens in self._rows[key - self._first].pieces:
+                    self._consumed.add(document, tokens)
+
+    def dump(self) -> Any:
+        self.touch([self._ledger.high - 1])
+        finished, before = self._ledger.dump(), self._upstream.dump()
+        own: Any = [finished, self._rest, dict(self._gone)] if self._gone else finished and [finished, self._rest]
+        dump = [own, before] if own or before else None
+        return dump if self._consumed is None else with_flushed(dump, list(RowsDump(gone=self._consumed.dump())))
+
+
+# `pack`: documents of tokens, end to end in rows of one length.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,3 +235,98 @@ class _Packing(Wrapper):
         rest = (saved_name(half.identity), half.left[0].start) if half else None
         self._rows.note(PackedRow(pieces, whole, [half.whole.key] if half else [], rest))
         return row_identity(first, used, members), self._stage.rows.row(parts)
+
+
+# `pack(whole=True)`: rows of whole documents, by best fit within each window.
+
+TooLong = Literal["error", "truncate", "split"]
+
+
+def default_window(row_length: int) -> int:
+    """A window's last row is half empty on average, so a longer row needs more documents."""
+    return min(max(row_length, 1000), 16_000)
+
+
+def fitting_document(row_length: int, eos: int | None, too_long: TooLong, sample: Any) -> Document:
+    """For the `map` that goes before the stage."""
+    document = Document.of(sample, eos)
+    if len(document) <= row_length:
+        return document
+    if too_long == "error":
+        raise ValueError(
+            f"the document has {len(document):,} tokens{' with its eos' * (eos is not None)}, more than a row of "
+            f"{row_length:,}: filter such documents, or pass too_long='truncate' or too_long='split' to pack()"
+        )
+    return document[:row_length]
+
+
+def fitting_pieces(row_length: int, eos: int | None, sample: Any) -> list[Document]:
+    """For the `flat_map` that goes there instead, with too_long="split"."""
+    document = Document.of(sample, eos)
+    return [document[start : start + row_length] for start in range(0, len(document), row_length)]
+
+
+def best_fit(items: Sequence[Sized], capacity: int) -> list[list[int]]:
+    """Groups of positions. From the longest item down, each goes to the fullest group that has room for it."""
+    lengths = list(map(len, items))
+    groups: list[list[int]] = []
+    rooms: list[tuple[int, int]] = []  # each group's, with its number, in order
+    for at in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        found = bisect_left(rooms, (lengths[at], 0))
+        if found == len(rooms):
+            room, group = capacity, len(groups)
+            groups.append([])
+        else:
+            room, group = rooms.pop(found)
+        groups[group].append(at)
+        insort(rooms, (room - lengths[at], group))
+    return groups
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackWhole(Stage):
+    row_length: int
+    eos: int | None
+    window: int
+    rows: RowMaker
+
+    needs_order: ClassVar[bool] = True
+    joins_items: ClassVar[bool] = True
+
+    def length(self, upstream: Length) -> Length:
+        return upstream if upstream in (0, ENDLESS) else None
+
+    def signature(self) -> str:
+        return f"pack({self.row_length}, eos={self.eos}, whole=True, window={self.window})"
+
+    def layers(self, planned: PlannedStage) -> int:
+        return 1
+
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        groups = GroupReader(planned, context, saved, self.window, lambda block: best_fit(block, self.row_length))
+        return _Fitting(self, planned, context, groups)
+
+
+class _Fitting(Wrapper):
+    def __init__(self, stage: PackWhole, planned: PlannedStage, context: Context, groups: GroupReader) -> None:
+        super().__init__(groups.blocks, groups.cursor)
+        self._stage = stage
+        self._groups = groups
+        self._meter = context.meters.stage(planned.key, stage.name)
+        self._empty: list[Any] = []  # the keys of groups without a token
+
+    async def pull(self, want: int) -> Message:
+        while not self._empty:
+            groups = await self._groups.take(want)
+            if not isinstance(groups, list):
+                return groups
+            self._empty = [group.keys for group in groups if not any(group.values)]
+            if groups := [group for group in groups if any(group.values)]:
+                started = perf_counter()
+                rows = [self._stage.rows.row(group.values) for group in groups]
+                self._meter.record(len(rows), perf_counter() - started)
+                members = [[group.ids[at] for at, each in enumerate(group.values) if each] for group in groups]
+                ids = [row_identity(each[0], 0, each) for each in members]
+                return Chunk(rows, ids, [group.keys for group in groups], row_size(rows[0]))
+        empty, self._empty = self._empty, []
+        return Notice(self.cursor, empty)

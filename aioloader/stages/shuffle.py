@@ -10,7 +10,7 @@ from aioloader.engine.context import Context
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Chunk, Stream
 from aioloader.engine.wrappers import undelivered
-from aioloader.log import log
+from aioloader.errors import log
 from aioloader.order.cursors import BlocksDump, unpack
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest

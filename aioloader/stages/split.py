@@ -13,8 +13,7 @@ import torch
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.stage import Stage
 from aioloader.executors.job import FinalError
-from aioloader.order.permutation import digest
-from aioloader.order.selection import Fold, show_folds
+from aioloader.order.permutation import Fold, digest, show_folds
 from aioloader.stages.map import Map
 from aioloader.tensors.codec import dumps
 

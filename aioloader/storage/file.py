@@ -11,10 +11,9 @@ from contextlib import closing, contextmanager
 from typing import BinaryIO
 
 from aioloader.errors import FetchError
-from aioloader.storage.access import Access
+from aioloader.storage.access import Access, Download
 from aioloader.storage.addresses import redact, scheme_of
 from aioloader.storage.cache import Cached, CacheWriter
-from aioloader.storage.download import Download
 from aioloader.storage.local import cannot_read, path_of
 from aioloader.storage.store import PIECE, Info, changed
 from aioloader.storage.stores import LOCAL

@@ -11,16 +11,16 @@ from tarfile import TarError
 from time import monotonic
 from typing import Any, TypeVar
 
+from aioloader.checks import require
 from aioloader.errors import LoaderError
-from aioloader.extras import require
 from aioloader.formats.base import Limits
 from aioloader.formats.compression import inflated
 from aioloader.storage.addresses import COMPRESSIONS, first_link, links_of, redact, scheme_of, split_archive
-from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import (
     NETWORK_PIECE,
     PIECE,
+    BlockingCalls,
     Body,
     Entry,
     Info,

@@ -1,19 +1,196 @@
 """The repos of the Hugging Face Hub as a store. A file's version is its git blob's id, which outlives a commit."""
 
 import asyncio
+import dataclasses
+import json
+import os
 import posixpath
-from collections import defaultdict
-from collections.abc import Callable
+import re
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
-from urllib.parse import quote
+from time import monotonic
+from typing import Any, NamedTuple
+from urllib.parse import quote, urljoin
 
-from aioloader.errors import FetchError, NothingMatches
-from aioloader.storage.blocking import BlockingCalls
+from aioloader.checks import require
+from aioloader.errors import FetchError, NothingMatches, log
+from aioloader.storage.addresses import HubPath, hub_path, redact
 from aioloader.storage.filesystems import FsspecStore
-from aioloader.storage.hub_http import HubHttp, HubLogin, not_a_hub
-from aioloader.storage.hub_paths import HubPath, hub_path
-from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import Body, Entry, Info, Store, changed, final
+from aioloader.storage.http.connections import Response, asked_pause
+from aioloader.storage.http.store import HttpStore
+from aioloader.storage.http.urls import Target, target_of
+from aioloader.storage.retries import LONGEST_RETRY_AFTER
+from aioloader.storage.settings import FetchSettings, Headers
+from aioloader.storage.store import BlockingCalls, Body, Entry, Info, Store, Transient, changed, final, status_error
+
+# Requests to the Hugging Face Hub: its token, its redirects to signed URLs, its errors and its rate limit.
+
+_MOST_SIGNED = 4096
+_LOGIN_LASTS = 60.0  # A saved token may be one that huggingface_hub renews.
+_NEXT_PAGE = re.compile(r'<([^>]*)>\s*;\s*rel="?next\b')
+_LIMITED = "the Hub's rate limit is used up"
+_LOG_IN = "log in with `hf auth login`, set HF_TOKEN, or pass storage={'token': ...}"
+
+
+class HubLogin(NamedTuple):
+    endpoint: str
+    token: str | None
+
+    def __repr__(self) -> str:
+        return f"HubLogin({redact(self.endpoint)!r})"
+
+
+class HubHttp(HttpStore):
+    """Reads the files at pinned `hf://` locations. The token goes to the endpoint's origin, and nowhere else.
+
+    It also calls the API. huggingface_hub's own calls sleep through a rate limit in a thread that nothing can
+    interrupt, and know neither our `timeout` nor our `proxy` and `ssl`.
+    """
+
+    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
+        # `headers` are meant for the HTTP URLs beside these.
+        super().__init__(dataclasses.replace(settings, headers=Headers()), blocking, connections)
+        self.options = {**settings.store_options, **settings.store_options.get("hf", {})}
+        if "revision" in self.options:
+            raise ValueError("storage takes no revision for the Hub: write it in the URL, as ORG/NAME@REVISION")
+        self._login: HubLogin | None = None
+        self._login_until = 0.0
+        self._limited_until = 0.0
+        self._signed: OrderedDict[str, Target] = OrderedDict()
+
+    async def login(self, location: str) -> HubLogin:
+        if self._login is None or monotonic() > self._login_until:
+            self._login = await self.blocking.run(lambda: _login(location, self.options), "looking for the Hub's token")
+            self._login_until = monotonic() + _LOGIN_LASTS
+        return self._login
+
+    async def api(self, location: str, url: str) -> tuple[Any, str | None]:
+        """The answer to a call that is made for `location`, and the URL of its next page."""
+        response, _ = await self._ask_hub(location, url, "GET", "")
+        try:
+            pieces = []
+            while piece := await response.read():
+                pieces.append(piece)
+        finally:
+            response.release()
+        following = _NEXT_PAGE.search(", ".join(response.head.headers.getall("Link", ())))
+        try:
+            return json.loads(b"".join(pieces)), urljoin(url, following[1]) if following else None
+        except (ValueError, RecursionError):
+            raise not_a_hub(location) from None
+
+    async def _request(self, location: str, method: str = "GET", more: str = "") -> Response:
+        """The Hub limits how often it is asked where a file is, so its answer is used until that stops working."""
+        login = await self.login(location)
+        if signed := self._signed.get(location):
+            with suppress(Transient, FetchError):
+                response, _ = await self._follow(location, signed, method, more)
+                if _is_answer(response):
+                    return response
+                response.release()
+            self._signed.pop(location, None)
+        file = hub_path(location)
+        assert file is not None
+        kind = "" if file.kind == "models" else f"{file.kind}/"
+        url = f"{login.endpoint}/{kind}{file.repo}/resolve/{file.revision}/{quote(file.path)}"
+        response, self._signed[location] = await self._ask_hub(location, url, method, more)
+        if len(self._signed) > _MOST_SIGNED:
+            self._signed.popitem(last=False)
+        return response
+
+    async def _ask_hub(self, location: str, url: str, method: str, more: str) -> tuple[Response, Target]:
+        login = await self.login(location)
+        if (left := self._limited_until - monotonic()) > 0:
+            raise Transient(_LIMITED, 429, min(left, LONGEST_RETRY_AFTER))
+        response, target = await self._follow(location, target_of(url), method, more)
+        if _is_answer(response):
+            return response, target
+        response.release()
+        status, headers = response.head.code, response.head.headers
+        if status == 429:
+            raise self._rate_limited(login, asked_pause(response.head))
+        if not _is_hub(login, target) and "X-Error-Code" not in headers:
+            reason = f"the Hub redirects to {target.origin.name}, which answers HTTP {status}"
+            raise Transient(reason, status, asked_pause(response.head))  # The next try has a new signature.
+        raise _refusal(location, login, status, headers, asked_pause(response.head))
+
+    def _headers_for(self, origin: str) -> str:
+        login, lines = self._login, super()._headers_for(origin)
+        sends = login and login.token and origin == target_of(login.endpoint).origin.name
+        return f"{lines}Authorization: Bearer {login.token}\r\n" if login and sends else lines
+
+    def _rate_limited(self, login: HubLogin, pause: float | None) -> Transient:
+        now = monotonic()
+        if pause and pause <= LONGEST_RETRY_AFTER and self.settings.retries and now >= self._limited_until:
+            self._limited_until = now + pause
+            log.warning(
+                "%s: waiting %.0f s, which does not count against timeout%s",
+                _LIMITED,
+                pause,
+                "" if login.token else f". The limit is higher with a token: {_LOG_IN}",
+            )
+        return Transient(_LIMITED, 429, pause)
+
+
+def not_a_hub(location: str) -> FetchError:
+    return final(location, "the answer is not that of a Hub: check HF_ENDPOINT and storage['endpoint']")
+
+
+def _is_answer(response: Response) -> bool:
+    return 200 <= response.head.code < 300 or response.head.code == 416
+
+
+def _is_hub(login: HubLogin, target: Target) -> bool:
+    return target.origin.name == target_of(login.endpoint).origin.name
+
+
+def _login(location: str, given: Mapping[str, Any]) -> HubLogin:
+    constants = require("huggingface_hub.constants", "hub", "reading from the Hugging Face Hub")
+    utils = require("huggingface_hub.utils", "hub", "reading from the Hugging Face Hub")
+    # huggingface_hub reads these two variables only as it is imported.
+    if constants.HF_HUB_OFFLINE or os.environ.get("HF_HUB_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES:
+        raise final(location, "HF_HUB_OFFLINE is set: unset it, or read a local copy of the files")
+    endpoint = str(given.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+    try:
+        target_of(endpoint)
+    except ValueError:
+        raise final(location, f"the Hub's endpoint must be an HTTP(S) URL, not {redact(endpoint)!r}") from None
+    if not isinstance(given.get("token"), str | bool | None):
+        raise TypeError(f"the Hub's token must be a string or a bool, not a {type(given['token']).__name__}")
+    try:
+        token = (utils.get_token_to_send(given.get("token")) or "").strip()
+    except OSError as error:
+        raise final(location, f"there is no token ({type(error).__name__}): {_LOG_IN}") from None
+    if not (token.isascii() and token.isprintable()):
+        raise final(location, "the token has a line break or another character that HTTP forbids")
+    return HubLogin(endpoint, token or None)
+
+
+def _refusal(location: str, login: HubLogin, status: int, headers: Mapping[str, str], pause: float | None) -> Exception:
+    code, said = headers.get("X-Error-Code"), headers.get("X-Error-Message", "")[:300]
+    said = said.replace(login.token, "...") if login.token else said
+    remedy = "the token that was sent has no access to it" if login.token else f"it needs a token: {_LOG_IN}"
+    if code == "GatedRepo":
+        return final(location, f"the repo is gated, and {remedy}. Ask for access on its page on the Hub", status)
+    if status == 401 and login.token and "invalid credentials" in said.lower():
+        return final(location, f"the Hub says that the token is not valid: {_LOG_IN}", status)
+    if code == "RevisionNotFound":
+        return _missing(location, "the repo has no such branch, tag or commit")
+    if code == "RepoNotFound" or status == 401:  # The Hub does not tell a stranger which it is.
+        hint = "" if "://datasets/" in location else ". A dataset's URL begins with hf://datasets/"
+        return _missing(location, f"there is no such repo, or it is private and {remedy}{hint}")
+    if code == "EntryNotFound":
+        return final(location, "there is no such file", 404)
+    return status_error(location, f"HTTP {status}" + f" ({said})" * bool(said), status, pause)
+
+
+def _missing(location: str, reason: str) -> NothingMatches:
+    return NothingMatches(f"cannot fetch {redact(location)}: {reason}", redact(location), 404)
+
+
+# The repos of the Hugging Face Hub as a store. A file's version is its git blob's id, which outlives a commit.
 
 _Files = dict[str, Info]  # by their paths in the repo
 _Revision = tuple[str, str, str | None]  # the kind of repo, its name, and the revision

@@ -1,23 +1,123 @@
 """From a pattern to the files that it names."""
 
+import fnmatch
 import glob
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from aioloader.errors import FetchError, NothingMatches
 from aioloader.order.permutation import digest
-from aioloader.storage import patterns
 from aioloader.storage.access import Access
-from aioloader.storage.addresses import COMPRESSIONS, links_of, redact, scheme_of, split_archive, unchained
+from aioloader.storage.addresses import COMPRESSIONS, links_of, redact, scheme_of, split_archive, unchained, unpinned
 from aioloader.storage.buckets.config import BUCKETS
 from aioloader.storage.file import local_path
-from aioloader.storage.hub_paths import unpinned
 from aioloader.storage.local import cannot_read
 from aioloader.storage.store import final
 from aioloader.storage.stores import HTTP, HUB
+
+# Brace ranges and globs.
+
+_TOKENS = re.compile(r"\{\d+\.\.\d+(?:\.\.\d+)?\}|[{},]|[^{},]+")
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)(?:\.\.(\d+))?\}")
+_WILD = re.compile(r"[*?]|\[[^\]/]+\]")
+MOST_NAMES = 10_000_000
+_MOST_NESTED = 100
+
+
+@dataclass(frozen=True)
+class _Braces:
+    """A range or a list of choices. Its names are counted before any is made."""
+
+    count: int
+    names: Iterable[str]
+
+
+def expand(pattern: str) -> list[str]:
+    """Every name that `{000..099}` and `{a,b}` in it stand for. Other braces are part of the name."""
+    parts: list[str | _Braces] = []
+    opened: list[int] = []
+    for token in _TOKENS.findall(pattern):
+        if numbers := _RANGE.fullmatch(token):
+            parts.append(_range(numbers))
+        elif token == "}" and opened and "," in parts[opened[-1] :]:
+            if len(opened) > _MOST_NESTED:
+                raise ValueError(f"the pattern nests braces more than {_MOST_NESTED} deep: pass a list of names")
+            start = opened.pop()
+            parts[start:] = [_choice(parts[start + 1 :])]
+        else:
+            if token == "{":
+                opened.append(len(parts))
+            elif token == "}":  # Braces around plain ones are plain too, as in a query that holds JSON.
+                opened.clear()
+            parts.append(token)
+    return list(_joined(parts).names)
+
+
+def _range(numbers: re.Match[str]) -> _Braces:
+    ends, step = numbers.group(1, 2), int(numbers[3] or 1) or 1
+    width = max(map(len, ends)) if any(len(end) > 1 and end[0] == "0" for end in ends) else 0
+    low, high = sorted(map(int, ends))
+    return _Braces((high - low) // step + 1, (f"{number:0{width}}" for number in range(low, high + 1, step)))
+
+
+def _choice(parts: list[str | _Braces]) -> _Braces:
+    commas = [-1, *(at for at, part in enumerate(parts) if part == ","), len(parts)]
+    choices = [_joined(parts[start + 1 : stop]) for start, stop in pairwise(commas)]
+    return _Braces(sum(each.count for each in choices), (name for each in choices for name in each.names))
+
+
+def _joined(parts: list[str | _Braces]) -> _Braces:
+    count = 1
+    for part in parts:
+        count *= 1 if isinstance(part, str) else part.count
+        if count > MOST_NAMES:
+            raise ValueError(f"the pattern stands for more than {MOST_NAMES:,} names: narrow its braces, or use a glob")
+
+    def names() -> Iterator[str]:  # `product` would make its factors' names at once
+        yield from map("".join, product(*([part] if isinstance(part, str) else part.names for part in parts)))
+
+    return _Braces(count, names())
+
+
+def has_range(pattern: str) -> bool:
+    return _RANGE.search(pattern) is not None
+
+
+def is_glob(pattern: str) -> bool:
+    return _WILD.search(pattern) is not None
+
+
+def split_glob(pattern: str) -> tuple[str, list[str]]:
+    """The folder that holds every match, with its closing slash, and the steps below it."""
+    wild = _WILD.search(pattern)
+    cut = pattern.rfind("/", 0, wild.start() if wild else len(pattern)) + 1
+    return pattern[:cut], pattern[cut:].split("/")
+
+
+def matches(steps: Sequence[str], parts: Sequence[str]) -> bool:
+    """As a shell does: `*` stays within a folder, `**` crosses them, and neither matches a leading dot."""
+    reached = {0}  # how many of the steps the parts so far may have used up
+    for part in parts:
+        visible, after = not part.startswith("."), set()
+        for at, step in enumerate(steps):
+            if at not in reached:
+                continue
+            if step == "**":
+                reached.add(at + 1)
+                after |= {at, at + 1} if visible else set()
+            elif (visible or step.startswith(".")) and fnmatch.fnmatchcase(part, step):
+                after.add(at + 1)
+        reached = after
+    return len(steps) in reached
+
+
+# From a pattern to the files that it names.
 
 SIDECAR = ".aioidx"
 _CLUTTER = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "_SUCCESS"})
@@ -55,7 +155,7 @@ def find(access: Access, names: list[str], pick: _Pick = list) -> list[Found]:
         listings = [_listed(access, one, pick, alone) for one in each]
         if all(listed == [] for listed in listings):
             raise _nothing(name)
-        if [] in listings and patterns.has_range(name):  # Of `*.{jpg,png}` one may be missing; of a range, none.
+        if [] in listings and has_range(name):  # Of `*.{jpg,png}` one may be missing; of a range, none.
             raise _nothing(each[listings.index([])])
         for one, listed in zip(each, listings, strict=True):
             if listed is None:
@@ -119,8 +219,8 @@ def _expanded(name: str) -> list[str]:
     """The names that its braces stand for, unless they are part of the name of a file that is there."""
     last = links_of(name)[-1]
     if (path := local_path(last)) is None or not os.path.lexists(path):
-        return patterns.expand(name)
-    return [before + last for before in patterns.expand(name.removesuffix(last))]
+        return expand(name)
+    return [before + last for before in expand(name.removesuffix(last))]
 
 
 def _same(location: str) -> str:
@@ -144,7 +244,7 @@ def _listed(access: Access, name: str, pick: _Pick, alone: bool) -> list[Found] 
             expanded = os.path.expanduser(path)
             itself = [Found(expanded)] if os.path.isfile(expanded) else []
             return None if expanded == path else _listed(access, expanded, pick, alone) or itself
-        if os.path.lexists(path) or not patterns.is_glob(path):
+        if os.path.lexists(path) or not is_glob(path):
             return None
         found = glob.glob(path, recursive=True)
         return [
@@ -165,7 +265,7 @@ def _listed(access: Access, name: str, pick: _Pick, alone: bool) -> list[Found] 
 
 def _in_archives(access: Access, name: str, archive: str, pick: _Pick, alone: bool) -> list[Found] | None:
     """`archive` may be a pattern too."""
-    is_pattern = patterns.is_glob(archive) or archive.startswith("~")
+    is_pattern = is_glob(archive) or archive.startswith("~")
     archives = _listed(access, archive, list, alone=False) if is_pattern else None
     if archives is None and not alone and not _is_many(name) and "." in name.rpartition("/")[2]:
         return None  # One of many names, which are not checked beforehand. Without an extension it may be a folder.
@@ -186,7 +286,7 @@ def _in_archives(access: Access, name: str, archive: str, pick: _Pick, alone: bo
 
 
 def _is_many(name: str) -> bool:
-    return patterns.is_glob(name) or name.endswith("/")
+    return is_glob(name) or name.endswith("/")
 
 
 def _in_store(access: Access, name: str, archive: str, pick: _Pick, alone: bool) -> list[Found] | None:
@@ -201,10 +301,10 @@ def _in_store(access: Access, name: str, archive: str, pick: _Pick, alone: bool)
             if error.status != 403 or archive:
                 raise
             refusal = error
-    is_glob = patterns.is_glob(name)
+    globbed = is_glob(name)
     scheme, _, path = name.rpartition("://")
     top = f"{scheme}://{path.rstrip('/')}/" if path.strip("/") else f"{scheme}://{path[:1]}"
-    folder, steps = patterns.split_glob(name) if is_glob else (top, ["**"])
+    folder, steps = split_glob(name) if globbed else (top, ["**"])
     try:
         entries = access.list(folder + archive)
     except FetchError as error:
@@ -218,9 +318,9 @@ def _in_store(access: Access, name: str, archive: str, pick: _Pick, alone: bool)
         if problem:
             problems[location] = problem
             below = "/".join(part for part in below.split("/") if part not in ("", ".", ".."))
-        if folder + below == name or (patterns.matches(steps, below.split("/")) and not _is_clutter(below)):
-            listed.append(Found(location, size, None if is_glob else below))
-    listed = listed if is_glob else pick(listed)
+        if folder + below == name or (matches(steps, below.split("/")) and not _is_clutter(below)):
+            listed.append(Found(location, size, None if globbed else below))
+    listed = listed if globbed else pick(listed)
     for found in listed if problems else ():
         if found.location in problems:
             raise final(found.location, problems[found.location])

@@ -8,9 +8,8 @@ from urllib.request import url2pathname
 
 from aioloader.errors import FetchError, FetchTimeout
 from aioloader.storage.addresses import redact
-from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import Info, check_size
+from aioloader.storage.store import BlockingCalls, Info, check_size
 
 
 def cannot_read(path: str, error: Exception) -> FetchError:

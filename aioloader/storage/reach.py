@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from aioloader.storage.addresses import COMPRESSIONS, links_of, scheme_of, split_bucket
 from aioloader.storage.buckets.config import BUCKETS
-from aioloader.storage.headers import origin_of
+from aioloader.storage.settings import origin_of
 from aioloader.storage.store import final
 from aioloader.storage.stores import HTTP, HUB, LOCAL, ZIP
 

@@ -4,11 +4,10 @@ from pkgutil import resolve_name
 
 from aioloader.executors.thread_group import ThreadGroup
 from aioloader.storage.addresses import first_link, scheme_of
-from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.buckets.config import BUCKETS
 from aioloader.storage.cache import Cache
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import Store
+from aioloader.storage.store import BlockingCalls, Store
 
 HTTP = ("http", "https")
 HUB = "hf"

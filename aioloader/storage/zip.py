@@ -12,15 +12,24 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import BinaryIO, TypeVar
 
-from aioloader.errors import FetchError, FormatError
-from aioloader.log import log
+from aioloader.errors import FetchError, FormatError, log
+from aioloader.storage.access import Download
 from aioloader.storage.addresses import first_link, redact, scheme_of
-from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.download import Download
 from aioloader.storage.local import cannot_read, info_of, path_of
 from aioloader.storage.retries import RetryPolicy, unless_silent
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import PIECE, Body, Entry, Info, Store, Transient, changed, check_size, final
+from aioloader.storage.store import (
+    PIECE,
+    BlockingCalls,
+    Body,
+    Entry,
+    Info,
+    Store,
+    Transient,
+    changed,
+    check_size,
+    final,
+)
 from aioloader.storage.stores import LOCAL, ZIP
 from aioloader.storage.zip_layout import (
     DEFLATE,

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioloader.extras import require
+from aioloader.checks import require
 from aioloader.formats.base import Limits
 from aioloader.storage.store import PIECE
 

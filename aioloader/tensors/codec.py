@@ -5,16 +5,234 @@ No ext value holds another value, so decoding never recurses and one limit cover
 """
 
 import io
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol, overload
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, overload
 
 import msgpack
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from aioloader.errors import FormatError
-from aioloader.tensors.extent import Readable, read_value
-from aioloader.tensors.raw import Bytes, Raw, build_array, build_tensor, describe_array, describe_tensor
+from aioloader.tensors.buffers import tensor_of
+
+# A tensor or an array as plain data (its dtype, its shape and its bytes in row-major order), and back.
+#
+# Describing does not copy what is already dense and on the CPU. Rebuilding trusts nothing: the description must
+# account for exactly the bytes given before anything is allocated, or it is a ValueError.
+
+Bytes: TypeAlias = bytes | bytearray | memoryview
+
+_MAX_DIMENSIONS = 64
+_TORCH_DTYPES = {
+    name: dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not (name := str(dtype).removeprefix("torch.")).startswith("q")
+}
+# np.dtype takes a whole small language, of which we need only this.
+_SIMPLE_DTYPE = re.compile(r"[<>|]([biufcSUV]\d{1,10}|[mM]8(\[([1-9]\d{0,8})?[A-Za-z]{1,2}\])?)")
+
+
+class Raw(NamedTuple):
+    dtype: Any  # a name, or for a structured array, nested lists and maps of names
+    shape: list[int]
+    data: memoryview
+
+
+def describe_tensor(tensor: torch.Tensor) -> Raw:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError("cannot encode a sparse or nested tensor: make it dense first")
+    if tensor.is_quantized:
+        raise TypeError(f"cannot encode a quantized tensor ({tensor.dtype}): call dequantize() or int_repr() first")
+    if tensor.is_meta:
+        raise TypeError("cannot encode a tensor on the meta device: it has no data")
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return Raw(str(tensor.dtype).removeprefix("torch."), list(tensor.shape), _tensor_bytes(dense))
+
+
+def build_tensor(dtype: Any, shape: Any, pieces: Sequence[Bytes]) -> torch.Tensor:
+    """A new tensor, whose bytes are those of `pieces` one after another."""
+    element = _tensor_element(dtype, shape, pieces)
+    tensor = torch.empty(shape, dtype=element, device="cpu")
+    _fill(_tensor_bytes(tensor), pieces)
+    return tensor
+
+
+def view_tensor(dtype: Any, shape: Any, buffer: NDArray[np.uint8]) -> torch.Tensor:
+    """A tensor in the memory of `buffer`."""
+    element = _tensor_element(dtype, shape, [buffer.data])
+    return tensor_of(buffer).view(element).view(shape) if buffer.size else torch.empty(shape, dtype=element)
+
+
+def _tensor_element(dtype: Any, shape: Any, pieces: Sequence[Bytes]) -> torch.dtype:
+    if not isinstance(dtype, str) or dtype not in _TORCH_DTYPES:
+        raise ValueError(f"torch {torch.__version__} has no dtype {dtype!r:.40}")
+    _check_size(shape, _TORCH_DTYPES[dtype].itemsize, pieces)
+    return _TORCH_DTYPES[dtype]
+
+
+def describe_array(array: NDArray[Any]) -> Raw:
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("cannot encode a MaskedArray: give its data and its mask separately")
+    if array.dtype.hasobject:
+        raise TypeError(f"cannot encode an array of objects (dtype {array.dtype}): convert it with astype or tolist")
+    return Raw(_describe_dtype(array.dtype), list(array.shape), _array_bytes(np.asarray(array, order="C")))
+
+
+def build_array(dtype: Any, shape: Any, pieces: Sequence[Bytes]) -> NDArray[Any]:
+    """A new array, whose bytes are those of `pieces` one after another."""
+    element = _array_element(dtype, shape, pieces)
+    array = np.empty(shape, element)
+    _fill(_array_bytes(array), pieces)
+    return array
+
+
+def view_array(dtype: Any, shape: Any, buffer: NDArray[np.uint8]) -> NDArray[Any]:
+    """An array in the memory of `buffer`."""
+    element = _array_element(dtype, shape, [buffer.data])
+    return buffer.view(element).reshape(shape) if buffer.size else np.empty(shape, element)
+
+
+def _array_element(dtype: Any, shape: Any, pieces: Sequence[Bytes]) -> np.dtype[Any]:
+    element = _build_dtype(dtype)
+    # NumPy would widen an empty string type, and so allocate whatever the shape claims.
+    if element.subdtype or (element.kind in "SU" and not element.itemsize):
+        raise ValueError(f"no array has the dtype {element}")
+    _check_size(shape, element.itemsize, pieces)
+    return element
+
+
+def _tensor_bytes(dense: torch.Tensor) -> memoryview:
+    if not dense.numel():
+        return memoryview(bytearray())
+    # A contiguous tensor of one element may have any stride, which `view` refuses.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def _array_bytes(dense: NDArray[Any]) -> memoryview:
+    return dense.reshape(-1).view(np.uint8).data if dense.nbytes else memoryview(bytearray())
+
+
+def _check_size(shape: Any, itemsize: int, pieces: Sequence[Bytes]) -> None:
+    if not (
+        isinstance(shape, list | tuple)
+        and len(shape) <= _MAX_DIMENSIONS
+        and all(type(length) is int and 0 <= length < 2**63 for length in shape)
+    ):
+        raise ValueError("a shape is not a short list of lengths")
+    needed, given = math.prod(shape) * itemsize, sum(map(len, pieces))
+    if needed != given:
+        raise ValueError(f"the shape {tuple(shape)} needs {needed} bytes, but there are {given}")
+
+
+def _fill(target: memoryview, pieces: Sequence[Bytes]) -> None:
+    at = 0
+    for piece in pieces:
+        target[at : at + len(piece)] = piece
+        at += len(piece)
+
+
+def _describe_dtype(dtype: np.dtype[Any]) -> Any:
+    if dtype.subdtype:
+        return [_describe_dtype(dtype.base), list(dtype.shape)]
+    if dtype.names is not None and dtype.fields is not None:
+        fields = [dtype.fields[name] for name in dtype.names]
+        return {
+            "names": list(dtype.names),
+            "formats": [_describe_dtype(field[0]) for field in fields],
+            "offsets": [field[1] for field in fields],
+            "titles": [field[2] if len(field) == 3 else None for field in fields],
+            "itemsize": dtype.itemsize,
+        }
+    if not _SIMPLE_DTYPE.fullmatch(dtype.str) or np.dtype(dtype.str) != dtype:
+        raise TypeError(f"cannot encode an array of dtype {dtype}")
+    return dtype.str
+
+
+def _build_dtype(description: Any) -> np.dtype[Any]:
+    built: np.dtype[Any]
+    match description:
+        case str() if _SIMPLE_DTYPE.fullmatch(description):
+            built = np.dtype(description)
+        case [base, list(shape)]:
+            built = np.dtype((_build_dtype(base), tuple(shape)))
+        case {"names": list(), "formats": list(formats), "offsets": list(), "titles": list(), "itemsize": int()}:
+            layout: Any = {key: description[key] for key in ("names", "offsets", "titles", "itemsize")}
+            built = np.dtype(layout | {"formats": [_build_dtype(each) for each in formats]})
+        case _:
+            raise ValueError("an array has an unknown dtype")
+    return built
+
+
+# Reading one msgpack value from a file, and not a byte more: the library's own reader reads ahead.
+
+_READ_PIECE = 1 << 20
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes | None: ...
+
+
+class NoMoreValues(FormatError, EOFError):
+    """The file ends where a value would begin."""
+
+
+# By first byte: the width of its length, then the bytes and the values that follow, each as (fixed, per unit).
+_NOTHING = (0, 0, 0, 0, 0)
+_LAYOUTS = {
+    **{0x80 + n: (0, 0, 0, 2 * n, 0) for n in range(16)},
+    **{0x90 + n: (0, 0, 0, n, 0) for n in range(16)},
+    **{0xA0 + n: (0, n, 0, 0, 0) for n in range(32)},
+    **{first + n: (1 << n, 0, 1, 0, 0) for first in (0xC4, 0xD9) for n in range(3)},
+    **{0xC7 + n: (1 << n, 1, 1, 0, 0) for n in range(3)},
+    **{0xCA + n: (0, 4 << n, 0, 0, 0) for n in range(2)},
+    **{first + n: (0, 1 << n, 0, 0, 0) for first in (0xCC, 0xD0) for n in range(4)},
+    **{0xD4 + n: (0, 1 + (1 << n), 0, 0, 0) for n in range(5)},
+    **{0xDC + n: (2 << n, 0, 0, 0, 1) for n in range(2)},
+    **{0xDE + n: (2 << n, 0, 0, 0, 2) for n in range(2)},
+}
+
+
+def read_value(file: Readable, max_bytes: int | None) -> bytearray:
+    """Every value still owed takes at least a byte, so that many can always be read without passing the end."""
+    data = bytearray()
+
+    def read_to(needed: int, owed: int) -> None:
+        if max_bytes is not None and needed + owed > max_bytes:
+            raise FormatError(f"the value is larger than max_bytes={max_bytes}")
+        while len(data) < needed:
+            piece = file.read(min(needed + owed - len(data), _READ_PIECE))
+            if isinstance(piece, str):
+                raise TypeError("loads needs a file opened in binary mode")
+            if piece is None:
+                raise BlockingIOError("loads needs a blocking file")
+            if not piece:
+                if not data:
+                    raise NoMoreValues("the file has no more values")
+                raise FormatError(f"the value is truncated after {len(data)} bytes", offset=len(data))
+            data.extend(piece)
+
+    at, owed = 0, 1
+    while owed:
+        owed -= 1
+        if at >= len(data):
+            read_to(at + 1, owed)
+        width, size, size_per_unit, values, values_per_unit = _LAYOUTS.get(data[at], _NOTHING)
+        at += 1
+        if width:
+            read_to(at + width, owed)
+            units = int.from_bytes(data[at : at + width])
+            size += width + units * size_per_unit
+            values += units * values_per_unit
+        at += size
+        owed += values
+    read_to(at, 0)
+    return data
+
+
+# Values, tensors included, as msgpack.
 
 MAX_DEPTH = 200
 

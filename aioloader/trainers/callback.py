@@ -19,19 +19,18 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from aioloader.epoch import before_use
 from aioloader.errors import StateError
-from aioloader.executors import ranks
+from aioloader.executors import limits
 from aioloader.executors.generators import GLOBALS, encoded, from_text, peek, restore, to_text
-from aioloader.iteration import before_use
 from aioloader.loader import Loader
 from aioloader.observe.meters import Meters
-from aioloader.order.state import ranks_in
 from aioloader.ranks.world import Shard, is_distributed
-from aioloader.sources.iterable.stateful import is_stateful
+from aioloader.sources.iterable.resume import is_stateful
+from aioloader.state.format import ranks_in
 from aioloader.trainers import checkpoint as stored
-from aioloader.trainers.checkpoint import Moment, States
+from aioloader.trainers.checkpoint import Moment, States, snapshot
 from aioloader.trainers.sharding import check_divided, shard_of
-from aioloader.trainers.snapshot import snapshot
 
 # Lightning can rebuild only those subclasses of torch's loader that exist when it asks for its loaders. The import
 # needs private names of torch, whose loss must not stop every trainer.
@@ -87,7 +86,7 @@ class LoaderCallback:
             self._outer_hook = before_use.get()
             before_use.set(partial(self._before_use, trainer))
             self._after = {} if stage == "fit" else self._after
-            ranks.told_by_trainer = trainer.num_devices if trainer.world_size > 1 else None
+            limits.told_by_trainer = trainer.num_devices if trainer.world_size > 1 else None
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._outer_hook is not None:
@@ -95,7 +94,7 @@ class LoaderCallback:
         for loader in filter(None, (each() for each in self._evaluated)):
             loader._evaluates = False
         self._evaluated.clear()
-        ranks.told_by_trainer = None
+        limits.told_by_trainer = None
         self._stop_reloading(trainer)
         self._forget_loaders()
         self._outer_hook, self._to_load, self._resumed, self._epoch_is_over = None, None, None, False

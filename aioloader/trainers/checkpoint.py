@@ -4,14 +4,16 @@ Version 1 of our entry may be from between two optimizer steps. Version 2 is alw
 without the entry has only what Lightning saves by itself: its counts, and rank 0's states.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from aioloader.errors import StateError
 from aioloader.executors.generators import GLOBALS
-from aioloader.migrate import migrate_dataloader
-from aioloader.order.state import State, decode, ranks_in
+from aioloader.loader import Loader
+from aioloader.state.format import State, decode, ranks_in
+from aioloader.state.migrate import migrate_dataloader
 
 VERSION = 2
 KEY = "aioloader"
@@ -180,3 +182,20 @@ def set_progress(loop: dict[str, Any], moment: Moment) -> None:
     done, due = validation["total"]["completed"], bool(moment.batches) and not moment.validated
     validation["total"] = dict(zip(_COUNTS, (done + due, done + due, done, done), strict=True))
     validation["current"], validation["is_last_batch"] = dict.fromkeys(_COUNTS, 0), False
+
+
+# A loader's state as it is now, for a checkpoint that may come later.
+
+Snapshot = Callable[[], dict[str, str]]
+
+
+def snapshot(loader: Any) -> Snapshot:
+    """Most never go into a checkpoint, so a state that cannot be saved must not stop the run yet."""
+    try:
+        return loader.state_dict().copy if isinstance(loader, Loader) else loader._snapshot()
+    except StateError as error:
+        return partial(_raise, error)
+
+
+def _raise(error: StateError) -> dict[str, str]:
+    raise error

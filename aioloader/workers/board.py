@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from aioloader.executors.process.status import BOARD_BYTES, CALLS, OWN_SLOTS
+from aioloader.process.status import BOARD_BYTES, CALLS, OWN_SLOTS
 
 _KEY, _TIMEOUT, _LENGTH, _RUN = range(OWN_SLOTS, OWN_SLOTS + 4)
 _TEXT = 512

@@ -11,16 +11,15 @@ from queue import SimpleQueue
 from typing import Any
 
 from aioloader.engine.faults import in_stage, timed_out
-from aioloader.errors import WorkerDied
+from aioloader.errors import WorkerDied, log
 from aioloader.executors import calls
 from aioloader.executors.generators import seed_globals
 from aioloader.executors.job import Job, Step, current_job
-from aioloader.executors.process.child import exit_as_asked
-from aioloader.executors.process.steps import SeededCall, enter_seeded
-from aioloader.executors.process.worker import death_message
 from aioloader.executors.workers import Scaling, WorkerContext, Workers
-from aioloader.log import log
 from aioloader.order.identity import Identity, describe, name_of
+from aioloader.process.child import exit_as_asked
+from aioloader.process.steps import SeededCall, enter_seeded
+from aioloader.process.worker import death_message
 from aioloader.workers.board import SETUP, CallBoard
 from aioloader.workers.messages import Fault
 

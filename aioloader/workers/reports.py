@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Hashable
 
 from aioloader.engine.context import Context
-from aioloader.log import log
+from aioloader.errors import log
 from aioloader.observe.meters import MeterChanges, Meters
 from aioloader.observe.trace import Trace
 from aioloader.workers.messages import Report

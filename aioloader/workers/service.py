@@ -16,10 +16,10 @@ from aioloader.engine.run import Run, Settings
 from aioloader.engine.stream import End, Notice, Stream
 from aioloader.engine.thread import EngineThread
 from aioloader.executors import pickling
-from aioloader.executors.process.memory import SharedPool
-from aioloader.executors.process.pool import Helpers
 from aioloader.executors.registry import StartWorkers
 from aioloader.observe.meters import Meters
+from aioloader.process.memory import SharedPool
+from aioloader.process.pool import Helpers
 from aioloader.workers.board import CallBoard
 from aioloader.workers.main_thread import MainThread, OnMainThread
 from aioloader.workers.messages import Delivery, LaneEntry, SkipReport, Start, WorkerRequest

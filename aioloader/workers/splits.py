@@ -7,10 +7,9 @@ from typing import Any, Protocol
 from aioloader.engine.context import Context
 from aioloader.engine.stage import Stage
 from aioloader.engine.stream import Backlog, Chunk, Notice
-from aioloader.order.batch_sizes import BatchSizes
 from aioloader.order.cursors import Cursor, batch_cursor, unpack
 from aioloader.order.lanes import LaneCursor, LanePosition, Turns, dump_of, positions_in
-from aioloader.order.sharding import Stride
+from aioloader.order.sharding import BatchSizes, Stride
 from aioloader.stages.batch import Batch
 from aioloader.workers.export import LatestDump
 from aioloader.workers.messages import LaneEntry

@@ -12,8 +12,8 @@ from aioloader.engine.run import Settings
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Stream
 from aioloader.executors import limits, pickling
-from aioloader.executors.process.parcel import check_picklable
 from aioloader.observe.meters import WorkerLayout
+from aioloader.process.parcel import check_picklable
 from aioloader.stages.lanes import Lanes
 from aioloader.workers.export import Export
 from aioloader.workers.receiving import Receiving

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from aioloader.engine.thread import EngineThread
 from aioloader.engine.watchdog import CallTimer
 from aioloader.errors import WorkerDied
-from aioloader.executors.process.launch import Launch
-from aioloader.executors.process.parcel import PackedOnce
-from aioloader.executors.process.pool import Launcher
-from aioloader.executors.process.worker import FORGIVEN_KILLS, Died, RestartLimit, WorkerProcess, ending
 from aioloader.executors.thread_group import OwnThread
+from aioloader.process.launch import Launch
+from aioloader.process.parcel import PackedOnce
+from aioloader.process.pool import Launcher
+from aioloader.process.worker import FORGIVEN_KILLS, Died, RestartLimit, WorkerProcess, ending
 from aioloader.workers.board import SETUP, CallBoard
 from aioloader.workers.messages import Delivery, Fault, WorkerRequest
 from aioloader.workers.service import PipelineService

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from aioloader.doctor.environment import cuda_verdict
-from aioloader.doctor.examine import _tried
+from aioloader.cli.doctor import _tried, cuda_verdict
 from tests.support import run_python
 
 SUBJECTS = """

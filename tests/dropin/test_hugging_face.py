@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from aioloader import DataLoader, dumps
-from aioloader.sources.iterable.stateful import forget_loaded_state, has_exact_state, load_own_state
+from aioloader.sources.iterable.resume import forget_loaded_state, has_exact_state, load_own_state
 
 GOLDEN = pathlib.Path(__file__).parents[1] / "golden/dataloader_hugging_face_v1.json"
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from aioloader import DataLoader, LoaderError, dropin
-from aioloader.iteration import Epoch
+from aioloader.epoch import Epoch
 from tests.dropin.test_own_states import Stateful, Striding, Visits
 from tests.support import PATIENCE
 

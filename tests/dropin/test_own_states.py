@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader import sampler as torchdata_samplers
 
 from aioloader import CollateError, DataLoader, StateError
-from aioloader.order.state import State, decode
+from aioloader.state.format import State, decode
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
 GOLDEN = pathlib.Path(__file__).parents[1] / "golden/dataloader_state_v2.json"

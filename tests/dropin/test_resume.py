@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, get_worker_info
 
 from aioloader import DataLoader, Loader, StateError, rng, source
-from aioloader.order.state import State, decode
+from aioloader.state.format import State, decode
 from tests.support import run_script
 
 EPOCHS = 3

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aioloader.engine.budget import Budget
+from aioloader.engine.context import Budget
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 80))))

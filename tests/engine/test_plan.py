@@ -14,7 +14,7 @@ from aioloader.engine.wrappers import Wrapper
 from aioloader.executors.registry import EXECUTORS
 from aioloader.executors.thread import Threads
 from aioloader.pipeline import stages_of
-from aioloader.tensors.stacking import StackBatches
+from aioloader.tensors.early import StackBatches
 from tests.resume import check_resume
 from tests.support import ListedNumbers, Numbers, load
 

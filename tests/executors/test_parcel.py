@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader import source
-from aioloader.executors.process.parcel import Parcel
-from aioloader.executors.process.shared_list import SharedList
+from aioloader.process.memory import SharedList
+from aioloader.process.parcel import Parcel
 from tests.support import load
 from tests.systems import needs_linux
 

@@ -18,10 +18,10 @@ import pytest
 import torch
 
 from aioloader import Loader, LoaderError, SampleTimeout, WorkerDied, rng, source
-from aioloader.executors.process.fork_server import ForkServer
-from aioloader.executors.process.memory import SharedPool, SharedViews, anonymous_file
-from aioloader.executors.process.status import format_dump
-from aioloader.executors.process.steps import StepService
+from aioloader.process.fork_server import ForkServer
+from aioloader.process.memory import SharedPool, SharedViews, anonymous_file
+from aioloader.process.status import format_dump
+from aioloader.process.steps import StepService
 from tests.faulty import CAUSES, Faulty, Images, Stubborn, global_draws, go_wrong
 from tests.resume import check_resume
 from tests.support import (

@@ -15,13 +15,12 @@ import numpy as np
 import pytest
 
 from aioloader import DataLoader, WorkerDied, source
-from aioloader.executors.process import startup, worker
-from aioloader.executors.process.channel import receive_descriptor, send_descriptor
-from aioloader.executors.process.launch import launcher
-from aioloader.executors.process.memory import anonymous_file, map_file
-from aioloader.executors.process.startup import StartTimer
-from aioloader.executors.process.steps import StepService
-from aioloader.executors.process.worker import WorkerProcess, ending
+from aioloader.process import launch, worker
+from aioloader.process.child import receive_descriptor, send_descriptor
+from aioloader.process.launch import StartTimer, launcher
+from aioloader.process.memory import anonymous_file, map_file
+from aioloader.process.steps import StepService
+from aioloader.process.worker import WorkerProcess, ending
 from tests.faulty import go_wrong
 from tests.support import PATIENCE, children, eventually, load, run_script
 from tests.systems import needs_fork, needs_linux
@@ -67,7 +66,7 @@ def test_a_preparation_that_never_returns_is_killed_and_named_with_its_line(kind
 
 @needs_fork
 def test_a_fork_that_inherits_a_held_lock_has_the_short_limit(monkeypatch):
-    monkeypatch.setattr(startup, "_BARE_FORK", 0.5)
+    monkeypatch.setattr(launch, "_BARE_FORK", 0.5)
     holding, done = threading.Event(), threading.Event()
 
     def hold():

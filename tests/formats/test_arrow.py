@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 
 from aioloader import FetchError, FormatError, Loader, read
 from aioloader.cli.main import main
-from aioloader.formats import arrow_dictionaries
+from aioloader.formats import arrow as arrow_dictionaries
 from aioloader.formats.arrow import ArrowReader
 from aioloader.formats.base import Options
-from aioloader.formats.cache import BlockCache
+from aioloader.formats.reader import BlockCache
 from tests.resume import check_resume
 from tests.shards import Files
 from tests.support import load, run_script, until_error

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader.formats.base import Limits, Mark, Options
-from aioloader.formats.csv import CsvParser
-from aioloader.formats.csv_cells import regular_cells
+from aioloader.formats.csv import CsvParser, regular_cells
 from tests.formats.parsing import parse, shown
 
 

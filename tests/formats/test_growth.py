@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from aioloader import FormatError, files, read
 from aioloader.formats import tar
 from aioloader.formats.base import Limits, Mark, Options
-from aioloader.formats.cache import BlockCache
 from aioloader.formats.csv import CsvParser, TsvParser
 from aioloader.formats.parquet import ParquetReader
-from aioloader.storage.patterns import expand, matches
+from aioloader.formats.reader import BlockCache
+from aioloader.storage.listing import expand, matches
 from tests.formats.parsing import check_protocol, in_memory, is_error, parse
 from tests.resume import check_resume
 from tests.support import load

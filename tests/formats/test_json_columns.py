@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader import read
-from aioloader.formats import json_columns
+from aioloader.formats import jsonl
 from aioloader.formats.base import Limits, Mark
-from aioloader.formats.json_columns import regular_table
-from aioloader.formats.jsonl import JsonlParser
+from aioloader.formats.jsonl import JsonlParser, regular_table
 from tests.formats.parsing import check_protocol, parse, shown
 from tests.support import load
 
@@ -28,7 +27,7 @@ ODD = [
 def check(data, **options):
     """As the start of a file, and further on in one, where regular text is not cut into lines."""
     data += data
-    with patch.object(json_columns, "_LEAST_LINES", 2):
+    with patch.object(jsonl, "_LEAST_LINES", 2):
         for size in (None, len(data) // 3 + 1):
             for mark in (None, Mark(0, 0, {"encoding": None})):
                 by_column = parse(JsonlParser, data, size, mark, tables=True, **options)

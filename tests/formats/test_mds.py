@@ -18,7 +18,7 @@ from PIL import Image
 from aioloader import FormatError, decode, read
 from aioloader.cli.main import main
 from aioloader.formats.base import Limits
-from aioloader.formats.images import ImageBytes
+from aioloader.formats.declared import ImageBytes
 from aioloader.formats.mds import MdsParser
 from tests.formats.parsing import check_protocol, in_memory, is_error, only_error, parse
 from tests.golden.mds.make import described, picture

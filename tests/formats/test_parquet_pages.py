@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from aioloader.formats.base import Options
 from aioloader.formats.parquet import ParquetReader
-from aioloader.formats.parquet_pages import pages_of
-from aioloader.formats.parquet_sizes import span_of
+from aioloader.formats.parquet_sizes import pages_of, span_of
 from tests.formats.parsing import in_memory
 
 

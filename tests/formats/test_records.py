@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader import FormatError, Writer, dumps
-from aioloader.formats import frames
+from aioloader.formats import records as frames
 from aioloader.formats.base import Limits, Mark, Options
 from aioloader.formats.records import MsgpackParser
 

@@ -7,8 +7,7 @@ import pytest
 from aioloader import read
 from aioloader.cli.main import main
 from aioloader.formats.base import Mark, Parser
-from aioloader.formats.cache import BlockCache
-from aioloader.formats.reader import FormatReader, ParsedRecords
+from aioloader.formats.reader import BlockCache, FormatReader, ParsedRecords
 from aioloader.formats.registry import FORMATS, Format, extension_of, format_named
 from aioloader.formats.streaming import StreamingReader
 from tests.resume import check_resume

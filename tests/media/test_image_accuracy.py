@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from aioloader.media import load_image
-from aioloader.media.crops import CropOptions
+from aioloader.media.parts import CropOptions
 from tests.media.pictures import centre, cut, difference, encoded, opened, photograph
 from tests.support import need_model
 

@@ -15,8 +15,8 @@ import time
 import pytest
 
 from aioloader import DataLoader, Loader, Server, connect, read, source
-from aioloader.observe.advice import diagnose
 from aioloader.observe.meters import Meters
+from aioloader.observe.stats import diagnose
 from tests.support import PATIENCE, Gauge, Numbers, eventually
 
 BLOCK = bytes(1 << 20)

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from aioloader import Loader, source
-from aioloader.observe.advice import diagnose
-from aioloader.observe.meters import Meters, WorkerLayout
-from aioloader.observe.step import StepMeter
+from aioloader.observe.meters import Meters, StepMeter, WorkerLayout
+from aioloader.observe.stats import diagnose
 from tests.systems import needs_linux
 
 

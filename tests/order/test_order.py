@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader import source
+from aioloader.engine.jobs import Reorder
 from aioloader.order.ledger import Ledger, packs_dumps
 from aioloader.order.permutation import Permutation
-from aioloader.order.reorder import Reorder
 from tests.support import load
 
 

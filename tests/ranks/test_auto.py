@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioloader import Loader, LoaderError, mix, source
-from aioloader.order.batch_sizes import BatchSizes
+from aioloader.order.sharding import BatchSizes
 from tests.resume import check_resume
 from tests.support import Numbers, Stream, load
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from aioloader import Loader, LoaderError, StateError, files, mix, read, rng, source
 from aioloader.cli.main import main
-from aioloader.order.parts import FilePart, split_parts
+from aioloader.order.interleave import FilePart, split_parts
 from aioloader.order.sharding import ShardPositions, ShardSpec
 from tests.resume import check_resume
 from tests.shards import Files, number, write_shards

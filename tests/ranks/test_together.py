@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch.distributed import HashStore
 
 from aioloader import LoaderError
-from aioloader.ranks.agreement import Status, awaited, verdict
+from aioloader.ranks.peers import Status, awaited, verdict
 from aioloader.ranks.world import Rendezvous
 from bench.servers import free_ports
 from tests.support import start_python

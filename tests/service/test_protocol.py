@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader import FetchError, LoaderError, dumps
-from aioloader.service import payload
+from aioloader.service import protocol
 from aioloader.service.auth import proof
-from aioloader.service.claims import Claims
+from aioloader.service.jobs import Claims
 from aioloader.service.protocol import PREAMBLE, Decoder, Frame, ProtocolError, frame
 
 ARRAYS = st.builds(
@@ -30,7 +30,7 @@ VALUES = st.recursive(
 
 
 def wire(values, before=()):
-    frames = [Frame({"type": "batch", "value": data}, buffers) for data, buffers in map(payload.pack, values)]
+    frames = [Frame({"type": "batch", "value": data}, buffers) for data, buffers in map(protocol.pack, values)]
     return PREAMBLE + b"".join(piece for each in (*before, *frames) for piece in each.encode())
 
 
@@ -49,7 +49,7 @@ def decode(data, cuts=(1 << 20,), limit=1 << 16, allocated=None):
 
 
 def values_of(frames):
-    return [payload.unpack(each.fields["value"], each.buffers) for each in frames]
+    return [protocol.unpack(each.fields["value"], each.buffers) for each in frames]
 
 
 @given(st.lists(VALUES, max_size=4), st.lists(st.integers(1, 40), min_size=1), st.floats(0, 1))
@@ -71,7 +71,7 @@ def test_damage_is_a_protocol_error_and_never_allocates_beyond_the_limit(value, 
 
 def test_a_tensor_is_sent_from_its_own_memory_and_received_into_its_final_one():
     tensor, allocated = torch.arange(100.0), []
-    assert np.shares_memory(np.asarray(payload.pack([tensor])[1][0]), tensor.numpy())
+    assert np.shares_memory(np.asarray(protocol.pack([tensor])[1][0]), tensor.numpy())
     (received,) = values_of(decode(wire([tensor]), allocated=allocated))
     assert torch.equal(received, tensor) and np.shares_memory(received.numpy(), allocated[0])
 
@@ -107,7 +107,7 @@ class Homemade(KeyError):
 )
 def test_an_error_keeps_the_nearest_type_that_is_safe_to_build(error, kind, text):
     error.add_note("a note")
-    built = payload.build_error(payload.describe_error(error))
+    built = protocol.build_error(protocol.describe_error(error))
     assert type(built) is kind and text in str(built) and built.__notes__ == ["a note"]
     assert getattr(built, "status", None) == getattr(error, "status", None)
 

@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import ConcatDataset, Subset
 
 from aioloader import Loader, LoaderError, mix, source
-from aioloader.executors import turns
+from aioloader.executors import thread
 from tests.support import PATIENCE, Gauge, Numbers, load, until_error
 
 
@@ -106,7 +106,7 @@ def test_no_call_begins_beside_one_that_has_timed_out(gate, monkeypatch):
 
     pipeline = source(Sticks(4), timeout=0.05, errors="skip")
     with monkeypatch.context() as patched, Loader(pipeline, on_skip=id) as loader:
-        patched.setattr(turns, "_RETURN_WAIT", 0.1)
+        patched.setattr(thread, "_RETURN_WAIT", 0.1)
         found, error = until_error(loader)
         assert found == [0] and isinstance(error, LoaderError) and "on='process'" in str(error)
         gate.set()

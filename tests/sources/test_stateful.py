@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from aioloader import DataLoader, Loader, StateError, loads, source
-from aioloader.sources.iterable.stateful import UNSAVED, load_if_different, load_own_state, open_iterator, own_state
+from aioloader.sources.iterable.resume import UNSAVED, load_if_different, load_own_state, open_iterator, own_state
 
 
 class Counter:

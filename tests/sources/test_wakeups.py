@@ -2,8 +2,8 @@
 
 import pytest
 
-from aioloader.sources.files.reader import FileReader
 from aioloader.sources.iterable.readers import IterableReader
+from aioloader.sources.read.reader import FileReader
 
 
 @pytest.mark.parametrize(("kind", "slot"), [(IterableReader, "on_item"), (FileReader, "on_chunk")])

@@ -16,8 +16,9 @@ from huggingface_hub import HfFileSystem, constants, hf_hub_download
 
 from aioloader import FetchError, Loader, StateError, files, read, source
 from aioloader.executors.thread_group import ThreadGroup
-from aioloader.storage import client, hub_http, stores
-from aioloader.storage.hub_paths import hub_path, unpinned
+from aioloader.storage import client, stores
+from aioloader.storage import hub as hub_http
+from aioloader.storage.addresses import hub_path, unpinned
 from aioloader.storage.settings import FetchSettings
 from tests.hub import TOKEN, serving
 from tests.resume import check_resume, through_json

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader import FetchError, Loader, files
-from aioloader.storage.patterns import expand, matches
+from aioloader.storage.listing import expand, matches
 from tests.resume import check_resume
 from tests.support import load
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from aioloader import source
 from aioloader.storage.addresses import is_public, redact
-from aioloader.storage.http.pool import KEEP_ALIVE, ConnectionPool
+from aioloader.storage.client import HostPace
+from aioloader.storage.http.connections import KEEP_ALIVE, ConnectionPool
 from aioloader.storage.http.urls import redirected, target_of
-from aioloader.storage.pacing import HostPace
 from tests.server import Server
 from tests.support import load
 

@@ -11,10 +11,9 @@ import pytest
 from aioloader import FetchError, Loader, files, read, source, tokens
 from aioloader.cli.main import main
 from aioloader.executors.thread_group import ThreadGroup
-from aioloader.storage.blocking import BlockingCalls
 from aioloader.storage.buckets.store import BucketStore
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import NETWORK_PIECE
+from aioloader.storage.store import NETWORK_PIECE, BlockingCalls
 from bench.s3 import KEYS, bucket
 from tests.resume import check_resume
 from tests.shards import FORMATS, Files, number, numbers, write_shards

@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 
 from aioloader import FormatError, dumps, loads
 from aioloader.tensors import codec
-from aioloader.tensors.raw import describe_tensor
+from aioloader.tensors.codec import describe_tensor
 from tests.support import run_script
 
 SUITE = Path(__file__).parents[3] / "shared/public/msgpack-test-suite/msgpack-test-suite.json"

@@ -10,8 +10,7 @@ import torch
 
 from aioloader import DataLoader, Loader, LoaderError, collate, source, to_device
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.device import CopiesInFlight
-from aioloader.tensors.moving import tensors_in
+from aioloader.tensors.device import CopiesInFlight, tensors_in
 from aioloader.tensors.placement import RowPlanner
 from tests.faulty import Images
 from tests.support import load

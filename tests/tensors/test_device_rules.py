@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from aioloader import Batcher, Loader, LoaderError, source, to_device
-from aioloader.tensors import moving
+from aioloader.tensors import device as moving
 from aioloader.tensors.device import Transfer
 from tests import fake_cuda
 from tests.support import load

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from aioloader import Batcher, Loader, source, to_device
-from aioloader.tensors.moving import pin
+from aioloader.tensors.device import pin
 from tests.support import load
 from tests.tensors.layouts import LAYOUTS, as_dense
 

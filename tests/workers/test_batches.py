@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioloader import Loader, LoaderError, Server, connect, files, read, source
-from aioloader.executors.process import pool
+from aioloader.process import pool
 from tests.faulty import Images, global_draws
 from tests.lanes import Run, build, pipelines
 from tests.resume import samples_in, through_json

@@ -50,7 +50,7 @@ def test_a_crash_beside_a_call_is_not_charged_to_that_call(where, crash, tmp_pat
 
 def test_close_ends_a_worker_that_is_stopped_between_a_reply_and_its_memory(tmp_path):
     def stops_when_it_sends(_):
-        from aioloader.executors.process import child
+        from aioloader.process import child
 
         child.send_descriptor = lambda *_: ((tmp_path / "stopped").touch(), os.kill(os.getpid(), signal.SIGSTOP))
         return np.zeros(1 << 16)

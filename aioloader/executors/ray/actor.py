@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from aioloader.executors import pickling
-from aioloader.executors.process.child import dump_stacks_to, exit_as_asked
-from aioloader.executors.process.memory import ReplyPickler
-from aioloader.executors.process.status import BOARD_BYTES, NOWHERE, STEP, STOP, open_board
-from aioloader.executors.process.steps import JobRequest, JobResult, StepService
+from aioloader.process.child import dump_stacks_to, exit_as_asked
+from aioloader.process.memory import ReplyPickler
+from aioloader.process.status import BOARD_BYTES, NOWHERE, STEP, STOP, open_board
+from aioloader.process.steps import JobRequest, JobResult, StepService
 from aioloader.tensors.buffers import BufferPool, Bytes
 
 # More slots of the board: the number of the request that it is about, and whether its calls are still running.

@@ -1,20 +1,104 @@
 """What the actors of one stage share: their spread over the nodes, a monitor on each, and the packed functions."""
 
+import atexit
+import importlib.util
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from functools import cache
+from queue import SimpleQueue
 from typing import Any
 
-from aioloader.errors import LoaderError
+from aioloader.checks import require
+from aioloader.errors import LoaderError, log
 from aioloader.executors import pickling
-from aioloader.executors.ranks import ranks_in_cluster
+from aioloader.executors.limits import ranks_in_cluster
 from aioloader.executors.ray import monitor
 from aioloader.executors.ray.actor import StageActor
-from aioloader.executors.ray.connection import connection
-from aioloader.log import log
+
+# This process's connection to Ray: the user's if there is one, and otherwise `ray.init()`.
+
+_EXIT_WAIT = 2.0
+
+
+def _import_ray() -> Any:
+    return require("ray", "ray", 'on="ray"')
+
+
+def check_installed() -> None:
+    """Without the import, which is slow."""
+    with suppress(ImportError, ValueError):
+        if importlib.util.find_spec("ray") is not None:
+            return
+    _import_ray()
+
+
+class Connection:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._requests: SimpleQueue[Future[None]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._initialize, name="ray-init", daemon=True)
+        self._attempt: Future[None] | None = None
+        self._ray: Any = None
+        self._callers = 0
+        self._exiting = False
+
+    def open(self) -> "Future[None]":
+        """Done once Ray can be used."""
+        ray = _import_ray()
+        with self._changed:
+            if self._ray is None:
+                self._ray = ray
+                atexit.register(self._exit)  # It is later than Ray's own, so it runs first.
+            if self._attempt is None or self._attempt.done():
+                self._attempt = Future()
+                if self._exiting or ray.is_initialized():
+                    self._attempt.set_result(None)
+                else:
+                    if self._thread.ident is None:
+                        self._thread.start()
+                    self._requests.put(self._attempt)
+            return self._attempt
+
+    def _initialize(self) -> None:
+        # This thread never ends: on Linux a local Ray dies with the thread that started it.
+        while True:
+            attempt = self._requests.get()
+            try:
+                self._ray.init(ignore_reinit_error=True)
+            except BaseException as error:
+                error.add_note('raised by ray.init(), for on="ray"')
+                attempt.set_exception(error)
+            else:
+                attempt.set_result(None)
+
+    @contextmanager
+    def calling(self) -> Iterator[Any]:
+        """Gives the `ray` module. A call after its shutdown would start a new cluster, and one during it can crash."""
+        with self._changed:
+            if self._exiting or self._ray is None or not self._ray.is_initialized():
+                raise LoaderError("Ray was shut down while a loader was using it: close the loader first")
+            self._callers += 1
+        try:
+            yield self._ray
+        finally:
+            with self._changed:
+                self._callers -= 1
+                self._changed.notify_all()
+
+    def _exit(self) -> None:
+        with self._changed:
+            self._exiting = True
+            self._changed.wait_for(lambda: not self._callers, _EXIT_WAIT)
+
+
+connection = Connection()
+
+
+# What the actors of one stage share: their spread over the nodes, a monitor on each, and the packed functions.
 
 MOST_ACTORS = 256  # for `concurrency="auto"`: each has a thread in the loader's process
 _KILL_WAIT = 2.0

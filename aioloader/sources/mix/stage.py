@@ -5,31 +5,86 @@ One that is not in the mix when the world size changes cannot be dealt out, sinc
 then {"ranks": each old rank's dump}, until it returns.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
+from aioloader import checks
 from aioloader.checks import name_for
 from aioloader.engine.context import Context
 from aioloader.engine.evening import is_shuffled
 from aioloader.engine.plan import plan_stages
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, length_of, show
-from aioloader.engine.stream import Stream
+from aioloader.engine.stream import Chunk, Message, Notice, Stream
+from aioloader.engine.wrappers import Wrapper
 from aioloader.order.cursors import unpack
-from aioloader.order.mixed import Mixed, MixedByName
+from aioloader.order.fingerprint import mark_of
+from aioloader.order.flushing import Flushed
+from aioloader.order.ledger import Ledger
 from aioloader.order.notes import SourceNote
-from aioloader.order.permutation import digest
-from aioloader.order.schedules import MeasuredTurns, RandomTurns, Schedule
-from aioloader.order.selection import Fold
+from aioloader.order.permutation import Fold, digest
 from aioloader.order.sharding import DONE, ShardSpec
+from aioloader.pipeline import Pipeline, stages_of
 from aioloader.sources.base import show_source
-from aioloader.sources.mix.epochs import OwnEpochs
-from aioloader.sources.mix.inputs import MixInput
-from aioloader.sources.mix.numbering import Numbering
-from aioloader.sources.mix.stream import Mixing
+from aioloader.sources.mix.cursors import MeasuredTurns, Mixed, MixedByName, Numbered, RandomTurns, Schedule
+from aioloader.sources.mix.stream import Mixing, MixInput, OwnEpochs
 from aioloader.stages.repeat import Repeat
 from aioloader.stages.shuffle import shuffled_source
 from aioloader.stages.split import split_stages
+
+# The last stage of each source of a mix that may change.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Numbering(Stage):
+    """It lets a state say exactly which of that source's items were delivered."""
+
+    def signatures(self, planned: PlannedStage) -> list[str]:
+        return []
+
+    def layers(self, planned: PlannedStage) -> int:
+        return 1
+
+    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
+        return _NumberedItems(planned.open_upstream(context, unpack(saved)[1]), saved)
+
+
+class _NumberedItems(Wrapper):
+    def __init__(self, upstream: Stream, saved: Any) -> None:
+        own = unpack(saved)[0]
+        self._numbered = Numbered(upstream.cursor, own, Flushed.of(saved))
+        super().__init__(upstream, self._numbered)
+        self._finished = Ledger(unpack(own)[1])
+        self._read_before = Ledger(unpack(Flushed.of(saved).own)[1]).high
+        self._next = self._numbered.start
+        self._due: list[int] = []  # numbers that no item will carry
+
+    async def pull(self, want: int) -> Message:
+        if self._due:
+            due, self._due = self._due, []
+            return Notice(self.cursor, due)
+        message = await self._upstream.pull(want)
+        if isinstance(message, Notice) and message.skip is not None and self._next < self._read_before:
+            # Earlier skips are not read again, so this sample had a number the first time, and keeps it.
+            self._due += self._number([Numbered.NO_KEY])
+        if not isinstance(message, Chunk):
+            return message
+        numbers = self._number(message.keys)
+        chunk = Chunk(message.values, message.ids, numbers, message.size)
+        if numbers.start >= self._read_before:
+            return chunk
+        self._due = [number for number in numbers if number in self._finished]
+        new = chunk.pick([at for at, number in enumerate(numbers) if number not in self._finished])
+        return new or await self.pull(want)
+
+    def _number(self, keys: Sequence[Any]) -> range:
+        self._numbered.note(keys)
+        self._next += len(keys)
+        return range(self._next - len(keys), self._next)
+
+
+# The source that `mix` makes. A list is a mix whose names are its positions.
 
 Until = Literal["auto", "first", "last"]
 
@@ -260,3 +315,82 @@ def _is_undealt(dump: Any) -> bool:
 def is_endless(stages: Sequence[Stage]) -> bool:
     """Whether it repeats for ever, or is a stream that goes on in the next epoch."""
     return length_of(stages, None) == ENDLESS or all(source.never_replays for source in stages[0].sources())
+
+
+# The `mix` function, which checks its arguments.
+
+T = TypeVar("T")
+
+
+def mix(
+    pipelines: Iterable[Pipeline[T]] | Mapping[str, Pipeline[T]],
+    weights: Iterable[float] | Mapping[str, float] | None = None,
+    *,
+    until: Until = "auto",
+    by: Callable[[T], float] | None = None,
+    name: str | None = None,
+) -> Pipeline[T]:
+    """Draws each item from one of `pipelines`, by weight.
+
+    Without `weights`, an epoch has every sample. With them it ends with its first source, and the others go on from
+    their places in the next. `until="first"` starts them all afresh instead, and `until="last"` waits for the last.
+
+    With a dict from names to pipelines, and `weights` by the same names, a state resumes with other weights and
+    sources. `pipelines` may also be a list, or a dict from each pipeline to its weight. With `by`, such as `len`, the
+    weights are shares of that measure, and not of the items.
+    """
+    given: dict[Any, Any]
+    named = isinstance(pipelines, Mapping) and all(isinstance(key, str) for key in pipelines)
+    if isinstance(pipelines, Mapping) and named:
+        given = dict(pipelines)
+        weights = _by_name(weights, list(given))
+    else:
+        given = {} if isinstance(pipelines, Pipeline) else dict(enumerate(pipelines))
+        if weights is None and isinstance(pipelines, Mapping):
+            weights = list[Any](pipelines.values())
+    if not given or not all(isinstance(each, Pipeline) for each in given.values()):
+        raise TypeError("mix() takes a list of one or more pipelines, such as [source(a), read(b)], or a dict by name")
+    if isinstance(weights, Mapping):
+        raise TypeError(
+            "weights by name need pipelines by name: mix({'web': web, 'code': code}, {'web': 3, 'code': 1})"
+        )
+    shares = [1.0] * len(given) if weights is None else list(map(float, weights))
+    if len(shares) != len(given) or not all(0 <= share < math.inf for share in shares) or not any(shares):
+        raise ValueError(f"weights must be {len(given)} numbers, none negative and not all zero, not {shares}")
+    if until not in ("auto", "first", "last"):
+        raise ValueError(f"until must be 'auto', 'first' or 'last', not {until!r}")
+    if by is not None and checks.is_async(checks.function("by", by)):
+        raise TypeError("by must be a plain function")
+    if max(shares) > 1e300:  # Their sum would overflow.
+        shares = [share / max(shares) for share in shares]
+    total = math.fsum(shares) if named else sum(shares)
+    parts = [
+        _part(key, given[key], share / total, at) for at, (key, share) in enumerate(zip(given, shares, strict=True))
+    ]
+    parts.sort(key=lambda part: part.name)
+    shard = parts[0].stages[0].shard
+    if any(part.stages[0].shard != shard for part in parts):
+        raise ValueError("the pipelines of a mix must be sharded alike: shard none of them, and write mix(...).shard()")
+    for part in parts:
+        if part.stages[0].continues and part.stages[0].own_length(None) != ENDLESS:
+            raise ValueError(
+                f"the mix's pipeline {part.name!r} is itself a mix with weights, which would leave out the same "
+                "samples in each epoch. Write repeat() after it, or pass it until='first' or until='last'"
+            )
+    stage = Mix(name=name or "mix", parts=parts, until=until, by=by, has_weights=weights is not None, shard=shard)
+    return Pipeline((stage,))
+
+
+def _by_name(weights: Any, names: list[Any]) -> Any:
+    if not isinstance(weights, Mapping):
+        return weights
+    if weights.keys() != set(names):
+        raise ValueError(f"the weights are for {list(weights)}, but the pipelines are {names}: give each a weight")
+    return [weights[name] for name in names]
+
+
+def _part(name: Any, pipeline: Pipeline[Any], weight: float, written: int) -> MixPart:
+    stages = stages_of(pipeline)
+    return MixPart(
+        name, stages, weight, written, mark_of(each for source in stages[0].sources() for each in source.contents)
+    )

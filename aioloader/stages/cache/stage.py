@@ -3,6 +3,8 @@
 It is dropped or divided just where that sample was, so the order, the identities and the cursors are a miss's.
 """
 
+import hashlib
+import pickle
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,28 +12,91 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import cloudpickle
+import numpy as np
+import torch
+
 from aioloader.checks import parse_bytes
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.parallel.map import Bypass, ParallelMap
-from aioloader.engine.parallel.pool import StagePool, pool_for
+from aioloader.engine.parallel_map import Bypass, ParallelMap
+from aioloader.engine.pool import StagePool, pool_for
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.wrappers import Wrapper
-from aioloader.errors import FetchError, LoaderError
+from aioloader.errors import FetchError, LoaderError, log
 from aioloader.executors.job import Dropped, Step
-from aioloader.log import log
 from aioloader.order.identity import CHILD, ENTRY, Identity
 from aioloader.order.permutation import digest
-from aioloader.stages.cache.adoption import Adopted, adopt
-from aioloader.stages.cache.folder import LAYOUT, FetchedFile, Key, Lookup, Outcome, Outcomes
-from aioloader.stages.cache.ranks import lease_for
+from aioloader.ranks.world import attempt, is_distributed
+from aioloader.stages.cache.folder import LAYOUT, Adopted, FetchedFile, Key, Lookup, Outcome, Outcomes, adopt
 from aioloader.stages.fetch import Fetch, Fetched, SampleFetcher
 from aioloader.storage.cache import Cache
 from aioloader.storage.lease import Lease
 from aioloader.storage.settings import CACHE_SIZE, Folder, cache_folder
 from aioloader.storage.store import Info
-from aioloader.tensors.codec import loads
+from aioloader.tensors.codec import dumps, loads
+
+# Which `cache()` calls of a run's ranks share their entries, when no version says so.
+#
+# The order of the calls does not tell, since ranks may build their pipelines in any. Stages that pickle to the same
+# bytes
+# are to each other what a worker's copy is to its loader's, and `shard()` says that the ranks have the same data.
+
+_MOST_BYTES = 1 << 30  # Beyond this, comparing would hold up the start.
+
+
+def lease_for(stages: Sequence[Stage], root: Path) -> Lease:
+    own, shard = Lease(root), stages[0].shard
+    if shard is None or not is_distributed() or shard.spec().world == 1:
+        return own
+    content = _Digest()
+    try:
+        _Comparable(content).dump([root, replace(stages[0], shard=None), *stages[1:]])
+    except Exception:
+        return own
+    if (rendezvous := shard.rendezvous("cache", content.hash.hexdigest(), attempt())) is None:
+        return own
+    return Lease(root, rendezvous.store.compare_set(rendezvous.key("lease"), "", own.name).decode())
+
+
+class _Digest:
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+        self.room = _MOST_BYTES
+
+    def check(self, size: int) -> None:
+        if size > self.room:
+            raise pickle.PicklingError("it is too large to compare")
+
+    def write(self, data: Any) -> None:
+        raw = pickle.PickleBuffer(data).raw()
+        self.check(len(raw))
+        self.room -= len(raw)
+        self.hash.update(raw)
+
+
+class _Comparable(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves out the ids and addresses that differ between processes. What it writes is never unpickled."""
+
+    def __init__(self, digest: _Digest) -> None:
+        super().__init__(digest, protocol=5)
+        self._digest = digest
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Lease):
+            return str, (value.root,)
+        if isinstance(value, np.ndarray | torch.Tensor):
+            self._digest.check(value.nbytes)  # before it is copied
+        if type(value) in (torch.Tensor, torch.nn.Parameter):
+            return bytes, (dumps(value.detach().cpu()),)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
+            return tuple, ((value.__qualname__, value.__bases__),), reduced[2]
+        return reduced
+
+
+# A lookup goes before the first function. A hit then passes each stage uncalled, in the place of its sample.
 
 _IN_THREADS = CheckedOptions(on="thread")  # in a worker too: they mostly wait for the disk
 

@@ -1,16 +1,155 @@
 """From `storage={...}`, the environment and AWS profiles to an obstore store."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aioloader.extras import require
+from aioloader.checks import require
 from aioloader.storage.addresses import redact, scheme_of
-from aioloader.storage.buckets.aws import ENDPOINT_VARIABLES, AwsSetup, aws_setup
-from aioloader.storage.buckets.credentials import azure_type, check_google, given_in
+
+# Keeps credentials to one source. obstore lays `storage` over the environment key by key, which would mix the two.
+
+_AWS_KEYS = ("access_key_id", "secret_access_key", "session_token", "token")
+_AWS_ROLES = ("web_identity_token_file", "container_credentials_relative_uri", "container_credentials_full_uri")
+# In the order in which obstore prefers them.
+_AZURE_TYPES = {
+    "bearer_token": ("token", "bearer_token"),
+    "access_key": ("account_key", "access_key", "master_key"),
+    "workload_identity": ("federated_token_file",),
+    "client_secret": ("client_secret",),
+    "sas_token": ("sas_key", "sas_token"),
+    "azure_cli": ("use_azure_cli",),
+    "managed_identity": ("object_id", "msi_resource_id"),
+}
+_GOOGLE_ACCOUNT = ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH", "SERVICE_ACCOUNT")
+# The variables that obstore would prefer to each key, or refuse beside it.
+_GOOGLE_RIVALS = {
+    "bearer_token": (),
+    "service_account": ("GOOGLE_BEARER_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY"),
+    "service_account_path": ("GOOGLE_BEARER_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY"),
+    "service_account_key": ("GOOGLE_BEARER_TOKEN", *_GOOGLE_ACCOUNT),
+    "application_credentials": ("GOOGLE_BEARER_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY", *_GOOGLE_ACCOUNT),
+}
+
+
+def given_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are set, by their short names."""
+    given = {}
+    for key, value in config.items():
+        name = key.lower()
+        for prefix in ("aws_", "azure_", "storage_", "google_"):
+            name = name.removeprefix(prefix)
+        if value not in (False, "false", ""):
+            given[name] = value
+    return given
+
+
+def aws_keys(given: Mapping[str, Any]) -> Callable[[], dict[str, Any]] | None:
+    """A provider of exactly the keys that were given, if any were."""
+    if not given.keys() & _AWS_KEYS:
+        return None
+    if missing := [name for name in _AWS_KEYS[:2] if name not in given]:
+        raise ValueError(
+            f"storage has part of an AWS key, but no {missing[0]}, and the rest is never taken from the environment: "
+            "give all of it in one place"
+        )
+    keys = {name: given[name] for name in _AWS_KEYS[:2]}
+    return lambda: {**keys, "token": given.get("session_token") or given.get("token"), "expires_at": None}
+
+
+def names_aws_role(given: Mapping[str, Any]) -> bool:
+    for at, name in enumerate(_AWS_ROLES):
+        if name in given:
+            _refuse_rivals(name, [f"AWS_{rival.upper()}" for rival in (_AWS_KEYS[0], *_AWS_ROLES[:at])])
+            return True
+    return False
+
+
+def azure_type(given: Mapping[str, Any]) -> dict[str, str]:
+    """The option that holds obstore to the kind of credentials that was given."""
+    if given.keys() & {"credential_type", "fabric_session_token"}:
+        return {}
+    return next(({"credential_type": kind} for kind, names in _AZURE_TYPES.items() if given.keys() & names), {})
+
+
+def check_google(given: Mapping[str, Any]) -> None:
+    if name := next((name for name in _GOOGLE_RIVALS if name in given), None):
+        _refuse_rivals(name, _GOOGLE_RIVALS[name])
+
+
+def _refuse_rivals(name: str, variables: Iterable[str]) -> None:
+    if rival := next((variable for variable in variables if variable in os.environ), None):
+        raise ValueError(f"storage has {name}, but {rival} holds other credentials, which would override it: unset it")
+
+
+# What AWS's own tools take from profiles and the environment, and obstore does not.
+
+ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_FILES = (("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"), ("AWS_CONFIG_FILE", "~/.aws/config"))
+_CREDENTIALS_LAST = timedelta(minutes=10)  # botocore renews a role's this long before they expire
+
+
+class AwsSetup(NamedTuple):
+    provider: Any  # of credentials; None leaves them to obstore
+    endpoint: str | None
+    region: str | None
+    ca_bundle: str | None
+    anonymous: bool
+
+
+def aws_setup(config: Mapping[str, Any], profile: str | None, provider: Any) -> AwsSetup:
+    """Each setting is from `storage`, or else the environment, or else the profile."""
+    given = given_in(config)
+    anonymous = "skip_signature" in given or os.environ.get("AWS_SKIP_SIGNATURE", "").lower() == "true"
+    provider = provider or (None if anonymous else aws_keys(given))
+    settled = provider is not None or anonymous or names_aws_role(given)
+    own: dict[str, Any] = {}
+    if profile is not None or (not settled and _has_profile()):
+        if profile is None and "AWS_ACCESS_KEY_ID" in os.environ:
+            with suppress(Exception):  # These keys work without boto3, and without a profile that can be read.
+                own = _settings_of(_session(None))
+        else:
+            own = _settings_of(session := _session(profile))
+            if not settled and session.get_credentials() is not None:
+                made = require("obstore.auth.boto3", "cloud", "an AWS profile").Boto3CredentialProvider
+                provider = made(session, ttl=_CREDENTIALS_LAST).__call__  # without its `config`, which overrides ours
+    endpoints = [*map(given.get, ("endpoint_url_s3", "endpoint", "endpoint_url")), *map(os.getenv, ENDPOINT_VARIABLES)]
+    regions = [given.get("region"), os.getenv("AWS_REGION"), given.get("default_region")]
+    return AwsSetup(
+        provider,
+        next(filter(None, endpoints), own.get("endpoint_url")),
+        next(filter(None, [*regions, os.getenv("AWS_DEFAULT_REGION")]), own.get("region")),
+        os.getenv("AWS_CA_BUNDLE") or own.get("ca_bundle"),
+        anonymous,
+    )
+
+
+def _has_profile() -> bool:
+    return "AWS_PROFILE" in os.environ or any(Path(os.environ.get(*file)).expanduser().exists() for file in _FILES)
+
+
+def _session(profile: str | None) -> Any:
+    return require("boto3", "cloud", "an AWS profile").Session(profile_name=profile)
+
+
+def _settings_of(session: Any) -> dict[str, Any]:
+    """The profile's own, with S3's endpoint from its `services` section."""
+    own = dict(session._session.get_scoped_config())
+    if name := own.get("services"):
+        services = session._session.full_config.get("services", {})
+        if name not in services:
+            raise ValueError(f"the AWS profile names [services {name}], which its config file does not have")
+        own["endpoint_url"] = services[name].get("s3", {}).get("endpoint_url") or own.get("endpoint_url")
+    if session._session.get_config_variable("ignore_configured_endpoint_urls"):
+        own.pop("endpoint_url", None)
+    return own
+
+
+# From `storage={...}`, the environment and AWS profiles to an obstore store.
 
 BUCKETS = frozenset({"s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl"})
 _GROUPS = ("config", "client_options", "retry_config", "credential_provider", "profile")

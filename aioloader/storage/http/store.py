@@ -10,13 +10,18 @@ from aiohttp.http import RawResponseMessage
 from yarl import URL
 
 from aioloader.storage.addresses import redact
-from aioloader.storage.blocking import BlockingCalls
-from aioloader.storage.http.connections import Connections
-from aioloader.storage.http.exchange import Response
-from aioloader.storage.http.failures import CUT_SHORT, FAILURES, NotPublic, check_status, meaning
+from aioloader.storage.http.connections import (
+    CUT_SHORT,
+    FAILURES,
+    Connections,
+    NotPublic,
+    Response,
+    check_status,
+    meaning,
+)
 from aioloader.storage.http.urls import Target, redirected, target_of
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import Body, Entry, Info, Store, Transient, check_size, final
+from aioloader.storage.store import BlockingCalls, Body, Entry, Info, Store, Transient, check_size, final
 
 _RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})

@@ -6,11 +6,10 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aioloader.engine.budget import Budget
-from aioloader.engine.context import Context
+from aioloader.engine.context import Budget, Context
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.parallel.map import ParallelMap
-from aioloader.engine.parallel.pool import StagePool
+from aioloader.engine.parallel_map import ParallelMap
+from aioloader.engine.pool import StagePool
 from aioloader.engine.stream import Chunk, End, Notice
 from aioloader.engine.watchdog import Watchdog
 from aioloader.executors import calls

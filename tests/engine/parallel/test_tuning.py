@@ -4,7 +4,7 @@ import random
 import pytest
 
 from aioloader.checks import parse_bytes
-from aioloader.engine.parallel.tuning import ChunkSizer, Tuner
+from aioloader.engine.pool import ChunkSizer, Tuner
 from aioloader.executors import limits
 
 

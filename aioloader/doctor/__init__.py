@@ -1,1 +1,0 @@
-"""What `aioloader doctor` looks at and tries."""

@@ -1,1 +1,0 @@
-"""The one parallel map, which runs every stage's functions."""

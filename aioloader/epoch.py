@@ -1,0 +1,446 @@
+"""One epoch: how it starts, and the consumer's side of it."""
+
+import copy
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import anyio
+
+from aioloader.engine.context import Context
+from aioloader.engine.faults import SkipLimit
+from aioloader.engine.plan import Plan
+from aioloader.engine.run import Run
+from aioloader.engine.stage import ENDLESS
+from aioloader.engine.stream import End, Notice, Skip, Stream
+from aioloader.engine.thread import EngineThread
+from aioloader.errors import LoaderError
+from aioloader.executors.portals import Portal, running_loop
+from aioloader.executors.thread_group import own_threads_cpu, use_gpu
+from aioloader.observe.meters import Meters
+from aioloader.observe.progress import ProgressBar
+from aioloader.order.fingerprint import marks_of
+from aioloader.order.identity import Identity
+from aioloader.ranks.comparison import Comparison
+from aioloader.ranks.world import Rendezvous
+from aioloader.state.format import VERSION, State
+from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.device import Arriving
+
+T = TypeVar("T")
+
+# A consumer that always finds a batch ready still gives its loop a turn this often.
+_TURN = 0.001
+
+# Is called with a loader as an iteration begins or its length is taken. Lightning does both before it gives the
+# loader to any callback, so ours sets this.
+before_use: ContextVar[Callable[[Any], None]] = ContextVar("before_use", default=lambda _: None)
+
+
+def forked_error() -> LoaderError:
+    return LoaderError("this loader was started before the process forked: make a new one here")
+
+
+class Nothing:
+    """The class itself stands for no batch, because None can be one."""
+
+
+class Epoch:
+    """What has been delivered in one epoch. The loader keeps it for `state_dict` after the iterator is gone."""
+
+    def __init__(
+        self,
+        start: State,
+        *,
+        continues_live: bool,
+        run: Run,
+        start_run: Callable[[Portal | None], None],
+        meters: Meters,
+        limit: SkipLimit,
+        on_skip: Callable[[Skip], object],
+    ) -> None:
+        self.start = start
+        self.continues_live = continues_live
+        self.holds_loaded = False  # it began at a loaded position, and has not been asked for a batch
+        self.finished = False  # it reached its end
+        self.over = False  # for that reason or any other
+        self.displaced = False  # a new iteration cut it short
+        self.delivered = start.delivered
+        self.caller: Portal | None = None
+        self.bar: ProgressBar | None = None
+        self._start_run: Callable[[Portal | None], None] | None = start_run
+        self._meters = meters
+        self._limit = limit
+        self._on_skip = on_skip
+        self._run = run
+        self._began: float | None = None
+        self._lock = threading.RLock()  # for consumers on several threads
+
+    @property
+    def running_for(self) -> float:
+        return 0.0 if self._began is None else time.perf_counter() - self._began
+
+    def dump(self) -> Any:
+        return self._run.dump(self.start.cursor)
+
+    def latest(self) -> Identity | None:
+        return self._run.latest()
+
+    @property
+    def is_sound(self) -> bool:
+        """It has not been stopped, and has met no error that a new start might not."""
+        ready = self._run.ready
+        return not (self.over or (ready and type(ready[-1]) is End and ready[-1].error))
+
+    def suits(self, caller: Portal | None) -> bool:
+        """Whether its stages run where they would if `caller` had begun it."""
+        return caller is self.caller or not self._run.wants_caller
+
+    def needs_loop(self, loop: object) -> bool:
+        return self.caller is not None and self.caller.loop is loop and self._run.wants_caller
+
+    def restart_clock(self) -> None:
+        self._began = self._began and time.perf_counter()
+
+    def begin(self, caller: Portal | None) -> None:
+        if self._start_run is not None and not self.over:
+            try:
+                self.caller = caller
+                self._began = time.perf_counter()
+                self._meters.step.pause()
+                self._start_run(caller)
+                self._start_run = None
+            except BaseException:
+                self.stop()
+                raise
+
+    def stop(self) -> None:
+        self.over = True
+        self._run.stop()
+        self._meters.elapsed += self.running_for
+        self._began, bar, self.bar = None, self.bar, None
+        if bar is not None:
+            bar.close(self.delivered)
+
+    def poll(self) -> Any:
+        """The next batch, or `Nothing` if none is ready or the epoch is over."""
+        run, self.holds_loaded = self._run, False
+        if run.engine.forked:
+            raise forked_error()
+        while not self.over:
+            with self._lock:
+                if not run.ready:
+                    break
+                found = run.ready[0]
+                if type(found) is End:
+                    self.over = True  # Nothing follows it, so a Ctrl-C from here on must not leave a wait for more.
+                elif type(found) is Arriving:
+                    found = self._receive(found)
+                run.pop()
+            if type(found) is not Notice and type(found) is not End:
+                self._meters.batches += 1
+                self.delivered += 1
+                if time.perf_counter() >= self._meters.step.due:
+                    self._meters.step.read(self._meters.consumer_wait, own_threads_cpu)
+                if self.bar is not None:
+                    self.bar.show(self.delivered)
+                return found
+            if isinstance(found, End):
+                error = found.error or self._limit.finish()
+                self.finished = error is None
+                self._end(error)
+            elif found.skip is not None and found.meter is not None:
+                found.meter.skips += 1
+                self._on_skip(found.skip)
+                if error := self._limit.add(found):
+                    self._end(error)
+        if self.displaced:
+            raise LoaderError(
+                f"epoch {self.start.epoch} cannot go on, because a new iteration over the same loader has begun. To "
+                "look at a batch, write loader.peek() in place of next(iter(loader)). For two loops, make two loaders"
+            )
+        return Nothing
+
+    def _receive(self, batch: Arriving) -> Any:
+        """A batch whose copy fails ends the epoch, and a resume gives it again."""
+        try:
+            return batch.receive()
+        except BaseException as error:
+            if self._run.settings.live and isinstance(error, Exception):  # It could otherwise never get past the batch.
+                self._run.pop()
+            self.stop()
+            raise
+
+    def _end(self, error: BaseException | None) -> None:
+        self.stop()
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # Or this frame and the error would keep each other, and the loader, alive.
+
+    def wait(self, deadline: float) -> None:
+        ready = threading.Lock()
+        ready.acquire()
+        with self._waiting(ready.release) as must_wait:
+            # In slices, because Ctrl-C does not interrupt a wait on Windows.
+            while must_wait and not self.over and (left := deadline - time.monotonic()) > 0:
+                must_wait = not ready.acquire(timeout=min(left, 0.5))
+
+    async def wait_on(self, portal: Portal) -> None:
+        ready = anyio.Event()
+        with self._waiting(lambda: portal.call(ready.set)) as must_wait:
+            if must_wait:
+                await ready.wait()
+
+    @contextmanager
+    def _waiting(self, wake: Callable[[], object]) -> Iterator[bool]:
+        started = time.perf_counter()
+        try:
+            yield self._run.when_ready(wake)
+        finally:
+            self._run.stop_waiting(wake)
+            self._meters.waited(started, time.perf_counter(), first=not self._meters.batches)
+
+
+class Peek:
+    """A look at an epoch's next batch. It pops nothing, so skips are reported later and the position stays."""
+
+    def __init__(self, epoch: Epoch, limit: SkipLimit) -> None:
+        self.batch: Any = Nothing
+        self._epoch = epoch
+        self._run = epoch._run
+        self._limit = limit
+
+    def __enter__(self) -> "Peek":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._run.looked_past = 0
+
+    def must_wait(self) -> bool:
+        epoch, run = self._epoch, self._run
+        while not epoch.over:
+            with epoch._lock:
+                if len(run.ready) <= run.looked_past:
+                    return True
+                found = run.ready[run.looked_past]
+                if type(found) is Arriving:
+                    found = run.ready[run.looked_past] = epoch._receive(found)
+            if type(found) is Notice:
+                run.looked_past += 1
+                if found.skip is not None and found.meter is not None and (error := self._limit.add(found)):
+                    raise error
+                continue
+            if type(found) is not End:
+                self.batch = copy.deepcopy(found)
+            elif failure := found.error or self._limit.finish():
+                raise failure
+            break
+        return False
+
+
+class Owner(Protocol):
+    def _portal(self) -> Portal | None: ...
+
+
+class Iteration(Generic[T]):
+    """The iterator. It keeps its loader alive, and dropping it stops the epoch's work.
+
+    It is a class and not a generator so that it owns nothing bound to the caller's task. Cancelling a
+    wait for the next batch loses nothing.
+    """
+
+    def __init__(self, owner: Owner, epoch: Epoch) -> None:
+        self._owner = owner
+        self._epoch = epoch
+        self._turn = 0.0
+
+    def __del__(self) -> None:
+        if epoch := getattr(self, "_epoch", None):  # Ctrl-C may have come before `__init__`.
+            epoch.stop()
+
+    def __iter__(self) -> "Iteration[T]":
+        return self
+
+    def __aiter__(self) -> "Iteration[T]":
+        return self
+
+    def __next__(self) -> T:
+        if (hook := self._epoch._meters.before_batch) is not None:
+            hook()
+        found: T = self.next_by(math.inf)
+        return found
+
+    def next_by(self, deadline: float) -> Any:
+        """The next batch, or `Nothing` once `time.monotonic()` has passed `deadline`."""
+        epoch = self._epoch
+        epoch.begin(None)
+        while (batch := epoch.poll()) is Nothing:
+            if epoch.over:
+                raise StopIteration
+            if time.monotonic() >= deadline:
+                break
+            epoch.wait(deadline)
+        return batch
+
+    async def __anext__(self) -> T:
+        epoch = self._epoch
+        if time.perf_counter() - self._turn > _TURN:
+            epoch.begin(self._owner._portal())
+            await anyio.lowlevel.checkpoint()
+            self._turn = time.perf_counter()
+        while (batch := epoch.poll()) is Nothing:
+            portal = self._owner._portal()
+            if epoch.over or portal is None:
+                raise StopAsyncIteration
+            await epoch.wait_on(portal)
+        found: T = batch
+        return found
+
+
+# What a loader holds while it runs, and how an epoch starts. None of it refers to the loader.
+
+
+class PreparedEpoch(NamedTuple):
+    epoch: Epoch
+    setup: "EpochSetup"
+    bar: ProgressBar | None
+
+
+class LoaderParts:
+    """What must be closed. Nothing here refers to the loader, so dropping the loader closes it."""
+
+    def __init__(self, buffers: BufferPool) -> None:
+        self.buffers = buffers
+        self.engine: EngineThread | None = None
+        self.epoch: Epoch | None = None
+        self.peeked: PreparedEpoch | None = None
+        self.closed = False
+
+    @property
+    def running(self) -> Epoch | None:
+        return None if self.epoch is None or self.epoch.over else self.epoch
+
+    def has_peeked(self, start: State, caller: Portal | None) -> bool:
+        epoch = self.peeked and self.peeked.epoch
+        return epoch is not None and epoch.is_sound and epoch.start == start and epoch.suits(caller)
+
+    def drop_peeked(self) -> None:
+        peeked, self.peeked = self.peeked, None
+        if peeked is not None:
+            peeked.epoch.stop()
+
+    def begin_close(self) -> None:
+        self.closed = True
+        if self.engine is not None and self.engine.forked:
+            return
+        if self.epoch is not None:
+            self.epoch.stop()
+        self.drop_peeked()
+        if self.engine is not None:
+            self.engine.begin_close()
+
+    def close(self) -> None:
+        self.begin_close()
+        if self.engine is not None:
+            self.engine.close()
+        self.buffers.close()
+
+
+def once(make: Callable[[], T]) -> Callable[[], T]:
+    lock, cached = threading.RLock(), cache(make)
+
+    def get() -> T:
+        with lock:
+            return cached()
+
+    return get
+
+
+def start_run(run: Run, gpu: int, context: Callable[..., Context], open_stream: Any, caller: Portal | None) -> None:
+    engine = run.engine
+    if gpu != engine.thread_group.gpu:
+        engine.thread_group.gpu = gpu
+        engine.post(use_gpu, gpu)
+        if engine.started:
+            engine.post(lambda _: engine.background().call(partial(use_gpu, gpu)))
+    engine.start()
+    run.start(partial(context, caller=caller, blocked_loop=None if caller else running_loop()), open_stream)
+
+
+def orders_of(plan: Plan) -> dict[str, list[str]]:
+    return {name: marks_of(samples) for name, samples in plan.source.orders().items()}
+
+
+class Meetings(NamedTuple):
+    """Where the ranks of a process group meet: for this epoch, and whatever its number if it is the loader's first."""
+
+    epoch: Rendezvous | None = None
+    first: Rendezvous | None = None
+
+
+class EpochSetup:
+    """What must be found out before an epoch's stages open. It may call the user's `__len__`, so a thread does it."""
+
+    def __init__(self, plan: Plan, start: State, meetings: Meetings | None, *, exact: bool) -> None:
+        """`exact`: a trainer evaluates with it. A peek has no `meetings`, since the other ranks may not peek."""
+        rendezvous, self._first = meetings or Meetings()
+        self.measured = once(plan.measured)
+        self.orders = once(lambda: orders_of(self.measured()))
+        self.comparison = Comparison(rendezvous, start.first_samples)
+        self.longest = start.longest
+        self._start = start
+        self._rendezvous = rendezvous
+        self._exact = exact
+        self._peeks = meetings is None
+
+    async def open(self, bar: ProgressBar | None, context: Context) -> Stream:
+        for key in await context.in_thread(context.engine.copies.outdated, "comparing the data with the workers' copy"):
+            context.engine.discard(key)
+        plan, agrees = await context.in_thread(partial(self._prepare, bar), "in the source's __len__")
+        context = replace(context, spec=plan.spec(), rendezvous=self._rendezvous if agrees else None)
+        context = replace(context, compare=lambda found: self.comparison.first_samples(*found))
+        return plan.last.open(context, self._start.cursor)
+
+    def _prepare(self, bar: ProgressBar | None) -> tuple[Plan, bool]:
+        plan, start = self.measured(), self._start
+        self.orders()  # before any stage can change a sample
+        shuffled = any(source.shuffles for source in plan.source.sources())
+        self.comparison.pipelines(start.seed if shuffled else None, plan.signature(), plan.source.orders())
+        if shuffled and self._first is not None:
+            self.comparison.epochs(self._first, start.epoch)
+        plan, agrees = self._evened(plan)
+        if bar is not None and (length := plan.without_skips().length()) is not None and length != ENDLESS:
+            bar.set_total(int(length), exact=plan.length() is not None)
+        return plan, agrees
+
+    def _evened(self, plan: Plan) -> tuple[Plan, bool]:
+        """With "auto" decided, and whether the ranks must agree on the last step as they go."""
+        start, shard, spec = self._start, plan.source.shard, plan.spec()
+        if shard is None or spec is None:
+            return plan, False
+        redealt, batched = start.redealt and not shard.lanes, any(stage.batch_size for stage in plan.stages)
+        if redealt and batched and shard.even == "auto" and plan.last.remaining(start.cursor, spec) is not None:
+            return plan.with_shard(replace(shard, even=None)), False  # Its state has the sizes of the last batches.
+        disturbed, exact = redealt or start.remixed, self._exact or self._peeks
+        plan = plan.evened(disturbed=disturbed, exact=exact, longest=start.longest if start.cursor else None)
+        length, spec = plan.length(), plan.spec()
+        assert spec is not None
+        self.longest = spec.longest if shard.lanes else None
+        if spec.even is None or spec.world == 1 or length == ENDLESS:
+            return plan, False
+        unknown = length is None or start.remixed or (redealt and any(stage.holds_blocks for stage in plan.stages))
+        if unknown and self._rendezvous is None and not self._peeks and start.format == VERSION:
+            raise ValueError(
+                "the ranks must agree on their last step, because the length of the epoch is not known beforehand, and "
+                "they can do so only as the ranks of torch.distributed or of shard(group=). Call init_process_group() "
+                "first, or pass shard(even=None) for ranks that need not take the same number of steps"
+            )
+        return plan, unknown or redealt

@@ -1,0 +1,246 @@
+"""The files that one `read` names, and how they are to be read."""
+
+import os
+import re
+import zlib
+from collections.abc import Container, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+from urllib.parse import unquote
+
+from aioloader.errors import FetchError
+from aioloader.formats.base import Item, Limits, Options
+from aioloader.formats.columnar import with_arrays
+from aioloader.formats.delta import DeltaFile, DeltaReader
+from aioloader.formats.fields import convert
+from aioloader.formats.reader import FormatReader
+from aioloader.formats.registry import FORMATS, format_named
+from aioloader.formats.tfrecord import value_counts
+from aioloader.order.permutation import digest
+from aioloader.sources.read.folders import DataFinder, extension
+from aioloader.storage.access import Access, for_each, temporary_access
+from aioloader.storage.addresses import redact
+from aioloader.storage.file import File
+from aioloader.storage.listing import Found, fingerprint, path_shown, short_names
+from aioloader.storage.settings import FetchSettings
+from aioloader.tensors.table import Table
+
+# Hive partitions: folders such as `year=2020` are columns of the files below them.
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}").fullmatch
+
+
+def partitions_of(files: Sequence[Found], names: list[str], options: Options) -> dict[int, dict[str, Any]]:
+    """The columns of each file that has any, by its number.
+
+    A folder that every pattern names, such as `runs/lr=0.1/`, only says where the dataset is, unless it is asked for.
+    """
+    if not any("=" in file.location for file in files):
+        return {}
+    written = set.intersection(*({*path_shown(name).split("/")} for name in names))
+    asked = {*(options.columns or ()), *options.types}
+    found = {}
+    for number, file in enumerate(files):
+        if pairs := _pairs(file, written, asked):
+            found[number] = pairs
+    # As text, `zip=01234` keeps its zero.
+    texts = {key for pairs in found.values() for key, text in pairs.items() if text and not _INTEGER(text)}
+    for number, pairs in found.items():
+        for key in pairs.keys() - texts - options.types.keys():
+            pairs[key] = int(pairs[key]) if pairs[key] else None
+        if problem := convert(pairs, options.types, cells=True):
+            raise ValueError(f"in the folders of {path_shown(files[number].location)}, {problem}")
+    return found
+
+
+def _pairs(file: Found, written: set[str], asked: Container[str]) -> dict[str, Any]:
+    pairs: dict[str, Any] = {}
+    below = None if file.below is None else file.below.split("/")[:-1]
+    for folder in [*path_shown(file.location).split("/")[: -1 - len(below or ())], *(below or ())]:
+        key, sign, text = map(unquote, folder.partition("="))
+        if key and sign and (key in asked or folder in (below or ()) or folder not in written):
+            pairs[key] = None if text == _NULL else text
+    return pairs
+
+
+def with_partition(items: Sequence[Item], partition: dict[str, Any], columns: Sequence[str] | None) -> Sequence[Item]:
+    """A record's own field wins over its folder's."""
+
+    def joined(own: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+        fields = own | {key: value for key, value in added.items() if key not in own}
+        return fields if columns is None else {key: fields[key] for key in fields if key in columns or key[:2] == "__"}
+
+    if type(items) is Table:
+        return Table(joined(items.columns, {key: [value] * len(items) for key, value in partition.items()}))
+    return [joined(item, partition) if type(item) is dict else item for item in items]
+
+
+# The files that one `read` names, and how they are to be read.
+
+_LEAST_STEP = 1 << 16
+_SURVEYED_FILES, _SURVEYED_RECORDS, _SURVEYED_BYTES = 16, 2000, 16 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Collection:
+    files: Sequence[Found]
+    formats: Sequence[str]
+    options: Options
+    settings: FetchSettings
+    partitions: Mapping[int, dict[str, Any]] = field(default_factory=dict)
+    renumbered: bool = False  # whether a README's options decide which line is the first record
+    logged: Mapping[int, DeltaFile] = field(default_factory=dict)  # the files of Delta tables
+    _counted: dict[tuple[int, int], int] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        names: list[str],
+        format: str | None,
+        options: Options,
+        settings: FetchSettings,
+        split: str | None = None,
+        config: str | None = None,
+    ) -> "Collection":
+        chosen = None if format is None else format_named(str(format))
+        if format is not None and chosen is None:
+            raise ValueError(f"format={format!r} is unknown: the formats are {', '.join(FORMATS)}")
+        with temporary_access(settings) as access:
+            files = (finder := DataFinder(access, chosen, split, config, options.limits)).find(names)
+        logged = {at: entry[1] for at, file in enumerate(files) if (entry := finder.logged.get(file.location))}
+        formats = ["parquet" if at in logged else chosen or _format_of(file.location) for at, file in enumerate(files)]
+        card = {name: value for name, value in finder.card_options().items() if getattr(options, name) is None}
+        if options.header:
+            card.pop("names", None)
+        options = replace(options, **card)
+        if options.skip_rows and {*formats}.isdisjoint(("csv", "tsv", "jsonl")):
+            raise ValueError(f"skip_rows= counts lines of text, and {formats[0]} has none: leave it out")
+        if examples := [file for file, kind in zip(files, formats, strict=True) if kind == "tfrecord"]:
+            with temporary_access(settings.without_cache()) as access:
+                options = replace(options, single_features=_single_features(access, examples, options.limits))
+        renumbered = card.get("header") is False or bool(card.get("skip_rows"))
+        # A table's log has its partitions, so only the folders above it count.
+        places = [finder.logged[file.location][0] if at in logged else file for at, file in enumerate(files)]
+        return cls(files, formats, options, settings, partitions_of(places, names, options), renumbered, logged)
+
+    def reader(self, number: int, file: File, *, tables: bool = False) -> FormatReader:
+        """Its items go through `finished`."""
+        open_with = partial(self._open, number, file)
+        options = self._options_for_tables if tables else self.options
+        if number not in self.partitions:
+            return open_with(options)
+        added = self.partitions[number].keys() & {*(options.columns or ()), *options.types}
+        reader = open_with(_without(options, added))
+        return open_with(_without(options, added - own)) if (own := added & {*reader.fields}) else reader
+
+    def _open(self, number: int, file: File, options: Options) -> FormatReader:
+        logged = self.logged.get(number)
+        reader = DeltaReader(logged, file, options) if logged else FORMATS[self.formats[number]].open(file, options)
+        reader.step = min(reader.step, max(_LEAST_STEP, 4 * file._piece))
+        return reader
+
+    def finished(self, number: int, reader: FormatReader, items: Sequence[Item]) -> Sequence[Item]:
+        if self.options.arrays and not reader.makes_arrays:
+            items = with_arrays(items)
+        partition = self.partitions.get(number)
+        return with_partition(items, partition, self.options.columns) if partition else items
+
+    @cached_property
+    def _options_for_tables(self) -> Options:
+        return replace(self.options, tables=True)
+
+    @cached_property
+    def classes(self) -> dict[str, list[str]]:
+        """As the first file has them."""
+        if not self.formats:  # files of tokens
+            return {}
+        with (
+            temporary_access(self.settings.without_cache()) as access,
+            closing(File(access, self.files[0].location)) as file,
+        ):
+            return self.reader(0, file).classes()
+
+    @cached_property
+    def names(self) -> list[str]:
+        return short_names(self.files)
+
+    def records_before(self, number: int, offset: int, parts: int, low: int) -> int:
+        """How many records of a file come before the cut at `low / parts` of it, which is at `offset`."""
+        if (number, offset) not in self._counted:
+            with temporary_access(self.settings) as access, closing(File(access, self.files[number].location)) as file:
+                reader = self.reader(number, file)
+                if reader.cut_unit == "row":
+                    return offset
+                reader.cut(parts, 0, low)
+                self._counted[number, offset] = sum(len(run.items) for run in reader.scan(None))
+        return self._counted[number, offset]
+
+    def show(self) -> str:
+        return redact(self.files[0].location) + f" and {len(self.files) - 1:,} more" * (len(self.files) > 1)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        vectors = [(at, zlib.crc32(each.vector)) for at, each in self.logged.items() if each.vector]
+        deleted = f" with the deleted rows {digest(*vectors) % 2**32:08x}" * bool(vectors)
+        return fingerprint(self.files) + " with the README's header or skip_rows" * self.renumbered + deleted
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """Every rank must get the same answer, so a store that fails is an error. Only a missing file counts as 0."""
+
+        def size(number: int) -> int | None:
+            found = self.files[number]
+            try:
+                with closing(File(access, found.location)) as file:
+                    return file.stat().size if found.size is None else found.size
+            except FetchError as error:
+                if _is_missing(error):
+                    return 0
+                raise
+
+        with temporary_access(self.settings.without_cache()) as access:
+            sizes = for_each(size, range(len(self.files)))
+        usual = max(filter(None, sizes), default=1)
+        return [usual if size is None else size for size in sizes]
+
+
+def _single_features(access: Access, files: list[Found], limits: Limits) -> frozenset[str] | None:
+    """The starts of some TFRecord files decide for all, so that every rank gives a feature the same form."""
+    count = min(len(files), _SURVEYED_FILES)
+
+    def counts(found: Found) -> set[tuple[str, int]]:
+        try:
+            with closing(File(access, found.location)) as file:
+                if file.path is None or os.path.isfile(file.path):  # A pipe can be read only once.
+                    return value_counts(file, limits, _SURVEYED_RECORDS // count, _SURVEYED_BYTES // count)
+        except FetchError as error:  # A missing file is reported when its turn comes.
+            if not _is_missing(error):
+                raise
+        return set()
+
+    seen = set().union(*for_each(counts, (files[at * len(files) // count] for at in range(count))))
+    return frozenset({name for name, _ in seen} - {name for name, values in seen if values != 1}) if seen else None
+
+
+def _is_missing(error: FetchError) -> bool:
+    return error.status in (403, 404) or isinstance(error.__cause__, FileNotFoundError)
+
+
+def _without(options: Options, fields: set[str]) -> Options:
+    if not fields:
+        return options
+    columns = tuple(column for column in options.columns or () if column not in fields)
+    types = {column: kind for column, kind in options.types.items() if column not in fields}
+    return replace(options, columns=columns or None, types=types)
+
+
+def _format_of(location: str) -> str:
+    if found := format_named(extension(location)):
+        return found
+    raise ValueError(
+        f"the name of {redact(location)} does not tell its format: pass format=, one of {', '.join(FORMATS)}. "
+        "To read whole files, such as images, use files(...).fetch(), and for token ids, tokens()"
+    )

@@ -1,0 +1,257 @@
+"""Reading and parsing one file in a thread, a bounded distance ahead."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import pairwise
+from operator import itemgetter
+from time import perf_counter, thread_time
+from typing import Any, NamedTuple
+
+from aioloader.engine.thread import EngineThread
+from aioloader.errors import FormatError, StateError
+from aioloader.executors.limits import descriptor_limit
+from aioloader.executors.thread_group import OwnThread
+from aioloader.formats.reader import FormatReader, ParsedRecords
+from aioloader.order.identity import LABEL, RECORD, Identity
+from aioloader.order.interleave import ENDED, FilePart, RecordRange, range_at
+from aioloader.order.permutation import Fold, digest, in_folds
+from aioloader.sources.read.collection import Collection
+from aioloader.storage.access import CONNECTIONS, Access, Interrupted
+from aioloader.storage.file import File
+from aioloader.tensors.samples import mean_size
+from aioloader.tensors.table import Table, picked
+
+_FEW_RECORDS = 64
+
+
+def _identity(file: tuple[Any, ...], numbers: Sequence[int], keys: list[str] | None, at: int) -> Identity:
+    record = (RECORD, numbers[at], file)
+    return record if keys is None else (LABEL, record, keys[at])
+
+
+class RecordChunk(NamedTuple):
+    """Good records, or one error."""
+
+    values: Sequence[Any]
+    identity: Callable[[int], Identity]  # from an index into `values`
+    size: int
+    seconds: float
+    record_range: RecordRange
+    error: Exception | None = None
+
+
+class OpenFileLimit:
+    """Most readers keep their file open. Those beyond that number take turns, and close theirs while they wait."""
+
+    def __init__(self) -> None:
+        self.kept = threading.Semaphore(min(CONNECTIONS * 3 // 4, descriptor_limit() // 4))
+        self.turns = threading.Semaphore(max(1, min(CONNECTIONS // 8, descriptor_limit() // 16)))
+
+    async def close(self) -> None:
+        pass
+
+
+class ReadSettings(NamedTuple):
+    """What the readers of one stream share."""
+
+    engine: EngineThread
+    access: Access
+    collection: Collection
+    open_files: OpenFileLimit
+    room: int  # the bytes that each may read ahead
+    piece: int  # and read from a disk at a time
+    tables: bool  # whether records may stay in columns
+    on_uncut: Callable[[str], None] | None  # in a lane: told of a file of which it must read more than its part
+    folds: Sequence[Fold]  # of `split`, which goes by the records' numbers in the whole file
+
+
+class FileReader:
+    """Its thread only appends to `chunks` and adds to `made`; the engine only pops, and adds to `taken`."""
+
+    def __init__(self, settings: ReadSettings, part: FilePart) -> None:
+        engine, collection, number, start = settings.engine, settings.collection, part.file, part.start
+        self._settings = settings
+        self._part = part
+        self.chunks: deque[RecordChunk] = deque()
+        self.ended = start.record == ENDED
+        self.made = self.taken = 0  # bytes
+        self.seconds = 0.0  # from its opening to its end
+        self.on_chunk: Callable[[Any], None] | None = None  # posted once, when there is something new
+        self.file = File(settings.access, collection.files[number].location, piece=settings.piece)
+        self.thread: OwnThread | None = None  # the one that reads it, or will once it has read the files before it
+        self._engine = engine
+        self._key_field: str | None = None
+        self._named: tuple[Any, ...] = (number, self.file.name)
+        self._start = start
+        self._record = start.marked  # the number of the next item that is parsed
+        self._room = settings.room
+        self._space: threading.Event | None = None
+        self._group: list[FileReader] = []  # that its thread reads, for as long as the engine is not told of them
+        self._stopped = False
+        self._clock = 0.0
+
+    def start(self, followers: Sequence["FileReader"] = ()) -> None:
+        """Its thread goes on to the `followers` for as long as the files are small. The rest need a `start` then."""
+        if self.thread is None and not self.ended:
+            group = [self, *(reader for reader in followers if not reader.ended)]
+            thread = OwnThread("read", partial(self._read_in_turn, group))
+            for reader in group:
+                reader.thread, reader._group = thread, group if len(group) > 1 else []
+            self._engine.thread_group.start(thread)
+
+    def _read_in_turn(self, group: list["FileReader"]) -> None:
+        made = 0
+        for reader in group:  # `_end_group` empties it.
+            reader._run()
+            if (made := made + reader.made) > self._room:
+                break
+        reader._end_group()
+
+    def _end_group(self) -> None:
+        """Gives up the files after this one, and wakes the engine: to do so for each tiny file costs more than it."""
+        group = self._group.copy()
+        self._group.clear()
+        for reader in group[group.index(self) + 1 :] if group else ():
+            reader.thread = None
+        for reader in group:
+            reader._notify()
+
+    def pop(self) -> None:
+        chunk = self.chunks.popleft()
+        self.taken += chunk.size * len(chunk.values)
+        if self._space is not None and self.made - self.taken <= self._room // 2:
+            self._space.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self._space is not None:
+            self._space.set()
+        self.chunks.clear()
+
+    def _run(self) -> None:
+        thread = self.thread
+        assert thread is not None
+        if self._stopped:
+            return
+        thread.doing = lambda: f"reading {self.file.name}"
+        limit, collection, number = self._settings.open_files, self._settings.collection, self._part.file
+        slots = limit.kept if limit.kept.acquire(blocking=False) else limit.turns
+        if slots is limit.turns:
+            slots.acquire()
+        opened = perf_counter()
+        try:
+            with closing(self.file):
+                reader = collection.reader(number, self.file, tables=self._settings.tables)
+                self._key_field = reader.key_field
+                self._cut(reader)
+                with closing(reader.scan(self._start.bookmark)) as runs:
+                    for run in runs:
+                        self._add(run._replace(items=collection.finished(number, reader, run.items)))
+                        if len(run.items) < _FEW_RECORDS:  # Each piece costs a hand-over to the engine.
+                            self.file.enlarge_pieces(self._room // 2)
+                        del run
+                        self._wait_for_space(None if slots is limit.kept else slots)
+                        if self._stopped:
+                            return
+            self._check()
+        except Interrupted:
+            return
+        except Exception as error:
+            self._fail(error)
+        finally:
+            slots.release()
+            self.seconds, self.ended, thread.doing = perf_counter() - opened, True, None
+            self._notify()
+
+    def _cut(self, reader: FormatReader) -> None:
+        """In a lane, reads only its own part of a shared file, and numbers the records from that part's start."""
+        if self._settings.on_uncut is None or not self._part.strides:
+            return
+        (stride,) = self._part.strides
+        if self._settings.folds or (offset := reader.cut(*stride)) is None:
+            return self._engine.post(self._settings.on_uncut, self.file.name)
+        self._part = self._part._replace(strides=())
+        if stride[1]:
+            name = f"{self.file.name}, counted from {reader.cut_unit} {offset}"
+            self._named = ((self._part.file, offset), name, *stride[:2])
+
+    def _wait_for_space(self, turns: threading.Semaphore | None) -> None:
+        if self.made - self.taken <= self._room:
+            return
+        self._space = space = threading.Event()
+        if self.made - self.taken <= self._room or self._stopped:
+            return
+        self._end_group()
+        if turns is not None:
+            self.file.suspend()
+            turns.release()
+        space.wait()
+        if turns is not None:
+            turns.acquire()
+
+    def _fail(self, error: Exception) -> None:
+        number = max(self._record, self._start.record)
+        try:
+            self._check()
+        except StateError as cause:
+            error = cause
+        record_range = range_at(self._start)._replace(numbers=[number, ENDED])
+        self._put(RecordChunk([None], partial(_identity, self._named, [number], None), 0, 0.0, record_range, error))
+
+    def _check(self) -> Any:
+        """What tells this content from another. An offset that was saved means nothing in another."""
+        if self.file.info is None:
+            return self._start.check
+        size, version = self.file.info
+        check = [size, version and digest(version) % 2**32]
+        if any(
+            None not in (now, saved) and now != saved
+            for now, saved in zip(check, self._start.check or (), strict=False)
+        ):
+            raise StateError(f"{self.file.name} has changed since the state was saved")
+        return check
+
+    def _add(self, run: ParsedRecords) -> None:
+        first, items, check = self._record, run.items, self._check()
+        self._record += len(items)
+        numbers = self._part.keep(range(max(first, self._start.record), self._record))
+        if self._settings.folds:
+            numbers = in_folds(self._settings.folds, self._settings.collection.names[self._part.file], numbers)
+        if type(numbers) is range:
+            values = items[len(items) - len(numbers) :]
+        else:
+            values = picked(items, [at - first for at in numbers])
+        cuts = [0, len(values)]
+        if type(values) is Table:
+            values = values if self._settings.tables else list(values)
+        elif FormatError in map(type, values):
+            bad = [at for at, value in enumerate(values) if type(value) is FormatError]
+            cuts = sorted({*cuts, *bad, *(at + 1 for at in bad)})
+        low, high = run.extent
+        for start, stop in pairwise(cuts):
+            if start < stop:
+                after = numbers[stop - 1] + 1
+                own = range(numbers[start], after + 1) if type(numbers) is range else [*numbers[start:stop], after]
+                begins, ends = (low + (high - low) * (number - first) // len(items) for number in (own[0], own[-1]))
+                self._put(self._chunk(values[start:stop], RecordRange(own, run.bookmark, first, (begins, ends), check)))
+
+    def _chunk(self, values: Sequence[Any], record_range: RecordRange) -> RecordChunk:
+        error = values[0] if type(values[0]) is FormatError else None
+        keys = list(map(itemgetter(self._key_field), values)) if self._key_field and error is None else None
+        identity = partial(_identity, self._named, record_range.numbers, keys)
+        before, self._clock = self._clock, thread_time()
+        return RecordChunk(values, identity, mean_size(values), self._clock - before, record_range, error)
+
+    def _put(self, chunk: RecordChunk) -> None:
+        self.made += chunk.size * len(chunk.values)
+        self.chunks.append(chunk)
+        self._notify()
+
+    def _notify(self) -> None:
+        # Cleared only if set: without a GIL, the engine can set it between this read and a write.
+        if (callback := self.on_chunk) is not None and not self._group:
+            self.on_chunk = None
+            self._engine.post(callback)

@@ -1,0 +1,174 @@
+"""A loader's position between and within epochs: saving it, loading it, and where the next iteration starts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from aioloader.engine.plan import Plan
+from aioloader.engine.stage import Stage, is_live
+from aioloader.epoch import Epoch, EpochSetup, orders_of
+from aioloader.errors import StateError, log
+from aioloader.order import fingerprint
+from aioloader.order.flushing import flush
+from aioloader.order.notes import Notes, changes, check_sources, is_reordered, with_removed
+from aioloader.order.sharding import DONE
+from aioloader.ranks.world import Shard
+from aioloader.state.format import VERSION, State, decode, decode_world, ranks_in
+from aioloader.state.migrate import migrate
+
+
+class EpochPosition:
+    """Each method takes the latest epoch, which holds the position unless a state has been loaded since."""
+
+    def __init__(self, stages: Sequence[Stage], make_plan: Callable[[Sequence[Stage]], Plan], seed: int) -> None:
+        self.plan = make_plan(stages)
+        self.loaded: State | None = None
+        self.chosen: int | None = None  # by `set_epoch`, for the next iteration
+        self.setup: EpochSetup | None = None  # of the latest epoch
+        self._stages = stages
+        self._make_plan = make_plan
+        self._seed = seed
+        self._live = is_live(stages)
+
+    def plan_for(self, state: State) -> Plan:
+        stages = migrate(state, self._stages)
+        return self.plan if stages is self._stages else self._make_plan(stages)
+
+    def save(self, latest: Epoch | None) -> State:
+        if self.loaded is None and latest is not None and (self.chosen is None or not latest.over):
+            assert self.setup is not None
+            state = replace(latest.start, finished=latest.finished, cursor=latest.dump(), delivered=latest.delivered)
+            state = replace(state, first_samples=self.setup.comparison.saved.copy(), longest=self.setup.longest)
+            return _described(state, self.setup.measured(), self.setup.orders())
+        state, _ = self.upcoming(latest)
+        plan = self.plan_for(state)
+        return state if state.stages else _described(state, plan, orders_of(plan))
+
+    def load(self, saved: Mapping[str, Any], latest: Epoch | None) -> None:
+        ranks, shard = ranks_in(saved), self.plan.source.shard
+        rank = (shard or Shard()).savers.spec().rank
+        state = decode(saved, rank if rank in ranks or shard is None else ranks[0])
+        plan = self.plan_for(state)
+        spec, signature, notes = plan.spec(), plan.signature(), plan.notes()
+        if state.stages != signature or notes or self._reordered(state, plan):  # A dataset may depend on the epoch.
+            plan.set_epoch(state.epoch)
+            signature, notes = plan.signature(), plan.notes()
+        state.check_fits(self._seed, signature)
+        check_sources(state.sources or {}, notes)
+        if self._reordered(state, plan):
+            raise StateError(
+                "the source has its samples in another order than when the state was saved, so some would be lost and "
+                "others repeated. Sort them, or seed what shuffles or splits them, and shuffle with shuffle()"
+            )
+        changed = self._report_changes(state.sources or {}, notes)
+        if spec is None or state.world == spec.world:
+            state = decode(saved, spec.rank if spec and rank not in ranks else rank)
+            state = self._flushed(state) if changed else state
+        else:
+            states = decode_world(saved, state.world or 1, self.following)
+            if changed or (plan.source.changeable and not plan.lanes):
+                states = list(map(self._flushed, states))
+            state = self._resharded(states, plan, signature)
+        remixed = state.remixed or (changed and state.cursor is not None)
+        state = replace(state, sources=with_removed(state.sources, notes), remixed=remixed)
+        if any(source.never_replays for source in plan.source.sources()):
+            state = self._without_replay(state, plan, latest)
+        if latest is not None:
+            latest.stop()
+        self.loaded, self.chosen = state, None
+
+    def _reordered(self, state: State, plan: Plan) -> bool:
+        orders = plan.source.orders() if state.cursor and (plan.source.continues or not state.finished) else {}
+        return any(fingerprint.is_reordered(state.orders.get(name, ()), samples) for name, samples in orders.items())
+
+    def is_loaded(self, latest: Epoch | None) -> bool:
+        """Whether a state has been loaded, and no iteration has been asked for a batch since."""
+        return self.loaded is not None or (latest is not None and latest.holds_loaded)
+
+    def _report_changes(self, saved: Notes, ours: Notes) -> bool:
+        """Whether the mix now gives another order."""
+        if not self.plan.source.changeable:
+            return False
+        found = changes(saved, ours)
+        if told := found + ["the sources are in another order, which changes nothing"] * is_reordered(saved, ours):
+            log.warning("the mix has changed since the state was saved: %s. Each keeps its place", "; ".join(told))
+        return bool(found)
+
+    def _flushed(self, state: State) -> State:
+        if state.cursor is not None and not state.finished:
+            self.plan.check_can_flush()
+        return replace(state, cursor=flush(state.cursor))
+
+    def upcoming(self, latest: Epoch | None) -> tuple[State, bool]:
+        """Where the next iteration starts, and whether that is a live stream going on in a new epoch."""
+        loaded, chosen = self.loaded, self.chosen
+        if loaded is None and latest is not None and latest.holds_loaded and chosen in (None, latest.start.epoch):
+            return latest.start, latest.continues_live
+        if loaded is not None:
+            if chosen == loaded.epoch or (chosen is None and not loaded.finished):
+                return loaded, False
+        elif latest is not None:
+            goes_on = self._live or self.plan.source.continues
+            loaded = replace(latest.start, cursor=latest.dump() if goes_on else None)
+        else:
+            return self._fresh(chosen or 0), False
+        if self._live:
+            number = loaded.epoch + 1 if chosen is None else chosen
+            return self._going_on(loaded, number, loaded.cursor), True
+        return self.following(loaded) if chosen in (None, loaded.epoch + 1) else self._fresh(chosen or 0), False
+
+    def following(self, state: State) -> State:
+        """The start of the epoch after `state`'s."""
+        if state.format == VERSION and self.plan.source.continues:
+            return self._going_on(state, state.epoch + 1, self.plan.last.renewed(state.cursor))
+        return self._fresh(state.epoch + 1)
+
+    def _going_on(self, before: State, epoch: int, cursor: Any) -> State:
+        state = replace(self._fresh(epoch), draws=before.draws, cursor=cursor, sources=before.sources)
+        if before.format == VERSION:
+            return state
+        return replace(state, format=before.format, stages=before.stages, world=before.world)
+
+    def _fresh(self, epoch: int) -> State:
+        """Its `stages` are left for `save` to fill in, because they take the dataset's length."""
+        spec = self.plan.spec()
+        return State(self._seed, [], epoch, epoch, False, None, spec and spec.world)
+
+    def _without_replay(self, state: State, plan: Plan, latest: Epoch | None) -> State:
+        """What a queue or a `live=True` source gave cannot be read again, so a new one goes on in its place."""
+        stored = [each.name for each in plan.source.sources() if not each.never_replays]
+        holds_blocks = not (state.finished or plan.ordered) or any(stage.holds_blocks for stage in plan.stages)
+        if stored and state.cursor and latest is None and (state.finished or not holds_blocks):
+            return state
+        if stored and state.cursor and not state.finished:
+            raise StateError(
+                f"a mix with a queue or a live=True source keeps the place of {', '.join(map(repr, stored))} only in a "
+                "new loader with ordered=True, and with no window, pack or flat_map after the mix, since those would "
+                "need its samples again. Write such stages before the mix, or give the live source a Loader of its own"
+            )
+        if latest is not None:  # This loader may hold what it has read ahead.
+            latest.stop()
+            return replace(self._going_on(latest.start, state.epoch, latest.dump()), finished=state.finished)
+        return replace(self._fresh(state.epoch), draws=state.draws + 1, finished=state.finished)
+
+    def _resharded(self, states: list[State], plan: Plan, signature: list[str]) -> State:
+        for state in states:
+            state.check_fits(self._seed, signature)
+        goes_on, plan = self._live or plan.source.continues, plan.measured()
+        dumps = [DONE if state.finished and not goes_on else state.cursor for state in states]
+        longest = next((state.longest for state in states if state.longest is not None), None)
+        if (
+            plan.lanes and longest is not None and plan.length() is not None
+        ):  # Lanes keep their lengths, which "auto" may have evened.
+            plan = plan.evened(longest=longest)
+        spec = plan.spec()
+        assert spec is not None
+        cursor = plan.last.reshard(dumps, spec) if any(dumps) else None
+        finished = all(each.finished for each in states)
+        delivered = sum(each.delivered for each in states) // spec.world
+        state = replace(states[0], cursor=cursor, finished=finished, world=spec.world, redealt=cursor is not None)
+        return replace(state, delivered=delivered, longest=longest, remixed=any(each.remixed for each in states))
+
+
+def _described(state: State, plan: Plan, orders: dict[str, list[str]]) -> State:
+    return replace(state, stages=plan.signature(), sources=with_removed(state.sources, plan.notes()), orders=orders)

@@ -1,0 +1,138 @@
+"""Records that stay in columns from `read` to `batch` must give the batches that their dicts would."""
+
+import csv
+import datetime
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from aioloader import CollateError, Loader, collate, read
+from aioloader.formats.base import Options
+from aioloader.formats.parquet import ParquetReader
+from aioloader.state.format import decode
+from aioloader.tensors.table import Table, joined, picked, woven
+from tests.formats.parsing import in_memory
+from tests.resume import check_resume
+
+
+def plain(batch):
+    return [(name, getattr(each, "dtype", list), list(map(repr, each))) for name, each in batch.items()]
+
+
+def write_parquet(path, ids):
+    columns = {
+        "id": pyarrow.array(ids, pyarrow.int32()),
+        "byte": pyarrow.array([at % 256 for at in ids], pyarrow.uint8()),
+        "big": pyarrow.array(ids, pyarrow.uint64()),
+        "score": pyarrow.array([at / 3 for at in ids], pyarrow.float32()),
+        "odd": [at % 2 == 1 for at in ids],
+        "text": [None if at % 7 == 3 else f"row {at}" for at in ids],
+        "day": [datetime.date(2020, 1, 1 + at % 28) for at in ids],
+        "pair": [[at, -at] for at in ids],
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), path, row_group_size=23)
+
+
+def write_csv(path, ids):
+    with path.open("w", newline="") as file:
+        rows = [[at, at / 3, "a, b" if at == 70 else f"row {at}"] for at in ids]
+        csv.writer(file).writerows([["id", "score", "text"], *rows])
+
+
+@pytest.fixture(params=["parquet", "csv"])
+def records(request, tmp_path):
+    for number, ids in enumerate([range(60), range(60, 101), range(101, 104)]):
+        (write_csv if request.param == "csv" else write_parquet)(tmp_path / f"{number}.{request.param}", list(ids))
+    return read(tmp_path, types={"id": int, "score": float} if request.param == "csv" else None)
+
+
+@pytest.mark.parametrize("size", [1, 16, 200])
+@pytest.mark.parametrize(
+    "arrange", [lambda p: p, lambda p: p.shuffle(), lambda p: p.shard(rank=1, world_size=3, even=None)]
+)
+def test_batches_are_those_of_the_dicts(records, arrange, size):
+    rows = list(Loader(arrange(records)))
+    expected = [collate(rows[at : at + size]) for at in range(0, len(rows), size)]
+    assert rows and {type(value) for row in rows for value in (row["id"], row["score"])} == {int, float}
+    assert list(map(plain, Loader(arrange(records).batch(size)))) == list(map(plain, expected))
+
+
+@pytest.mark.parametrize("cuts", [[3], pytest.param(None, marks=pytest.mark.slow)])
+def test_resume(records, cuts):
+    check_resume(lambda concurrency: records.shuffle().batch(16).map(plain, concurrency=concurrency), cuts=cuts)
+
+
+def test_a_batch_owns_its_columns(records):
+    for batch in Loader(records.batch(8)):
+        assert batch["id"].untyped_storage().nbytes() == batch["id"].nbytes
+        batch["id"].zero_()
+    assert torch.cat([batch["id"] for batch in Loader(records.batch(8))]).tolist() == list(range(104))
+
+
+def test_a_missing_number_is_named_by_its_row(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"n": [1, 2, 3, None]}), tmp_path / "a.parquet", row_group_size=2)
+    with pytest.raises(CollateError, match=r"field \['n'\] is a int in .* but None in record 3 of"):
+        list(Loader(read(tmp_path).batch(4)))
+
+
+def test_files_with_other_column_orders_and_types_share_a_batch(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"x": [0.5], "y": ["a"]}), tmp_path / "0.parquet")
+    pyarrow.parquet.write_table(pyarrow.table({"y": ["b"], "x": [2]}), tmp_path / "1.parquet")
+    (tmp_path / "2.jsonl").write_text(json.dumps({"x": 3.5, "y": "c"}))
+    [batch] = Loader(read(sorted(tmp_path.iterdir())).batch(3))
+    assert (batch["x"].tolist(), batch["y"]) == ([0.5, 2.0, 3.5], ["a", "b", "c"])
+
+
+def test_an_integer_past_64_bits_in_a_csv_stays_exact(tmp_path):
+    (tmp_path / "a.csv").write_text(f"n,text\n1,a\n{2**70},b\n")
+    assert [row["n"] for row in Loader(read(tmp_path, types={"n": int}))] == [1, 2**70]
+
+
+@given(st.integers(1, 30), st.integers(1, 5), st.sets(st.integers(0, 4)), st.data())
+def test_a_table_is_cut_and_put_together_as_its_rows_are(count, width, as_lists, data):
+    table = Table({"n": np.arange(count), "text": list(map(str, range(count)))})
+    rows = [{"n": at, "text": str(at)} for at in range(count)]
+    places = data.draw(st.lists(st.integers(0, count - 1)))
+    assert list(picked(table, places)) == [table[at] for at in places] == [rows[at] for at in places]
+    turns = [(rows if turn in as_lists else table)[turn::width] for turn in range(width)]
+    assert list(woven(turns)) == rows
+    assert list(joined(turns)) == [row for turn in range(width) for row in rows[turn::width]]
+
+
+def test_a_collate_function_registered_for_dicts_gets_the_rows(records, monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, dict, lambda rows, collate_fn_map: [row["id"] for row in rows])
+    assert list(Loader(records.batch(52))) == [list(range(52)), list(range(52, 104))]
+
+
+def test_batches_shrink_for_rows_that_a_dictionary_makes_look_small(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["x" * 10_000] * 3000}), tmp_path / "a", row_group_size=1500)
+    data = (tmp_path / "a").read_bytes()
+    file = ParquetReader(in_memory(data), Options())
+    first, second = ([len(batch) for batch in file.batches(group)] for group in (0, 1))
+    assert max(first) == 1024 and max(second) < 110 and sum(first + second) == 3000
+
+
+def test_a_state_saved_deep_in_a_later_row_group_opens(tmp_path):
+    golden = json.loads((Path(__file__).parent.parent.parent / "golden" / "state_parquet.json").read_text())
+    pyarrow.parquet.write_table(pyarrow.table({"n": range(12_000)}), tmp_path / "a.parquet", row_group_size=6000)
+    for taken, state in golden.items():
+        # Another pyarrow writes other bytes, which the state would rightly take for another file.
+        saved = decode(state, 0)
+        saved.cursor[1][0][0][1][4] = None
+        with Loader(read(tmp_path / "a.parquet")) as loader:
+            loader.load_state_dict(saved.encode(0))
+            assert [row["n"] for row in loader] == list(range(int(taken), 12_000))
+
+
+def test_a_resume_may_cut_a_row_group_into_other_batches_than_the_run_before(tmp_path):
+    table = pyarrow.table({"n": range(3000), "text": ["x" * 3000] * 3000})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=1500)
+    check_resume(lambda _: read(tmp_path).batch(500).map(lambda batch: batch["n"].tolist()), epochs=1)
