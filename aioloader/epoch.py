@@ -4,7 +4,7 @@ import copy
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -16,13 +16,14 @@ import anyio
 from aioloader.engine.context import Context
 from aioloader.engine.faults import SkipLimit
 from aioloader.engine.plan import Plan
-from aioloader.engine.run import Run
+from aioloader.engine.run import Run, Settings
 from aioloader.engine.stage import ENDLESS
 from aioloader.engine.stream import End, Notice, Skip, Stream
 from aioloader.engine.thread import EngineThread
 from aioloader.errors import LoaderError
-from aioloader.executors.portals import Portal, running_loop
-from aioloader.executors.thread_group import own_threads_cpu, use_gpu
+from aioloader.executors.job import Draws
+from aioloader.executors.portals import Portal, portal_to, running_loop, until_done
+from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE, own_threads_cpu, use_gpu
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
 from aioloader.order.fingerprint import marks_of
@@ -323,10 +324,46 @@ class LoaderParts:
         self.epoch: Epoch | None = None
         self.peeked: PreparedEpoch | None = None
         self.closed = False
+        self._caller: Portal | None = None
 
     @property
     def running(self) -> Epoch | None:
         return None if self.epoch is None or self.epoch.over else self.epoch
+
+    def portal(self) -> Portal | None:
+        """The way to the loop that is calling, if one is."""
+        loop = running_loop()
+        if loop is not None and (self._caller is None or self._caller.loop is not loop):
+            self._caller = portal_to(loop)
+        return None if loop is None else self._caller
+
+    def new_epoch(
+        self,
+        start: State,
+        open_stream: Callable[[Context], Awaitable[Stream]],
+        *,
+        settings: Settings,
+        meters: Meters,
+        gpu: int,
+        limit: SkipLimit,
+        on_skip: Callable[[Skip], object],
+        continues_live: bool = False,
+    ) -> Epoch:
+        """An epoch of what `open_stream` gives. Nothing runs until its `begin`."""
+        self.engine = self.engine or EngineThread()
+        run = Run(self.engine, settings, meters)
+        context = partial(
+            Context,
+            epoch=start.epoch,
+            draws=Draws(start.seed, start.draws),
+            continues_live=continues_live,
+            buffers=self.buffers,
+            remixed=start.remixed,
+        )
+        begin = partial(_start_run, run, gpu, context, open_stream)
+        return Epoch(
+            start, continues_live=continues_live, run=run, start_run=begin, meters=meters, limit=limit, on_skip=on_skip
+        )
 
     def has_peeked(self, start: State, caller: Portal | None) -> bool:
         epoch = self.peeked and self.peeked.epoch
@@ -353,6 +390,16 @@ class LoaderParts:
             self.engine.close()
         self.buffers.close()
 
+    async def aclose(self) -> None:
+        portal, engine = self.portal(), self.engine
+        self.begin_close()
+        with anyio.move_on_after(CALL_GRACE + EXIT_GRACE, shield=True):
+            if portal is not None and engine is not None and engine.started and not engine.forked:
+                await until_done(engine.closed)
+                while portal.tasks:
+                    await anyio.sleep(0.001)
+        self.close()
+
 
 def once(make: Callable[[], T]) -> Callable[[], T]:
     lock, cached = threading.RLock(), cache(make)
@@ -364,7 +411,7 @@ def once(make: Callable[[], T]) -> Callable[[], T]:
     return get
 
 
-def start_run(run: Run, gpu: int, context: Callable[..., Context], open_stream: Any, caller: Portal | None) -> None:
+def _start_run(run: Run, gpu: int, context: Callable[..., Context], open_stream: Any, caller: Portal | None) -> None:
     engine = run.engine
     if gpu != engine.thread_group.gpu:
         engine.thread_group.gpu = gpu

@@ -9,15 +9,13 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
-import anyio
 import torch
 
 from aioloader import checks
 from aioloader.checks import parse_bytes
-from aioloader.engine.context import Context
 from aioloader.engine.faults import MaxSkipped, SkipLimit
 from aioloader.engine.plan import Plan
-from aioloader.engine.run import Run, Settings
+from aioloader.engine.run import Settings
 from aioloader.engine.stage import ENDLESS, Stage, is_live
 from aioloader.engine.stream import Skip
 from aioloader.engine.thread import Closing, EngineThread
@@ -33,12 +31,9 @@ from aioloader.epoch import (
     PreparedEpoch,
     before_use,
     forked_error,
-    start_run,
 )
 from aioloader.errors import LoaderError, log
-from aioloader.executors.job import Draws
-from aioloader.executors.portals import Portal, portal_to, running_loop, until_done
-from aioloader.executors.thread_group import CALL_GRACE, EXIT_GRACE
+from aioloader.executors.portals import Portal, running_loop
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
 from aioloader.observe.stats import Stats, snapshot
@@ -120,7 +115,6 @@ class Loader(Closing, Generic[T]):
         self._parts = LoaderParts(BufferPool(self._settings.memory))
         weakref.finalize(self, self._parts.close)
         self._evaluates = False  # a trainer evaluates with it, so each sample must come exactly once
-        self._caller: Portal | None = None
 
     def __repr__(self) -> str:
         return f"<Loader of {self.pipeline!r}, device={self._device.fixed or self._device.name}, seed={self._seed}>"
@@ -238,21 +232,11 @@ class Loader(Closing, Generic[T]):
 
     async def aclose(self) -> None:
         """As `close`, without blocking the loop, and it waits for async `setup` context managers to exit."""
-        portal, engine = self._portal(), self._parts.engine
-        self._parts.begin_close()
-        with anyio.move_on_after(CALL_GRACE + EXIT_GRACE, shield=True):
-            if portal is not None and engine is not None and engine.started and not engine.forked:
-                await until_done(engine.closed)
-                while portal.tasks:
-                    await anyio.sleep(0.001)
+        await self._parts.aclose()
         self.close()
 
     def _portal(self) -> Portal | None:
-        """The way to the loop that is calling, if one is."""
-        loop = running_loop()
-        if loop is not None and (self._caller is None or self._caller.loop is not loop):
-            self._caller = portal_to(loop)
-        return None if loop is None else self._caller
+        return self._parts.portal()
 
     def _meetings(self, state: State) -> Meetings:
         """The ranks' loaders are matched by what they have in common even if their seeds or their data differ."""
@@ -321,26 +305,18 @@ class Loader(Closing, Generic[T]):
                 plan.set_epoch(state.epoch)
         gpu = self._device.fix()
         parts.buffers.pinned = str(self._device.fixed).startswith("cuda")
-        context = partial(
-            Context,
-            epoch=state.epoch,
-            draws=Draws(self._seed, state.draws),
-            continues_live=continues_live,
-            buffers=parts.buffers,
-            remixed=state.remixed,
-        )
         setup = EpochSetup(plan, state, meetings, exact=self._evaluates)
         bar = ProgressBar(state.epoch, state.delivered) if self._progress else None
         open_stream = partial(setup.open, bar if state.cursor is None or state.delivered else None)
-        run = Run(parts.engine, self._settings, self._meters)
-        epoch = Epoch(
+        epoch = parts.new_epoch(
             state,
-            continues_live=continues_live,
-            run=run,
-            start_run=partial(start_run, run, gpu, context, open_stream),
+            open_stream,
+            settings=self._settings,
             meters=self._meters,
+            gpu=gpu,
             limit=SkipLimit(self._max_skipped),
             on_skip=partial(_report_skip, self._skipped, self._on_skip),
+            continues_live=continues_live,
         )
         return PreparedEpoch(epoch, setup, bar)
 

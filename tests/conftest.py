@@ -101,8 +101,8 @@ def leak_check(monkeypatch):
         monkeypatch.delenv(name)
     threads, descriptors, processes = set(threading.enumerate()), _descriptors(), children()
     portals = []
-    portal_to = aioloader.loader.portal_to
-    monkeypatch.setattr(aioloader.loader, "portal_to", lambda loop: portals.append(portal_to(loop)) or portals[-1])
+    portal_to = aioloader.epoch.portal_to
+    monkeypatch.setattr(aioloader.epoch, "portal_to", lambda loop: portals.append(portal_to(loop)) or portals[-1])
     yield
 
     def leaks():
