@@ -473,7 +473,7 @@ class EpochSetup:
         start, shard, spec = self._start, plan.source.shard, plan.spec()
         if shard is None or spec is None:
             return plan, False
-        redealt, batched = start.redealt and not shard.lanes, any(stage.batch_size for stage in plan.stages)
+        redealt, batched = start.redealt and not shard.lanes, any(stage.traits.batching for stage in plan.stages)
         if redealt and batched and shard.even == "auto" and plan.last.remaining(start.cursor, spec) is not None:
             return plan.with_shard(replace(shard, even=None)), False  # Its state has the sizes of the last batches.
         disturbed, exact = redealt or start.remixed, self._exact or self._peeks
@@ -483,7 +483,9 @@ class EpochSetup:
         self.longest = spec.longest if shard.lanes else None
         if spec.even is None or spec.world == 1 or length == ENDLESS:
             return plan, False
-        unknown = length is None or start.remixed or (redealt and any(stage.holds_blocks for stage in plan.stages))
+        unknown = (
+            length is None or start.remixed or (redealt and any(stage.traits.holds_blocks for stage in plan.stages))
+        )
         if unknown and self._rendezvous is None and not self._peeks and start.format == VERSION:
             raise ValueError(
                 "the ranks must agree on their last step, because the length of the epoch is not known beforehand, and "

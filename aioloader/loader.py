@@ -16,7 +16,8 @@ from aioloader.checks import parse_bytes
 from aioloader.engine.faults import MaxSkipped, SkipLimit
 from aioloader.engine.plan import Plan
 from aioloader.engine.run import Settings
-from aioloader.engine.stage import ENDLESS, Stage, is_live
+from aioloader.engine.source import has_set_epoch, is_live, makes_batches, source_of
+from aioloader.engine.stage import ENDLESS, Stage
 from aioloader.engine.stream import Skip
 from aioloader.engine.thread import Closing, EngineThread
 from aioloader.engine.watchdog import STALL
@@ -92,7 +93,7 @@ class Loader(Closing, Generic[T]):
         stages = stages_of(pipeline)
         self.pipeline = pipeline
         self._device = DeviceChoice(device)
-        batched, self._live = any(stage.makes_batches for stage in stages), is_live(stages)
+        batched, self._live = makes_batches(stages), is_live(stages)
         self._seed = checks.whole("seed", seed, least=-(2**63))
         per_batch = 1 if batched or self._live else _SAMPLES_FOR_A_BATCH
         self._settings = Settings(
@@ -240,10 +241,10 @@ class Loader(Closing, Generic[T]):
 
     def _meetings(self, state: State) -> Meetings:
         """The ranks' loaders are matched by what they have in common even if their seeds or their data differ."""
-        source, *later = self._plan.stages
+        source = self._plan.source
         if (shard := source.shard) is None:
             return Meetings()
-        stages = [(each.name, each.signature()) for each in later if not each.added_by_loader]
+        stages = [(each.name, each.signature()) for each in stages_of(self.pipeline)[1:]]
         shape = type(source).__name__, source.shuffles, stages, shard.even, shard.timeout
         return Meetings(shard.rendezvous(shape, state.epoch), None if self._parts.epoch else shard.rendezvous(shape))
 
@@ -300,7 +301,7 @@ class Loader(Closing, Generic[T]):
     def _make_epoch(self, state: State, continues_live: bool, meetings: Meetings | None) -> PreparedEpoch:
         parts, plan = self._parts, self._position.plan_for(state)
         parts.engine = parts.engine or EngineThread()
-        if any(hasattr(getattr(source, "data", None), "set_epoch") for source in plan.source.sources()):
+        if any(has_set_epoch(source.data) for source in plan.source.sources()):
             with parts.engine.copies.changing_alike():
                 plan.set_epoch(state.epoch)
         gpu = self._device.fix()
@@ -326,13 +327,13 @@ def _plan_of(
 ) -> Plan:
     """The user's stages, and those that the loader adds after them."""
     added: list[Stage] = []
-    if (shard := stages[0].shard) and shard.lanes:
+    if (shard := source_of(stages).shard) and shard.lanes:
         shard.spec()  # It raises if the world size does not divide them.
         added.append(Lanes(name="lanes", count=shard.lanes))
     if workers:
         added.append(WorkerStage.of(stages, workers, settings, ordered=ordered))
     if shard:
-        added.append(EvenRanks(name="shard", batched=any(stage.makes_batches for stage in stages), even=shard.even))
+        added.append(EvenRanks(name="shard", batched=makes_batches(stages), even=shard.even))
     if device is not None:
         added.append(ToDevice(name="device", device=device))
     return Plan((*stages, *added), ordered)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, NoReturn, TypeVar, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from aioloader import checks
 from aioloader.engine.faults import Errors
 from aioloader.engine.options import CheckedOptions, Concurrency, RunOptions
-from aioloader.engine.stage import Stage, is_live, show
+from aioloader.engine.source import is_live, show, source_of
+from aioloader.engine.stage import Stage
 from aioloader.order.sharding import Even
 from aioloader.ranks.world import TIMEOUT, Shard
 from aioloader.stages.batch import Batch
@@ -22,7 +23,7 @@ from aioloader.stages.map import Map
 from aioloader.stages.pack import Pack, PackWhole, TooLong, default_window, fitting_document, fitting_pieces
 from aioloader.stages.repeat import Repeat
 from aioloader.stages.shuffle import Window, check_comes_first, shuffled_source
-from aioloader.stages.split import folds_of, split_stages
+from aioloader.stages.split import SplitFilter, folds_of, split_stages
 from aioloader.stages.take import Take
 from aioloader.storage.settings import CACHE_SIZE, Folder
 from aioloader.tensors.packed import RowMaker
@@ -32,14 +33,6 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 NEEDS_WINDOW = "a stream cannot be permuted as a whole: give shuffle() a window, such as shuffle(window=1000)"
-
-
-class Listing(NamedTuple):
-    """What `files` knows about its samples."""
-
-    fingerprint: str
-    classes: list[str] | None
-    storage: dict[str, Any]
 
 
 class Pipeline(Generic[T]):
@@ -64,9 +57,7 @@ class Pipeline(Generic[T]):
     @property
     def classes(self) -> list[str]:
         """By label: the folders of `files(labels="folder")`, or the names of a Hugging Face dataset's ClassLabel."""
-        if self._listing is not None and self._listing.classes is not None:
-            return list(self._listing.classes)
-        columns = collection.classes if (collection := getattr(self._stages[0], "collection", None)) else {}
+        columns = source_of(self._stages).classes
         if not columns:
             raise AttributeError(
                 'only files(..., labels="folder") has classes, and read() of a dataset with a ClassLabel column'
@@ -74,10 +65,6 @@ class Pipeline(Generic[T]):
         if len(columns) > 1 and "label" not in columns:
             raise AttributeError(f"the columns {list(columns)} all have classes: use read(..., columns=[one]).classes")
         return list(columns.get("label", next(iter(columns.values()))))
-
-    @property
-    def _listing(self) -> Listing | None:
-        return getattr(self._stages[0], "listing", None)
 
     @overload
     def map(
@@ -232,7 +219,7 @@ class Pipeline(Generic[T]):
 
         With `weights`, one for each sample of an indexed source, an epoch is as many draws, with replacement.
         """
-        first, rest = self._stages[0], self._stages[1:]
+        first, rest = source_of(self._stages), self._stages[1:]
         if weights is not None or files is not None:
             check_comes_first(rest, "shuffle(files=)" if weights is None else "shuffle(weights=)")
         if weights is not None:
@@ -275,11 +262,11 @@ class Pipeline(Generic[T]):
         - `lanes`: cuts the source into this many fixed shares, each of which runs the later stages by itself. The
           world size must divide it. All such world sizes then give the same batches, and `workers` scale better.
         """
-        first, rest = self._stages[0], self._stages[1:]
+        first, rest = source_of(self._stages), self._stages[1:]
         if first.shard is not None:
             raise ValueError("this pipeline is sharded already")
         for stage in rest:
-            if not stage.precedes_shard:
+            if not isinstance(stage, Window | SplitFilter):
                 raise ValueError(f"shard() splits the source before anything is read: write it before {stage.name!r}")
         if even not in ("auto", "pad", "drop", None):
             raise ValueError(f"even must be 'auto', 'pad', 'drop' or None, not {even!r}")
@@ -410,7 +397,7 @@ class Pipeline(Generic[T]):
             )
         times = None if times is None else checks.whole("times", times, least=0)
         return Pipeline(
-            (self._stages[0].repeated(times), *self._stages[1:], Repeat(name=name or "repeat", times=times))
+            (source_of(self._stages).repeated(times), *self._stages[1:], Repeat(name=name or "repeat", times=times))
         )
 
     def _apply(

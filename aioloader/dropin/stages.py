@@ -12,6 +12,7 @@ from aioloader.engine.context import Context, Signal
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel_map import ParallelMap
 from aioloader.engine.pool import pool_for
+from aioloader.engine.source import Source
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Backlog, Chunk, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
@@ -38,7 +39,7 @@ class RequestQueue:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RequestSource(Stage):
+class RequestSource(Source):
     """Gives each request. With `opened` it puts the request there, and gives its indices, or a notice for none."""
 
     requests: RequestQueue

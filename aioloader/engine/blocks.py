@@ -63,7 +63,7 @@ class BlockReader(Wrapper):
                 message = await self._upstream.pull(size - have)
                 if isinstance(message, Chunk):
                     self._input.add(message)
-                    self._context.watchdog.headway += 1
+                    self._context.watchdog.progress += 1
                 elif isinstance(message, End):
                     self._end = message
                 else:

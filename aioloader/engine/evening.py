@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from aioloader.engine.stage import ENDLESS, Stage, length_of
+from aioloader.engine.source import is_shuffled, length_of, source_of
+from aioloader.engine.stage import ENDLESS, Stage
 from aioloader.order.sharding import BatchSizes, ShardSpec
 from aioloader.ranks.world import Shard
 
@@ -13,10 +14,6 @@ CHOOSE_EVEN = (
 )
 
 
-def is_shuffled(stages: Sequence[Stage]) -> bool:
-    return any(stage.shuffles for stage in stages)
-
-
 def evened(stages: Sequence[Stage], *, disturbed: bool, exact: bool, longest: int | None) -> Shard:
     """The shard of these measured stages, with "auto" decided. Every rank decides alike.
 
@@ -24,7 +21,7 @@ def evened(stages: Sequence[Stage], *, disturbed: bool, exact: bool, longest: in
     `exact`: nothing may be repeated, even if the ranks then take different numbers of steps.
     `longest`: what was decided for the lanes when the epoch began, since they keep that on any world size.
     """
-    shard = stages[0].shard
+    shard = source_of(stages).shard
     assert shard is not None
     world, plain = shard.spec().world, replace(shard, even=None)
     shares = [ShardSpec(share, shard.lanes or world) for share in range(shard.lanes or world)]
@@ -36,8 +33,8 @@ def evened(stages: Sequence[Stage], *, disturbed: bool, exact: bool, longest: in
     if None not in lengths:
         # After a change of world size, equal lanes may have unequal rests.
         equal = replace(shard, even="pad" if shard.lanes and not exact else None)
-        at = next((at for at, stage in enumerate(stages) if stage.batch_size), 0)
-        drops = bool(at) and stages[at].drops_last
+        at = next((at for at, stage in enumerate(stages) if stage.traits.batching), 0)
+        size, drops, *_ = stages[at].traits.batching or (1, False)
         counts = {length_of(stages[:at], share) or 0 for share in shares} if at and not drops else set()
         even_already = len({sum(each or 0 for each in lengths[rank::world]) for rank in range(world)}) == 1
         if drops and not (even_already or exact):
@@ -45,7 +42,7 @@ def evened(stages: Sequence[Stage], *, disturbed: bool, exact: bool, longest: in
         if shard.lanes and (even_already or longest is not None):
             return replace(equal, longest=longest or 0)
         if len(counts) > 1 and ENDLESS not in counts:  # Even for equal steps, since a resume may change the batch size.
-            sizes = BatchSizes(stages[at].batch_size or 1, int(min(counts)), int(max(counts)))
+            sizes = BatchSizes(size, int(min(counts)), int(max(counts)))
             if sizes.possible:
                 return replace(equal, longest=sizes.longest)
         if even_already:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from aioloader.engine.evening import evened
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, lane_lengths, length_of
+from aioloader.engine.source import Source, is_live, lane_lengths, length_of, source_of
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.errors import StateError
 from aioloader.order.lanes import steps_of
 from aioloader.order.notes import SourceNote
@@ -25,11 +26,13 @@ def plan_stages(
 ) -> list[PlannedStage]:
     """`mixed`: they are one of the pipelines of a `mix`, whose keys start at `origin` and lie `spacing` apart."""
     ordered_up_to = len(stages) if ordered else _ordered_up_to(stages)
-    changeable, live = stages[0].changeable and not mixed, is_live(stages)
+    changeable, live = source_of(stages).changeable and not mixed, is_live(stages)
     joint = -1 if mixed or changeable else _joint(stages)  # The sources of a named mix each have their own.
     planned: list[PlannedStage] = []
+    traits = [stage.traits for stage in stages]
     for number, stage in enumerate(stages):
-        following = stages[number + 1 :]
+        following = traits[number + 1 :]
+        stacking = following[0].batching if following else None
         planned.append(
             PlannedStage(
                 stage=stage,
@@ -38,13 +41,15 @@ def plan_stages(
                 spacing=spacing,
                 upstream=planned[-1] if planned else None,
                 live=live,
-                continues=continues if mixed else stages[0].continues,
-                evens=not mixed and bool(stage.batch_size) and not any(each.batch_size for each in stages[:number]),
+                continues=continues if mixed else source_of(stages).continues,
+                evens=not mixed
+                and bool(traits[number].batching)
+                and not any(each.batching for each in traits[:number]),
                 ordered=number < ordered_up_to,
                 fused=bool(number) and stages[number - 1].fuses_with(stage),
-                collation=following[0].collation if following else None,
-                batch_size=next(filter(None, (each.batch_size for each in following)), None),
-                counted=mixed or any(each.counts_input for each in following),
+                collation=stacking if stacking and stacking.stacks else None,
+                batch_size=next((each.batching.size for each in following if each.batching), None),
+                counted=mixed or any(each.needs_order or each.holds_blocks for each in following),
                 passed_on=not mixed and all(each.one_to_one for each in following),
                 mixed=mixed,
                 joins_ranks=number == joint,
@@ -58,19 +63,18 @@ def plan_stages(
 
 def _joint(stages: Sequence[Stage]) -> int:
     """Where old ranks' blocks join this rank's own samples: after every block, and if it can be, before `batch`."""
-    stages = [each for each in stages if not each.added_by_loader]
-    after = max((at for at, stage in enumerate(stages) if stage.holds_blocks), default=0) + 1
-    return next((at for at in range(after, len(stages)) if stages[at].spans_ranks), len(stages)) - 1
+    after = max((at for at, stage in enumerate(stages) if stage.traits.holds_blocks), default=0) + 1
+    return next((at for at in range(after, len(stages)) if stages[at].traits.spans_ranks), len(stages)) - 1
 
 
 def _ordered_up_to(stages: Sequence[Stage]) -> int:
     up_to = latest_batch = 0
     for number, stage in enumerate(stages):
-        if stage.needs_order:
+        if stage.traits.needs_order:
             up_to = number
-        elif stage.batch_size:
+        elif stage.traits.batching:
             latest_batch = number
-        elif stage.splits_items:  # To finish a half-delivered batch after a resume, the same batch must form again.
+        elif stage.traits.cuts_items:  # To finish a half-delivered batch, a resume must form the same batch again.
             up_to = max(up_to, latest_batch)
     return up_to
 
@@ -83,8 +87,8 @@ class Plan:
     ordered: bool
 
     @property
-    def source(self) -> Stage:
-        return self.stages[0]
+    def source(self) -> Source:
+        return source_of(self.stages)
 
     @property
     def lanes(self) -> int | None:
@@ -125,18 +129,19 @@ class Plan:
         return replace(self, stages=[stage.without_skips() for stage in self.stages])
 
     def why_no_length(self) -> str:
-        stage, length = self.source, self.source.own_length(self.spec())
+        stage: Stage = self.source
+        length = self.source.own_length(self.spec())
         for later in self.stages[1:]:
             if length not in (None, ENDLESS):
                 stage = later
             length = later.length(length)
         if stage is self.source:
-            return stage.why_no_length()
+            return self.source.why_no_length()
         return f"stage {stage.name!r} is endless, or decides the number as it runs (as filters and skips do)"
 
     def check_can_flush(self) -> None:
         for one, later in combinations(self.stages, 2):
-            if one.joins_items and later.cuts_items:
+            if one.traits.joins_items and later.traits.cuts_items:
                 raise StateError(
                     f"stage {later.name!r} cuts up what {one.name!r} has put together, which another mix or world size "
                     "would not form again. Resume without the change. To keep such stages in a mix that changes, write "

@@ -303,7 +303,7 @@ class Run:
             return
         self._stall_timer = self.engine.loop.call_later(stall / 4, self._check_stall, context)
         waits, timer = self._waiters and not self.settings.live, self._waiting
-        timer.see(self._made + context.watchdog.headway if waits else object(), time.monotonic())
+        timer.see(self._made + context.watchdog.progress if waits else object(), time.monotonic())
         if timer.stalls(1.5 * stall) and context.watchdog.warned_at < timer.since:
             counts = ", ".join(f"{each.name!r} {each.count:,}" for each in context.meters.stages.values())
             caller = context.caller or self.engine.portal

@@ -1,51 +1,59 @@
-"""What every source and stage is: an immutable description that can be opened as a stream."""
+"""What every stage is: an immutable description that can be opened as a stream."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple, Self
 
 from aioloader.engine.context import Context
 from aioloader.engine.passes import Resharded, parts_of_resharded, renew_resharded, reshard_blocks
 from aioloader.engine.stream import Stream
 from aioloader.order.cursors import unpack
 from aioloader.order.flushing import Flushed
-from aioloader.order.identity import Identity, index_of
-from aioloader.order.notes import SourceNote
-from aioloader.order.permutation import Fold
-from aioloader.order.sharding import DONE, ShardCursor, ShardSpec
-from aioloader.ranks.world import Shard
+from aioloader.order.sharding import DONE, ShardSpec
 
 ENDLESS = math.inf
 Length = float | None  # a count, ENDLESS, or None when it cannot be known before running
 
 
-class Collation(NamedTuple):
-    """A stage stacks its input with the default collate, so the stage before it may begin that work."""
+class Batching(NamedTuple):
+    """A stage makes one item from each `size` of its input."""
 
     size: int
+    drops_last: bool
+    stacks: bool  # with the default collate, so the stage before it may begin that work
     whole: bool  # every batch but the last has `size` samples
+
+
+class Traits(NamedTuple):
+    """What a stage does to the items, as far as the plan and other stages must know."""
+
+    one_to_one: bool = False  # it passes each item on by itself, without waiting for later ones
+    joins_items: bool = False  # it makes one item from several
+    cuts_items: bool = False  # a state may be from when only part of one of its inputs had been delivered
+    makes_batches: bool = False
+    batching: Batching | None = None
+    shuffles: bool = False
+    needs_order: bool = False  # `ordered=False` applies only after the last such stage
+    holds_blocks: bool = False  # a resume reads part of its delivered input again
+    spans_ranks: bool = False  # after a change of world size, it takes old ranks' blocks with this rank's
+    calls_function: bool = False  # through `open_map`, so a later stage can spare it the calls
+    serial: bool = False  # its function must get the items one at a time, in order
+
+
+_NO_TRAITS = Traits()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """A new stage needs only `open`, and `length` if it changes the count. The rest tells the plan what it is like."""
+    """A stage that maps needs only `open`. One that regroups adds `traits`, `length`, `signature` and `layers`."""
 
     name: str
-    shard: Shard | None = None  # only on a pipeline's source
 
-    needs_order: ClassVar[bool] = False  # `ordered=False` applies only after the last such stage
-    spans_ranks: ClassVar[bool] = False  # after a change of world size, it takes old ranks' blocks with this rank's
-    added_by_loader: ClassVar[bool] = False
-    precedes_shard: ClassVar[bool] = False  # `shard` may be written after it
-    limits_count: ClassVar[bool] = False  # it ends after so many items, whichever they are
-    joins_items: ClassVar[bool] = False  # it makes one item from several
-    indexed: ClassVar[bool] = False  # a source that has `open_indices`
-    calls_function: ClassVar[bool] = False  # through `open_map`, so a later stage can spare it the calls
+    @property
+    def traits(self) -> Traits:
+        return _NO_TRAITS
 
     def open(self, planned: "PlannedStage", context: Context, saved: Any) -> Stream:
         """Starts at `saved`, a dump of the stream's cursor. Runs on the engine's thread and must not block."""
@@ -76,8 +84,6 @@ class Stage:
 
     def reshard(self, planned: "PlannedStage", dumps: Sequence[Any], spec: ShardSpec) -> Any:
         """From the dumps of all ranks of another world size, where `spec` starts on what none of them has begun."""
-        if planned.upstream is None:
-            return ShardCursor.reshard(dumps)
         own = None
         for _ in range(self.layers(planned)):
             own = self.carried([unpack(dump)[0] for dump in dumps if dump != DONE]) if planned.changeable else None
@@ -99,7 +105,7 @@ class Stage:
 
     def remaining(self, planned: "PlannedStage", saved: Any, spec: ShardSpec) -> int | None:
         """How many items it gives from `saved` on, where that can be told."""
-        passes_all = self.one_to_one and self.length(1) is not None
+        passes_all = self.traits.one_to_one and self.length(1) is not None
         return planned.upstream.remaining(saved, spec) if planned.upstream and passes_all else None
 
     def carried(self, flushed: Sequence[Any]) -> Any:
@@ -108,182 +114,11 @@ class Stage:
 
     def in_worker(self) -> Self:
         """As it is sent to a process of `Loader(workers=)`. Raises ValueError if it cannot move there."""
-        return replace(self, shard=None)
-
-    @property
-    def serial(self) -> bool:
-        """Its function must get the items one at a time, in order."""
-        return False
+        return self
 
     def fuses_with(self, following: "Stage") -> bool:
         """Whether one call can run both."""
         return False
-
-    @property
-    def one_to_one(self) -> bool:
-        """It passes each item on by itself, without waiting for later ones."""
-        return False
-
-    @property
-    def splits_items(self) -> bool:
-        """It gives several items for one."""
-        return False
-
-    @property
-    def cuts_items(self) -> bool:
-        """A state may be from when only part of one of its inputs had been delivered."""
-        return self.splits_items
-
-    @property
-    def counts_input(self) -> bool:
-        """Its cursor means something else when its input is cut up in another way."""
-        return self.needs_order
-
-    @property
-    def holds_blocks(self) -> bool:
-        """A resume reads part of its delivered input again."""
-        return self.counts_input
-
-    @property
-    def shuffles(self) -> bool:
-        return False
-
-    @property
-    def drops_last(self) -> bool:
-        return False
-
-    @property
-    def makes_batches(self) -> bool:
-        return False
-
-    @property
-    def batch_size(self) -> int | None:
-        return None
-
-    @property
-    def collation(self) -> Collation | None:
-        return None
-
-    # For sources alone.
-
-    def own_length(self, spec: ShardSpec | None) -> Length:
-        """For one rank."""
-        length = self.length(None)
-        return length if spec is None or length is None else spec.count(int(length))
-
-    def why_no_length(self) -> str:
-        return f"its source {self.name!r} is endless, has no length, or skips samples"
-
-    def open_indices(self, context: Context, saved: Any) -> Stream:
-        """A stream with the keys and the cursor that `open` would give, which reads no sample."""
-        raise NotImplementedError
-
-    def measured(self) -> "Stage":
-        """The same, having called the user's `__len__` for the last time, since that may be slow."""
-        return self
-
-    def shuffled(self, *, must: bool) -> "Stage | None":
-        """The same in a new order each epoch, or None if it can only be read from the start."""
-        return None
-
-    def weighted(self, weights: NDArray[np.float64]) -> "Stage | None":
-        """The same, drawn by weight with replacement, or None if it has no index."""
-        return None
-
-    def split(self, fold: Fold) -> "Stage | None":
-        """The same with only that fold's samples, or None if their positions may change between epochs."""
-        return None
-
-    def locate(self, identity: Identity) -> tuple[str | None, int]:
-        """The file of one of its own samples, and its index there. It may block."""
-        return None, index_of(identity)
-
-    def part(self, name: int | str) -> "Stage":
-        """The source of one of the pipelines that it mixes."""
-        raise NotImplementedError
-
-    @property
-    def contents(self) -> Sequence[object]:
-        """What tells it from another source of the same length."""
-        return [self.show()]
-
-    @property
-    def changeable(self) -> bool:
-        """A state resumes on it with other sources and weights."""
-        return False
-
-    def notes(self, planned: "PlannedStage") -> dict[str, SourceNote]:
-        """What a state holds about the pipelines that it mixes."""
-        return {}
-
-    def patience(self) -> float:
-        """How many seconds a mix of live sources would now wait for its next item, before it takes another's."""
-        return math.inf
-
-    def interleaved(self, files: int) -> "Stage | None":
-        """The same with this many files taking turns, or None if it streams no files."""
-        return None
-
-    def with_shuffled_files(self) -> "Stage | None":
-        """The same with its files in a new order each epoch, one after another, or None if it streams no files."""
-        return None
-
-    def repeated(self, times: int | None) -> "Stage":
-        """As it must be for a `repeat` after it to reach all its samples."""
-        return self
-
-    @property
-    def continues(self) -> bool:
-        """An epoch leaves part of it unread, so the next goes on from there."""
-        return False
-
-    def orders(self) -> dict[str, Any]:
-        """The lists that decide which sample has which position, by a name that lasts."""
-        return {}
-
-    def prepare_to_shard(self) -> None:
-        """Called by `shard()`, where it may block. Raises ValueError if it cannot be sharded."""
-
-    def set_epoch(self, epoch: int) -> None:
-        """On the consumer's thread, before an epoch."""
-
-    def sources(self) -> Sequence["Stage"]:
-        return [self]
-
-    @property
-    def live(self) -> bool:
-        """It cannot be read again, so a new iteration goes on where the last one stopped."""
-        return False
-
-    @property
-    def never_replays(self) -> bool:
-        """It is live, and a new one gives new items, so a saved position in it means nothing."""
-        return False
-
-
-def is_live(stages: Sequence[Stage]) -> bool:
-    return any(source.live for source in stages[0].sources())
-
-
-def length_of(stages: Sequence[Stage], spec: ShardSpec | None) -> Length:
-    length, longest = stages[0].own_length(spec and spec._replace(longest=0)), spec.longest if spec else 0
-    for stage in stages[1:]:
-        if longest and stage.batch_size:
-            length, longest = longest, 0
-        length = stage.length(length)
-    return length
-
-
-def lane_lengths(stages: Sequence[Stage]) -> list[float] | None:
-    """How many items each lane gives, if there are lanes and that is known."""
-    lanes, longest = (shard.lanes or 0, shard.longest) if (shard := stages[0].shard) else (0, 0)
-    lengths = [length_of(stages, ShardSpec(lane, lanes, longest=longest)) for lane in range(lanes)]
-    return [length for length in lengths if length is not None] if lanes and None not in lengths else None
-
-
-def show(stages: Sequence[Stage]) -> str:
-    shard = stages[0].shard
-    return " -> ".join([stages[0].show(), *([shard.show()] if shard else []), *(each.show() for each in stages[1:])])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -300,7 +135,7 @@ class PlannedStage:
     evens: bool  # it is the first `batch` of the loader's own stages, which evens the ranks under "auto"
     ordered: bool  # it must give its items in order
     fused: bool  # it runs in one call with the stage before
-    collation: Collation | None  # of the stage that follows it directly
+    collation: Batching | None  # of the stage that follows it directly, if that stacks
     batch_size: int | None  # of the next `batch`, however far on
     counted: bool  # a later cursor counts its items
     passed_on: bool  # each of its items reaches the consumer by itself

@@ -56,7 +56,7 @@ class Watchdog:
         self._timer: asyncio.TimerHandle | None = None
         self._clocks = (0.0, 0.0)
         self.warned_at = -math.inf
-        self.headway = 0  # samples gathered towards a batch or a window, which is progress without delivery
+        self.progress = 0  # samples gathered towards a batch or a window, which is progress without delivery
 
     def watch(self, watched: Watched, within: float = TICK) -> None:
         if watched not in self._watched:

@@ -8,11 +8,13 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from aioloader import checks
 from aioloader.engine.context import Context, WatchedSignal
-from aioloader.engine.stage import Length, PlannedStage, Stage
+from aioloader.engine.source import Source
+from aioloader.engine.stage import PlannedStage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, Skip, Stream
 from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import FormatError, LoaderError, StateError, log
 from aioloader.order.cursors import Positions
+from aioloader.order.identity import Identity
 from aioloader.order.permutation import Fold, digest
 from aioloader.pipeline import Pipeline
 from aioloader.service import protocol
@@ -47,11 +49,14 @@ def connect(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Connect(Stage):
+class Connect(Source):
     target: ServerTarget
 
-    makes_batches: ClassVar[bool] = True
-    reach: ClassVar[Reach] = Reach()  # for `fetch`
+    traits: ClassVar[Traits] = Traits(makes_batches=True)
+    untrusted: ClassVar[bool] = True
+
+    def reach(self, identity: Identity) -> Reach:
+        return Reach()
 
     def show(self) -> str:
         return f"{self.name}({self.target.address.shown})"
@@ -68,9 +73,6 @@ class Connect(Stage):
 
     def split(self, fold: Fold) -> NoReturn:
         raise ValueError("split() does not apply to a server's batches: split the pipeline that it serves")
-
-    def length(self, upstream: Length) -> Length:
-        return None
 
     def signature(self) -> str:
         return f"a server as its source, {'without' if self.target.job is None else 'in'} a job"

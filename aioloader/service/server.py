@@ -18,7 +18,7 @@ import anyio
 
 from aioloader import checks
 from aioloader.checks import parse_bytes, require
-from aioloader.engine.stage import is_live
+from aioloader.engine.source import is_live
 from aioloader.engine.thread import Closing
 from aioloader.errors import LoaderError
 from aioloader.executors.portals import Portal, new_loop, portal_to, running_loop, until_done, wind_up

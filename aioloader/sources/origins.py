@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from aioloader.engine.stage import Stage
+from aioloader.engine.source import Source
 from aioloader.order.identity import LABEL, MIXED, PARTS, RECORD, Identity
 
 
@@ -23,12 +23,12 @@ class Origin:
     row: int
 
 
-def origins_of(identity: Identity, source: Stage) -> list[Origin]:
+def origins_of(identity: Identity, source: Source) -> list[Origin]:
     return list(_walk(identity, source, (), None, None))
 
 
 def _walk(
-    identity: Identity, source: Stage, names: tuple[str | int, ...], row: int | None, label: object
+    identity: Identity, source: Source, names: tuple[str | int, ...], row: int | None, label: object
 ) -> Iterator[Origin]:
     if isinstance(identity, int) or identity[0] == RECORD:
         file, index = source.locate(identity)

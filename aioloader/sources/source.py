@@ -18,7 +18,8 @@ from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions, RunOptions
 from aioloader.engine.parallel_map import ParallelMap
 from aioloader.engine.pool import pool_for
-from aioloader.engine.stage import Length, PlannedStage, Stage
+from aioloader.engine.source import Source, show_source
+from aioloader.engine.stage import PlannedStage
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.thread import Latest
 from aioloader.errors import LoaderError
@@ -27,8 +28,8 @@ from aioloader.order.cursors import Positions
 from aioloader.order.fingerprint import Fingerprint
 from aioloader.order.sharding import ShardSpec
 from aioloader.pipeline import NEEDS_WINDOW, Pipeline
-from aioloader.sources.base import show_source
-from aioloader.sources.dataset import DatasetSource, Indices, ListSource
+from aioloader.sources.dataset import DatasetSource, ListSource
+from aioloader.sources.indexed import Indices
 from aioloader.sources.iterable.source import IterableSource, is_iterator, reshard_iterable
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ def source(data: Any, *, live: bool | None = None, name: str | None = None, **ru
     return Pipeline((stage,))
 
 
-def _source_for(data: Any, name: str | None, options: CheckedOptions) -> Stage:
+def _source_for(data: Any, name: str | None, options: CheckedOptions) -> Source:
     if isinstance(data, str | bytes | os.PathLike):
         raise TypeError(
             f"source() takes samples, and {data!r} would be read letter by letter. "
@@ -133,7 +134,7 @@ def _rows_of(data: Any) -> list[_Rows]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PerEpoch(Stage):
+class PerEpoch(Source):
     make: Callable[[int], Any]
     options: CheckedOptions
     permutes: bool = False
@@ -142,9 +143,6 @@ class PerEpoch(Stage):
     @property
     def contents(self) -> Sequence[object]:
         return name_for(self.make, None), getattr(self.make, "args", ())
-
-    def length(self, upstream: Length) -> Length:
-        return None
 
     def signature(self) -> str:
         return f"a {'shuffled ' * self.permutes}function as its source"
@@ -169,7 +167,7 @@ class PerEpoch(Stage):
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         return _Deferred(self, planned, context, saved)
 
-    def resolve(self, epoch: int, data: Any) -> Stage:
+    def resolve(self, epoch: int, data: Any) -> Source:
         source = _source_for(data, self.name, self.options)
         if isinstance(source, PerEpoch):
             raise TypeError("a source's function must return data, not another function")
@@ -182,11 +180,11 @@ class PerEpoch(Stage):
         return (source.shuffled(must=False) if self.permutes else None) or source
 
 
-def _make(stage: PerEpoch, epoch: int) -> Stage:
+def _make(stage: PerEpoch, epoch: int) -> Source:
     return stage.resolve(epoch, stage.make(epoch))
 
 
-async def _make_async(stage: PerEpoch, epoch: int) -> Stage:
+async def _make_async(stage: PerEpoch, epoch: int) -> Source:
     data = stage.make(epoch)
     return stage.resolve(epoch, data if hasattr(data, "__aiter__") else await data)
 
@@ -230,7 +228,7 @@ class _Deferred:
         if self._opened is None:
             source = await (self._source_of_lane() if self._context.lanes else self._source())
             self._stream.close()
-            if not isinstance(source, Stage):
+            if not isinstance(source, Source):
                 return source
             planned = dataclasses.replace(self._planned, stage=source)
             self._stream = self._opened = planned.open(self._context, self._saved)
@@ -243,13 +241,13 @@ class _Deferred:
     def close(self) -> None:
         self._stream.close()
 
-    async def _source(self) -> Stage | Message:
+    async def _source(self) -> Source | Message:
         made = await self._stream.pull(1)
         if not isinstance(made, Chunk):
             return made
         context = self._context
-        source: Stage = await context.in_thread(made.values[0].measured, "in the source's __len__")
-        data, latest = getattr(source, "data", None), context.engine.resource((self._planned.key, "data"), Latest)
+        source: Source = await context.in_thread(made.values[0].measured, "in the source's __len__")
+        data, latest = source.data, context.engine.resource((self._planned.key, "data"), Latest)
         if latest.value is not data:
             context.engine.discard(self._planned.key)  # the workers of the previous epoch's data
         elif is_iterator(data) and context.lanes:
@@ -260,16 +258,16 @@ class _Deferred:
             context.compare_first(self._planned.draws_by, source.name, Fingerprint.of(source.data), is_list=True)
         return source
 
-    async def _source_of_lane(self) -> Stage | Message:
+    async def _source_of_lane(self) -> Source | Message:
         """Lanes share an epoch's dataset and its workers. Each needs an iterable of its own."""
         context = self._context
         shared = context.engine.resource((self._planned.key, "lanes"), _SharedByLanes)
         async with shared.lock:
             if shared.value is not None and shared.value[0] == context.data_epoch:
-                found: Stage = shared.value[1]
+                found: Source = shared.value[1]
                 return found
             source = await self._source()
-            if isinstance(source, Stage) and not isinstance(source, IterableSource):
+            if isinstance(source, Source) and not isinstance(source, IterableSource):
                 shared.value = (context.data_epoch, source)
             return source
 

@@ -24,7 +24,8 @@ from numpy.typing import DTypeLike, NDArray
 from aioloader import checks
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.stage import Length, PlannedStage
+from aioloader.engine.source import show_source
+from aioloader.engine.stage import Length, PlannedStage, Traits
 from aioloader.engine.stream import Stream
 from aioloader.errors import FetchError, FormatError
 from aioloader.executors import limits
@@ -33,8 +34,8 @@ from aioloader.formats.token_files import TokenLayout, layout_of
 from aioloader.order.identity import Identity, index_of
 from aioloader.pipeline import Pipeline
 from aioloader.process.memory import anonymous_file, map_file
-from aioloader.sources.base import show_source
-from aioloader.sources.dataset import DatasetSource, Indexed
+from aioloader.sources.dataset import DatasetSource
+from aioloader.sources.indexed import Indexed
 from aioloader.sources.read.collection import Collection
 from aioloader.sources.read.folders import check_folders_only, check_shards, of_one_split
 from aioloader.sources.read.read import RETRIES, TIMEOUT, storage_settings
@@ -357,7 +358,7 @@ class TokenSource(Indexed):
     files: Sequence[TokenFile]
     row_length: int
 
-    calls_function: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(calls_function=True)
 
     @cached_property
     def _firsts(self) -> list[int]:
@@ -376,6 +377,9 @@ class TokenSource(Indexed):
 
     def signature(self) -> str:
         return f"{self._signature(f'rows of {self.row_length} tokens')} (file list {self.collection.fingerprint})"
+
+    def versions(self) -> Sequence[tuple[str, Info]]:
+        return [(file.location, file.info) for file in self.files]
 
     def locate(self, identity: Identity) -> tuple[str, int]:
         number = bisect_right(self._firsts, index := index_of(identity)) - 1

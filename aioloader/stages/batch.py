@@ -7,14 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from aioloader.checks import is_async
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel_map import ParallelMap
 from aioloader.engine.pool import pool_for
-from aioloader.engine.stage import ENDLESS, Collation, Length, PlannedStage, Stage, length_of
+from aioloader.engine.source import length_of, source_of
+from aioloader.engine.stage import ENDLESS, Batching, Length, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.errors import StateError
@@ -44,21 +45,10 @@ class Batch(Stage):
     max_wait: float | None
     in_threads: bool = False  # even if `collate` draws from the global generators
 
-    spans_ranks: ClassVar[bool] = True
-    joins_items: ClassVar[bool] = True
-    makes_batches: ClassVar[bool] = True
-
     @property
-    def batch_size(self) -> int:
-        return self.size
-
-    @property
-    def drops_last(self) -> bool:
-        return self.drop_last
-
-    @property
-    def collation(self) -> Collation | None:
-        return Collation(self.size, whole=self.max_wait is None) if self.stacks else None
+    def traits(self) -> Traits:
+        batching = Batching(self.size, self.drop_last, self.stacks, whole=self.max_wait is None)
+        return Traits(joins_items=True, makes_batches=True, batching=batching, spans_ranks=True)
 
     @property
     def stacks(self) -> bool:
@@ -82,7 +72,11 @@ class Batch(Stage):
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         """Where it can be told what each new rank has left, the last batches even them out."""
-        saved, upstream, shard = super().reshard(planned, dumps, spec), planned.upstream, planned.stages[0].shard
+        saved, upstream, shard = (
+            super().reshard(planned, dumps, spec),
+            planned.upstream,
+            source_of(planned.stages).shard,
+        )
         evens = (
             planned.evens and upstream and upstream.joins_ranks and not (self.drop_last or self.max_wait is not None)
         )
@@ -242,7 +236,7 @@ class _Gathering(Wrapper):
                 self._oldest = time.monotonic()
             backlog.add(message)
             del message
-            self._context.watchdog.headway += 1
+            self._context.watchdog.progress += 1
             self._context.budget.report(self, backlog.nbytes)
         return self._batches(want + self.surplus)
 

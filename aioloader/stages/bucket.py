@@ -15,7 +15,7 @@ from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel_map import ParallelMap
 from aioloader.engine.pool import pool_for
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Message, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.executors.job import Step
@@ -82,9 +82,7 @@ class Bucket(Stage):
     padding: Padding
     collate: Callable[[list[Any]], Any] | None
 
-    needs_order: ClassVar[bool] = True
-    joins_items: ClassVar[bool] = True
-    makes_batches: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(joins_items=True, makes_batches=True, needs_order=True, holds_blocks=True)
 
     def length(self, upstream: Length) -> Length:
         return upstream if upstream in (0, ENDLESS) else None

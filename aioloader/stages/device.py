@@ -13,7 +13,7 @@ from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel_map import ParallelMap
 from aioloader.engine.pool import pool_for
-from aioloader.engine.stage import PlannedStage, Stage
+from aioloader.engine.stage import PlannedStage, Stage, Traits
 from aioloader.engine.stream import Stream
 from aioloader.executors.job import Step
 from aioloader.executors.thread_group import OwnThread
@@ -49,8 +49,7 @@ class ToDevice(Stage):
 
     device: DeviceChoice
 
-    added_by_loader: ClassVar[bool] = True
-    one_to_one: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(one_to_one=True, spans_ranks=True)
 
     def signatures(self, planned: PlannedStage) -> list[str]:
         return []

@@ -14,7 +14,8 @@ from aioloader.engine.faults import Errors
 from aioloader.engine.options import CheckedOptions, Concurrency
 from aioloader.engine.parallel_map import open_map
 from aioloader.engine.pool import StagePool, pool_for
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
+from aioloader.engine.source import Source, source_of
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.errors import FetchError
@@ -53,8 +54,7 @@ class Fetch(Stage):
     settings: FetchSettings
     public_only: bool | None
 
-    one_to_one: ClassVar[bool] = True
-    calls_function: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(one_to_one=True, calls_function=True)
 
     @classmethod
     def after(
@@ -94,9 +94,11 @@ class Fetch(Stage):
         stage = cls(
             name=name or "fetch", field=field, into=into, options=options, settings=settings, public_only=public_only
         )
-        if settings.headers.unclaimed and not any(each.calls_function for each in stages if type(each) is not cls):
+        if settings.headers.unclaimed and not any(
+            each.traits.calls_function for each in stages if type(each) is not cls
+        ):
             # A second origin in a list is an error before the first has been sent anything.
-            data = getattr(stages[0], "data", ())
+            data = source_of(stages).data
             for sample in data if isinstance(data, list | tuple) else ():
                 with suppress(FetchError):  # The fetch itself reports it.
                     settings.headers.claim(stage.location_in(sample))
@@ -165,16 +167,16 @@ class Fetch(Stage):
 
 def _inherited_storage(stages: Sequence[Stage]) -> dict[str, Any]:
     """The `storage` that `files` was given. Its headers stay with the origin of those files."""
-    listed: list[Any] = [source for source in stages[0].sources() if getattr(source, "listing", None)]
+    listed = [(source.data, source.listing) for source in source_of(stages).sources() if source.listing]
     options: dict[str, Any] | None = None
     by_origin: dict[str, dict[str, str]] = {}
-    for source in listed:
-        own = dict(source.listing.storage)
+    for samples, listing in listed:
+        own = dict(listing.storage)
         headers = Headers(own.pop("headers", None))
-        locations = (each if isinstance(each, str) else each[0] for each in source.data)
+        locations = (each if isinstance(each, str) else each[0] for each in samples)
         if len(listed) > 1 and all(scheme_of(location) in LOCAL for location in locations):
             continue
-        for each in source.data:
+        for each in samples:
             if not headers.unclaimed:
                 break
             headers.claim(each if isinstance(each, str) else each[0])
@@ -189,17 +191,11 @@ def _inherited_storage(stages: Sequence[Stage]) -> dict[str, Any]:
     return {**(options or {}), "headers": by_origin}
 
 
-def _has_tables(source: Stage) -> bool:
-    return any(hasattr(each, "collection") or hasattr(each, "reach") for each in source.sources())
-
-
-def _reaches(source: Stage, identity: Identity) -> Iterator[Reach]:
+def _reaches(source: Source, identity: Identity) -> Iterator[Reach]:
     """One for each sample of `read` or `connect` that an item was made from."""
     if isinstance(identity, int):
-        if hasattr(source, "collection"):
-            yield Reach.of_table(source.locate(identity)[0] or "")
-        elif hasattr(source, "reach"):
-            yield source.reach
+        if source.untrusted:
+            yield source.reach(identity)
         return
     tag, inner, detail = identity
     if tag == RECORD:
@@ -211,13 +207,15 @@ def _reaches(source: Stage, identity: Identity) -> Iterator[Reach]:
 
 class SampleFetcher:
     def __init__(self, stage: Fetch, planned: PlannedStage, context: Context, meter: Meter) -> None:
-        asked, settings, source = stage.options.concurrency, stage.settings, planned.stages[0]
+        asked, settings, source = stage.options.concurrency, stage.settings, source_of(planned.stages)
         self.connections = limits.task_ceiling() if asked == "auto" else asked + max(1, asked // 16)
         self._stage = stage
         self._is_cached = planned.key in context.around
         settings = replace(settings, wants_versions=settings.wants_versions or self._is_cached)
         self._reach = Reach(stores=False) if stage.public_only else None
-        self._tables = source if stage.public_only is None and _has_tables(source) else None
+        self._tables = (
+            source if stage.public_only is None and any(each.untrusted for each in source.sources()) else None
+        )
         self._stores = Stores(settings, context.engine.thread_group, self.connections)
         self._guarded = Stores(replace(settings, public_only=True), context.engine.thread_group, self.connections)
         self.client = Client(self._stores, meter)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from aioloader.engine.context import Context, Signal
-from aioloader.engine.stage import PlannedStage, Stage
+from aioloader.engine.stage import PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.order.lanes import LaneCursor, LanePosition, Turns, dump_of, hand_over, positions_in
 from aioloader.order.sharding import ShardSpec
@@ -18,7 +18,7 @@ _PULLED_AHEAD = 3  # lanes beyond the one whose turn it is
 class Lanes(Stage):
     count: int
 
-    added_by_loader: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(spans_ranks=True)
 
     def signature(self) -> str:
         return f"shard(lanes={self.count})"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self, cast
+from typing import Any, Literal, Self, cast
 
 from aioloader.checks import is_async
 from aioloader.engine.blocks import BlockReader, finished_in
@@ -11,7 +11,7 @@ from aioloader.engine.faults import FaultPolicy
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel_map import open_map
 from aioloader.engine.pool import StagePool, pool_for
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper, undelivered
 from aioloader.executors.job import Dropped, Step
@@ -32,7 +32,15 @@ class Map(Stage):
     list_size: int | None = None
     torch_draws: bool = False
 
-    calls_function: ClassVar[bool] = True
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            one_to_one=self.kind == "map" and not self.list_size,
+            cuts_items=self.kind == "flat_map",
+            holds_blocks=self.kind == "flat_map" or bool(self.list_size),
+            calls_function=True,
+            serial=self.options.concurrency == 1,
+        )
 
     def length(self, upstream: Length) -> Length:
         if upstream in (0, ENDLESS) or (self.kind == "map" and self.options.policy.errors == "raise"):
@@ -51,26 +59,10 @@ class Map(Stage):
     def show(self) -> str:
         return f"{self.kind}({', '.join([self.name, *self.options.show()])})"
 
-    @property
-    def one_to_one(self) -> bool:
-        return self.kind == "map" and not self.list_size
-
-    @property
-    def splits_items(self) -> bool:
-        return self.kind == "flat_map"
-
-    @property
-    def counts_input(self) -> bool:
-        return self.splits_items or bool(self.list_size)
-
-    @property
-    def serial(self) -> bool:
-        return self.options.concurrency == 1
-
     def in_worker(self) -> Self:
         self.options.check_movable(self.name)
         on = self.options.on or (None if is_async(self.fn) else "process")
-        return replace(super().in_worker(), options=replace(self.options, on=on))
+        return replace(self, options=replace(self.options, on=on))
 
     @property
     def fusable(self) -> bool:
@@ -82,7 +74,7 @@ class Map(Stage):
             isinstance(following, Map)
             and self.fusable
             and following.fusable
-            and not self.splits_items
+            and self.kind != "flat_map"
             and self.options.executor(is_async=False) == following.options.executor(is_async=False)
             # A retry starts from the job's input, which an earlier function may have changed in place.
             and not following.options.policy.retries
@@ -100,7 +92,7 @@ class Map(Stage):
         return int(self.kind == "flat_map" or self.replays_lists(planned))
 
     def carried(self, flushed: Sequence[Any]) -> Any:
-        return parts_of_all(flushed) if self.splits_items else None
+        return parts_of_all(flushed) if self.kind == "flat_map" else None
 
     def open_input(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         return planned.open_upstream(context, saved)

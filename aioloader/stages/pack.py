@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from aioloader.engine.blocks import GroupReader
 from aioloader.engine.context import Context
 from aioloader.engine.faults import explained, in_stage
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper, holes_in, undelivered
 from aioloader.order.cursors import Cursor, unpack
@@ -97,9 +97,7 @@ class Pack(Stage):
     eos: int | None
     rows: RowMaker
 
-    needs_order: ClassVar[bool] = True
-    joins_items: ClassVar[bool] = True
-    cuts_items: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(joins_items=True, cuts_items=True, needs_order=True, holds_blocks=True)
 
     def length(self, upstream: Length) -> Length:
         return upstream if upstream in (0, ENDLESS) else None
@@ -201,7 +199,7 @@ class _Packing(Wrapper):
             self._tokens += sum(map(len, left))
         self._seen = (self._seen[0] + len(chunk), self._seen[1] + self._tokens - before)
         self._meter.record(0, perf_counter() - started)
-        self._context.watchdog.headway += 1
+        self._context.watchdog.progress += 1
 
     def _unused(self, name: str, size: int) -> list[range]:
         # A fault may have taken the half-used document away, and the next must not lose its start.
@@ -290,8 +288,7 @@ class PackWhole(Stage):
     window: int
     rows: RowMaker
 
-    needs_order: ClassVar[bool] = True
-    joins_items: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(joins_items=True, needs_order=True, holds_blocks=True)
 
     def length(self, upstream: Length) -> Length:
         return upstream if upstream in (0, ENDLESS) else None

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
 from aioloader.engine.passes import BORROWED, InPasses, is_borrowed, reshard_passes
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.errors import LoaderError
 from aioloader.order.flushing import consume
@@ -24,7 +24,7 @@ class Repeat(Stage):
     borrows: bool = True  # a rank or lane with an empty share repeats the whole source
     implied: bool = False  # it was written after the mix that it is in
 
-    spans_ranks: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(spans_ranks=True)
 
     def length(self, upstream: Length) -> Length:
         if self.times is None:

@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from aioloader.engine.context import Context, WatchedSignal
-from aioloader.engine.evening import CHOOSE_EVEN, is_shuffled
+from aioloader.engine.evening import CHOOSE_EVEN
 from aioloader.engine.passes import InPasses, dump_of_pass, dump_of_passes
-from aioloader.engine.stage import ENDLESS, PlannedStage, Stage, lane_lengths
+from aioloader.engine.source import is_shuffled, lane_lengths
+from aioloader.engine.stage import ENDLESS, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.errors import LoaderError, StateError
 from aioloader.executors.thread_group import OwnThread
@@ -31,7 +32,7 @@ class EvenRanks(Stage):
     batched: bool
     even: Even | Literal["auto"]
 
-    added_by_loader: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(spans_ranks=True)
 
     def signature(self) -> str:
         return f"shard(even={self.even!r})"

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from aioloader.engine.blocks import BlockReader, finished_in
 from aioloader.engine.context import Context
-from aioloader.engine.stage import PlannedStage, Stage
+from aioloader.engine.source import Source, source_of
+from aioloader.engine.stage import PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, Stream
 from aioloader.engine.wrappers import undelivered
 from aioloader.errors import log
@@ -18,28 +19,26 @@ from aioloader.order.sharding import ShardSpec
 
 
 def check_comes_first(stages: Sequence[Stage], what: str) -> None:
-    if joining := next((stage for stage in stages if stage.joins_items), None):
+    if joining := next((stage for stage in stages if stage.traits.joins_items), None):
         raise ValueError(
             f"{what} would change which samples {joining.name!r} puts together. To shuffle the samples, write it "
             f"before {joining.name!r}. To shuffle what that has made, pass only a window: shuffle(window=100)"
         )
 
 
-def shuffled_source(stages: Sequence[Stage], *, must: bool) -> Stage | None:
+def shuffled_source(stages: Sequence[Stage], *, must: bool) -> Source | None:
     """The source as a `shuffle` after these stages makes it. `must`: that has no window."""
     if must:
         check_comes_first(stages[1:], "shuffle() without a window")
-    late = any(stage.joins_items for stage in stages[1:])
-    return stages[0].with_shuffled_files() if late else stages[0].shuffled(must=must)
+    late = any(stage.traits.joins_items for stage in stages[1:])
+    return source_of(stages).with_shuffled_files() if late else source_of(stages).shuffled(must=must)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Window(Stage):
     size: int
 
-    needs_order: ClassVar[bool] = True
-    precedes_shard: ClassVar[bool] = True
-    shuffles: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(shuffles=True, needs_order=True, holds_blocks=True)
 
     def signature(self) -> str:
         return f"shuffle(window={self.size})"

@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, ClassVar
+from typing import Any
 
 import msgpack
 import numpy as np
 import torch
 
 from aioloader.engine.options import CheckedOptions
+from aioloader.engine.source import source_of
 from aioloader.engine.stage import Stage
 from aioloader.executors.job import FinalError
 from aioloader.order.permutation import Fold, digest, show_folds
 from aioloader.stages.map import Map
+from aioloader.stages.take import Take
 from aioloader.tensors.codec import dumps
 
 
@@ -28,9 +30,9 @@ def folds_of(fractions: Iterable[float], seed: int) -> list[Fold]:
 
 def split_stages(stages: Sequence[Stage], fold: Fold, key: Callable[[Any], Any] | None = None) -> list[Stage]:
     for stage in stages:
-        if stage.limits_count:
+        if isinstance(stage, Take):
             raise ValueError(f"each part would have its own {stage.show()}: write split() before it")
-    first, *rest = stages
+    first, rest = source_of(stages), stages[1:]
     if (split := first.split(fold) if key is None else None) is not None:
         return [split, *rest]
     test = _InFold(fold, sum(isinstance(stage, SplitFilter) for stage in stages), key)
@@ -41,8 +43,6 @@ def split_stages(stages: Sequence[Stage], fold: Fold, key: Callable[[Any], Any] 
 @dataclass(frozen=True, kw_only=True)
 class SplitFilter(Map):
     fold: Fold
-
-    precedes_shard: ClassVar[bool] = True
 
     def signature(self) -> str:
         return "filter" + show_folds([self.fold])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
-from aioloader.engine.stage import Length, PlannedStage, Stage
+from aioloader.engine.stage import Length, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.observe.meters import Meter
@@ -17,10 +17,7 @@ from aioloader.order.sharding import DONE, ShardSpec
 class Take(Stage):
     count: int
 
-    needs_order: ClassVar[bool] = True
-    spans_ranks: ClassVar[bool] = True
-    limits_count: ClassVar[bool] = True
-    holds_blocks: ClassVar[bool] = False
+    traits: ClassVar[Traits] = Traits(needs_order=True, spans_ranks=True)
 
     def length(self, upstream: Length) -> Length:
         return None if upstream is None else min(upstream, self.count)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from aioloader.engine.source import source_of
 from aioloader.engine.stage import Stage
 from aioloader.sources.iterable.resume import from_base64
 from aioloader.sources.mix.stage import Mix
@@ -22,7 +23,8 @@ def migrate(state: State, stages: Sequence[Stage]) -> Sequence[Stage]:
     """The stages that `state`'s epoch runs, given those of today's program."""
     if state.format == VERSION:
         return stages
-    source, *rest = _with_old_defaults(stages, shuffled=False)
+    old = _with_old_defaults(stages, shuffled=False)
+    source, rest = source_of(old), old[1:]
     if (shard := source.shard) is not None:
         saved = [text for text in state.stages if text.startswith("shard(even=")]
         if not saved and shard.world_size == 1 and not shard.lanes:
@@ -34,7 +36,7 @@ def migrate(state: State, stages: Sequence[Stage]) -> Sequence[Stage]:
 
 def _with_old_defaults(stages: Sequence[Stage], *, shuffled: bool) -> list[Stage]:
     """`shuffled`: a window follows them. Any window shuffled the source, wherever it stood."""
-    source, *rest = stages
+    source, rest = source_of(stages), stages[1:]
     shuffled = shuffled or any(isinstance(stage, Window) for stage in rest)
     if isinstance(source, Mix):
         parts = [part._replace(stages=_with_old_defaults(part.stages, shuffled=shuffled)) for part in source.parts]

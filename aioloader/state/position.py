@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from aioloader.engine.plan import Plan
-from aioloader.engine.stage import Stage, is_live
+from aioloader.engine.source import is_live
+from aioloader.engine.stage import Stage
 from aioloader.epoch import Epoch, EpochSetup, orders_of
 from aioloader.errors import StateError, log
 from aioloader.order import fingerprint
@@ -137,7 +138,7 @@ class EpochPosition:
     def _without_replay(self, state: State, plan: Plan, latest: Epoch | None) -> State:
         """What a queue or a `live=True` source gave cannot be read again, so a new one goes on in its place."""
         stored = [each.name for each in plan.source.sources() if not each.never_replays]
-        holds_blocks = not (state.finished or plan.ordered) or any(stage.holds_blocks for stage in plan.stages)
+        holds_blocks = not (state.finished or plan.ordered) or any(stage.traits.holds_blocks for stage in plan.stages)
         if stored and state.cursor and latest is None and (state.finished or not holds_blocks):
             return state
         if stored and state.cursor and not state.finished:

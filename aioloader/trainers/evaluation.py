@@ -11,10 +11,10 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply
 from transformers.trainer_pt_utils import find_batch_size, nested_concat
 
-from aioloader.engine.stage import Stage
+from aioloader.engine.source import Source
 from aioloader.loader import Loader
 from aioloader.order.identity import CHILD, DRAW, MIXED, PARTS, PASS, RECORD, Identity
-from aioloader.sources.dataset import Indexed
+from aioloader.sources.indexed import Indexed
 from aioloader.sources.mix.stage import Mix
 from aioloader.trainers.sharding import check_replicas, is_divided, shard_of
 
@@ -39,7 +39,7 @@ class Places:
             samples = [batch] * rows
         return [self._place(each, self._loader._plan.source) for each in samples] if len(samples) == rows else None
 
-    def _place(self, identity: Identity, source: Stage) -> Place:
+    def _place(self, identity: Identity, source: Source) -> Place:
         if isinstance(identity, int):
             return 0, self._position(identity, source)
         tag, inner, detail = identity
@@ -52,7 +52,7 @@ class Places:
             position.insert(0, next(part.written for part in source.parts if part.name == detail))
         return passes + (detail if tag == PASS else 0), *position, *[detail] * (tag == CHILD)
 
-    def _position(self, index: int, source: Stage) -> int:
+    def _position(self, index: int, source: Source) -> int:
         if not isinstance(source, Indexed) or source.selection is None:
             return index
         if id(source) not in self._slots:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from aioloader.engine.source import source_of
 from aioloader.loader import Loader
 from aioloader.pipeline import stages_of
 from aioloader.ranks.world import Shard
@@ -9,12 +10,12 @@ from aioloader.service.client import Connect
 
 
 def shard_of(loader: Loader[Any]) -> Shard | None:
-    return stages_of(loader.pipeline)[0].shard
+    return source_of(stages_of(loader.pipeline)).shard
 
 
 def is_divided(loader: Loader[Any]) -> bool:
     """By `shard()`, or by a server among the clients of a job."""
-    sources = stages_of(loader.pipeline)[0].sources()
+    sources = source_of(stages_of(loader.pipeline)).sources()
     return shard_of(loader) is not None or all(isinstance(each, Connect) and each.target.job for each in sources)
 
 

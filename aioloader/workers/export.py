@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
-from aioloader.engine.stage import PlannedStage, Stage
+from aioloader.engine.stage import PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.order.ledger import packs_dumps
@@ -32,7 +32,7 @@ class LatestDump:
 
 @dataclass(frozen=True, kw_only=True)
 class Export(Stage):
-    added_by_loader: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(spans_ranks=True)
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         return _Exporting(planned.open_upstream(context, saved), context)

@@ -69,6 +69,6 @@ class Delivery(NamedTuple):
     report: Report | None = None
     logs: Sequence[tuple[int, str]] = ()
     held: int = 0  # the bytes that it has read ahead
-    headway: bool = False
+    progress: bool = False
     stalled: bool = False  # one of the logs is a stall warning
     first_samples: Sequence[FirstSamples] = ()

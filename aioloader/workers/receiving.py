@@ -87,7 +87,7 @@ class Receiving:
 
     def inspect(self, cpu_is_idle: bool) -> float | None:
         """A worker that is starting is not stuck. Its supervisor says when that takes too long."""
-        self._context.watchdog.headway += self._pool.starting
+        self._context.watchdog.progress += self._pool.starting
         for share in self._shares:  # A worker answers twice a second, even if it has nothing to send.
             name = share.supervisor.silent if share.asked else None
             share.silence.see(share.answers if name else object(), time.monotonic())
@@ -148,7 +148,7 @@ class Receiving:
                 share.started, share.lost, share.held = False, True, 0
                 if answer.fault is not None:
                     share.faults.setdefault(answer.key, []).append(answer.fault)
-                self._context.watchdog.headway += 1
+                self._context.watchdog.progress += 1
             else:
                 self._add(share, answer if isinstance(answer, Delivery) else Delivery([LaneEntry("error", 0, answer)]))
             if self._waiting and self._ready_share():
@@ -162,7 +162,7 @@ class Receiving:
         context, share.held = self._context, delivery.held
         if delivery.report is not None:
             add_report(delivery.report, context, len(self._shares), evening=self._split.workers_count_evening)
-        context.watchdog.headway += delivery.headway
+        context.watchdog.progress += delivery.progress
         self._log(delivery)
         for found in delivery.first_samples:
             context.compare(found)

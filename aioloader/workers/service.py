@@ -80,7 +80,7 @@ class _PipelineWorker:
         self._engine = EngineThread()
         self._run: Run | None = None
         self._context: Context | None = None
-        self._watched = (0, -float("inf"))  # the watchdog's headway and latest warning, as last reported
+        self._watched = (0, -float("inf"))  # the watchdog's progress and latest warning, as last reported
         here: StartWorkers = partial(OnMainThread, self.main)
         processes = partial(Helpers, count=service.helpers) if service.helpers else here
         self._executors: dict[object, StartWorkers] = {None: here, "process": processes}
@@ -166,10 +166,10 @@ class _PipelineWorker:
             return Delivery(entries, report, self._log.take())
         if not plain:
             entries = [self._with_skip(entry, context) if entry.kind == "notice" else entry for entry in entries]
-        before, self._watched = self._watched, (context.watchdog.headway, context.watchdog.warned_at)
-        headway, stalled = (now != then for now, then in zip(self._watched, before, strict=True))
+        before, self._watched = self._watched, (context.watchdog.progress, context.watchdog.warned_at)
+        progress, stalled = (now != then for now, then in zip(self._watched, before, strict=True))
         found = [self._first_samples.popleft() for _ in range(len(self._first_samples))]
-        return Delivery(entries, report, self._log.take(), context.budget.used, headway, stalled, found)
+        return Delivery(entries, report, self._log.take(), context.budget.used, progress, stalled, found)
 
     def _with_skip(self, entry: LaneEntry, context: Context) -> LaneEntry:
         notice: Notice = entry.value

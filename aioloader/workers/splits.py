@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from aioloader.engine.context import Context
 from aioloader.engine.stage import Stage
@@ -10,6 +10,7 @@ from aioloader.engine.stream import Backlog, Chunk, Notice
 from aioloader.order.cursors import Cursor, batch_cursor, unpack
 from aioloader.order.lanes import LaneCursor, LanePosition, Turns, dump_of, positions_in
 from aioloader.order.sharding import BatchSizes, Stride
+from aioloader.sources.indexed import Indexed
 from aioloader.stages.batch import Batch
 from aioloader.workers.export import LatestDump
 from aioloader.workers.messages import LaneEntry
@@ -96,7 +97,7 @@ class ByBatches:
         at = next((at for at, stage in enumerate(stages) if isinstance(stage, Batch)), 0)
         self._batched = bool(at)
         own, before = unpack(saved) if at else (None, saved)
-        self._indices = stages[0].open_indices(context, before)
+        self._indices = cast(Indexed, stages[0]).open_indices(context, before)
         self.cursor: Cursor = self._indices.cursor
         self._sizes = BatchSizes(1)
         if isinstance(batch := stages[at], Batch):
@@ -140,12 +141,14 @@ class ByBatches:
 
 def spreads_by_batches(stages: Sequence[Stage]) -> bool:
     """Whether the indices alone say what each batch holds, and any worker may make any batch."""
-    batches = [stage for stage in stages if stage.batch_size]
+    batches = [stage for stage in stages if stage.traits.batching]
     if (
-        not stages[0].indexed
+        not isinstance(stages[0], Indexed)
         or stages[0].length(None) is None
         or len(batches) > 1
-        or any(stage.serial for stage in stages)
+        or any(stage.traits.serial for stage in stages)
     ):
         return False
-    return all((stage.one_to_one or stage.batch_size) and stage.length(1) is not None for stage in stages[1:])
+    return all(
+        (stage.traits.one_to_one or stage.traits.batching) and stage.length(1) is not None for stage in stages[1:]
+    )

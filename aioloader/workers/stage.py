@@ -9,11 +9,13 @@ from aioloader import checks
 from aioloader.engine.context import Context
 from aioloader.engine.plan import Plan
 from aioloader.engine.run import Settings
-from aioloader.engine.stage import PlannedStage, Stage
+from aioloader.engine.source import source_of
+from aioloader.engine.stage import PlannedStage, Stage, Traits
 from aioloader.engine.stream import Stream
 from aioloader.executors import limits, pickling
 from aioloader.observe.meters import WorkerLayout
 from aioloader.process.parcel import check_picklable
+from aioloader.sources.indexed import Indexed
 from aioloader.stages.lanes import Lanes
 from aioloader.workers.export import Export
 from aioloader.workers.receiving import Receiving
@@ -66,15 +68,14 @@ class WorkerStage(Stage):
     ordered: bool
     settings: Settings
 
-    added_by_loader: ClassVar[bool] = True
-    one_to_one: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(one_to_one=True, spans_ranks=True)
 
     @classmethod
     def of(cls, stages: Sequence[Stage], workers: WorkerCount, settings: Settings, *, ordered: bool) -> "WorkerStage":
         count = automatic_workers() if workers == "auto" else workers
-        lanes = stages[0].shard.lanes if stages[0].shard else None
+        lanes = shard.lanes if (shard := source_of(stages).shard) else None
         # A dataset's samples depend on its index alone, so each worker can have a copy.
-        serial = next((each for each in stages if each.serial and not each.indexed), None)
+        serial = next((each for each in stages if each.traits.serial and not isinstance(each, Indexed)), None)
         if serial and lanes and min(lanes, count) > 1:
             raise ValueError(
                 f"stage {serial.name!r} has concurrency=1, but each worker would call its own copy on its own lanes. "

@@ -8,7 +8,7 @@ import pytest
 from aioloader import Loader, source
 from aioloader.engine import options
 from aioloader.engine.plan import plan_stages
-from aioloader.engine.stage import Collation, Stage
+from aioloader.engine.stage import Batching, Stage
 from aioloader.engine.stream import Chunk
 from aioloader.engine.wrappers import Wrapper
 from aioloader.executors.registry import EXECUTORS
@@ -39,7 +39,7 @@ def test_neighbours_are_fused_where_one_call_can_run_both(pipeline, fused):
 
 def test_a_stage_is_told_of_the_batch_that_follows():
     pipeline = source([1]).map(abs).batch(4).batch(2, collate=list)
-    assert planned(pipeline, "collation") == [None, Collation(4, whole=True), None, None]
+    assert planned(pipeline, "collation") == [None, Batching(4, False, stacks=True, whole=True), None, None]
     assert planned(pipeline, "batch_size") == [4, 4, 2, None]
 
 

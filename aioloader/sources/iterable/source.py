@@ -13,7 +13,8 @@ from typing import Any, Self
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.faults import in_stage, timed_out
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.stage import Length, PlannedStage, Stage
+from aioloader.engine.source import Source, forward_epoch, show_source
+from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream, skip_notice
 from aioloader.engine.thread import Latest
 from aioloader.engine.watchdog import TICK, CallTimer
@@ -26,7 +27,6 @@ from aioloader.order.fingerprint import FIRST
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import digest
 from aioloader.order.sharding import DONE, ShardCursor, ShardDump, ShardPositions, ShardSpec
-from aioloader.sources.base import forward_epoch, show_source
 from aioloader.sources.iterable.readers import IterableReader, LoopReader, QueueReader, Raised, ThreadReader
 from aioloader.sources.iterable.resume import SnapshotPositions, copy_of, earliest, ledger_in
 from aioloader.tensors.samples import mean_size
@@ -117,8 +117,7 @@ def _used_up() -> End:
 
 
 @dataclass(frozen=True, kw_only=True)
-class IterableSource(Stage):
-    data: Any
+class IterableSource(Source):
     options: CheckedOptions
     declared_live: bool | None = None  # `source(live=)`
     fresh: bool = False  # made by a function for this epoch, so even an iterator is not live
@@ -145,7 +144,7 @@ class IterableSource(Stage):
     def contents(self) -> Sequence[object]:
         return type(self.data).__name__, self.data
 
-    def patience(self) -> float:
+    def longest_wait(self) -> float:
         """A plain iterator is waited for, so that a seed fixes the order."""
         if self.is_queue and self.data.qsize():
             return math.inf
@@ -183,9 +182,6 @@ class IterableSource(Stage):
 
     def show(self) -> str:
         return show_source(self.name, [type(self.data).__name__, *self.options.show()])
-
-    def set_epoch(self, epoch: int) -> None:
-        forward_epoch(self.data, epoch)
 
     def reshard(self, planned: PlannedStage, dumps: Sequence[Any], spec: ShardSpec) -> Any:
         return reshard_iterable(dumps)
@@ -406,7 +402,7 @@ class _Reading:
         if reader.on_item is None or not (timeout or stall):
             self._timer = CallTimer()
             return None
-        watchdog.headway += self._timer.see(count := reader.count, reader.clock())
+        watchdog.progress += self._timer.see(count := reader.count, reader.clock())
         if timeout and self._timer.exceeds(timeout):
             self._failure = timed_out(f"sample {count}", timeout, self._stage.name, count, reader.stack())
             self._arrived.wake()

@@ -13,9 +13,9 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 from aioloader import checks
 from aioloader.checks import name_for
 from aioloader.engine.context import Context
-from aioloader.engine.evening import is_shuffled
 from aioloader.engine.plan import plan_stages
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, is_live, length_of, show
+from aioloader.engine.source import Source, is_live, is_shuffled, length_of, show, show_source, source_of
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.engine.stream import Chunk, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.order.cursors import unpack
@@ -26,7 +26,6 @@ from aioloader.order.notes import SourceNote
 from aioloader.order.permutation import Fold, digest
 from aioloader.order.sharding import DONE, ShardSpec
 from aioloader.pipeline import Pipeline, stages_of
-from aioloader.sources.base import show_source
 from aioloader.sources.mix.cursors import MeasuredTurns, Mixed, MixedByName, Numbered, RandomTurns, Schedule
 from aioloader.sources.mix.stream import Mixing, MixInput, OwnEpochs
 from aioloader.stages.repeat import Repeat
@@ -96,9 +95,13 @@ class MixPart(NamedTuple):
     written: int  # its position in the call
     mark: str  # see `SourceNote`
 
+    @property
+    def source(self) -> Source:
+        return source_of(self.stages)
+
 
 @dataclass(frozen=True, kw_only=True)
-class Mix(Stage):
+class Mix(Source):
     parts: Sequence[MixPart]  # in the order of their names
     until: Until
     by: Callable[[Any], Any] | None
@@ -138,24 +141,22 @@ class Mix(Stage):
             )
         return self._with_stages([*part.stages, Repeat(name="repeat", times=None, implied=True)] for part in self.parts)
 
-    def sources(self) -> Sequence[Stage]:
-        return [source for part in self.parts for source in part.stages[0].sources()]
+    @property
+    def pipelines(self) -> Mapping[int | str, Sequence[Stage]]:
+        return {part.name: part.stages for part in self.parts}
 
     def orders(self) -> dict[str, Any]:
-        return {f"{part.name}/{name}": each for part in self.parts for name, each in part.stages[0].orders().items()}
-
-    def part(self, name: int | str) -> Stage:
-        return next(part.stages[0] for part in self.parts if part.name == name)
+        return {f"{part.name}/{name}": each for part in self.parts for name, each in part.source.orders().items()}
 
     def _with_stages(self, stages: Iterable[Sequence[Stage]]) -> Self:
         return replace(self, parts=[part._replace(stages=new) for part, new in zip(self.parts, stages, strict=True)])
 
     def _with_sources(self, firsts: Iterable[Stage | None]) -> Self:
         pairs = zip(firsts, self.parts, strict=True)
-        return self._with_stages((first or part.stages[0], *part.stages[1:]) for first, part in pairs)
+        return self._with_stages((first or part.source, *part.stages[1:]) for first, part in pairs)
 
     def measured(self) -> Self:
-        return self._with_sources(part.stages[0].measured() for part in self.parts)
+        return self._with_sources(part.source.measured() for part in self.parts)
 
     def in_worker(self) -> Self:
         return replace(self, shard=None)._with_stages([each.in_worker() for each in part.stages] for part in self.parts)
@@ -171,10 +172,10 @@ class Mix(Stage):
         return None if must and None in firsts else self._with_sources(firsts)
 
     def with_shuffled_files(self) -> Self:
-        return self._with_sources(part.stages[0].with_shuffled_files() for part in self.parts)
+        return self._with_sources(part.source.with_shuffled_files() for part in self.parts)
 
     def interleaved(self, files: int) -> Self | None:
-        firsts = [part.stages[0].interleaved(files) for part in self.parts]
+        firsts = [part.source.interleaved(files) for part in self.parts]
         return self._with_sources(firsts) if any(firsts) else None
 
     def own_length(self, spec: ShardSpec | None) -> Length:
@@ -210,10 +211,6 @@ class Mix(Stage):
             f"{each.name}: " * self.changeable + f"{each.weight:.3g} x [{show(each.stages)}]" for each in self.parts
         ]
         return show_source(self.name, shown)
-
-    @property
-    def makes_batches(self) -> bool:
-        return any(stage.makes_batches for part in self.parts for stage in part.stages)
 
     def _plan(self, planned: PlannedStage, at: int) -> list[PlannedStage]:
         """The parts' keys lie in the gap before the mix's own."""
@@ -268,7 +265,7 @@ class Mix(Stage):
             if context.continues_live:
                 saved = last.renewed(saved) if last.continues else None
         stream = last.open(own, saved)
-        return MixInput(part.name, part.weight, stream, part.stages[0].sources())
+        return MixInput(part.name, part.weight, stream, part.source.sources())
 
     def _schedule(self, context: Context, saved: Any) -> Schedule:
         weights = [part.weight for part in self.parts]
@@ -314,7 +311,7 @@ def _is_undealt(dump: Any) -> bool:
 
 def is_endless(stages: Sequence[Stage]) -> bool:
     """Whether it repeats for ever, or is a stream that goes on in the next epoch."""
-    return length_of(stages, None) == ENDLESS or all(source.never_replays for source in stages[0].sources())
+    return length_of(stages, None) == ENDLESS or all(source.never_replays for source in source_of(stages).sources())
 
 
 # The `mix` function, which checks its arguments.
@@ -368,11 +365,11 @@ def mix(
         _part(key, given[key], share / total, at) for at, (key, share) in enumerate(zip(given, shares, strict=True))
     ]
     parts.sort(key=lambda part: part.name)
-    shard = parts[0].stages[0].shard
-    if any(part.stages[0].shard != shard for part in parts):
+    shard = parts[0].source.shard
+    if any(part.source.shard != shard for part in parts):
         raise ValueError("the pipelines of a mix must be sharded alike: shard none of them, and write mix(...).shard()")
     for part in parts:
-        if part.stages[0].continues and part.stages[0].own_length(None) != ENDLESS:
+        if part.source.continues and part.source.own_length(None) != ENDLESS:
             raise ValueError(
                 f"the mix's pipeline {part.name!r} is itself a mix with weights, which would leave out the same "
                 "samples in each epoch. Write repeat() after it, or pass it until='first' or until='last'"
@@ -392,5 +389,9 @@ def _by_name(weights: Any, names: list[Any]) -> Any:
 def _part(name: Any, pipeline: Pipeline[Any], weight: float, written: int) -> MixPart:
     stages = stages_of(pipeline)
     return MixPart(
-        name, stages, weight, written, mark_of(each for source in stages[0].sources() for each in source.contents)
+        name,
+        stages,
+        weight,
+        written,
+        mark_of(each for source in source_of(stages).sources() for each in source.contents),
     )

@@ -10,6 +10,7 @@ from typing import Any
 from aioloader.engine.context import Context
 from aioloader.engine.faults import explained, in_stage
 from aioloader.engine.passes import InPasses, reshard_passes
+from aioloader.engine.source import Source
 from aioloader.engine.stage import PlannedStage, Stage
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.errors import StateError, log
@@ -30,7 +31,7 @@ class MixInput:
     name: int | str
     weight: float
     stream: Stream
-    sources: Sequence[Stage]
+    sources: Sequence[Source]
     ready: deque[tuple[Any, Any, Any, int]] = field(default_factory=deque)  # each item's value, identity, key and size
 
 
@@ -51,7 +52,7 @@ class LivePulls:
         while not task.done() and winner not in self._idle:
             await asyncio.wait([task], timeout=_TICK)
             waited += _TICK
-            if not task.done() and waited >= self._patience(winner):
+            if not task.done() and waited >= self._longest_wait(winner):
                 self._give_up_on(winner, waited)
         at = winner
         while at not in self._pulling or not self._pulling[at].done():
@@ -80,9 +81,9 @@ class LivePulls:
     def _served(self, at: int) -> float:
         return self._meter.mixed_amounts[self._inputs[at].name] / self._inputs[at].weight
 
-    def _patience(self, at: int) -> float:
-        patience = max(source.patience() for source in self._inputs[at].sources)
-        return 0 if at in self._was_idle and patience < math.inf else patience
+    def _longest_wait(self, at: int) -> float:
+        longest_wait = max(source.longest_wait() for source in self._inputs[at].sources)
+        return 0 if at in self._was_idle and longest_wait < math.inf else longest_wait
 
     def _give_up_on(self, at: int, waited: float) -> None:
         self._idle.add(at)

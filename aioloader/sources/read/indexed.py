@@ -8,7 +8,7 @@ import threading
 import zlib
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
@@ -20,7 +20,8 @@ import numpy as np
 from aioloader.engine.context import Context
 from aioloader.engine.faults import FaultPolicy
 from aioloader.engine.options import CheckedOptions
-from aioloader.engine.stage import Length, PlannedStage
+from aioloader.engine.source import show_source
+from aioloader.engine.stage import Length, PlannedStage, Traits
 from aioloader.engine.stream import Stream
 from aioloader.errors import FetchError, FormatError
 from aioloader.executors import limits
@@ -29,8 +30,8 @@ from aioloader.formats.reader import BlockCache, FormatReader
 from aioloader.formats.registry import FORMATS
 from aioloader.formats.streaming import Offsets, StaleIndex, StreamingReader, stale
 from aioloader.order.identity import Identity, index_of
-from aioloader.sources.base import show_source
-from aioloader.sources.dataset import DatasetSource, Indexed
+from aioloader.sources.dataset import DatasetSource
+from aioloader.sources.indexed import Indexed
 from aioloader.sources.read.collection import Collection
 from aioloader.sources.read.streamed import network_for
 from aioloader.storage.access import Access, for_each, temporary_access
@@ -235,7 +236,8 @@ class IndexedFiles(Indexed):
     indexes: Sequence[FileIndex]
     options: CheckedOptions
 
-    calls_function: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(calls_function=True)
+    untrusted: ClassVar[bool] = True
 
     @cached_property
     def _firsts(self) -> list[int]:
@@ -253,6 +255,13 @@ class IndexedFiles(Indexed):
 
     def signature(self) -> str:
         return f"{self._signature('records')} (file list {self.collection.fingerprint})"
+
+    @property
+    def classes(self) -> Mapping[str, list[str]]:
+        return self.collection.classes
+
+    def versions(self) -> Sequence[tuple[str, Info]]:
+        return [(file.location, each.info) for file, each in zip(self.collection.files, self.indexes, strict=True)]
 
     def locate(self, identity: Identity) -> tuple[str, int]:
         number = bisect_right(self._firsts, index := index_of(identity)) - 1

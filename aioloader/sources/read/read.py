@@ -10,8 +10,9 @@ from aioloader import checks
 from aioloader.checks import parse_bytes
 from aioloader.engine.faults import Errors
 from aioloader.engine.options import CheckedOptions
+from aioloader.engine.source import Listing
 from aioloader.formats.base import Limits, Options
-from aioloader.pipeline import Listing, Pipeline
+from aioloader.pipeline import Pipeline
 from aioloader.sources.dataset import ListSource
 from aioloader.sources.read.collection import Collection
 from aioloader.sources.read.folders import check_folders_only, is_sample, of_one_split

@@ -2,16 +2,17 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 from aioloader.engine.blocks import BlockReader, finished_in
 from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.faults import FaultPolicy, in_stage
-from aioloader.engine.stage import Length, PlannedStage
+from aioloader.engine.source import Permutable, show_source
+from aioloader.engine.stage import PlannedStage
 from aioloader.engine.stream import Chunk, End, Message, Stream, merge, skip_notice
 from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import StateError, log
@@ -33,7 +34,6 @@ from aioloader.order.interleave import (
 )
 from aioloader.order.permutation import Fold, Permutation, digest, show_folds
 from aioloader.order.sharding import DONE, ShardSpec
-from aioloader.sources.base import Permutable, show_source
 from aioloader.sources.read.collection import Collection
 from aioloader.sources.read.reader import FileReader, OpenFileLimit, ReadSettings, RecordChunk
 from aioloader.storage.access import Access, Network
@@ -67,8 +67,11 @@ class StreamedFiles(Permutable):
     interleaves: bool = False  # files take turns, and not only come in another order
     has_window: bool = False  # because `shuffle` was given none
 
-    def length(self, upstream: Length) -> Length:
-        return None
+    untrusted: ClassVar[bool] = True
+
+    @property
+    def classes(self) -> Mapping[str, list[str]]:
+        return self.collection.classes
 
     def signature(self) -> str:
         count, names = len(self.collection.files), self.collection.fingerprint

@@ -22,7 +22,7 @@ from typing import Any, Literal, NamedTuple
 import msgpack
 
 from aioloader.engine.parallel_map import Bypass
-from aioloader.engine.stage import Stage
+from aioloader.engine.source import Source
 from aioloader.errors import FetchError
 from aioloader.order.permutation import digest
 from aioloader.stages.fetch import Fetch
@@ -188,7 +188,13 @@ class Outcomes:
     """Its methods block, and several threads call them. `indexed` is a source whose samples are numbers of records."""
 
     def __init__(
-        self, cache: Cache, prefix: str, lasts: bool, adopted: Adopted | None, fetches: Sequence[Fetch], indexed: Any
+        self,
+        cache: Cache,
+        prefix: str,
+        lasts: bool,
+        adopted: Adopted | None,
+        fetches: Sequence[Fetch],
+        indexed: Source | None,
     ) -> None:
         self._cache = cache
         self._prefix = prefix
@@ -196,12 +202,10 @@ class Outcomes:
         self._adopted = adopted
         self._old = adopted and Cache(Lease(adopted.root), 0)
         self._fetches = fetches
-        self._indexed: Stage | None = indexed
+        self._indexed = indexed
         self._infos: dict[str | None, list[Info]] = defaultdict(list)  # URLs may differ only in what is redacted.
-        if indexed is not None:
-            opened = indexed.indexes if hasattr(indexed, "indexes") else indexed.files
-            for file, each in zip(indexed.collection.files, opened, strict=True):
-                self._infos[redact(file.location)].append(each.info)
+        for location, info in indexed.versions() if indexed else ():
+            self._infos[redact(location)].append(info)
 
     def look_up(self, sample: Any) -> Lookup:
         name = _name_for(sample)

@@ -21,7 +21,8 @@ from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel_map import Bypass, ParallelMap
 from aioloader.engine.pool import StagePool, pool_for
-from aioloader.engine.stage import PlannedStage, Stage
+from aioloader.engine.source import Source, has_set_epoch, source_of
+from aioloader.engine.stage import PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.errors import FetchError, LoaderError, log
@@ -31,6 +32,7 @@ from aioloader.order.permutation import digest
 from aioloader.ranks.world import attempt, is_distributed
 from aioloader.stages.cache.folder import LAYOUT, Adopted, FetchedFile, Key, Lookup, Outcome, Outcomes, adopt
 from aioloader.stages.fetch import Fetch, Fetched, SampleFetcher
+from aioloader.stages.split import SplitFilter
 from aioloader.storage.cache import Cache
 from aioloader.storage.lease import Lease
 from aioloader.storage.settings import CACHE_SIZE, Folder, cache_folder
@@ -47,12 +49,12 @@ _MOST_BYTES = 1 << 30  # Beyond this, comparing would hold up the start.
 
 
 def lease_for(stages: Sequence[Stage], root: Path) -> Lease:
-    own, shard = Lease(root), stages[0].shard
+    own, shard = Lease(root), source_of(stages).shard
     if shard is None or not is_distributed() or shard.spec().world == 1:
         return own
     content = _Digest()
     try:
-        _Comparable(content).dump([root, replace(stages[0], shard=None), *stages[1:]])
+        _Comparable(content).dump([root, replace(source_of(stages), shard=None), *stages[1:]])
     except Exception:
         return own
     if (rendezvous := shard.rendezvous("cache", content.hash.hexdigest(), attempt())) is None:
@@ -104,8 +106,8 @@ _IN_THREADS = CheckedOptions(on="thread")  # in a worker too: they mostly wait f
 def _covered(stages: Sequence[Stage]) -> list[int]:
     """The places of the stages that a hit spares: those with functions, since any earlier cache."""
     after = max((at + 1 for at, stage in enumerate(stages) if isinstance(stage, CacheStage)), default=0)
-    places = [at for at, stage in enumerate(stages) if at >= after and stage.calls_function]
-    while places and stages[places[0]].precedes_shard:  # `split` may yet put such a filter there.
+    places = [at for at, stage in enumerate(stages) if at >= after and stage.traits.calls_function]
+    while places and isinstance(stages[places[0]], SplitFilter):  # `split` may yet put such a filter there.
         del places[0]
     return places
 
@@ -114,7 +116,7 @@ def _shape(stages: Sequence[Stage], places: Sequence[int]) -> list[object]:
     """What an entry's meaning depends on, whatever the version: the kinds of the stages, and whose index it is."""
     kinds = [stages[at].signature().partition("(batch_size")[0] for at in places if at]
     caches = sum(isinstance(stage, CacheStage) for stage in stages)
-    dataset = getattr(stages[0], "data", None) if places[0] == 0 else None
+    dataset = source_of(stages).data if places[0] == 0 else None
     return [kinds, caches, None if dataset is None else len(dataset)]
 
 
@@ -127,7 +129,7 @@ class CacheStage(Stage):
     adopted: Adopted | None
     warns_when_full: bool
 
-    one_to_one: ClassVar[bool] = True
+    traits: ClassVar[Traits] = Traits(one_to_one=True)
 
     @classmethod
     def after(
@@ -136,7 +138,7 @@ class CacheStage(Stage):
         folder, limit, name = cache_folder(folder), parse_bytes("size", size), name or "cache"
         if not isinstance(version, str | None) or version == "":
             raise TypeError(f"version must be some text, such as '1', or None, not {version!r:.40}")
-        if joining := next((stage for stage in stages if stage.joins_items), None):
+        if joining := next((stage for stage in stages if stage.traits.joins_items), None):
             raise ValueError(
                 f"cache() keeps single samples, and what {joining.name!r} puts together changes with their order. "
                 "Write cache() before it. For a function that needs whole batches, use map(fn, batch_size=)"
@@ -146,12 +148,12 @@ class CacheStage(Stage):
                 "cache() keeps what a dataset, map, filter, flat_map or fetch has made, and none comes before it. "
                 "To keep downloads, use read(cache=). In a mix, write cache() in each pipeline"
             )
-        if places[0] == 0 and callable(getattr(getattr(stages[0], "data", None), "set_epoch", None)):
+        if places[0] == 0 and has_set_epoch(source_of(stages).data):
             raise ValueError(
                 "the dataset has set_epoch, so its samples may differ between epochs, and cache() would keep the "
                 "first. If they do not differ, start with source(range(len(dataset))).map(dataset.__getitem__)"
             )
-        if any(stage.calls_function for part in getattr(stages[0], "parts", ()) for stage in part.stages[1:]):
+        if any(stage.traits.calls_function for own in source_of(stages).pipelines.values() for stage in own[1:]):
             log.warning("to save the time of the stages inside the mix, write cache() in each pipeline too")
         lasts = version is not None
         lease = Lease(Path(folder, LAYOUT)) if lasts else lease_for(stages, Path(folder, LAYOUT))
@@ -181,7 +183,7 @@ class CacheStage(Stage):
 
         def outcomes() -> Outcomes:
             cache, first = Cache(self.lease, self.size, warns_when_full=self.warns_when_full), covered[0].stage
-            indexed = first if hasattr(first, "collection") else None
+            indexed = first if isinstance(first, Source) and first.versions() else None
             return Outcomes(cache, self.prefix, self.lasts, self.adopted, [stage for stage, _ in fetches], indexed)
 
         keys = [each.key for each in covered]

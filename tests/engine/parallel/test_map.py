@@ -17,7 +17,7 @@ from aioloader.executors.job import Draws, Step
 from aioloader.executors.workers import Scaling, Workers
 from aioloader.observe.meters import Meter, Meters
 from aioloader.order.cursors import Positions
-from aioloader.sources.dataset import Indices
+from aioloader.sources.indexed import Indices
 
 
 class Manual(Workers):
