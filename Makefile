@@ -20,8 +20,9 @@ test: $(VENV)/.has-dev servers
 test-slow: $(VENV)/.has-dev servers
 	$(PYTEST) -m slow
 
+# With every example of the property tests, and a resume after every batch.
 test-all: $(VENV)/.has-dev servers
-	$(PYTEST)
+	HYPOTHESIS_PROFILE=full $(PYTEST)
 
 test-windows:
 	.ci/test-windows

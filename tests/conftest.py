@@ -23,7 +23,7 @@ import bench.s3
 from bench.servers import Missing
 from tests import warm
 from tests.server import Server
-from tests.support import children, eventually
+from tests.support import PROFILE, children, eventually
 
 with contextlib.suppress(ImportError):  # The tests that run on Windows need no hypothesis.
     from hypothesis import HealthCheck, settings
@@ -33,11 +33,12 @@ with contextlib.suppress(ImportError):  # The tests that run on Windows need no 
         derandomize=True,
         deadline=None,
         database=None,
-        max_examples=100,
+        max_examples=20,
         suppress_health_check=list(HealthCheck),
     )
+    settings.register_profile("full", settings.get_profile("quick"), max_examples=100)
     settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=3000)
-    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+    settings.load_profile(PROFILE)
     if settings().derandomize:
         from hypothesis.internal.conjecture import providers
 

@@ -4,6 +4,7 @@ import json
 from itertools import islice
 
 from aioloader import Loader
+from tests.support import PROFILE
 
 
 def through_json(loader):
@@ -16,7 +17,10 @@ def samples_in(batches):
 
 
 def check_resume(build, *, ordered=True, cuts=None, epochs=2, **options):
-    """`build(concurrency)` gives the pipeline. Every loader below runs it at another concurrency."""
+    """`build(concurrency)` gives the pipeline. Every loader below runs it at another concurrency.
+
+    It resumes after every batch, or in the quick run after five of them.
+    """
     concurrencies = iter([1, "auto", 3] * 10_000)
     same = list if ordered else samples_in
 
@@ -36,7 +40,9 @@ def check_resume(build, *, ordered=True, cuts=None, epochs=2, **options):
         skipped = [skip.index for skip in unbroken.skipped]
         following = list(unbroken) if epochs > 1 else None
 
-    for cut in range(len(states)) if cuts is None else [cut % len(states) for cut in cuts]:
+    if cuts is None:
+        cuts = sorted({0, 1, len(whole) // 2, len(whole) - 1, len(whole)}) if PROFILE == "quick" else range(len(states))
+    for cut in [cut % len(states) for cut in cuts]:
         with loader(states[cut]) as resumed:
             assert through_json(resumed) == states[cut]
             assert same(whole[:cut] + list(resumed)) == same(whole), f"resumed after {cut} batches"

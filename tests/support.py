@@ -13,6 +13,7 @@ import pytest
 import aioloader
 from tests import warm
 
+PROFILE = os.environ.get("HYPOTHESIS_PROFILE", "quick")
 PATIENCE = 20
 
 
@@ -35,6 +36,11 @@ def until_error(batches):
 
 def notes(error):
     return "\n".join(getattr(error, "__notes__", ()))
+
+
+def examples(full):
+    """How many examples a property gets, given how many it has in `make test-all`."""
+    return max(2, full * {"quick": 20, "full": 100, "long": 3000}[PROFILE] // 100)
 
 
 def eventually(condition, timeout=PATIENCE):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from aioloader import Loader, source
 from tests.resume import check_resume, samples_in
-from tests.support import AsyncNumbers, AsyncStream, ListedNumbers, Numbers, Stream, load
+from tests.support import AsyncNumbers, AsyncStream, ListedNumbers, Numbers, Stream, examples, load
 
 SOURCES = [
     range,
@@ -92,7 +92,7 @@ OPTIONS = st.fixed_dictionaries(
 CONCURRENCY = st.sampled_from([1, 3, "auto"])
 
 
-@settings(max_examples=3 * settings.default.max_examples)
+@settings(max_examples=examples(300))
 @given(st.sampled_from(SOURCES), st.integers(0, 60), steps(KINDS), CONCURRENCY, OPTIONS)
 def test_a_pipeline_gives_what_a_plain_loop_would(make, length, chosen, concurrency, options):
     with Loader(build(make, length, chosen, concurrency), **options) as loader:

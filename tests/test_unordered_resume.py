@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from aioloader import Loader, mix, read, source
 from tests.resume import through_json
 from tests.shards import number, write_shards
-from tests.support import Stream
+from tests.support import Stream, examples
 from tests.test_resume import Counting
 
 COUNT = 900  # more than a file's reader takes at a time
@@ -37,7 +37,7 @@ leg = st.tuples(st.sets(st.integers(0, 40), max_size=3), st.sampled_from([1, 2, 
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=8)
+@settings(max_examples=examples(8))
 @example([({0, 1, 30}, 150, 4), (set(), 1, 0)], {})
 @example([({0, 1, 30}, 150, 4), (set(), 1, 0)], {"rank": 0, "world_size": 1})
 @given(st.lists(leg, min_size=1, max_size=2), st.sampled_from([{}, {"rank": 0, "world_size": 1}, {"lanes": 1}]))

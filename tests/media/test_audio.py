@@ -19,6 +19,7 @@ from aioloader import FormatError, Loader, decode, source
 from aioloader.media import load_audio, load_video
 from aioloader.media.sounds import FFmpegSound
 from tests.media.recordings import encode_video, ffmpeg_sound, libsndfile_sound, picture, tones
+from tests.support import examples
 
 aac = partial(ffmpeg_sound, codec="aac", aac_pns="0")  # The decoder makes up the noise of that tool anew.
 # These record their exact length and the encoder's delay.
@@ -74,7 +75,7 @@ def test_a_part_equals_that_slice_of_the_whole(kind, rate):
     data = KINDS[kind]()
     whole, now = load_audio(data, rate), rate or own_rate(data)
 
-    @settings(max_examples=3 if rate else 15)
+    @settings(max_examples=examples(3 if rate else 15))
     @given(st.floats(0, 1), st.integers(1, 9000))
     @example(1, 700)
     @example(0.6, 5000)
@@ -375,7 +376,7 @@ def test_a_sound_of_no_samples_and_a_silent_video_are_format_errors():
         load_audio(encode_video([picture(0)]))
 
 
-@settings(max_examples=50)
+@settings(max_examples=examples(50))
 @given(st.sampled_from(["wav", "flac", "ogg", "mp3", "m4a", "webm"]), st.data())
 def test_any_damage_gives_a_full_part_or_a_format_error(kind, draw):
     data = bytearray(EXACT[kind]())

@@ -16,6 +16,7 @@ from aioloader import FormatError, Loader, source
 from aioloader.media import video, video_frames
 from aioloader.media.video import load_video
 from tests.media.recordings import EXACT, encode_video, libsndfile_sound, picture
+from tests.support import examples
 
 COUNT = 150
 UNEVEN = list(itertools.accumulate([1, 1, 4, 1, 2, 9, 1, 1, 1, 3] * (COUNT // 10)))
@@ -90,7 +91,7 @@ def test_a_clip_has_exactly_the_frames_shown_at_its_times(kind, request):
     clip = load_video(data)
     assert clip.dtype == torch.uint8 and clip.is_contiguous() and torch.equal(clip, whole)
 
-    @settings(max_examples=20)
+    @settings(max_examples=examples(20))
     @given(st.integers(0, 2 * stamps[-1]), st.integers(1, 9), st.sampled_from([None, 0.5, 3, 7.5, 30, 60]))
     def check(sixtieths, frames, fps):
         times = sixtieths / 2 + np.arange(frames if fps else 1) * 30 / (fps or 1)
@@ -254,7 +255,7 @@ def test_damage_inside_a_frame_is_not_painted_over():
     assert numbers(load_video(data, 1, start=1), recording()[1]) == [30]
 
 
-@settings(max_examples=50)
+@settings(max_examples=examples(50))
 @given(st.sampled_from(["mp4", "mkv", "ts", "avi"]), st.lists(st.tuples(st.floats(0, 0.999), st.integers(0, 255))))
 def test_any_damage_gives_a_full_clip_or_a_format_error(kind, changes):
     data = bytearray(recording(kind)[0])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from aioloader import Loader, LoaderError, mix, source
 from aioloader.order.sharding import BatchSizes
 from tests.resume import check_resume
-from tests.support import Numbers, Stream, load
+from tests.support import Numbers, Stream, examples, load
 
 
 def ranks(build, world, **options):
@@ -36,7 +36,7 @@ def test_the_last_batches_share_the_rest():
     assert sizes == [[4, 4, 4, 1], [4, 4, 2, 2]]
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(40))
 @given(st.integers(24, 400), st.sampled_from([2, 3, 6]), st.integers(2, 9), st.sampled_from([None, 6]), st.booleans())
 def test_ranks_take_equal_steps_and_get_each_sample_once(count, world, size, lanes, windowed):
     def build(shard):
@@ -82,7 +82,7 @@ def test_workers_cut_the_same_last_batches(lanes, warm_workers):
         assert list(here) == list(there) == whole[5:]
 
 
-@settings(max_examples=25)
+@settings(max_examples=examples(25))
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(3, 5)), min_size=2, max_size=3), st.booleans())
 def test_another_world_size_keeps_both_promises(legs, windowed):
     state, seen = None, []

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from aioloader import Loader, mix, read, rng, source
 from tests.resume import check_resume
 from tests.shards import number, write_shards
-from tests.support import Stream, load
+from tests.support import Stream, examples, load
 
 
 def books(epochs):
@@ -84,7 +84,7 @@ def weighted(named, later, **shard):
     return LATER[later](samples.shard(even=None, **shard) if shard else samples).batch(2, collate=list)
 
 
-@settings(max_examples=30)
+@settings(max_examples=examples(30))
 @given(st.booleans(), st.sampled_from(list(LATER)), st.sampled_from([{}, {"lanes": 2}]), st.integers(1, 7))
 def test_any_number_of_resumes_gives_the_epochs_of_an_unbroken_run(named, later, shard, every):
     with Loader(weighted(named, later, **shard)) as loader:
@@ -109,7 +109,7 @@ def test_workers_go_on_alike(warm_workers):
         assert [list(here) for _ in range(4)] == [list(there) for _ in range(4)]
 
 
-@settings(max_examples=30)
+@settings(max_examples=examples(30))
 @given(st.booleans(), st.lists(st.tuples(st.integers(1, 3), st.sampled_from([1, 3, None])), min_size=2, max_size=5))
 def test_other_world_sizes_lose_and_repeat_nothing_of_the_source_that_goes_on(named, legs):
     state, seen = None, []

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from aioloader import Loader, LoaderError, dumps, files, mix, read, rng, source, tokens
 from tests.resume import check_resume
 from tests.shards import Files, write_shards
-from tests.support import Numbers, load, run_script, start_python, start_script
+from tests.support import Numbers, examples, load, run_script, start_python, start_script
 
 GOLDEN = Path(__file__).parent.parent / "golden"
 FIVE = source(range(5))
@@ -85,7 +85,7 @@ STEPS = {
 }
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=examples(40), deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(list(STEPS)), max_size=4), st.randoms(use_true_random=False), st.sampled_from([0, 2]))
 def test_batches_are_the_same_with_no_some_or_all_entries(tmp_path_factory, steps, chance, prefetch):
     folder, calls = tmp_path_factory.mktemp("cache"), []

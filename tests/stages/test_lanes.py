@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from aioloader import Loader, LoaderError, SampleTimeout, StateError, mix, rng, source
 from tests.lanes import SOURCES, STAGES, Run, build, interleaved, pipelines
 from tests.resume import check_resume
-from tests.support import Gauge, Numbers, Stream, load, settled, until_error
+from tests.support import Gauge, Numbers, Stream, examples, load, settled, until_error
 
 
 def lanes_of(count, data=range(20), **options):
@@ -46,7 +46,7 @@ def test_every_stage_resumes(stage):
     check_resume(lambda _: build("dataset", [stage], lanes=3), cuts=[1, 2, 5, -2])
 
 
-@settings(max_examples=settings.default.max_examples // 4)
+@settings(max_examples=examples(25))
 @given(pipelines, st.lists(st.tuples(st.sampled_from([1, 2, 3, 6]), st.integers(0, 3)), min_size=1, max_size=3))
 def test_the_global_sequence_is_the_same_over_any_chain_of_world_sizes(pipeline, links):
     run = Run(*pipeline, lanes=6)

@@ -16,7 +16,7 @@ from aioloader.storage.cache import Cache
 from aioloader.storage.lease import Lease
 from aioloader.storage.store import Info
 from tests.shards import Files, numbers, write_shards
-from tests.support import eventually, load, run_script, start_python
+from tests.support import eventually, examples, load, run_script, start_python
 
 
 def cache_in(folder, size):
@@ -183,7 +183,7 @@ def test_a_job_keeps_its_entries_wherever_another_is_suspended(kind, server, tmp
     assert stops > 20
 
 
-@settings(max_examples=60, derandomize=True)
+@settings(max_examples=examples(60), derandomize=True)
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 30), st.integers(1, 900), st.booleans()), max_size=30))
 def test_writers_that_take_turns_keep_within_the_size(tmp_path_factory, steps):
     folder = tmp_path_factory.mktemp("cache")

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aioloader import DataLoader, Loader, StateError, connect, source
-from tests.support import run_python
+from tests.support import examples, run_python
 from tests.trainers.launch import on_two_ranks
 
 pytestmark = pytest.mark.slow
@@ -90,7 +90,7 @@ def test_combined_loaders_resume_exactly(scenes, tmp_path, parts, mode):
     assert scenes.wrong_resumes(tmp_path, partial(scenes.combined, parts, mode)) == {}
 
 
-@settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=examples(8), derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_any_loaders_resume_exactly_under_any_step(scenes, tmp_path_factory, data):
     part = st.tuples(st.sampled_from(list(scenes.PARTS)), st.sampled_from([8, 10, 12]))

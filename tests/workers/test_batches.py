@@ -20,10 +20,10 @@ from tests.faulty import Images, global_draws
 from tests.lanes import Run, build, pipelines
 from tests.resume import samples_in, through_json
 from tests.shards import Files, number, write_shards
-from tests.support import Numbers, Stream, load
+from tests.support import Numbers, Stream, examples, load
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
-FEW = settings(max_examples=settings.default.max_examples // 16)
+FEW = settings(max_examples=examples(6))
 
 
 def resumed_on(counts, pipeline, steps, **options):

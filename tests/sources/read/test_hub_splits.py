@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from aioloader import files, read, tokens
 from aioloader.sources.read.splits import DatasetFolder, is_data
 from aioloader.storage.listing import Found
-from tests.support import load
+from tests.support import examples, load
 
 CARD = """\ufeff---\r
 license: mit
@@ -97,7 +97,7 @@ PATHS = st.builds(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(40))
 @given(PATHS)
 def test_names_tell_the_same_splits_as_they_do_to_datasets(tmp_path_factory, paths):
     root = tmp_path_factory.mktemp("splits")

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from aioloader import FetchError, FormatError, Loader, StateError, read, rng
 from tests.resume import check_resume
 from tests.shards import FORMATS, encode, number, numbers, rows, write_shards
-from tests.support import load, notes, settled, until_error
+from tests.support import examples, load, notes, settled, until_error
 
 PUBLIC = Path(__file__).parents[4] / "shared" / "public"
 
@@ -89,7 +89,7 @@ def test_read_resumes_at_every_cut(extension, tmp_path):
 
 
 @pytest.mark.slow
-@settings(max_examples=settings.default.max_examples // 3)
+@settings(max_examples=examples(33))
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=12), st.booleans(), st.integers(1, 7), st.integers(0, 99))
 def test_any_interleaved_files_with_bad_records_resume(tmp_path_factory, counts, ordered, window, cut):
     test_interleaved_files_with_bad_records_resume(tmp_path_factory.mktemp("shards"), counts, ordered, window, cut)
