@@ -20,6 +20,7 @@ _HEADLINES = {
     "tail": "With a slow tail",
     "jpeg": "JPEGs over HTTP",
     "tar": "tar shards",
+    "shards": "tar shards, with `workers=2`",
 }
 
 
@@ -91,25 +92,34 @@ def headlines(races: dict[str, Race], qualities: list[Quality]) -> str:
         found = [races[name].ratio for name in names]
         return [f"{ratio:.{1 if ratio >= 2 else 2}f}\N{MULTIPLICATION SIGN}" for ratio in found]
 
+    def times(quality: Quality) -> str:
+        return f"{quality.value:.2f}\N{MULTIPLICATION SIGN}"
+
+    def workers(quality: Quality) -> str:
+        return re.findall(r"\bworkers=\d+", quality.measure)[0]  # Ours is the first contender.
+
     drop_ins = sorted((name for name in races if name.startswith("drop-in")), key=lambda name: races[name].ratio)
     low, high = ratios(drop_ins[0], drop_ins[-1])
     parquet, csv, jsonl = ratios("parquet-datasets", "csv-datasets", "jsonl-datasets")
     ours, threads, torchs = (each.value for each in qualities if each.name == "step")
     tar, images = (each.value for each in qualities if each.name == "trainer CPU")
     imagenet, photos, clips = (
-        f"{min(each.value for each in qualities if each.name == name):.2f}\N{MULTIPLICATION SIGN}"
+        min((each for each in qualities if each.name == name), key=lambda each: each.value)
         for name in ("imagenet", "photos", "clips")
     )
+    (text,) = (each for each in qualities if each.name == "text" and "`datasets`" in each.measure)
     lines = [
-        f"`load_image` makes random crops at {imagenet} the best of torchvision, DALI and SPDL from small JPEGs,",
-        f"and at {photos} from photos. `load_video` makes clips at {clips} the better of PyAV and torchcodec.",
+        f"`load_image` makes random crops at {times(imagenet)} the best of torchvision, DALI and SPDL from small JPEGs",
+        f"(with `{workers(imagenet)}`), and at {times(photos)} from photos (with `{workers(photos)}`).",
+        f"`load_video` makes clips at {times(clips)} the better of PyAV and torchcodec.",
+        f"With lanes and workers, text is tokenized and packed at {times(text)} the rate of `datasets`.",
         "",
         f"While JPEGs load, a launch-bound training step loses {ours:.1f}% of its time with `workers=1`,",
         f"{torchs:.1f}% with torch's `DataLoader` and one worker, and {threads:.0f}% with `workers=0`.",
         f"With workers, the trainer's process spends {tar:.2f} of the CPU time on a sample that it does with",
         f"WebDataset on tar shards, and {images:.2f} of what it does with torch's on images.",
         "",
-        "In an empty loop, on its defaults:",
+        "In an empty loop, on the defaults, which use no workers, except in the last column:",
         "",
         *_table(list(_HEADLINES.values()), [ratios(*_HEADLINES)])[1:],
         "",

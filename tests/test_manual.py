@@ -15,13 +15,14 @@ ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [
-    pytest.param(page, marks=[pytest.mark.slow] * (page.name == "trainers.md"))
+    pytest.param(page, marks=[pytest.mark.slow] * (page.name == "training.md"))
     for page in MANUAL
     if BLOCK.search(page.read_text("utf-8"))
 ]
-SLOW = {"async_training.py", "fine_tuning.py", "pretraining.py", "rollouts.py", "serving_app.py", "speech.py"}
+QUICK = {"batch_inference.py", "database_rows.py"}
 EXAMPLES = [
-    pytest.param(path, marks=[pytest.mark.slow] * (path.name in SLOW)) for path in sorted(ROOT.glob("examples/*.py"))
+    pytest.param(path, marks=[pytest.mark.slow] * (path.name not in QUICK))
+    for path in sorted(ROOT.glob("examples/*.py"))
 ]
 PRINTS = {
     "async_training.py": r"57 of 57 batches; the loss fell from 2\.\d+ to 0\.\d+",

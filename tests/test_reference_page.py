@@ -43,16 +43,26 @@ def table(section, heading):
     return {name: row[1:] for row in rows for name in re.findall("`(.+?)`", row[0])}
 
 
-def listed_options(section):
-    words = {"required": REQUIRED, "": None}
-    cells = {name: row[0] for name, row in table(section, "Option").items()}
-    return {name: words[cell] if cell in words else eval(cell.strip("`")) for name, cell in cells.items()}
+def bullets(text):
+    """The names that begin the items of the first list in `text`. Each item must go on to explain them."""
+    found = re.search(r"^- .*?(?=\n\n|\Z)", text, re.MULTILINE | re.DOTALL)[0].replace("\n  ", " ")
+    heads = [re.match(r"- ((?:`[^`]+`(?:, )?)+): \S", item)[1] for item in found.splitlines()]
+    return [name for head in heads for name in re.findall("`(.+?)`", head)]
 
 
-def listed_calls(section, heading):
-    """The rows that look like `name(parameter=default)`, as functions with that signature."""
-    calls = [re.fullmatch(r"(\w+)\((.*)\)", text) for text in table(section, heading)]
-    return {call[1]: eval(f"lambda {call[2]}: None") for call in calls if call}
+def signature(section):
+    """The code with which the section begins."""
+    return " ".join(re.match(r"\s*`(.+?)`", SECTIONS[section], re.DOTALL)[1].split())
+
+
+def calls(texts):
+    """Those that look like `name(parameter=default)`, with their options."""
+    found = [re.fullmatch(r"(\w+)\((.*)\)", text) for text in texts]
+    return {call[1]: options_of(eval(f"lambda {call[2]}: None")) for call in found if call}
+
+
+def listed_functions():
+    return calls(bullets(SECTIONS["Functions"]))
 
 
 def options_of(function):
@@ -64,8 +74,16 @@ def options_of(function):
 
 @pytest.mark.parametrize("name", CALLABLES)
 def test_every_option_is_listed_in_order_with_its_default(name):
-    listed = listed_options(name) if name in SECTIONS else options_of(listed_calls("Functions", "Function")[name])
+    listed = calls([signature(name)])[name.split(".")[-1]] if name in SECTIONS else listed_functions()[name]
     assert list(listed.items()) == list(options_of(CALLABLES[name]).items())
+
+
+@pytest.mark.parametrize("name", [name for name in CALLABLES if name in SECTIONS])
+def test_every_option_is_explained(name):
+    options = options_of(CALLABLES[name]).keys() - {"name", "**run"}  # The page explains these two once.
+    if name == "DataLoader":
+        options -= options_of(torch.utils.data.DataLoader).keys() | {"in_order"}  # torch 2.4 lacks that one.
+    assert set(bullets(SECTIONS[name])) == options
 
 
 def test_the_run_options_are_listed_with_their_defaults():
@@ -73,22 +91,22 @@ def test_the_run_options_are_listed_with_their_defaults():
     defaults = {
         name: getattr(usual if hasattr(usual, name) else usual.policy, name) for name in RunOptions.__annotations__
     }
-    assert listed_options("Run options") == defaults
+    assert eval(f"dict({signature('Run options')})") == defaults
+    assert set(bullets(SECTIONS["Run options"])) == defaults.keys()
 
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_every_member_is_listed_with_its_parameters(name):
-    kind, calls = CLASSES[name], listed_calls(name, "Member")
+    kind, listed = CLASSES[name], bullets(SECTIONS[name].partition("Members:")[2])
     members = {*dir(kind), *getattr(kind, "__dataclass_fields__", ())}
     if issubclass(kind, torch.utils.data.DataLoader):
         members -= {*dir(torch.utils.data.DataLoader)}
     members = {member for member in members if not member.startswith("_") and f"{name}.{member}" not in STAGES}
     methods = {member: getattr(kind, member) for member in members if inspect.isfunction(getattr(kind, member, None))}
-    calls.pop("len", None)
-    assert {key: options_of(call) for key, call in calls.items()} == {
+    assert calls(text for text in listed if text != "len(loader)") == {
         key: options_of(method) for key, method in methods.items()
     }
-    attributes = {text for text in table(name, "Member") if text.isidentifier()}
+    attributes = {text for text in listed if text.isidentifier()}
     set_in_init = set(re.findall(r"self\.(\w+)(?::.*)? = ", inspect.getsource(kind)))
     assert members - methods.keys() <= attributes <= members | set_in_init
 
@@ -105,7 +123,7 @@ def test_every_error_is_listed_with_its_base_and_attributes():
 
 def test_no_name_is_listed_that_does_not_exist():
     headings = re.findall(r"^### `([\w.]+)`$", (ROOT / "docs/reference.md").read_text(encoding="utf-8"), re.MULTILINE)
-    assert {*headings, *listed_calls("Functions", "Function")} == {*CALLABLES, *CLASSES}
+    assert {*headings, *listed_functions()} == {*CALLABLES, *CLASSES}
 
 
 def test_every_command_is_listed_with_its_flags_and_their_defaults(monkeypatch):
@@ -118,20 +136,21 @@ def test_every_command_is_listed_with_its_flags_and_their_defaults(monkeypatch):
     *flags, commands = stopped.value.code._actions
     assert all(flag.option_strings[-1] in SECTIONS["Commands"] for flag in flags)
 
-    def default_of(action):
+    def usage(action):
+        flag = (action.option_strings or [action.dest])[-1]
         if action.required:
-            return REQUIRED
-        return None if isinstance(action.default, bool) or action.default == [] else action.default
+            return flag
+        plain = isinstance(action.default, bool) or action.default in (None, [])
+        default = f"{action.default:g}" if isinstance(action.default, float) else action.default
+        return f"[{flag}]" if plain else f"[{flag}={default}]"
 
     real = {
-        f"aioloader {name}": {
-            (action.option_strings or [action.dest])[-1]: default_of(action)
-            for action in parser._actions
-            if action.dest != "help"
-        }
+        f"aioloader {name}": {usage(action) for action in parser._actions if action.dest != "help"}
         for name, parser in commands.choices.items()
     }
-    assert {name: listed_options(name) for name in SECTIONS if name.startswith("aioloader ")} == real
+    assert {name: set(signature(name).split()[2:]) for name in SECTIONS if name.startswith("aioloader ")} == real
+    for name, usages in real.items():
+        assert set(bullets(SECTIONS[name])) == {each.strip("[]").partition("=")[0] for each in usages}
 
 
 def test_every_environment_variable_that_the_package_names_is_listed():

@@ -1,4 +1,4 @@
-"""The wire format, without I/O. docs/service.md describes the messages.
+"""The wire format, without I/O. docs/reference.md describes the messages.
 
 Each side first sends `PREAMBLE`. A frame is then a 4-byte big-endian length, a msgpack map of that length, and
 the raw buffers whose sizes the map lists under "buffers".

@@ -1,4 +1,4 @@
-"""The rules of docs/devices.md, against the stand-in for CUDA. `test_gpu.py` has them on a real device."""
+"""The rules of docs/reference.md, against the stand-in for CUDA. `test_gpu.py` has them on a real device."""
 
 import asyncio
 import collections

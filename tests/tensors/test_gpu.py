@@ -1,4 +1,4 @@
-"""The rules of docs/devices.md on real devices. Plain functions, so they run without pytest-asyncio."""
+"""The rules of docs/reference.md on real devices. Plain functions, so they run without pytest-asyncio."""
 
 import asyncio
 import threading

@@ -156,7 +156,7 @@ def test_two_ranks(scenes, tmp_path):
 
 @linux
 def test_the_recipe_for_accelerate_on_two_ranks(scenes, tmp_path):
-    first, *_, recipe = BLOCK.findall((ROOT / "docs/trainers.md").read_text("utf-8"))
+    first, *_, recipe = BLOCK.findall((ROOT / "docs/training.md").read_text("utf-8"))
     (tmp_path / "recipe.py").write_text(f"{first}\n{recipe}\nassert torch.distributed.get_world_size() == 2")
     on_two_ranks("recipe.py", cwd=tmp_path)
     assert len(json.loads((tmp_path / "broken/loader.json").read_text())) == 2
