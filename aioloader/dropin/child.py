@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,10 +14,8 @@ from torch.utils.data import IterDataPipe, graph_settings
 from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from aioloader.dropin.batches import STAGE, BatchRequest, BatchResult, FetchOptions, TorchCollator
-from aioloader.dropin.fetcher import SEVERAL
-from aioloader.dropin.positions import DatasetPosition
-from aioloader.dropin.resumable import ResumableFetcher
+from aioloader.dropin.fetcher import SEVERAL, STAGE, BatchRequest, BatchResult, Fetcher, FetchOptions, TorchCollator
+from aioloader.dropin.state import DatasetPosition
 from aioloader.engine.faults import explained
 from aioloader.executors import pickling
 from aioloader.executors.generators import GLOBALS, capture, seed_globals
@@ -49,8 +48,10 @@ class DatasetService:
             default_collate_fn_map[torch.Tensor] = lambda batch, collate_fn_map=None: TorchCollator(pool).stack(batch)
         if self.worker_init_fn is not None:
             self.worker_init_fn(self.number)
+        if sniffio := sys.modules.get("sniffio"):
+            sniffio.thread_local.name = None  # Forked from a trio task, anyio would take our asyncio loop for trio's.
         stack.callback((runner := asyncio.Runner()).close)
-        fetcher = ResumableFetcher(options, pool, status, runner)
+        fetcher = Fetcher(options, pool, status, runner)
         fetcher.worker, fetcher.seeded, fetcher.start = self.number, capture(GLOBALS), self.position
         if self.generation:  # or it would repeat the augmentations of the worker that it replaces
             seed_globals(digest(seed, self.generation))

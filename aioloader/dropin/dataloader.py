@@ -12,12 +12,11 @@ import torch
 from torch.utils.data import ChainDataset, Dataset, Sampler
 
 from aioloader import checks
-from aioloader.dropin.batches import only_async_iterable
-from aioloader.dropin.checkpointer import Checkpointer
-from aioloader.dropin.iterator import BatchIterator
+from aioloader.dropin.fetcher import only_async_iterable
+from aioloader.dropin.iterator import BatchIterator, IteratorStats
+from aioloader.dropin.resume import Checkpointer
 from aioloader.dropin.sampling import Sampling
-from aioloader.dropin.saved import SavedState
-from aioloader.dropin.stats import IteratorStats
+from aioloader.dropin.state import SavedState
 from aioloader.engine import options
 from aioloader.engine.faults import Errors, FaultPolicy
 from aioloader.engine.stream import Skip
@@ -150,7 +149,7 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from `state`, and ends the current one."""
-        saved = SavedState.parse(decode(state, own_rank()), self)
+        saved = SavedState.parse(decode(state, own_rank()), Sampling(self).signature(self))
         saved.check_workers(self.num_workers)
         if self._latest and (iterator := self._latest()) is not None:
             iterator.close()

@@ -6,6 +6,7 @@ import os
 import time
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -15,22 +16,22 @@ import torch
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 from torch.utils.data import dataloader as torch_loader
 
-from aioloader.dropin import pipelines
-from aioloader.dropin.batches import BatchRequest, BatchResult, FetchOptions
+from aioloader.dropin.background import RequestQueue, open_results, pin
 from aioloader.dropin.child import DatasetService
-from aioloader.dropin.recorder import EpochRecorder
-from aioloader.dropin.resumable import ResumableFetcher
-from aioloader.dropin.stages import RequestQueue
-from aioloader.dropin.stats import IteratorStats
-from aioloader.dropin.tracked import AsyncTracked, SyncTracked
+from aioloader.dropin.fetcher import STAGE, BatchRequest, BatchResult, Fetcher, FetchOptions
+from aioloader.dropin.resume import EpochRecorder
 from aioloader.dropin.workers import TorchWorker, timeout_error
-from aioloader.engine.faults import FaultPolicy
-from aioloader.epoch import Iteration, Nothing
+from aioloader.engine.faults import FaultPolicy, SkipLimit
+from aioloader.engine.run import Settings
+from aioloader.engine.stream import Notice, SampleCounts, Skip
+from aioloader.engine.watchdog import STALL
+from aioloader.epoch import Epoch, LoaderParts, Nothing
 from aioloader.errors import LoaderError
-from aioloader.loader import Loader
 from aioloader.observe.meters import Meters
+from aioloader.order.cursors import Positions
 from aioloader.process.launch import launcher
 from aioloader.sources.iterable.resume import is_stateful
+from aioloader.state.format import State
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.device import Arriving, DeviceChoice, current_gpu, to_device
 
@@ -39,14 +40,77 @@ _LOOK_EVERY = 0.05  # seconds between a waiting consumer's looks for a worker to
 _UNBOUNDED = 1 << 60  # torch's `prefetch_factor` bounds read-ahead
 
 
-def _shut(owner: int, stats: IteratorStats, engines: list[Loader[BatchResult]], workers: Sequence[TorchWorker]) -> None:
+class IteratorStats:
+    """Turns what the fetchers report into a `DataLoader`'s stats and skips."""
+
+    def __init__(self, meters: Meters, skipped: deque[Skip], workers: int, *, ordered: bool) -> None:
+        self.meters = meters
+        self.skipped = skipped
+        meters.num_workers = workers
+        self.at_once = max(1, workers)  # batches that are made side by side
+        self._keeps_order = ordered and workers > 1
+        self._began: float | None = None
+
+    @property
+    def running_for(self) -> float:
+        began = self._began
+        return 0.0 if began is None else time.perf_counter() - began
+
+    def begin_epoch(self, delivered: int) -> None:
+        self.stop_clock()
+        self.skipped.clear()
+        self._first = not self.meters.batches
+        self._limit = SkipLimit("auto")
+        self._counts = SampleCounts()
+        self._counts.seen = delivered  # so that a bad end of a resumed epoch is not taken for all of it
+        self._began = time.perf_counter()
+
+    def stop_clock(self) -> None:
+        self._began, self.meters.elapsed = None, self.meters.elapsed + self.running_for
+
+    def add(self, result: BatchResult) -> LoaderError | None:
+        """Returns the error that ends the run, if too much has been skipped."""
+        meters, counts = self.meters, self._counts
+        dataset = meters.stage(1, STAGE)
+        meters.batches += result.has_batch
+        dataset.retries += result.retries
+        if seconds := result.fetch_seconds:
+            if self._keeps_order and dataset.count and dataset.is_straggler(seconds, result.count):
+                dataset.straggled(seconds, time.perf_counter(), "a batch")
+            dataset.record(result.count, seconds, self.at_once, (), result.began)
+            collate = meters.stage(3, "collate")
+            collate.record(
+                result.has_batch, result.collate_seconds, meters.num_workers or 1, (), result.began + seconds
+            )
+        # In a batch that kept some samples, the skips are not known to be in a row: none gets the next position.
+        counts.seen += result.count and result.count + len(result.skips)
+        for index, error in result.skips:
+            self.skipped.append(skip := Skip(index, STAGE, error, index=index))
+            dataset.skips += 1
+            counts.seen += not result.count
+            counts.skipped += 1
+            if too_many := self._limit.add(Notice(Positions(None), (), skip, dataset, counts, counts.seen)):
+                return too_many
+        return None
+
+    def end_epoch(self) -> LoaderError | None:
+        """The verdict on the whole epoch, given once."""
+        self.stop_clock()
+        limit, self._limit = self._limit, SkipLimit(None)
+        return limit.finish()
+
+    def waited(self, since: float) -> None:
+        self.meters.waited(since, time.perf_counter(), first=self._first)
+        self._first = False
+
+
+def _shut(owner: int, stats: IteratorStats, parts: LoaderParts, workers: Sequence[TorchWorker]) -> None:
     if os.getpid() != owner:  # A forked worker inherits the finalizers of its parent's other iterators.
         return
     stats.stop_clock()
     for worker in workers:
         worker.interrupt()
-    for engine in engines:
-        engine.close()
+    parts.close()
     for worker in workers:
         worker.close()
 
@@ -85,12 +149,12 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._in_order = loader.in_order
         self._requests = RequestQueue()
         self._ahead = 0  # requests to keep outstanding; with none, each is made on demand
-        self._direct: ResumableFetcher | None = None  # if the consumer's thread calls the dataset
-        self._streams = False  # the engine reads the dataset to its end, without requests
+        self._inline: Fetcher | None = None  # if the consumer's thread calls the dataset
+        self._results: Epoch | None = None  # otherwise: the engine's, which lasts as long as the workers
         self._workers: list[TorchWorker] = []
-        self._engines: list[Loader[BatchResult]] = []
+        self._parts = LoaderParts(BufferPool(0))
         self._pid = os.getpid()
-        self._shutdown = weakref.finalize(self, _shut, self._pid, stats, self._engines, self._workers)
+        self._shutdown = weakref.finalize(self, _shut, self._pid, stats, self._parts, self._workers)
         self._begin(recorder)
 
     def _begin(self, recorder: EpochRecorder) -> None:
@@ -123,7 +187,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         return os.getpid() != self._pid
 
     def start(self, loader: DataLoader[Any], device: DeviceChoice, pool: BufferPool, *, async_for: bool) -> None:
-        options, recorder, workers, meters = self._options, self._recorder, self._workers, self.stats.meters
+        options, recorder, workers = self._options, self._recorder, self._workers
         if self._num_workers:
             self._start_workers(loader)
         elif isinstance(options.dataset, IterDataPipe | MapDataPipe):
@@ -131,43 +195,41 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         gpu = device.fix()  # It may start the CUDA driver, which workers forked later could not use.
         self._device = device.fixed
         pool.pinned = self._device == torch.device("cuda", gpu)
-        by_sample = not workers and bool(options.is_async or options.policy.timeout)
-        self._streams = by_sample and options.iterable
-        engine_resumes = self._streams and recorder.engine_resumes()
-        if self._streams:
-            tracked = AsyncTracked if options.is_async else SyncTracked
-            data = options.dataset if engine_resumes else tracked(options, recorder.start_of(0))
-            results = pipelines.iterable_samples(data, options, pool)
-        elif by_sample:
-            if options.is_async and not is_stateful(options.dataset):  # Its state would be ahead of the position.
-                self._ahead = max(2, _ASYNC_AHEAD // options.batch_size)
-            results = pipelines.indexed_samples(self._requests, options, pool)
-        elif workers:
-            results = pipelines.in_workers(self._requests, workers, self._ahead)
-        else:
-            fetcher = ResumableFetcher(options, pool)
+        fetcher = None if workers else Fetcher(options, pool)
+        if fetcher is not None:
             fetcher.start = recorder.start_of(0)
-            if not async_for:
-                self._direct = fetcher
+            if not (async_for or fetcher.watched):
+                self._inline = fetcher
                 pool.pinned = pool.pinned and gpu == current_gpu()  # Pinning makes a context on this thread's GPU.
                 return recorder.begin_iterable(fetcher)
-            results = pipelines.in_thread(self._requests, fetcher)
-        engine = Loader(
-            pipelines.with_transfer(results, self._device, pins=self._pin_memory),
-            memory=_UNBOUNDED,
-            on_skip=self.stats.skipped.append,
-            seed=options.base_seed,
+            if options.is_async and options.iterable:
+                self._ahead = 1
+            elif options.is_async and not is_stateful(options.dataset):  # Its state would be ahead of the position.
+                self._ahead = self.stats.at_once = max(2, _ASYNC_AHEAD // options.batch_size)
+        results = partial(
+            open_results,
+            requests=self._requests,
+            fetcher=fetcher or workers,
+            at_once=max(1, self._ahead),
             ordered=self._in_order or not workers,
-            prefetch=max(1, self._ahead) if options.is_async or not self._streams else 0,
+            device=self._device,
+            pins=self._pin_memory,
+            meters=self.stats.meters,
         )
-        engine._device = DeviceChoice(self._device)  # for its threads alone: a batch is moved inside its result
-        # A fetcher reports its own times, which must be neither counted nor traced twice.
-        engine._meters = Meters(meters.stages if by_sample else None, meters.tap if by_sample or workers else None)
-        self._engines.append(engine)
-        if engine_resumes:
-            recorder.follow(engine)
+        # The engine passes on results, and knows nothing of their samples, skips or position.
+        self._results = self._parts.epoch = self._parts.new_epoch(
+            State(options.base_seed, [], 0, 0, False, None),
+            results,
+            settings=Settings(ahead=max(1, self._ahead), memory=_UNBOUNDED, stall=STALL, live=False),
+            meters=Meters(),
+            gpu=gpu,
+            limit=SkipLimit(None),
+            on_skip=self.stats.skipped.append,
+        )
         self._request(self._ahead)
-        self._results: Iteration[BatchResult] = engine.__aiter__() if async_for else iter(engine)
+        caller = self._parts.portal() if async_for else None
+        if caller or not async_for:
+            self._results.begin(caller)
 
     def _start_workers(self, loader: DataLoader[Any]) -> None:
         assert loader.prefetch_factor is not None
@@ -215,7 +277,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         try:
             try:
                 while batch is Nothing and (
-                    result := self._fetch(self._direct) if self._direct else self._wait(started)
+                    result := self._fetch(self._inline) if self._inline else self._wait(started)
                 ):
                     batch = self._accept(result)
             finally:
@@ -235,7 +297,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         return self
 
     async def __anext__(self) -> Any:
-        if self._direct is not None:
+        if self._inline is not None:
             raise TypeError("this iterator is for `for`: use `async for` or aiter() on the DataLoader itself")
         started, batch = self._before_next(), Nothing
         try:
@@ -263,7 +325,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
                 "that batch, call loader.load_state_dict(loader.state_dict()) and iterate over the loader again"
             )
         started, recorder = time.perf_counter(), self._recorder
-        if self._direct is not None and recorder.before_call is not None:
+        if self._inline is not None and recorder.before_call is not None:
             recorder.redraw()
         # A batch that is being made on demand, after a wait that was cancelled, may have changed the dataset.
         if self._ahead or not self._outstanding[0] or recorder.before_call is None:
@@ -274,9 +336,9 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         """After the engine's failure the iterator must close, or its next call would record the epoch as finished."""
         self._interrupted = isinstance(error, KeyboardInterrupt | SystemExit) and not self._repeatable
         self._repeatable = False
-        return isinstance(error, Exception) and bool(self._engines) and self._results._epoch.over
+        return isinstance(error, Exception) and self._results is not None and self._results.over
 
-    def _fetch(self, fetcher: ResumableFetcher) -> BatchResult | None:
+    def _fetch(self, fetcher: Fetcher) -> BatchResult | None:
         """The next result, made on this thread. None at the end."""
         recorder = self._recorder
         if not (self._active[0] and (request := recorder.draw(self._read_sampler))):
@@ -284,40 +346,44 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._repeatable = not self._options.iterable
         result = recorder.call(fetcher.load, request)
         self._repeatable = False
-        return pipelines.pin(result) if self._pin_memory else result
+        return pin(result) if self._pin_memory else result
 
     def _wait(self, started: float) -> Any:
         """The engine's next result. None at the end."""
-        while self._expects_more():
-            if (result := self._poll(started)) is not Nothing:
+        while results := self._expected():
+            results.begin(None)
+            if (result := self._poll(results, started)) is not Nothing:
                 return result
             until = time.monotonic() + self._longest_wait(started)
             self._repeatable = True
-            self._results._epoch.wait(until)
+            results.wait(until)
             self._repeatable = False
         return None
 
     async def _wait_async(self, started: float) -> Any:
-        while self._expects_more():
-            with anyio.move_on_after(self._longest_wait(started)):
-                return await anext(self._results, None)
-            # On a busy loop, the time can run out before it has looked at all.
-            if (result := self._poll(started)) is not Nothing:
+        portal = self._parts.portal()
+        assert portal is not None
+        await anyio.lowlevel.checkpoint()
+        while results := self._expected():
+            results.begin(portal)
+            if (result := self._poll(results, started)) is not Nothing:
                 return result
+            with anyio.move_on_after(self._longest_wait(started)):
+                await results.wait_on(portal)
         return None
 
-    def _expects_more(self) -> bool:
-        """It also replaces the workers that have died, which only the consumer may do."""
+    def _expected(self) -> Epoch | None:
+        """Where more results are to come, if any are. It replaces dead workers, which only the consumer may do."""
         if self.forked:
             raise LoaderError("this iterator was made before the process forked: call iter() on the DataLoader here")
         if self.closed:
-            return False
+            return None
         for worker in self._workers:
             if worker.needs_process:
                 worker.replace_process()
-        if not (self._streams or self._ahead or self._outstanding[0]):
+        if not (self._ahead or self._outstanding[0]):
             self._request(1)
-        return self._streams or any(self._outstanding)
+        return self._results if any(self._outstanding) else None
 
     def _longest_wait(self, started: float) -> float:
         return min(self._time_left(started), _LOOK_EVERY) if self._workers else math.inf
@@ -325,11 +391,10 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
     def _time_left(self, started: float) -> float:
         return started + (self._timeout or math.inf) - time.perf_counter()
 
-    def _poll(self, started: float) -> Any:
-        """A result that is ready, `Nothing` if there is still time for one, or None at the end."""
-        try:
-            result = self._results.next_by(0)
-        except StopIteration:
+    def _poll(self, results: Epoch, started: float) -> Any:
+        """A result that is ready, `Nothing` if there is still time for one, or None if the engine has stopped."""
+        result = results.poll()
+        if result is Nothing and results.over:
             return None
         if result is Nothing and self._time_left(started) <= 0:
             raise timeout_error(self._workers, self._timeout)
@@ -342,7 +407,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             if result.epoch != self._epoch:
                 return Nothing
         self._active[result.worker] &= not result.exhausted
-        if self._direct is None:
+        if self._inline is None:
             self._outstanding[result.worker] -= 1
             self._request(bool(self._ahead))
         error = self.stats.add(result) or result.error
@@ -366,19 +431,19 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
     def _end_epoch(self) -> bool:
         """Whether the iterator ends with it."""
         if not self.closed:
-            self._recorder.finish(unseen=self._streams)
+            self._recorder.progress.finished = True
         if error := self.stats.end_epoch():
             self.close()
             raise error
         return not self._persistent_workers
 
     def close(self) -> None:
-        self._direct = None
+        self._inline = None
         self._shutdown()
 
     async def aclose(self) -> None:
-        for engine in () if self.forked else self._engines:
-            await engine.aclose()
+        if not self.forked:
+            await self._parts.aclose()
         self.close()
 
     def _warn_of_length(self) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 from torch.utils.data.dataloader import _get_distributed_settings
 
-from aioloader.dropin.batches import is_iterable
+from aioloader.dropin.fetcher import is_iterable
 from aioloader.executors.generators import GLOBALS, KINDS
 from aioloader.sources.iterable.resume import is_hugging_face, is_stateful, load_if_different, own_state
 from aioloader.tensors.codec import loads

@@ -9,9 +9,8 @@ from contextlib import closing
 from functools import partial
 from queue import SimpleQueue
 
-from aioloader.dropin.batches import STAGE, BatchRequest, BatchResult
 from aioloader.dropin.child import DatasetService
-from aioloader.dropin.fetcher import COLLATE, SAMPLE, SEVERAL
+from aioloader.dropin.fetcher import COLLATE, SAMPLE, SEVERAL, STAGE, BatchRequest, BatchResult
 from aioloader.engine.faults import timed_out
 from aioloader.engine.watchdog import CallTimer
 from aioloader.errors import BatchTimeout, LoaderError, WorkerDied

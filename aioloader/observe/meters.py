@@ -177,11 +177,10 @@ class Meter:
 class Meters:
     """One loader, over all its epochs."""
 
-    def __init__(self, stages: dict[float, Meter] | None = None, tap: Tap | None = None) -> None:
-        """With another's `tap`, its stages are traced there, and its consumer is not the user."""
-        self.stages = {} if stages is None else stages
+    def __init__(self, tap: Tap | None = None) -> None:
+        """With another's `tap`, its stages are traced there."""
+        self.stages: dict[float, Meter] = {}
         self.tap = tap or Tap()
-        self._traces_waits = tap is None
         self.num_workers: int | None = None  # of a `DataLoader`
         self.workers: WorkerLayout | None = None  # of a `Loader`
         self.worker_cpu = 0.0  # the mean of those that send batches
@@ -203,7 +202,7 @@ class Meters:
         self.consumer_wait += now - since
         if first:
             self.first_wait += now - since
-        if (trace := self.tap.trace) is not None and self._traces_waits:
+        if (trace := self.tap.trace) is not None:
             trace.add(CONSUMER, since, now - since, 0)
 
     def evened(self, how: Literal["padded", "dropped"], count: int, *, batches: bool = False) -> None:

@@ -30,7 +30,8 @@ from aioloader.order.sharding import ShardSpec
 from aioloader.pipeline import NEEDS_WINDOW, Pipeline
 from aioloader.sources.dataset import DatasetSource, ListSource
 from aioloader.sources.indexed import Indices
-from aioloader.sources.iterable.source import IterableSource, is_iterator, reshard_iterable
+from aioloader.sources.iterable.resume import is_iterator
+from aioloader.sources.iterable.source import IterableSource, reshard_iterable
 
 T = TypeVar("T")
 

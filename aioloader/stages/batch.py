@@ -43,7 +43,6 @@ class Batch(Stage):
     drop_last: bool
     collate: Callable[[list[Any]], Any] | None
     max_wait: float | None
-    in_threads: bool = False  # even if `collate` draws from the global generators
 
     @property
     def traits(self) -> Traits:
@@ -118,7 +117,7 @@ class Batch(Stage):
                 self.name,
                 planned.key,
                 partial(_call_collate, self.collate),
-                watched=not (self.in_threads or self.collate is list),
+                watched=self.collate is not list,
             )
         meter = context.meters.stage(planned.key, self.name, "collate")
         pool = pool_for(context, planned.key, [step], [CheckedOptions()])

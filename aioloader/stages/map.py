@@ -30,7 +30,6 @@ class Map(Stage):
     options: CheckedOptions
     kind: Literal["map", "filter", "flat_map"] = "map"
     list_size: int | None = None
-    torch_draws: bool = False
 
     @property
     def traits(self) -> Traits:
@@ -82,7 +81,7 @@ class Map(Stage):
 
     def step(self, planned: PlannedStage) -> Step:
         step = Step(self.name, planned.key, self.fn, self.kind, is_async(self.fn), self.options.setup, self.list_size)
-        return replace(step, draw_key=planned.draw_key, torch_draws=self.torch_draws, watched=self.options.on is None)
+        return replace(step, draw_key=planned.draw_key, watched=self.options.on is None)
 
     def replays_lists(self, planned: PlannedStage) -> bool:
         """Whether a resume must rebuild the very same lists, which it can when they do not depend on timing."""

@@ -10,13 +10,14 @@ from typing import Any
 
 from aioloader.engine.source import source_of
 from aioloader.engine.stage import Stage
-from aioloader.sources.iterable.resume import from_base64
+from aioloader.order.cursors import unpack
+from aioloader.sources.iterable.resume import from_base64, to_base64
 from aioloader.sources.mix.stage import Mix
 from aioloader.sources.read.streamed import StreamedFiles
 from aioloader.stages.repeat import Repeat
 from aioloader.stages.shuffle import Window
-from aioloader.state.format import VERSION, State
-from aioloader.tensors.codec import loads
+from aioloader.state.format import VERSION, State, decode, ranks_in
+from aioloader.tensors.codec import dumps, loads
 
 
 def migrate(state: State, stages: Sequence[Stage]) -> Sequence[Stage]:
@@ -50,13 +51,14 @@ def _with_old_defaults(stages: Sequence[Stage], *, shuffled: bool) -> list[Stage
 
 
 def migrate_dataloader(cursor: dict[str, Any]) -> dict[str, Any]:
-    """The cursor of a `DataLoader`'s state, in version 2 or later.
+    """The cursor of a `DataLoader`'s state, in version 3 or later."""
+    if cursor.get("version", 1) == 1:
+        cursor = _dataloader_from_1(cursor)
+    return _dataloader_from_2(cursor) if cursor["version"] == 2 else cursor
 
-    Version 1 has no number. It lacks the own states of samplers, indexed datasets and iterators, and the fingerprints
-    of iterables.
-    """
-    if cursor.get("version", 1) != 1:
-        return cursor
+
+def _dataloader_from_1(cursor: dict[str, Any]) -> dict[str, Any]:
+    """It lacks the own states of samplers, indexed datasets and iterators, and the fingerprints of iterables."""
     if (progress := cursor["progress"]) is not None:
         places: list[Any] = []
         for worker, (epoch, draws, state, read, since, made) in progress["places"]:
@@ -66,5 +68,19 @@ def migrate_dataloader(cursor: dict[str, Any]) -> dict[str, Any]:
                 draws, state, read, since = {}, None, 0, 0
             place = {"epoch": epoch, "draws": draws, "state": state, "read": read, "since": since, "made": made}
             places.append([worker, place | {"reached": 0, "fingerprint": {}, "opening": {}, "iterator_state": None}])
-        progress = {"samples": 0, "reopens": progress["workers"], "samplers": {}} | progress | {"places": places}
+        progress = {"reopens": progress["workers"], "samplers": {}} | progress | {"places": places}
     return cursor | {"version": 2, "progress": progress, "samplers": {}, "pending": None, "dataset": None}
+
+
+def _dataloader_from_2(cursor: dict[str, Any]) -> dict[str, Any]:
+    """It has each pending batch's offset. For an iterable that was async or timed, it may have a `Loader`'s state."""
+    if pending := from_base64(cursor["pending"]):
+        cursor = cursor | {"pending": to_base64(dumps([(number, indices) for number, _, indices in loads(pending)]))}
+    progress = cursor["progress"]
+    if progress and (stream := progress.get("stream")) and not progress["finished"]:
+        saved = unpack(decode(stream, ranks_in(stream)[0]).cursor)[1] or [0]
+        extra = saved[-1] if isinstance(saved[-1], dict) else {}
+        place = {"epoch": 0, "draws": {}, "opening": {}, "state": None, "read": 0, "since": 0}
+        place |= {"made": progress["delivered"], "reached": saved[0], "fingerprint": extra.get("fingerprint", {})}
+        progress = progress | {"places": [[0, place | {"iterator_state": extra.get("first")}]]}
+    return cursor | {"version": 3, "progress": progress}

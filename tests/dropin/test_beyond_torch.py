@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 
+import anyio
 import pytest
 import torch
 import trio
@@ -46,6 +47,7 @@ class Awaited(Faulty):
 
 
 TIMEOUTS = {"loop": 0.5, "wait": 0.5, "segfault": PATIENCE, "raise": None}  # short only where one has to run out
+SKIPS_TIMEOUTS = {"sample_timeout": 0.3, "errors": "skip"}
 
 
 @pytest.mark.parametrize(
@@ -105,6 +107,21 @@ def test_a_timeout_works_without_workers_too(gate):
     batches = iter(DataLoader(Stuck(6), 2, sample_timeout=TIMEOUTS["wait"], errors="skip"))
     assert flat([next(batches) for _ in range(3)]) == [0, 1, 2, 4, 5]
     gate.set()
+
+
+def test_after_a_timeout_without_workers_the_batch_goes_on_where_it_was(gate):
+    calls = []
+
+    class Stuck(Numbers):
+        def __getitem__(self, index):
+            calls.append(index)
+            return (index == 2 and calls.count(2) == 1 and gate.wait(), 6 // index)[1]
+
+    loader = DataLoader(Stuck(4), 4, retries=1, **SKIPS_TIMEOUTS)
+    batch = next(batches := iter(loader))
+    gate.set()
+    assert batch.tolist() == [6, 3, 2] and list(batches) == [] and calls == [0, 0, 1, 2, 2, 3]
+    assert [skip.sample for skip in loader.skipped] == [0] and loader.stats()["dataset"].retries == 2
 
 
 @pytest.mark.slow
@@ -299,6 +316,97 @@ def test_an_async_iterable_dataset_under_for_and_trio(consumer, workers):
 
     loader = DataLoader(Feed(), 2, num_workers=workers)
     assert sorted(flat(loader if consumer == "for" else trio.run(main))) == list(range(10))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@needs_trio
+def test_an_async_sample_times_out_under_trio(workers):
+    class Remote(Numbers):
+        async def __getitem__(self, index):
+            await anyio.sleep(PATIENCE if index == 1 else 0)
+            return index
+
+    async def main():
+        return [batch async for batch in DataLoader(Remote(4), 2, num_workers=workers, **SKIPS_TIMEOUTS)]
+
+    assert flat(trio.run(main)) == [0, 2, 3]
+
+
+async def test_a_step_that_blocks_the_loop_times_out_no_sample():
+    class Remote(Numbers):
+        async def __getitem__(self, index):
+            if index == 1:
+                started.set()
+                await stepped.wait()
+                await asyncio.sleep(0.01)
+            return index
+
+    started, stepped = asyncio.Event(), asyncio.Event()
+    batches = aiter(DataLoader(Remote(2), **SKIPS_TIMEOUTS))
+    await started.wait()
+    time.sleep(1.2 * SKIPS_TIMEOUTS["sample_timeout"])
+    stepped.set()
+    assert flat([batch async for batch in batches]) == [0, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"sample_timeout": 30}, {"num_workers": 1}], ids=str)
+def test_an_async_sample_that_cancels_itself_is_an_error(options):
+    class Cancelled(Numbers):
+        async def __getitem__(self, index):
+            if index == 1:
+                raise asyncio.CancelledError
+            return index
+
+    with pytest.raises(LoaderError, match="the call was cancelled"):
+        list(DataLoader(Cancelled(4), 2, errors="skip", **options))
+
+
+async def test_one_task_reads_and_closes_an_async_iterable():
+    tasks, closed = set(), asyncio.Event()
+
+    class Feed:
+        async def __aiter__(self):
+            try:
+                for n in range(100):
+                    tasks.add(asyncio.current_task())
+                    yield n
+            finally:
+                tasks.add(asyncio.current_task())
+                closed.set()
+
+    batches = aiter(DataLoader(Feed(), 2))
+    assert flat([await anext(batches) for _ in range(3)]) == list(range(6))
+    await batches.aclose()
+    assert closed.is_set() and len(tasks) == 1
+
+
+async def test_an_async_generator_that_is_used_up_gives_no_empty_epoch():
+    async def numbers():
+        yield 7
+
+    loader = DataLoader(numbers(), None)
+    assert [n async for n in loader] == [7]
+    with pytest.raises(LoaderError, match="used up"):
+        await anext(aiter(loader))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_timeout_in_an_iterable_without_workers_is_fatal_and_named(gate, is_async):
+    class Stuck(IterableDataset):
+        def __iter__(self):
+            yield from range(3)
+            gate.wait()  # the faulty line
+
+    class Waiting:
+        async def __aiter__(self):
+            for n in range(3):
+                yield n
+            await asyncio.Event().wait()  # the faulty line
+
+    batches, error = until_error(DataLoader(Waiting() if is_async else Stuck(), 2, **SKIPS_TIMEOUTS))
+    gate.set()
+    assert flat(batches) == [0, 1] and type(error) is SampleTimeout and error.sample == 3
+    assert "the faulty line" in error.stack
 
 
 async def test_without_workers_async_for_makes_one_call_at_a_time_off_the_loop():

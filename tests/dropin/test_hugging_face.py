@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from aioloader import DataLoader, dumps
-from aioloader.sources.iterable.resume import forget_loaded_state, has_exact_state, load_own_state
+from aioloader.sources.iterable.resume import has_exact_state, open_iterator
 
 GOLDEN = pathlib.Path(__file__).parents[1] / "golden/dataloader_hugging_face_v1.json"
 
@@ -34,10 +34,8 @@ def test_a_state_is_called_exact_if_it_restores_every_position(step):
     whole, states = zip(*((row, data.state_dict()) for row in data), strict=True)
     restored = []
     for done, state in enumerate(states, 1):
-        load_own_state(data, dumps(state))
-        restored.append(tuple(data) == whole[done:])
+        restored.append(tuple(open_iterator(data, iter, dumps(state), None)) == whole[done:])
     assert has_exact_state(data) == all(restored)
-    forget_loaded_state(data)
     assert tuple(data) == whole
 
 

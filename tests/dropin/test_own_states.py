@@ -17,7 +17,7 @@ from aioloader import CollateError, DataLoader, StateError
 from aioloader.state.format import State, decode
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
-GOLDEN = pathlib.Path(__file__).parents[1] / "golden/dataloader_state_v2.json"
+GOLDEN = pathlib.Path(__file__).parents[1] / "golden"
 
 
 class Stateful:
@@ -362,15 +362,17 @@ def golden_loaders():
     ]
 
 
-def test_the_golden_states_resume():
-    for loader, golden in zip(golden_loaders(), json.loads(GOLDEN.read_text()), strict=True):
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_golden_states_resume(version):
+    goldens = json.loads((GOLDEN / f"dataloader_state_v{version}.json").read_text())
+    for loader, golden in zip(golden_loaders(), goldens, strict=True):
         assert json.loads(json.dumps(list(resumed(loader, golden["state"])))) == golden["rest"]
 
 
 def test_a_state_of_a_later_version_asks_for_an_upgrade():
     state = decode(make("sampler").state_dict(), 0)
     with pytest.raises(StateError, match="upgrade aioloader"):
-        make("sampler").load_state_dict(State(0, state.stages, 0, 0, False, {"version": 3}).encode(0))
+        make("sampler").load_state_dict(State(0, state.stages, 0, 0, False, {"version": 99}).encode(0))
 
 
 class Listing(IterableDataset):
@@ -391,9 +393,7 @@ MODES = [{}, {"num_workers": 1}, {"sample_timeout": 30}, {"sample_timeout": 30, 
 
 @pytest.mark.parametrize("options", MODES, ids=str)
 @pytest.mark.parametrize("kind", [Listing, WithEpoch])
-@pytest.mark.parametrize(
-    ("other", "words"), [(range(40, 0, -1), "did not repeat"), (range(21), "ends before|the source has 21")]
-)
+@pytest.mark.parametrize(("other", "words"), [(range(40, 0, -1), "did not repeat"), (range(21), "ends before")])
 def test_an_iterable_that_does_not_repeat_itself_is_refused(kind, options, other, words):
     first = DataLoader(kind(range(40)), 12, **options)
     batches = iter(first)
@@ -424,8 +424,7 @@ def test_an_iterables_place_is_not_lost_when_a_sample_timeout_is_added_or_remove
     next(iter(plain)), next(iter(timed))
     plain_state, timed_state = plain.state_dict(), timed.state_dict()
     assert list(resumed(timed, plain_state)) == [1, 2, 3]
-    with pytest.raises(StateError, match="sample_timeout"):
-        iter(resumed(plain, timed_state))
+    assert list(resumed(plain, timed_state)) == [1, 2, 3]
 
 
 @pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, DataLoader])

@@ -66,13 +66,6 @@ class IterableReader:
     def stop(self) -> None:
         raise NotImplementedError
 
-    def _begin(self, make: Callable[[Any], Any]) -> Any:
-        """The iterator, at the place of the saved snapshot."""
-        self.snapshots.attach(self._data)
-        self.snapshots.attach(iterator := make(self._data))
-        self.snapshots.check_attached()
-        return iterator
-
     def _put(self, item: Any) -> None:
         snapshots = self.snapshots
         if self.count == snapshots.fingerprint.due:
@@ -142,7 +135,7 @@ class ThreadReader(IterableReader):
                 self.thread.doing = lambda: f"in stage {self._name!r}, on sample {self.count}"
                 with self._turn:
                     started = perf_counter()
-                    iterator = self._begin(iter) if iterator is None else iterator
+                    iterator = self.snapshots.open(self._data, iter) if iterator is None else iterator
                     self._read_some(iterator)
                 self.busy += perf_counter() - started
                 self.thread.doing = None
@@ -163,6 +156,13 @@ class ThreadReader(IterableReader):
                 item = Raised(error, last=False)
             self._put(item)
         return None
+
+
+async def close_async(iterator: object, data: object) -> None:
+    """Closes an iterator that was made from `data`. One that the user made is theirs to close."""
+    if iterator is not data and (aclose := getattr(iterator, "aclose", None)):
+        with anyio.CancelScope(shield=True):
+            await aclose()
 
 
 class LoopReader(IterableReader):
@@ -224,17 +224,13 @@ class LoopReader(IterableReader):
                 if self.count >= self.target:
                     await self._asked.wait()
         finally:
-            if (
-                self._closed
-                and self._iterator is not self._data
-                and (aclose := getattr(self._iterator, "aclose", None))
-            ):
-                with anyio.CancelScope(shield=True):
-                    await aclose()
+            if self._closed:
+                await close_async(self._iterator, self._data)
 
     async def _read_some(self) -> bool:
         """Reads up to `target`. False at the end."""
-        iterator = self._iterator = self._begin(aiter) if self._iterator is None else self._iterator
+        if (iterator := self._iterator) is None:
+            iterator = self._iterator = self.snapshots.open(self._data, aiter)
         turn = started = perf_counter()
         while self.count < self.target:
             try:

@@ -4,11 +4,9 @@ import base64
 import copy
 import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -19,12 +17,7 @@ from aioloader.order.fingerprint import Fingerprint
 from aioloader.order.ledger import Ledger
 from aioloader.tensors.codec import dumps, loads
 
-# Taking and loading the state of a user's object that has `state_dict` and `load_state_dict`.
-
 UNSAVED = b""  # in place of a state that could not be taken
-
-# Hugging Face datasets that we have loaded a state into, which they would apply to every later epoch too.
-_loaded: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def is_stateful(value: object) -> bool:
@@ -70,8 +63,6 @@ def load_own_state(value: Any, state: bytes | None) -> None:
     if not hasattr(value, "load_state_dict"):
         raise StateError(f"the state holds an object's own state, but this {type(value).__name__} cannot load one")
     value.load_state_dict(loads(state))
-    if is_hugging_face(value):
-        _loaded.add(value)
 
 
 def load_if_different(value: Any, state: bytes | None) -> None:
@@ -80,44 +71,35 @@ def load_if_different(value: Any, state: bytes | None) -> None:
         load_own_state(value, state)
 
 
-def forget_loaded_state(value: object) -> None:
-    """Undoes `load_own_state` for later epochs. Hugging Face reads a loaded state at an iterator's first `next()`."""
-    if is_hugging_face(value) and value in _loaded:
-        _loaded.discard(value)
-        vars(value)["_starting_state_dict"] = None
-
-
 def is_iterator(data: object) -> bool:
     return isinstance(data, Iterator | AsyncIterator)
 
 
-def begin_loading(data: Any, state: bytes | None) -> Callable[[], None]:
-    """Loads `state` before `__iter__`, which may read it. Call the result after `__iter__`.
+def open_iterator(data: Any, iterate: Callable[[Any], Any], state: bytes | None, iterator_state: bytes | None) -> Any:
+    """An iterator that goes on from the own states. Later ones start from the beginning.
 
-    In an iterable that is its own iterator, that may rewind it, or only then make what holds its position.
+    `__iter__` may read the state, so that is loaded first. But in an iterable that is its own iterator, `__iter__` may
+    rewind it, or only then make what holds its position, so there it is loaded again if need be.
     """
+    load_again = load_if_different
     try:
         load_own_state(data, state)
     except Exception:
         if not is_iterator(data):
             raise
-        return partial(load_own_state, data, state)
-    return partial(load_if_different, data, state if is_iterator(data) else None)
-
-
-def open_iterator(data: Any, iterate: Callable[[Any], Any], state: bytes | None, iterator_state: bytes | None) -> Any:
-    """An iterator that goes on from the own states. Later ones start from the beginning."""
-    finish_loading = begin_loading(data, state)
+        load_again = load_own_state
     iterator = iterate(data)
-    finish_loading()
+    if is_iterator(data):
+        load_again(data, state)
     if iterator is not data:
         load_own_state(iterator, iterator_state)
     if not (state and is_hugging_face(data)):
         return iterator
+    # Hugging Face reads a loaded state at an iterator's first `next()`, and would apply it to every later epoch too.
     try:
         first = list(islice(iterator, 1))
     finally:
-        forget_loaded_state(data)
+        vars(data)["_starting_state_dict"] = None
     return (sample for part in (first, iterator) for sample in part)
 
 
@@ -129,7 +111,7 @@ def from_base64(text: str | None) -> bytes | None:
     return base64.b64decode(text, validate=True) if text else None
 
 
-# Resuming a user's iterable: through its own `state_dict` and `load_state_dict`, or else by reading it again.
+# The position of a `source`, which reads ahead sample by sample.
 
 _CHEAP = 200e-6  # seconds for each sample that its state may always cost
 _SHARE = 0.1  # beyond that, of the time
@@ -156,11 +138,9 @@ class Snapshots:
             self.fingerprint.due = -1
         self.start: int = self._saved["at"] if self._saved else 0  # where the iterable stands once it is restored
         self.taken: deque[tuple[int, bytes | None]] = deque()
-        self.owner: Any = None
+        self.owner: Any = None  # whose states are taken
         self.previous: threading.Thread | None = None  # that read the same object, and may be in its last call
         self._first: str | None = self._saved["first"] if self._saved else None  # its state at the epoch's start
-        self._iterated = False
-        self._after_iter: Callable[[], None] | None = None
         self._credit = 0.1
         self._clock = perf_counter()
         if not replays:  # A new stream's first item has the next position.
@@ -168,33 +148,34 @@ class Snapshots:
         if self._saved:
             self.taken.append((self.start, from_base64(self._saved["own"])))
 
-    def attach(self, candidate: object) -> None:
-        """Called with the iterable before it is iterated, and then with its iterator."""
-        forget_loaded_state(candidate)
-        if self.owner is None and self._replays and has_exact_state(candidate):
-            self.owner = candidate
-            if self.previous is not None:
-                self.previous.join()
-            if self._saved and self._iterated:
-                load_own_state(candidate, self.taken[0][1])
-            elif self._saved:
-                self._after_iter = begin_loading(candidate, self.taken[0][1])
-            elif self._iterated or not is_iterator(candidate):
-                self._take_first()
-            else:
-                self._after_iter = self._take_first
-        elif self._after_iter is not None:
-            after_iter, self._after_iter = self._after_iter, None
-            after_iter()
-        self._iterated = True
+    def open(self, data: Any, iterate: Callable[[Any], Any]) -> Any:
+        """The iterator, at `start`. The states are the iterable's if it has any, and otherwise the iterator's."""
+        state = self.taken[0][1] if self._saved else None
+        # An iterable that is its own iterator may have no state until `__iter__` has run.
+        taken_before = self._claim(data) and not (self._saved or is_iterator(data))
+        if taken_before:
+            self._take_first()
+        iterator = open_iterator(data, iterate, state if self.owner is data else None, None)
+        if self.owner is None and self._claim(iterator):
+            load_own_state(iterator, state)
+        if self.owner is not None and not (self._saved or taken_before):
+            self._take_first()
+        if self._saved and self.start and self.owner is None:
+            raise StateError("the state holds the source's own state, but this source has no load_state_dict")
+        return iterator
+
+    def _claim(self, candidate: object) -> bool:
+        """Makes it the `owner`, if it can be."""
+        if not (self._replays and has_exact_state(candidate)):
+            return False
+        self.owner = candidate
+        if self.previous is not None:
+            self.previous.join()
+        return True
 
     def _take_first(self) -> None:
         self.take(0)
         self._first = to_base64(self.taken[0][1]) if self.taken else None
-
-    def check_attached(self) -> None:
-        if self._saved and self.start and self.owner is None:
-            raise StateError("the state holds the source's own state, but this source has no load_state_dict")
 
     def check_replay(self) -> None:
         if self._expected:

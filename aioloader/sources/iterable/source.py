@@ -4,7 +4,7 @@ import asyncio
 import math
 from bisect import bisect_left
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,7 +28,7 @@ from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import digest
 from aioloader.order.sharding import DONE, ShardCursor, ShardDump, ShardPositions, ShardSpec
 from aioloader.sources.iterable.readers import IterableReader, LoopReader, QueueReader, Raised, ThreadReader
-from aioloader.sources.iterable.resume import SnapshotPositions, copy_of, earliest, ledger_in
+from aioloader.sources.iterable.resume import SnapshotPositions, copy_of, earliest, is_iterator, ledger_in
 from aioloader.tensors.samples import mean_size
 
 # A stream that every rank reads whole, keeping its own part.
@@ -106,10 +106,6 @@ class ShardedIterable:
 
 _ENOUGH = 4  # samples, to see that a stream has started again
 _REMEDY = "Pass a function that makes a new iterator: source(lambda epoch: ...)"
-
-
-def is_iterator(data: object) -> bool:
-    return isinstance(data, Iterator | AsyncIterator)
 
 
 def _used_up() -> End:

@@ -1,27 +1,29 @@
-"""Recording an epoch of a `DataLoader` as it goes, and bringing a new one to the same point."""
+"""Recording where a `DataLoader` is, and bringing a new iteration to the same point."""
 
+import operator
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum
 from typing import Any, TypeVar
 
-from aioloader.dropin.batches import BatchRequest, BatchResult
-from aioloader.dropin.positions import DatasetPosition
-from aioloader.dropin.progress import EpochProgress, fingerprint
-from aioloader.dropin.resumable import ResumableFetcher
+import torch
+from torch.utils.data import DataLoader
+
+from aioloader.dropin.fetcher import BatchRequest, BatchResult, Fetcher
 from aioloader.dropin.sampling import Sampling
-from aioloader.dropin.saved import SavedState
+from aioloader.dropin.state import DatasetPosition, EpochProgress, SavedState
 from aioloader.errors import StateError
-from aioloader.executors.generators import Generators, GeneratorStates, capture, drawing_from, peek, restore
-from aioloader.loader import Loader
-from aioloader.sources.iterable.resume import has_exact_state, is_hugging_face, is_stateful, own_state
+from aioloader.executors.generators import GLOBALS, Generators, GeneratorStates, capture, drawing_from, peek, restore
+from aioloader.sources.iterable.resume import UNSAVED, has_exact_state, is_hugging_face, load_if_different, own_state
 from aioloader.tensors.codec import dumps
 
 T = TypeVar("T")
 
 _LARGE = 1 << 16  # bytes of own states, beyond which they are too slow to take before every batch
+_PRIME = 2**61 - 1
 
 
 class ResumeMethod(Enum):
@@ -32,13 +34,30 @@ class ResumeMethod(Enum):
     JUMP = "load their latest states"
 
 
-def dataset_state(dataset: Any) -> bytes | None:
+def _idle_state(dataset: Any) -> bytes | None:
     """Of a dataset that no epoch is reading. A Hugging Face one starts from the beginning, whatever it says."""
     return None if is_hugging_face(dataset) else own_state(dataset)
 
 
-def _indices(requests: Iterable[BatchRequest]) -> bytes:
-    return dumps([request.indices for request in requests])
+def _checksum(request: BatchRequest) -> int:
+    """Of one batch. Sums of these do not depend on the order of delivery."""
+    number, indices = request.number, request.indices
+    value = _number_for(indices[0]) if indices else 0
+    mixed = (value * 0x9E3779B97F4A7C15 + number * 0xBF58476D1CE4E5B9 + len(indices)) % _PRIME
+    return mixed * mixed * mixed % _PRIME
+
+
+def _number_for(index: Any) -> int:
+    if type(index) is int:
+        return index
+    if isinstance(index, str):
+        return zlib.crc32(index.encode(errors="replace"))
+    if isinstance(index, tuple | list):
+        return _number_for(index[0]) if index else 0
+    try:
+        return operator.index(index)
+    except TypeError:
+        return 0  # Its hash or repr may differ from one process to the next.
 
 
 class EpochRecorder:
@@ -69,13 +88,12 @@ class EpochRecorder:
         self._private = private
         self._dataset = dataset
         self._dataset_changes = not (progress.workers or sampling.iterable) and has_exact_state(dataset)
-        self._dataset_opening = dataset_state(dataset) if sampling.iterable and not progress.workers else None
+        self._dataset_opening = _idle_state(dataset) if sampling.iterable and not progress.workers else None
         self._large = False
         self._calls = 0
         self._in_use: Generators = {}
         self._pending: deque[BatchRequest] = deque()  # drawn before the state was saved, and not delivered
         self._open: dict[int, tuple[BatchRequest, int]] = {}  # with its checksum, from before the dataset had it
-        self._engine: Loader[BatchResult] | None = None
 
     def keep_state(self) -> None:
         """Keeps the state as it is now, for a signal handler or after Ctrl-C, until `before_call` is cleared."""
@@ -95,7 +113,7 @@ class EpochRecorder:
             saved.samplers = sampling.states()
             saved.dataset = own_state(self._dataset) if self._dataset_changes else None
             if sampling.can_jump(saved.samplers):
-                saved.pending = [request for request, _ in self._open.values()]
+                saved.pending = [(number, request.indices) for number, (request, _) in self._open.items()]
             self._large = sum(map(len, [*saved.samplers.values(), saved.dataset or b""])) > _LARGE
         return saved
 
@@ -104,10 +122,8 @@ class EpochRecorder:
         saved.generators = peek(self.sampling.generators) | saved.generators
         assert saved.progress is not None
         saved.progress = progress = saved.progress.copy()
-        if self._engine is not None:
-            progress.stream = self._engine.state_dict()
         if progress.workers or not self.sampling.iterable:
-            saved.dataset = saved.dataset or dataset_state(self._dataset)
+            saved.dataset = saved.dataset or _idle_state(self._dataset)
         elif not (progress.finished or any(position.has_state for position in progress.positions.values())):
             saved.dataset = self._dataset_opening or None
         return saved
@@ -146,7 +162,7 @@ class EpochRecorder:
         restore(self.sampling.generators, self.progress.opening)
         self.sampling.set_epochs(self.progress.sampler_epochs)
 
-    def begin_iterable(self, fetcher: ResumableFetcher) -> None:
+    def begin_iterable(self, fetcher: Fetcher) -> None:
         """Starts an iterable that is read on this thread, and may shuffle with the global generators."""
         if self.sampling.iterable:
             progress = self.progress
@@ -158,32 +174,15 @@ class EpochRecorder:
 
     def start_of(self, worker: int) -> DatasetPosition | None:
         """Where a new fetcher starts. Nowhere, if the dataset has got there by itself."""
-        if self.progress.stream is not None:
-            raise StateError(
-                "the state was saved with no workers and a sample_timeout or an async dataset: resume it with the same"
-            )
         return self.progress.positions.get(worker) if self._restores else None
-
-    def engine_resumes(self) -> bool:
-        """Whether an engine that reads the iterable by itself can keep the position too."""
-        # An engine would set the dataset's epoch to its own.
-        ours = is_stateful(self._dataset) or hasattr(self._dataset, "set_epoch")
-        return self.progress.stream is not None or not (ours or self.start_of(0))
-
-    def follow(self, engine: Loader[BatchResult]) -> None:
-        """Leaves the position to an engine that reads an iterable by itself."""
-        if self.progress.stream is not None:
-            engine.load_state_dict(self.progress.stream)
-        self._engine = engine
 
     def jump(self) -> Iterator[Any] | None:
         """The sampler's iterator, if it is to be put at its position and not read again."""
         if self._method is not ResumeMethod.JUMP:
             return None
-        self._pending.extend(replace(request, indices=list(request.indices)) for request in self._saved.pending or ())
-        self._open = {
-            request.number: (request, fingerprint(request.number, request.indices)) for request in self._pending
-        }
+        for number, indices in self._saved.pending or ():
+            self._pending.append(request := BatchRequest(number, self.progress.number, list(indices)))
+            self._open[number] = request, _checksum(request)
         with self._as_at(self.progress.first):
             return self.sampling.jump(self._saved.samplers)
 
@@ -192,7 +191,7 @@ class EpochRecorder:
         progress, states = self.progress, self._saved.samplers
         if self._method in (None, ResumeMethod.JUMP) or self.sampling.iterable:
             return
-        drawn, progress.drawn, progress.samples, checksum = progress.drawn, 0, 0, 0
+        drawn, progress.drawn, checksum = progress.drawn, 0, 0
         with self._as_at(progress.first):
             while progress.drawn < drawn and (request := self._count(read())):
                 if progress.has_delivered(request.number):
@@ -203,7 +202,7 @@ class EpochRecorder:
             differs = not states.items() <= self.sampling.states().items()
         # The checksum has only each batch's first index, which a small random sampler can repeat by chance.
         pending = self._saved.pending
-        same = pending is None or _indices(pending) == _indices(self._pending)
+        same = pending is None or dumps(pending) == dumps([(each.number, each.indices) for each in self._pending])
         if longer or not same or progress.drawn != drawn or checksum != progress.checksum:
             raise StateError(
                 "the sampler did not repeat the order that it gave before the state was saved. Give it the same "
@@ -235,10 +234,10 @@ class EpochRecorder:
             self.progress.drained = True
             return None
         progress = self.progress
-        request.number, request.start = progress.drawn, progress.samples
+        request.number = progress.drawn
         if not self.sampling.iterable:
-            self._open[request.number] = request, fingerprint(request.number, request.indices)
-        progress.drawn, progress.samples = request.number + 1, request.start + len(request.indices)
+            self._open[request.number] = request, _checksum(request)
+        progress.drawn += 1
         return request
 
     def commit(self, result: BatchResult) -> None:
@@ -256,8 +255,130 @@ class EpochRecorder:
             progress.checksum += opened[1]
             progress.edges ^= {number, number + 1}
 
-    def finish(self, *, unseen: bool) -> None:
-        """`unseen`: the engine found the iterable's end, so no position has counted that."""
-        if unseen and (position := self.progress.positions.get(0)):
-            self.progress.positions = {0: replace(position, made=position.made + 1)}
-        self.progress.finished = True
+
+class Checkpointer:
+    """The state from one epoch to the next. It holds no iterator, so dropping one still ends its workers."""
+
+    def __init__(self) -> None:
+        self._recorder: EpochRecorder | None = None
+        self._loaded: SavedState | None = None
+        self._before_start: SavedState | None = None  # the state before the iteration that is starting
+        self._private: GeneratorStates = {}
+        self._user_seed = 0
+        self._ever_loaded = False
+
+    def save(self, loader: DataLoader[Any]) -> SavedState:
+        sampling = Sampling(loader)
+        saved = self._before_start or self._now(loader, sampling)
+        positions = saved.progress.positions.values() if saved.progress else ()
+        if UNSAVED in saved.samplers.values():
+            raise _unsaved("sampler")
+        if any(each.unsaved or each.state == UNSAVED for each in positions) or (
+            saved.dataset == UNSAVED and not (sampling.iterable or positions)
+        ):
+            raise _unsaved("dataset")
+        return saved
+
+    def _now(self, loader: DataLoader[Any], sampling: Sampling) -> SavedState:
+        epochs = sampling.epochs()
+        if (saved := self._loaded) is not None:
+            if saved.progress and epochs != saved.sampler_epochs:
+                saved = replace(saved, progress=replace(saved.progress, finished=True))
+        elif self._recorder is not None:
+            saved = self._recorder.state()
+        else:
+            generators = capture(sampling.generators) | self._private
+            saved = SavedState(None, generators, epochs, sampling.states(), dataset=_idle_state(loader.dataset))
+        return replace(saved, sampler_epochs=epochs)
+
+    def load(self, loader: DataLoader[Any], saved: SavedState) -> None:
+        sampling, progress = Sampling(loader), saved.progress
+        if progress is not None and not progress.finished:
+            saved.sampler_epochs = progress.sampler_epochs
+        elif progress is None or progress.drained:  # A state from mid-epoch would cut the next one short.
+            sampling.load(saved.samplers)
+        load_if_different(loader.dataset, saved.dataset)
+        saved.sampler_epochs = sampling.epochs() | saved.sampler_epochs
+        sampling.set_epochs(saved.sampler_epochs)
+        restore(sampling.own, saved.generators)
+        self._loaded, self._recorder, self._before_start, self._ever_loaded = saved, None, None, True
+
+    @contextmanager
+    def starting(self, loader: DataLoader[Any]) -> Iterator[None]:
+        """Around an iteration's start. Meanwhile, and if it is interrupted, the state is the one from before."""
+        sampling, loaded, recorder = Sampling(loader), self._loaded, self._recorder
+        self._before_start = before = self._before_start or self._now(loader, sampling)
+        try:
+            yield
+        except StateError:
+            self._before_start = None
+            raise
+        except BaseException:
+            self._loaded, self._recorder = loaded, recorder
+            sampling.set_epochs(before.sampler_epochs)
+            if loaded is None and recorder is not None:
+                recorder.before_call = before
+            self._before_start = None if loaded or recorder else before
+            raise
+        self._before_start = None
+
+    def begin(self, loader: DataLoader[Any], start: Callable[[EpochRecorder], T], *, same_workers: bool) -> T:
+        """Calls `start` with the new epoch's recorder, and with another while it cannot reach a loaded position."""
+        sampling, loaded, self._loaded = Sampling(loader), self._loaded, None
+        latest = self._recorder.progress if self._recorder and (same_workers or not loader.num_workers) else None
+        if loaded is not None:
+            latest, self._user_seed = loaded.progress, torch.initial_seed()
+            self._private = {
+                name: loaded.generators[name]
+                for name, state in capture(GLOBALS).items()
+                if loaded.generators.get(name, state) != state
+            }
+        elif self._private and torch.initial_seed() != self._user_seed:
+            self._private = {}  # The user seeds each epoch, and did so in the run that was saved.
+        if latest is not None and latest.delivered:
+            # Swapping takes time with each batch, so generators that nothing has drawn from are left out.
+            self._private = {name: state for name, state in self._private.items() if state != latest.opening.get(name)}
+        if latest is not None and latest.workers != loader.num_workers:
+            latest = replace(latest, positions={}, workers=loader.num_workers)
+
+        def attempt(progress: EpochProgress, method: ResumeMethod | None) -> T:
+            self._recorder = EpochRecorder(
+                Sampling(loader), loader.dataset, progress, self._private, loaded, method, self._ever_loaded
+            )
+            return start(self._recorder)
+
+        if not (loaded and latest and not latest.finished and sampling.epochs() == loaded.sampler_epochs):
+            return attempt(_following(latest, loader), None)
+        methods = [ResumeMethod.REPLAY]
+        if latest.samplers or loaded.samplers:
+            methods.append(ResumeMethod.REWIND)
+        # States that reading has not changed tell no position, so a jump to them would repeat the epoch.
+        if loaded.pending is not None and (latest.drained or loaded.samplers != latest.samplers):
+            methods.append(ResumeMethod.JUMP)
+        for method in methods[:-1]:
+            try:
+                return attempt(latest.copy(), method)
+            except StateError:
+                sampling.set_epochs(loaded.sampler_epochs)
+        return attempt(latest.copy(), methods[-1])
+
+
+def _unsaved(what: str) -> StateError:
+    return StateError(
+        f"the {what}'s own state cannot be saved: its state_dict() failed, or gave something other than numbers, text, "
+        "bytes, lists, tuples, dicts, arrays and tensors. Return only those, such as a list in place of a set"
+    )
+
+
+def _following(latest: EpochProgress | None, loader: DataLoader[Any]) -> EpochProgress:
+    progress = EpochProgress(loader.num_workers, loader.persistent_workers, loader.num_workers > 0)
+    if latest is not None and latest.persistent and progress.persistent:
+        progress.number, progress.seed, progress.positions = latest.number + 1, latest.seed, dict(latest.positions)
+    elif latest is not None and not loader.num_workers:
+        # The dataset in this process outlives its epoch too.
+        progress.positions = {
+            worker: replace(position, epoch=-1)
+            for worker, position in latest.positions.items()
+            if position.has_state or position.unsaved
+        }
+    return progress
