@@ -9,8 +9,7 @@ from aioloader.formats.base import Limits
 from aioloader.sources.read.collection import Collection
 from aioloader.sources.read.indexed import write_sidecar
 from aioloader.sources.read.read import record_options, storage_settings
-from aioloader.storage.access import temporary_access
-from aioloader.storage.file import File
+from aioloader.storage.file import File, temporary_access
 
 add_arguments = records.add_arguments
 

@@ -14,10 +14,9 @@ from aioloader.formats.columnar import RemotePath
 from aioloader.media.containers import SeekableFile
 from aioloader.order.identity import PARTS, RECORD, Identity
 from aioloader.sources.read.read import storage_settings
-from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import redact
-from aioloader.storage.file import File, local_path
-from aioloader.storage.local import cannot_read
+from aioloader.storage.file import File, temporary_access
+from aioloader.storage.local import cannot_read, local_path
 from aioloader.storage.reach import Reach
 
 MediaInput = bytes | bytearray | memoryview | str | os.PathLike[str] | Mapping[str, Any]

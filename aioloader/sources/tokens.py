@@ -40,11 +40,10 @@ from aioloader.sources.read.collection import Collection
 from aioloader.sources.read.folders import check_folders_only, check_shards, of_one_split
 from aioloader.sources.read.read import RETRIES, TIMEOUT, storage_settings
 from aioloader.sources.read.streamed import network_for
-from aioloader.storage.access import Access, for_each, temporary_access
 from aioloader.storage.addresses import redact
-from aioloader.storage.file import File, local_path
+from aioloader.storage.file import Access, File, for_each, temporary_access
 from aioloader.storage.listing import Found, Pattern, find, names_in, path_shown
-from aioloader.storage.local import cannot_read
+from aioloader.storage.local import cannot_read, local_path
 from aioloader.storage.settings import CACHE_SIZE, Folder
 from aioloader.storage.store import Info, changed
 from aioloader.tensors.buffers import BufferPool

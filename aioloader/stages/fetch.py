@@ -26,14 +26,12 @@ from aioloader.executors.portals import Portal
 from aioloader.executors.workers import Scaling, WorkerContext
 from aioloader.observe.meters import Meter
 from aioloader.order.identity import LABEL, MIXED, PARTS, RECORD, Identity
-from aioloader.storage.addresses import redact, scheme_of
+from aioloader.storage.addresses import LOCAL, redact, scheme_of
 from aioloader.storage.cache import Cache
 from aioloader.storage.client import Client
-from aioloader.storage.local import info_of, path_of, read_file
 from aioloader.storage.reach import Reach
 from aioloader.storage.settings import FetchSettings, Folder, Headers
 from aioloader.storage.store import Info, Store
-from aioloader.storage.stores import LOCAL, Stores
 
 _MOST_WAITING = 2048
 
@@ -216,9 +214,7 @@ class SampleFetcher:
         self._tables = (
             source if stage.public_only is None and any(each.untrusted for each in source.sources()) else None
         )
-        self._stores = Stores(settings, context.engine.thread_group, self.connections)
-        self._guarded = Stores(replace(settings, public_only=True), context.engine.thread_group, self.connections)
-        self.client = Client(self._stores, meter)
+        self.client = Client(settings, context.engine.thread_group, self.connections, meter)
 
     def pool(self, context: Context, step: Step, options: CheckedOptions) -> StagePool:
         """For an async step that uses this fetcher's connections."""
@@ -227,24 +223,20 @@ class SampleFetcher:
 
     async def stat(self, location: str, known: Info) -> Info:
         """Of a remote file."""
-        store = self._stores_for(location).of(scheme_of(location.lstrip()))
-        return await self.client.stat(store, location.strip(), known)
+        return await self.client.stat(self._store(location), location.strip(), known)
 
     async def fetch(self, sample: Any) -> Any:
-        stage, cache = self._stage, self._stores.cache
-        location = stage.location_in(sample)
-        scheme, stores = scheme_of(location.lstrip()), self._stores_for(location)
-        if scheme in LOCAL:
-            body, status = await read_file(path_of(location) if scheme else location, stage.settings, stores.blocking)
-            info = info_of(status)
-        elif cache is None:
-            body, info = await self.client.get(stores.of(scheme), location.strip())
+        stage, client = self._stage, self.client
+        store = self._store(location := stage.location_in(sample))
+        exact = location.strip() if store.remote else location  # A path may begin or end with a space.
+        if client.cache is not None and store.remote:
+            body, info = await self._cached(client.cache, store, exact)
         else:
-            body, info = await self._cached(cache, stores.of(scheme), location.strip())
+            body, info = await client.get(store, exact)
         result = body if stage.field is None else stage.with_bytes(sample, body)
         return Fetched(result, location, info) if self._is_cached else result
 
-    def _stores_for(self, location: str) -> Stores:
+    def _store(self, location: str) -> Store:
         """Raises if the sample of this call may not name that location."""
         reach = self._reach
         if self._tables is not None:
@@ -252,22 +244,20 @@ class SampleFetcher:
             assert job is not None
             found = set(_reaches(self._tables, job.ids[len(job.results)]))
             reach = Reach() if len(found) > 1 else next(iter(found), None)
-        return self._guarded if reach is not None and reach.must_be_public(location) else self._stores
+        return self.client.store(location.lstrip(), reach is not None and reach.must_be_public(location))
 
     async def _cached(self, cache: Cache, store: Store, location: str) -> tuple[bytes, Info]:
         settings = self._stage.settings
         key, doing = settings.cache_key("fetch", location), f"using the cache {cache.root.parent}"
-        kept = await self._stores.blocking.run(partial(cache.get, key, settings.max_bytes), doing)
+        kept = await self.client.blocking.run(partial(cache.get, key, settings.max_bytes), doing)
         if kept is not None and await self.client.stat(store, location, kept[1]) == kept[1]:
             return kept
         body, info = await self.client.get(store, location)
-        await self._stores.blocking.run(partial(cache.put, key, info, body), doing)
+        await self.client.blocking.run(partial(cache.put, key, info, body), doing)
         return body, info
 
     async def close(self) -> None:
-        self.client.close()
-        await self._stores.close()
-        await self._guarded.close()
+        await self.client.close()
 
 
 class _FetchTasks(LoopTasks):

@@ -2,9 +2,18 @@
 
 import ipaddress
 import re
-from typing import NamedTuple
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, unquote
 
+if TYPE_CHECKING:
+    from yarl import URL
+
+LOCAL = ("", "file")
+HTTP = ("http", "https")
+BUCKETS = frozenset({"s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl"})
+HUB = "hf"
+ZIP = "zip"
 # The links of a chained URL, such as `zip://a.csv::simplecache::s3://b/set.zip`, that stand before another.
 ARCHIVES = ("zip", "tar", "libarchive", "reference", "dir")
 COMPRESSIONS = ("gzip", "bz2", "xz", "zstd")
@@ -113,7 +122,7 @@ def _redacted(location: str) -> str:
     if "@" in location and _BROKEN_LOGIN.match(location, location.find("://")):
         return location.partition("://")[0] + "://..."
     # In a store's key these signs are ordinary, unless they look like a query.
-    query = r"[?#]" if scheme_of(location.lstrip()) in ("http", "https") else r"\?(?=[^/]*=)"
+    query = r"[?#]" if scheme_of(location.lstrip()) in HTTP else r"\?(?=[^/]*=)"
     return re.split(query, _CREDENTIALS.sub("", location, count=1), maxsplit=1)[0]
 
 
@@ -190,3 +199,47 @@ def unpinned(location: str, pattern: str | None = None) -> str:
     pattern = pattern.rpartition("::")[2]
     written = hub_path(pattern)
     return location if written is None else before + link + pattern.removesuffix(written.rest) + found.rest
+
+
+# An HTTP URL as the site that it is at and the path to ask for. Nonsense raises ValueError.
+
+_PARTS = re.compile(r"([^/?#]*//[^/?#]*)([^#]*)").match
+
+
+class UrlOrigin(NamedTuple):
+    url: "URL"  # the scheme, the credentials, the host and the port
+    name: str  # without the credentials
+
+
+class Target(NamedTuple):
+    origin: UrlOrigin
+    path: str  # with its query
+
+
+@lru_cache(maxsize=1)  # A fetch asks twice in a row: for the host to wait for, then for the request.
+def target_of(location: str) -> Target:
+    """Exactly as written, apart from characters that cannot be sent. Only a new origin pays for a full parse."""
+    if not (parts := _PARTS(location)):
+        raise ValueError("it is not an HTTP URL")
+    path = sendable(parts[2])
+    return Target(_origin(parts[1]), path if path[:1] == "/" else f"/{path}")
+
+
+@lru_cache(maxsize=1024)
+def _origin(text: str) -> UrlOrigin:
+    from yarl import URL  # Local data need not pay for importing it.
+
+    url = URL(sendable(text), encoded=True)
+    if not text.isascii() and url.raw_host and "%" in url.raw_host:
+        url = url.with_host(URL(text).host or "")
+    if url.scheme not in HTTP or not url.raw_host or url.port is None:
+        raise ValueError("it is not an HTTP URL")
+    return UrlOrigin(url, f"{url.scheme}://{url.raw_host}:{url.port}".lower())
+
+
+def origin_of(location: str) -> str | None:
+    """The scheme, host and port that a request for it goes to. None, unless it ends in a valid HTTP URL."""
+    try:
+        return target_of(links_of(location.strip())[-1].lstrip()).origin.name
+    except ValueError:
+        return None

@@ -1,30 +1,164 @@
-"""One file, wherever it is: its bytes from some offset on, or a range of them. Calls block."""
+"""Storage for code that runs in a thread: one file, wherever it is, and blocking calls that can be interrupted."""
 
+import asyncio
 import io
 import os
 import stat
 import tempfile
 import threading
 import zlib
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
-from typing import BinaryIO
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from typing import Any, BinaryIO, TypeVar, cast
 
-from aioloader.errors import FetchError
-from aioloader.storage.access import Access, Download
-from aioloader.storage.addresses import redact, scheme_of
+from aioloader.errors import FetchError, LoaderError
+from aioloader.executors.portals import BackgroundLoop
+from aioloader.executors.thread_group import ThreadGroup
+from aioloader.observe.meters import Meter
+from aioloader.storage.addresses import redact
 from aioloader.storage.cache import Cached, CacheWriter
-from aioloader.storage.local import cannot_read, path_of
-from aioloader.storage.store import PIECE, Info, changed
-from aioloader.storage.stores import LOCAL
+from aioloader.storage.client import Client, Try
+from aioloader.storage.local import cannot_read, local_path
+from aioloader.storage.settings import FetchSettings
+from aioloader.storage.store import PIECE, Download, Entry, Info, Store, changed
 
+# Storage for code that runs in a thread: blocking calls, which `close` interrupts.
+
+T = TypeVar("T")
+A = TypeVar("A")
+
+CONNECTIONS = 256
+_AT_ONCE = 32
 _END = 8192
 _TINY = 1 << 14
 
 
-def local_path(location: str) -> str | None:
-    scheme = scheme_of(location)
-    return None if scheme not in LOCAL else path_of(location) if scheme else location
+class Interrupted(LoaderError):
+    """Nobody wants what this thread was reading any more."""
+
+
+class Network(Client):
+    """A client for other threads, with the loop that it runs on. Here `timeout` is for one wait, not a whole file."""
+
+    def __init__(
+        self, settings: FetchSettings, threads: ThreadGroup, loop: Callable[[], asyncio.AbstractEventLoop], meter: Meter
+    ) -> None:
+        super().__init__(settings, threads, CONNECTIONS, meter)
+        self.loop = loop
+
+
+class Access:
+    """For any number of threads. After `interrupt`, every call raises Interrupted, those under way included."""
+
+    def __init__(self, network: Network) -> None:
+        self.settings = network.settings
+        self.cache = network.cache
+        self._network = network
+        self._lock = threading.Lock()
+        self._pending: set[Future[Any]] = set()
+        self._downloads: set[Download] = set()
+        self._interrupted = False
+
+    def pin(self, pattern: str) -> str:
+        return self._call(pattern, lambda store, _: store.pin(pattern))
+
+    def stat(self, location: str, known: Info | None = None) -> Info:
+        return self._call(location, lambda store, _: store.stat(location, known))
+
+    def list(self, folder: str) -> list[Entry]:
+        return self._call(folder, lambda store, attempt: store.list(folder, attempt.progressed))
+
+    def put(self, location: str, data: bytes) -> None:
+        self._call(location, lambda store, _: store.put(location, data))
+
+    @contextmanager
+    def download(self, location: str, start: int, stop: int | None, info: Info | None) -> Iterator[Download]:
+        download = Download(lambda *where: self._network.store(location).open(*where), location, start, stop, info)
+        self._downloads.add(download)
+        try:
+            yield download
+        finally:
+            self._downloads.discard(download)
+            self.disconnect(download)
+
+    def disconnect(self, download: Download) -> None:
+        """A later `read` connects again."""
+        with suppress(RuntimeError):  # the loop has closed
+            self._network.loop().call_soon_threadsafe(download.close)
+
+    def read(self, download: Download) -> bytes:
+        return self._call(download.location, lambda _, attempt: download.read(attempt.progressed))
+
+    def check(self) -> None:
+        if self._interrupted:
+            raise Interrupted("the loader has stopped")
+
+    def interrupt(self) -> None:
+        """On the loop's own thread."""
+        with self._lock:
+            self._interrupted = True
+        for future in self._pending.copy():
+            future.cancel()
+        for download in self._downloads.copy():
+            download.close()
+
+    def _call(self, location: str, request: Callable[[Store, Try], Awaitable[T]]) -> T:
+        async def call() -> T:
+            store = self._network.store(location)
+            return await self._network.call(store, location, partial(request, store))
+
+        with self._lock:
+            self.check()
+            future = asyncio.run_coroutine_threadsafe(call(), self._network.loop())
+            self._pending.add(future)
+        try:
+            return future.result()
+        except CancelledError:
+            raise Interrupted("the loader has stopped") from None
+        finally:
+            self._pending.discard(future)
+            future.cancel()
+            del future  # Or this frame and an error in the future would keep each other alive.
+
+
+@contextmanager
+def temporary_access(settings: FetchSettings) -> Iterator[Access]:
+    """For work outside a loader. A thread is started only if something remote is read."""
+    thread_group = ThreadGroup()
+    loops: list[BackgroundLoop] = []
+
+    def loop() -> asyncio.AbstractEventLoop:
+        if not loops:
+            loops.append(BackgroundLoop(thread_group))
+        return cast(asyncio.AbstractEventLoop, loops[0].loop)
+
+    async def close() -> None:
+        access.interrupt()
+        await network.close()
+        await loops[0].close()
+
+    network = Network(settings, thread_group, loop, Meter("storage"))
+    access = Access(network)
+    try:
+        yield access
+    finally:
+        if loops:
+            asyncio.run_coroutine_threadsafe(close(), loop())
+            thread_group.join()
+
+
+def for_each(call: Callable[[A], T], arguments: Iterable[A]) -> list[T]:
+    """For calls that mostly wait on storage. Interrupt their `Access` to end those that outlive an error."""
+    pool = ThreadPoolExecutor(_AT_ONCE, "aioloader-files")
+    try:
+        found = list(pool.map(call, arguments))
+    except BaseException:
+        pool.shutdown(wait=False, cancel_futures=True)
+        raise
+    pool.shutdown()
+    return found
 
 
 def _ends(file: BinaryIO, size: int) -> str:

@@ -16,11 +16,11 @@ from aioloader.errors import LoaderError
 from aioloader.formats.base import Limits
 from aioloader.formats.compression import inflated
 from aioloader.storage.addresses import COMPRESSIONS, first_link, links_of, redact, scheme_of, split_archive
+from aioloader.storage.client import Client
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import (
     NETWORK_PIECE,
     PIECE,
-    BlockingCalls,
     Body,
     Entry,
     Info,
@@ -28,6 +28,7 @@ from aioloader.storage.store import (
     Transient,
     check_size,
     final,
+    read_all,
     status_error,
 )
 
@@ -50,13 +51,13 @@ class _Chain:
 
 
 class FsspecStore(Store):
-    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
-        super().__init__(settings, blocking, connections)
+    def __init__(self, client: Client, settings: FetchSettings) -> None:
+        super().__init__(client, settings)
         self._chain = lru_cache(_MOST_CHAINS)(_Chain)
         self._request_size = PIECE
         self._listings: dict[str, tuple[list[str], list[Entry]]] = {}  # that failed, to go on with
 
-    def host(self, location: str) -> str:
+    def host(self, location: str) -> str | None:
         return super().host(links_of(location)[-1])
 
     async def stat(self, location: str, known: Info | None = None) -> Info:
@@ -71,15 +72,14 @@ class FsspecStore(Store):
 
         if not first_link(location)[1]:
             return await self._call(location, read)
-        pieces, size = [], 0
         with closing(await self.open(location, 0, None)) as body:
             check_size(location, body.info.size, self.settings.max_bytes)
-            while piece := await body.read():
-                pieces.append(piece)
-                check_size(location, size := size + len(piece), self.settings.max_bytes)
-        if body.info.size not in (None, size):
-            raise final(location, f"it gave {size:,} bytes of {body.info.size:,}: if it is cached, empty that cache")
-        return b"".join(pieces), body.info
+            data = await read_all(location, body.read, self.settings.max_bytes)
+        if body.info.size not in (None, len(data)):
+            raise final(
+                location, f"it gave {len(data):,} bytes of {body.info.size:,}: if it is cached, empty that cache"
+            )
+        return data, body.info
 
     async def open(self, location: str, start: int, stop: int | None) -> Body:
         chain, codec = self._chain_of(location), _codec(location)

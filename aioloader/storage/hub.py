@@ -16,14 +16,23 @@ from urllib.parse import quote, urljoin
 
 from aioloader.checks import require
 from aioloader.errors import FetchError, NothingMatches, log
-from aioloader.storage.addresses import HubPath, hub_path, redact
+from aioloader.storage.addresses import HubPath, Target, hub_path, redact, target_of
+from aioloader.storage.client import LONGEST_RETRY_AFTER, Client
+from aioloader.storage.connections import Response, asked_pause
 from aioloader.storage.filesystems import FsspecStore
-from aioloader.storage.http.connections import Response, asked_pause
-from aioloader.storage.http.store import HttpStore
-from aioloader.storage.http.urls import Target, target_of
-from aioloader.storage.retries import LONGEST_RETRY_AFTER
+from aioloader.storage.http import HttpStore
 from aioloader.storage.settings import FetchSettings, Headers
-from aioloader.storage.store import BlockingCalls, Body, Entry, Info, Store, Transient, changed, final, status_error
+from aioloader.storage.store import (
+    Body,
+    Entry,
+    Info,
+    Store,
+    Transient,
+    changed,
+    final,
+    read_all,
+    status_error,
+)
 
 # Requests to the Hugging Face Hub: its token, its redirects to signed URLs, its errors and its rate limit.
 
@@ -49,9 +58,9 @@ class HubHttp(HttpStore):
     interrupt, and know neither our `timeout` nor our `proxy` and `ssl`.
     """
 
-    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
+    def __init__(self, client: Client, settings: FetchSettings) -> None:
         # `headers` are meant for the HTTP URLs beside these.
-        super().__init__(dataclasses.replace(settings, headers=Headers()), blocking, connections)
+        super().__init__(client, dataclasses.replace(settings, headers=Headers()))
         self.options = {**settings.store_options, **settings.store_options.get("hf", {})}
         if "revision" in self.options:
             raise ValueError("storage takes no revision for the Hub: write it in the URL, as ORG/NAME@REVISION")
@@ -70,14 +79,12 @@ class HubHttp(HttpStore):
         """The answer to a call that is made for `location`, and the URL of its next page."""
         response, _ = await self._ask_hub(location, url, "GET", "")
         try:
-            pieces = []
-            while piece := await response.read():
-                pieces.append(piece)
+            body = await read_all(location, response.read)
         finally:
             response.release()
         following = _NEXT_PAGE.search(", ".join(response.head.headers.getall("Link", ())))
         try:
-            return json.loads(b"".join(pieces)), urljoin(url, following[1]) if following else None
+            return json.loads(body), urljoin(url, following[1]) if following else None
         except (ValueError, RecursionError):
             raise not_a_hub(location) from None
 
@@ -222,10 +229,10 @@ def _commit_files(login: HubLogin, commit: _Revision) -> _CommitFiles:
 class HubStore(Store):
     """It asks once what a branch stands for, and reads that commit from then on."""
 
-    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
-        super().__init__(settings, blocking, connections)
-        self._http = HubHttp(settings, blocking, connections)
-        self._fsspec = FsspecStore(settings, blocking, connections)  # for the Hub's buckets, and for writing
+    def __init__(self, client: Client, settings: FetchSettings) -> None:
+        super().__init__(client, settings)
+        self._http = HubHttp(client, settings)
+        self._fsspec = FsspecStore(client, settings)  # for writing
         self._commits: dict[_Revision, str] = {}
         self._known: dict[_Revision, _CommitFiles] = {}
         self._unfinished: dict[str, tuple[str, _Files]] = {}  # by a listing's URL: its next page, and its files so far
@@ -235,22 +242,18 @@ class HubStore(Store):
         return "hf://"
 
     async def pin(self, pattern: str) -> str:
-        if hub_path(pattern) is None or _is_bucket(pattern):  # Braces may stand for several repos.
+        if hub_path(pattern) is None:  # Braces may stand for several repos.
             return pattern
         file = await self._pinned(pattern)
         return file.at(file.revision) + ("" if file.rest else "/")  # A repo is a folder, also in a list of patterns.
 
     async def stat(self, location: str, known: Info | None = None) -> Info:
-        if _is_bucket(location):
-            return await self._fsspec.stat(location, known)
         file = await self._pinned(location)
         if not file.path or (info := (await self._beside(location, file)).get(file.path)) is None:
             raise final(location, "there is no such file", 404)
         return info
 
     async def open(self, location: str, start: int, stop: int | None) -> Body:
-        if _is_bucket(location):
-            return await self._fsspec.open(location, start, stop)
         info = await self.stat(location)
         if start >= (info.size or 0):
             return Body(info, start)
@@ -261,15 +264,11 @@ class HubStore(Store):
         return body._replace(info=info)
 
     async def get(self, location: str, on_length: Callable[[int], None]) -> tuple[bytes, Info]:
-        if _is_bucket(location):
-            return await self._fsspec.get(location, on_length)
         file = await self._pinned(location)
         info = await self.stat(location) if self.settings.wants_versions else Info(None, None)
         return (await self._http.get(file.at(file.revision), on_length))[0], info
 
     async def list(self, folder: str, on_page: Callable[[], None]) -> list[Entry]:
-        if _is_bucket(folder):
-            return await self._fsspec.list(folder, on_page)
         place = await self._pinned(folder)
         known = await self._known_of(folder, place)
         async with self._asking[place.repo]:
@@ -351,7 +350,3 @@ class HubStore(Store):
             on_page()
         del self._unfinished[first]
         return files
-
-
-def _is_bucket(location: str) -> bool:
-    return location.partition("://")[2].startswith("buckets/")

@@ -13,13 +13,21 @@ from typing import Any, NamedTuple
 
 from aioloader.errors import FetchError, NothingMatches
 from aioloader.order.permutation import digest
-from aioloader.storage.access import Access
-from aioloader.storage.addresses import COMPRESSIONS, links_of, redact, scheme_of, split_archive, unchained, unpinned
-from aioloader.storage.buckets.config import BUCKETS
-from aioloader.storage.file import local_path
-from aioloader.storage.local import cannot_read
+from aioloader.storage.addresses import (
+    BUCKETS,
+    COMPRESSIONS,
+    HTTP,
+    HUB,
+    links_of,
+    redact,
+    scheme_of,
+    split_archive,
+    unchained,
+    unpinned,
+)
+from aioloader.storage.file import Access
+from aioloader.storage.local import cannot_read, local_path
 from aioloader.storage.store import final
-from aioloader.storage.stores import HTTP, HUB
 
 # Brace ranges and globs.
 

@@ -3,11 +3,19 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from aioloader.storage.addresses import COMPRESSIONS, links_of, scheme_of, split_bucket
-from aioloader.storage.buckets.config import BUCKETS
-from aioloader.storage.settings import origin_of
+from aioloader.storage.addresses import (
+    BUCKETS,
+    COMPRESSIONS,
+    HTTP,
+    HUB,
+    LOCAL,
+    ZIP,
+    links_of,
+    origin_of,
+    scheme_of,
+    split_bucket,
+)
 from aioloader.storage.store import final
-from aioloader.storage.stores import HTTP, HUB, LOCAL, ZIP
 
 
 class Reach(NamedTuple):

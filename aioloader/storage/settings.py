@@ -10,9 +10,9 @@ from pathlib import Path
 from ssl import SSLContext
 from typing import Any
 
-from aioloader.storage.addresses import links_of, redact, scheme_of, unpinned
-from aioloader.storage.buckets.config import BUCKETS, endpoint, is_option
-from aioloader.storage.lease import Lease
+from aioloader.storage.addresses import BUCKETS, origin_of, redact, scheme_of, unpinned
+from aioloader.storage.bucket_config import endpoint, is_option
+from aioloader.storage.cache import Lease
 
 # Which of the user's HTTP headers go to which origin.
 
@@ -25,16 +25,6 @@ _REMEDY = (
     "Give the headers for each origin, as storage={'headers': {'https://example.com': {...}}}, "
     "or under '*' if any host may see them"
 )
-
-
-def origin_of(location: str) -> str | None:
-    """The scheme, host and port that a request for it goes to. None, unless it ends in a valid HTTP URL."""
-    from aioloader.storage.http.urls import target_of  # Local data need not pay for importing yarl.
-
-    try:
-        return target_of(links_of(location.strip())[-1].lstrip()).origin.name
-    except ValueError:
-        return None
 
 
 class Headers:

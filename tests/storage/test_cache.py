@@ -12,8 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioloader import Loader, files, read, source
-from aioloader.storage.cache import Cache
-from aioloader.storage.lease import Lease
+from aioloader.storage.cache import Cache, Lease
 from aioloader.storage.store import Info
 from tests.shards import Files, numbers, write_shards
 from tests.support import eventually, examples, load, run_script, start_python

@@ -1,5 +1,6 @@
 import base64
 import gzip
+import os
 import select
 import socket
 import ssl
@@ -11,7 +12,7 @@ import pytest
 import trustme
 
 from aioloader import FetchError, Loader, SampleTimeout, source
-from aioloader.storage.http import connections
+from aioloader.storage import connections
 from tests.server import Server
 from tests.support import PATIENCE, Gauge, load, notes, run_script
 
@@ -40,6 +41,15 @@ def test_paths_and_file_urls(tmp_path):
     assert "No such file" in str(failure(tmp_path / "gone"))
     assert "max_bytes=3" in str(failure(path, max_bytes=3))
     assert "max_bytes" in str(failure("/dev/zero", max_bytes="1MiB"))
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_local_read_that_times_out_is_not_tried_again(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with Loader(source([pipe]).fetch(timeout=0.05, errors="skip")) as loader:
+        assert list(loader) == []
+        pipe.write_bytes(b"")  # Lets its thread end.
+        assert isinstance(loader.skipped[0].error, SampleTimeout) and loader.stats()["fetch"].retries == 0
 
 
 def test_field_and_into_leave_the_source_unchanged(server):
@@ -320,21 +330,33 @@ def test_public_only_refuses_a_private_address_however_it_is_written(server, hos
     assert server.connections == 0
 
 
-def test_public_only_refuses_paths_and_other_schemes(tmp_path):
+def test_public_only_refuses_paths_and_other_schemes(tmp_path, server):
     (path := tmp_path / "a").touch()
-    for location in (path, path.as_uri(), "ftp://127.0.0.1/a"):
+    for location in (path, path.as_uri(), f"ftp://127.0.0.1:{server.port}/a"):
         assert "public_only" in str(failure(location, public_only=True))
 
 
+@pytest.fixture
+def inside(server):
+    """Listens on the server's port at a second loopback address."""
+    with socket.socket() as listener:
+        try:
+            listener.bind(("127.0.0.2", server.port))
+        except OSError:
+            pytest.skip("there is only one loopback address")
+        listener.listen()
+        yield listener
+
+
 @pytest.mark.parametrize("target", ["inside.test", "127.0.0.2"])
-def test_public_only_holds_across_a_redirect(server, target, monkeypatch):
+def test_public_only_holds_across_a_redirect(server, inside, target, monkeypatch):
     """Only the server's own loopback address stands in for a public one."""
     server.answer = lambda request: request.reply(302, Location=f"http://{target}:{server.port}/secret")
     addresses = {"outside.test": ["127.0.0.1"], "inside.test": ["127.0.0.1", "127.0.0.2"]}
     monkeypatch.setattr(connections, "is_public", "127.0.0.1".__eq__)
     error = failure(f"http://outside.test:{server.port}/a", public_only=True, storage={"resolver": addresses.get})
     assert "not at a public address" in str(error)
-    assert list(server.counts) == ["/a"]
+    assert list(server.counts) == ["/a"] and not select.select([inside], [], [], 0)[0]
 
 
 def test_a_new_epoch_after_break_has_all_its_connections(server):

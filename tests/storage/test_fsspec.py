@@ -11,8 +11,7 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from aioloader import FetchError, FormatError, files, read, source
 from aioloader.cli.main import main
-from aioloader.storage.access import temporary_access
-from aioloader.storage.file import File
+from aioloader.storage.file import File, temporary_access
 from aioloader.storage.settings import FetchSettings
 from tests.resume import check_resume
 from tests.shards import compress, number, numbers, tar_of, write_shards

@@ -16,10 +16,12 @@ from huggingface_hub import HfFileSystem, constants, hf_hub_download
 
 from aioloader import FetchError, Loader, StateError, files, read, source
 from aioloader.executors.thread_group import ThreadGroup
-from aioloader.storage import client, stores
+from aioloader.observe.meters import Meter
+from aioloader.storage import client
 from aioloader.storage import hub as hub_http
 from aioloader.storage.addresses import hub_path, unpinned
 from aioloader.storage.settings import FetchSettings
+from aioloader.storage.store import STORES
 from tests.hub import TOKEN, serving
 from tests.resume import check_resume, through_json
 
@@ -204,7 +206,7 @@ def test_a_state_fits_a_later_commit_unless_that_changes_an_open_file(hub, monke
     repo = hub.add(NAME, {"a.jsonl": lines(*range(5)), "b.jsonl": lines(5)})
     with monkeypatch.context() as patch:
         if saved_by == "fsspec":
-            patch.delitem(stores.STORES, "hf")
+            patch.delitem(STORES, "hf")
         with Loader(read(URL)) as loader:
             assert len(list(islice(loader, 2))) == 2
             state = through_json(loader)
@@ -388,8 +390,8 @@ async def test_those_who_meet_the_rate_limit_together_ask_once_and_log_once(hub,
     hub.add(NAME, shards(5))
     hub.fault = failing("tree", range(9), 429, RateLimit='"api";r=0;t=250')
     threads = ThreadGroup()
-    made = stores.Stores(FetchSettings(retries=1), threads, 8)
-    tries = [made.of("hf").stat(f"{URL}/{path}") for path in shards(5)]
+    made = client.Client(FetchSettings(retries=1), threads, 8, Meter("test"))
+    tries = [made.store(URL).stat(f"{URL}/{path}") for path in shards(5)]
     failures = await asyncio.gather(*tries, return_exceptions=True)
     await made.close()
     threads.join()

@@ -9,7 +9,7 @@ import pytest
 
 import aioloader
 from aioloader import FetchError, Loader, connect, files, mix, read, source
-from aioloader.storage.http import connections
+from aioloader.storage import connections
 from tests.server import Server
 from tests.shards import Files
 from tests.support import load
@@ -45,7 +45,7 @@ def fetched(pipeline, **options):
         return [row["url"] for row in loader], [str(skip.error) for skip in loader.skipped]
 
 
-def test_only_a_local_table_may_name_local_files(table, tmp_path):
+def test_only_a_local_table_may_name_local_files(table, tmp_path, server):
     file = tmp_path / "file"
     local = [file, file.as_uri(), f"zip://file::{tmp_path}/set.zip", f"tar://file::{tmp_path}/set.tar"]
     path, url = table(*local)
@@ -57,7 +57,8 @@ def test_only_a_local_table_may_name_local_files(table, tmp_path):
         f"simplecache::{file}",
         f"tar://file::{tmp_path}/set.tar::s3://b/k",
     )
-    bodies, reasons = fetched(read(url, cache=tmp_path / "cache").map(dict))
+    storage = {"endpoint": server.url, "skip_signature": True, "s3": {"endpoint_url": server.url, "anon": True}}
+    bodies, reasons = fetched(read(url, cache=tmp_path / "cache").map(dict), storage=storage)
     assert bodies == [] and len(reasons) == 8 and all("public_only=False" in each for each in reasons)
 
 

@@ -4,8 +4,7 @@ import pytest
 
 from aioloader import FetchError, files, read, source
 from aioloader.cli.main import main
-from aioloader.storage.store import Body, Entry, Info, Store, Transient, final
-from aioloader.storage.stores import STORES
+from aioloader.storage.store import STORES, Body, Entry, Info, Store, Transient, final
 from tests.shards import numbers, write_shards
 from tests.support import load
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader import source
-from aioloader.storage.addresses import is_public, redact
-from aioloader.storage.client import HostPace
-from aioloader.storage.http.connections import KEEP_ALIVE, ConnectionPool
-from aioloader.storage.http.urls import redirected, target_of
+from aioloader.storage.addresses import is_public, redact, target_of
+from aioloader.storage.client import Host
+from aioloader.storage.connections import KEEP_ALIVE, ConnectionPool
+from aioloader.storage.http import redirected
 from tests.server import Server
 from tests.support import load
 
@@ -75,7 +75,7 @@ def test_a_password_is_hidden_whatever_is_in_it(start, before, after):
 
 @given(st.lists(st.booleans(), max_size=400))
 def test_hedges_never_pass_five_percent(slow):
-    pace, hedges = HostPace(None), 0
+    pace, hedges = Host(None), 0
     for requests, is_slow in enumerate([False] * 10 + slow, 1):
         pace.requested()
         while is_slow and pace.should_hedge(10.0, 0, 0.0):
@@ -87,7 +87,7 @@ def test_hedges_never_pass_five_percent(slow):
 
 
 def test_a_large_body_is_given_time_in_proportion():
-    pace = HostPace(None)
+    pace = Host(None)
     for _ in range(100):
         pace.requested()
         pace.succeeded(0.1, 10**5)
@@ -99,7 +99,7 @@ def test_a_large_body_is_given_time_in_proportion():
 
 
 def test_one_burst_of_refusals_cuts_the_window_once_and_it_recovers():
-    pace = HostPace(50)
+    pace = Host(50)
     pace.active = 40
     for _ in range(30):
         pace.throttled(started=0.0, now=1.0, pause=None)

@@ -11,9 +11,10 @@ import pytest
 from aioloader import FetchError, Loader, files, read, source, tokens
 from aioloader.cli.main import main
 from aioloader.executors.thread_group import ThreadGroup
-from aioloader.storage.buckets.store import BucketStore
+from aioloader.observe.meters import Meter
+from aioloader.storage.client import Client
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import NETWORK_PIECE, BlockingCalls
+from aioloader.storage.store import NETWORK_PIECE
 from bench.s3 import KEYS, bucket
 from tests.resume import check_resume
 from tests.shards import FORMATS, Files, number, numbers, write_shards
@@ -149,11 +150,11 @@ async def test_reading_several_objects_at_once_leaves_the_pieces_large(server):
         with closing(await store.open("s3://bucket/a", 0, None)) as body:
             return await body.read()
 
-    with closing(BlockingCalls(ThreadGroup(), 1)) as blocking:
-        store = BucketStore(settings, blocking, 8)
-        await asyncio.gather(*(first_piece() for _ in range(8)))
-        piece = await first_piece()
-        await store.close()
+    client = Client(settings, ThreadGroup(), 8, Meter("test"))
+    store = client.store("s3://bucket")
+    await asyncio.gather(*(first_piece() for _ in range(8)))
+    piece = await first_piece()
+    await client.close()
     assert len(piece) >= NETWORK_PIECE
 
 

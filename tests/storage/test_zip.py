@@ -22,12 +22,11 @@ from hypothesis import strategies as st
 
 from aioloader import FetchError, FormatError, Loader, StateError, files, read, source
 from aioloader.cli.main import main
-from aioloader.storage.access import temporary_access
 from aioloader.storage.addresses import inner_name, links_of, redact
-from aioloader.storage.file import File
+from aioloader.storage.file import File, temporary_access
 from aioloader.storage.listing import Found, find, fingerprint, short_names, sidecar_of
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.zip_layout import TAIL, MemberUnpacker, ZipDirectory, ZipProblem
+from aioloader.storage.zip_format import TAIL, MemberUnpacker, ZipDirectory, ZipProblem
 from tests.resume import check_resume
 from tests.shards import Files, number, numbers, write_shards
 from tests.storage.test_stores import upload
@@ -424,9 +423,7 @@ def test_a_bomb_takes_little_memory(method, write):
 
 def unpacked(data, step):
     directory = ZipDirectory(data[-TAIL:], len(data), None)
-    for at in range(directory.start, directory.stop, step):
-        directory.feed(data[at : min(at + step, directory.stop)])
-    directory.finish()
+    directory.parse(data[directory.start : directory.stop])
     found = {}
     for name, _ in directory.sizes(""):
         (member := directory.member(name)).check_readable()

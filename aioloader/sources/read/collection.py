@@ -20,9 +20,8 @@ from aioloader.formats.registry import FORMATS, format_named
 from aioloader.formats.tfrecord import value_counts
 from aioloader.order.permutation import digest
 from aioloader.sources.read.folders import DataFinder, extension
-from aioloader.storage.access import Access, for_each, temporary_access
 from aioloader.storage.addresses import redact
-from aioloader.storage.file import File
+from aioloader.storage.file import Access, File, for_each, temporary_access
 from aioloader.storage.listing import Found, fingerprint, path_shown, short_names
 from aioloader.storage.settings import FetchSettings
 from aioloader.tensors.table import Table

@@ -21,11 +21,10 @@ from aioloader.errors import FetchError, FormatError, LoaderError
 from aioloader.formats.base import Limits, Options
 from aioloader.formats.delta import DeltaFile, from_z85
 from aioloader.formats.parquet import ParquetReader
-from aioloader.storage.access import Access, for_each
-from aioloader.storage.addresses import links_of, redact, scheme_of, split_archive
-from aioloader.storage.file import File, local_path
+from aioloader.storage.addresses import HTTP, links_of, redact, scheme_of, split_archive
+from aioloader.storage.file import Access, File, for_each
 from aioloader.storage.listing import Found, path_shown
-from aioloader.storage.stores import HTTP
+from aioloader.storage.local import local_path
 
 _LOG = "_delta_log/"
 _TABLE_OF = re.compile(rf"(|.*?/){_LOG}(?:\d{{20}}\.|_last_checkpoint)").match

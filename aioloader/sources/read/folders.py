@@ -26,9 +26,8 @@ from aioloader.sources.read.splits import (
     is_media,
     parser_options,
 )
-from aioloader.storage.access import Access
 from aioloader.storage.addresses import inner_name, redact
-from aioloader.storage.file import File
+from aioloader.storage.file import Access, File
 from aioloader.storage.listing import Found, find, path_shown
 
 # Datasets in which a file of their own says which files hold the records. No I/O, apart from the `read` given.

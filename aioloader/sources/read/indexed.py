@@ -34,10 +34,10 @@ from aioloader.sources.dataset import DatasetSource
 from aioloader.sources.indexed import Indexed
 from aioloader.sources.read.collection import Collection
 from aioloader.sources.read.streamed import network_for
-from aioloader.storage.access import Access, for_each, temporary_access
 from aioloader.storage.addresses import redact
-from aioloader.storage.file import File, local_path
+from aioloader.storage.file import Access, File, for_each, temporary_access
 from aioloader.storage.listing import sidecar_of
+from aioloader.storage.local import local_path
 from aioloader.storage.store import Info
 
 # The sidecar that says where each record of a file begins, if the file has no index of its own.

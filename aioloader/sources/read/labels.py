@@ -10,8 +10,8 @@ from aioloader.errors import FetchError
 from aioloader.sources.read.folders import is_sample, open_folder
 from aioloader.sources.read.splits import ALL, WORD, WORDS, is_split_name, split_folder, splits_in
 from aioloader.storage import listing
-from aioloader.storage.access import Access
 from aioloader.storage.addresses import redact, scheme_of
+from aioloader.storage.file import Access
 from aioloader.storage.listing import Found, find, path_shown
 
 _REMEDY = "Pass classes=, the names of all the classes in order"

@@ -19,10 +19,10 @@ from aioloader.sources.read.folders import check_folders_only, is_sample, of_one
 from aioloader.sources.read.indexed import IndexedFiles, load_indexes
 from aioloader.sources.read.labels import ClassFolders
 from aioloader.sources.read.streamed import StreamedFiles
-from aioloader.storage.access import temporary_access
+from aioloader.storage.file import temporary_access
 from aioloader.storage.listing import Pattern, find, fingerprint, names_in
 from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
-from aioloader.storage.stores import goes_to_fsspec
+from aioloader.storage.store import goes_to_fsspec
 
 TIMEOUT = 15.0
 RETRIES = 8

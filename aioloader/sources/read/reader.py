@@ -19,8 +19,7 @@ from aioloader.order.identity import LABEL, RECORD, Identity
 from aioloader.order.interleave import ENDED, FilePart, RecordRange, range_at
 from aioloader.order.permutation import Fold, digest, in_folds
 from aioloader.sources.read.collection import Collection
-from aioloader.storage.access import CONNECTIONS, Access, Interrupted
-from aioloader.storage.file import File
+from aioloader.storage.file import CONNECTIONS, Access, File, Interrupted
 from aioloader.tensors.samples import mean_size
 from aioloader.tensors.table import Table, picked
 

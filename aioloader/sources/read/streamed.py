@@ -36,9 +36,9 @@ from aioloader.order.permutation import Fold, Permutation, digest, show_folds
 from aioloader.order.sharding import DONE, ShardSpec
 from aioloader.sources.read.collection import Collection
 from aioloader.sources.read.reader import FileReader, OpenFileLimit, ReadSettings, RecordChunk
-from aioloader.storage.access import Access, Network
 from aioloader.storage.addresses import redact
-from aioloader.storage.store import PIECE, Transient
+from aioloader.storage.file import Access, Network
+from aioloader.storage.store import PIECE
 from aioloader.tensors.table import woven
 
 SHUFFLED_WIDTH = 8  # how many files take turns by default, which is part of the state format
@@ -151,14 +151,9 @@ class StreamedFiles(Permutable):
 
 def network_for(planned: PlannedStage, context: Context, collection: Collection, meter: Meter) -> Network:
     engine = context.engine
-
-    def count_retry(failure: Transient) -> None:
-        meter.retries += 1
-        meter.throttled += failure.throttles
-
     return engine.resource(
         (planned.key, "network"),
-        lambda: Network(collection.settings, engine.thread_group, lambda: engine.loop, count_retry),
+        lambda: Network(collection.settings, engine.thread_group, lambda: engine.loop, meter),
     )
 
 

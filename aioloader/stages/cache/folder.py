@@ -27,11 +27,9 @@ from aioloader.errors import FetchError
 from aioloader.order.permutation import digest
 from aioloader.stages.fetch import Fetch
 from aioloader.storage.addresses import redact
-from aioloader.storage.cache import Cache
-from aioloader.storage.file import local_path
-from aioloader.storage.lease import Lease
+from aioloader.storage.cache import Cache, Lease
 from aioloader.storage.listing import path_shown
-from aioloader.storage.local import info_of
+from aioloader.storage.local import info_of, local_path
 from aioloader.storage.settings import DOWNLOADS
 from aioloader.storage.store import Info
 from aioloader.tensors.codec import dumps, loads, simplify

@@ -33,8 +33,7 @@ from aioloader.ranks.world import attempt, is_distributed
 from aioloader.stages.cache.folder import LAYOUT, Adopted, FetchedFile, Key, Lookup, Outcome, Outcomes, adopt
 from aioloader.stages.fetch import Fetch, Fetched, SampleFetcher
 from aioloader.stages.split import SplitFilter
-from aioloader.storage.cache import Cache
-from aioloader.storage.lease import Lease
+from aioloader.storage.cache import Cache, Lease
 from aioloader.storage.settings import CACHE_SIZE, Folder, cache_folder
 from aioloader.storage.store import Info
 from aioloader.tensors.codec import dumps, loads

@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 from aioloader.checks import require
 from aioloader.errors import LoaderError
 from aioloader.storage.addresses import redact, split_bucket
-from aioloader.storage.buckets.config import AwsSetup, BucketClient, bucket_name, open_bucket
+from aioloader.storage.bucket_config import AwsSetup, BucketClient, bucket_name, open_bucket
+from aioloader.storage.client import Client
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import (
     NETWORK_PIECE,
@@ -167,15 +168,14 @@ _STATUS = re.compile(r"status code: (\d{3})")
 _METADATA = ("/latest/api/token", "/latest/meta-data", "computeMetadata", "/metadata/identity")
 # botocore's errors, and their bases, for a program or a service that gives credentials.
 _LOOKUP_FAILURES = {"CredentialRetrievalError", "MetadataRetrievalError", "ConnectionError", "HTTPClientError"}
-_PAGE_PAUSE = 0.1
 _RELEASE_WAIT = 0.01
 
 
 class BucketStore(Store):
     _runtime_pid: ClassVar[int | None] = None  # the process in which obstore's threads were started
 
-    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
-        super().__init__(settings, blocking, connections)
+    def __init__(self, client: Client, settings: FetchSettings) -> None:
+        super().__init__(client, settings)
         self._obstore = require("obstore", "cloud", "reading from an object store")
         self._buckets: dict[str, asyncio.Future[BucketClient]] = {}
         self._answered: set[str] = set()  # the buckets for which credentials have worked
@@ -257,20 +257,14 @@ class BucketStore(Store):
     async def list(self, folder: str, on_page: Callable[[], None]) -> list[Entry]:
         bucket = await self._bucket(folder)
         listing = self._listings.pop(folder, None) or BucketListing(folder, self.blocking)
+        before = listing.steps
         try:
-            while True:
-                before = listing.steps
-                try:
-                    with self._explained(folder):
-                        return await listing.run(bucket, on_page)
-                except Transient:
-                    # `retries` counts failures in a row, so the caller hears only of a try that got no further.
-                    if listing.steps == before or not self.settings.retries:
-                        raise
-                on_page()
-                await asyncio.sleep(_PAGE_PAUSE)
-        except (Transient, asyncio.CancelledError):
+            with self._explained(folder):
+                return await listing.run(bucket, on_page)
+        except (Transient, asyncio.CancelledError) as failure:
             self._listings[folder] = listing
+            if isinstance(failure, Transient):
+                failure.after_progress = listing.steps != before
             raise
 
     async def put(self, location: str, data: bytes) -> None:
@@ -292,8 +286,8 @@ class BucketStore(Store):
             raise
         except Exception as error:
             # obstore's own message may show a signed query, so it must not be shown as the context.
-            raise _meaning(location, error, self.host(location) in self._answered) from None
-        self._answered.add(self.host(location))
+            raise _meaning(location, error, split_bucket(location)[0] in self._answered) from None
+        self._answered.add(split_bucket(location)[0])
 
 
 def _info(meta: Any) -> Info:

@@ -9,19 +9,11 @@ from functools import lru_cache
 from aiohttp.http import RawResponseMessage
 from yarl import URL
 
-from aioloader.storage.addresses import redact
-from aioloader.storage.http.connections import (
-    CUT_SHORT,
-    FAILURES,
-    Connections,
-    NotPublic,
-    Response,
-    check_status,
-    meaning,
-)
-from aioloader.storage.http.urls import Target, redirected, target_of
+from aioloader.storage.addresses import Target, redact, sendable, target_of
+from aioloader.storage.client import Client
+from aioloader.storage.connections import CUT_SHORT, FAILURES, Connections, NotPublic, Response, check_status, meaning
 from aioloader.storage.settings import FetchSettings
-from aioloader.storage.store import BlockingCalls, Body, Entry, Info, Store, Transient, check_size, final
+from aioloader.storage.store import Body, Entry, Info, Store, Transient, check_size, final, read_all
 
 _RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
@@ -36,9 +28,9 @@ _PRIVATE_REDIRECT = (
 
 
 class HttpStore(Store):
-    def __init__(self, settings: FetchSettings, blocking: BlockingCalls, connections: int) -> None:
-        super().__init__(settings, blocking, connections)
-        self._connections = Connections(settings, blocking, connections)
+    def __init__(self, client: Client, settings: FetchSettings) -> None:
+        super().__init__(client, settings)
+        self._connections = Connections(settings, client.blocking, client.connections)
         self._limit = settings.max_bytes or 1 << 62
         self._ranged = any(name.lower() == "range" for each in settings.headers.by_origin.values() for name in each)
         self._lines = lru_cache(1024)(self._header_lines)
@@ -51,7 +43,12 @@ class HttpStore(Store):
         try:
             head, body = response.head, response.body
             check_status(location, head, ranged=self._ranged)
-            data = body.read_nowait() if body.is_eof() else await self._whole(location, response, on_length)
+            if body.is_eof():
+                data = body.read_nowait()
+            else:
+                check_size(location, length := int(head.headers.get("Content-Length", 0)), self._limit)
+                on_length(length)
+                data = await read_all(location, body.readany, self._limit)
             if head.compression and len(data) <= self._limit:
                 data = _inflated(location, data, head.compression, self._limit)
             check_size(location, len(data), self._limit)
@@ -155,16 +152,6 @@ class HttpStore(Store):
         defaults = {name: text for name, text in _DEFAULT_HEADERS.items() if name.lower() not in given}
         return "".join(f"{name}: {text}\r\n" for name, text in (defaults | own).items())
 
-    async def _whole(self, location: str, response: Response, on_length: Callable[[int], None]) -> bytes:
-        length = int(response.head.headers.get("Content-Length", 0))
-        check_size(location, length, self._limit)
-        on_length(length)
-        pieces, size = [], 0
-        while piece := await response.body.readany():
-            pieces.append(piece)
-            check_size(location, size := size + len(piece), self._limit)
-        return b"".join(pieces)
-
 
 def _target(location: str) -> Target:
     try:
@@ -172,6 +159,17 @@ def _target(location: str) -> Target:
     except ValueError:
         error = final(location, "it is not a valid URL")
     raise error
+
+
+def redirected(base: Target, location: str) -> Target:
+    written, url = URL(sendable(location), encoded=True), base.origin.url
+    if written.absolute and not written.scheme:
+        location = f"{url.scheme}:{location}"
+    elif not written.absolute and location.startswith("/"):
+        location = f"{url.scheme}://{url.raw_authority}{location}"
+    elif not written.scheme:
+        location = str(URL(f"{url.scheme}://{url.raw_authority}{base.path}", encoded=True).join(written))
+    return target_of(location)
 
 
 def _following(location: str, target: Target, header: str) -> Target:

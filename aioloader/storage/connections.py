@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import math
+import re
 import socket
 import ssl
 import time
@@ -9,6 +11,8 @@ import urllib.request
 from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import suppress
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 from functools import lru_cache, partial
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
@@ -21,7 +25,7 @@ from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
 
 from aioloader.storage.addresses import is_public
-from aioloader.storage.retries import rate_limit_reset, retry_after
+from aioloader.storage.client import LONGEST_RETRY_AFTER
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import NETWORK_PIECE, BlockingCalls, Transient, final, status_error
 
@@ -95,6 +99,7 @@ class ConnectionPool(Generic[C]):
 
 FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError, ValueError)
 CUT_SHORT = "the body was cut short or could not be decoded"
+_QUOTA_FIELD = re.compile(r";\s*([rt])\s*=\s*(\d{1,9})\b")
 
 
 class NotPublic(OSError):
@@ -114,6 +119,34 @@ def check_status(location: str, head: RawResponseMessage, *, ranged: bool) -> No
 def asked_pause(head: RawResponseMessage) -> float | None:
     pause = retry_after(head.headers.get("Retry-After"), time.time())
     return rate_limit_reset(head.headers.get("RateLimit")) if pause is None and head.code == 429 else pause
+
+
+def retry_after(header: str | None, now: float) -> float | None:
+    """The seconds that a Retry-After header asks for. `now` is Unix time."""
+    if not header:
+        return None
+    try:
+        delay = float(header)
+    except ValueError:
+        try:
+            date = parsedate_to_datetime(header)
+        except ValueError:
+            return None
+        delay = (date if date.tzinfo else date.replace(tzinfo=UTC)).timestamp() - now
+    return None if math.isnan(delay) else max(0.0, delay)
+
+
+def rate_limit_reset(header: str | None) -> float | None:
+    """The seconds until every quota that a RateLimit header, such as `"api";r=0;t=55`, says is used up begins anew."""
+    quotas = [dict(_QUOTA_FIELD.findall(quota)) for quota in (header or "").split(",")]
+    waits = [float(quota["t"]) for quota in quotas if "t" in quota and quota.get("r") == "0"]
+    if not waits:
+        return None
+    # It gives whole seconds, which may be rounded down.
+    return max(waits) + (max(waits) < LONGEST_RETRY_AFTER)
+
+
+# Fetching a URL in spite of the network: waiting for its host, timing out, hedging and trying again.
 
 
 def meaning(location: str, error: Exception, not_public: str = "") -> Exception:

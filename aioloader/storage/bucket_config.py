@@ -151,7 +151,6 @@ def _settings_of(session: Any) -> dict[str, Any]:
 
 # From `storage={...}`, the environment and AWS profiles to an obstore store.
 
-BUCKETS = frozenset({"s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl"})
 _GROUPS = ("config", "client_options", "retry_config", "credential_provider", "profile")
 _CLIENT_KEYS = frozenset({
     "allow_http", "allow_invalid_certificates", "connect_timeout", "default_content_type", "default_headers",

@@ -90,7 +90,7 @@ class ZipMember(NamedTuple):
 
 
 class ZipDirectory:
-    """Made from an archive's last `TAIL` bytes. Then it is fed those from `start` to `stop`, and finished."""
+    """Made from an archive's last `TAIL` bytes. Then `parse` is given those from `start` to `stop`."""
 
     def __init__(self, tail: bytes, size: int, encoding: str | None) -> None:
         self._count, length, claimed, at = _end_record(tail)
@@ -104,12 +104,11 @@ class ZipDirectory:
         self.repeated: set[str] = set()  # the names that members of different content have
         self.undecoded: set[str] = set()  # the names whose encoding is unknown, as cp437 has them
         self._encoding = encoding
-        self._rest = b""
         self._numbers: dict[str, int] = {}
         self._fields = array("Q")  # An object for each of a million members would take gigabytes over all workers.
 
-    def feed(self, piece: bytes) -> None:
-        data, at = self._rest + piece, 0
+    def parse(self, data: bytes) -> None:
+        at = 0
         while at + _ENTRY.size <= len(data):
             magic, system, flags, method, crc, packed, size, name_size, extra_size, comment_size, mode, offset = (
                 _ENTRY.unpack_from(data, at)
@@ -133,13 +132,10 @@ class ZipDirectory:
                 self._numbers[name] = len(self._fields)
             flags |= _LINK * (system == _UNIX and mode >> 28 == 0o12)
             self._fields.extend((offset, 0, packed, size, crc, method, flags, name_size, _name_crc(raw)))
-        self._rest = data[at:]
-
-    def finish(self) -> None:
         table = np.frombuffer(self._fields, np.uint64).reshape(-1, len(ZipMember._fields))
         # Some writers let the count wrap round, or stop it at its largest value, instead of using Zip64.
         counted = (len(table) - self._count) % 0x10000 == 0 or self._count == 0xFFFF
-        if self._rest or not counted or len(table) < self._count:
+        if at != len(data) or not counted or len(table) < self._count:
             raise ZipProblem(f"is damaged: its directory has {len(table):,} members of {self._count:,}")
         offsets, stops, packed_sizes, *_, name_sizes, _ = table.T
         order = np.argsort(offsets)

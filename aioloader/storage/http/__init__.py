@@ -1,1 +1,0 @@
-"""The HTTP(S) store, and the client under it."""
