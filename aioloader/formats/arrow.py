@@ -25,7 +25,7 @@ from aioloader.formats.arrow_layout import (
     message_at,
     starts_in,
 )
-from aioloader.formats.base import HEAD_BYTES, Item, Options, impostor
+from aioloader.formats.base import HEAD_BYTES, Item, Options, actual_kind
 from aioloader.formats.columnar import ANY_RATIO_UP_TO, ColumnarReader, RangeFile, shares_values
 from aioloader.formats.reader import BlockCache, ByteSource, ParsedRecords
 
@@ -153,7 +153,7 @@ class ArrowReader(ColumnarReader):
         head = file.range(0, HEAD_BYTES)
         if head.startswith(_MAGIC):
             self._use_schema(self._open_feather())
-        elif what := "empty" if not head else "Feather 1" if head.startswith(b"FEA1") else impostor(head):
+        elif what := "empty" if not head else "Feather 1" if head.startswith(b"FEA1") else actual_kind(head):
             raise self._bad(f"it is not an Arrow file: it is {what}", 0)
         else:
             self._use_schema(self._open_stream())

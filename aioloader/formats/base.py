@@ -17,6 +17,10 @@ class Limits:
     max_depth: int = 200  # of nested lists and maps
     max_ratio: int = 10_000  # decompressed bytes for each compressed one
 
+    def too_large(self, what: str) -> str:
+        """`what` is such as "the record is" or "the header claims 9 bytes,"."""
+        return f"{what} over the limit of {self.max_record_bytes:,} bytes: raise max_record_bytes= if that is right"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -41,6 +45,11 @@ class Mark(NamedTuple):
     offset: int = 0
     line: int | None = None  # how many lines come before it, where the format has lines and that is known
     context: Any = None  # what was learnt at the start of the file. It never changes after the first item
+
+
+def error_in(name: str, problem: str, offset: int | None = None, line: int | None = None) -> FormatError:
+    where = f", line {line}" if line is not None else "" if offset is None else f", offset {offset}"
+    return FormatError(f"{name}{where}: {problem}", name, offset, line)
 
 
 class Parser:
@@ -83,15 +92,12 @@ class Parser:
         return None
 
     def _bad(self, problem: str, *, offset: int | None = None, line: int | None = None) -> FormatError:
-        where = f", line {line}" if line is not None else "" if offset is None else f", offset {offset}"
-        return FormatError(f"{self.name}{where}: {problem}", self.name, offset, line)
+        return error_in(self.name, problem, offset, line)
 
     def _break(self, problem: str, *, offset: int | None = None, line: int | None = None) -> FormatError:
         self.broken = True
         return self._bad(problem, offset=offset, line=line)
 
-
-# Telling what a file is when it is not what its name says.
 
 HEAD_BYTES = 256
 
@@ -108,7 +114,7 @@ _SIGNS = [
 _JSON = (rb'\s*(?:\[\s*)?\{\s*"[^"\n]*"\s*:', f"JSON, {_DOWNLOAD}")
 
 
-def impostor(head: bytes, *, json: bool = True) -> str | None:
+def actual_kind(head: bytes, *, json: bool = True) -> str | None:
     """What a file that begins with `head` really is, if it is a usual mistake. `json`: JSON counts as one."""
     head = head[:HEAD_BYTES].removeprefix(b"\xef\xbb\xbf")
     signs = [*_SIGNS, _JSON] if json else _SIGNS

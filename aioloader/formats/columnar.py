@@ -12,14 +12,16 @@ from numpy.typing import NDArray
 
 from aioloader.checks import require
 from aioloader.errors import FormatError, LoaderError
-from aioloader.formats.base import Item, Options
-from aioloader.formats.declared import Parse, json_parser, media_columns
-from aioloader.formats.fields import convert
+from aioloader.formats.base import Item, Options, error_in
+from aioloader.formats.declared import Parse, class_names, json_parser, mark_remote_paths, media_columns
+from aioloader.formats.fields import as_arrays, convert
 from aioloader.formats.reader import ByteSource, FormatReader
 from aioloader.tensors.table import Table
 
-# How large Arrow values are once each has its own copy of what they share, through a dictionary, a run or a view.
-
+ANY_RATIO_UP_TO = 64 << 20  # at once
+_ANY_TOTAL_UP_TO = 256 << 20
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
+_WIDENED = dict.fromkeys(_INTEGERS, "int64") | {"float": "float64", "double": "float64", "bool": "bool"}
 _REFERENCE = 8.0  # the least that any value takes
 
 
@@ -29,7 +31,10 @@ def shares_values(kind: Any) -> bool:
 
 
 def value_bytes(array: Any) -> NDArray[np.float64]:
-    """For each value of a valid array. They are floats, since views of views can pass any integer."""
+    """For each value of a valid array, once it has its own copy of what it shares by a dictionary, a run or a view.
+
+    They are floats, since views of views can pass any integer.
+    """
     types = require("pyarrow.types", "tables", "reading a table")
     array = getattr(array, "storage", array)
     kind, first, count = array.type, array.offset, len(array)
@@ -63,40 +68,6 @@ def value_bytes(array: Any) -> NDArray[np.float64]:
     valid = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else np.ones(count)
     found: NDArray[np.float64] = _REFERENCE + valid * sizes
     return found
-
-
-# `read(arrays=True)`: lists of numbers as NumPy arrays, so that they batch with a row for each sample.
-
-_EXACT_UP_TO = 2**53
-
-
-def with_arrays(items: Sequence[Item]) -> Sequence[Item]:
-    """For records whose file does not state their types."""
-    if type(items) is Table:
-        columns = items.columns.items()
-        return Table({name: list(map(as_arrays, each)) if type(each) is list else each for name, each in columns})
-    return list(map(as_arrays, items))
-
-
-def as_arrays(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: as_arrays(item) for key, item in value.items()}
-    if type(value) is not list:
-        return value
-    first: Any = value
-    while type(first) is list and first:
-        first = first[0]
-    if type(first) in (int, float, bool):
-        with suppress(ValueError):  # ragged
-            array = np.array(value)
-            if array.dtype.kind in "biu" or (array.dtype.kind == "f" and not _is_rounded(array, value)):
-                return array
-    return list(map(as_arrays, value))
-
-
-def _is_rounded(array: NDArray[Any], value: list[Any]) -> bool:
-    large = np.abs(array) >= _EXACT_UP_TO
-    return bool(large.any()) and array[large].tolist() != np.array(value, object)[large].tolist()
 
 
 def is_tensor(kind: Any) -> bool:
@@ -156,20 +127,6 @@ def _has_arrays(types: Any, kind: Any) -> bool:
         return any(_has_arrays(types, field.type) for field in kind)
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
     return bool(is_list) and (_is_number(types, kind.value_type) or _has_arrays(types, kind.value_type))
-
-
-# What Parquet and Arrow files share: a schema, and batches of columns that become records.
-
-ANY_RATIO_UP_TO = 64 << 20  # at once
-_ANY_TOTAL_UP_TO = 256 << 20
-_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
-_WIDENED = dict.fromkeys(_INTEGERS, "int64") | {"float": "float64", "double": "float64", "bool": "bool"}
-
-
-class RemotePath(str):
-    """The path in a Hugging Face struct without bytes, from a table that is not on this machine."""
-
-    __slots__ = ()
 
 
 class RangeFile(io.RawIOBase):
@@ -261,14 +218,9 @@ class ColumnarReader(FormatReader):
         return shape if len(shape) > 1 else None
 
     def classes(self) -> dict[str, list[str]]:
-        found = {}
-        with suppress(LookupError, TypeError, ValueError, AttributeError):
-            for name, feature in self._features.items():
-                while isinstance(feature, list) or isinstance(feature.get("feature"), dict):  # a label for each token
-                    feature = feature[0] if isinstance(feature, list) else feature["feature"]
-                if feature.get("_type") == "ClassLabel" and name in (self._columns or self.fields):
-                    found[name] = list(feature["names"])
-        return found
+        return {
+            name: each for name, each in class_names(self._features).items() if name in (self._columns or self.fields)
+        }
 
     def records(self, batch: Any, part: str) -> Sequence[Item]:
         with self._explained(part, None):
@@ -278,13 +230,13 @@ class ColumnarReader(FormatReader):
             for name, shape in self._shapes.items():
                 columns[name] = [each if each is None else np.reshape(each, shape) for each in columns[name]]
             for name in self._with_paths:
-                _mark_paths(columns[name])
+                mark_remote_paths(columns[name])
             columns |= {name: typed(columns[name]) for name, typed in self._media.items() if name in columns}
         if not (columns and self._types):
             return Table(columns) if columns else []
         found: list[Item] = list(Table(columns))
         for at, record in enumerate(found):
-            if problem := convert(record, self._types, cells=False):
+            if problem := convert(record, self._types):
                 found[at] = self._bad(f"in {part}, {problem}", None)
         return found
 
@@ -319,8 +271,7 @@ class ColumnarReader(FormatReader):
         return column.to_pylist()
 
     def _bad(self, problem: str, offset: int | None) -> FormatError:
-        where = "" if offset is None else f", offset {offset}"
-        return FormatError(f"{self.file.name}{where}: {problem}", self.file.name, offset)
+        return error_in(self.file.name, problem, offset)
 
     @contextmanager
     def _explained(self, part: str, offset: int | None) -> Iterator[None]:
@@ -330,10 +281,3 @@ class ColumnarReader(FormatReader):
             raise
         except (self._arrow.ArrowException, OSError, ValueError, OverflowError, IndexError) as error:
             raise self._bad(f"{part} cannot be read: {str(error).strip()}", offset) from error
-
-
-def _mark_paths(value: Any) -> None:
-    if type(value) is dict and value.get("bytes", b"") is None and type(value.get("path")) is str:
-        value["path"] = RemotePath(value["path"])
-    for inner in value.values() if type(value) is dict else value if type(value) in (list, tuple) else ():
-        _mark_paths(inner)

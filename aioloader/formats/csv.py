@@ -3,71 +3,77 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from aioloader.checks import MissingExtra, require
 from aioloader.errors import FormatError
-from aioloader.formats.base import Item
-from aioloader.formats.fields import convert, convert_cells
-from aioloader.formats.text import TextParser, not_text
-from aioloader.tensors.table import Table
+from aioloader.formats.base import Item, Options
+from aioloader.formats.fields import convert, converted
+from aioloader.formats.text import TextParser, has_lone_return, not_text
+from aioloader.tensors.table import Column, Table
 
-# Finding the cells of many CSV lines at once, where each line is a row of the header's width.
+# Regular lines, by column.
 
-_QUOTE, _RETURN, _NEWLINE = b'"\r\n'
-# Two characters that tables do not have. One is written where a cell ends, and the other over a quote that is not text.
-_END, _DROPPED = b"\0", b"\x1a"
+# With less text than this, and as much again for each 16 columns, a call to pyarrow costs more than it saves.
+_LEAST_BYTES = 1 << 12
+# pyarrow forgives text after a closing quote, and a quote that never closes. Here each is in a cell, or closes well.
+_SOUND_QUOTES = rb'(?:[^"]*+(?:(?<=[^%(d)s\n])"|"(?:[^"]*+"")*+[^"]*+"(?=[%(d)s\r\n])))*+[^"]*+'
 
 
-def regular_cells(text: bytes, delimiter: str, width: int) -> list[str] | None:
-    """What a strict `csv.reader` gives, row after row, or None if some line needs a closer look.
+@cache
+def _pyarrow() -> Any:
+    with suppress(MissingExtra):
+        require("pyarrow.csv", "tables", "reading CSV by column")
+        return require("pyarrow", "tables", "reading CSV by column")
 
-    `text` is UTF-8 and ends with a newline, and `delimiter` is ASCII.
-    """
-    if _END in text or _DROPPED in text:
+
+def regular_table(text: bytes, delimiter: str, names: list[str], options: Options) -> Table | None:
+    """What the row parser gives, if each line is a good record and pyarrow is there. `text` ends with a newline."""
+    if len(text) < _LEAST_BYTES * (1 + len(names) / 16) or (arrow := _pyarrow()) is None:
         return None
-    codes = np.frombuffer(flat := bytearray(text), np.uint8)
-    ends = np.flatnonzero((codes == ord(delimiter)) | (codes == _NEWLINE))
-    quotes = np.flatnonzero(codes == _QUOTE) if b'"' in text else None
-    if quotes is not None:
-        ends = ends[quotes.searchsorted(ends) & 1 == 0]
-    newlines = ends[width - 1 :: width]
-    if not len(ends) or len(ends) % width or (codes[newlines] != _NEWLINE).any():
+    if text.startswith("\ufeff".encode()) or b"\0" in text or has_lone_return(text):
         return None
-    if np.count_nonzero(codes[ends] == _NEWLINE) != len(newlines):
+    if b'"' in text and not re.fullmatch(_SOUND_QUOTES % {b"d": re.escape(delimiter.encode())}, text):
         return None
-    codes[ends] = ord(_END)
-    if returns := b"\r" in text:
-        if (codes[newlines - 1] != _RETURN).any():
-            return None
-        codes[newlines - 1] = ord(_END)
-    if b"\n" in flat or b"\r" in flat or (quotes is not None and not _mark_quotes(codes, quotes)):
+    # pyarrow's own allocator takes several huge pages for each thread, and each open file has a thread.
+    pool = arrow.system_memory_pool()
+    # A thread of pyarrow's may be the last to hold the text. It must not need the GIL for that as Python exits.
+    memoryview(copy := arrow.allocate_buffer(len(text), pool)).cast("B")[:] = text
+    try:  # On the main thread, `read_csv` would take over Ctrl-C.
+        table = arrow.csv.open_csv(
+            copy,
+            arrow.csv.ReadOptions(use_threads=False, block_size=len(text), column_names=names),
+            arrow.csv.ParseOptions(delimiter=delimiter),
+            arrow.csv.ConvertOptions(column_types=dict.fromkeys(names, arrow.string())),
+            pool,
+        ).read_all()
+        columns = {name: _column(table[name], options.types.get(name), pool) for name in options.columns or names}
+    except Exception:  # The row parser says what is wrong, also where a function of the user's has raised.
         return None
-    try:
-        whole = flat.decode()
-    except UnicodeError:
+    if len(table) != np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")):
         return None
-    cells = whole.replace(_DROPPED.decode(), "").split(_END.decode())
-    cells.pop()
-    if returns:
-        del cells[width :: width + 1]
-    return cells if all(map(str.strip, cells[::width])) else None
+    # A row of blank cells is no record.
+    has_numbers = any(type(column) is not list for column in columns.values())
+    is_filled = has_numbers or any(all(map(str.strip, column.to_numpy())) for column in table.columns)
+    return Table(columns) if is_filled else None
 
 
-def _mark_quotes(codes: NDArray[np.uint8], quotes: NDArray[Any]) -> bool:
-    """Leaves one quote of each doubled pair. False unless all others stand at the two ends of a cell."""
-    opening, closing = quotes[::2], quotes[1::2]
-    before, after = codes[opening - 1], codes[closing + 1]  # Before the first byte comes the last, a cell's end.
-    if any(((beside != ord(_END)) & (beside != _QUOTE)).any() for beside in (before, after)):
-        return False
-    codes[opening[before != _QUOTE]] = codes[closing] = ord(_DROPPED)
-    return True
+def _column(cells: Any, kind: Callable[[Any], Any] | None, pool: Any) -> Column:
+    if kind is int or kind is float:
+        # pyarrow refuses some of the numbers that Python takes, and takes two that Python refuses: 0x1f and nan(1).
+        digits = b"".join(chunk.buffers()[2] for chunk in cells.chunks)
+        if not any(sign in digits for sign in b"xX("):
+            with suppress(ValueError):
+                cast = require("pyarrow.compute", "tables", "reading CSV by column").cast
+                return np.asarray(cast(cells, "int64" if kind is int else "float64", memory_pool=pool).to_numpy())
+    texts: list[str] = cells.to_numpy().tolist()
+    return texts if kind is None else [converted(text, kind) if text.strip() else None for text in texts]
 
 
 # Finding a table's delimiter, header and column names from its first lines.
@@ -270,12 +276,11 @@ def _names(header: Row, below: list[Row]) -> list[str | None]:
     return names
 
 
-# CSV and TSV, as people and spreadsheets save them.
+# The row parser.
 
 _WINDOW_LINES = 100
 _WINDOW_BYTES = 1 << 20
 _QUOTE_LINES = 20
-_MOST_COLUMNS_FOR_A_ROW = 1000
 _UNCLOSED = "a quote is opened and never closed: the file is truncated, or the quote should be doubled"
 
 
@@ -332,11 +337,6 @@ class CsvParser(TextParser):
                 return self._break(f"there is no column {column!r}; the columns are {names}")
         return {"delimiter": layout.delimiter, "spaced": layout.spaced, "names": layout.names}, layout.end
 
-    @cached_property
-    def _positions(self) -> dict[Any, int]:
-        """Where each column is in a row. None is a key if a column has no name."""
-        return {name: position for position, name in enumerate(self._context["names"])}
-
     def _decode(self, lines: list[bytes]) -> tuple[list[str], set[int]]:
         """The lines as text, and the indexes of those that had to be patched."""
         if self._line_encoding in (None, "utf-8"):
@@ -358,17 +358,11 @@ class CsvParser(TextParser):
         texts, undecodable = self._decode(lines)
         names, columns, types = self._context["names"], self.options.columns, self.options.types
         width = len(names)
-        plain = not undecodable and None not in self._positions
+        plain = not undecodable and None not in names
         reshape = columns is not None or bool(types)
-        regular = None
-        if self._enough_rows(len(lines)) and plain and (cells := self._leading_cells(texts)):
-            regular = self._table(cells)
-            if len(regular) == len(lines):
-                return regular, range(len(lines)), len(lines)
-        items: list[Item] = list(regular or ())
-        used = done = len(items)
-        firsts = list(range(done))
-        for first, used, row in self._rows(lines, texts, done, final):
+        items: list[Item] = []
+        firsts, used = [], 0
+        for first, used, row in self._rows(lines, texts, final):
             if isinstance(row, FormatError):
                 item: Item = row
             elif plain and len(row) == width and (row[0].strip() or "".join(row).strip()):
@@ -388,44 +382,14 @@ class CsvParser(TextParser):
             firsts.append(first)
         return items, firsts, used
 
-    @property
+    @cached_property
     def _by_column(self) -> bool:
-        plain = None not in self._positions and not self._context["spaced"] and self._context["delimiter"].isascii()
+        context = self._context
+        plain = None not in context["names"] and not context["spaced"] and context["delimiter"].isascii()
         return plain and self._line_encoding in (None, "utf-8")
 
-    def _enough_rows(self, count: int) -> bool:
-        """In a few very wide rows, a list for each column would cost more than a dict for each row."""
-        return len(self._positions) <= _MOST_COLUMNS_FOR_A_ROW * count
-
     def _regular(self, text: bytes) -> Table | None:
-        cells = regular_cells(text, self._context["delimiter"], len(self._positions))
-        if cells is None or not self._enough_rows(count := len(cells) // len(self._positions)):
-            return None
-        return table if len(table := self._table(cells)) == count else None
-
-    def _leading_cells(self, texts: list[str]) -> list[str]:
-        """The cells of the rows before the first that needs a closer look."""
-        names: list[str] = self._context["names"]
-        cells: list[str] = []  # in one list, because a list for each row would set off the garbage collector
-        width, reader = len(names), self._reader(texts)
-        with suppress(csv.Error):
-            for number, row in enumerate(reader, 1):
-                if len(row) != width or reader.line_num != number or not row[0].strip():
-                    break
-                cells += row
-        return cells
-
-    def _table(self, cells: list[str]) -> Table:
-        """Its rows stop before a cell that does not convert."""
-        positions, types = self._positions, self.options.types
-        texts = {name: cells[positions[name] :: len(positions)] for name in self.options.columns or positions}
-        columns = {name: convert_cells(each, types[name]) if name in types else each for name, each in texts.items()}
-        count = min(map(len, columns.values()))
-        return Table({name: each if len(each) == count else each[:count] for name, each in columns.items()})
-
-    def _reader(self, texts: Iterable[str]) -> Any:
-        context = self._context
-        return csv.reader(texts, delimiter=context["delimiter"], skipinitialspace=context["spaced"], strict=True)
+        return regular_table(text, self._context["delimiter"], self._context["names"], self.options)
 
     def _fit(self, row: list[str], index: int) -> Item:
         names = self._context["names"]
@@ -438,16 +402,18 @@ class CsvParser(TextParser):
         return {name: cell for name, cell in zip(names, row, strict=False) if name is not None}
 
     def _rows(
-        self, lines: list[bytes], texts: list[str], first: int, final: bool
+        self, lines: list[bytes], texts: list[str], final: bool
     ) -> Iterator[tuple[int, int, list[str] | FormatError]]:
         """Each complete row, after the indexes of its first line and of the line that follows it."""
         # After a stray quote, a few lines are read at a time: to follow each one to its end would be quadratic.
-        reach, long_row = len(texts), None
+        first, reach, long_row = 0, len(texts), None
+        delimiter, spaced, width = self._context["delimiter"], self._context["spaced"], len(self._context["names"])
         # Only then does a row of several lines need a closer look.
-        wary = self._context["delimiter"] == "\t" or self._held > self.options.limits.max_record_bytes
+        wary = delimiter == "\t" or self._held > self.options.limits.max_record_bytes
         while first < len(texts):
             base, stop = first, len(texts) if first == long_row else min(len(texts), first + reach)
-            reader = self._reader(map(texts.__getitem__, range(base, stop)))
+            some = map(texts.__getitem__, range(base, stop))
+            reader = csv.reader(some, delimiter=delimiter, skipinitialspace=spaced, strict=True)
             row: list[str] | None = None
             problem = ""
             try:
@@ -469,14 +435,14 @@ class CsvParser(TextParser):
             unclosed = "end of data" in problem
             # In a single column any line would do as a row, so there only a quote that cannot be read is text.
             unreadable = row is None and (final or not unclosed)
-            if self._context["delimiter"] == "\t" and (len(self._context["names"]) > 1 or unreadable):
+            if delimiter == "\t" and (width > 1 or unreadable):
                 stray = self._stray_quote(texts[first : min(end, first + _QUOTE_LINES)], unclosed and not final)
                 if stray is None and not self._problem:
                     return
                 if stray:
                     yield first, first + 1, texts[first].rstrip("\r\n").split("\t")
                     first += 1
-                    reach = _QUOTE_LINES if len(self._positions) > 1 else reach
+                    reach = _QUOTE_LINES if width > 1 else reach
                     continue
             if sum(map(len, lines[first:end])) > self.options.limits.max_record_bytes:
                 yield first, first, self._bad_line(self._too_long(), first, breaking=True)

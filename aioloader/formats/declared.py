@@ -1,4 +1,4 @@
-"""Fields whose file declares what they hold: images, sounds and JSON."""
+"""Fields whose file declares what they hold: images, sounds, labels and JSON."""
 
 import json
 from collections.abc import Callable
@@ -11,6 +11,12 @@ from aioloader.checks import require
 
 class ImageBytes(bytes):
     """The bytes of an image file, which `decode` decodes whatever their field is called."""
+
+    __slots__ = ()
+
+
+class RemotePath(str):
+    """The path in a Hugging Face struct without bytes, from a table that is not on this machine."""
 
     __slots__ = ()
 
@@ -37,14 +43,33 @@ _STRUCTS = {"Image": ImageStruct, "Audio": AudioStruct, "Video": OtherStruct, "P
 def media_columns(features: dict[str, Any]) -> dict[str, Callable[[Any], Any]]:
     """For each column that `datasets` declares as media, what gives its list of values their type."""
     with suppress(LookupError, AttributeError):
-        return {name: partial(_typed, kind) for name, each in features.items() if (kind := _struct_of(each))}
+        kinds = {name: _STRUCTS.get(str(_innermost(each).get("_type"))) for name, each in features.items()}
+        return {name: partial(_typed, kind) for name, kind in kinds.items() if kind}
     return {}
 
 
-def _struct_of(feature: Any) -> type | None:
+def class_names(features: dict[str, Any]) -> dict[str, list[str]]:
+    """For each column of labels, the names that its numbers stand for."""
+    found = {}
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        for name, feature in features.items():
+            if (label := _innermost(feature)).get("_type") == "ClassLabel":
+                found[name] = list(label["names"])
+    return found
+
+
+def mark_remote_paths(value: Any) -> None:
+    if type(value) is dict and value.get("bytes", b"") is None and type(value.get("path")) is str:
+        value["path"] = RemotePath(value["path"])
+    for inner in value.values() if type(value) is dict else value if type(value) in (list, tuple) else ():
+        mark_remote_paths(inner)
+
+
+def _innermost(feature: Any) -> Any:
+    """What a list, or a list of lists, holds."""
     while isinstance(feature, list) or isinstance(feature.get("feature"), dict):
         feature = feature[0] if isinstance(feature, list) else feature["feature"]
-    return _STRUCTS.get(str(feature.get("_type")))
+    return feature
 
 
 def _typed(kind: type, value: Any) -> Any:
@@ -52,8 +77,6 @@ def _typed(kind: type, value: Any) -> Any:
         return [_typed(kind, each) for each in value]
     return kind(value) if type(value) is dict else value
 
-
-# Columns of Parquet and Arrow files whose declared type is JSON, at any depth.
 
 Parse = Callable[[Any], Any]
 

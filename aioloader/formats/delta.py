@@ -13,9 +13,7 @@ from aioloader.formats.base import Item, Options
 from aioloader.formats.parquet import ParquetReader
 from aioloader.formats.reader import BlockCache, ByteSource
 
-# The rows that a Delta table has deleted from a file. No I/O.
-#
-# `deltalake` can decode these too, but a damaged one makes it abort the process.
+# `deltalake` can decode deletion vectors too, but a damaged one makes it abort the process.
 #
 # vector = a magic number (4 bytes), a count (8), and so many pairs of a row number's upper half (4) and a Roaring
 # bitmap
@@ -84,9 +82,6 @@ def _number(stream: io.BytesIO, size: int) -> int:
 
 def _shorts(stream: io.BytesIO, count: int) -> NDArray[np.uint16]:
     return np.frombuffer(_exactly(stream, 2 * count), "<u2")
-
-
-# A Parquet file of a Delta table, read as the table's log says: by its schema, and without its deleted rows.
 
 
 class DeltaFile(NamedTuple):

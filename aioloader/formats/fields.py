@@ -1,9 +1,7 @@
-"""The `types` option: converting the values of a record."""
+"""The options `columns`, `types` and `arrays`: choosing and converting the values of a record."""
 
-import json
 import re
 import reprlib
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -13,42 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aioloader.tensors.table import Column
-
-# The quickest JSON parser at hand. It refuses some of what `json.loads` takes, and makes floats of long integers.
-
-__all__ = ["number_array", "quick_load", "without_escapes"]
-
-try:
-    from orjson import loads as quick_load
-except ImportError:  # It does not build for free-threaded Python.
-
-    def quick_load(text: bytes | bytearray) -> Any:  # type: ignore[misc]
-        return json.loads(text.decode())
-
-
-def number_array(values: list[Any], kind: type) -> NDArray[Any] | None:
-    """Of int64 or float64. None if a value does not fit: unlike NumPy, it parses no text and drops no fraction."""
-    numbers = np.empty(len(values), np.int64 if kind is int else np.float64)
-    try:
-        struct.pack_into(f"{len(values)}{'q' if kind is int else 'd'}", numbers.data, 0, *values)
-    except (struct.error, OverflowError):
-        return None
-    return numbers
-
-
-def without_escapes(text: bytes) -> bytes:
-    """As long as `text`, but every quote in it opens or closes a string."""
-    return text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
-
-
-# The `types` option: converting the values of a record.
+from aioloader.formats.base import Item, Options
+from aioloader.tensors.table import Table
 
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _DECIMAL = re.compile(r"\s*[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d{1,4})?\s*").fullmatch
 _ROUNDED_FROM = 10**11  # Spreadsheets save such an integer as 1.23457E+11.
 _MOST_DIGITS = 4300  # as for `int`
-_MINUS_ZERO = re.compile(rb"-0(?![.eE\d])").search
+_EXACT_UP_TO = 2**53
 
 
 def _to_bool(value: Any) -> bool:
@@ -73,43 +43,68 @@ def _to_int(value: Any) -> int:
     return whole
 
 
-def convert(record: dict[str, Any], types: Mapping[str, Callable[[Any], Any]], *, cells: bool) -> str | None:
+def converted(value: Any, kind: Callable[[Any], Any]) -> Any:
+    """Bytes are read as text for Python's own types, and `list` gives Python's own numbers."""
+    if type(value) is not str:
+        if isinstance(value, bytes) and kind in (int, float, bool, str):
+            value = value.decode()
+        elif kind in (list, tuple) and isinstance(value, np.ndarray):
+            value = value.tolist()
+        elif isinstance(value, list) and value and isinstance(value[0], bytes) and kind in (np.array, np.asarray):
+            value = np.array(value, object)  # NumPy's own type for bytes drops the zeros at their end.
+    return _to_int(value) if kind is int else _to_bool(value) if kind is bool else kind(value)
+
+
+def convert(record: dict[str, Any], types: Mapping[str, Callable[[Any], Any]], *, cells: bool = False) -> str | None:
     """Converts in place, and returns the problem if there is one. `cells`: empty text stands for no value."""
     for column, kind in types.items():
-        value = record.get(column)
-        if value is None:
-            continue
-        if cells and not value.strip():
-            record[column] = None
+        if (value := record.get(column)) is None:
             continue
         try:
-            record[column] = _to_int(value) if kind is int else _to_bool(value) if kind is bool else kind(value)
+            record[column] = None if cells and not value.strip() else converted(value, kind)
         except Exception as error:  # a user's function may raise anything at a value that it does not like
             name = getattr(kind, "__name__", "its type")
-            return f"column {column!r} has {reprlib.repr(value)}, which does not convert to {name} ({error!s:.200})"
+            reason = "it is not UTF-8 text" if isinstance(error, UnicodeDecodeError) else f"{error!s:.200}"
+            return f"column {column!r} has {reprlib.repr(value)}, which does not convert to {name} ({reason})"
     return None
 
 
-def convert_cells(cells: Sequence[str], kind: Callable[[Any], Any]) -> Column:
-    """A column of text, converted as far as the first cell that does not convert."""
-    if kind is int or kind is float:
-        if (numbers := _json_numbers(cells, kind)) is not None:
-            return numbers
-        with suppress(ValueError, OverflowError):
-            return np.fromiter(map(kind, cells), np.int64 if kind is int else np.float64, len(cells))
-    values: list[Any] = []
-    function = _to_int if kind is int else _to_bool if kind is bool else kind
-    with suppress(Exception):
-        values.extend(function(cell) if cell.strip() else None for cell in cells)
-    return values
+def reshaped(record: Any, options: Options, not_a_dict: str) -> tuple[Any, str | None]:
+    """Applies `columns` and `types` to a value of any kind. Also returns the problem, if there is one."""
+    if not isinstance(record, dict):
+        return record, None if options.columns is None else f"{not_a_dict}, so it has no columns"
+    if options.columns is not None:
+        try:
+            record = {column: record[column] for column in options.columns}
+        except KeyError as error:
+            return record, f"there is no column {error}, only {[key for key in record if type(key) is str]!s:.500}"
+    return record, convert(record, options.types)
 
 
-def _json_numbers(cells: Sequence[str], kind: type) -> Column | None:
-    """Most numbers are spelt as in JSON, and one call parses those several times as quickly as a call for each."""
-    with suppress(ValueError, RecursionError):
-        text = f"[{','.join(cells)}]".encode()
-        # True and false would pass for numbers, and JSON's -0 is an integer, which has no sign.
-        if b"u" not in text and b"l" not in text and not _MINUS_ZERO(text):
-            values = quick_load(text)
-            return number_array(values, kind) if len(values) == len(cells) else None
-    return None
+def with_arrays(items: Sequence[Item]) -> Sequence[Item]:
+    """Lists of numbers become NumPy arrays, in records whose file does not state their types."""
+    if type(items) is Table:
+        columns = items.columns.items()
+        return Table({name: list(map(as_arrays, each)) if type(each) is list else each for name, each in columns})
+    return list(map(as_arrays, items))
+
+
+def as_arrays(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: as_arrays(item) for key, item in value.items()}
+    if type(value) is not list:
+        return value
+    first: Any = value
+    while type(first) is list and first:
+        first = first[0]
+    if type(first) in (int, float, bool):
+        with suppress(ValueError):  # ragged
+            array = np.array(value)
+            if array.dtype.kind in "biu" or (array.dtype.kind == "f" and not _is_rounded(array, value)):
+                return array
+    return list(map(as_arrays, value))
+
+
+def _is_rounded(array: NDArray[Any], value: list[Any]) -> bool:
+    large = np.abs(array) >= _EXACT_UP_TO
+    return bool(large.any()) and array[large].tolist() != np.array(value, object)[large].tolist()

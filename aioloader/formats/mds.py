@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aioloader.checks import require
-from aioloader.errors import FormatError
-from aioloader.formats.base import HEAD_BYTES, Item, Mark, Options, impostor
+from aioloader.formats.base import HEAD_BYTES, Item, Mark, Options, actual_kind, error_in
 from aioloader.formats.compression import MAGIC_BYTES, codec_of
 from aioloader.formats.declared import ImageBytes
 from aioloader.formats.streaming import SizedParser
+from aioloader.tensors.codec import deeper_than
 
 _Decoder: TypeAlias = Callable[[bytes], Any]
 
@@ -29,20 +29,12 @@ _VERSION = 2
 _LARGEST_DESCRIPTION = 1 << 24
 _TABLE_ALWAYS_ALLOWED = 1 << 26
 _REFUSED = {"br": "brotli", "snappy": "snappy"}  # neither has a magic number
-_DTYPE_CODES = {
-    8: "u1",
-    9: "i1",
-    16: "u2",
-    17: "i2",
-    18: "f2",
-    32: "u4",
-    33: "i4",
-    34: "f4",
-    64: "u8",
-    65: "i8",
-    66: "f8",
+# A dtype's code is its bits, plus 1 if it is signed and 2 if it is a float.
+_CODED_DTYPES = {
+    8 * size + at: np.dtype(f"<{kind}{size}")
+    for size in (1, 2, 4, 8)
+    for at, kind in enumerate("ui" if size == 1 else "uif")
 }
-_CODED_DTYPES = {code: np.dtype(f"<{name}") for code, name in _DTYPE_CODES.items()}
 _DTYPES = {dtype.name: dtype for dtype in _CODED_DTYPES.values()}
 _INT = struct.Struct("<q")
 
@@ -90,13 +82,8 @@ def _list(decoder: _Decoder, count_at: int, data: bytes) -> list[Any]:
 
 def _json(max_depth: int, data: bytes) -> Any:
     value = json.loads(data.decode())
-    if len(data) > max_depth and data.count(b"[") + data.count(b"{") > max_depth:
-        level = [value]
-        for _ in range(max_depth):
-            inner = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
-            level = [item for each in inner for item in each]
-        if any(type(each) in (dict, list) for each in level):
-            raise ValueError(f"it nests over the limit of {max_depth}: raise max_depth= if that is right")
+    if data.count(b"[") + data.count(b"{") > max_depth and deeper_than(value, max_depth):
+        raise ValueError(f"it nests over the limit of {max_depth}: raise max_depth= if that is right")
     return value
 
 
@@ -220,7 +207,7 @@ class MdsParser(SizedParser):
                 cause = "is truncated" if size < bounds[-1] else "goes on after its last sample"
                 raise ValueError(f"the file {cause}: it has {size:,} bytes, and its header says {bounds[-1]:,}")
         except ValueError as error:
-            raise FormatError(f"{name}, offset 0: {error}", name, 0) from None
+            raise error_in(name, str(error), 0) from None
         return bounds.astype(np.uint64), context
 
     def _parse(self, data: bytes, final: bool) -> int:
@@ -229,7 +216,7 @@ class MdsParser(SizedParser):
         if (first := _header_size(data)) is None:
             return self._fail(_not_a_shard(data, self.name)) if final or len(data) >= HEAD_BYTES else HEAD_BYTES
         if first > max(self.options.limits.max_record_bytes, _TABLE_ALWAYS_ALLOWED):
-            return self._fail(f"the header {self._too_large(first)}")
+            return self._fail(self.options.limits.too_large(f"the header claims {first:,} bytes,"))
         if len(data) < first:
             return self._fail("the file is truncated in its header") if final else first
         try:
@@ -254,7 +241,7 @@ class MdsParser(SizedParser):
             if self._offset + length > end:
                 return self._fail("the file is corrupt: a sample claims to go on after the shard's end")
             if length > limit:
-                return self._fail(f"the sample {self._too_large(length)}")
+                return self._fail(options.limits.too_large(f"the sample claims {length:,} bytes,"))
             if at + length > len(data):
                 return at + length
             if next(self._stops, None) not in (None, self._offset + length):
@@ -282,7 +269,7 @@ class MdsParser(SizedParser):
 def _not_a_shard(head: bytes, name: str) -> str:
     if codec := _REFUSED.get(name.rpartition(".")[2].lower()):
         return f"{codec} compression is not supported: decompress the shards, or write them with compression='zstd'"
-    if what := impostor(head):
+    if what := actual_kind(head):
         return f"this is not an MDS shard but {what}"
     return (
         "the file is truncated in its header" if len(head) < 8 else "this is not an MDS shard, or its header is corrupt"

@@ -11,7 +11,7 @@ from typing import Any
 
 from aioloader.checks import require
 from aioloader.errors import FormatError
-from aioloader.formats.base import HEAD_BYTES, Item, Options, impostor
+from aioloader.formats.base import HEAD_BYTES, Item, Options, actual_kind
 from aioloader.formats.columnar import ANY_RATIO_UP_TO, ColumnarReader, RangeFile, shares_values
 from aioloader.formats.parquet_sizes import CAUTIOUS_ROWS, MOST_ROWS, sizes_of, span_of
 from aioloader.formats.reader import BlockCache, ByteSource, ParsedRecords
@@ -44,7 +44,7 @@ class ParquetReader(ColumnarReader):
                 if file.range(max(4, size - 4), size) == head[:4]:  # It is whole, and pyarrow says what else is wrong.
                     raise self._bad(f"pyarrow refuses it: {str(error.__cause__).strip()}", error.offset) from error
                 raise self._bad("it is cut short, or its footer is damaged", error.offset) from error
-            what = impostor(head) or ("something else" if head else "empty")
+            what = actual_kind(head) or ("something else" if head else "empty")
             raise self._bad(f"it is not a Parquet file: it is {what}", 0) from error
         self._rows: range | None = None  # once it is cut
         self._widest = 0  # the most bytes that a batch has had for each row

@@ -7,11 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 from aioloader.formats.base import Item, Options
 
-# Decoded blocks of records, such as row groups, kept for random access.
-
 
 class BlockCache:
-    """Holds the blocks last used, up to `room` bytes and at least one. Several threads may use it."""
+    """The decoded blocks, such as row groups, last used by any thread: up to `room` bytes, and at least one."""
 
     def __init__(self, room: int) -> None:
         self.room = room
@@ -36,9 +34,6 @@ class BlockCache:
                 _, (_, freed) = self._blocks.popitem(last=False)
                 self._held -= freed
         return block
-
-
-# What every format is: a reader of one file, in order and by record number.
 
 
 class ByteSource(Protocol):

@@ -1,4 +1,14 @@
-"""msgpack files: our record files, and plain streams of values from other tools."""
+"""msgpack files: our record files, and plain streams of values from other tools.
+
+In a record file, numbers are little-endian and checksums are CRC-32.
+
+    file   = MAGIC, version (4 bytes), a frame "R" for each record, a frame "E"
+    frame  = kind (1), length of the body (8), checksum of the body (4), checksum of these three (4), body
+    "R"    = one value of the codec
+    "E"    = the offset of every frame, its own last (8 each)
+
+A frame's own checksum starts from its offset, so frames that have moved are noticed too.
+"""
 
 import struct
 import zlib
@@ -10,18 +20,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aioloader.errors import FormatError
-from aioloader.formats.base import HEAD_BYTES, Item, Mark, Options, Parser, impostor
-from aioloader.formats.fields import convert
+from aioloader.formats.base import HEAD_BYTES, Item, actual_kind, error_in
+from aioloader.formats.fields import reshaped
+from aioloader.formats.streaming import SizedParser
 from aioloader.tensors.codec import Bytes, loads, too_deep
-
-# The layout of a record file. Numbers are little-endian, and checksums are CRC-32.
-#
-#     file   = MAGIC, version (4 bytes), a frame "R" for each record, a frame "E"
-#     frame  = kind (1), length of the body (8), checksum of the body (4), checksum of these three (4), body
-#     "R"    = one value of the codec
-#     "E"    = the offset of every frame, its own last (8 each)
-#
-# A frame's own checksum starts from its offset, so frames that have moved are noticed too.
 
 MAGIC = b"\xc1AIOREC\n"  # msgpack never uses 0xc1, so no plain stream begins like this
 VERSION = 1
@@ -30,6 +32,8 @@ RECORD, END = b"R", b"E"
 
 _FIELDS = struct.Struct("<cQI")
 FRAME_BYTES = _FIELDS.size + 4
+_PLAIN = "plain"
+_CONTAINERS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])  # the first bytes of maps and lists
 
 
 def frame_head(kind: bytes, body: Bytes, offset: int) -> bytes:
@@ -74,8 +78,8 @@ def stored_starts(
     if not is_record_file(head):
         return None
     if problem := header_problem(head):
-        raise FormatError(f"{name}, offset 0: {problem}", name, 0)
-    damaged = FormatError(f"{name}, offset {size}: the index is damaged, or the file is truncated", name, size)
+        raise error_in(name, problem, 0)
+    damaged = error_in(name, "the index is damaged, or the file is truncated", size)
     end = int.from_bytes(read_range(size - 8, size), "little")
     body_start = end + FRAME_BYTES
     if end < len(HEADER) or body_start + 8 > size or (size - body_start) % 8:
@@ -93,171 +97,97 @@ def stored_starts(
     return starts, VERSION
 
 
-# msgpack files: our record files, and plain streams of values from other tools.
-
-_PLAIN = "plain"
-_CONTAINERS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
-_SCAN_BYTES = 1 << 20
-
-
-class MsgpackParser(Parser):
+class MsgpackParser(SizedParser):
     """A mark's context is a record file's version, or "plain". It is None until the head of the file is seen."""
 
     stores_index = True
     stored_starts = staticmethod(stored_starts)
 
-    def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
-        super().__init__(name, options, mark)
-        self._offset, _, self._context = mark or Mark()  # of the next item, or of the end frame
-        self._buffer = bytearray()
-        self._items: list[Item] = []
-        self._frame: tuple[bytes, int, int] | None = None  # once its head has left the buffer
-        self._index_bytes = self._index_checksum = 0
-        self._scanner: Any = None
-        self._scanner_start = self._scanned = self._offset
-
-    def mark(self) -> Mark:
-        return Mark(self._offset, None, self._context)
-
-    def feed(self, data: bytes) -> list[Item]:
-        if not self.broken:
-            self._buffer += data
-            self._parse(final=False)
-        items, self._items = self._items, []
-        return items
-
-    def finish(self, *, whole: bool = True) -> list[Item]:
-        if not self.broken:
-            self._parse(final=True)
-        if not self.broken:
-            if self._frame is not None and self._frame[0] == END:
-                if self._index_bytes < self._frame[1]:
-                    self._fail("the file is truncated in its index, after its last record")
-            elif self._buffer or self._frame is not None:
-                self._fail("the file is truncated in the middle of a record")
-            elif whole and self._context == VERSION:
-                self._fail("the file is truncated: it stops before its end mark")
-        items, self._items = self._items, []
-        return items
-
-    def _parse(self, final: bool) -> None:
-        if self._context is None:
-            self._recognise(final)
-        if self._context == _PLAIN:
-            self._parse_plain()
-        elif self._context is not None:
-            self._parse_frames()
-
-    def _recognise(self, final: bool) -> None:
-        head = bytes(self._buffer[:HEAD_BYTES])
-        if not head or (len(head) < len(HEADER) and not final):
-            return
-        if is_record_file(head):
-            if problem := header_problem(head):
+    def _parse(self, data: bytes, final: bool) -> int:
+        if self._context is not None:
+            return self._parse_plain(data) if self._context == _PLAIN else self._parse_frames(data, 0, final)
+        if not data or (len(data) < len(HEADER) and not final):
+            return len(HEADER)
+        if is_record_file(data):
+            if problem := header_problem(data):
                 return self._fail(problem)
-            del self._buffer[: len(HEADER)]
-            self._offset += len(HEADER)
-            self._context = VERSION
-        elif head[0] in _CONTAINERS:
-            self._context = _PLAIN
-        elif final or len(head) == HEAD_BYTES:
-            if what := impostor(head):
+            self._offset, self._context = len(HEADER), VERSION
+            return self._parse_frames(data, len(HEADER), final)
+        if data[0] not in _CONTAINERS:
+            if len(data) < HEAD_BYTES and not final:
+                return HEAD_BYTES
+            if what := actual_kind(data):
                 return self._fail(f"this is not msgpack but {what}")
-            self._context = _PLAIN
+        self._context = _PLAIN
+        return self._parse_plain(data)
 
-    def _parse_frames(self) -> None:
-        buffer, limit = self._buffer, self.options.limits.max_record_bytes
-        while True:
-            if self._frame is None:
-                if len(buffer) < FRAME_BYTES:
-                    return
-                self._frame = read_frame_head(buffer[:FRAME_BYTES], self._offset)
-                if self._frame is None:
-                    return self._fail("the file is corrupt: the checksum of a record's length is wrong")
-                del buffer[:FRAME_BYTES]
-            kind, length, checksum = self._frame
+    def _parse_frames(self, data: bytes, at: int, final: bool) -> int:
+        view, limits = memoryview(data), self.options.limits
+        while (body := at + FRAME_BYTES) <= len(data):
+            if (frame := read_frame_head(data[at:body], self._offset)) is None:
+                return self._fail("the file is corrupt: the checksum of a record's length is wrong")
+            kind, length, checksum = frame
             if kind == END:
-                return self._pass_index(length, checksum)
-            if length > limit:
-                return self._too_large(f"claims {length:,} bytes,")
-            if len(buffer) < length:
-                return
-            body = self._take(length)
-            self._frame = None
-            if zlib.crc32(body) == checksum:
-                self._give(self._record(body), FRAME_BYTES + length)
+                return body + self._check_index(view[body:], length, checksum, final)
+            if length > limits.max_record_bytes:
+                return self._fail(limits.too_large(f"the record claims {length:,} bytes,"))
+            if (at := body + length) > len(data):
+                return at
+            if zlib.crc32(view[body:at]) == checksum:
+                item = self._record(view[body:at])
             else:
-                problem = "the record is corrupt: its checksum is wrong"
-                self._give(self._bad(problem, offset=self._offset), FRAME_BYTES + length)
+                item = self._bad("the record is corrupt: its checksum is wrong", offset=self._offset)
+            self._give(item, FRAME_BYTES + length)
+        return body
 
-    def _pass_index(self, length: int, checksum: int) -> None:
-        piece = self._take(min(length - self._index_bytes, len(self._buffer)))
-        self._index_bytes += len(piece)
-        self._index_checksum = zlib.crc32(piece, self._index_checksum)
-        if self._index_bytes == length and self._index_checksum != checksum:
-            self._fail("the index after the last record is corrupt: its checksum is wrong")
-        elif self._buffer:
-            self._fail("there is data after the end mark (record files cannot be joined with cat)")
+    def _check_index(self, rest: memoryview, length: int, checksum: int, final: bool) -> int:
+        """Returns how long `rest`, which follows the head of the last frame, must be to show anything more."""
+        if length > self._offset:  # Each record takes more bytes than its offset does.
+            return self._fail("the index after the last record is corrupt: it is too long")
+        if len(rest) < length:
+            return self._fail("the file is truncated in its index, after its last record") if final else length
+        if zlib.crc32(rest[:length]) != checksum:
+            return self._fail("the index after the last record is corrupt: its checksum is wrong")
+        if len(rest) > length:
+            return self._fail("there is data after the end mark (record files cannot be joined with cat)")
+        self._ended = True
+        return length + 1
 
-    def _parse_plain(self) -> None:
-        """The scanner finds where each value ends without building it, and goes on from where it stopped."""
-        limit = self.options.limits.max_record_bytes
-        if self._scanner is None:
-            self._scanner = msgpack.Unpacker(max_buffer_size=min(limit + _SCAN_BYTES, 1 << 62))
+    def _parse_plain(self, data: bytes) -> int:
+        """msgpack is never shown more than the limit, so which error comes first does not depend on the cuts."""
+        at, view, limits = 0, memoryview(data), self.options.limits
         while True:
+            start, shown = at, view[at : at + limits.max_record_bytes]
+            unpacker = msgpack.Unpacker(max_buffer_size=len(shown) + 1)
+            unpacker.feed(shown)
             try:
-                self._scanner.skip()
+                while True:
+                    unpacker.skip()
+                    stop = start + unpacker.tell()
+                    self._give(self._record(view[at:stop]), stop - at)
+                    at = stop
             except msgpack.OutOfData:
-                seen = self._scanned - self._offset
-                if seen >= limit:
-                    return self._too_large("is")
-                # It is never shown more than the limit, so which error comes first does not depend on the cuts.
-                piece = self._buffer[seen : min(seen + _SCAN_BYTES, limit)]
-                if not piece:
-                    return
-                self._scanner.feed(piece)
-                self._scanned += len(piece)
+                if (
+                    len(shown) < limits.max_record_bytes
+                ):  # To wait for twice as much keeps a long record linear in time.
+                    return at + min(2 * (len(data) - at) + 1, limits.max_record_bytes)
+                if at == start:
+                    return self._fail(limits.too_large("the record is"))
             except msgpack.StackError:
-                return self._fail(too_deep(self.options.limits.max_depth))
+                return self._fail(too_deep(limits.max_depth))
             except ValueError:
                 return self._fail("the file is corrupt, or is not msgpack")
-            else:
-                length = self._scanner_start + self._scanner.tell() - self._offset
-                self._give(self._record(self._take(length)), length)
 
-    def _take(self, length: int) -> bytearray:
-        taken = self._buffer[:length]
-        del self._buffer[:length]  # a bytearray drops its front without moving the rest
-        return taken
-
-    def _record(self, data: bytearray) -> Item:
-        columns, types = self.options.columns, self.options.types
+    def _record(self, data: Bytes) -> Item:
         try:
             record = loads(data, max_depth=self.options.limits.max_depth)
         except FormatError as error:
             return self._bad(str(error), offset=self._offset)
-        problem = None
-        if columns is not None:
-            if not isinstance(record, dict):
-                problem = "the record is not a map, so it has no columns"
-            elif missing := [column for column in columns if column not in record]:
-                problem = f"there is no column {missing[0]!r}, only {[k for k in record if type(k) is str]!s:.500}"
-            else:
-                record = {column: record[column] for column in columns}
-        if types and not problem and isinstance(record, dict):
-            problem = convert(record, types, cells=False)
+        if self.options.columns is None and not self.options.types:
+            return record
+        record, problem = reshaped(record, self.options, "the record is not a map")
         return self._bad(problem, offset=self._offset) if problem else record
 
-    def _give(self, item: Item, length: int) -> None:
-        self._items.append(item)
-        if self.starts is not None:
-            self.starts.append(self._offset)
-        self._offset += length
-
-    def _fail(self, problem: str) -> None:
-        self._give(self._break(problem, offset=self._offset), 0)
-        self._buffer.clear()
-
-    def _too_large(self, claim: str) -> None:
-        limit = self.options.limits.max_record_bytes
-        self._fail(f"the record {claim} over the limit of {limit:,} bytes: raise max_record_bytes= if that is right")
+    def _check_end(self) -> None:
+        if self._context == VERSION:
+            self._fail("the file is truncated: it stops before its end mark")

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aioloader.errors import FormatError
-from aioloader.formats.base import Item, Mark, Options, Parser
+from aioloader.formats.base import Item, Mark, Options, Parser, error_in
 from aioloader.formats.compression import MAGIC_BYTES, codec_of, inflated, is_cut_at_start
 from aioloader.formats.fields import convert
 from aioloader.formats.reader import BlockCache, ByteSource, FormatReader, ParsedRecords
@@ -121,7 +121,7 @@ class StreamingReader(FormatReader):
             items = [*items, *parser.finish(whole=False)]
         if len(items) == 1:
             return items[0]
-        damaged = FormatError(f"{name}, offset {start}: its index does not fit its records", name, start)
+        damaged = error_in(name, "its index does not fit its records", start)
         return stale(name) if index.from_sidecar else damaged
 
     def context(self) -> Any:
@@ -202,11 +202,11 @@ def _after(offset: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
         offset = max(0, offset - len(piece))
 
 
-# What the parsers of binary records share, where the start of each record says how long it is.
-
-
 class SizedParser(Parser):
-    """It holds the bytes from `_offset` on, and joins them only once there are as many as `_parse` asked for."""
+    """For binary records whose start says how long they are.
+
+    It holds the bytes from `_offset` on, and joins them only once there are as many as `_parse` asked for.
+    """
 
     def __init__(self, name: str, options: Options, mark: Mark | None = None) -> None:
         super().__init__(name, options, mark)
@@ -214,6 +214,7 @@ class SizedParser(Parser):
         self._items: list[Item] = []
         self._held: list[bytes] = []
         self._missing = 0
+        self._ended = False  # what is held is the file's end mark
 
     def mark(self) -> Mark:
         return Mark(self._offset, None, self._context)
@@ -230,10 +231,11 @@ class SizedParser(Parser):
     def finish(self, *, whole: bool = True) -> list[Item]:
         if not self.broken and (self._context is None or any(self._held)):
             self._advance(final=True)
-        if not self.broken and any(self._held):
-            self._fail("the file is truncated in the middle of a record")
-        if not self.broken and whole:
-            self._check_end()
+        if not (self.broken or self._ended):
+            if any(self._held):
+                self._fail("the file is truncated in the middle of a record")
+            elif whole:
+                self._check_end()
         items, self._items = self._items, []
         return items
 
@@ -261,22 +263,7 @@ class SizedParser(Parser):
         self._give(self._break(problem, offset=self._offset), 0)
         return 0
 
-    def _too_large(self, length: int) -> str:
-        limit = self.options.limits.max_record_bytes
-        return f"claims {length:,} bytes, over the limit of {limit:,}: raise max_record_bytes= if that is right"
-
     def _typed(self, record: dict[str, Any]) -> Item:
-        """Applies `types` to the record at `_offset`. `str` decodes bytes, and `list` gives Python's own numbers."""
-        for column, kind in self.options.types.items():
-            value = record.get(column)
-            if kind is str and isinstance(value, bytes):
-                try:
-                    record[column] = value.decode()
-                except UnicodeError:
-                    return self._bad(f"column {column!r} is not UTF-8 text, so it is not a str", offset=self._offset)
-            elif kind in (list, tuple) and isinstance(value, np.ndarray):
-                record[column] = value.tolist()
-            elif kind in (np.array, np.asarray) and isinstance(value, list) and value and isinstance(value[0], bytes):
-                record[column] = np.array(value, object)  # NumPy's own type for bytes drops the zeros at their end
-        problem = convert(record, self.options.types, cells=False)
+        """Applies `types` to the record at `_offset`."""
+        problem = convert(record, self.options.types)
         return self._bad(problem, offset=self._offset) if problem else record

@@ -3,23 +3,27 @@
 import re
 from itertools import islice
 from struct import Struct
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import adler32
 
-import numpy as np
-
 from aioloader.errors import FormatError
-from aioloader.formats.base import Item, Mark, Options, Parser, impostor
+from aioloader.formats.base import Item, Mark, Options, Parser, actual_kind
 from aioloader.formats.fields import convert
-
-# The fields of a tar header, in the ustar, GNU and pax dialects. Nonsense raises ValueError.
 
 BLOCK = 512
 
+_FIELDS = Struct("100s24x12s12x8sB188xB").unpack_from  # name, size, checksum, type, first byte of the prefix
+_ZEROS = bytes(BLOCK)
+_METADATA = re.compile(r"__[^/]*__(?:$|/)").match
+_PLAIN = re.compile(rb"(?!__)[ -~]+(?<!/)").fullmatch
+_REGULAR = frozenset(b"07\0")
+_EXTENSIONS = frozenset(b"xXLK")
+_BODILESS = frozenset(b"123456")
+_HARD_LINK, _SPARSE, _LONG_NAME, _LONG_LINK = b"1SLK"
+_MAX_EXTENSION_BYTES = 1 << 24
+_KEYS_KEPT = 1 << 15
+_MEMOS_KEPT = 1 << 10
 _OCTAL = re.compile(rb" *([0-7]*)[ \0]*")
-_USTAR = int.from_bytes(b"\0ustar", "little")
-_NUMBERS = np.r_[124:135, 148:154]  # the digits of the size and of the checksum
-_EIGHTS = 8 ** np.arange(10, -1, -1)
 # Most pax headers only hold times, and need no parsing.
 PAX_MATTERS = re.compile(rb" (?:path=|size=|GNU\.sparse\.)").search
 
@@ -28,6 +32,7 @@ ADLER_SUMS: dict[bytes, int] = {}
 
 
 def number(field: bytes) -> int:
+    """Of a header in the ustar, GNU or pax dialect. Nonsense raises ValueError."""
     if field[0] == 0x80:
         return int.from_bytes(field[1:])
     if not (match := _OCTAL.fullmatch(field)):
@@ -68,53 +73,10 @@ def pax_records(body: bytes) -> dict[bytes, bytes]:
     return records
 
 
-class Members(NamedTuple):
-    """Consecutive members in columns. Offsets count from the start of the data."""
-
-    names: list[bytes]
-    bodies: list[int]
-    ends: list[int]
-
-
-def plain_members(data: bytes, start: int) -> Members:
-    """The whole members from `start` on, for as long as they are regular files with one sound, ordinary header.
-
-    NumPy checks them all at once, in a fraction of the time that a loop takes.
-    """
-    blocks = np.frombuffer(data, np.uint8, (len(data) - start) // BLOCK * BLOCK, start).reshape(-1, BLOCK)
-    found = np.flatnonzero(blocks.view("<u8")[:, 32] & 0xFFFFFFFFFFFF == _USTAR)
-    heads = blocks[found]
-    digits = heads[:, _NUMBERS] - ord("0")
-    sizes, claimed = digits[:, :11] @ _EIGHTS, digits[:, 11:] @ _EIGHTS[-6:]
-    heads[:, 148:156] = ord(" ")
-    following = found + 1 + (sizes + BLOCK - 1) // BLOCK
-    sound = (claimed == heads.sum(1, np.uint32)) & (digits.max(1, initial=0) < 8) & (following <= len(blocks))
-    sound &= (heads[:, 156] == ord("0")) & (heads[:, 345] == 0) & ((heads[:, 135] | 32) == 32)
-    sound &= (blocks[found, 154] == 0) & (found == np.concatenate([[0], following[:-1]])[: len(found)])
-    count = len(sound) if sound.all() else int(sound.argmin())
-    bodies = start + BLOCK * (found[:count] + 1)
-    return Members(heads[:count, :100].view("S100")[:, 0].tolist(), bodies.tolist(), (bodies + sizes[:count]).tolist())
-
-
-# Tar archives in WebDataset's convention: adjacent members that share a key are one sample.
-
-_FIELDS = Struct("100s24x12s12x8sB188xB").unpack_from  # name, size, checksum, type, first byte of the prefix
-_ZEROS = bytes(BLOCK)
-_METADATA = re.compile(r"__[^/]*__(?:$|/)").match
-_PLAIN = re.compile(rb"(?!__)[ -~]+(?<!/)").fullmatch
-_REGULAR = frozenset(b"07\0")
-_EXTENSIONS = frozenset(b"xXLK")
-_BODILESS = frozenset(b"123456")
-_HARD_LINK, _SPARSE, _LONG_NAME, _LONG_LINK = b"1SLK"
-_MAX_EXTENSION_BYTES = 1 << 24
-_KEYS_KEPT = 1 << 15
-_QUICK_FROM = 1 << 15
-_MEMOS_KEPT = 1 << 10
-
-
 class TarParser(Parser):
     """A sample is given only once the next key or the end mark shows that it is complete.
 
+    `tarfile` cannot be fed bytes, and takes an archive that is cut at a header for a whole one.
     To notice a key that comes back, it remembers the first keys and the latest ones, not all of them.
     """
 
@@ -141,6 +103,7 @@ class TarParser(Parser):
         self._sizes: dict[bytes, int] = {}
         self._fields: dict[bytes, str] = {}
         self._columns = None if options.columns is None else frozenset(options.columns)
+        self._reshapes = bool(options.columns or options.types)
 
     def mark(self) -> Mark:
         return Mark(self._start)
@@ -177,7 +140,7 @@ class TarParser(Parser):
             self._close(items, end - len(rest) - self._zeros * BLOCK)
         elif not end:
             self._fail(items, "the file is empty, which no tar archive is", 0)
-        elif end < BLOCK and impostor(rest):
+        elif end < BLOCK and actual_kind(rest):
             self._fail(items, self._no_header(rest, 0), 0)
         else:
             lost = "" if self._key is None else f", so sample {self._key!r} may be incomplete"
@@ -190,14 +153,7 @@ class TarParser(Parser):
         columns, limit, url = self._columns, self.options.limits.max_record_bytes, self.name
         adler_sum, known_size, known_field = ADLER_SUMS.get, self._sizes.get, self._fields.get
         sample, overrides, plain = self._sample, self._overrides, None
-        quick = length - at >= _QUICK_FROM and columns is None and self.starts is None and not self.options.types
         while (body := at + BLOCK) <= length:
-            # Once a sample is complete, its fields are known.
-            if quick and self._keys and not (overrides or self._zeros or self._extended is not None or self._flaw):
-                quick = False
-                if data[at + 156] == ord("0"):
-                    at, sample = self._parse_plain(data, at, base, items), self._sample
-                    continue
             header = data[at:body]
             raw_name, raw_size, checksum, kind, prefixed = _FIELDS(header)
             if adler32(header) & 0xFFFF != adler_sum(checksum):
@@ -264,8 +220,8 @@ class TarParser(Parser):
                 sample = self._sample = {"__key__": key, "__url__": url}
             if field is not None and (columns is None or field in columns):
                 if (total := self._size + size) > limit:
-                    problem = f"sample {key!r} claims {total:,} bytes, over the limit of {limit:,}"
-                    return self._fail(items, f"{problem}: raise max_record_bytes= if that is right", base + at)
+                    problem = self.options.limits.too_large(f"sample {key!r} claims {total:,} bytes,")
+                    return self._fail(items, problem, base + at)
                 if end > length:
                     need = end - at
                     break
@@ -287,37 +243,6 @@ class TarParser(Parser):
         self._skip = max(at - length, 0)
         self._missing = need - max(length - at, 0)
         self._offset = base + min(at, length)
-
-    def _parse_plain(self, data: bytes, at: int, base: int, items: list[Item]) -> int:
-        """The quick way through most archives. It stops at the first member that needs a closer look."""
-        if self._key is None or len(data) + self._size > self.options.limits.max_record_bytes:
-            return at
-        key, sample, url, known_field = self._key, self._sample, self.name, self._fields.get
-        keys, earlier, room = self._keys, self._first_keys or self._older_keys, _KEYS_KEPT - 1
-        last, begun, done, counted = None, None, None, len(sample)
-        for name, body, end in zip(*plain_members(data, at), strict=True):
-            stem, _, extension = name.partition(b".")
-            if not (field := known_field(extension)):
-                break
-            if stem != last:
-                if not (stem.isalnum() or _PLAIN(stem)):
-                    break
-                last, new = stem, stem.decode()
-                if new != key:
-                    if new in keys or len(keys) >= room or (earlier and (new in earlier or new in self._older_keys)):
-                        break
-                    keys.add(key)
-                    items.append(sample)
-                    key, sample, begun = new, {"__key__": new, "__url__": url}, body
-            if field in sample:
-                break
-            sample[field], done = data[body:end], end
-        if begun is not None:
-            self._key, self._sample, self._start = key, sample, base + begun - BLOCK
-            self._size = counted = 0
-        added = islice(reversed(sample.values()), len(sample) - counted)
-        self._size += sum(len(value) for value in added if type(value) is bytes)
-        return at if done is None else at + (done - at + 511 & -512)
 
     def _size_of(self, raw: bytes) -> int:
         size = int(raw[:11], 8) if raw[:11].isdigit() and not raw[11] else number(raw)
@@ -341,7 +266,7 @@ class TarParser(Parser):
     def _close(self, items: list[Item], following: int) -> None:
         """Gives the open sample, if any. The next item begins at `following`."""
         if (key := self._key) is not None:
-            items.append(self._flaw or self._shaped(key))
+            items.append(self._flaw or (self._shaped(key) if self._reshapes else self._sample))
             if self.starts is not None:
                 self.starts.append(self._start)
             self._keys.add(key)
@@ -358,13 +283,7 @@ class TarParser(Parser):
             if column not in sample:
                 fields = [*islice(sample, 2, None), *self._unwanted]
                 return self._bad(f"sample {key!r} has no field {column!r}, only {fields!s:.500}", offset=self._start)
-        for field, kind in self.options.types.items():
-            if kind in (int, float, bool, str) and type(sample.get(field)) is bytes:
-                try:
-                    sample[field] = sample[field].decode()
-                except UnicodeError:
-                    return self._bad(f"field {field!r} of {key!r} is not UTF-8 text", offset=self._start)
-        if self.options.types and (problem := convert(sample, self.options.types, cells=False)):
+        if problem := convert(sample, self.options.types):
             return self._bad(f"in sample {key!r}, {problem}", offset=self._start)
         return sample
 
@@ -373,7 +292,7 @@ class TarParser(Parser):
             return "there is data after the archive's end mark, and it is not another archive"
         if offset:
             return "the archive is corrupt: a header's checksum is wrong"
-        what = impostor(block)
+        what = actual_kind(block)
         return f"this is not a tar archive but {what}" if what else "this is not a tar archive, or a corrupt one"
 
     def _fail(self, items: list[Item], problem: str, offset: int) -> None:

@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 
 from aioloader.errors import FormatError
-from aioloader.formats.base import HEAD_BYTES, Item, Mark, Options, Parser, impostor
+from aioloader.formats.base import HEAD_BYTES, Item, Mark, Options, Parser, actual_kind
 from aioloader.tensors.table import Table
-
-# Which encoding a text file has: that of its byte-order mark, or the one that was given, or else UTF-8.
 
 WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # in this order, as one's mark begins with another's
 
 
 def declared(head: bytes, given: str | None) -> tuple[str | None, int]:
-    """The encoding, None if nothing says, and the size of the byte-order mark. Raises LookupError for `given`."""
+    """The encoding of the byte-order mark, or else `given`, and the mark's size. Raises LookupError for `given`."""
     for encoding in ("utf-8", *WIDE):
         if head.startswith(mark := "\ufeff".encode(encoding)):
             return encoding, len(mark)
@@ -40,11 +38,7 @@ def not_text(encoding: str | None) -> str:
     )
 
 
-# What the formats made of lines share: line ends, wide encodings, offsets and the limit on a record's size.
-
-
-def _has_lone_return(text: bytes) -> bool:
-    """Without one, `readlines` finds the lines, and is several times as quick as `splitlines`."""
+def has_lone_return(text: bytes) -> bool:
     if b"\r" not in text:
         return False
     codes = np.frombuffer(text, np.uint8)
@@ -110,7 +104,7 @@ class TextParser(Parser):
                 encoding, self._offset = declared(data, self.options.encoding)
             except LookupError as error:
                 return [self._stop(self._break(f"encoding= cannot be used: {error}"))]
-            if what := impostor(data, json=not self._is_json):
+            if what := actual_kind(data, json=not self._is_json):
                 return [self._stop(self._break(f"this is not {'JSONL' if self._is_json else 'a table'} but {what}"))]
             if encoding is None and b"\0" in data[:4]:
                 problem = 'this is not UTF-8 text. If it is UTF-16, pass encoding="utf-16-le" or "utf-16-be"'
@@ -181,7 +175,8 @@ class TextParser(Parser):
         self._tail_size = size
         if tail and (final or after_return or b"\n" in data or b"\r" in data):
             text = b"".join(tail)
-            lines = text.splitlines(keepends=True) if _has_lone_return(text) else io.BytesIO(text).readlines()
+            # `readlines` is several times as quick as `splitlines`.
+            lines = text.splitlines(keepends=True) if has_lone_return(text) else io.BytesIO(text).readlines()
             # A CR may be the first half of a CRLF.
             ends = b"\r" if self._problem else b"" if final else b"\n"
             self._tail = [] if lines[-1].endswith((ends, b"\n")) else [lines.pop()]
@@ -240,8 +235,7 @@ class TextParser(Parser):
         return error
 
     def _too_long(self) -> str:
-        limit = self.options.limits.max_record_bytes
-        return f"a record is over the limit of {limit:,} bytes: raise max_record_bytes= if that is right"
+        return self.options.limits.too_large("a record is")
 
     def _bad_line(self, problem: str, index: int, *, breaking: bool = False) -> FormatError:
         make = self._break if breaking else self._bad

@@ -15,7 +15,7 @@ import torch
 
 from aioloader.checks import require
 from aioloader.errors import FormatError
-from aioloader.formats.base import HEAD_BYTES, Item, Limits, Mark, Options, impostor
+from aioloader.formats.base import HEAD_BYTES, Item, Limits, Mark, Options, actual_kind
 from aioloader.formats.compression import ZLIB_MAGIC, codec_of
 from aioloader.formats.reader import ByteSource
 from aioloader.formats.streaming import SizedParser, StreamingReader
@@ -158,7 +158,7 @@ class TfRecordParser(SizedParser):
                 self._problem = _BAD_LENGTH
                 break
             if length > limit:
-                self._problem = f"the record {self._too_large(length)}"
+                self._problem = self.options.limits.too_large(f"the record claims {length:,} bytes,")
                 break
             if (stop := at + _FRAMING + length) > len(data):
                 break
@@ -180,7 +180,7 @@ class TfRecordParser(SizedParser):
         if self._problem == _BAD_LENGTH and not examples:
             if len(data) < HEAD_BYTES and not final:
                 return HEAD_BYTES
-            what = impostor(data)
+            what = actual_kind(data)
             self._fail(f"this is not TFRecord but {what}" if what else f"this is not TFRecord, or {self._problem}")
             return 1
         single: dict[str, bool] = {}

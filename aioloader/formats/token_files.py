@@ -3,11 +3,12 @@
 import io
 import math
 import struct
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from aioloader.errors import FormatError
+from aioloader.formats.base import error_in
+from aioloader.formats.reader import ByteSource
 
 _HEAD = 1 << 14  # NumPy refuses a longer header
 _NPY = b"\x93NUMPY"
@@ -19,20 +20,13 @@ _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-class RangedFile(Protocol):
-    name: str
-
-    def size(self) -> int: ...
-    def range(self, start: int, stop: int) -> bytes: ...
-
-
 class TokenLayout(NamedTuple):
     dtype: np.dtype[Any]
     start: int  # in bytes
     tokens: int
 
 
-def layout_of(file: RangedFile, index: RangedFile | None, dtype: np.dtype[Any] | None) -> TokenLayout:
+def layout_of(file: ByteSource, index: ByteSource | None, dtype: np.dtype[Any] | None) -> TokenLayout:
     """It accounts for every byte of the file. `index` is the .idx beside it, and `dtype` what the user gave."""
     head, size = file.range(0, min(_HEAD, file.size())), file.size()
     if index is not None:
@@ -62,7 +56,7 @@ def layout_of(file: RangedFile, index: RangedFile | None, dtype: np.dtype[Any] |
     return layout
 
 
-def _npy(file: RangedFile, head: bytes) -> TokenLayout:
+def _npy(file: ByteSource, head: bytes) -> TokenLayout:
     stream, npy = io.BytesIO(head), np.lib.format
     try:
         major, _ = npy.read_magic(stream)
@@ -80,7 +74,7 @@ def _npy(file: RangedFile, head: bytes) -> TokenLayout:
     return TokenLayout(dtype, stream.tell(), math.prod(shape))
 
 
-def _llmc(file: RangedFile, head: bytes) -> TokenLayout:
+def _llmc(file: ByteSource, head: bytes) -> TokenLayout:
     if len(head) < _LLMC_HEADER:
         _fail(file, "its llm.c header is cut short")
     version, count = struct.unpack_from("<II", head, 4)
@@ -89,7 +83,7 @@ def _llmc(file: RangedFile, head: bytes) -> TokenLayout:
     return TokenLayout(np.dtype(_LLMC_TYPES[head[:4]]), _LLMC_HEADER, count)
 
 
-def _megatron(index: RangedFile) -> TokenLayout:
+def _megatron(index: ByteSource) -> TokenLayout:
     """Its sequences lie end to end, so the last one tells the size."""
     size, start = index.size(), _MEGATRON_HEADER.size
     head = index.range(0, min(start, size))
@@ -117,5 +111,5 @@ def _megatron(index: RangedFile) -> TokenLayout:
     return TokenLayout(dtype, 0, offset // dtype.itemsize + length)
 
 
-def _fail(file: RangedFile, reason: str) -> NoReturn:
-    raise FormatError(f"{file.name}: {reason}", file.name) from None
+def _fail(file: ByteSource, reason: str) -> NoReturn:
+    raise error_in(file.name, reason) from None

@@ -10,7 +10,7 @@ from typing import Any
 
 from aioloader.errors import FormatError, LoaderError
 from aioloader.executors.job import current_job
-from aioloader.formats.columnar import RemotePath
+from aioloader.formats.declared import RemotePath
 from aioloader.media.containers import SeekableFile
 from aioloader.order.identity import PARTS, RECORD, Identity
 from aioloader.sources.read.read import storage_settings

@@ -166,7 +166,8 @@ def _build_dtype(description: Any) -> np.dtype[Any]:
     return built
 
 
-# Reading one msgpack value from a file, and not a byte more: the library's own reader reads ahead.
+# Reading one value from a file, and not a byte more, since a pipe cannot take any back. msgpack's `Unpacker` does that
+# only with `read_size=1`, which took 50 times as long for a tensor of 1 MiB.
 
 _READ_PIECE = 1 << 20
 
@@ -371,12 +372,12 @@ def unpack(data: Bytes, max_length: int, max_depth: int, on_ext: Callable[[int, 
         raise
     except Exception as error:  # NumPy and torch refuse a bad description with errors of many types
         raise FormatError(f"the value is corrupt: {str(error)[:200] or type(error).__name__}") from None
-    if containers > max_depth and _deeper_than(value, max_depth):
+    if containers > max_depth and deeper_than(value, max_depth):
         raise FormatError(too_deep(max_depth))
     return value
 
 
-def _deeper_than(value: Any, limit: int) -> bool:
+def deeper_than(value: Any, limit: int) -> bool:
     level = [value] if type(value) in _CONTAINERS else []
     for _ in range(limit):
         if not level:

@@ -13,8 +13,8 @@ from aioloader import FormatError, read
 from aioloader.cli.main import main
 from aioloader.formats.base import Limits, Options
 from aioloader.formats.csv import CsvParser, TsvParser
-from aioloader.formats.fields import convert, convert_cells
-from tests.formats.parsing import check_protocol, is_error, only_error, parse, shown
+from aioloader.formats.fields import convert
+from tests.formats.parsing import check_protocol, is_error, only_error, parse
 from tests.support import load
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "public" / "csv-spectrum"
@@ -300,25 +300,7 @@ def test_a_whole_number_is_an_int_however_written(cell, value, quote):
 
 
 def test_no_kind_of_number_loses_its_fraction_to_int():
-    assert "not a whole number" in convert({"n": Decimal("1.5")}, {"n": int}, cells=False)
-
-
-ODD_CELLS = ["-0", "-0.0", "007", "true", "null", "1,5", "", " 1 ", "[1", "2]", '"1"', "1e400", "1_0", "NaN", "{}"]
-numerals = st.integers().map(str) | st.floats().map(repr) | st.from_regex(r"-?\d{1,25}(\.\d{1,25})?", fullmatch=True)
-
-
-@given(
-    st.lists(numerals | st.sampled_from([*ODD_CELLS, str(-(2**63) - 1)]), min_size=1, max_size=3),
-    st.sampled_from([int, float]),
-)
-def test_a_column_converts_as_its_cells_do(cells, kind):
-    expected = []
-    for cell in cells:
-        if convert(record := {"n": cell}, {"n": kind}, cells=True):
-            break
-        expected.append(record["n"])
-    column = convert_cells(cells, kind)
-    assert shown(column if type(column) is list else column.tolist()) == shown(expected)
+    assert "not a whole number" in convert({"n": Decimal("1.5")}, {"n": int})
 
 
 def test_the_commands_take_a_split(tmp_path, capsys):

@@ -162,17 +162,6 @@ def test_a_tar_member_is_not_compared_with_every_column():
     assert len(sample) == 302 and Name.comparisons < 5 * 300
 
 
-def test_a_sample_of_many_members_is_measured_once(monkeypatch):
-    data = archive(f"{key}.f{number}" for key in "abc" for number in range(1000))
-    measured = []
-    monkeypatch.setattr(tar, "type", lambda value: measured.append(0) or type(value), raising=False)
-    parser = tar.TarParser("file", Options())
-    for at in range(0, 2900 * 1024, 50 * 1024):
-        parser.feed(data[at : at + 50 * 1024])
-        assert parser._size == 10 * (len(parser._sample) - 2)
-    assert 1000 < len(measured) < 3100
-
-
 # Parquet
 
 

@@ -53,16 +53,18 @@ def test_values_are_what_json_loads_gives(value, padding):
     assert shown(parse(JsonlParser, "\n".join(lines).encode())) == shown(map(json.loads, lines))
 
 
-def test_lines_are_read_without_orjson(tmp_path):
+def test_text_is_read_without_orjson_and_pyarrow(tmp_path):
+    (tmp_path / "a.csv").write_text("n,text\n" + "1,a\n" * 5000)
     (tmp_path / "a.jsonl").write_text('{"a":1}\n\n{"a":\n[2]\n')
     script = """if True:
         import sys
-        sys.modules["orjson"] = None
+        sys.modules["orjson"] = sys.modules["pyarrow"] = None
         import aioloader
         with aioloader.Loader(aioloader.read(sys.argv[1], errors="skip")) as loader:
             assert list(loader) == [{"a": 1}, [2]] and len(loader.skipped) == 1
+        assert list(aioloader.Loader(aioloader.read(sys.argv[2], types={"n": int}))) == [{"n": 1, "text": "a"}] * 5000
     """
-    subprocess.run([sys.executable, "-c", script, tmp_path / "a.jsonl"], check=True)
+    subprocess.run([sys.executable, "-c", script, tmp_path / "a.jsonl", tmp_path / "a.csv"], check=True)
 
 
 def test_a_bad_line_is_named_and_reading_goes_on():

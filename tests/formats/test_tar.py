@@ -227,7 +227,7 @@ def test_a_large_member_in_small_pieces_takes_linear_time():
     st.integers(0, 10**6),
     st.booleans(),
 )
-def test_large_pieces_take_the_quick_way_to_the_same_items(members, place, damaged):
+def test_large_pieces_give_the_same_items_and_marks(members, place, damaged):
     inner = tar_of([("inner.txt", b"a header inside a body")])
     names = [
         f"{at // 2 if odd else 0}.{field}" if odd != 1 else f"._{at}" for at, (field, _, odd) in enumerate(members)

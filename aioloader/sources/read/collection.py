@@ -12,9 +12,8 @@ from urllib.parse import unquote
 
 from aioloader.errors import FetchError
 from aioloader.formats.base import Item, Limits, Options
-from aioloader.formats.columnar import with_arrays
 from aioloader.formats.delta import DeltaFile, DeltaReader
-from aioloader.formats.fields import convert
+from aioloader.formats.fields import convert, with_arrays
 from aioloader.formats.reader import FormatReader
 from aioloader.formats.registry import FORMATS, format_named
 from aioloader.formats.tfrecord import value_counts
