@@ -1,9 +1,8 @@
-"""Running a pipeline: epochs, state and closing."""
+"""`Loader`: the public face of a running pipeline."""
 
 import math
 import os
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -13,7 +12,7 @@ import torch
 
 from aioloader import checks
 from aioloader.checks import parse_bytes
-from aioloader.engine.faults import MaxSkipped, SkipLimit
+from aioloader.engine.faults import MaxSkipped, SkipLimit, SkipLog, check_max_skipped
 from aioloader.engine.plan import Plan
 from aioloader.engine.run import Settings
 from aioloader.engine.source import has_set_epoch, is_live, makes_batches, source_of
@@ -21,19 +20,8 @@ from aioloader.engine.stage import ENDLESS, Stage
 from aioloader.engine.stream import Skip
 from aioloader.engine.thread import Closing, EngineThread
 from aioloader.engine.watchdog import STALL
-from aioloader.epoch import (
-    Epoch,
-    EpochSetup,
-    Iteration,
-    LoaderParts,
-    Meetings,
-    Nothing,
-    Peek,
-    PreparedEpoch,
-    before_use,
-    forked_error,
-)
-from aioloader.errors import LoaderError, log
+from aioloader.epoch import Epoch, Iteration, LoaderParts, Nothing, Peek, PreparedEpoch, before_use, forked_error
+from aioloader.errors import LoaderError
 from aioloader.executors.portals import Portal, running_loop
 from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
@@ -46,13 +34,13 @@ from aioloader.stages.lanes import Lanes
 from aioloader.stages.shard import EvenRanks
 from aioloader.state.format import State
 from aioloader.state.position import EpochPosition
+from aioloader.state.setup import EpochSetup, Meetings
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.device import DeviceChoice
 from aioloader.workers.stage import WorkerCount, WorkerStage, check_workers
 
 T = TypeVar("T")
 
-SKIPS_KEPT = 1000
 _SAMPLES_FOR_A_BATCH = 64  # what `prefetch` counts as one, in a pipeline without batches
 
 
@@ -106,13 +94,10 @@ class Loader(Closing, Generic[T]):
         added = partial(_plan_of, self._workers, self._settings, None if device is None else self._device, ordered)
         self._position = EpochPosition(stages, added, self._seed)
         self._plan = self._position.plan
-        self._max_skipped = _check_max_skipped(max_skipped)
-        if on_skip is not None and checks.is_async(checks.function("on_skip", on_skip)):
-            raise TypeError("on_skip must be a plain function: it is called between batches, and not awaited")
-        self._on_skip = _FirstSkip() if on_skip is None else on_skip
+        self._max_skipped = check_max_skipped(max_skipped)
+        self._skip_log = SkipLog(on_skip)
         self._progress = progress
         self._meters = Meters()
-        self._skipped: deque[Skip] = deque(maxlen=SKIPS_KEPT)
         self._parts = LoaderParts(BufferPool(self._settings.memory))
         weakref.finalize(self, self._parts.close)
         self._evaluates = False  # a trainer evaluates with it, so each sample must come exactly once
@@ -164,7 +149,7 @@ class Loader(Closing, Generic[T]):
     @property
     def skipped(self) -> list[Skip]:
         """This epoch's latest thousand skips."""
-        return list(self._skipped)
+        return list(self._skip_log.latest)
 
     def peek(self) -> T:
         """A copy of the next batch, which stays the next. Outside an iteration, that is the next epoch's first."""
@@ -239,15 +224,6 @@ class Loader(Closing, Generic[T]):
     def _portal(self) -> Portal | None:
         return self._parts.portal()
 
-    def _meetings(self, state: State) -> Meetings:
-        """The ranks' loaders are matched by what they have in common even if their seeds or their data differ."""
-        source = self._plan.source
-        if (shard := source.shard) is None:
-            return Meetings()
-        stages = [(each.name, each.signature()) for each in stages_of(self.pipeline)[1:]]
-        shape = type(source).__name__, source.shuffles, stages, shard.even, shard.timeout
-        return Meetings(shard.rendezvous(shape, state.epoch), None if self._parts.epoch else shard.rendezvous(shape))
-
     def _epochs_to_peek_at(self, caller: Portal | None) -> Iterator[Epoch]:
         """The position knows nothing of an epoch that a peek began, until an iteration takes it over."""
         self._check_open()
@@ -288,9 +264,10 @@ class Loader(Closing, Generic[T]):
             epoch.restart_clock()
         else:
             parts.drop_peeked()
-            epoch, setup, bar = self._make_epoch(state, continues_live, self._meetings(state))
+            meetings = Meetings.of(stages_of(self.pipeline), state.epoch, is_first=parts.epoch is None)
+            epoch, setup, bar = self._make_epoch(state, continues_live, meetings)
         epoch.holds_loaded = position.is_loaded(parts.epoch)
-        self._skipped.clear()
+        self._skip_log.latest.clear()
         if bar is not None:
             epoch.bar = bar
             bar.start()
@@ -316,7 +293,7 @@ class Loader(Closing, Generic[T]):
             meters=self._meters,
             gpu=gpu,
             limit=SkipLimit(self._max_skipped),
-            on_skip=partial(_report_skip, self._skipped, self._on_skip),
+            on_skip=self._skip_log.add,
             continues_live=continues_live,
         )
         return PreparedEpoch(epoch, setup, bar)
@@ -337,33 +314,3 @@ def _plan_of(
     if device is not None:
         added.append(ToDevice(name="device", device=device))
     return Plan((*stages, *added), ordered)
-
-
-def _report_skip(kept: deque[Skip], on_skip: Callable[[Skip], object], skip: Skip) -> None:
-    kept.append(skip)
-    on_skip(skip)
-
-
-class _FirstSkip:
-    """Without `on_skip`, a loader logs its first skip: a mistake in a function looks just like a bad sample."""
-
-    logged = False
-
-    def __call__(self, skip: Skip) -> None:
-        if not self.logged:
-            self.logged = True
-            log.warning(
-                "skipped %r in stage %r (%s: %.500s). For later skips see loader.skipped, or pass on_skip=",
-                skip.sample,
-                skip.stage,
-                type(skip.error).__name__,
-                str(skip.error),
-            )
-
-
-def _check_max_skipped(value: MaxSkipped) -> MaxSkipped:
-    if value is None or value == "auto" or (isinstance(value, float) and 0 <= value <= 1):
-        return value
-    if isinstance(value, float | str):
-        raise ValueError(f"max_skipped must be a count, a fraction from 0 to 1, 'auto' or None, not {value!r}")
-    return checks.whole("max_skipped", value, least=0)

@@ -18,12 +18,11 @@ from aioloader.dropin.resume import Checkpointer
 from aioloader.dropin.sampling import Sampling
 from aioloader.dropin.state import SavedState
 from aioloader.engine import options
-from aioloader.engine.faults import Errors, FaultPolicy
+from aioloader.engine.faults import SKIPS_KEPT, Errors, FaultPolicy
 from aioloader.engine.stream import Skip
 from aioloader.engine.thread import Closing
 from aioloader.engine.watchdog import STALL
 from aioloader.epoch import before_use
-from aioloader.loader import SKIPS_KEPT
 from aioloader.observe.meters import Meters
 from aioloader.observe.stats import Stats, snapshot
 from aioloader.ranks.world import Shard, own_rank

@@ -1,13 +1,14 @@
 """The one fault policy: what becomes of a sample whose call failed, wherever it ran. No I/O."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from aioloader.checks import MissingExtra
-from aioloader.engine.stream import Notice, SampleCounts
-from aioloader.errors import LoaderError, SampleTimeout
+from aioloader.checks import MissingExtra, whole, function, is_async
+from aioloader.engine.stream import Notice, SampleCounts, Skip
+from aioloader.errors import LoaderError, SampleTimeout, log
 from aioloader.executors.stacks import raised_at
 from aioloader.order.identity import Identity, describe
 
@@ -87,6 +88,7 @@ def _forget_frames(error: BaseException | None) -> None:
 MaxSkipped = int | float | Literal["auto"] | None
 
 STREAK = 1000
+SKIPS_KEPT = 1000
 _FEWEST_TO_JUDGE = 10
 _EARLY = 1000  # a fraction is of at least this many samples until the epoch has ended
 
@@ -144,3 +146,33 @@ class SkipLimit:
         )
         error.__cause__ = skip.error
         return error
+
+
+def check_max_skipped(value: MaxSkipped) -> MaxSkipped:
+    if value is None or value == "auto" or (isinstance(value, float) and 0 <= value <= 1):
+        return value
+    if isinstance(value, float | str):
+        raise ValueError(f"max_skipped must be a count, a fraction from 0 to 1, 'auto' or None, not {value!r}")
+    return whole("max_skipped", value, least=0)
+
+
+class SkipLog:
+    """Without `on_skip`, it logs the first skip: a mistake in a function looks just like a bad sample."""
+
+    def __init__(self, on_skip: Callable[[Skip], object] | None) -> None:
+        if on_skip is not None and is_async(function("on_skip", on_skip)):
+            raise TypeError("on_skip must be a plain function: it is called between batches, and not awaited")
+        self.latest: deque[Skip] = deque(maxlen=SKIPS_KEPT)
+        self._on_skip = on_skip
+        self._logged = False
+
+    def add(self, skip: Skip) -> None:
+        self.latest.append(skip)
+        if self._on_skip is not None:
+            self._on_skip(skip)
+        elif not self._logged:
+            self._logged = True
+            log.warning(
+                "skipped %r in stage %r (%s: %.500s). For later skips see loader.skipped, or pass on_skip=",
+                *(skip.sample, skip.stage, type(skip.error).__name__, str(skip.error)),
+            )

@@ -7,7 +7,7 @@ from typing import Any
 from aioloader.engine.plan import Plan
 from aioloader.engine.source import is_live
 from aioloader.engine.stage import Stage
-from aioloader.epoch import Epoch, EpochSetup, orders_of
+from aioloader.epoch import Epoch
 from aioloader.errors import StateError, log
 from aioloader.order import fingerprint
 from aioloader.order.flushing import flush
@@ -16,6 +16,7 @@ from aioloader.order.sharding import DONE
 from aioloader.ranks.world import Shard
 from aioloader.state.format import VERSION, State, decode, decode_world, ranks_in
 from aioloader.state.migrate import migrate
+from aioloader.state.setup import EpochSetup, orders_of
 
 
 class EpochPosition:
