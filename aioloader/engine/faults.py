@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from aioloader.checks import MissingExtra, whole, function, is_async
+from aioloader.checks import MissingExtra, function, is_async, whole
 from aioloader.engine.stream import Notice, SampleCounts, Skip
 from aioloader.errors import LoaderError, SampleTimeout, log
 from aioloader.executors.stacks import raised_at

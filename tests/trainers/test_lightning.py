@@ -315,7 +315,7 @@ from tests.trainers.lightning_scenes import QUIET, Model
 
 class Asking(Model):
     def on_train_end(self):
-        os.write(1, b"%d cores, %d workers\\n" % (limits.cores(), loader._meters.workers.count))
+        os.write(1, b"%d cores, %d workers\\n" % (limits.cores(), loader._meters.workers.asked))
 
 os.cpu_count, os.sched_getaffinity, limits.cpu_quota = lambda: 4, lambda _: range(4), lambda: 4
 if __name__ == "__main__":

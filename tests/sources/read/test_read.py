@@ -193,13 +193,14 @@ def peak_while_reading(pipeline):
 
 
 @pytest.mark.slow
-def test_memory_is_level_over_a_hundred_shards(tmp_path):
+@pytest.mark.parametrize(("window", "held"), [(1, 0), (None, 32)])
+def test_memory_is_level_over_a_hundred_shards(tmp_path, window, held):
     (tmp_path / "0.tar").write_bytes(encode("tar", rows(range(100), 5000), tmp_path))
     for at in range(1, 100):
         os.link(tmp_path / "0.tar", tmp_path / f"{at}.tar")
-    count, peak = peak_while_reading(read(tmp_path).shuffle())
+    count, peak = peak_while_reading(read(tmp_path).shuffle(window=window))
     # A free-threaded interpreter allocates about 1 MiB of its own for each thread, and frees later.
-    assert count == 10_000 and peak < (40 if sysconfig.get_config_var("Py_GIL_DISABLED") else 24) * 2**20
+    assert count == 10_000 and peak / 2**20 < held + (40 if sysconfig.get_config_var("Py_GIL_DISABLED") else 24)
 
 
 def test_memory_follows_the_row_group_and_not_the_file(tmp_path):
