@@ -75,6 +75,4 @@ class Overloaded(LoaderError):
     """A `Batcher`'s queue is full, so the request was refused without being run. It may be tried again later."""
 
 
-# The one logger.
-
 log = logging.getLogger("aioloader")

@@ -168,7 +168,7 @@ def _kill_all(child: "subprocess.Popen[bytes]") -> None:
     child.wait()
 
 
-# Find what would crash or hang at the first iteration: in this installation, or in your own dataset.
+# The command.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -98,7 +98,7 @@ def _bars(row: list[Span], start: float, length: float) -> list[list[int]]:
     return bars
 
 
-# Run a pipeline for a few seconds, and say what limits it.
+# The command.
 
 Profiled: TypeAlias = "Loader[Any] | aioloader.DataLoader[Any]"
 

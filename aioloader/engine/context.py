@@ -1,4 +1,4 @@
-"""What the stages of one epoch share."""
+"""An epoch's context, its memory budget, and the signals that its stages wait on."""
 
 import asyncio
 import sys

@@ -1,4 +1,4 @@
-"""A parallel map's jobs: starting them, reading their results, and dealing with the failed."""
+"""A parallel map's jobs, from their start to the place where their results wait in order."""
 
 import time
 from collections import deque

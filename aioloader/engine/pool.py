@@ -1,4 +1,4 @@
-"""The workers of one stage, or of several fused ones, and what has been learnt about their work."""
+"""A stage's workers, and the tuning of their number and their jobs."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence

@@ -1,4 +1,4 @@
-"""One epoch on the engine: pulling from the last stage into the queue that the consumer takes from."""
+"""One epoch on the engine, and the queue from there to the consumer."""
 
 import _thread
 import asyncio

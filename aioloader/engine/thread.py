@@ -162,10 +162,9 @@ if hasattr(os, "register_at_fork"):
 guard_exit()
 
 
-# `with` and `async with` for whatever can be closed both ways.
-
-
 class Closing:
+    """`with` and `async with` for whatever can be closed both ways."""
+
     def close(self) -> None:
         raise NotImplementedError
 

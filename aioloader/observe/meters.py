@@ -1,4 +1,4 @@
-"""The counters behind `stats()`. Each has one writing thread; readers take what is there."""
+"""The meters behind `stats()`. Each has one writing thread; readers take what is there."""
 
 import math
 import threading

@@ -1,4 +1,4 @@
-"""What `Loader.stats()` returns."""
+"""A loader's stats, and the advice that follows from them."""
 
 import io
 from collections.abc import Sequence

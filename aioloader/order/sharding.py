@@ -1,4 +1,4 @@
-"""Splitting a sequence among ranks, and splitting what is left of it again.
+"""Each rank's share of a sequence, and the sizes of its batches.
 
 Rank r of w gets positions r, r + w, r + 2w... Its *horizon* is how many of those it has delivered or holds in a
 half-delivered block. When the world size changes, one new rank finishes each old one up to its horizon, and

@@ -1,4 +1,4 @@
-"""`pack`: documents of tokens, end to end in rows of one length."""
+"""`pack`: documents of tokens in rows of one length, cut or whole."""
 
 from bisect import bisect_left, insort
 from collections import deque
@@ -20,7 +20,7 @@ from aioloader.order.identity import CHILD, PARTS, Identity, Parts, saved_name
 from aioloader.order.ledger import Ledger
 from aioloader.tensors.packed import Document, RowMaker
 
-# The cursor of `pack`. See `cursors` for what a cursor is.
+# The cursor of `pack`. See `order.cursors` for what a cursor is.
 
 
 class PackedRow(NamedTuple):

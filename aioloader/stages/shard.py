@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from aioloader.engine.context import Context, WatchedSignal
-from aioloader.engine.evening import CHOOSE_EVEN
 from aioloader.engine.passes import InPasses, dump_of_pass, dump_of_passes
+from aioloader.engine.plan import CHOOSE_EVEN
 from aioloader.engine.source import is_shuffled, lane_lengths
 from aioloader.engine.stage import ENDLESS, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream

@@ -13,7 +13,7 @@ from aioloader.engine.stage import ENDLESS, Stage
 from aioloader.engine.stream import Stream
 from aioloader.observe.progress import ProgressBar
 from aioloader.order.fingerprint import marks_of
-from aioloader.ranks.comparison import Comparison
+from aioloader.ranks.peers import Comparison
 from aioloader.ranks.world import Rendezvous
 from aioloader.state.format import VERSION, State
 

@@ -1,4 +1,4 @@
-"""Moving batches to a device ahead of the consumer."""
+"""Devices: which one a name means, and the copies to it."""
 
 import copy
 import dataclasses

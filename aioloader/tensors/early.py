@@ -1,4 +1,4 @@
-"""Choosing how a worker begins the collation of its own results: by placing large samples, or stacking small ones."""
+"""The part of a collation that a worker does, on its own results."""
 
 from contextlib import suppress
 from typing import Any, NamedTuple

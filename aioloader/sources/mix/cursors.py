@@ -1,4 +1,4 @@
-"""The cursors of `mix`. See `cursors` for what a cursor is, and `flushing` for what consuming is."""
+"""The turns of a mix, and its cursors."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -165,7 +165,7 @@ class MeasuredTurns:
         return None
 
 
-# The cursors of `mix`. See `cursors` for what a cursor is, and `flushing` for what consuming is.
+# The cursors of `mix`. See `order.cursors` for what a cursor is, and `order.flushing` for what consuming is.
 
 MixedKey = tuple[Any, int, Any]  # the turn, the source, and that source's key
 

@@ -83,7 +83,7 @@ class _NumberedItems(Wrapper):
         return range(self._next - len(keys), self._next)
 
 
-# The source that `mix` makes. A list is a mix whose names are its positions.
+# The source.
 
 Until = Literal["auto", "first", "last"]
 

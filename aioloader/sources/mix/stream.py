@@ -1,4 +1,4 @@
-"""A running mix."""
+"""The stream of a mix, and those of its sources."""
 
 import asyncio
 import math
