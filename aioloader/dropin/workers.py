@@ -12,12 +12,11 @@ from queue import SimpleQueue
 from aioloader.dropin.child import DatasetService
 from aioloader.dropin.fetcher import COLLATE, SAMPLE, SEVERAL, STAGE, BatchRequest, BatchResult
 from aioloader.engine.faults import timed_out
-from aioloader.engine.watchdog import CallTimer
 from aioloader.errors import BatchTimeout, LoaderError, WorkerDied
 from aioloader.executors import pickling
+from aioloader.executors.base import CallTimer, Executor, ExecutorContext, Scaling
 from aioloader.executors.job import Job, Position, Step
 from aioloader.executors.thread import Threads
-from aioloader.executors.workers import Scaling, WorkerContext, Workers
 from aioloader.process.launch import Launch, interrupts_deferred
 from aioloader.process.status import CALLS, INDEX, NOWHERE, STEP, STOP
 from aioloader.process.worker import Died, RestartLimit, WorkerProcess
@@ -219,13 +218,13 @@ def timeout_error(workers: Sequence[TorchWorker], timeout: float) -> BatchTimeou
     return BatchTimeout(f"{message}, waiting for {where}. It was at:\n{stack.rstrip()}", sample, stack)
 
 
-class TorchWorkers(Workers):
+class TorchWorkers(Executor):
     """Runs each request on the thread of the worker that it names."""
 
     queued = 0
     splits = False
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext, workers: Sequence[TorchWorker]) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext, workers: Sequence[TorchWorker]) -> None:
         self._workers = workers
         # As a thread's `setup`, a worker is closed on that thread, at the same time as the others.
         own_steps = {worker: dataclasses.replace(steps[0], setup=partial(closing, worker)) for worker in workers}

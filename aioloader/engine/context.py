@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from aioloader.engine.stream import SampleCounts
 from aioloader.engine.thread import EngineThread
-from aioloader.engine.watchdog import CallTimer, Watchdog
+from aioloader.engine.watchdog import Watchdog
 from aioloader.errors import LoaderError
+from aioloader.executors.base import CallTimer
 from aioloader.executors.job import Draws
 from aioloader.executors.portals import Portal
-from aioloader.executors.registry import StartWorkers
+from aioloader.executors.registry import StartExecutor
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread
 from aioloader.observe.meters import Meters
@@ -99,7 +100,7 @@ class Context:
     whole_batches: int = sys.maxsize  # how many full batches come before any is made smaller to even the ranks
     compare: Callable[[FirstSamples], None] = lambda found: None  # raises if other lanes or ranks have others
     stride: Stride | None = None  # in a worker that makes every nth batch
-    executors: Mapping[object, StartWorkers] = field(default_factory=dict)  # what `on=` means instead, in a worker
+    executors: Mapping[object, StartExecutor] = field(default_factory=dict)  # what `on=` means instead, in a worker
     around: Mapping[float, Callable[..., Any]] = field(default_factory=dict)  # by a stage's key: see `open_map`
     generators: "threading.Lock | None" = None  # in a worker: held by whoever uses the global generators
     resharded: bool = False  # what comes before `batch` is opened several times, for old ranks

@@ -11,7 +11,8 @@ from aioloader.engine.context import Context
 from aioloader.engine.faults import in_stage, timed_out
 from aioloader.engine.pool import StagePool
 from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, merge, skip_notice
-from aioloader.engine.watchdog import TICK, CallTimer
+from aioloader.engine.watchdog import TICK
+from aioloader.executors.base import CallTimer
 from aioloader.executors.calls import WrongList
 from aioloader.executors.job import Failure, FinalError, Job, Redo, ResultHook, whereabouts
 from aioloader.observe.meters import STRAGGLING

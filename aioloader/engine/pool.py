@@ -10,13 +10,13 @@ from typing import cast
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.executors import limits
+from aioloader.executors.base import Executor, ExecutorContext
 from aioloader.executors.global_draws import WatchedThreads
 from aioloader.executors.job import Failure, Job, Step
 from aioloader.executors.loop import LoopTasks
-from aioloader.executors.registry import EXECUTORS, StartWorkers
+from aioloader.executors.registry import EXECUTORS, StartExecutor
 from aioloader.executors.thread import Threads
 from aioloader.executors.user_executor import UserExecutor
-from aioloader.executors.workers import WorkerContext, Workers
 from aioloader.observe.meters import Kind, Meter
 from aioloader.order.identity import Identity, describe
 from aioloader.tensors.samples import mean_size
@@ -146,7 +146,7 @@ class StagePool:
     """It lasts across epochs, so a later epoch starts tuned."""
 
     def __init__(
-        self, steps: Sequence[Step], options: Sequence[CheckedOptions], meters: Sequence[Meter], workers: Workers
+        self, steps: Sequence[Step], options: Sequence[CheckedOptions], meters: Sequence[Meter], workers: Executor
     ) -> None:
         self.steps = steps
         self.policies = [each.policy for each in options]
@@ -231,7 +231,7 @@ def pool_for(
     key: Hashable,
     steps: Sequence[Step],
     options: Sequence[CheckedOptions],
-    start: StartWorkers | None = None,
+    start: StartExecutor | None = None,
 ) -> StagePool:
     """The loader's pool for `steps`, which share an executor and a concurrency. `start` makes other workers."""
     engine, executor = context.engine, options[0].executor(is_async=steps[0].is_async)
@@ -249,7 +249,7 @@ def pool_for(
     def make() -> StagePool:
         timeouts = [each.policy.timeout for each in options]
         stall, sending = context.watchdog.stall, partial(engine.copies.sending, key)
-        workers = start(steps, WorkerContext(engine.thread_group, engine.post, timeouts, stall, sending))
+        workers = start(steps, ExecutorContext(engine.thread_group, engine.post, timeouts, stall, sending))
         meters = [
             context.meters.stage(step.number, step.name, "worker" if workers.supervised else cast(Kind, kind))
             for step in steps

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from aioloader.engine.context import Budget, Context, Signal
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.thread import EngineThread
-from aioloader.engine.watchdog import CallTimer, Watchdog
+from aioloader.engine.watchdog import Watchdog
+from aioloader.executors.base import CallTimer
 from aioloader.executors.stacks import thread_stack
 from aioloader.observe.meters import Meters
 from aioloader.order.cursors import Cursor

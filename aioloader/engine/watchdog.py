@@ -13,31 +13,6 @@ STALL = 30.0  # the default seconds before a wait is logged
 _EARLY = 0.002  # timers are not exact, and those that are due together share one
 
 
-class CallTimer:
-    """How long a worker has been in one call, from looks at intervals. Plain code: time is an argument."""
-
-    def __init__(self) -> None:
-        self.since = self.age = 0.0
-        self._call: object = self  # which is no call
-        self._warned = False
-
-    def see(self, call: object, now: float) -> bool:
-        """`call` is anything that tells one call from the next. True if it is another than at the last look."""
-        if new := call != self._call:
-            self._call, self.since, self._warned = call, now, False
-        self.age = now - self.since
-        return new
-
-    def exceeds(self, timeout: float | None) -> bool:
-        return timeout is not None and self.age >= timeout
-
-    def stalls(self, stall: float | None) -> bool:
-        """As `exceeds`, but only once for each call."""
-        due = not self._warned and self.exceeds(stall)
-        self._warned |= due
-        return due
-
-
 class Watched(Protocol):
     def inspect(self, cpu_is_idle: bool) -> float | None:
         """Acts on whatever is overdue. Returns how soon to look again, or None if nothing is running."""

@@ -18,11 +18,11 @@ import torch
 
 from aioloader.errors import log
 from aioloader.executors import calls, generators, limits, pickling
+from aioloader.executors.base import ExecutorContext
 from aioloader.executors.copies import generators_in
 from aioloader.executors.job import Dropped, Failure, FinalError, Job, Position, Step, current_job
 from aioloader.executors.thread import Threads, datasets_in
 from aioloader.executors.thread_group import OwnThread
-from aioloader.executors.workers import WorkerContext
 from aioloader.process.parcel import PackedOnce
 from aioloader.process.pool import Driver, Launcher
 from aioloader.process.status import NOWHERE, STEP
@@ -36,7 +36,7 @@ _TRIALS = 5
 
 
 class WatchedThreads(Threads):
-    def __init__(self, steps: Sequence[Step], context: WorkerContext, concurrency: int | None) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext, concurrency: int | None) -> None:
         super().__init__(steps, context)
         processes = concurrency or min(limits.cores(), 8)
         self._watches = [_Watch(step, context, processes) if step.watched else None for step in steps]
@@ -80,7 +80,7 @@ class WatchedThreads(Threads):
 class _SeededProcesses:
     """They start when first needed. A thread borrows one for each call."""
 
-    def __init__(self, step: Step, context: WorkerContext, most: int) -> None:
+    def __init__(self, step: Step, context: ExecutorContext, most: int) -> None:
         self.busy: dict[Job, tuple[Driver, Job]] = {}
         self._step = step
         self._context = context
@@ -169,7 +169,7 @@ class _Watch:
 
     undone = 0  # how often any watch has put the generators back, which could hide a draw from another
 
-    def __init__(self, step: Step, context: WorkerContext, processes: int) -> None:
+    def __init__(self, step: Step, context: ExecutorContext, processes: int) -> None:
         self.moved = False
         self.processes = _SeededProcesses(step, context, processes)
         self._step = step

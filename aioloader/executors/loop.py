@@ -11,10 +11,10 @@ import anyio
 
 from aioloader.errors import LoaderError, log
 from aioloader.executors import calls, limits
+from aioloader.executors.base import Executor, ExecutorContext, Scaling
 from aioloader.executors.job import Failure, Job, Step, next_wanted
 from aioloader.executors.portals import Portal, Task, task_stack
 from aioloader.executors.stacks import thread_stack
-from aioloader.executors.workers import Scaling, WorkerContext, Workers
 
 _LATE = 0.01  # A quicker answer says more about the scheduler than about the loop.
 
@@ -57,7 +57,7 @@ class LoopClock:
         self._answered_at = time.monotonic()
 
 
-class LoopTasks(Workers):
+class LoopTasks(Executor):
     """Tasks that take jobs while there are any. Methods with a leading underscore run on the target loop.
 
     With `queued` jobs at hand, a call starts as the one before it ends. Calls that start in bursts
@@ -67,7 +67,7 @@ class LoopTasks(Workers):
     queued = 0
     splits = True
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext, portal: Portal) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext, portal: Portal) -> None:
         super().__init__(steps, context)
         self.portal = portal
         self._limit = 1

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
+from aioloader.executors.base import Executor, ExecutorContext
 from aioloader.executors.job import Step
 from aioloader.executors.ray.pool import Actors
 from aioloader.executors.thread import Threads
-from aioloader.executors.workers import WorkerContext, Workers
 from aioloader.process.pool import Processes
 
-StartWorkers = Callable[[Sequence[Step], WorkerContext], Workers]
+StartExecutor = Callable[[Sequence[Step], ExecutorContext], Executor]
 
-EXECUTORS: dict[str, type[Workers]] = {
+EXECUTORS: dict[str, type[Executor]] = {
     "thread": Threads,
     "process": Processes,
     "ray": Actors,

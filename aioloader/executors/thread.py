@@ -15,10 +15,10 @@ from typing import cast
 
 from aioloader.errors import LoaderError, log
 from aioloader.executors import calls, limits
+from aioloader.executors.base import Executor, ExecutorContext, Scaling
 from aioloader.executors.job import Failure, FinalError, Job, Step, next_wanted, whereabouts
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread, use_gpu
-from aioloader.executors.workers import Scaling, WorkerContext, Workers
 
 # One call at a time of a user's dataset, from however many threads, sources and loaders.
 
@@ -138,11 +138,11 @@ class _Worker(OwnThread):
         self.inbox: SimpleQueue[Job | None] = SimpleQueue()
 
 
-class Threads(Workers):
+class Threads(Executor):
     queued = 1
     splits = True
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext) -> None:
         super().__init__(steps, context)
         self._thread_group = context.thread_group
         self._lock = threading.Lock()

@@ -5,7 +5,8 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from concurrent import futures
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial
 from queue import SimpleQueue
@@ -13,11 +14,11 @@ from typing import Any, NamedTuple
 
 from aioloader.errors import LoaderError, WorkerDied, log
 from aioloader.executors import calls, limits
+from aioloader.executors.base import Executor, ExecutorContext, Scaling
 from aioloader.executors.job import Failure, Job, Step
 from aioloader.executors.pickling import pack, portable, unpack
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread
-from aioloader.executors.workers import Scaling, WorkerContext, Workers
 from aioloader.process.steps import JobRequest, JobResult
 
 
@@ -70,10 +71,10 @@ def _attempt(submit: Callable[[], "Future[Any]"]) -> "Future[Any]":
         return failed
 
 
-class UserExecutor(Workers):
+class UserExecutor(Executor):
     queued = 0
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext, executor: Executor) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext, executor: futures.Executor) -> None:
         super().__init__(steps, context)
         self._executor = executor
         self._post = context.post

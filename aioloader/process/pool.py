@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 from aioloader.errors import WorkerDied
 from aioloader.executors import limits, pickling
+from aioloader.executors.base import ExecutorContext, Scaling
 from aioloader.executors.job import Failure, Job, Position, Redo, Step
 from aioloader.executors.thread import Threads
-from aioloader.executors.workers import Scaling, WorkerContext
 from aioloader.order.identity import describe, name_of
 from aioloader.process.fork_server import fork_server_of
 from aioloader.process.launch import Launch, launcher
@@ -46,14 +46,14 @@ class RemoteWorker(Protocol):
 StartWorker = Callable[[StepService, Callable[[Exception], Exception]], RemoteWorker]
 
 
-class RemoteWorkers(Threads):
+class RemoteExecutor(Threads):
     """Workers outside this process, with a thread here for each."""
 
     splits = False
     one_at_a_time = False
     forgiven_kills = 0  # from outside, in one job, before the sample that they hit is blamed
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext) -> None:
         super().__init__(steps, context)
         self._cpu = 0.0
         self._drivers: dict[object, Driver] = {}
@@ -132,8 +132,8 @@ class Launcher:
         self._unwanted.set()
 
 
-class Processes(RemoteWorkers):
-    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
+class Processes(RemoteExecutor):
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext) -> None:
         super().__init__(steps, context)
         self._launcher = Launcher()
 
@@ -150,7 +150,7 @@ class Helpers(Processes):
 
     forgiven_kills = FORGIVEN_KILLS
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext, count: int) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext, count: int) -> None:
         super().__init__(steps, context)
         self.capacity = count
         self._packed = PackedOnce()

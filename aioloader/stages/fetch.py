@@ -20,10 +20,10 @@ from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.errors import FetchError
 from aioloader.executors import limits
+from aioloader.executors.base import ExecutorContext, Scaling
 from aioloader.executors.job import Step, current_job
 from aioloader.executors.loop import LoopTasks
 from aioloader.executors.portals import Portal
-from aioloader.executors.workers import Scaling, WorkerContext
 from aioloader.observe.meters import Meter
 from aioloader.order.identity import LABEL, MIXED, PARTS, RECORD, Identity
 from aioloader.storage.addresses import LOCAL, redact, scheme_of
@@ -263,7 +263,7 @@ class SampleFetcher:
 class _FetchTasks(LoopTasks):
     queued = 64
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext, portal: Portal, fetcher: SampleFetcher) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext, portal: Portal, fetcher: SampleFetcher) -> None:
         super().__init__(steps, context, portal)
         self._fetcher = fetcher
 

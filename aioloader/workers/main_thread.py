@@ -13,9 +13,9 @@ from typing import Any
 from aioloader.engine.faults import in_stage, timed_out
 from aioloader.errors import WorkerDied, log
 from aioloader.executors import calls
+from aioloader.executors.base import Executor, ExecutorContext, Scaling
 from aioloader.executors.generators import seed_globals
 from aioloader.executors.job import Job, Step, current_job
-from aioloader.executors.workers import Scaling, WorkerContext, Workers
 from aioloader.order.identity import Identity, describe, name_of
 from aioloader.process.child import exit_as_asked
 from aioloader.process.steps import SeededCall, enter_seeded
@@ -45,13 +45,13 @@ class MainThread:
             del work  # While it waits, it must not keep a batch's memory out of the pool.
 
 
-class OnMainThread(Workers):
+class OnMainThread(Executor):
     queued = 1
     splits = True
     capacity = 1
     supervised = True
 
-    def __init__(self, main: MainThread, steps: Sequence[Step], context: WorkerContext) -> None:
+    def __init__(self, main: MainThread, steps: Sequence[Step], context: ExecutorContext) -> None:
         super().__init__(steps, context)
         self._main = main
         self._setups = ExitStack()

@@ -8,8 +8,8 @@ from functools import partial
 
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.stream import Chunk, End, Message, Notice
-from aioloader.engine.watchdog import CallTimer
 from aioloader.errors import StateError, log
+from aioloader.executors.base import CallTimer
 from aioloader.order.lanes import Turns
 from aioloader.workers.messages import Delivery, Fault, LaneEntry, SkipReport, Start, WorkerRequest
 from aioloader.workers.reports import add_report

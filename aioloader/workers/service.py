@@ -16,7 +16,7 @@ from aioloader.engine.run import Run, Settings
 from aioloader.engine.stream import End, Notice, Stream
 from aioloader.engine.thread import EngineThread
 from aioloader.executors import pickling
-from aioloader.executors.registry import StartWorkers
+from aioloader.executors.registry import StartExecutor
 from aioloader.observe.meters import Meters
 from aioloader.process.memory import SharedPool
 from aioloader.process.pool import Helpers
@@ -81,9 +81,9 @@ class _PipelineWorker:
         self._run: Run | None = None
         self._context: Context | None = None
         self._watched = (0, -float("inf"))  # the watchdog's progress and latest warning, as last reported
-        here: StartWorkers = partial(OnMainThread, self.main)
+        here: StartExecutor = partial(OnMainThread, self.main)
         processes = partial(Helpers, count=service.helpers) if service.helpers else here
-        self._executors: dict[object, StartWorkers] = {None: here, "process": processes}
+        self._executors: dict[object, StartExecutor] = {None: here, "process": processes}
 
     def answer(self, request: WorkerRequest) -> Delivery:
         self._reporter.trace(request.traces)

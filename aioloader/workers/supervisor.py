@@ -11,8 +11,8 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from aioloader.engine.thread import EngineThread
-from aioloader.engine.watchdog import CallTimer
 from aioloader.errors import WorkerDied
+from aioloader.executors.base import CallTimer
 from aioloader.executors.thread_group import OwnThread
 from aioloader.process.launch import Launch
 from aioloader.process.parcel import PackedOnce

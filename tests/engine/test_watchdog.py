@@ -2,7 +2,8 @@
 
 import asyncio
 
-from aioloader.engine.watchdog import CallTimer, Watchdog
+from aioloader.engine.watchdog import Watchdog
+from aioloader.executors.base import CallTimer
 from tests.support import PATIENCE
 
 

@@ -12,13 +12,13 @@ from typing import Any
 
 from aioloader.errors import LoaderError, log
 from aioloader.executors import pickling
+from aioloader.executors.base import ExecutorContext
 from aioloader.executors.job import Redo, Step
 from aioloader.executors.ray.actor import BUSY, SLOTS, TICKET, ActorReply
 from aioloader.executors.ray.cluster import Cluster, check_installed, connection, kill, node_cpus, share_of
 from aioloader.executors.thread_group import EXIT_GRACE
-from aioloader.executors.workers import WorkerContext
 from aioloader.process.child import STACK_SIGNAL
-from aioloader.process.pool import RemoteWorkers, StartWorker
+from aioloader.process.pool import RemoteExecutor, StartWorker
 from aioloader.process.status import CALLS, INDEX, NOWHERE, STEP, STOP, format_dump
 from aioloader.process.steps import JobRequest, JobResult, StepService
 from aioloader.process.worker import Died
@@ -224,11 +224,11 @@ class RemoteActor:
 _RECOUNT_EVERY = 5.0
 
 
-class Actors(RemoteWorkers):
+class Actors(RemoteExecutor):
     check_installed = staticmethod(check_installed)
     capacity = 1  # An actor takes seconds to start, which would drown a tuner's probes: it follows the cluster's CPUs.
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext) -> None:
         super().__init__(steps, context)
         self._stack_after = min(filter(None, (context.timeout, context.stall)), default=math.inf)
         self._counted = -math.inf

@@ -17,9 +17,10 @@ from aioloader.engine.source import Source, forward_epoch, show_source
 from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream, skip_notice
 from aioloader.engine.thread import Latest
-from aioloader.engine.watchdog import TICK, CallTimer
+from aioloader.engine.watchdog import TICK
 from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import LoaderError, StateError
+from aioloader.executors.base import CallTimer
 from aioloader.executors.calls import survives_errors
 from aioloader.executors.generators import OwnGlobals
 from aioloader.order.cursors import Cursor

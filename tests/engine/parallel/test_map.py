@@ -13,14 +13,14 @@ from aioloader.engine.pool import StagePool
 from aioloader.engine.stream import Chunk, End, Notice
 from aioloader.engine.watchdog import Watchdog
 from aioloader.executors import calls
+from aioloader.executors.base import Executor, Scaling
 from aioloader.executors.job import Draws, Step
-from aioloader.executors.workers import Scaling, Workers
 from aioloader.observe.meters import Meter, Meters
 from aioloader.order.cursors import Positions
 from aioloader.sources.indexed import Indices
 
 
-class Manual(Workers):
+class Manual(Executor):
     queued, splits = 0, True
 
     def __init__(self, steps):

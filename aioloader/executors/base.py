@@ -1,4 +1,4 @@
-"""What every executor is."""
+"""What every executor is, and how its calls are timed."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from aioloader.executors.job import Job, Position, Step
 from aioloader.executors.thread_group import ThreadGroup
 
 
-class WorkerContext(NamedTuple):
+class ExecutorContext(NamedTuple):
     thread_group: ThreadGroup
     post: Callable[[Callable[[Any], None], Any], None]  # from any thread: calls back on the engine's, with an argument
     timeouts: Sequence[float | None] = ()  # of each step
@@ -33,7 +33,32 @@ class Scaling(NamedTuple):
     spare: Callable[[], int] = int  # workers beyond the tuned number, for calls that are known to be only waiting
 
 
-class Workers:
+class CallTimer:
+    """How long a worker has been in one call, from looks at intervals. Plain code: time is an argument."""
+
+    def __init__(self) -> None:
+        self.since = self.age = 0.0
+        self._call: object = self  # which is no call
+        self._warned = False
+
+    def see(self, call: object, now: float) -> bool:
+        """`call` is anything that tells one call from the next. True if it is another than at the last look."""
+        if new := call != self._call:
+            self._call, self.since, self._warned = call, now, False
+        self.age = now - self.since
+        return new
+
+    def exceeds(self, timeout: float | None) -> bool:
+        return timeout is not None and self.age >= timeout
+
+    def stalls(self, stall: float | None) -> bool:
+        """As `exceeds`, but only once for each call."""
+        due = not self._warned and self.exceeds(stall)
+        self._warned |= due
+        return due
+
+
+class Executor:
     """Runs jobs somewhere. Every method is called on the engine's thread, and none blocks."""
 
     queued: int  # how many jobs to submit beyond those that can run, so that no worker waits for the engine
@@ -41,7 +66,7 @@ class Workers:
     supervised = False  # another process times its calls, and warns of those that are stuck
     capacity: int | None = None  # what "auto" means now, if the workers know better than a tuner
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext) -> None:
         self._steps = steps
         self._context = context
 
