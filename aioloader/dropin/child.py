@@ -3,7 +3,7 @@
 import asyncio
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +20,13 @@ from aioloader.engine.faults import explained
 from aioloader.executors import pickling
 from aioloader.executors.generators import GLOBALS, capture, seed_globals
 from aioloader.order.permutation import digest
+from aioloader.process.child import Service
 from aioloader.process.memory import SharedPool
-from aioloader.process.status import STEP
+from aioloader.process.status import STEP, Status
 
 
 @dataclass(frozen=True)
-class DatasetService:
+class DatasetService(Service):
     options: FetchOptions
     worker_init_fn: Callable[[int], object] | None
     number: int
@@ -33,9 +34,16 @@ class DatasetService:
     generation: int = 0  # how many workers of this number have died
     position: DatasetPosition | None = None  # to resume from
 
-    def open(
-        self, status: "memoryview[int]", pool: SharedPool, stack: ExitStack
-    ) -> Callable[[BatchRequest], BatchResult]:
+    def parts(self) -> Mapping[str, object]:
+        options = self.options
+        return {
+            type(options.dataset).__name__: options.dataset,
+            "collate_fn": options.collate_fn,
+            "worker_init_fn": self.worker_init_fn,
+            "errors": options.policy.errors,
+        }
+
+    def open(self, status: Status, pool: SharedPool, stack: ExitStack) -> Callable[[BatchRequest], BatchResult]:
         options, seed = self.options, self.options.base_seed + self.number
         random.seed(seed)
         torch.manual_seed(seed)
@@ -73,10 +81,7 @@ class DatasetService:
 
         return answer
 
-    def host(self, answer_requests: Callable[[], None]) -> None:
-        answer_requests()
-
-    def salvage(self, result: BatchResult) -> Any:
+    def picklable(self, result: BatchResult) -> Any:
         try:
             pickling.pack(result.batch)
         except Exception as why:

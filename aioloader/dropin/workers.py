@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -12,14 +11,15 @@ from queue import SimpleQueue
 from aioloader.dropin.child import DatasetService
 from aioloader.dropin.fetcher import COLLATE, SAMPLE, SEVERAL, STAGE, BatchRequest, BatchResult
 from aioloader.engine.faults import timed_out
-from aioloader.errors import BatchTimeout, LoaderError, WorkerDied
+from aioloader.errors import BatchTimeout, LoaderError
 from aioloader.executors import pickling
-from aioloader.executors.base import CallTimer, Executor, ExecutorContext, Scaling
+from aioloader.executors.base import Executor, ExecutorContext, Scaling
 from aioloader.executors.job import Job, Position, Step
 from aioloader.executors.thread import Threads
 from aioloader.process.launch import Launch, interrupts_deferred
-from aioloader.process.status import CALLS, INDEX, NOWHERE, STEP, STOP
-from aioloader.process.worker import Died, RestartLimit, WorkerProcess
+from aioloader.process.status import CurrentCall
+from aioloader.process.supervisor import LOOK_EVERY, Death, Worker, WorkerSupervisor
+from aioloader.process.worker import WorkerProcess
 
 # A worker times an async dataset's calls itself. It is killed only when its loop is stuck for this much longer.
 _LOOP_SLACK = 0.5
@@ -27,77 +27,56 @@ _LOOP_SLACK = 0.5
 _GRACE = 0.6
 
 
-class TorchWorker:
+class TorchWorker(WorkerSupervisor):
     """One worker process, and those that replace it. A thread of the engine drives it.
 
     Only the consumer starts one. Forked from another thread, it could inherit a lock that the training step holds.
     """
 
+    between_calls = "between two batches"
+
     def __init__(self, launch: Launch, service: DatasetService) -> None:
-        self._launch = launch
+        super().__init__()
+        self._start_process = launch
         self._service = service
         self._options = service.options
         self._policy = service.options.policy
-        self._slack = _LOOP_SLACK if self._options.is_async and not self._options.iterable else 0.0
-        self._restarts = RestartLimit()
         self._position = service.position
         self._request: BatchRequest | None = None
-        self._timer = CallTimer()
-        self._stuck: tuple[int, int, str] | None = None  # where the worker was when we killed it
-        self._kill_at = math.inf
-        self._closing = threading.Lock()
-        self.busy_since: float | None = None
-        self.remote: WorkerProcess | None = None
-        self.needs_process = False
         self._replaced: SimpleQueue[Exception | None] = SimpleQueue()
+        self.look_every = min(LOOK_EVERY, max(0.002, (self._policy.timeout or math.inf) / 20))
+        self.busy_since: float | None = None
+        self.needs_process = False
 
     def start(self) -> None:
-        service, options = self._service, self._options
-        parts = {
-            type(options.dataset).__name__: options.dataset,
-            "collate_fn": options.collate_fn,
-            "worker_init_fn": service.worker_init_fn,
-            "errors": options.policy.errors,
-        }
         with interrupts_deferred():  # or Ctrl-C could be lost in the finalizer of a pipe
-            self.remote = WorkerProcess(self._launch, service, lambda error: pickling.unsendable_among(parts, error))
+            self.worker = WorkerProcess(self._start_process, self._service)
 
     def replace_process(self) -> None:
         """On the consumer's thread, when `needs_process` is set. A failure is raised in its batch's turn."""
         failure = None
         try:
-            if self.remote is None:
+            if self.worker is None:
                 self.start()
         except Exception as error:
             error.add_note(f"raised while worker {self._service.number} was being replaced")
             failure = error
         self.needs_process = False
         self._replaced.put(failure)
-        if self._kill_at != math.inf:  # Another thread has closed the loader meanwhile.
+        if self.stopped:  # Another thread has closed the loader meanwhile.
             self.close()
 
     def interrupt(self) -> None:
         """From any thread: no more requests, and the current one ends with its current sample."""
-        self._kill_at = min(self._kill_at, time.monotonic() + _GRACE)
+        self.stop(_GRACE)
         self._replaced.put(None)
-        if remote := self.remote:
-            remote.board[STOP] = 1
-
-    def close(self) -> None:
-        with self._closing:
-            remote, self.remote = self.remote, None
-        if remote is not None:
-            remote.close()
-
-    def stack(self) -> str:
-        return remote.stack() if (remote := self.remote) else ""
 
     def whereabouts(self) -> tuple[object, str]:
         """The sample that the worker is on, and that in words."""
-        remote, request = self.remote, self._request
-        if remote is None or request is None or remote.board[STEP] == NOWHERE:
+        call, request = self.call(), self._request
+        if call is None or request is None:
             return None, f"the start of worker {self._service.number}"
-        return self._name(request, remote.board[INDEX], remote.board[STEP])
+        return self._name(request, call.sample, call.step)
 
     def _name(self, request: BatchRequest, at: int, step: int) -> tuple[object, str]:
         if self._options.iterable:
@@ -112,16 +91,16 @@ class TorchWorker:
         """Makes one batch, with as many processes as that takes."""
         self._request, self.busy_since, earlier = request, time.monotonic(), BatchResult(request)
         try:
-            while self._kill_at == math.inf and earlier.error is None:
-                try:
-                    result = self._ask(request)
-                except Died as died:
-                    death = died.with_traceback(None)
-                else:
+            while not self.stopped and earlier.error is None:
+                if self.prepare() is not None:
+                    continue
+                result: BatchResult | Death = self.ask(pickling.pack_samples(request))
+                if isinstance(result, BatchResult):
+                    self._position = result.position or self._position
                     result.skips += earlier.skips
                     result.retries += earlier.retries
                     return result
-                self._after_death(request, death, earlier)
+                self._after_death(request, result, earlier)
         except Exception as error:
             earlier.error, earlier.fatal = error, True
         finally:
@@ -129,61 +108,39 @@ class TorchWorker:
         earlier.error = earlier.error or LoaderError("the loader was closed")
         return earlier
 
-    def _ask(self, request: BatchRequest) -> BatchResult:
-        if self.remote is None:
-            # The dataset's own state goes on, but not the draws, which may be what killed the last worker.
-            position = self._position
-            if position and not self._options.iterable:  # An iterable's worker is replaced only before its first batch.
-                position = dataclasses.replace(position, draws={})
-            self._service = dataclasses.replace(
-                self._service, generation=self._service.generation + 1, position=position
-            )
-            self.needs_process = True
-            if failure := self._replaced.get():
-                raise failure
-        if self.remote is None:
+    def _launch(self) -> Worker:
+        # The dataset's own state goes on, but not the draws, which may be what killed the last worker.
+        position = self._position
+        if position and not self._options.iterable:  # An iterable's worker is replaced only before its first batch.
+            position = dataclasses.replace(position, draws={})
+        self._service = dataclasses.replace(self._service, generation=self._service.generation + 1, position=position)
+        self.needs_process = True
+        if failure := self._replaced.get():
+            raise failure
+        if self.worker is None:
             raise LoaderError("the loader was closed")
-        if not self.remote.ready:
-            self.remote.begin(self._check_timeout)
-        self._stuck, self._timer = None, CallTimer()
-        every = min(0.25, max(0.002, (self._policy.timeout or 5.0) / 20))
-        result: BatchResult = self.remote.ask(self.remote.pack(request), self._check_timeout, every)
-        self._restarts.worked()
-        self._position = result.position or self._position
-        return result
+        return self.worker
 
-    def _check_timeout(self) -> None:
-        remote, timeout = self.remote, self._policy.timeout
-        assert remote is not None
-        if time.monotonic() >= self._kill_at:
-            remote.kill()
-        call = at, step, _ = remote.board[INDEX], remote.board[STEP], remote.board[CALLS]
-        if timeout is None or step not in (SAMPLE, SEVERAL) or self._stuck:
-            return
-        if step == SEVERAL and self._request is not None and not self._options.is_async:
-            timeout *= len(self._request.indices)  # one call of `__getitems__`
-        self._timer.see(call, time.monotonic())
-        if self._timer.exceeds(timeout + self._slack):
-            self._stuck = (at, step, remote.stack())
-            remote.kill()
+    def _timeout(self, call: CurrentCall) -> float | None:
+        timeout, options = self._policy.timeout, self._options
+        if timeout is None or call.step == COLLATE:
+            return None
+        if options.is_async:
+            return timeout if options.iterable else timeout + _LOOP_SLACK
+        # One call of `__getitems__` has the time of all its samples.
+        return timeout * len(self._request.indices) if call.step == SEVERAL and self._request else timeout
 
-    def _after_death(self, request: BatchRequest, death: Died, outcome: BatchResult) -> None:
+    def _after_death(self, request: BatchRequest, death: Death, outcome: BatchResult) -> None:
         """Amends the request for the next process, or gives `outcome` its error."""
-        assert self.remote is not None
-        stuck, self._stuck = self._stuck, None
-        at, step, ready = self.remote.board[INDEX], self.remote.board[STEP], self.remote.ready
-        at, step = stuck[:2] if stuck else (at, step)
-        self.close()
-        if step == NOWHERE:
-            # An iterable's position is lost with its worker, so a replacement would repeat samples.
-            if not self._restarts.may_restart(death) or (ready and self._options.iterable):
-                when = "between two batches" if ready else "while it was starting"
-                raise WorkerDied(death.message(when), None, death.stack)
+        if death.call is None:
+            if self._options.iterable:  # Its position is lost with its worker, so a replacement would repeat samples.
+                raise death.error(self.between_calls)
             return
+        at, step = death.call.sample, death.call.step
         sample, where = self._name(request, at, step)
-        error: Exception = WorkerDied(death.message(f"on {where}"), sample, death.stack)
-        if stuck is not None and self._policy.timeout is not None:
-            error = timed_out(f"sample {sample!r}", self._policy.timeout, None, sample, stuck[2])
+        error: Exception = death.error(f"on {where}", sample)
+        if death.timed_out:
+            error = timed_out(f"sample {sample!r}", self._policy.timeout or 0, None, sample, death.stack)
         if self._options.iterable:
             error.add_note("A worker's place in an IterableDataset is lost with it, so the epoch cannot go on.")
             raise error
@@ -198,7 +155,7 @@ class TorchWorker:
         if action == "retry" or (action == "skip" and step != SAMPLE and not tries):
             outcome.retries += 1
             request.tries[at] = tries + 1
-            if stuck is not None:
+            if death.timed_out:
                 request.timeouts[at] = tries + 1
         elif action == "raise" or not blamed:
             outcome.error = noted

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from aioloader.executors.generators import is_generator
-from aioloader.process.parcel import ArrayPickler
+from aioloader.process.shared_pickle import ArrayPickler
 
 _LONG = 1000  # items of a list or dict, beyond which looking at each in Python is too slow
 _PICKLED_SPECIALLY = (type, types.FunctionType, types.CodeType, pickle.PickleBuffer, str, bytes, int, float, tuple)

@@ -8,7 +8,7 @@ seeded process, where nothing else draws. If it draws there too, all its later c
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from queue import Empty, LifoQueue
 from typing import Any
@@ -23,10 +23,9 @@ from aioloader.executors.copies import generators_in
 from aioloader.executors.job import Dropped, Failure, FinalError, Job, Position, Step, current_job
 from aioloader.executors.thread import Threads, datasets_in
 from aioloader.executors.thread_group import OwnThread
-from aioloader.process.parcel import PackedOnce
-from aioloader.process.pool import Driver, Launcher
-from aioloader.process.status import NOWHERE, STEP
-from aioloader.process.worker import WorkerProcess
+from aioloader.process.executor import JobSupervisor
+from aioloader.process.steps import StepService
+from aioloader.process.worker import ProcessLauncher
 
 # Watching a call takes about 50 microseconds and a copy of its sample. It stops at whichever limit comes first.
 _FIRST_EPOCH_CALLS, _LATER_CALLS, _MOST_SECONDS = 512, 4, 0.05
@@ -47,13 +46,11 @@ class WatchedThreads(Threads):
         return super().one_at_a_time and not (self._watches[0] and self._watches[0].moved)
 
     def position(self, job: Job) -> Position:
-        driver = self._driver(job)
-        starting = driver is not None and (driver.remote is None or driver.remote.board[STEP] == NOWHERE)
+        starting = (supervisor := self._supervisor(job)) is not None and supervisor.call() is None
         return Position(len(job.results), None if starting else job.step)
 
     def stack(self, job: Job) -> str:
-        driver = self._driver(job)
-        return remote.stack() if driver and (remote := driver.remote) else super().stack(job)
+        return supervisor.stack() if (supervisor := self._supervisor(job)) else super().stack(job)
 
     def evict(self, job: Job) -> None:
         for watch in filter(None, self._watches):
@@ -68,7 +65,7 @@ class WatchedThreads(Threads):
     def _calls_plainly(self) -> bool:
         return not any(watch.wanted() for watch in filter(None, self._watches))
 
-    def _driver(self, job: Job) -> Driver | None:
+    def _supervisor(self, job: Job) -> JobSupervisor | None:
         busy = (watch.processes.busy.get(job) for watch in filter(None, self._watches))
         return next((each[0] for each in busy if each), None)
 
@@ -81,29 +78,17 @@ class _SeededProcesses:
     """They start when first needed. A thread borrows one for each call."""
 
     def __init__(self, step: Step, context: ExecutorContext, most: int) -> None:
-        self.busy: dict[Job, tuple[Driver, Job]] = {}
+        self.busy: dict[Job, tuple[JobSupervisor, Job]] = {}
         self._step = step
         self._context = context
-        self._lock = threading.Lock()
         self._stopping = threading.Lock()
-        self._launcher = Launcher()
-        self._packed = PackedOnce()
-        self._stack: ExitStack | None = None
-        self._closed = False
-        self._drivers = [Driver([step], self._start) for _ in range(most)]
-        self._idle: LifoQueue[Driver] = LifoQueue()
-        for driver in self._drivers:
-            self._idle.put(driver)
-
-    def _start(self, service: Any, explain: Callable[[Exception], Exception]) -> WorkerProcess:
-        with self._lock:
-            if self._closed:
-                raise FinalError("the loader is closed")
-            if self._stack is None:
-                self._stack = ExitStack()
-                self._launch = self._launcher.enter(self._stack)
-        self._context.sending(self._step)
-        return WorkerProcess(self._launch, self._packed.parcel(service, explain), explain)
+        self._launcher = ProcessLauncher(StepService([step]), partial(context.sending, step))
+        self._uses = ExitStack()
+        self._used: set[JobSupervisor] = set()
+        self._most = most
+        self._idle: LifoQueue[JobSupervisor] = LifoQueue()
+        for _ in range(most):
+            self._idle.put(JobSupervisor(self._launcher))
 
     def call(self, job: Job, value: Any, *, reports_draws: bool = False) -> Job:
         """A job of the one call that `job` is at, with its outcome."""
@@ -111,57 +96,52 @@ class _SeededProcesses:
         own = Job([self._step], value if listed else [value], job.ids if listed else [job.ids[index]], job.draws)
         own.attempt, own.epoch, own.reports_draws = 0 if at else job.attempt, job.epoch, reports_draws
         job.step = None  # The wait for a process does not count against the timeout.
-        driver = self._borrow(job)
+        supervisor = self._borrow(job)
         try:
-            self.busy[job] = (driver, own)
+            self.busy[job] = (supervisor, own)
+            if supervisor not in self._used:
+                self._used.add(supervisor)
+                self._uses.enter_context(self._launcher)
             job.step = at
-            driver.run(own, 0)
+            if not self._launcher.closing.is_set():
+                supervisor.run(own)
         finally:
             del self.busy[job]
-            self._idle.put(driver)
+            self._idle.put(supervisor)
         if not own.results:
             raise FinalError("the call was given up")
         return own
 
-    def _borrow(self, job: Job) -> Driver:
-        while not (job.abandoned or self._closed):
-            try:
+    def _borrow(self, job: Job) -> JobSupervisor:
+        while not (job.abandoned or self._launcher.closing.is_set()):
+            with suppress(Empty):
                 return self._idle.get(timeout=0.1)
-            except Empty:
-                continue
         raise FinalError("the call was given up")
 
     def kill(self, job: Job) -> None:
         if found := self.busy.get(job):
             found[1].abandon()
-            if remote := found[0].remote:
-                remote.kill()
+            found[0].kill()
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        if self._stack is not None:
-            self._launcher.interrupt()
-            for job in list(self.busy):
-                self.kill(job)
+        self._launcher.closing.set()
+        for job in list(self.busy):
+            self.kill(job)
+        if self._used:
             self._context.thread_group.start(OwnThread("close", self.stop))
 
     def stop(self) -> None:
         """Ends the processes, once they are idle. A later call starts them again."""
-        if self._stack is None:
+        if not self._used:
             return
         with self._stopping:
-            self._stop()
-
-    def _stop(self) -> None:
-        drivers = [self._idle.get() for _ in self._drivers]
-        for driver in drivers:
-            driver.close_worker()
-        stack, self._stack, self._packed = self._stack, None, PackedOnce()
-        if stack is not None:
-            stack.close()
-        for driver in drivers:
-            self._idle.put(driver)
+            supervisors = [self._idle.get() for _ in range(self._most)]
+            for supervisor in supervisors:
+                supervisor.close()
+            self._used.clear()
+            self._uses.close()
+            for supervisor in supervisors:
+                self._idle.put(supervisor)
 
 
 class _Watch:

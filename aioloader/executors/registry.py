@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from aioloader.executors.base import Executor, ExecutorContext
 from aioloader.executors.job import Step
-from aioloader.executors.ray.pool import Actors
+from aioloader.executors.ray.executor import Actors
 from aioloader.executors.thread import Threads
-from aioloader.process.pool import Processes
+from aioloader.process.executor import Processes
 
 StartExecutor = Callable[[Sequence[Step], ExecutorContext], Executor]
 

@@ -13,19 +13,18 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from functools import partial
 from multiprocessing import reduction
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 
 from aioloader.executors import pickling
-from aioloader.process.memory import SharedPool
-from aioloader.process.parcel import Parcel
-from aioloader.process.status import NOWHERE, STACKS_ASKED, STEP, open_board, write_dump
+from aioloader.process.memory import Reply, SharedPool
+from aioloader.process.shared_pickle import SharedPickle
+from aioloader.process.status import STACKS_ASKED, Status, leave_call, open_status, write_dump
 
 # Sending a file descriptor over a multiprocessing connection.
 #
@@ -74,26 +73,52 @@ def _socket_of(connection: Any) -> socket.socket:
     return channel
 
 
-# The life of a worker process: one request at a time, until it is told to stop or its parent is gone.
-
 # By default it is ignored, so it cannot kill a worker that is still starting; nor do job schedulers use it.
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
 _PR_SET_PDEATHSIG = 1
 _NO_CRASH_DIALOG = 0x0003  # SEM_FAILCRITICALERRORS | SEM_NOGPFAULTERRORBOX
 _exit = os._exit
+T = TypeVar("T")
 
 
-class Service(Protocol):
+class Service:
     """What a worker is for. It is made in the parent, and sent or inherited."""
 
-    def open(self, board: "memoryview[int]", pool: SharedPool, stack: ExitStack) -> Callable[[Any], Any]:
+    def parts(self) -> Mapping[str, object]:
+        """What it holds of the user's, by name, for the error if that cannot be pickled."""
+        raise NotImplementedError
+
+    def open(self, status: Status, pool: SharedPool, stack: ExitStack) -> Callable[[Any], Any]:
         """Prepares in the worker, and returns the function from a request to its reply."""
+        raise NotImplementedError
 
     def host(self, answer_requests: Callable[[], None]) -> None:
         """On the main thread. Calls what it is given, there or on another thread, and returns after that has."""
+        answer_requests()
 
-    def salvage(self, reply: Any) -> Any:
-        """What to send in place of a reply that cannot be pickled."""
+    def picklable(self, reply: Any) -> Any:
+        """What to send in place of a reply that cannot be pickled: errors where its bad parts were."""
+        raise NotImplementedError
+
+    def packed(self, pack: Callable[["Service"], T]) -> T:
+        try:
+            return pack(self)
+        except Exception as error:
+            raise pickling.unsendable_among(self.parts(), error) from None
+
+    def reply(self, answer: Callable[[Any], Any], request: Any, pack: Callable[[Any], T]) -> T:
+        try:
+            reply = answer(request)
+        except SystemExit as request_to_exit:
+            exit_as_asked(request_to_exit)
+        try:
+            return pack(reply)
+        except Exception:
+            return pack(self.picklable(reply))
+
+
+class Freed(list[int]):
+    """Before a request: the segments that the parent has let go of."""
 
 
 _dump_descriptor: list[int] = []  # where stacks are written
@@ -113,7 +138,7 @@ def die_with_parent_thread() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def serve(connection: Any, parent: int, tied: bool, inherited: Service | Parcel | None) -> None:
+def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -> None:
     """`tied`: the thread that started this process lives as long as the process is needed."""
     if tied:
         die_with_parent_thread()
@@ -123,57 +148,42 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | Parcel 
     warnings: list[str] = []
     pool = SharedPool(warnings.append)
 
-    def send(value: object) -> None:
-        wrapped, descriptors = pool.wrap(value)
+    def send(wrapped: Reply, descriptors: list[int]) -> None:
+        if threading.current_thread() is threading.main_thread():  # The page shows that thread's calls.
+            leave_call(status)
         connection.send_bytes(pickle.dumps((wrapped, warnings[:1])))
         for descriptor in descriptors:
             send_descriptor(connection, descriptor, parent)
             os.close(descriptor)
 
-    def answer_requests(service: Service, answer: Callable[[Any], Any]) -> None:
+    def answer_requests() -> None:
         with suppress(EOFError, ConnectionError):
             while message := connection.recv_bytes():
-                freed, request = pickling.unpack(message)
-                pool.release(freed)
-                try:
-                    reply = answer(request)
-                except SystemExit as request_to_exit:
-                    exit_as_asked(request_to_exit)
-                try:
-                    send(reply)
-                except ConnectionError:
-                    raise
-                except Exception:
-                    send(service.salvage(reply))
-                del reply, request
+                if type(request := pickling.unpack(message)) is Freed:
+                    pool.release(request)
+                else:
+                    send(*service.reply(answer, request, pool.wrap))
+                del request
 
     with suppress(EOFError, ConnectionError), ExitStack() as stack:
-        board = _open_board(connection)
+        status = open_status(descriptor := receive_descriptor(connection))
+        os.close(descriptor)
         dump_stacks_to(receive_descriptor(connection))
         if STACK_SIGNAL is None:
-            threading.Thread(target=_dump_when_asked, args=(board,), daemon=True).start()
+            threading.Thread(target=_dump_when_asked, args=(status,), daemon=True).start()
         _prepare_libraries()
         connection.send_bytes(b"")  # Hello. On Windows, a large write to a child that has died would never end.
         packed = connection.recv_bytes()
         try:
             service: Any = inherited or pickling.unpack(packed)
             del packed
-            if isinstance(service, Parcel):
+            if isinstance(service, SharedPickle):
                 service = service.unpack(receive_descriptor(connection))
-            answer = service.open(board, pool, stack)
+            answer = service.open(status, pool, stack)
         except BaseException as error:
-            send(pickling.portable_error(error))
-            return
-        send(None)
-        service.host(partial(answer_requests, service, answer))
-
-
-def _open_board(connection: Any) -> "memoryview[int]":
-    descriptor = receive_descriptor(connection)
-    board = open_board(descriptor)
-    os.close(descriptor)
-    board[STEP] = NOWHERE
-    return board
+            return send(*pool.wrap(pickling.portable_error(error)))
+        send(*pool.wrap(None))
+        service.host(answer_requests)
 
 
 def _prepare_libraries() -> None:
@@ -183,12 +193,12 @@ def _prepare_libraries() -> None:
     np.random.random(0)
 
 
-def _dump_when_asked(board: "memoryview[int]") -> None:
+def _dump_when_asked(status: Status) -> None:
     """For Windows, which has no signal to ask with. Unlike the signal's handler, this needs the GIL."""
     answered, main = 0, threading.main_thread().ident or 0
     while True:
         time.sleep(0.05)
-        if answered != (answered := board[STACKS_ASKED]):
+        if answered != (answered := status[STACKS_ASKED]):
             write_dump(_dump_descriptor[0], traceback.extract_stack(sys._current_frames()[main]))
 
 

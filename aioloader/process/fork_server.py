@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from multiprocessing import Pipe
@@ -22,12 +22,10 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from aioloader.errors import LoaderError
-from aioloader.executors import pickling
 from aioloader.process import launch
-from aioloader.process.child import Service, receive_descriptor, send_descriptor, serve
+from aioloader.process.child import receive_descriptor, send_descriptor, serve
 from aioloader.process.launch import StartTimer
 from aioloader.process.memory import anonymous_file
-from aioloader.process.parcel import Parcel
 
 _NUMBER = struct.Struct("q")
 _BOOT = (
@@ -167,13 +165,7 @@ class ForkServer:
             self._process.wait()
             self._process = None
 
-    def launch(
-        self, unwanted: threading.Event, service: Service | Parcel, explain: Callable[[Exception], Exception]
-    ) -> launch.Launched:
-        try:
-            packed = pickling.pack(service)
-        except Exception as error:
-            raise explain(error) from None
+    def launch(self, unwanted: threading.Event) -> launch.Launched:
         timer = StartTimer()
         with ExitStack() as if_failed:
             with self._lock, launch.starting, ExitStack() as sent:
@@ -197,7 +189,7 @@ class ForkServer:
             if unwanted.is_set():  # A worker that is forked all the same finds its connection closed, and ends.
                 raise LoaderError("the loader was closed while a worker was starting")
             if_failed.pop_all()
-        return launch.Launched(_Forked(reports, fork_server), ours, packed)
+        return launch.Launched(_Forked(reports, fork_server), ours, b"")
 
     def _start(self) -> None:
         requests, theirs = Pipe()

@@ -15,7 +15,7 @@ from aioloader.errors import WorkerDied
 from aioloader.executors import pickling
 from aioloader.executors.thread_group import EXIT_GRACE, OwnThread
 from aioloader.process.child import Service, serve
-from aioloader.process.parcel import Parcel
+from aioloader.process.supervisor import LOOK_EVERY
 
 UNGUARDED = 87  # the exit code of a child that ran the user's script up to a loader
 
@@ -39,11 +39,11 @@ class Process(Protocol):
 class Launched(NamedTuple):
     process: Process
     connection: Any
-    packed: bytes  # the service, unless it was inherited
+    packed: bytes  # the service, unless it was inherited or none was given
 
 
-Launch = Callable[[Service | Parcel, Callable[[Exception], Exception]], Launched]
-"""Starts a worker for a service. The function explains why that service could not be pickled."""
+Launch = Callable[[Service | None], Launched]
+"""Starts a worker, for a service or for one that will follow in shared memory."""
 
 
 def discard(process: Process, connection: Any) -> None:
@@ -67,27 +67,27 @@ class _Packer:
     The bytes go later, over our own connection: `start()` would wait for ever on a child that died first.
     """
 
-    def __init__(self, service: Service | Parcel, explain: Callable[[Exception], Exception]) -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
-        self._explain = explain
         self.packed = b""
         self.error: Exception | None = None
 
     def __reduce__(self) -> Any:
         try:
-            self.packed = self._pack()
+            self.packed = self._service.packed(_pack_for_spawn)
         except Exception as error:
             # Not raised here: on Windows the child exists already. It would be left running, and would read from
             # whichever pipe of ours next has its handle's number.
-            self.error = self._explain(error)
+            self.error = error
         return type(None), ()
 
-    def _pack(self) -> bytes:
-        if os.path.isfile(getattr(sys.modules["__main__"], "__file__", None) or ""):
-            # The child imports the script, so its classes go by name and find its globals, as with torch.
-            with suppress(Exception):
-                return pickling.pack_by_name(bytes(reduction.ForkingPickler.dumps(self._service)))
-        return pickling.pack(self._service, reduction.ForkingPickler._extra_reducers)  # type: ignore[attr-defined]
+
+def _pack_for_spawn(service: Service) -> bytes:
+    if os.path.isfile(getattr(sys.modules["__main__"], "__file__", None) or ""):
+        # The child imports the script, so its classes go by name and find its globals, as with torch.
+        with suppress(Exception):
+            return pickling.pack_by_name(bytes(reduction.ForkingPickler.dumps(service)))
+    return pickling.pack(service, reduction.ForkingPickler._extra_reducers)  # type: ignore[attr-defined]
 
 
 class _Started:
@@ -146,12 +146,12 @@ def _interrupts_masked() -> Iterator[None]:
 
 
 def launcher(context: Any) -> Launch:
-    def launch(service: Service | Parcel, explain: Callable[[Exception], Exception]) -> Launched:
+    def launch(service: Service | None) -> Launched:
         leave_if_importing_main()
         method = context.get_start_method()
         thread = threading.current_thread()
         tied = thread is threading.main_thread() or isinstance(thread, OwnThread)
-        packer = _Packer(service, explain)
+        packer = _Packer(service) if service and method != "fork" else None
         if method != "fork" and sys.platform != "win32":
             resource_tracker.ensure_running()  # or starting it would undo the mask
         ours: Any = None
@@ -160,12 +160,12 @@ def launcher(context: Any) -> Launch:
             with starting, interrupts_deferred(), _interrupts_masked():
                 ours, theirs = context.Pipe()
                 with theirs:
-                    arguments = (theirs, os.getpid(), tied, service if method == "fork" else packer)
+                    arguments = (theirs, os.getpid(), tied, packer or service)
                     process = context.Process(target=serve, args=arguments, name="aioloader-worker", daemon=True)
                     process.start()
-            if packer.error is not None:
+            if packer and packer.error is not None:
                 raise packer.error
-            return Launched(_Started(process), ours, packer.packed)
+            return Launched(_Started(process), ours, packer.packed if packer else b"")
         except BaseException:
             if process is not None and process.pid:
                 discard(_Started(process), ours)
@@ -178,7 +178,6 @@ def launcher(context: Any) -> Launch:
 
 # The time limits on a worker's start.
 
-LOOK_EVERY = 0.25
 _VARIABLE = "AIOLOADER_START_TIMEOUT"
 _WITH_USER_CODE = 1800.0  # Imports, `setup` and `worker_init_fn` may download and load a model.
 _BARE_FORK = 30.0  # Until it says hello a fork has nothing to do, so silence means a deadlock.

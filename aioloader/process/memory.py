@@ -101,8 +101,6 @@ class SharedList(UserList[Any]):
         return pickle.loads(self._blocks.data[self._bounds[number] : self._bounds[number + 1]])
 
 
-# Results come back through shared segments that have no name, so that nothing can be left behind.
-
 _SHARED_FROM = 1 << 16
 _IDLE_BYTES = 1 << 30
 _MOST_SEGMENTS = 4096  # for one worker, well under the kernel's limit on a process's mappings
@@ -292,17 +290,10 @@ class SharedViews:
     def __init__(self) -> None:
         self._segments: dict[int, Bytes] = {}
         self._lent: FreedViews[tuple[int, int]] = FreedViews()
-        self._untold: list[int] = []
 
     def freed(self) -> list[int]:
         # A child that was forked meanwhile has inherited the batch, and may still be reading it.
-        gone = [number if forks == len(_forks) else ~number for number, forks in self._lent.take()]
-        untold, self._untold = self._untold, []
-        return untold + gone
-
-    def refree(self, numbers: list[int]) -> None:
-        """The worker was not told after all."""
-        self._untold += numbers
+        return [number if forks == len(_forks) else ~number for number, forks in self._lent.take()]
 
     def attach(self, number: int, size: int, descriptor: int) -> None:
         try:

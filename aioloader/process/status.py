@@ -1,25 +1,61 @@
-"""What a parent can see of a worker that does not answer: the call that it is in, and its stack."""
+"""What a parent can see of a worker that does not answer: the call that it is in, and its stack.
+
+The call is on a page of shared memory, and faulthandler writes the stack, so neither needs the worker's GIL.
+"""
 
 import linecache
 import os
 import re
 import traceback
+from typing import NamedTuple, TypeAlias
 
 from aioloader.executors import thread_group
 from aioloader.executors.stacks import format_entries
 from aioloader.process.memory import map_file
 
-# The slots of the board. The worker writes the first three, and the parent the others.
-CALLS, INDEX, STEP, STOP, STACKS_ASKED = range(5)
-OWN_SLOTS = 8  # From here on, it is the service's.
-NOWHERE = -1  # in STEP: the worker is in no call
-BOARD_BYTES = 4096
+Status: TypeAlias = "memoryview[int]"
+
+# The page's slots. The worker writes those before STOP, and the parent the others. The call's label follows them.
+CALLS, STEP, INDEX, KEY, TIMEOUT, LABEL_BYTES, STOP, STACKS_ASKED = range(8)
+NOWHERE, SETUP = -1, -2  # in STEP: the worker is in no call, or it is entering a `setup`
+STATUS_BYTES = 4096
+_LABEL_AT = 64
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
-def open_board(descriptor: int) -> "memoryview[int]":
-    return map_file(descriptor, BOARD_BYTES).data.cast("q")
+class CurrentCall(NamedTuple):
+    number: int
+    step: int
+    sample: int  # its index in the request
+    key: int  # the same whenever this call is made again
+    timeout: float | None
+    label: str  # completes "stuck ...", where the parent cannot tell that from its request
+
+
+def open_status(descriptor: int) -> Status:
+    return map_file(descriptor, STATUS_BYTES).data.cast("q")
+
+
+def enter_call(status: Status, step: int, sample: int, key: int, timeout: float | None = None, label: str = "") -> None:
+    if label:
+        text = label.encode(errors="replace")[: STATUS_BYTES - _LABEL_AT]
+        status.cast("B")[_LABEL_AT : _LABEL_AT + len(text)] = text
+        status[LABEL_BYTES] = len(text)
+    status[INDEX], status[KEY], status[TIMEOUT] = sample, key, int(min(timeout, 1e9) * 1e6) if timeout else 0
+    status[CALLS] += 1
+    status[STEP] = step
+
+
+def leave_call(status: Status) -> None:
+    status[STEP] = NOWHERE
+    status[CALLS] += 1
+
+
+def current_call(status: Status) -> CurrentCall | None:
+    number, step, sample, key, timeout, length = status[:STOP].tolist()
+    label = str(status.cast("B")[_LABEL_AT : _LABEL_AT + length], errors="replace")
+    return None if step == NOWHERE else CurrentCall(number, step, sample, key, timeout / 1e6 or None, label)
 
 
 def write_dump(descriptor: int, frames: list[traceback.FrameSummary]) -> None:

@@ -1,7 +1,7 @@
 """What a worker of `on="process"` does: a stage's functions, with the global generators seeded for each call."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -13,8 +13,8 @@ from aioloader.executors.generators import GLOBALS, capture, restore, seed_globa
 from aioloader.executors.job import Draws, Failure, Job, ResultHook, Step, current_job
 from aioloader.order.identity import Identity
 from aioloader.order.permutation import digest
-from aioloader.process.child import exit_as_asked
-from aioloader.process.status import CALLS, INDEX, STEP, STOP
+from aioloader.process.child import Service, exit_as_asked
+from aioloader.process.status import STOP, Status, enter_call
 from aioloader.tensors.buffers import BufferPool
 
 _NOT_RNG = 0x9E3779B97F4A7C15_F39CC0605CEDC834  # keeps the global generators apart from `rng()`
@@ -53,11 +53,18 @@ class JobResult(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StepService:
+class StepService(Service):
     steps: Sequence[Step]
 
-    def open(self, board: "memoryview[int]", pool: BufferPool, stack: ExitStack) -> Callable[[JobRequest], JobResult]:
-        functions = [_reporting(call, at, board) for at, call in enumerate(enter_seeded(self.steps, stack))]
+    def parts(self) -> Mapping[str, object]:
+        return {
+            name: part
+            for step in self.steps
+            for name, part in ((step.name, step.fn), (f"{step.name}'s setup", step.setup))
+        }
+
+    def open(self, status: Status, pool: BufferPool, stack: ExitStack) -> Callable[[JobRequest], JobResult]:
+        functions = [partial(_reported, status, at, call) for at, call in enumerate(enter_seeded(self.steps, stack))]
         epochs = calls.EpochForwarder(self.steps)
 
         def answer(request: JobRequest) -> JobResult:
@@ -71,10 +78,7 @@ class StepService:
 
         return answer
 
-    def host(self, answer_requests: Callable[[], None]) -> None:
-        answer_requests()
-
-    def salvage(self, reply: JobResult) -> JobResult:
+    def picklable(self, reply: JobResult) -> JobResult:
         last, results = len(self.steps) - 1, []
         for result in reply.results:
             try:
@@ -98,6 +102,12 @@ class SeededCall:
 
     def __call__(self, job: Job, seed: int, value: Any) -> Any:
         seed_globals(seed ^ _NOT_RNG)
+        try:
+            return self._watched(job, seed, value)
+        except SystemExit as request:
+            exit_as_asked(request)
+
+    def _watched(self, job: Job, seed: int, value: Any) -> Any:
         if not (self._held or self._reports or job.reports_draws):
             return self._call(value)
         # `set_epoch` must find them alike in every worker, since it may shuffle with them.
@@ -119,19 +129,18 @@ def enter_seeded(steps: Sequence[Step], stack: ExitStack) -> list[SeededCall]:
     return list(map(SeededCall, steps, calls.enter(steps, stack)))
 
 
-def _reporting(call: SeededCall, step: int, board: "memoryview[int]") -> Callable[[Any], Any]:
-    def reporting(value: Any) -> Any:
-        job = current_job.get()
-        assert job is not None
-        index = len(job.results)
-        board[INDEX], board[STEP] = index, step
-        board[CALLS] += 1
-        try:
-            return call(job, job.key(index, step), value)
-        except SystemExit as request:
-            exit_as_asked(request)
-        finally:
-            if board[STOP]:
-                del job.values[index + 1 :]
+def call_key(job: Job, seed: int) -> int:
+    """For the status page. A list and its first sample have one seed, but are different calls."""
+    return (seed + (len(job.ids) if job.steps[0].list_size else 1)) % (1 << 63)
 
-    return reporting
+
+def _reported(status: Status, step: int, call: SeededCall, value: Any) -> Any:
+    job = current_job.get()
+    assert job is not None
+    seed = job.key(index := len(job.results), step)
+    enter_call(status, step, index, call_key(job, seed))
+    try:
+        return call(job, seed, value)
+    finally:
+        if status[STOP]:
+            del job.values[index + 1 :]

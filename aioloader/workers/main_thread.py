@@ -11,30 +11,27 @@ from queue import SimpleQueue
 from typing import Any
 
 from aioloader.engine.faults import in_stage, timed_out
-from aioloader.errors import WorkerDied, log
+from aioloader.errors import log
 from aioloader.executors import calls
 from aioloader.executors.base import Executor, ExecutorContext, Scaling
 from aioloader.executors.generators import seed_globals
 from aioloader.executors.job import Job, Step, current_job
-from aioloader.order.identity import Identity, describe, name_of
-from aioloader.process.child import exit_as_asked
-from aioloader.process.steps import SeededCall, enter_seeded
-from aioloader.process.worker import death_message
-from aioloader.workers.board import SETUP, CallBoard
-from aioloader.workers.messages import Fault
+from aioloader.order.identity import describe, name_of
+from aioloader.process.status import SETUP, Status, enter_call, leave_call
+from aioloader.process.steps import SeededCall, call_key, enter_seeded
+from aioloader.process.supervisor import Death
 
-_KEYS = 1 << 62
 _LOOK_EVERY = 0.1  # whether a job that waits for its turn is still wanted
 
 
 class MainThread:
-    def __init__(self, board: CallBoard) -> None:
-        self.board = board
-        self.faults: dict[int, deque[Fault]] = {}
+    def __init__(self, status: Status) -> None:
+        self.status = status
+        self.faults: dict[int, deque[Death]] = {}
         self.generators = threading.Lock()  # An iterable that is read on another thread takes turns at them.
         self.inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
-    def begin_run(self, faults: Mapping[int, Sequence[Fault]]) -> None:
+    def begin_run(self, faults: Mapping[int, Sequence[Death]]) -> None:
         seed_globals(secrets.randbits(128))  # Or async functions would draw the same in every worker.
         self.generators = threading.Lock()  # The last run's iterable may be stuck with the old one.
         self.faults = {key: deque(each) for key, each in faults.items()}
@@ -92,11 +89,11 @@ class OnMainThread(Executor):
             self._context.post(job.on_done, job)
 
     def _enter_setups(self) -> calls.Calls:
-        self._main.board.enter(SETUP, None, f"in the setup of stage {self._steps[0].name!r}")
+        enter_call(self._main.status, SETUP, 0, 0, label=f"in the setup of stage {self._steps[0].name!r}")
         try:
             return [partial(self._call, at, call) for at, call in enumerate(enter_seeded(self._steps, self._setups))]
         finally:
-            self._main.board.leave()
+            leave_call(self._main.status)
 
     def _leave_setups(self) -> None:
         try:
@@ -108,22 +105,15 @@ class OnMainThread(Executor):
         job, step, timeout, main = current_job.get(), self._steps[at], self._context.timeouts[at], self._main
         assert job is not None
         index = len(job.results)
-        identity, seed, listed = job.ids[index], job.key(index, at), len(job.ids) if step.list_size else 1
-        key = (seed + listed) % _KEYS + 1
-        if main.faults and (faults := main.faults.get(key)):
-            raise _error_for(faults.popleft(), step.name, identity, timeout)
+        identity, seed = job.ids[index], job.key(index, at)
+        key, where = call_key(job, seed), in_stage(step.name, identity)
+        if main.faults and (deaths := main.faults.get(key)):
+            if (death := deaths.popleft()).timed_out:
+                raise timed_out(describe(identity), timeout or 0, step.name, name_of(identity), death.stack)
+            raise death.error(where, name_of(identity))
         # A dataset's `__getitems__` has the time of all its samples.
-        main.board.enter(key, timeout and timeout * (1 if step.fixed_lists else listed), in_stage(step.name, identity))
+        enter_call(main.status, at, index, key, timeout and timeout * (1 if step.fixed_lists else len(job.ids)), where)
         try:
             return call(job, seed, value)
-        except SystemExit as request:
-            exit_as_asked(request)
         finally:
-            main.board.leave()
-
-
-def _error_for(fault: Fault, stage: str, identity: Identity, timeout: float | None) -> Exception:
-    if fault.ending is None:
-        return timed_out(describe(identity), timeout or 0, stage, name_of(identity), fault.stack)
-    message = death_message(fault.ending, in_stage(stage, identity), fault.stack)
-    return WorkerDied(message, name_of(identity), fault.stack)
+            leave_call(main.status)

@@ -9,13 +9,7 @@ from aioloader.executors.job import Draws
 from aioloader.observe.meters import MeterChange
 from aioloader.observe.trace import Track
 from aioloader.order.sharding import ShardSpec, Stride
-
-
-class Fault(NamedTuple):
-    """Why a worker was lost in one call. The next worker fails that call in this way, without making it."""
-
-    ending: str | None  # how the process ended, or None if it was killed for its timeout
-    stack: str
+from aioloader.process.supervisor import Death
 
 
 class Start(NamedTuple):
@@ -26,7 +20,7 @@ class Start(NamedTuple):
     spec: ShardSpec | None
     saved: Any
     stride: Stride | None
-    faults: Mapping[int, Sequence[Fault]]  # by the key of the call, for each try
+    faults: Mapping[int, Sequence[Death]]  # by the key of a call: its next tries fail in these ways, without being made
 
 
 class WorkerRequest(NamedTuple):

@@ -11,10 +11,11 @@ from aioloader.engine.stream import Chunk, End, Message, Notice
 from aioloader.errors import StateError, log
 from aioloader.executors.base import CallTimer
 from aioloader.order.lanes import Turns
-from aioloader.workers.messages import Delivery, Fault, LaneEntry, SkipReport, Start, WorkerRequest
+from aioloader.process.supervisor import Death
+from aioloader.workers.messages import Delivery, LaneEntry, SkipReport, Start, WorkerRequest
 from aioloader.workers.reports import add_report
 from aioloader.workers.splits import Split
-from aioloader.workers.supervisor import Callbacks, Lost, WorkerPool, WorkerSupervisor
+from aioloader.workers.supervisor import Callbacks, PipelineSupervisor, PipelineWorkers
 
 _ASKED_BELOW = 2  # entries of one worker that wait here
 _MOST_LOGGED = 1000
@@ -24,12 +25,12 @@ _SILENCE = 1.0
 class _Share:
     """One worker's part in this stream."""
 
-    def __init__(self, number: int, supervisor: WorkerSupervisor, lanes: int) -> None:
+    def __init__(self, number: int, supervisor: PipelineSupervisor, lanes: int) -> None:
         self.number = number
         self.supervisor = supervisor
         self.lanes = lanes  # that have more to send
         self.entries: deque[LaneEntry] = deque()
-        self.faults: dict[int, list[Fault]] = {}
+        self.faults: dict[int, list[Death]] = {}
         self.started = self.asked = self.lost = False
         self.answers = 0
         self.silence = CallTimer()
@@ -37,7 +38,7 @@ class _Share:
 
 
 class Receiving:
-    def __init__(self, context: Context, pool: WorkerPool, split: Split, *, ordered: bool, reserved: int) -> None:
+    def __init__(self, context: Context, pool: PipelineWorkers, split: Split, *, ordered: bool, reserved: int) -> None:
         """`reserved` is the part of the memory budget that is the workers' own."""
         self.cursor = split.cursor
         self._context = context
@@ -81,7 +82,7 @@ class Receiving:
             self._closed = True
             self._context.watchdog.forget(self)
             for share in self._shares:
-                share.supervisor.ask(WorkerRequest(0))
+                share.supervisor.order(WorkerRequest(0))
                 share.entries.clear()
             self._context.budget.report(self, 0)
 
@@ -133,21 +134,21 @@ class Receiving:
             start = Start(context.epoch, context.draws, context.spec, *self._split.share(share.number), faults)
         share.started = share.asked = True
         request = WorkerRequest(self._run, start, room, context.meters.tap.trace is not None)
-        share.supervisor.ask(request, Callbacks(partial(self._answered, share), self._stalled))
+        share.supervisor.order(request, Callbacks(partial(self._answered, share), self._stalled))
 
     def _stalled(self, stall: tuple[str, str]) -> None:
         if not self._closed:
             self._context.watchdog.warn(stall[0], lambda: stall[1])
 
-    def _answered(self, share: _Share, answer: Delivery | Lost | BaseException) -> None:
+    def _answered(self, share: _Share, answer: Delivery | Death | BaseException) -> None:
         if self._closed:
             return
         try:
             share.asked, share.answers = False, share.answers + 1
-            if isinstance(answer, Lost):
+            if isinstance(answer, Death):
                 share.started, share.lost, share.held = False, True, 0
-                if answer.fault is not None:
-                    share.faults.setdefault(answer.key, []).append(answer.fault)
+                if answer.call is not None:
+                    share.faults.setdefault(answer.call.key, []).append(answer)
                 self._context.watchdog.progress += 1
             else:
                 self._add(share, answer if isinstance(answer, Delivery) else Delivery([LaneEntry("error", 0, answer)]))

@@ -4,7 +4,7 @@ import multiprocessing
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,9 +18,10 @@ from aioloader.engine.thread import EngineThread
 from aioloader.executors import pickling
 from aioloader.executors.registry import StartExecutor
 from aioloader.observe.meters import Meters
+from aioloader.process.child import Service
+from aioloader.process.executor import Helpers
 from aioloader.process.memory import SharedPool
-from aioloader.process.pool import Helpers
-from aioloader.workers.board import CallBoard
+from aioloader.process.status import STOP, Status
 from aioloader.workers.main_thread import MainThread, OnMainThread
 from aioloader.workers.messages import Delivery, LaneEntry, SkipReport, Start, WorkerRequest
 from aioloader.workers.reports import KeptLog, Reporter
@@ -30,16 +31,19 @@ _LOOK_EVERY = 0.02  # whether the loader still wants the answer
 
 
 @dataclass
-class PipelineService:
+class PipelineService(Service):
     plan: Plan
     settings: Settings
     helpers: int  # processes of its own for each stage's sync functions
     _worker: "_PipelineWorker" = field(init=False, repr=False, compare=False)
 
-    def open(self, board: "memoryview[int]", pool: SharedPool, stack: ExitStack) -> Callable[[WorkerRequest], Delivery]:
+    def parts(self) -> Mapping[str, object]:
+        return {stage.name: stage for stage in self.plan.stages}
+
+    def open(self, status: Status, pool: SharedPool, stack: ExitStack) -> Callable[[WorkerRequest], Delivery]:
         multiprocessing.current_process().daemon = False  # Or it could not start helpers.
         pool.keep_idle(self.settings.memory)
-        self._worker = _PipelineWorker(self, CallBoard(board), pool)
+        self._worker = _PipelineWorker(self, status, pool)
         return self._worker.answer
 
     def host(self, answer_requests: Callable[[], None]) -> None:
@@ -54,7 +58,7 @@ class PipelineService:
         threading.Thread(target=answer, name="aioloader-requests", daemon=True).start()
         worker.main.run()
 
-    def salvage(self, delivery: Delivery) -> Delivery:
+    def picklable(self, delivery: Delivery) -> Delivery:
         entries = []
         for entry in delivery.entries:
             try:
@@ -68,10 +72,9 @@ class PipelineService:
 
 
 class _PipelineWorker:
-    def __init__(self, service: PipelineService, board: CallBoard, pool: SharedPool) -> None:
-        self.main = MainThread(board)
+    def __init__(self, service: PipelineService, status: Status, pool: SharedPool) -> None:
+        self.main = MainThread(status)
         self._service = service
-        self._board = board
         self._pool = pool
         self._meters = Meters()
         self._reporter = Reporter(self._meters)
@@ -92,7 +95,7 @@ class _PipelineWorker:
                 self._stop()
             if request.start is not None:
                 self._start(request.start)
-            entries = self._take(request, self._run) if self._run else []
+            entries = self._take(request.room, self._run) if self._run else []
         except Exception as error:
             entries = [LaneEntry("error", 0, pickling.portable_error(error))]
         return self._delivery(entries)
@@ -135,14 +138,14 @@ class _PipelineWorker:
         self._run = Run(self._engine, self._service.settings, self._meters)
         self._run.start(context, open_stream)
 
-    def _take(self, request: WorkerRequest, run: Run) -> list[LaneEntry]:
-        self._wait(request.run, run)
+    def _take(self, room: int, run: Run) -> list[LaneEntry]:
+        self._wait(run)
         entries: list[LaneEntry] = []
         nbytes = 0
         while run.ready and not isinstance(run.ready[0], End):
             found = run.ready[0]
             entry = found.keys[0] if isinstance(found, Notice) else found
-            if nbytes and nbytes + entry.size > request.room:
+            if nbytes and nbytes + entry.size > room:
                 return entries
             run.pop()
             entries.append(entry)
@@ -151,11 +154,11 @@ class _PipelineWorker:
             entries.append(LaneEntry("error", 0, _portable(end.error)))
         return entries
 
-    def _wait(self, number: int, run: Run) -> None:
+    def _wait(self, run: Run) -> None:
         ready, deadline = threading.Lock(), time.monotonic() + _LONGEST_WAIT
         ready.acquire()
         must_wait = not run.ready and run.when_ready(ready.release)
-        while must_wait and self._board.run == number and time.monotonic() < deadline:
+        while must_wait and not self.main.status[STOP] and time.monotonic() < deadline:
             must_wait = not ready.acquire(timeout=_LOOK_EVERY)
         run.stop_waiting(ready.release)
 

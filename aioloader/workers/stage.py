@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from aioloader import checks
@@ -14,14 +14,14 @@ from aioloader.engine.stage import PlannedStage, Stage, Traits
 from aioloader.engine.stream import Stream
 from aioloader.executors import limits, pickling
 from aioloader.observe.meters import WorkerLayout
-from aioloader.process.parcel import check_picklable
+from aioloader.process.shared_pickle import check_picklable
 from aioloader.sources.indexed import Indexed
 from aioloader.stages.lanes import Lanes
 from aioloader.workers.export import Export
 from aioloader.workers.receiving import Receiving
 from aioloader.workers.service import PipelineService
 from aioloader.workers.splits import ByBatches, ByLanes, Split, spreads_by_batches
-from aioloader.workers.supervisor import RESOURCE, WorkerPool
+from aioloader.workers.supervisor import RESOURCE, PipelineWorkers
 
 WorkerCount = int | Literal["auto"]
 
@@ -52,12 +52,8 @@ def sendable(stages: Sequence[Stage]) -> list[Stage]:
     try:
         check_picklable(sent)
     except Exception as error:
-        raise _explain(sent, error) from None
+        raise pickling.unsendable_among({stage.name: stage for stage in sent}, error) from None
     return sent
-
-
-def _explain(stages: Sequence[Stage], error: Exception) -> Exception:
-    return pickling.unsendable_among({stage.name: stage for stage in stages}, error)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,20 +103,18 @@ class WorkerStage(Stage):
         pool = self._pool(planned, context, layout)
         return Receiving(context, pool, split, ordered=planned.ordered, reserved=self.settings.memory // 2)
 
-    def _pool(self, planned: PlannedStage, context: Context, layout: WorkerLayout) -> WorkerPool:
+    def _pool(self, planned: PlannedStage, context: Context, layout: WorkerLayout) -> PipelineWorkers:
         """Workers are kept for as long as the pipeline is the one that they were sent."""
         whole = Plan(planned.stages, self.ordered)
         signature = (whole.signature(), whole.notes(), layout.how)
 
-        def make() -> WorkerPool:
+        def make() -> PipelineWorkers:
             lanes = [Lanes(name="lanes", count=self.lanes)] if self.lanes else []
             plan = Plan([*self.sent, Export(name="export"), *lanes], self.ordered)
             memory = self.settings.memory // 2 // max(1, layout.running)
             settings = replace(self.settings, memory=max(1, memory), in_worker=True)
             helpers = self.count - 1 if layout.how == "coordinator" else 0
-            return WorkerPool(
-                context.engine, PipelineService(plan, settings, helpers), partial(_explain, self.sent), signature
-            )
+            return PipelineWorkers(context.engine, PipelineService(plan, settings, helpers), signature)
 
         if context.engine.resource(RESOURCE, make).signature != signature:
             context.engine.discard(RESOURCE)

@@ -21,7 +21,6 @@ from aioloader import Loader, LoaderError, SampleTimeout, WorkerDied, rng, sourc
 from aioloader.process.fork_server import ForkServer
 from aioloader.process.memory import SharedPool, SharedViews, anonymous_file
 from aioloader.process.status import format_dump
-from aioloader.process.steps import StepService
 from tests.faulty import CAUSES, Faulty, Images, Stubborn, global_draws, go_wrong
 from tests.resume import check_resume
 from tests.support import (
@@ -313,7 +312,7 @@ def test_the_process_that_workers_are_forked_from_can_be_killed_too():
 def test_closing_ends_a_start_that_was_just_about_to_begin():
     (unwanted := threading.Event()).set()
     with ForkServer() as server, pytest.raises(LoaderError, match="closed while"):
-        server.launch(unwanted, StepService([]), lambda error: error)
+        server.launch(unwanted)
 
 
 @pytest.mark.parametrize("warm", [True, pytest.param(False, marks=pytest.mark.slow)])

@@ -14,7 +14,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from aioloader import DataLoader, WorkerDied, source
+from aioloader import DataLoader, LoaderError, WorkerDied, source
+from aioloader.executors.job import Step
 from aioloader.process import launch, worker
 from aioloader.process.child import receive_descriptor, send_descriptor
 from aioloader.process.launch import StartTimer, launcher
@@ -76,11 +77,11 @@ def test_a_fork_that_inherits_a_held_lock_has_the_short_limit(monkeypatch):
 
     (holder := threading.Thread(target=hold)).start()
     holding.wait()
-    worker = WorkerProcess(launcher(multiprocessing.get_context("fork")), StepService([]), ValueError)
+    worker = WorkerProcess(launcher(multiprocessing.get_context("fork")), StepService([]))
     done.set()
     holder.join()
     with contextlib.closing(worker), pytest.raises(WorkerDied, match=r"0\.5 seconds.*held a lock.*'spawn'"):
-        worker.begin()
+        worker.begin(bool)
 
 
 @needs_fork
@@ -140,7 +141,7 @@ def run_out_of_descriptors():
         (multiprocessing.Process, "_Popen", press_ctrl_c, KeyboardInterrupt),
         (worker, "anonymous_file", press_ctrl_c, KeyboardInterrupt),
         (worker, "send_descriptor", press_ctrl_c, KeyboardInterrupt),
-        (worker, "open_board", run_out_of_descriptors, OSError),
+        (worker, "open_status", run_out_of_descriptors, OSError),
     ],
 )
 def test_a_start_that_is_cut_short_leaves_no_worker_or_descriptor(owner, name, fault, error, monkeypatch):
@@ -156,7 +157,7 @@ def test_a_start_that_is_cut_short_leaves_no_worker_or_descriptor(owner, name, f
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(error) as raised:
-            WorkerProcess(launcher(multiprocessing), StepService([]), ValueError)
+            WorkerProcess(launcher(multiprocessing), StepService([]))
         assert not multiprocessing.active_children() and raised.traceback
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         assert name != "Pipe" or all(end.closed for end in kept[0])
@@ -169,14 +170,16 @@ def test_a_start_that_is_cut_short_leaves_no_worker_or_descriptor(owner, name, f
 
 def test_a_service_that_cannot_be_sent_leaves_no_half_started_worker(capfd):
     before = children()
-    with pytest.raises(ValueError, match="cannot pickle"):
-        WorkerProcess(launcher(multiprocessing.get_context("spawn")), StepService([threading.Lock()]), ValueError)
+    with pytest.raises(LoaderError, match="cannot pickle"):
+        WorkerProcess(
+            launcher(multiprocessing.get_context("spawn")), StepService([Step("locked", 0, threading.Lock().locked)])
+        )
     assert children() == before and not capfd.readouterr().err
 
 
 def test_a_worker_that_nobody_kept_is_ended():
     before = children()
-    WorkerProcess(launcher(multiprocessing), StepService([]), ValueError)
+    WorkerProcess(launcher(multiprocessing), StepService([]))
     assert eventually(lambda: children() == before, PATIENCE) and not multiprocessing.active_children()
 
 

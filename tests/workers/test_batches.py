@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioloader import Loader, LoaderError, Server, connect, files, read, source
-from aioloader.process import pool
+from aioloader.process import worker
 from tests.faulty import Images, global_draws
 from tests.lanes import Run, build, pipelines
 from tests.resume import samples_in, through_json
@@ -250,7 +250,7 @@ def test_auto_is_this_ranks_cores_less_one(monkeypatch, cores, ranks, count):
 @pytest.mark.slow
 @pytest.mark.parametrize("split", SPLITS)
 def test_workers_that_are_new_interpreters_give_the_same_batches(split, monkeypatch):
-    monkeypatch.setattr(pool, "USES_FORK_SERVER", False)
+    monkeypatch.setattr(worker, "USES_FORK_SERVER", False)
     table = np.arange(1 << 20)
     pipeline = SPLITS[split](range(40)).map(lambda n: np.full(1 << 14, table[n])).batch(3)
     assert [each.tolist() for each in load(pipeline, workers=2)] == [each.tolist() for each in load(pipeline)]

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 
 from aioloader import source
 from aioloader.process.memory import SharedList
-from aioloader.process.parcel import Parcel
+from aioloader.process.shared_pickle import SharedPickle
 from tests.support import load
 from tests.systems import needs_linux
 
 
 def sent(value):
-    parcel = Parcel(value)
-    return pickle.loads(pickle.dumps(parcel)).unpack(os.dup(parcel.descriptor))
+    shared = SharedPickle(value)
+    return pickle.loads(pickle.dumps(shared)).unpack(os.dup(shared.descriptor))
 
 
 @given(st.lists(st.text() | st.tuples(st.integers(), st.binary()), max_size=50), st.integers(-60, 60), st.slices(60))
@@ -52,8 +52,8 @@ def test_long_lists_of_values_are_shared_and_others_stay_lists():
 def test_large_arrays_are_equal_and_a_workers_writes_are_its_own():
     array = np.arange(1 << 20).reshape(1024, -1)
     values = [array, array.T, array[::2, ::2], torch.from_numpy(array)[1:], np.arange(3)]
-    parcel = Parcel(values)
-    first, second = (parcel.unpack(os.dup(parcel.descriptor)) for _ in range(2))
+    shared = SharedPickle(values)
+    first, second = (shared.unpack(os.dup(shared.descriptor)) for _ in range(2))
     first[0][0, 0] = -1
     assert all(type(one) is type(two) and np.array_equal(one, two) for one, two in zip(values, second, strict=True))
 
@@ -61,8 +61,8 @@ def test_large_arrays_are_equal_and_a_workers_writes_are_its_own():
 def test_a_mapped_file_is_mapped_again(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(1 << 20).reshape(1024, -1))
     view = np.load(tmp_path / "a.npy", mmap_mode="r")[100:, ::-3]
-    parcel = Parcel(view)
-    assert os.fstat(parcel.descriptor).st_size < 4096 and np.array_equal(sent(view), view)
+    shared = SharedPickle(view)
+    assert os.fstat(shared.descriptor).st_size < 4096 and np.array_equal(sent(view), view)
 
 
 class Paths:
@@ -91,8 +91,8 @@ def test_views_take_the_room_of_what_they_view():
     rows, line = torch.arange(200_000).reshape(400, -1), np.arange(200_000)
     values = [*rows, rows.T[3:, ::2], rows.bfloat16()[1], rows.view(torch.uint8)[2, 3:], line, torch.zeros(0)]
     windows = np.lib.stride_tricks.sliding_window_view(line, 512)
-    parcel = Parcel([values, windows])
-    assert os.fstat(parcel.descriptor).st_size < 4 * line.nbytes
+    shared = SharedPickle([values, windows])
+    assert os.fstat(shared.descriptor).st_size < 4 * line.nbytes
     found, same_windows = sent([values, windows])
     assert all(one.dtype == two.dtype and one.tolist() == two.tolist() for one, two in zip(values, found, strict=True))
     assert np.array_equal(windows[::997], same_windows[::997])

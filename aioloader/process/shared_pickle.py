@@ -4,7 +4,6 @@ import io
 import mmap
 import os
 import pickle
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -129,7 +128,7 @@ def check_picklable(value: object) -> None:
     _SharingPickler(io.BytesIO(), lambda items: items[:: len(items) // _SAMPLED]).dump(value)
 
 
-class Parcel:
+class SharedPickle:
     """A pickled service in shared memory. It is itself pickled as the positions in there, and `descriptor` follows."""
 
     def __init__(self, service: object) -> None:
@@ -154,23 +153,3 @@ class Parcel:
         os.close(descriptor)
         *buffers, pickled = (memory[start:stop] for start, stop in self._spans)
         return pickling.unpack_with(_SharingUnpickler(io.BytesIO(pickled), buffers=buffers))
-
-
-class PackedOnce:
-    """For the threads that start a pool's workers. The first to ask makes the parcel."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._parcel: Parcel | None = None
-
-    def parcel(self, service: object, explain: Callable[[Exception], Exception]) -> Parcel:
-        with self._lock:
-            try:
-                self._parcel = self._parcel or Parcel(service)
-            except Exception as error:
-                raise explain(error) from None
-            return self._parcel
-
-    def forget(self) -> None:
-        """Its memory is freed once no worker is left."""
-        self._parcel = None
