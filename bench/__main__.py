@@ -77,7 +77,7 @@ def main() -> None:
                     print(f"{name}: {found.ratio:.2f}x {found.peers[0].contender}", file=sys.stderr)
                 else:
                     measured += QUALITIES[name](server)
-    print(report.figures(races, measured) + report.targets(races, measured))
+    print(report.figures(races, measured) + report.all_peers(races) + report.targets(races, measured))
     if not arguments.workloads:
         report.write_docs(Path(__file__).parent.parent, races, measured)
 

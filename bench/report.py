@@ -51,22 +51,26 @@ def _table(head: list[str], rows: list[list[str]]) -> list[str]:
 
 
 def figures(races: dict[str, Race], qualities: list[Quality]) -> str:
-    rates, tuned, peers = [], [], []
+    rates, tuned = [], []
     for name, race in races.items():
         best = race.peers[0]
-        rates.append([name, _rate(race.ours), f"{best.contender}: {_rate(best)}", f"**{race.ratio:.2f}x**"])
+        peer = f"{best.contender} {_setting(best)}".strip()
+        rates.append([name, _rate(race.ours), f"{peer}: {_rate(best)}", f"**{race.ratio:.2f}x**"])
         if race.tuned:
             tuned.append([name, _setting(race.tuned), _rate(race.tuned), f"**{race.ours.rate / race.tuned.rate:.0%}**"])
-        peers += [[name, peer.contender, _setting(peer), _rate(peer)] for peer in race.peers]
     measures = [[each.name, each.measure, f"**{each.value:.2f}**"] for each in qualities]
     lines = [
         _machine(),
         *_table(["Workload", "aioloader, samples/s", "Best peer", "Ratio"], rates),
         *_table(["Workload", "Measure", "Result"], measures),
         *_table(["Workload", "Our best setting by hand", "Samples/s", "The defaults reach"], tuned),
-        *_table(["Workload", "Peer", "Its best setting", "Samples/s"], peers),
     ]
     return "\n".join(lines) + "\n"
+
+
+def all_peers(races: dict[str, Race]) -> str:
+    rows = [[name, peer.contender, _setting(peer), _rate(peer)] for name, race in races.items() for peer in race.peers]
+    return "\n".join(_table(["Workload", "Peer", "Its best setting", "Samples/s"], rows)) + "\n"
 
 
 def targets(races: dict[str, Race], qualities: list[Quality]) -> str:
