@@ -25,14 +25,14 @@ from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel_map import ParallelMap
 from aioloader.engine.pool import pool_for
 from aioloader.engine.stream import Chunk, Message, Stream
-from aioloader.engine.watchdog import TICK, CallTimer
+from aioloader.engine.watchdog import TICK
 from aioloader.errors import LoaderError
+from aioloader.executors.base import CallTimer, ExecutorContext, Scaling
 from aioloader.executors.job import Draws, Failure, Job, Position, Step
 from aioloader.executors.loop import LoopClock, loop_gone
 from aioloader.executors.portals import Portal, Task, task_stack
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread import Threads
-from aioloader.executors.workers import Scaling, WorkerContext
 from aioloader.observe.meters import Meter, Meters
 from aioloader.order.cursors import Positions
 from aioloader.order.identity import BATCH, NAMED, Identity
@@ -88,7 +88,7 @@ async def open_results(
     meters: Meters,
 ) -> Stream:
     """A `BatchResult` for each request. `meters` are the loader's, in which the consumer counts what results report."""
-    start: Callable[[Sequence[Step], WorkerContext], Any]
+    start: Callable[[Sequence[Step], ExecutorContext], Any]
     if not isinstance(fetcher, Fetcher):
         start = partial(TorchWorkers, workers=fetcher)
     elif fetcher.options.is_async:
@@ -125,7 +125,7 @@ def _send(result: BatchResult, transfer: Transfer) -> BatchResult:
 class OnThread(Threads):
     """One thread answers the requests, in their order. As under torch, it draws from this process's generators."""
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext, fetcher: Fetcher) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext, fetcher: Fetcher) -> None:
         super().__init__([replace(steps[0], fn=self._answer, setup=self._setup)], context)
         self._fetcher = fetcher
         self._indices: Sequence[Any] = ()
@@ -179,7 +179,7 @@ class OnThread(Threads):
 class WithTimeout(OnThread):
     """The dataset runs on a second thread, which is left behind if a sample takes too long."""
 
-    def __init__(self, steps: Sequence[Step], context: WorkerContext, fetcher: Fetcher) -> None:
+    def __init__(self, steps: Sequence[Step], context: ExecutorContext, fetcher: Fetcher) -> None:
         super().__init__(steps, context, fetcher)
         load = replace(steps[0], fn=lambda pair, fetcher: fetcher.load(*pair), setup=super()._setup)
         self._dataset_thread = Threads([load], context._replace(post=lambda callback, job: callback(job)))
@@ -222,7 +222,7 @@ class OnLoop(OnThread):
     """An async dataset runs on an event loop, from the moment of each request. The thread waits, and collates."""
 
     def __init__(
-        self, steps: Sequence[Step], context: WorkerContext, fetcher: Fetcher, portal: Portal, meter: Meter
+        self, steps: Sequence[Step], context: ExecutorContext, fetcher: Fetcher, portal: Portal, meter: Meter
     ) -> None:
         super().__init__(steps, context, fetcher)
         self._portal = portal
