@@ -23,8 +23,7 @@ from aioloader.executors.copies import generators_in
 from aioloader.executors.job import Dropped, Failure, FinalError, Job, Position, Step, current_job
 from aioloader.executors.thread import Threads, datasets_in
 from aioloader.executors.thread_group import OwnThread
-from aioloader.process.executor import JobSupervisor
-from aioloader.process.steps import StepService
+from aioloader.process.executor import JobSupervisor, StepService
 from aioloader.process.worker import ProcessLauncher
 
 # Watching a call takes about 50 microseconds and a copy of its sample. It stops at whichever limit comes first.

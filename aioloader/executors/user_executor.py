@@ -19,7 +19,7 @@ from aioloader.executors.job import Failure, Job, Step
 from aioloader.executors.pickling import pack, portable, unpack
 from aioloader.executors.stacks import thread_stack
 from aioloader.executors.thread_group import OwnThread
-from aioloader.process.steps import JobRequest, JobResult
+from aioloader.process.executor import JobRequest, JobResult
 
 
 class _Entered(NamedTuple):

@@ -12,8 +12,7 @@ from aioloader.order.lanes import LaneCursor, LanePosition, Turns, dump_of, posi
 from aioloader.order.sharding import BatchSizes, Stride
 from aioloader.sources.indexed import Indexed
 from aioloader.stages.batch import Batch
-from aioloader.workers.export import LatestDump
-from aioloader.workers.messages import LaneEntry
+from aioloader.workers.messages import LaneEntry, LatestDump
 
 
 class Split(Protocol):

@@ -17,11 +17,9 @@ from aioloader.observe.meters import WorkerLayout
 from aioloader.process.shared_pickle import check_picklable
 from aioloader.sources.indexed import Indexed
 from aioloader.stages.lanes import Lanes
-from aioloader.workers.export import Export
-from aioloader.workers.receiving import Receiving
-from aioloader.workers.service import PipelineService
+from aioloader.workers.child import Export, PipelineService
 from aioloader.workers.splits import ByBatches, ByLanes, Split, spreads_by_batches
-from aioloader.workers.supervisor import RESOURCE, PipelineWorkers
+from aioloader.workers.stream import RESOURCE, PipelineWorkers, Receiving
 
 WorkerCount = int | Literal["auto"]
 

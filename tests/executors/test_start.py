@@ -18,9 +18,9 @@ from aioloader import DataLoader, LoaderError, WorkerDied, source
 from aioloader.executors.job import Step
 from aioloader.process import launch, worker
 from aioloader.process.child import receive_descriptor, send_descriptor
+from aioloader.process.executor import StepService
 from aioloader.process.launch import StartTimer, launcher
 from aioloader.process.memory import anonymous_file, map_file
-from aioloader.process.steps import StepService
 from aioloader.process.worker import WorkerProcess, ending
 from tests.faulty import go_wrong
 from tests.support import PATIENCE, children, eventually, load, run_script

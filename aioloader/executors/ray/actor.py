@@ -14,9 +14,9 @@ import torch
 
 from aioloader.executors import pickling
 from aioloader.process.child import dump_stacks_to
+from aioloader.process.executor import JobRequest, JobResult, StepService
 from aioloader.process.memory import ReplyPickler
 from aioloader.process.status import STATUS_BYTES, STOP, Status, leave_call, open_status
-from aioloader.process.steps import JobRequest, JobResult, StepService
 from aioloader.tensors.buffers import BufferPool, Bytes
 
 _APART_FROM = 1 << 16

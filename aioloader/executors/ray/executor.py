@@ -19,9 +19,8 @@ from aioloader.executors.ray.cluster import check_installed, connection, empties
 from aioloader.executors.ray.monitor import ActorMonitor
 from aioloader.executors.thread_group import EXIT_GRACE
 from aioloader.process.child import STACK_SIGNAL
-from aioloader.process.executor import Processes
+from aioloader.process.executor import Processes, StepService
 from aioloader.process.status import CALLS, STATUS_BYTES, STOP, format_dump, leave_call
-from aioloader.process.steps import StepService
 from aioloader.process.supervisor import Death, Died, Launcher, Look
 
 _RECOUNT_EVERY = 5.0
