@@ -20,7 +20,8 @@ from aioloader.service.framed_socket import SILENCE, FramedSocket
 from aioloader.service.protocol import BATCH_BYTES, HELLO_BYTES, PING, Decoder, Frame, ProtocolError, frame
 from aioloader.tensors.buffers import BufferPool
 
-# Where a server is.
+_WARN_AFTER = 3.0  # of trying, before a warning
+_TO_CONFIRM = 3.0  # for a member of a job to get its last acknowledgements through; the server waits 5 s for them
 
 
 class Address(NamedTuple):
@@ -41,12 +42,6 @@ class Address(NamedTuple):
         except ValueError:
             pass
         raise ValueError("an address looks like tcp://host:7700, tls://host:7700 or unix:///path")
-
-
-# A client's connection to its server, which is made again whenever it drops.
-
-_WARN_AFTER = 3.0  # of trying, before a warning
-_TO_CONFIRM = 3.0  # for a member of a job to get its last acknowledgements through; the server waits 5 s for them
 
 
 @dataclass(frozen=True)

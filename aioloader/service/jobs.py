@@ -17,9 +17,11 @@ from aioloader.pipeline import Pipeline
 from aioloader.service import protocol
 from aioloader.service.protocol import Frame, check_size, frame
 
-# Which client of a job has which batch.
-
 T = TypeVar("T")
+_MOST_HELD = 4096
+# Unfinished epochs without a client, each with its loader: before the slowest client's, and after it.
+_KEPT_BEHIND = 2
+_KEPT_AHEAD = 16
 
 
 class Claims(Generic[T]):
@@ -47,9 +49,6 @@ class Claims(Generic[T]):
 
     def held_by_others(self, client: str) -> int:
         return sum(len(held) for other, held in self.held.items() if other != client)
-
-
-# A loader whose batches come as frames.
 
 
 class ServedLoader(Loader[Any]):
@@ -93,14 +92,6 @@ class ServedLoader(Loader[Any]):
         return found
 
 
-# Clients that split each epoch among themselves.
-
-_MOST_HELD = 4096
-# Unfinished epochs without a client, each with its loader: before the slowest client's, and after it.
-_KEPT_BEHIND = 2
-_KEPT_AHEAD = 16
-
-
 @dataclass(frozen=True)
 class ServerLimits:
     """The last four are seconds to wait."""
@@ -121,7 +112,7 @@ class SharedEpoch:
         self.last: Frame | None = None if loader else frame("end")
         self.early: set[str] = set()  # the readers that acknowledge a batch before their loop has had it
         self.ended_early = False  # for a client, while another held batches
-        self.stranded = False  # that other client has died since
+        self.lost_batches = False  # that other client has died since
         self._limits = limits
         self._turn = asyncio.Lock()
         self._changed = asyncio.Event()
@@ -226,8 +217,8 @@ class SharedJob:
     def take_loss(self) -> LoaderError | None:
         """For batches that went with a dead client. One of the others hears of them, as its epoch ends."""
         for number, epoch in self.epochs.items():
-            if epoch.stranded and epoch.claims.returned and not epoch.claims.held:
-                epoch.stranded = False
+            if epoch.lost_batches and epoch.claims.returned and not epoch.claims.held:
+                epoch.lost_batches = False
                 self._loss = (
                     f"died with {len(epoch.claims.returned)} batches of epoch {number}, which the others had ended "
                     f"after waiting {self._limits.stragglers:g} s for it. Run that epoch again, under a new job name"
@@ -252,7 +243,7 @@ class SharedJob:
 
     def _died(self, client: str) -> None:
         for number, epoch in self.epochs.items():
-            epoch.stranded |= epoch.ended_early and bool(epoch.claims.held.get(client)) and not self._live
+            epoch.lost_batches |= epoch.ended_early and bool(epoch.claims.held.get(client)) and not self._live
             if client in epoch.early:
                 self._loss = (
                     f"died in epoch {number}, and what its own stages held is lost. So that its batches go to the "

@@ -1,7 +1,8 @@
 """The wire format, without I/O. docs/reference.md describes the messages.
 
 Each side first sends `PREAMBLE`. A frame is then a 4-byte big-endian length, a msgpack map of that length, and
-the raw buffers whose sizes the map lists under "buffers".
+the raw buffers whose sizes the map lists under "buffers". Nothing is pickled: the receiver builds only data, and errors
+that it knows.
 """
 
 import builtins
@@ -28,6 +29,8 @@ HELLO_BYTES = 4096  # for a peer that has not proved that it has the token
 REQUEST_BYTES = 1 << 24
 BATCH_BYTES = (1 << 32) - 1
 PING = 2.0
+_APART = 98  # an ext value whose data says which buffer a tensor or an array is in
+_DETAILS = ("sample", "stack", "url", "status", "file", "offset", "line")
 
 
 class ProtocolError(LoaderError):
@@ -127,12 +130,6 @@ class Decoder:
         if size > self.limit:
             raise ProtocolError(f"a frame of {size:,} bytes is over the limit of {self.limit:,}")
         return size
-
-
-# Batches and errors as parts of frames. Never pickle: the receiver builds only data, and errors that it knows.
-
-_APART = 98  # an ext value whose data says which buffer a tensor or an array is in
-_DETAILS = ("sample", "stack", "url", "status", "file", "offset", "line")
 
 
 def pack(value: Any) -> tuple[bytes, list[memoryview]]:

@@ -1,4 +1,4 @@
-"""`Server`: listening, on a thread and a loop of its own."""
+"""`Server`: listening, on a thread and a loop of its own. Also its `/metrics` and `/health`."""
 
 import asyncio
 import errno
@@ -29,8 +29,6 @@ from aioloader.service.jobs import ServedLoader, ServerLimits
 from aioloader.service.session import ServerState, Session
 from aioloader.workers.stage import WorkerCount, check_workers, sendable
 
-# `/metrics` for Prometheus, and `/health`.
-
 _COUNTERS = {
     "batch": ("batches_sent", "Batches sent, those sent again included"),
     "bytes": ("sent_bytes", "Bytes of those batches"),
@@ -39,6 +37,7 @@ _COUNTERS = {
     "skips": ("skipped_samples", "Samples that the pipeline skipped"),
 }
 _REFUSALS = ("protocol", "token", "silent", "full", "draining")
+PORT = 7700
 
 
 @dataclass(eq=False)
@@ -91,11 +90,6 @@ async def serve_http(handlers: Mapping[str, Callable[[Any], Any]], host: str, po
         yield runner.addresses[0][1]
     finally:
         await runner.cleanup()
-
-
-# `Server`: listening, on a thread and a loop of its own.
-
-PORT = 7700
 
 
 class Server(Closing):

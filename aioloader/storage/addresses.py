@@ -39,6 +39,14 @@ _UNSENDABLE = re.compile(r"[^\x21-\x7e]+")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
 _PROTOCOL_ASSIGNMENTS = ipaddress.ip_network("192.0.0.0/24")  # older Pythons call most of it global
+_HUB_URL = re.compile(
+    r"(?P<start>(?i:hf)://(?:(?P<kind>models|datasets|spaces|kernels|buckets)/)?+(?P<repo>[\w.-]+/[\w.-]+))"
+    r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/{*?]+))?(?P<rest>/.*)?",
+    re.ASCII | re.DOTALL,
+)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_ALIASES = {"~parquet": "refs/convert/parquet"}
+_HTTP_URL = re.compile(r"([^/?#]*//[^/?#]*)([^#]*)").match
 
 
 def scheme_of(location: str) -> str:
@@ -147,17 +155,6 @@ def is_public(address: str) -> bool:
     return ip in _GLOBAL_UNICAST and ip.is_global
 
 
-# What an `hf://` URL says.
-
-_URL = re.compile(
-    r"(?P<start>(?i:hf)://(?:(?P<kind>models|datasets|spaces|kernels|buckets)/)?+(?P<repo>[\w.-]+/[\w.-]+))"
-    r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/{*?]+))?(?P<rest>/.*)?",
-    re.ASCII | re.DOTALL,
-)
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_ALIASES = {"~parquet": "refs/convert/parquet"}
-
-
 class HubPath(NamedTuple):
     start: str  # as written, up to the end of the repo's name
     kind: str
@@ -180,7 +177,7 @@ class HubPath(NamedTuple):
 
 def hub_path(location: str) -> HubPath | None:
     """None, unless it names one repo."""
-    if not (parts := _URL.fullmatch(location)):
+    if not (parts := _HUB_URL.fullmatch(location)):
         return None
     revision = parts["revision"] and unquote(_ALIASES.get(parts["revision"], parts["revision"]))
     return HubPath(parts["start"], parts["kind"] or "models", parts["repo"], revision, parts["rest"] or "")
@@ -201,25 +198,22 @@ def unpinned(location: str, pattern: str | None = None) -> str:
     return location if written is None else before + link + pattern.removesuffix(written.rest) + found.rest
 
 
-# An HTTP URL as the site that it is at and the path to ask for. Nonsense raises ValueError.
-
-_PARTS = re.compile(r"([^/?#]*//[^/?#]*)([^#]*)").match
-
-
 class UrlOrigin(NamedTuple):
     url: "URL"  # the scheme, the credentials, the host and the port
     name: str  # without the credentials
 
 
 class Target(NamedTuple):
+    """An HTTP URL as the site that it is at and the path to ask for."""
+
     origin: UrlOrigin
     path: str  # with its query
 
 
 @lru_cache(maxsize=1)  # A fetch asks twice in a row: for the host to wait for, then for the request.
 def target_of(location: str) -> Target:
-    """Exactly as written, apart from characters that cannot be sent. Only a new origin pays for a full parse."""
-    if not (parts := _PARTS(location)):
+    """Exactly as written, apart from characters that cannot be sent. Nonsense raises ValueError."""
+    if not (parts := _HTTP_URL(location)):
         raise ValueError("it is not an HTTP URL")
     path = sendable(parts[2])
     return Target(_origin(parts[1]), path if path[:1] == "/" else f"/{path}")

@@ -1,4 +1,7 @@
-"""From `storage={...}`, the environment and AWS profiles to an obstore store."""
+"""From `storage={...}`, the environment and AWS profiles to an obstore store.
+
+Credentials come from one source. obstore lays `storage` over the environment key by key, which would mix the two.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -10,8 +13,6 @@ from typing import Any, NamedTuple
 
 from aioloader.checks import require
 from aioloader.storage.addresses import redact, scheme_of
-
-# Keeps credentials to one source. obstore lays `storage` over the environment key by key, which would mix the two.
 
 _AWS_KEYS = ("access_key_id", "secret_access_key", "session_token", "token")
 _AWS_ROLES = ("web_identity_token_file", "container_credentials_relative_uri", "container_credentials_full_uri")
@@ -27,16 +28,29 @@ _AZURE_TYPES = {
 }
 _GOOGLE_ACCOUNT = ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH", "SERVICE_ACCOUNT")
 # The variables that obstore would prefer to each key, or refuse beside it.
-_GOOGLE_RIVALS = {
+_GOOGLE_OVERRIDES = {
     "bearer_token": (),
     "service_account": ("GOOGLE_BEARER_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY"),
     "service_account_path": ("GOOGLE_BEARER_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY"),
     "service_account_key": ("GOOGLE_BEARER_TOKEN", *_GOOGLE_ACCOUNT),
     "application_credentials": ("GOOGLE_BEARER_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY", *_GOOGLE_ACCOUNT),
 }
+_AWS_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_FILES = (("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"), ("AWS_CONFIG_FILE", "~/.aws/config"))
+_CREDENTIALS_LAST = timedelta(minutes=10)  # botocore renews a role's this long before they expire
+_GROUPS = ("config", "client_options", "retry_config", "credential_provider", "profile")
+_CLIENT_KEYS = frozenset({
+    "allow_http", "allow_invalid_certificates", "connect_timeout", "default_content_type", "default_headers",
+    "http1_only", "http2_keep_alive_interval", "http2_keep_alive_timeout", "http2_keep_alive_while_idle",
+    "http2_only", "pool_idle_timeout", "pool_max_idle_per_host", "proxy_ca_certificate", "proxy_excludes",
+    "proxy_url", "randomize_addresses", "read_timeout", "root_certificate", "timeout", "user_agent",
+})  # fmt: skip
+_ENDPOINT_VARIABLES = (*_AWS_ENDPOINTS, "AZURE_STORAGE_ENDPOINT")
+# obstore's timeout includes the body, which a paused consumer may take any time over. Ours are for each read.
+_NEVER = timedelta(days=365)
 
 
-def given_in(config: Mapping[str, Any]) -> dict[str, Any]:
+def _options_set(config: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are set, by their short names."""
     given = {}
     for key, value in config.items():
@@ -48,7 +62,7 @@ def given_in(config: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def aws_keys(given: Mapping[str, Any]) -> Callable[[], dict[str, Any]] | None:
+def _aws_keys(given: Mapping[str, Any]) -> Callable[[], dict[str, Any]] | None:
     """A provider of exactly the keys that were given, if any were."""
     if not given.keys() & _AWS_KEYS:
         return None
@@ -61,36 +75,29 @@ def aws_keys(given: Mapping[str, Any]) -> Callable[[], dict[str, Any]] | None:
     return lambda: {**keys, "token": given.get("session_token") or given.get("token"), "expires_at": None}
 
 
-def names_aws_role(given: Mapping[str, Any]) -> bool:
+def _names_aws_role(given: Mapping[str, Any]) -> bool:
     for at, name in enumerate(_AWS_ROLES):
         if name in given:
-            _refuse_rivals(name, [f"AWS_{rival.upper()}" for rival in (_AWS_KEYS[0], *_AWS_ROLES[:at])])
+            _refuse_overrides(name, [f"AWS_{other.upper()}" for other in (_AWS_KEYS[0], *_AWS_ROLES[:at])])
             return True
     return False
 
 
-def azure_type(given: Mapping[str, Any]) -> dict[str, str]:
+def _azure_type(given: Mapping[str, Any]) -> dict[str, str]:
     """The option that holds obstore to the kind of credentials that was given."""
     if given.keys() & {"credential_type", "fabric_session_token"}:
         return {}
     return next(({"credential_type": kind} for kind, names in _AZURE_TYPES.items() if given.keys() & names), {})
 
 
-def check_google(given: Mapping[str, Any]) -> None:
-    if name := next((name for name in _GOOGLE_RIVALS if name in given), None):
-        _refuse_rivals(name, _GOOGLE_RIVALS[name])
+def _check_google(given: Mapping[str, Any]) -> None:
+    if name := next((name for name in _GOOGLE_OVERRIDES if name in given), None):
+        _refuse_overrides(name, _GOOGLE_OVERRIDES[name])
 
 
-def _refuse_rivals(name: str, variables: Iterable[str]) -> None:
-    if rival := next((variable for variable in variables if variable in os.environ), None):
-        raise ValueError(f"storage has {name}, but {rival} holds other credentials, which would override it: unset it")
-
-
-# What AWS's own tools take from profiles and the environment, and obstore does not.
-
-ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-_FILES = (("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"), ("AWS_CONFIG_FILE", "~/.aws/config"))
-_CREDENTIALS_LAST = timedelta(minutes=10)  # botocore renews a role's this long before they expire
+def _refuse_overrides(name: str, variables: Iterable[str]) -> None:
+    if other := next((variable for variable in variables if variable in os.environ), None):
+        raise ValueError(f"storage has {name}, but {other} holds other credentials, which would override it: unset it")
 
 
 class AwsSetup(NamedTuple):
@@ -101,12 +108,12 @@ class AwsSetup(NamedTuple):
     anonymous: bool
 
 
-def aws_setup(config: Mapping[str, Any], profile: str | None, provider: Any) -> AwsSetup:
-    """Each setting is from `storage`, or else the environment, or else the profile."""
-    given = given_in(config)
+def _aws_setup(config: Mapping[str, Any], profile: str | None, provider: Any) -> AwsSetup:
+    """Each setting is from `storage`, or else the environment, or else the profile, which obstore does not read."""
+    given = _options_set(config)
     anonymous = "skip_signature" in given or os.environ.get("AWS_SKIP_SIGNATURE", "").lower() == "true"
-    provider = provider or (None if anonymous else aws_keys(given))
-    settled = provider is not None or anonymous or names_aws_role(given)
+    provider = provider or (None if anonymous else _aws_keys(given))
+    settled = provider is not None or anonymous or _names_aws_role(given)
     own: dict[str, Any] = {}
     if profile is not None or (not settled and _has_profile()):
         if profile is None and "AWS_ACCESS_KEY_ID" in os.environ:
@@ -117,7 +124,7 @@ def aws_setup(config: Mapping[str, Any], profile: str | None, provider: Any) -> 
             if not settled and session.get_credentials() is not None:
                 made = require("obstore.auth.boto3", "cloud", "an AWS profile").Boto3CredentialProvider
                 provider = made(session, ttl=_CREDENTIALS_LAST).__call__  # without its `config`, which overrides ours
-    endpoints = [*map(given.get, ("endpoint_url_s3", "endpoint", "endpoint_url")), *map(os.getenv, ENDPOINT_VARIABLES)]
+    endpoints = [*map(given.get, ("endpoint_url_s3", "endpoint", "endpoint_url")), *map(os.getenv, _AWS_ENDPOINTS)]
     regions = [given.get("region"), os.getenv("AWS_REGION"), given.get("default_region")]
     return AwsSetup(
         provider,
@@ -147,20 +154,6 @@ def _settings_of(session: Any) -> dict[str, Any]:
     if session._session.get_config_variable("ignore_configured_endpoint_urls"):
         own.pop("endpoint_url", None)
     return own
-
-
-# From `storage={...}`, the environment and AWS profiles to an obstore store.
-
-_GROUPS = ("config", "client_options", "retry_config", "credential_provider", "profile")
-_CLIENT_KEYS = frozenset({
-    "allow_http", "allow_invalid_certificates", "connect_timeout", "default_content_type", "default_headers",
-    "http1_only", "http2_keep_alive_interval", "http2_keep_alive_timeout", "http2_keep_alive_while_idle",
-    "http2_only", "pool_idle_timeout", "pool_max_idle_per_host", "proxy_ca_certificate", "proxy_excludes",
-    "proxy_url", "randomize_addresses", "read_timeout", "root_certificate", "timeout", "user_agent",
-})  # fmt: skip
-_ENDPOINT_VARIABLES = (*ENDPOINT_VARIABLES, "AZURE_STORAGE_ENDPOINT")
-# obstore's timeout includes the body, which a paused consumer may take any time over. Ours are for each read.
-_NEVER = timedelta(days=365)
 
 
 class BucketClient(NamedTuple):
@@ -208,15 +201,15 @@ def open_bucket(url: str, options: Mapping[str, Any]) -> BucketClient:
     make = partial(_stores().from_url, url)
     if scheme_of(url).startswith("s3"):
         # `from_url` garbles the name of the option aws_endpoint_url_s3.
-        make = partial(_stores().S3Store, None if "bucket" in given_in(config) else bucket_name(url))
-        aws = aws_setup(config, options.get("profile"), provider)
+        make = partial(_stores().S3Store, None if "bucket" in _options_set(config) else bucket_name(url))
+        aws = _aws_setup(config, options.get("profile"), provider)
         provider, config = aws.provider, _for_aws(config, aws)
         if aws.ca_bundle and "root_certificate" not in client:
             client["root_certificate"] = _certificates(aws.ca_bundle)
     elif provider is None and scheme_of(url) == "gs":
-        check_google(given_in(config))
+        _check_google(_options_set(config))
     elif provider is None:
-        config |= azure_type(given_in(config))
+        config |= _azure_type(_options_set(config))
     store = make(
         config=config,
         client_options={"timeout": _NEVER, "allow_http": endpoint(config).startswith("http://"), **client},

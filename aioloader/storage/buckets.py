@@ -1,4 +1,4 @@
-"""Buckets as a store."""
+"""S3, Google Cloud Storage and Azure as a store, through obstore."""
 
 import asyncio
 import os
@@ -28,8 +28,6 @@ from aioloader.storage.store import (
     status_error,
 )
 
-# Listing a bucket's folder, in spite of failed pages, folders' markers and keys that obstore refuses.
-
 _PAGE = 1000
 _AT_ONCE = 16
 _MOST_CHECKS = 1000
@@ -38,10 +36,18 @@ _RENAME = (
     "a key with an empty, . or .. part or a control character cannot be read. Rename it, or write a pattern that "
     "leaves it out"
 )
+_STATUS = re.compile(r"status code: (\d{3})")
+_METADATA = ("/latest/api/token", "/latest/meta-data", "computeMetadata", "/metadata/identity")
+# botocore's errors, and their bases, for a program or a service that gives credentials.
+_LOOKUP_FAILURES = {"CredentialRetrievalError", "MetadataRetrievalError", "ConnectionError", "HTTPClientError"}
+_RELEASE_WAIT = 0.01
 
 
 class BucketListing:
-    """What one try has found is kept for the next. `steps` grows whenever it gets further."""
+    """Lists a folder in spite of failed pages, folders' markers and keys that obstore refuses.
+
+    What one try has found is kept for the next. `steps` changes whenever it gets further.
+    """
 
     def __init__(self, folder: str, blocking: BlockingCalls) -> None:
         self.steps = 0
@@ -52,22 +58,22 @@ class BucketListing:
         self._sizes: dict[str, int] = {}
         self._last = ""
         self._chunk = _PAGE
-        self._exact = False  # through boto3, which takes any key as it is
-        self._unsure: set[str] | None = None  # once every key is known: those that may be folders' markers
+        self._with_boto3 = False  # which takes any key as it is
+        self._maybe_markers: set[str] | None = None  # once every key is known
 
     async def run(self, bucket: BucketClient, on_page: Callable[[], None]) -> list[Entry]:
-        if self._unsure is None:
-            if not self._exact:
+        if self._maybe_markers is None:
+            if not self._with_boto3:
                 await self._list(bucket, on_page)
-            if self._exact and bucket.aws is not None:
-                await self._list_exactly(bucket.aws, on_page)
-            self._unsure = self._sift()
-        while some := list(islice(self._unsure, _AT_ONCE)):
-            checks = [self._check(bucket, key, self._unsure) for key in some]
+            if self._with_boto3 and bucket.aws is not None:
+                await self._list_with_boto3(bucket.aws, on_page)
+            self._maybe_markers = self._drop_markers()
+        while some := list(islice(self._maybe_markers, _AT_ONCE)):
+            checks = [self._drop_if_marker(bucket, key, self._maybe_markers) for key in some]
             for failure in filter(None, await asyncio.gather(*checks, return_exceptions=True)):
                 raise failure
             on_page()
-        odd = set(filter(_UNREADABLE.search, self._sizes)) if self._exact else ()
+        odd = set(filter(_UNREADABLE.search, self._sizes)) if self._with_boto3 else ()
         return [Entry(f"{self._url}/{key}", size, _RENAME if key in odd else None) for key, size in self._sizes.items()]
 
     def _add(self, page: list[tuple[str, int]]) -> None:
@@ -99,9 +105,9 @@ class BucketListing:
             if bucket.aws is None:
                 reason = str(error).partition("\n\nDebug source")[0]
                 raise final(self._folder, f"{reason}. Rename it, or name the files by a range or a list") from None
-            self._exact, self._sizes, self._last = True, {}, ""
+            self._with_boto3, self._sizes, self._last = True, {}, ""
 
-    async def _list_exactly(self, aws: AwsSetup, on_page: Callable[[], None]) -> None:
+    async def _list_with_boto3(self, aws: AwsSetup, on_page: Callable[[], None]) -> None:
         """obstore refuses a whole page for one key such as a//b."""
         doing = f"listing {redact(self._url)}"
         keys = await self._blocking.run(aws.provider, doing) if aws.provider else {}
@@ -138,10 +144,10 @@ class BucketListing:
         except (errors.ConnectionError, errors.HTTPClientError) as error:
             raise Transient(f"the connection failed ({type(error).__name__})") from None
 
-    def _sift(self) -> set[str]:
+    def _drop_markers(self) -> set[str]:
         """Drops the keys that are no files, and gives those that need a request to tell."""
         sizes = self._sizes
-        if self._exact:
+        if self._with_boto3:
             self._sizes = {key: size for key, size in sizes.items() if size or not key.endswith("/")}
             return set()
         # Tools mark a folder with an empty object, whose closing slash obstore drops.
@@ -155,20 +161,11 @@ class BucketListing:
         # So many are files, such as the labels of images with nothing in them.
         return empty if len(empty) <= _MOST_CHECKS else {key for key in empty if "." not in key.rpartition("/")[2]}
 
-    async def _check(self, bucket: BucketClient, key: str, unsure: set[str]) -> None:
+    async def _drop_if_marker(self, bucket: BucketClient, key: str, maybe_markers: set[str]) -> None:
         if await bucket.store.list(key).collect_async():  # A marker is inside its own folder.
             del self._sizes[key]
-        unsure.remove(key)
+        maybe_markers.remove(key)
         self.steps += 1
-
-
-# Buckets as a store.
-
-_STATUS = re.compile(r"status code: (\d{3})")
-_METADATA = ("/latest/api/token", "/latest/meta-data", "computeMetadata", "/metadata/identity")
-# botocore's errors, and their bases, for a program or a service that gives credentials.
-_LOOKUP_FAILURES = {"CredentialRetrievalError", "MetadataRetrievalError", "ConnectionError", "HTTPClientError"}
-_RELEASE_WAIT = 0.01
 
 
 class BucketStore(Store):
@@ -286,7 +283,7 @@ class BucketStore(Store):
             raise
         except Exception as error:
             # obstore's own message may show a signed query, so it must not be shown as the context.
-            raise _meaning(location, error, split_bucket(location)[0] in self._answered) from None
+            raise _translated(location, error, split_bucket(location)[0] in self._answered) from None
         self._answered.add(split_bucket(location)[0])
 
 
@@ -295,7 +292,7 @@ def _info(meta: Any) -> Info:
     return Info(meta["size"], meta["e_tag"] or (str(modified) if modified else None))
 
 
-def _meaning(location: str, error: Exception, renewing: bool) -> Exception:
+def _translated(location: str, error: Exception, renewing: bool) -> Exception:
     text = str(error).partition("\n\nDebug source")[0]
     reason = re.sub(r"\?\S+", "", text.removeprefix("Generic "))
     from_metadata = any(path in text for path in _METADATA)

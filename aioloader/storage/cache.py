@@ -28,15 +28,20 @@ from filelock import FileLock
 from aioloader.errors import log
 from aioloader.storage.store import Info
 
-# The entries of a cache that last only as long as a run.
-#
-# Their names begin with a lease's name. Each process that holds the lease has a file in `leases`, and a lock beside it,
-# which the system lets go of however the process ends. Entries whose lease has no locked file left are removed.
-# A lock is only ever tried, and never waited for.
+_CHANGE = struct.Struct("<q")
+_APPEND = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
+_USEFUL = 1 / 16  # of the lookups
+_REMEMBERED = 1 << 16
+_LONGEST_HEAD = 4096
+_SCAN_SHARE = 100  # Reading the whole folder may take one part in this many of the time.
 
 
 class Lease:
-    """It is held from the first `hold` until it is freed. A copy in another process has the same name."""
+    """Owns the entries that last for one run, whose names begin with its own. A copy in another process has that name.
+
+    From the first `hold` until it is freed, a process has a file in `leases` and a lock beside it, which the system
+    lets go of however the process ends. Entries whose lease has no locked file left are removed.
+    """
 
     def __init__(self, root: Path, name: str | None = None) -> None:
         self.root = root
@@ -95,19 +100,13 @@ def _remove_ended(root: Path) -> None:
                 (root / "leases" / f"{name}{suffix}").unlink(missing_ok=True)
 
 
-# A folder of downloads, or of the results of stages, that any number of processes share.
-
-# How many bytes a cache holds, counted by any number of processes, none of which waits for another.
-#
-# The file is a random id, and then changes to the count, in 8 bytes each. Processes only append to it, and each adds up
-# what is new to it. A recount replaces the file, and ends with its correction and a zero.
-
-_CHANGE = struct.Struct("<q")
-_APPEND = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
-
-
 class SizeLog:
-    """For one thread at a time. A change that overlaps a recount makes the count too high, and never too low."""
+    """How many bytes a cache holds. A change that overlaps a recount makes the count too high, and never too low.
+
+    The file is a random id, and then changes to the count, in 8 bytes each. Processes only append to it, and each adds
+    up what is new to it. A recount replaces the file, and ends with its correction and a zero.
+    It is for one thread at a time.
+    """
 
     def __init__(self, path: Path) -> None:
         self.total: int | None = None  # as it was last read. None if the file is missing or damaged
@@ -159,17 +158,12 @@ class SizeLog:
         return self.total
 
 
-# Which entries a full cache may give up for a new one. No I/O.
-#
-# Every entry is needed once in each epoch, so the one that has waited longest is the one that is due soonest. To evict
-# it, as least-recently-used caches do, loses most hits. So an entry stays unless there is a sign that nobody reads it.
+class EvictionPolicy:
+    """Which entries a full cache may give up for a new one. Times are those of files, in nanoseconds.
 
-_USEFUL = 1 / 16  # of the lookups
-_REMEMBERED = 1 << 16
-
-
-class Retention:
-    """Times are those of files, in nanoseconds."""
+    Each epoch needs every entry once, so the one that has waited longest is due soonest, and evicting the least
+    recently used would lose most hits. So an entry stays unless there is a sign that nobody reads it.
+    """
 
     def __init__(self, started: int) -> None:
         self.started = started
@@ -194,12 +188,6 @@ class Retention:
         return max(epoch_ago, self.started if of_other_data else 0)
 
 
-# A folder of downloads, or of the results of stages, that any number of processes share.
-
-_LONGEST_HEAD = 4096
-_SCAN_SHARE = 100  # Reading the whole folder may take one part in this many of the time.
-
-
 class Cached(NamedTuple):
     """An open entry. It stays readable if it is evicted meanwhile."""
 
@@ -222,7 +210,7 @@ class Cache:
         self._warns_when_full = warns_when_full
         self._warned = False
         self._lock = threading.Lock()
-        self._retention = Retention(time.time_ns())
+        self._eviction = EvictionPolicy(time.time_ns())
         self._by_age: deque[tuple[int, str]] = deque()  # as the last scan found the entries
         self._scanned = self._next_scan = 0
         self._too_large: float = math.inf  # what the last write found no room for
@@ -235,7 +223,7 @@ class Cache:
                 head = json.loads(file.readline(_LONGEST_HEAD).decode())
                 status = os.fstat(file.fileno())
                 if status.st_size == file.tell() + head["length"] and (head["version"] or not lasts):
-                    self._retention.looked_up(status.st_mtime_ns)
+                    self._eviction.looked_up(status.st_mtime_ns)
                     with suppress(OSError):  # Another user's entry can still be read.
                         os.utime(path)
                     return Cached(file, file.tell(), head["length"], Info(head["size"], head["version"]))
@@ -243,7 +231,7 @@ class Cache:
                 pass
             if file is not None:
                 file.close()
-        self._retention.looked_up(None)
+        self._eviction.looked_up(None)
         return None
 
     def get(self, key: str, most: int | None) -> tuple[bytes, Info] | None:
@@ -275,8 +263,8 @@ class Cache:
             return False
         with self._lock:
             oldest, now = self._by_age[0][0] if self._by_age else self._scanned, time.time_ns()
-            if refused := now < self._next_scan and oldest >= self._retention.unused_since(key):
-                self._retention.refused(key, now)
+            if refused := now < self._next_scan and oldest >= self._eviction.unused_since(key):
+                self._eviction.refused(key, now)
         return refused
 
     def grow(self, key: str, file: BinaryIO, size: int) -> bool:
@@ -292,7 +280,7 @@ class Cache:
                     self._sizes.subtract(more)
             self._too_large = math.inf if fits else size
             if not fits:
-                self._retention.refused(key, time.time_ns())
+                self._eviction.refused(key, time.time_ns())
         if not fits and self._warns_when_full:
             self.warn(f"it has reached its size of {self.limit:,} bytes: raise size= to keep every sample")
         return fits
@@ -301,8 +289,8 @@ class Cache:
         return self._sizes.total or 0
 
     def _make_room(self, key: str, more: int, own: str) -> None:
-        """Deletes what `Retention` allows, and whatever a recount finds to be over the limit."""
-        cutoff, by_age, excess = self._retention.unused_since(key), self._by_age, 0
+        """Deletes what `EvictionPolicy` allows, and whatever a recount finds to be over the limit."""
+        cutoff, by_age, excess = self._eviction.unused_since(key), self._by_age, 0
         if self._sizes.total is None or time.time_ns() >= self._next_scan or (not by_age and cutoff > self._scanned):
             excess = self._sizes.recount(lambda: self._scan(own)) - self.limit
         needed = self._used() + more - self.limit
@@ -326,7 +314,7 @@ class Cache:
                 if (named := path.rsplit(".", 2)[0]) not in listed and path.endswith(".part"):
                     paths.append(named)
                 continue
-            left = path.endswith(".part") and status.st_mtime_ns < self._retention.started
+            left = path.endswith(".part") and status.st_mtime_ns < self._eviction.started
             if not (left and status.st_size and path != own and _delete(path)):
                 if os.path.basename(path).rpartition("-")[0] in ("", self._lease.name):
                     found.append((status.st_mtime_ns, path))

@@ -1,4 +1,8 @@
-"""The connections behind `fetch`: name lookup, proxies and the address guard."""
+"""HTTP connections: their pool, name lookup, proxies, the address guard, and which failures may pass.
+
+They use aiohttp's connector and parser. Its `ClientSession` and its pool are left out: for a small body they take most
+of the time, and all of it under the GIL.
+"""
 
 import asyncio
 import base64
@@ -15,7 +19,7 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import lru_cache, partial
 from time import monotonic
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -29,19 +33,22 @@ from aioloader.storage.client import LONGEST_RETRY_AFTER
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import NETWORK_PIECE, BlockingCalls, Transient, final, status_error
 
-# Which idle connections stay open. Plain code: time is an argument.
-
 KEEP_ALIVE = 15.0
+FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError, ValueError)
+CUT_SHORT = "the body was cut short or could not be decoded"
+_QUOTA_FIELD = re.compile(r";\s*([rt])\s*=\s*(\d{1,9})\b")
+_NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
+_new_parser = partial(
+    ResponseHandler.set_response_params,
+    read_until_eof=True,
+    auto_decompress=False,
+    max_field_size=1 << 16,
+    read_bufsize=NETWORK_PIECE,
+)
+_MOST_ROUTES = 1024
 
 
-class Closes(Protocol):
-    def close(self) -> None: ...
-
-
-C = TypeVar("C", bound=Closes)
-
-
-class ConnectionPool(Generic[C]):
+class ConnectionPool:
     """Idle connections never take the number of open ones past `most`. The one that has been idle longest goes first.
 
     aiohttp's own pool bounds only the connections in use, and thousands of hosts would each leave an idle one.
@@ -50,10 +57,10 @@ class ConnectionPool(Generic[C]):
     def __init__(self, most: int) -> None:
         self._most = most
         self._in_use = 0
-        self._by_route: dict[Hashable, list[C]] = {}  # oldest first
-        self._idle: OrderedDict[C, tuple[Hashable, float]] = OrderedDict()
+        self._by_route: dict[Hashable, list[Connection]] = {}  # oldest first
+        self._idle: OrderedDict[Connection, tuple[Hashable, float]] = OrderedDict()
 
-    def take(self, route: Hashable) -> C | None:
+    def take(self, route: Hashable) -> Connection | None:
         """The route's latest idle connection, or None and room for a new one. Either way, `give` must follow."""
         self._in_use += 1
         if route in self._by_route:
@@ -61,7 +68,7 @@ class ConnectionPool(Generic[C]):
         self._trim()
         return None
 
-    def give(self, route: Hashable, connection: C | None, now: float) -> None:
+    def give(self, route: Hashable, connection: Connection | None, now: float) -> None:
         """None, if there is no connection that can be used again."""
         self._in_use -= 1
         if connection is not None:
@@ -87,19 +94,12 @@ class ConnectionPool(Generic[C]):
             route, _ = next(iter(self._idle.values()))
             self._remove(route, 0).close()
 
-    def _remove(self, route: Hashable, at: int) -> C:
+    def _remove(self, route: Hashable, at: int) -> Connection:
         own = self._by_route[route]
         del self._idle[connection := own.pop(at)]
         if not own:
             del self._by_route[route]
         return connection
-
-
-# Which HTTP statuses and connection errors are worth another try, and how each is told to the user.
-
-FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError, ValueError)
-CUT_SHORT = "the body was cut short or could not be decoded"
-_QUOTA_FIELD = re.compile(r";\s*([rt])\s*=\s*(\d{1,9})\b")
 
 
 class NotPublic(OSError):
@@ -146,10 +146,7 @@ def rate_limit_reset(header: str | None) -> float | None:
     return max(waits) + (max(waits) < LONGEST_RETRY_AFTER)
 
 
-# Fetching a URL in spite of the network: waiting for its host, timing out, hedging and trying again.
-
-
-def meaning(location: str, error: Exception, not_public: str = "") -> Exception:
+def translated(location: str, error: Exception, not_public: str = "") -> Exception:
     """`not_public` is the reason, if the guard has refused the address."""
     cause: BaseException = error
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
@@ -173,22 +170,6 @@ def meaning(location: str, error: Exception, not_public: str = "") -> Exception:
         return final(location, f"it cannot be requested ({type(error).__name__})")
     through = " to the proxy" if isinstance(error, aiohttp.ClientProxyConnectionError) else ""
     return Transient(f"the connection{through} failed ({getattr(cause, 'strerror', None) or type(cause).__name__})")
-
-
-# Sending one request on a connection that aiohttp's connector made, and getting its response from aiohttp's parser.
-#
-# `ClientSession` and the connector's pool are left out: for a small body they take most of the time, and all of it
-# under the GIL. This file alone knows aiohttp's lower layer.
-
-_Pool = ConnectionPool[Connection]
-_NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
-_new_parser = partial(
-    ResponseHandler.set_response_params,
-    read_until_eof=True,
-    auto_decompress=False,
-    max_field_size=1 << 16,
-    read_bufsize=NETWORK_PIECE,
-)
 
 
 class Response:
@@ -233,7 +214,7 @@ def _basic(header: str, url: URL) -> str:
 class Route:
     """The way to one origin, worked out once."""
 
-    def __init__(self, url: URL, proxy: URL | None, connector: aiohttp.BaseConnector, pool: _Pool) -> None:
+    def __init__(self, url: URL, proxy: URL | None, connector: aiohttp.BaseConnector, pool: ConnectionPool) -> None:
         self.proxied = proxy is not None
         self.addresses: set[str] = set()  # of the origin: those that were dialled, or looked up if a proxy dials
         origin = url.origin()
@@ -291,11 +272,6 @@ class Route:
                     raise
 
 
-# The connections behind `fetch`: name lookup, proxies and the address guard.
-
-_MOST_ROUTES = 1024
-
-
 class Resolver(AbstractResolver):
     """Looks names up in threads of our own: the loop's has four, which a few dead name servers would fill."""
 
@@ -333,7 +309,7 @@ class Connections:
         self._blocking = blocking
         self._connectors: dict[bool, aiohttp.TCPConnector] = {}
         self.route = lru_cache(_MOST_ROUTES)(self._new_route)
-        self._pool: ConnectionPool[Connection] = ConnectionPool(most)
+        self._pool = ConnectionPool(most)
         self._sweeper: asyncio.TimerHandle | None = None
         self._proxies = urllib.request.getproxies() if settings.proxy is None else {"all": settings.proxy}
         self._from_system = settings.proxy is None and not urllib.request.getproxies_environment()

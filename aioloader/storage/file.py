@@ -13,18 +13,16 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
 
-from aioloader.errors import FetchError, LoaderError
+from aioloader.errors import LoaderError
 from aioloader.executors.portals import BackgroundLoop
 from aioloader.executors.thread_group import ThreadGroup
 from aioloader.observe.meters import Meter
 from aioloader.storage.addresses import redact
 from aioloader.storage.cache import Cached, CacheWriter
 from aioloader.storage.client import Client, Try
-from aioloader.storage.local import cannot_read, local_path
+from aioloader.storage.local import disk_errors, local_path
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import PIECE, Download, Entry, Info, Store, changed
-
-# Storage for code that runs in a thread: blocking calls, which `close` interrupts.
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -161,7 +159,7 @@ def for_each(call: Callable[[A], T], arguments: Iterable[A]) -> list[T]:
     return found
 
 
-def _ends(file: BinaryIO, size: int) -> str:
+def _checksum_of_ends(file: BinaryIO, size: int) -> str:
     """Stands for a local file's version. Unlike its time, this is the same in a copy."""
     head = file.read(_END)
     file.seek(max(0, size - _END))
@@ -186,7 +184,7 @@ class File:
         self._key = "" if access.cache is None else access.settings.cache_key("read", location)
         self._copy: Cached | None = None  # the file itself if it is local; else in the cache, or a temporary one
         self._modified: int | None = None  # of a local file, as it was opened
-        self._looked = self._fetched = self._spooled = False
+        self._opened = self._fetched = self._temporary = False
         self._piece = piece
         self._streaming: tuple[Download, CacheWriter | None] | None = None
         self._lock = threading.RLock()
@@ -195,7 +193,7 @@ class File:
         with self._lock:
             if self._copy is not None:
                 self._copy.file.close()
-            self._copy, self._looked, self._fetched, self._spooled = None, False, False, False
+            self._copy, self._opened, self._fetched, self._temporary = None, False, False, False
 
     def enlarge_pieces(self, most: int) -> None:
         self._piece = max(self._piece, min(2 * self._piece, most))
@@ -207,11 +205,11 @@ class File:
             self._access.disconnect(download)
             if writer is not None:
                 writer.discard()
-        elif not self._spooled and (self.path is None or self._modified is not None):
+        elif not self._temporary and (self.path is None or self._modified is not None):
             self.close()
 
     def stat(self) -> Info:
-        self._look()
+        self._open()
         if self.info is None:
             self.info = self._access.stat(self.location)
         return self.info
@@ -219,12 +217,12 @@ class File:
     def size(self) -> int:
         size = self.stat().size
         if size is None:
-            self._spool()
+            self._copy_to_temporary()
         return self._copy.length if self._copy is not None else size or 0
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
         while start != stop:
-            self._look()
+            self._open()
             if self._copy is None:
                 yield from self._stream(start, stop)
                 return
@@ -237,7 +235,7 @@ class File:
 
     def range(self, start: int, stop: int) -> bytes:
         """Shorter where the file ends. With a cache, the whole file is fetched into it first."""
-        self._look()
+        self._open()
         if self._access.cache is not None and not self._fetched:
             self._fetch_into_cache()
         if start >= stop:
@@ -248,22 +246,22 @@ class File:
             data = b"".join(iter(lambda: self._access.read(download), b""))
         self.info = download.info
         if download.ignores_ranges:  # Every further range would be read from the start again.
-            self._spool()
+            self._copy_to_temporary()
         return data
 
-    def _look(self) -> None:
+    def _open(self) -> None:
         """Opens a local file, or an entry of the cache that is still valid."""
         with self._lock:
-            if self._looked:
+            if self._opened:
                 return
             if self.path is not None:
-                with self._explained():
+                with disk_errors(self.name):
                     raw = io.FileIO(self.path)
                     status = os.fstat(raw.fileno())
                     regular = stat.S_ISREG(status.st_mode)
                     file = _in_memory(raw, status.st_size) if regular and 0 < status.st_size <= _TINY else None
                     file = file or io.BufferedReader(raw)
-                    info = Info(status.st_size, _ends(file, status.st_size) if regular else None)
+                    info = Info(status.st_size, _checksum_of_ends(file, status.st_size) if regular else None)
                 found = Cached(file, 0, status.st_size, info)
                 self._modified = self._modified or status.st_mtime_ns if regular else None
                 if self.info not in (None, found.info):
@@ -277,20 +275,11 @@ class File:
                 finally:
                     if self._copy is None:
                         entry.file.close()
-            self._looked = True
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except FetchError:
-            raise
-        except (OSError, ValueError) as error:
-            raise cannot_read(self.name, error) from error
+            self._opened = True
 
     def _from_copy(self, start: int, length: int) -> bytes:
         self._access.check()
-        with self._lock, self._explained():
+        with self._lock, disk_errors(self.name):
             assert self._copy is not None
             file = self._copy.file
             if file.seekable():  # A pipe can still be read once, from its start.
@@ -331,15 +320,15 @@ class File:
             if self._copy is None and not self._fetched:
                 for _ in self._stream(0, only_for_cache=True):
                     pass
-                self._looked = False
-                self._look()
+                self._opened = False
+                self._open()
             self._fetched = True
 
-    def _spool(self) -> None:
+    def _copy_to_temporary(self) -> None:
         with self._lock:
             if self._copy is not None:
                 return
-            with self._explained():
+            with disk_errors(self.name):
                 file: BinaryIO = tempfile.TemporaryFile()  # noqa: SIM115
                 try:
                     with closing(self._stream(0)) as pieces:
@@ -348,4 +337,4 @@ class File:
                     file.close()
                     raise
             self._copy = Cached(file, 0, file.tell(), self.info or Info(None, None))
-            self._spooled = True
+            self._temporary = True

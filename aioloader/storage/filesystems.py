@@ -97,7 +97,7 @@ class FsspecStore(Store):
                     piece = file.read(size if stop is None else min(size, stop - position))
                 if not piece:
                     return
-                self._adapt(len(piece), monotonic() - began)
+                self._adapt_request_size(len(piece), monotonic() - began)
                 position += len(piece)
                 yield from (piece[at : at + NETWORK_PIECE] for at in range(0, len(piece), NETWORK_PIECE))
 
@@ -116,7 +116,7 @@ class FsspecStore(Store):
 
         return Body(info, start, read, partial(self.blocking.run, close_file, f"closing {redact(location)}"))
 
-    def _adapt(self, size: int, seconds: float) -> None:
+    def _adapt_request_size(self, size: int, seconds: float) -> None:
         """Nothing is heard of a request until it is whole, so each must be too short to be taken for silence."""
         fits = int(size * (self.settings.timeout or 60.0) / 4 / max(seconds, 1e-6))
         if size >= self._request_size // 2:
@@ -184,7 +184,7 @@ class FsspecStore(Store):
         except LoaderError:
             raise
         except Exception as error:
-            failure = _meaning(location, error)
+            failure = _translated(location, error)
             if redact(location) == location and not _SECRETS.search(str(error)):
                 raise failure from error
         # Raised out here, because fsspec's error may show a secret and must not become the context.
@@ -245,7 +245,7 @@ def _children(below: str, system: Any, path: str) -> list[tuple[str, Mapping[str
     ]
 
 
-def _meaning(location: str, error: Exception) -> Exception:
+def _translated(location: str, error: Exception) -> Exception:
     reason = _SECRETS.sub("", f"{type(error).__name__}: {error}")
     if redact(location).endswith("://..."):  # The error may quote part of a password, as a bad port.
         reason = type(error).__name__

@@ -11,7 +11,15 @@ from yarl import URL
 
 from aioloader.storage.addresses import Target, redact, sendable, target_of
 from aioloader.storage.client import Client
-from aioloader.storage.connections import CUT_SHORT, FAILURES, Connections, NotPublic, Response, check_status, meaning
+from aioloader.storage.connections import (
+    CUT_SHORT,
+    FAILURES,
+    Connections,
+    NotPublic,
+    Response,
+    check_status,
+    translated,
+)
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import Body, Entry, Info, Store, Transient, check_size, final, read_all
 
@@ -54,7 +62,7 @@ class HttpStore(Store):
             check_size(location, len(data), self._limit)
             return data, _info(head) if self.settings.wants_versions else _UNKNOWN
         except FAILURES as error:
-            failure = meaning(location, error)
+            failure = translated(location, error)
         finally:
             response.release()
         raise failure
@@ -128,7 +136,7 @@ class HttpStore(Store):
                         raise NotPublic
                 response = await route.ask(method, target.path, self._headers_for(named.name) + more)
             except FAILURES as error:
-                failure = meaning(location, error, _NOT_PUBLIC if settings.public_only else _PRIVATE_REDIRECT)
+                failure = translated(location, error, _NOT_PUBLIC if settings.public_only else _PRIVATE_REDIRECT)
                 break
             if response.head.code not in _REDIRECTS or not (following := response.head.headers.get("Location")):
                 return response, target

@@ -34,13 +34,14 @@ from aioloader.storage.store import (
     status_error,
 )
 
-# Requests to the Hugging Face Hub: its token, its redirects to signed URLs, its errors and its rate limit.
-
 _MOST_SIGNED = 4096
 _LOGIN_LASTS = 60.0  # A saved token may be one that huggingface_hub renews.
 _NEXT_PAGE = re.compile(r'<([^>]*)>\s*;\s*rel="?next\b')
 _LIMITED = "the Hub's rate limit is used up"
 _LOG_IN = "log in with `hf auth login`, set HF_TOKEN, or pass storage={'token': ...}"
+_Files = dict[str, Info]  # by their paths in the repo
+_Revision = tuple[str, str, str | None]  # the kind of repo, its name, and the revision
+_MOST_SINGLE_FOLDERS = 4
 
 
 class HubLogin(NamedTuple):
@@ -197,14 +198,6 @@ def _missing(location: str, reason: str) -> NothingMatches:
     return NothingMatches(f"cannot fetch {redact(location)}: {reason}", redact(location), 404)
 
 
-# The repos of the Hugging Face Hub as a store. A file's version is its git blob's id, which outlives a commit.
-
-_Files = dict[str, Info]  # by their paths in the repo
-_Revision = tuple[str, str, str | None]  # the kind of repo, its name, and the revision
-
-_MOST_SINGLE_FOLDERS = 4
-
-
 class _CommitFiles:
     """What has been listed of one commit. A listing is added only once it is whole, and never changes."""
 
@@ -236,7 +229,7 @@ class HubStore(Store):
         self._commits: dict[_Revision, str] = {}
         self._known: dict[_Revision, _CommitFiles] = {}
         self._unfinished: dict[str, tuple[str, _Files]] = {}  # by a listing's URL: its next page, and its files so far
-        self._asking: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # for each repo, so that no call is doubled
+        self._repo_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # so that no call is doubled
 
     def host(self, location: str) -> str:
         return "hf://"
@@ -249,7 +242,7 @@ class HubStore(Store):
 
     async def stat(self, location: str, known: Info | None = None) -> Info:
         file = await self._pinned(location)
-        if not file.path or (info := (await self._beside(location, file)).get(file.path)) is None:
+        if not file.path or (info := (await self._listing_with(location, file)).get(file.path)) is None:
             raise final(location, "there is no such file", 404)
         return info
 
@@ -271,7 +264,7 @@ class HubStore(Store):
     async def list(self, folder: str, on_page: Callable[[], None]) -> list[Entry]:
         place = await self._pinned(folder)
         known = await self._known_of(folder, place)
-        async with self._asking[place.repo]:
+        async with self._repo_locks[place.repo]:
             if (files := known.tree(place.path)) is None:
                 files = known.trees[place.path] = await self._listing(folder, place, place.path, True, on_page)
         above = f"{place.path}/" if place.path else ""
@@ -293,7 +286,7 @@ class HubStore(Store):
             return file
         key, revision = (file.kind, file.repo, file.revision), file.revision or "main"
         if key not in self._commits:
-            async with self._asking[file.repo]:
+            async with self._repo_locks[file.repo]:
                 if key not in self._commits:
                     url = f"{await self._api_of(location, file)}/revision/{quote(revision, safe='')}?expand=sha"
                     answer, _ = await self._http.api(location, url)
@@ -312,12 +305,12 @@ class HubStore(Store):
             self._known[commit] = _commit_files(await self._http.login(location), commit)
         return self._known[commit]
 
-    async def _beside(self, location: str, file: HubPath) -> _Files:
+    async def _listing_with(self, location: str, file: HubPath) -> _Files:
         """A listing that has the file, if it exists. A repo may hold millions, so at first it is of one folder."""
         known, folder = await self._known_of(location, file), posixpath.dirname(file.path)
         if (files := known.tree(folder)) is not None or (files := known.folders.get(folder)) is not None:
             return files
-        async with self._asking[file.repo]:
+        async with self._repo_locks[file.repo]:
             if (files := known.tree(folder)) is not None or (files := known.folders.get(folder)) is not None:
                 return files
             if len(known.folders) < _MOST_SINGLE_FOLDERS:

@@ -29,13 +29,14 @@ from aioloader.storage.file import Access
 from aioloader.storage.local import cannot_read, local_path
 from aioloader.storage.store import final
 
-# Brace ranges and globs.
-
 _TOKENS = re.compile(r"\{\d+\.\.\d+(?:\.\.\d+)?\}|[{},]|[^{},]+")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)(?:\.\.(\d+))?\}")
 _WILD = re.compile(r"[*?]|\[[^\]/]+\]")
 MOST_NAMES = 10_000_000
 _MOST_NESTED = 100
+SIDECAR = ".aioidx"
+_IGNORED = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "_SUCCESS"})
+Pattern = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,11 @@ class _Braces:
 
 
 def expand(pattern: str) -> list[str]:
-    """Every name that `{000..099}` and `{a,b}` in it stand for. Other braces are part of the name."""
+    """Every name that `{000..099}` and `{a,b}` in it stand for. Other braces are part of the name.
+
+    `braceexpand` cannot keep to `MOST_NAMES`, since it makes a whole range before its first name. It also splits the
+    JSON in a query, and refuses a name with one brace.
+    """
     parts: list[str | _Braces] = []
     opened: list[int] = []
     for token in _TOKENS.findall(pattern):
@@ -93,10 +98,6 @@ def _joined(parts: list[str | _Braces]) -> _Braces:
     return _Braces(count, names())
 
 
-def has_range(pattern: str) -> bool:
-    return _RANGE.search(pattern) is not None
-
-
 def is_glob(pattern: str) -> bool:
     return _WILD.search(pattern) is not None
 
@@ -123,14 +124,6 @@ def matches(steps: Sequence[str], parts: Sequence[str]) -> bool:
                 after.add(at + 1)
         reached = after
     return len(steps) in reached
-
-
-# From a pattern to the files that it names.
-
-SIDECAR = ".aioidx"
-_CLUTTER = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "_SUCCESS"})
-
-Pattern = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Found(NamedTuple):
@@ -162,24 +155,24 @@ def find(access: Access, names: list[str], pick: _Pick = list) -> list[Found]:
         alone = len(names) == len(each) == 1
         listings = [_listed(access, one, pick, alone) for one in each]
         if all(listed == [] for listed in listings):
-            raise _nothing(name)
-        if [] in listings and has_range(name):  # Of `*.{jpg,png}` one may be missing; of a range, none.
-            raise _nothing(each[listings.index([])])
+            raise _no_match(name)
+        if [] in listings and _RANGE.search(name):  # Of `*.{jpg,png}` one may be missing; of a range, none.
+            raise _no_match(each[listings.index([])])
         for one, listed in zip(each, listings, strict=True):
             if listed is None:
                 written.append((unpinned(one, given), Found(one)))
             for found in listed or ():
                 as_given = unpinned(found.location, given)
-                matched[as_given if alone and found.below else _same(as_given)] = as_given, found
+                matched[as_given if alone and found.below else _absolute(as_given)] = as_given, found
     for as_given, _ in written:
-        matched.pop(_same(as_given), None)
+        matched.pop(_absolute(as_given), None)
     paths = (local_path(found.location) for _, found in written)
     if not matched and not any(path is None or os.path.exists(path) for path in paths):
-        raise _nothing(names[0] if names else "an empty list")
+        raise _no_match(names[0] if names else "an empty list")
     return [found for _, found in sorted([*written, *matched.values()], key=lambda pair: unchained(pair[0]))]
 
 
-def fingerprint(files: Sequence[Found]) -> str:
+def digest_of_names(files: Sequence[Found]) -> str:
     """Of their names without the folder that they share, so that a copy of them elsewhere has the same."""
     names = [path_shown(file.location) for file in files]
     first, last = min(names, default=""), max(names, default="")
@@ -231,11 +224,11 @@ def _expanded(name: str) -> list[str]:
     return [before + last for before in expand(name.removesuffix(last))]
 
 
-def _same(location: str) -> str:
+def _absolute(location: str) -> str:
     return location if scheme_of(location) else os.path.abspath(location)
 
 
-def _nothing(name: str) -> NothingMatches:
+def _no_match(name: str) -> NothingMatches:
     where = "" if scheme_of(name) or os.path.isabs(name) else f" (from {os.getcwd()})"
     return NothingMatches(f"no files match {redact(name)}{where}", redact(name), 404)
 
@@ -256,7 +249,7 @@ def _listed(access: Access, name: str, pick: _Pick, alone: bool) -> list[Found] 
             return None
         found = glob.glob(path, recursive=True)
         return [
-            Found(as_url(each)) for each in found if os.path.isfile(each) and not _is_clutter(each.replace(os.sep, "/"))
+            Found(as_url(each)) for each in found if os.path.isfile(each) and not _is_ignored(each.replace(os.sep, "/"))
         ]
     inside, archive = split_archive(name)
     if archive:
@@ -275,7 +268,7 @@ def _in_archives(access: Access, name: str, archive: str, pick: _Pick, alone: bo
     """`archive` may be a pattern too."""
     is_pattern = is_glob(archive) or archive.startswith("~")
     archives = _listed(access, archive, list, alone=False) if is_pattern else None
-    if archives is None and not alone and not _is_many(name) and "." in name.rpartition("/")[2]:
+    if archives is None and not alone and not _is_glob_or_folder(name) and "." in name.rpartition("/")[2]:
         return None  # One of many names, which are not checked beforehand. Without an extension it may be a folder.
     listed: list[Found] = []
     for each in [archive] if archives is None else [found.location for found in archives]:
@@ -283,24 +276,24 @@ def _in_archives(access: Access, name: str, archive: str, pick: _Pick, alone: bo
             inside = _in_store(access, name, f"::{each}", pick, alone=True)
         except FetchError as error:
             if error.status == 404:
-                raise _nothing(each) from None
+                raise _no_match(each) from None
             raise
         if archives is None:
-            return None if inside == [] and not alone and not _is_many(name) else inside
-        if inside == [] and not _is_many(name):
-            raise _nothing(f"{name}::{each}")
+            return None if inside == [] and not alone and not _is_glob_or_folder(name) else inside
+        if inside == [] and not _is_glob_or_folder(name):
+            raise _no_match(f"{name}::{each}")
         listed += [Found(f"{name}::{each}")] if inside is None else inside
     return listed
 
 
-def _is_many(name: str) -> bool:
+def _is_glob_or_folder(name: str) -> bool:
     return is_glob(name) or name.endswith("/")
 
 
 def _in_store(access: Access, name: str, archive: str, pick: _Pick, alone: bool) -> list[Found] | None:
     """`archive` is what follows the name in a chained URL, with its `::`."""
     refusal = None
-    if not _is_many(name):
+    if not _is_glob_or_folder(name):
         try:
             if not alone or _exists(access, name, archive):
                 return None
@@ -326,7 +319,7 @@ def _in_store(access: Access, name: str, archive: str, pick: _Pick, alone: bool)
         if problem:
             problems[location] = problem
             below = "/".join(part for part in below.split("/") if part not in ("", ".", ".."))
-        if folder + below == name or (matches(steps, below.split("/")) and not _is_clutter(below)):
+        if folder + below == name or (matches(steps, below.split("/")) and not _is_ignored(below)):
             listed.append(Found(location, size, None if globbed else below))
     listed = listed if globbed else pick(listed)
     for found in listed if problems else ():
@@ -347,8 +340,8 @@ def _exists(access: Access, name: str, archive: str) -> bool:
     return False
 
 
-def _is_clutter(path: str) -> bool:
-    return not _CLUTTER.isdisjoint(path.split("/")) or f"{SIDECAR}/" in f"{path}/"
+def _is_ignored(path: str) -> bool:
+    return not _IGNORED.isdisjoint(path.split("/")) or f"{SIDECAR}/" in f"{path}/"
 
 
 def _walk(root: str, below: str, above: tuple[str, ...]) -> Iterator[str]:
@@ -358,7 +351,7 @@ def _walk(root: str, below: str, above: tuple[str, ...]) -> Iterator[str]:
         return
     try:
         with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not entry.name.startswith(".") and not _is_clutter(entry.name)]
+            entries = [entry for entry in scan if not entry.name.startswith(".") and not _is_ignored(entry.name)]
     except OSError as error:
         raise cannot_read(folder, error) from error
     for entry in entries:

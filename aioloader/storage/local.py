@@ -2,7 +2,8 @@
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -40,13 +41,19 @@ def info_of(status: os.stat_result) -> Info:
     return Info(status.st_size, str(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else Info(None, None)
 
 
-async def on_disk(blocking: BlockingCalls, path: str, call: Callable[[], T]) -> T:
+@contextmanager
+def disk_errors(path: str) -> Iterator[None]:
     try:
-        return await blocking.run(call, f"reading {redact(path)}")
+        yield
     except FetchError:
         raise
     except (OSError, ValueError) as error:
         raise cannot_read(path, error) from error
+
+
+async def on_disk(blocking: BlockingCalls, path: str, call: Callable[[], T]) -> T:
+    with disk_errors(path):
+        return await blocking.run(call, f"reading {redact(path)}")
 
 
 def one_piece(info: Info, start: int, piece: bytes) -> Body:

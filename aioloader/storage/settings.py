@@ -14,8 +14,6 @@ from aioloader.storage.addresses import BUCKETS, origin_of, redact, scheme_of, u
 from aioloader.storage.bucket_config import endpoint, is_option
 from aioloader.storage.cache import Lease
 
-# Which of the user's HTTP headers go to which origin.
-
 _ANY_ORIGIN = "*"
 _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HARMLESS = re.compile(
@@ -25,10 +23,18 @@ _REMEDY = (
     "Give the headers for each origin, as storage={'headers': {'https://example.com': {...}}}, "
     "or under '*' if any host may see them"
 )
+Folder = str | os.PathLike[str]
+CACHE_SIZE = "10GiB"
+DOWNLOADS = "aioloader-cache-1"  # a subfolder, so that nothing else in the user's folder is ever deleted
+_STORAGE_KEYS = ("headers", "proxy", "ssl", "resolver", "private_redirects")
+_HUB_KEYS = ("token", "endpoint")
 
 
 class Headers:
-    """A header may be a credential unless it is known to be none. Those that name no origin go to the first claimed."""
+    """Which of the user's HTTP headers go to which origin.
+
+    A header may be a credential unless it is known to be none. Those that name no origin go to the first claimed.
+    """
 
     def __init__(self, given: Any = None) -> None:
         self.by_origin: dict[str, dict[str, str]] = {}
@@ -95,16 +101,6 @@ def _checked_origin(key: Any) -> str:
             f"storage['headers'] takes an origin without a path, such as 'https://example.com', not {shown!r}"
         )
     return origin
-
-
-# The storage options of `fetch`, `files` and `read`, once checked.
-
-Folder = str | os.PathLike[str]
-
-CACHE_SIZE = "10GiB"
-DOWNLOADS = "aioloader-cache-1"  # a subfolder, so that nothing else in the user's folder is ever deleted
-_STORAGE_KEYS = ("headers", "proxy", "ssl", "resolver", "private_redirects")
-_HUB_KEYS = ("token", "endpoint")
 
 
 def cache_folder(folder: Folder) -> str:

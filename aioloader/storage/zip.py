@@ -142,9 +142,6 @@ class ZipStore(Store):
 
         return await self.blocking.run(entries, f"listing {redact(folder)}")
 
-    async def put(self, location: str, data: bytes) -> None:
-        raise final(location, "nothing can be written into a zip archive")
-
     async def close(self) -> None:
         archives, self._archives, self._paused = self._archives, {}, {}
         for archive in archives.values():
@@ -296,7 +293,7 @@ class _MemberReader:
         began_at = unpacker.offset
         while not piece and unpacker.position < member.size:
             try:
-                packed = await self._source.read() if unpacker.hungry else None
+                packed = await self._source.read() if unpacker.needs_input else None
             except Transient as failure:
                 # bzip2 gives nothing until it has a whole block, so the caller sees no progress by itself.
                 failure.after_progress = self._resumes and unpacker.offset != began_at

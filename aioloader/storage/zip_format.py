@@ -204,7 +204,7 @@ class MemberUnpacker:
         self.member = member
         self.offset = member.offset  # in the archive, of the next byte to feed
         self.position = 0  # in the member, of the next byte to take
-        self.hungry = True
+        self.needs_input = True
         self._data_offset: int | None = None
         self._input = b""
         self._crc = 0
@@ -223,11 +223,11 @@ class MemberUnpacker:
             self._data_offset = member.data_offset(self._input)
         start = self._data_offset - (self.offset - len(self._input))
         self._input = self._input[max(0, start) : max(0, start + member.packed_size)]
-        self.hungry = not self._input
+        self.needs_input = not self._input
 
     def take(self) -> bytes:
         """The next piece, which may be empty."""
-        if self.hungry:
+        if self.needs_input:
             return b""
         most = min(PIECE, self.member.size - self.position)
         try:
@@ -246,11 +246,11 @@ class MemberUnpacker:
     def _inflate(self, most: int) -> bytes:
         method, data, self._input = self.member.method, self._input, b""
         if method == STORED:
-            self.hungry = True
+            self.needs_input = True
             return data
         if self._inflater is None:
             if method == LZMA and len(data) < _LZMA_HEAD.size:
-                self._input, self.hungry = data, True
+                self._input, self.needs_input = data, True
                 return b""
             if method == LZMA:
                 self._inflater, data = _lzma(data, self.member.size), data[_LZMA_HEAD.size :]
@@ -262,7 +262,7 @@ class MemberUnpacker:
         if method == DEFLATE:
             self._input = self._inflater.unconsumed_tail
         # Output may be waiting even when all the input has been taken.
-        self.hungry = not piece or (method == DEFLATE and len(piece) < most)
+        self.needs_input = not piece or (method == DEFLATE and len(piece) < most)
         return piece
 
 

@@ -24,7 +24,7 @@ from aioloader import FetchError, FormatError, Loader, StateError, files, read, 
 from aioloader.cli.main import main
 from aioloader.storage.addresses import inner_name, links_of, redact
 from aioloader.storage.file import File, temporary_access
-from aioloader.storage.listing import Found, find, fingerprint, short_names, sidecar_of
+from aioloader.storage.listing import Found, digest_of_names, find, short_names, sidecar_of
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.zip_format import TAIL, MemberUnpacker, ZipDirectory, ZipProblem
 from tests.resume import check_resume
@@ -264,7 +264,7 @@ def test_a_state_fits_a_copy_elsewhere_but_no_other_content(tmp_path, write):
 
 def test_names_are_those_of_the_members():
     here, there = ([Found(f"zip://{n}/x.csv::{at}") for n in "ab"] for at in ("s.zip", "https://u:p@h/d/s.zip?k=1"))
-    assert fingerprint(here) == fingerprint(there) != fingerprint(here[:1])
+    assert digest_of_names(here) == digest_of_names(there) != digest_of_names(here[:1])
     assert short_names(here) == short_names(there) == ["a/x.csv", "b/x.csv"]
     assert short_names([Found(f"zip://x::/d/{n}.zip") for n in "ab"]) == ["a.zip/x", "b.zip/x"]
     assert len({sidecar_of(found.location) for found in here}) == 2
@@ -429,7 +429,7 @@ def unpacked(data, step):
         (member := directory.member(name)).check_readable()
         unpacker, found[name] = MemberUnpacker(member), b""
         while unpacker.position < member.size:
-            if unpacker.hungry:
+            if unpacker.needs_input:
                 unpacker.feed(data[unpacker.offset : min(unpacker.offset + step, member.stop)])
             found[name] += unpacker.take()
     return found

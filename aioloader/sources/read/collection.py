@@ -21,7 +21,7 @@ from aioloader.order.permutation import digest
 from aioloader.sources.read.folders import DataFinder, extension
 from aioloader.storage.addresses import redact
 from aioloader.storage.file import Access, File, for_each, temporary_access
-from aioloader.storage.listing import Found, fingerprint, path_shown, short_names
+from aioloader.storage.listing import Found, digest_of_names, path_shown, short_names
 from aioloader.storage.settings import FetchSettings
 from aioloader.tensors.table import Table
 
@@ -183,7 +183,7 @@ class Collection:
     def fingerprint(self) -> str:
         vectors = [(at, zlib.crc32(each.vector)) for at, each in self.logged.items() if each.vector]
         deleted = f" with the deleted rows {digest(*vectors) % 2**32:08x}" * bool(vectors)
-        return fingerprint(self.files) + " with the README's header or skip_rows" * self.renumbered + deleted
+        return digest_of_names(self.files) + " with the README's header or skip_rows" * self.renumbered + deleted
 
     @cached_property
     def sizes(self) -> list[int]:

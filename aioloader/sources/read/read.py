@@ -20,7 +20,7 @@ from aioloader.sources.read.indexed import IndexedFiles, load_indexes
 from aioloader.sources.read.labels import ClassFolders
 from aioloader.sources.read.streamed import StreamedFiles
 from aioloader.storage.file import temporary_access
-from aioloader.storage.listing import Pattern, find, fingerprint, names_in
+from aioloader.storage.listing import Pattern, digest_of_names, find, names_in
 from aioloader.storage.settings import CACHE_SIZE, FetchSettings, Folder
 from aioloader.storage.store import goes_to_fsspec
 
@@ -59,7 +59,7 @@ def files(
         if folders:
             numbers, classes = folders.labelled(found, names)
             samples = list(zip(samples, numbers, strict=True))
-    listing = Listing(fingerprint(found), None if classes is None else list(classes), dict(storage or {}))
+    listing = Listing(digest_of_names(found), None if classes is None else list(classes), dict(storage or {}))
     return Pipeline((ListSource(name=name or "files", data=samples, listing=listing),))
 
 

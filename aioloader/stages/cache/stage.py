@@ -30,7 +30,7 @@ from aioloader.executors.job import Dropped, Step
 from aioloader.order.identity import CHILD, ENTRY, Identity
 from aioloader.order.permutation import digest
 from aioloader.ranks.world import attempt, is_distributed
-from aioloader.stages.cache.folder import LAYOUT, Adopted, FetchedFile, Key, Lookup, Outcome, Outcomes, adopt
+from aioloader.stages.cache.entries import LAYOUT, Adopted, FetchedFile, Key, Lookup, Outcome, Outcomes, adopt
 from aioloader.stages.fetch import Fetch, Fetched, SampleFetcher
 from aioloader.stages.split import SplitFilter
 from aioloader.storage.cache import Cache, Lease
@@ -38,16 +38,15 @@ from aioloader.storage.settings import CACHE_SIZE, Folder, cache_folder
 from aioloader.storage.store import Info
 from aioloader.tensors.codec import dumps, loads
 
-# Which `cache()` calls of a run's ranks share their entries, when no version says so.
-#
-# The order of the calls does not tell, since ranks may build their pipelines in any. Stages that pickle to the same
-# bytes
-# are to each other what a worker's copy is to its loader's, and `shard()` says that the ranks have the same data.
-
 _MOST_BYTES = 1 << 30  # Beyond this, comparing would hold up the start.
+_IN_THREADS = CheckedOptions(on="thread")  # in a worker too: they mostly wait for the disk
 
 
 def lease_for(stages: Sequence[Stage], root: Path) -> Lease:
+    """Without a version, ranks share their entries if their stages pickle to the same bytes, as a worker's copy does.
+
+    `shard()` says that they have the same data. The order of the calls tells nothing: ranks may build pipelines in any.
+    """
     own, shard = Lease(root), source_of(stages).shard
     if shard is None or not is_distributed() or shard.spec().world == 1:
         return own
@@ -95,11 +94,6 @@ class _Comparable(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
             return tuple, ((value.__qualname__, value.__bases__),), reduced[2]
         return reduced
-
-
-# A lookup goes before the first function. A hit then passes each stage uncalled, in the place of its sample.
-
-_IN_THREADS = CheckedOptions(on="thread")  # in a worker too: they mostly wait for the disk
 
 
 def _covered(stages: Sequence[Stage]) -> list[int]:

@@ -34,10 +34,7 @@ from aioloader.storage.settings import DOWNLOADS
 from aioloader.storage.store import Info
 from aioloader.tensors.codec import dumps, loads, simplify
 
-# A folder of version 1, whose entries the first `version=` to open it goes on reading.
-#
-# Its `pipeline.json` described the pipeline, and the digest of that begins each entry's key. Adoption replaces the
-# description, which may hold secrets, by that digest and the adopter's. The entries stay where and as they are.
+LAYOUT = "aioloader-cache-2"
 
 
 class Adopted(NamedTuple):
@@ -47,7 +44,12 @@ class Adopted(NamedTuple):
 
 
 def adopt(folder: str, adopter: str | None) -> Adopted | None:
-    """`adopter` is None without a version."""
+    """A folder of version 1, whose entries the first `version=` to open it goes on reading.
+
+    Its `pipeline.json` described the pipeline, and the digest of that begins each entry's key. Adoption replaces the
+    description, which may hold secrets, by that digest and the adopter's. The entries stay where and as they are.
+    `adopter` is None without a version.
+    """
     file = (root := Path(folder, DOWNLOADS)) / "pipeline.json"
     if not file.exists():
         return None
@@ -101,11 +103,6 @@ def _read(file: Path) -> dict[str, Any]:
     if version not in (1, 2):
         raise ValueError(f"the cache {file.parents[1]} was made by a later aioloader: upgrade, or use another folder")
     return stored
-
-
-# The entries of a `cache` stage: what became of each sample, and which files went into that.
-
-LAYOUT = "aioloader-cache-2"
 
 
 class Outcome(NamedTuple):
