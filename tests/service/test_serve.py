@@ -61,7 +61,11 @@ next(batches)
 print(*(n for batch in finished for n in batch["n"].tolist()), flush=True)
 input()
 """
-    with serving() as server, started("-c", victim, server.address) as (process, line), ThreadPoolExecutor(2) as pool:
+    with (
+        serving(limits={"reconnect": 0.2}) as server,
+        started("-c", victim, server.address) as (process, line),
+        ThreadPoolExecutor(2) as pool,
+    ):
         others = pool.map(lambda _: ids(load(connect(server.address, job="j"))), range(2))
         process.kill()
         rest, finished = [n for each in others for n in each], set(map(int, line.split()))

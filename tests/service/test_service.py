@@ -198,7 +198,7 @@ def cutting_proxy(server):
                 thread.join()
 
 
-@pytest.mark.parametrize("job", [None, "j"])
+@pytest.mark.parametrize("job", [pytest.param(None, marks=pytest.mark.slow), "j"])
 def test_connections_cut_at_random_bytes_lose_and_repeat_nothing(job):
     def client(address):
         with Loader(connect(address, job=job)) as loader:
@@ -213,7 +213,7 @@ def test_connections_cut_at_random_bytes_lose_and_repeat_nothing(job):
         assert dumps(first) == dumps(second) == dumps(load(numbered))
 
 
-@pytest.mark.parametrize("job", [None, "j"])
+@pytest.mark.parametrize("job", [pytest.param(None, marks=pytest.mark.slow), "j"])
 def test_a_client_that_never_reads_bounds_memory_and_stalls_nobody(job):
     made = []
     large = source(range(300)).map(lambda n: made.append(n) or np.full(1 << 20, n % 256, np.uint8))
@@ -272,8 +272,11 @@ def test_a_server_that_is_absent_silent_or_something_else_is_an_error(server, mo
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(LoaderError, match="it was silent"):
             load(connect(address, timeout=0.2))
-    with pytest.raises(LoaderError, match=f"cannot reach {address}"):
-        load(connect(address, timeout=0.2))
+    with socket.socket() as unlistening:
+        unlistening.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{unlistening.getsockname()[1]}"
+        with pytest.raises(LoaderError, match=f"cannot reach {address}"):
+            load(connect(address, timeout=0.2))
     for bad in ("http://a:1", "tcp://a", 7700):
         with pytest.raises(ValueError, match="an address looks like"):
             connect(bad)

@@ -112,8 +112,18 @@ def test_hits_that_wait_behind_a_miss_are_delivered_without_prefetch(tmp_path):
         assert load(pipeline, seed=1, prefetch=0) == first
 
 
-@pytest.mark.parametrize("steps", [["map"], ["filter", "window", "flat_map"], ["list", "map"]], ids=str)
-@pytest.mark.parametrize(("size", "ordered"), [("1MB", True), (900, True), (900, False)])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["filter", "window", "flat_map"],
+        pytest.param(["map"], marks=pytest.mark.slow),
+        pytest.param(["list", "map"], marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("size", "ordered"), [(900, True), (900, False), pytest.param("1MB", True, marks=pytest.mark.slow)]
+)
 def test_it_resumes(tmp_path, steps, size, ordered):
     def build(concurrency):
         pipeline = source(Numbers(16), concurrency=concurrency).shuffle()
@@ -326,7 +336,13 @@ def draw(n):
 
 @pytest.mark.usefixtures("warm_workers")
 @pytest.mark.parametrize(
-    ("kind", "on", "workers"), [("map", "thread", 0), ("flat_map", None, 0), ("map", "process", 0), ("map", None, 1)]
+    ("kind", "on", "workers"),
+    [
+        ("map", "thread", 0),
+        ("flat_map", None, 0),
+        pytest.param("map", "process", 0, marks=pytest.mark.slow),
+        pytest.param("map", None, 1, marks=pytest.mark.slow),
+    ],
 )
 def test_a_cached_draw_raises_and_is_never_written(kind, on, workers, tmp_path):
     pipeline = getattr(source(range(20)), kind)(draw, on=on, errors="skip").cache(tmp_path, version="1")
@@ -343,7 +359,15 @@ class Jitter:
         return f"drawn {self.generator.random()}"
 
 
-@pytest.mark.parametrize(("on", "workers"), [(None, 0), ("thread", 0), ("process", 0), (None, 1)])
+@pytest.mark.parametrize(
+    ("on", "workers"),
+    [
+        (None, 0),
+        pytest.param("thread", 0, marks=pytest.mark.slow),
+        pytest.param("process", 0, marks=pytest.mark.slow),
+        (None, 1),
+    ],
+)
 @pytest.mark.parametrize("draws", [lambda _: f"drawn {np.random.rand()}", Jitter()], ids=["global", "its own"])
 def test_a_cached_draw_from_any_generator_raises(draws, on, workers, tmp_path, warm_workers):
     with pytest.raises(LoaderError, match="draws random numbers"):

@@ -67,7 +67,14 @@ def last_sent(server, header="Authorization"):
     return server.requests[-1][1].get(header)
 
 
-@pytest.mark.parametrize(("page", "count", "odd"), [(1000, 12_000, {}), (3, 90, {}), (3, 90, {"t/0//": b""})])
+@pytest.mark.parametrize(
+    ("page", "count", "odd"),
+    [
+        (1000, 12_000, {}),
+        pytest.param(3, 90, {}, marks=pytest.mark.slow),
+        pytest.param(3, 90, {"t/0//": b""}, marks=pytest.mark.slow),
+    ],
+)
 def test_a_listing_goes_on_after_each_failed_page(server, page, count, odd):
     objects = {f"t/{n:05} #?é%41~": b"x" for n in range(count)}
     storage = play_bucket(server, objects | odd, page, fails=lambda: len(server.requests) % 4 == 0)
@@ -99,8 +106,11 @@ def test_markers_of_folders_are_no_samples_but_empty_files_are(server):
         files("s3://b/u/", storage=storage)
 
 
-@pytest.mark.parametrize("odd", ["t/b//c", "t/b/../c", "t/b/c\td"])
-@pytest.mark.parametrize("anonymous", [False, True])
+@pytest.mark.parametrize(
+    "odd",
+    ["t/b//c", pytest.param("t/b/../c", marks=pytest.mark.slow), pytest.param("t/b/c\td", marks=pytest.mark.slow)],
+)
+@pytest.mark.parametrize("anonymous", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_key_that_cannot_be_read_is_an_error_if_the_pattern_takes_it(server, odd, anonymous):
     real = {"t/a": b"x", "t/b/-": b"x", "t/b/d": b"", "t/z": b"x"}
     storage = play_bucket(server, real | {odd: b"x", "t/e/": b""}, page=3)

@@ -69,8 +69,8 @@ def test_new_data_replaces_the_least_recently_used_and_nothing_else_is_touched(s
     assert list(map(downloads, ["a", "b", "c", "a", "d", "huge", "a", "c", "d", "b"])) == [1, 1, 1, 0, 1, 1, 0, 0, 0, 1]
 
 
-@pytest.mark.parametrize("shuffled", [True, False])
-@pytest.mark.parametrize("reader", ["fetch", "read"])
+@pytest.mark.parametrize("shuffled", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("reader", ["fetch", pytest.param("read", marks=pytest.mark.slow)])
 def test_a_cache_for_half_of_the_data_gives_half_of_the_reads(reader, shuffled, server, tmp_path):
     url = f"{server.url}/{write_shards(tmp_path, 'jsonl', [1] * 100, padding=2000)}"
     served, options = Files(tmp_path), {"cache": tmp_path / "cache", "cache_size": 50 * 4150}
@@ -164,7 +164,7 @@ with aioloader.Loader(pipeline) as loader:
 """
 
 
-@pytest.mark.parametrize("kind", ["downloads", "results"])
+@pytest.mark.parametrize("kind", ["downloads", pytest.param("results", marks=pytest.mark.slow)])
 def test_a_job_keeps_its_entries_wherever_another_is_suspended(kind, server, tmp_path):
     for name in "ab":
         (tmp_path / name).write_text("kept")

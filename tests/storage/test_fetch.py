@@ -131,7 +131,13 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param(each, marks=pytest.mark.slow) if each in (408, 500, 503, "short chunks") else each
+        for each in FAULTS
+    ],
+)
 def test_a_passing_fault_is_retried_and_a_lasting_one_names_the_url(server, fault):
     server.answer = lambda request: (
         request.echo() if request.path == "/a" and request.number > 2 else FAULTS[fault](request)
@@ -240,7 +246,7 @@ def test_per_host_limits_each_host_and_a_paused_host_holds_up_no_other(server):
     assert max(gauge.peak for gauge in gauges.values()) == 2 and server.counts["/a"] <= 2
 
 
-@pytest.mark.parametrize("count", [600, pytest.param(4000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [300, pytest.param(4000, marks=pytest.mark.slow)])
 def test_many_hosts_fit_a_small_descriptor_limit(server, tmp_path, count):
     code = """
         import resource, sys

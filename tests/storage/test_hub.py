@@ -223,7 +223,14 @@ def test_a_state_fits_a_later_commit_unless_that_changes_an_open_file(hub, monke
         resumed()
 
 
-@pytest.mark.parametrize("pattern", [URL, f"{URL}/*.jsonl", f"{URL}/a.jsonl"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        URL,
+        pytest.param(f"{URL}/*.jsonl", marks=pytest.mark.slow),
+        pytest.param(f"{URL}/a.jsonl", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("other", ["datasets/org/other", f"{NAME}@v1"])
 def test_a_new_commit_changes_no_order_state_or_split(hub, pattern, other):
     repo = hub.add(NAME, {"a.jsonl": lines(*range(20))})

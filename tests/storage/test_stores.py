@@ -158,7 +158,7 @@ async def test_reading_several_objects_at_once_leaves_the_pieces_large(server):
     assert len(piece) >= NETWORK_PIECE
 
 
-@pytest.mark.parametrize("extension", ["tar", "parquet"])
+@pytest.mark.parametrize("extension", ["tar", pytest.param("parquet", marks=pytest.mark.slow)])
 def test_any_other_scheme_goes_through_fsspec(extension, tmp_path):
     pattern = write_shards(tmp_path, extension, [300, 3], padding=1000)
     memory = fsspec.filesystem("memory")

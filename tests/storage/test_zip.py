@@ -319,7 +319,13 @@ def test_a_remote_member_takes_one_request_and_only_its_own_bytes(method, server
     assert sum(length for *_, length in served.sent) < 150_000
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method",
+    [
+        each if each in (zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2) else pytest.param(each, marks=pytest.mark.slow)
+        for each in METHODS
+    ],
+)
 def test_a_connection_that_always_drops_loses_no_progress(method, server, tmp_path, write):
     data = noise(300_000)
     write(zipped({"a": data}, method))

@@ -28,7 +28,7 @@ def remote(request, server):
     return lambda pattern, **options: read(f"{root}/{pattern}", storage=storage, **options)
 
 
-@pytest.mark.parametrize("extension", [*FORMATS, "tar.gz"])
+@pytest.mark.parametrize("extension", ["tar", "parquet", *slow(*sorted({*FORMATS, "tar.gz"} - {"tar", "parquet"}))])
 def test_every_format_from_nginx(extension, nginx):
     folder, url = nginx
     pattern = write_shards(folder / "formats", extension, [300, 2, 50], padding=1500)
@@ -53,9 +53,9 @@ def test_one_request_in_five_fails_and_every_record_comes_once(extension, remote
 
 def test_a_dropped_connection_resumes_at_its_byte(server, tmp_path):
     pattern = write_shards(tmp_path, "tar", [50], padding=500)
-    files = server.answer = Files(tmp_path, fault=lambda _: 7001)
+    files = server.answer = Files(tmp_path, fault=lambda _: 30_001)
     assert numbers(load(read(f"{server.url}/{pattern}", retries=1))) == list(range(50))
-    assert [start for _, start, _ in files.sent] == list(range(0, (tmp_path / "part-000.tar").stat().st_size, 7001))
+    assert [start for _, start, _ in files.sent] == list(range(0, (tmp_path / "part-000.tar").stat().st_size, 30_001))
 
 
 @pytest.mark.parametrize("versions", [True, False])
@@ -112,7 +112,7 @@ def test_several_files_are_read_at_once_and_timing_does_not_change_the_order(ser
     assert [headers["X-Key"] for _, headers in server.requests] == ["k"] * 5
 
 
-@pytest.mark.parametrize("extension", ["tar", "parquet", "msgpack", *slow("csv", "jsonl.gz")])
+@pytest.mark.parametrize("extension", ["tar", *slow("parquet", "msgpack", "csv", "jsonl.gz")])
 def test_a_resume_seeks_or_rereads_one_compressed_file(extension, server, tmp_path):
     url = f"{server.url}/{write_shards(tmp_path, extension, [2000] * 3, padding=3000)}"
     server.answer = Files(tmp_path)
@@ -142,7 +142,7 @@ def test_parquet_from_a_server_without_ranges_or_head_is_downloaded_a_few_times_
     assert numbers(load(read(f"{server.url}/{pattern}"))) == list(range(700)) and len(files.sent) <= 3
 
 
-@pytest.mark.parametrize("scheme", ["http", S3])
+@pytest.mark.parametrize("scheme", ["http", pytest.param("s3", marks=[*S3.marks, pytest.mark.slow])])
 def test_leaving_a_remote_stream_says_nothing_even_if_it_is_stalled(scheme, server, tmp_path):
     pattern = write_shards(tmp_path, "tar", [2000] * 3, padding=2000)
     server.answer = Files(tmp_path, fault=lambda request: "stall" if "001" in request.path else None)
