@@ -23,17 +23,15 @@ from aioloader.executors.portals import portal_to, running_loop, until_done
 from aioloader.executors.thread_group import CALL_GRACE, OwnThread, SingleThread
 from aioloader.tensors.device import DeviceChoice
 
-# The batcher's threads: starting them, logging one that is stuck, and ending them.
-
 STALL = 30.0  # a call that takes this long is logged, and again after each further period
 DRAIN_GRACE = 5.0  # how long `aclose` waits for any one call
 _TICK = 0.05
 
-_running: "weakref.WeakSet[Supervisor]" = weakref.WeakSet()
+_running: "weakref.WeakSet[BatcherThreads]" = weakref.WeakSet()
 
 
-class Supervisor:
-    """Its own thread outlives the two workers, since either of them can be stuck in the user's code."""
+class BatcherThreads:
+    """A thread that starts the two workers, logs one that is stuck in the user's code, and outlives them."""
 
     def __init__(self, requests: Requests, runner: Runner) -> None:
         self.thread = SingleThread()
@@ -77,7 +75,7 @@ class Supervisor:
         """It starts the workers, because no Ctrl-C comes between two steps of this thread."""
         # There is one model thread, and a model on the CPU needs all of torch's threads.
         run = OwnThread("batcher-run", self._runner.run, parallel=True)
-        workers = [OwnThread("batcher-collate", self._runner.form), run]
+        workers = [OwnThread("batcher-collate", self._runner.collate_batches), run]
         try:
             for worker in workers:
                 worker.gpu = gpu
@@ -123,14 +121,11 @@ class Supervisor:
 @atexit.register
 def _end_all() -> None:
     """A daemon thread that is inside torch while the interpreter ends aborts the process."""
-    left = [supervisor for supervisor in _running if not supervisor.thread.forked]
-    for supervisor in left:
-        supervisor.abandon()
-    for supervisor in left:
-        supervisor.thread.join()
-
-
-# `Batcher`: many callers' single samples become one call of a model.
+    left = [threads for threads in _running if not threads.thread.forked]
+    for threads in left:
+        threads.abandon()
+    for threads in left:
+        threads.thread.join()
 
 
 class Batcher(Closing):
@@ -166,8 +161,8 @@ class Batcher(Closing):
             None if collate is None else function("collate", collate),
             DeviceChoice(device),
         )
-        self._supervisor = Supervisor(self._requests, runner)
-        weakref.finalize(self, self._supervisor.dropped).atexit = False
+        self._threads = BatcherThreads(self._requests, runner)
+        weakref.finalize(self, self._threads.dropped).atexit = False
 
     async def submit(self, sample: Any) -> Any:
         """This sample's row of `fn(batch)`, on the CPU, or the error that the sample causes when it is alone.
@@ -177,7 +172,7 @@ class Batcher(Closing):
         request = Request(sample, portal_to(running_loop()))
         try:
             self._requests.add(request)
-            self._supervisor.start()
+            self._threads.start()
             await request.answered.wait()
         except BaseException:
             self._requests.withdraw(request)
@@ -194,18 +189,18 @@ class Batcher(Closing):
 
         If one call takes five more seconds, or this is cancelled, the callers that are left get a `LoaderError`.
         """
-        running, ended = self._supervisor.drain(), self._supervisor.thread.ended
+        running, ended = self._threads.drain(), self._threads.thread.ended
         try:
             if running:
                 await until_done(ended)
         finally:
-            self._supervisor.abandon()
+            self._threads.abandon()
             if running:
                 with anyio.CancelScope(shield=True):
                     await until_done(ended)
-            self._supervisor.thread.join()
+            self._threads.thread.join()
 
     def close(self) -> None:
         """Fails every waiting caller at once, since finishing their samples could need the loop that this blocks."""
-        self._supervisor.abandon()
-        self._supervisor.thread.join()
+        self._threads.abandon()
+        self._threads.thread.join()

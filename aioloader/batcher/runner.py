@@ -26,11 +26,9 @@ from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator
 from aioloader.tensors.device import Arriving, DeviceChoice, Transfer
 
-# Collating requests from unrelated callers: no caller's sample may change what another's becomes.
-
 
 class StrictCollator(Collator):
-    """The usual rules promote dtypes. Here that splits the batch instead."""
+    """No caller's sample may change what another's becomes, so dtypes that differ split the batch."""
 
     def _field(self, values: Sequence[Any], path: str) -> Any:
         self._check_equal([(type(value), getattr(value, "dtype", None)) for value in values], path, "type")
@@ -66,25 +64,25 @@ def _split(value: Any, count: int, path: str) -> list[Any]:
     if isinstance(value, _PLAIN):
         return [value] * count
     if isinstance(value, torch.Tensor | np.ndarray):
-        _check(_height(value), count, path)
+        _check(_row_count(value), count, path)
         if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
             # One call, because each call into torch lets go of the GIL and a busy loop is slow to return it.
             return list(torch.ops.aten.unbind_copy(value.detach().cpu()))
-        return [_own(row) for row in (value.unbind() if isinstance(value, torch.Tensor) else value)]
+        return [_cpu_copy(row) for row in (value.unbind() if isinstance(value, torch.Tensor) else value)]
     # `collate` leaves a column of strings as a tuple, and such a tuple has no field with rows in it.
     if isinstance(value, list) or (type(value) is tuple and value and all(isinstance(v, _PLAIN) for v in value)):
         _check(len(value), count, path, " A list holds rows: return several outputs as a tuple or a dict.")
-        return [_own(row) for row in value]
+        return [_cpu_copy(row) for row in value]
     if (fields := _fields(value)) is None:
         raise LoaderError(
             f"{path} is a {type(value).__name__}, which cannot be split into rows. "
             "Return only tensors, arrays and lists, or tuples, dicts and dataclasses of them."
         )
     columns = {key: _split(field, count, f"{path}[{key!r}]") for key, field in fields.items()}
-    return [_like(value, {key: column[at] for key, column in columns.items()}) for at in range(count)]
+    return [_rebuilt_as(value, {key: column[at] for key, column in columns.items()}) for at in range(count)]
 
 
-def _height(value: Any) -> int | None:
+def _row_count(value: Any) -> int | None:
     if not value.ndim:
         return None
     return value.size(0) if isinstance(value, torch.Tensor) else len(value)  # a nested tensor has no len()
@@ -96,7 +94,7 @@ def _check(found: int | None, count: int, path: str, hint: str = "") -> None:
         raise LoaderError(f"{path} {has} for a batch of {count}. Return one row for each sample.{hint}")
 
 
-def _own(value: Any) -> Any:
+def _cpu_copy(value: Any) -> Any:
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, torch.Tensor):
@@ -104,10 +102,10 @@ def _own(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.void):
         return value.copy()
     if isinstance(value, list):
-        return [_own(item) for item in value]
+        return [_cpu_copy(item) for item in value]
     if (fields := _fields(value)) is None:
         return value
-    return _like(value, {key: _own(field) for key, field in fields.items()})
+    return _rebuilt_as(value, {key: _cpu_copy(field) for key, field in fields.items()})
 
 
 def _fields(value: Any) -> dict[Any, Any] | None:
@@ -120,7 +118,7 @@ def _fields(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _like(model: Any, fields: dict[Any, Any]) -> Any:
+def _rebuilt_as(model: Any, fields: dict[Any, Any]) -> Any:
     """`fields` in a container of `model`'s type, or in a plain one if that type cannot be made from them."""
     kind = type(model)
     if kind is dict:
@@ -174,7 +172,7 @@ class _Batch:
 
 
 class Runner:
-    """`form` and `run` each take a thread, and end when `requests` is closed and drained."""
+    """`collate_batches` and `run` each take a thread, and end when `requests` is closed and drained."""
 
     def __init__(
         self,
@@ -196,7 +194,7 @@ class Runner:
         self._ready: SimpleQueue[_Batch | None] = SimpleQueue()
 
     def choose_device(self) -> int:
-        """On the first caller's thread, before `form` and `run`. Returns the GPU for their threads."""
+        """On the first caller's thread, before `collate_batches` and `run`. Returns the GPU for their threads."""
         gpu = self._device.fix()
         if (device := self._device.fixed) is not None:
             self._transfer = Transfer(device)
@@ -204,7 +202,7 @@ class Runner:
                 self._collate = StrictCollator(BufferPool(0, pinned=True)).batch
         return gpu
 
-    def form(self) -> None:
+    def collate_batches(self) -> None:
         while requests := self._requests.take():
             self._ready.put(self._prepare(requests))
             del requests  # or an idle batcher would keep its last samples and rows alive

@@ -96,7 +96,7 @@ async def open_results(
         meter.kind = "caller" if portal is context.caller else "background"
         start = partial(OnLoop, fetcher=fetcher, portal=portal, meter=meter)
     else:
-        start = partial(WithTimeout if fetcher.watched else OnThread, fetcher=fetcher)
+        start = partial(WithTimeout if fetcher.by_sample else OnThread, fetcher=fetcher)
     step = Step(STAGE, 1, lambda request, worker: worker.load(request))
     pool = pool_for(context, STAGE, [step], [CheckedOptions(concurrency=at_once)], start)
     results = ParallelMap(context, requests.open(context), pool, ordered=ordered)
@@ -150,7 +150,7 @@ class OnThread(Threads):
     def _answer(self, request: BatchRequest, _: object) -> BatchResult:
         self._indices = request.indices
         result = self._load(request)
-        result.fatal = self._fetcher.watched and result.error is not None
+        result.fatal = self._fetcher.by_sample and result.error is not None
         return result
 
     def _load(self, request: BatchRequest) -> BatchResult:

@@ -171,19 +171,19 @@ class Fetcher:
     ) -> None:
         self.options = options
         self.status = status or memoryview(bytearray(64)).cast("q")
-        # A thread watches each call, since there is no process to kill. Rows or lists of samples would hide them.
-        self.watched = runner is None and bool(options.is_async or options.policy.timeout)
+        # With no process to kill, a call may be left behind. So each is for one sample, and shares no buffer.
+        self.by_sample = runner is None and bool(options.is_async or options.policy.timeout)
         self.iterator: Any = None  # None once it has ended
         self.awaiting: dict[object, Any] = {}  # the index of each coroutine that is under way
         self._pool = pool
         self._runner = runner
         self._read = 0  # samples of an iterable so far
         self._fingerprint = Fingerprint()
-        self._opening: GeneratorStates = {}  # the draws before the iterator was made
+        self._draws_before_iter: GeneratorStates = {}
         self._turn_ends = 0.0
-        self._stacks_early = options.batched and options.collate_fn is default_collate and not self.watched
+        self._stacks_early = options.batched and options.collate_fn is default_collate and not self.by_sample
         self._unused_buffers = 0  # batches since one had samples large enough for a buffer
-        takes_lists = options.batched and not (options.iterable or options.is_async or self.watched)
+        takes_lists = options.batched and not (options.iterable or options.is_async or self.by_sample)
         self._get_list = list_getter(options.dataset) if takes_lists else None
         self._steps = (Step(STAGE, 0, self._item, torch_draws=not options.is_async),)
 
@@ -268,8 +268,8 @@ class Fetcher:
             await self._replay(start)
             if start.epoch == epoch:
                 return start.check_replay(self._fingerprint, self._read if self.iterator is None else None)
-        self._opening = self._draws()
-        self._open(DatasetPosition(epoch, self._opening))
+        self._draws_before_iter = self._draws()
+        self._open(DatasetPosition(epoch, self._draws_before_iter))
         # A generator has not started, so the dataset's state may still be that of its last epoch.
         if is_stateful(self.iterator):
             self._take_states()
@@ -281,8 +281,8 @@ class Fetcher:
 
     async def _replay(self, start: DatasetPosition) -> None:
         # An iterator may have shuffled as it was made, with a state that tells only how far it has come since.
-        self._opening = start.opening if start.iterator_state else start.draws
-        restore(GLOBALS, self._opening)
+        self._draws_before_iter = start.draws_before_iter if start.iterator_state else start.draws
+        restore(GLOBALS, self._draws_before_iter)
         self._open(replace(start, made=start.since))
         if start.iterator_state:
             restore(GLOBALS, start.draws)
@@ -292,7 +292,9 @@ class Fetcher:
 
     def _take_states(self) -> None:
         if found := self.position.with_states(self.options.dataset, self.iterator):
-            self.position = replace(found, draws=self._draws(), opening=self._opening if found.iterator_state else {})
+            self.position = replace(
+                found, draws=self._draws(), draws_before_iter=self._draws_before_iter if found.iterator_state else {}
+            )
 
     async def _advance(self, request: BatchRequest, result: BatchResult) -> BatchResult:
         before, due, every = self.position, self._fingerprint.due, self.options.snapshot_every
@@ -364,7 +366,7 @@ class Fetcher:
         policy, indices, get_list = self.options.policy, request.indices, self._get_list
         if get_list is None:
             self._each(self.options.dataset.__getitem__, request, result, job)
-            if self.watched or request.skipped or result.skips:  # A watcher's list must not reach `collate_fn`.
+            if self.by_sample or request.skipped or result.skips:  # `so_far` must not reach `collate_fn`.
                 return _not_skipped(job.results, indices)
             return job.results, indices
         if not request.singly:

@@ -127,10 +127,10 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         recorder: EpochRecorder,
     ) -> None:
         progress = recorder.progress
-        with recorder.opening():
+        with recorder.starting():
             super().__init__(loader)
             if progress.number:  # Persistent workers drew their seed in an epoch before the state was saved.
-                recorder.reopen()
+                recorder.undo_start()
             else:
                 progress.seed = int(self._base_seed)
             if progress.reopens or progress.number:
@@ -168,13 +168,13 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         self._repeatable = False  # Ctrl-C at this moment would lose nothing
         self._interrupted = False  # it came at another
         jumped = recorder.jump()
-        self._sampler_iter = recorder.sampling.watch(self._sampler_iter) if jumped is None else jumped
+        self._sampler_iter = recorder.sampling.track(self._sampler_iter) if jumped is None else jumped
         recorder.replay(self._read_sampler)
         self._request(self._ahead)
 
     def next_epoch(self, loader: DataLoader[Any], recorder: EpochRecorder) -> None:
         """For persistent workers. As with torch, they first finish the requests that they have."""
-        with recorder.opening():
+        with recorder.starting():
             self._reset(loader)
         self._begin(recorder)
 
@@ -197,8 +197,8 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         pool.pinned = self._device == torch.device("cuda", gpu)
         fetcher = None if workers else Fetcher(options, pool)
         if fetcher is not None:
-            fetcher.start = recorder.start_of(0)
-            if not (async_for or fetcher.watched):
+            fetcher.start = recorder.saved_position(0)
+            if not (async_for or fetcher.by_sample):
                 self._inline = fetcher
                 pool.pinned = pool.pinned and gpu == current_gpu()  # Pinning makes a context on this thread's GPU.
                 return recorder.begin_iterable(fetcher)
@@ -242,7 +242,9 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         # Workers that have no saved generators to go on from must not repeat the first draws.
         generation = 0 if progress.positions else progress.number << 32 | progress.delivered
         for number in range(count):
-            service = DatasetService(self._options, init, number, count, generation, self._recorder.start_of(number))
+            service = DatasetService(
+                self._options, init, number, count, generation, self._recorder.saved_position(number)
+            )
             self._workers.append(TorchWorker(launch, service))
             self._workers[-1].start()
 
@@ -251,7 +253,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         recorder = self._recorder
         if index is Nothing and recorder.ever_loaded and recorder.sampling.stateful and not recorder.progress.drawn:
             # The sampler has resumed at the end of its last epoch.
-            self._sampler_iter = recorder.sampling.watch(iter(self._index_sampler))
+            self._sampler_iter = recorder.sampling.track(iter(self._index_sampler))
             index = next(self._sampler_iter, Nothing)
         if index is Nothing:
             return None
@@ -288,7 +290,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             if self._is_ended_by(error):
                 self.close()
             raise
-        self._recorder.before_call = None  # Last of all: until here, Ctrl-C would lose the batch.
+        self._recorder.state_before_batch = None  # Last of all: until here, Ctrl-C would lose the batch.
         if batch is Nothing:
             raise StopIteration
         return batch
@@ -312,7 +314,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
             if self._is_ended_by(error):
                 await self.aclose()
             raise
-        self._recorder.before_call = None
+        self._recorder.state_before_batch = None
         if batch is Nothing:
             raise StopAsyncIteration
         return batch
@@ -325,10 +327,10 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
                 "that batch, call loader.load_state_dict(loader.state_dict()) and iterate over the loader again"
             )
         started, recorder = time.perf_counter(), self._recorder
-        if self._inline is not None and recorder.before_call is not None:
+        if self._inline is not None and recorder.state_before_batch is not None:
             recorder.redraw()
         # A batch that is being made on demand, after a wait that was cancelled, may have changed the dataset.
-        if self._ahead or not self._outstanding[0] or recorder.before_call is None:
+        if self._ahead or not self._outstanding[0] or recorder.state_before_batch is None:
             recorder.keep_state()
         return started
 
@@ -414,7 +416,7 @@ class BatchIterator(torch_loader._BaseDataLoaderIter):
         if error is not None:
             if result.fatal or error is not result.error:
                 self.close()
-            result.error = self._recorder.before_call = None
+            result.error = self._recorder.state_before_batch = None
             try:
                 raise error
             finally:

@@ -63,8 +63,8 @@ def _number_for(index: Any) -> int:
 class EpochRecorder:
     """The process's global generators are only ever borrowed: after each call they are as the user left them.
 
-    `private` stands in for those that the user has not restored. `loaded` is given for the first epoch after
-    loading, and `method` if that goes on with `progress`.
+    `private_globals` stands in for those that the user has not restored. `loaded` is given for the first epoch
+    after loading, and `method` if that goes on with `progress`.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class EpochRecorder:
         sampling: Sampling,
         dataset: Any,
         progress: EpochProgress,
-        private: GeneratorStates,
+        private_globals: GeneratorStates,
         loaded: SavedState | None,
         method: ResumeMethod | None,
         ever_loaded: bool,
@@ -81,98 +81,104 @@ class EpochRecorder:
         self.sampling = sampling
         self.ever_loaded = ever_loaded  # this DataLoader has been given a state
         self.resumes = method is not None
-        self.before_call: SavedState | None = None  # the state before a call that is under way, or was interrupted
+        self.state_before_batch: SavedState | None = None  # while one is being fetched, or after Ctrl-C in that
         self._restores = loaded is not None
         self._method = method
         self._saved = loaded if loaded and method else SavedState(None, {}, {})
-        self._private = private
+        self._private_globals = private_globals
         self._dataset = dataset
         self._dataset_changes = not (progress.workers or sampling.iterable) and has_exact_state(dataset)
-        self._dataset_opening = _idle_state(dataset) if sampling.iterable and not progress.workers else None
-        self._large = False
-        self._calls = 0
-        self._in_use: Generators = {}
+        self._dataset_at_start = _idle_state(dataset) if sampling.iterable and not progress.workers else None
+        self._large_states = False
+        self._batches_asked = 0
+        self._generators_in_use: Generators = {}
         self._pending: deque[BatchRequest] = deque()  # drawn before the state was saved, and not delivered
-        self._open: dict[int, tuple[BatchRequest, int]] = {}  # with its checksum, from before the dataset had it
+        self._undelivered: dict[int, tuple[BatchRequest, int]] = {}  # with checksums from before any fetch
 
     def keep_state(self) -> None:
-        """Keeps the state as it is now, for a signal handler or after Ctrl-C, until `before_call` is cleared."""
-        generators, count = self._in_use, self._calls
-        self._calls += 1
+        """Keeps the state as it is now, for a signal handler or after Ctrl-C, until the batch is delivered."""
+        generators, count = self._generators_in_use, self._batches_asked
+        self._batches_asked += 1
         if not count & (count - 1):
             # Reading NumPy's takes longer than a small batch, so those that nothing draws from are seldom looked at.
-            generators, opening = self.sampling.generators, self.progress.opening
+            generators, opening = self.sampling.generators, self.progress.generators_at_start
             now = capture(generators)
-            self._in_use = {name: each for name, each in generators.items() if now[name] != opening.get(name)}
-        self.before_call = self._now(generators, states=not self._large)
+            self._generators_in_use = {
+                name: each for name, each in generators.items() if now[name] != opening.get(name)
+            }
+        self.state_before_batch = self._now(generators, states=not self._large_states)
 
     def _now(self, generators: Generators, *, states: bool) -> SavedState:
         sampling = self.sampling
-        saved = SavedState(self.progress.copy(), peek(generators) | self._private, {})
+        saved = SavedState(self.progress.copy(), peek(generators) | self._private_globals, {})
         if states and (sampling.stateful or self._dataset_changes):
             saved.samplers = sampling.states()
             saved.dataset = own_state(self._dataset) if self._dataset_changes else None
             if sampling.can_jump(saved.samplers):
-                saved.pending = [(number, request.indices) for number, (request, _) in self._open.items()]
-            self._large = sum(map(len, [*saved.samplers.values(), saved.dataset or b""])) > _LARGE
+                saved.pending = [(number, request.indices) for number, (request, _) in self._undelivered.items()]
+            self._large_states = sum(map(len, [*saved.samplers.values(), saved.dataset or b""])) > _LARGE
         return saved
 
     def state(self) -> SavedState:
-        saved = replace(self.before_call or self._now({}, states=True))
+        saved = replace(self.state_before_batch or self._now({}, states=True))
         saved.generators = peek(self.sampling.generators) | saved.generators
         assert saved.progress is not None
         saved.progress = progress = saved.progress.copy()
         if progress.workers or not self.sampling.iterable:
             saved.dataset = saved.dataset or _idle_state(self._dataset)
         elif not (progress.finished or any(position.has_state for position in progress.positions.values())):
-            saved.dataset = self._dataset_opening or None
+            saved.dataset = self._dataset_at_start or None
         return saved
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a sampler or a dataset, which may draw from the global generators."""
-        if not self._private:
+        if not self._private_globals:
             return function(*arguments)
-        with drawing_from(self._private):
+        with drawing_from(self._private_globals):
             return function(*arguments)
 
     @contextmanager
     def _as_at(self, snapshot: GeneratorStates) -> Iterator[None]:
-        restore(self.sampling.own, snapshot)
+        restore(self.sampling.own_generators, snapshot)
         try:
             with drawing_from(dict(snapshot)):
                 yield
         finally:
-            restore(self.sampling.own, self._saved.generators)
+            restore(self.sampling.own_generators, self._saved.generators)
 
     @contextmanager
-    def opening(self) -> Iterator[None]:
+    def starting(self) -> Iterator[None]:
         """Around torch's start of an epoch."""
         progress = self.progress
-        with self._as_at(progress.opening) if self.resumes else drawing_from(self._private):
+        with self._as_at(progress.generators_at_start) if self.resumes else drawing_from(self._private_globals):
             if self._method is ResumeMethod.REWIND:
                 self.sampling.load(progress.samplers)
-            progress.opening = capture(self.sampling.generators)
+            progress.generators_at_start = capture(self.sampling.generators)
             progress.sampler_epochs = self.sampling.epochs()
             progress.samplers = progress.samplers if self._method is ResumeMethod.JUMP else self.sampling.states()
             yield
 
-    def reopen(self) -> None:
-        """Within `opening`: undoes what has been drawn there."""
+    def undo_start(self) -> None:
+        """Within `starting`: undoes what has been drawn there."""
         self.sampling.load(self.progress.samplers)
-        restore(self.sampling.generators, self.progress.opening)
+        restore(self.sampling.generators, self.progress.generators_at_start)
         self.sampling.set_epochs(self.progress.sampler_epochs)
 
     def begin_iterable(self, fetcher: Fetcher) -> None:
         """Starts an iterable that is read on this thread, and may shuffle with the global generators."""
         if self.sampling.iterable:
             progress = self.progress
-            with self._as_at(progress.first) if self.resumes and progress.first else drawing_from(self._private):
-                progress.first = capture(self.sampling.generators)
+            with (
+                self._as_at(progress.generators_at_read)
+                if self.resumes and progress.generators_at_read
+                else drawing_from(self._private_globals)
+            ):
+                progress.generators_at_read = capture(self.sampling.generators)
                 fetcher.begin(progress.number)
             if fetcher.position.has_state:
                 progress.positions = progress.positions | {0: fetcher.position}
 
-    def start_of(self, worker: int) -> DatasetPosition | None:
+    def saved_position(self, worker: int) -> DatasetPosition | None:
         """Where a new fetcher starts. Nowhere, if the dataset has got there by itself."""
         return self.progress.positions.get(worker) if self._restores else None
 
@@ -182,8 +188,8 @@ class EpochRecorder:
             return None
         for number, indices in self._saved.pending or ():
             self._pending.append(request := BatchRequest(number, self.progress.number, list(indices)))
-            self._open[number] = request, _checksum(request)
-        with self._as_at(self.progress.first):
+            self._undelivered[number] = request, _checksum(request)
+        with self._as_at(self.progress.generators_at_read):
             return self.sampling.jump(self._saved.samplers)
 
     def replay(self, read: Callable[[], BatchRequest | None]) -> None:
@@ -192,10 +198,10 @@ class EpochRecorder:
         if self._method in (None, ResumeMethod.JUMP) or self.sampling.iterable:
             return
         drawn, progress.drawn, checksum = progress.drawn, 0, 0
-        with self._as_at(progress.first):
+        with self._as_at(progress.generators_at_read):
             while progress.drawn < drawn and (request := self._count(read())):
                 if progress.has_delivered(request.number):
-                    checksum += self._open.pop(request.number)[1]
+                    checksum += self._undelivered.pop(request.number)[1]
                 else:
                     self._pending.append(request)
             longer = progress.drained and read() is not None
@@ -222,12 +228,12 @@ class EpochRecorder:
         if progress.drained:
             return None
         if not progress.drawn:
-            progress.first = self.call(capture, self.sampling.generators)
+            progress.generators_at_read = self.call(capture, self.sampling.generators)
         return self._count(self.call(read))
 
     def redraw(self) -> None:
         """After Ctrl-C in a dataset on this thread: the batch that it was making comes next."""
-        self._pending = deque(request for request, _ in self._open.values())
+        self._pending = deque(request for request, _ in self._undelivered.values())
 
     def _count(self, request: BatchRequest | None) -> BatchRequest | None:
         if request is None:
@@ -236,7 +242,7 @@ class EpochRecorder:
         progress = self.progress
         request.number = progress.drawn
         if not self.sampling.iterable:
-            self._open[request.number] = request, _checksum(request)
+            self._undelivered[request.number] = request, _checksum(request)
         progress.drawn += 1
         return request
 
@@ -245,7 +251,7 @@ class EpochRecorder:
         positions = (
             progress.positions if result.position is None else progress.positions | {result.worker: result.position}
         )
-        opened = self._open.pop(number, None) if result.epoch == progress.number else None
+        opened = self._undelivered.pop(number, None) if result.epoch == progress.number else None
         # No call is made from here on, so Ctrl-C cannot come between these.
         progress.positions = positions
         if result.epoch == progress.number:
@@ -253,7 +259,7 @@ class EpochRecorder:
             progress.delivered += result.has_batch
         if opened is not None:
             progress.checksum += opened[1]
-            progress.edges ^= {number, number + 1}
+            progress.gap_edges ^= {number, number + 1}
 
 
 class Checkpointer:
@@ -263,7 +269,7 @@ class Checkpointer:
         self._recorder: EpochRecorder | None = None
         self._loaded: SavedState | None = None
         self._before_start: SavedState | None = None  # the state before the iteration that is starting
-        self._private: GeneratorStates = {}
+        self._private_globals: GeneratorStates = {}
         self._user_seed = 0
         self._ever_loaded = False
 
@@ -287,7 +293,7 @@ class Checkpointer:
         elif self._recorder is not None:
             saved = self._recorder.state()
         else:
-            generators = capture(sampling.generators) | self._private
+            generators = capture(sampling.generators) | self._private_globals
             saved = SavedState(None, generators, epochs, sampling.states(), dataset=_idle_state(loader.dataset))
         return replace(saved, sampler_epochs=epochs)
 
@@ -300,7 +306,7 @@ class Checkpointer:
         load_if_different(loader.dataset, saved.dataset)
         saved.sampler_epochs = sampling.epochs() | saved.sampler_epochs
         sampling.set_epochs(saved.sampler_epochs)
-        restore(sampling.own, saved.generators)
+        restore(sampling.own_generators, saved.generators)
         self._loaded, self._recorder, self._before_start, self._ever_loaded = saved, None, None, True
 
     @contextmanager
@@ -317,7 +323,7 @@ class Checkpointer:
             self._loaded, self._recorder = loaded, recorder
             sampling.set_epochs(before.sampler_epochs)
             if loaded is None and recorder is not None:
-                recorder.before_call = before
+                recorder.state_before_batch = before
             self._before_start = None if loaded or recorder else before
             raise
         self._before_start = None
@@ -328,22 +334,26 @@ class Checkpointer:
         latest = self._recorder.progress if self._recorder and (same_workers or not loader.num_workers) else None
         if loaded is not None:
             latest, self._user_seed = loaded.progress, torch.initial_seed()
-            self._private = {
+            self._private_globals = {
                 name: loaded.generators[name]
                 for name, state in capture(GLOBALS).items()
                 if loaded.generators.get(name, state) != state
             }
-        elif self._private and torch.initial_seed() != self._user_seed:
-            self._private = {}  # The user seeds each epoch, and did so in the run that was saved.
+        elif self._private_globals and torch.initial_seed() != self._user_seed:
+            self._private_globals = {}  # The user seeds each epoch, and did so in the run that was saved.
         if latest is not None and latest.delivered:
             # Swapping takes time with each batch, so generators that nothing has drawn from are left out.
-            self._private = {name: state for name, state in self._private.items() if state != latest.opening.get(name)}
+            self._private_globals = {
+                name: state
+                for name, state in self._private_globals.items()
+                if state != latest.generators_at_start.get(name)
+            }
         if latest is not None and latest.workers != loader.num_workers:
             latest = replace(latest, positions={}, workers=loader.num_workers)
 
         def attempt(progress: EpochProgress, method: ResumeMethod | None) -> T:
             self._recorder = EpochRecorder(
-                Sampling(loader), loader.dataset, progress, self._private, loaded, method, self._ever_loaded
+                Sampling(loader), loader.dataset, progress, self._private_globals, loaded, method, self._ever_loaded
             )
             return start(self._recorder)
 

@@ -17,7 +17,7 @@ from aioloader.tensors.codec import loads
 _OUTER, _INNER = "sampler", "sampler.sampler"
 
 
-class _Batching:
+class _BatchSamplerView:
     """Stands for torch's `BatchSampler` in its own `__iter__`, which would hide the iterator that it reads."""
 
     def __init__(self, batch_sampler: BatchSampler, indices: Iterator[Any]) -> None:
@@ -25,7 +25,7 @@ class _Batching:
         self._indices = indices
 
     @property
-    def sampler(self) -> "_Batching":
+    def sampler(self) -> "_BatchSamplerView":
         return self
 
     def __iter__(self) -> Iterator[Any]:
@@ -45,14 +45,14 @@ class Sampling:
             for path, sampler in self._samplers.items()
             for name, value in getattr(sampler, "__dict__", {}).items()
         }
-        self.own = {
+        self.own_generators = {
             name: value
             for name, value in found.items()
             if isinstance(value, KINDS)
             and value is not torch.default_generator
             and not isinstance(value, random.SystemRandom)
         }
-        self.generators = {**GLOBALS, **self.own}
+        self.generators = {**GLOBALS, **self.own_generators}
         # A Hugging Face dataset's order depends on its epoch, and it ignores a state from another.
         self._with_epochs = dict(self._samplers)
         if is_hugging_face(loader.dataset):
@@ -97,20 +97,20 @@ class Sampling:
             if path in states and path in self._samplers:
                 sampler.load_state_dict(loads(states[path]))
         if self._batches:
-            return self._batched(self._watch(_INNER, iter(self._samplers[_INNER]), states))
-        return self._watch(_OUTER, iter(self._samplers[_OUTER]), states)
+            return self._batched(self._track(_INNER, iter(self._samplers[_INNER]), states))
+        return self._track(_OUTER, iter(self._samplers[_OUTER]), states)
 
-    def watch(self, iterator: Iterator[Any]) -> Iterator[Any]:
+    def track(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """What to read in place of a new iterator of the outermost sampler, so that `states` has its state."""
-        return self._read_batches() if self._batches else self._watch(_OUTER, iterator, {})
+        return self._read_batches() if self._batches else self._track(_OUTER, iterator, {})
 
     def _read_batches(self) -> Iterator[Any]:
-        yield from self._batched(self._watch(_INNER, iter(self._samplers[_INNER]), {}))
+        yield from self._batched(self._track(_INNER, iter(self._samplers[_INNER]), {}))
 
     def _batched(self, indices: Iterator[Any]) -> Iterator[Any]:
-        return BatchSampler.__iter__(_Batching(self._samplers[_OUTER], indices))  # type: ignore[arg-type]
+        return BatchSampler.__iter__(_BatchSamplerView(self._samplers[_OUTER], indices))  # type: ignore[arg-type]
 
-    def _watch(self, path: str, iterator: Iterator[Any], states: Mapping[str, bytes]) -> Iterator[Any]:
+    def _track(self, path: str, iterator: Iterator[Any], states: Mapping[str, bytes]) -> Iterator[Any]:
         if is_stateful(iterator):
             self.stateful = self.stateful | {(path := f"iter({path})"): iterator}
             if path in states:
@@ -141,5 +141,5 @@ class Sampling:
             f"world size {world_size}",
             " of ".join(type(each).__name__ for each in samplers),
             *shares,
-            *(f"a random generator in {name}" for name in sorted(self.own)),
+            *(f"a random generator in {name}" for name in sorted(self.own_generators)),
         ]

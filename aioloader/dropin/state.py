@@ -35,7 +35,7 @@ class DatasetPosition:
     since: int = 0
     made: int = 0  # finding the end counts as one
     iterator_state: bytes | None = None
-    opening: GeneratorStates = field(default_factory=dict)  # with an iterator's state: `draws` before it was made
+    draws_before_iter: GeneratorStates = field(default_factory=dict)  # kept only beside an iterator's state
     reached: int = 0  # samples before batch `made`
     fingerprint: dict[str, Any] = field(default_factory=dict)  # of those samples
     unsaved: bool = False  # an iterable's own state could not be taken, so this position must not be saved
@@ -47,7 +47,7 @@ class DatasetPosition:
     def dump(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*_POSITION_COUNTS, "fingerprint")} | {
             "draws": to_text(self.draws),
-            "opening": to_text(self.opening),
+            "opening": to_text(self.draws_before_iter),
             "state": to_base64(self.state),
             "iterator_state": to_base64(self.iterator_state),
         }
@@ -58,7 +58,7 @@ class DatasetPosition:
         return cls(
             **counts,
             draws=from_text(saved["draws"]),
-            opening=from_text(saved["opening"]),
+            draws_before_iter=from_text(saved["opening"]),
             state=from_base64(saved["state"]),
             iterator_state=from_base64(saved["iterator_state"]),
             fingerprint=dict(saved["fingerprint"]),
@@ -84,7 +84,7 @@ class DatasetPosition:
 
 @dataclass
 class EpochProgress:
-    """`edges`, `checksum` and `positions` count only what the consumer has received.
+    """`gap_edges`, `checksum` and `positions` count only what the consumer has received.
 
     A field is replaced and never changed in place, so a shallow copy stays as it was.
     """
@@ -96,11 +96,11 @@ class EpochProgress:
     seed: int = 0  # torch's base seed
     sampler_epochs: dict[str, int] = field(default_factory=dict)
     samplers: dict[str, bytes] = field(default_factory=dict)  # their own states before the iterator was made
-    opening: GeneratorStates = field(default_factory=dict)  # the generators before the iterator was made
-    first: GeneratorStates = field(default_factory=dict)  # and before the sampler's first read, which may be far later
+    generators_at_start: GeneratorStates = field(default_factory=dict)  # before the iterator was made
+    generators_at_read: GeneratorStates = field(default_factory=dict)  # before the sampler was first read
     drawn: int = 0  # batches of indices, read-ahead included
     drained: bool = False  # the sampler has ended
-    edges: frozenset[int] = frozenset({0})  # where each run of batches that are not delivered starts and stops
+    gap_edges: frozenset[int] = frozenset({0})  # where each run of batches that are not delivered starts and stops
     checksum: int = 0
     delivered: int = 0
     turn: int = 0  # the worker whose batch is next
@@ -113,15 +113,15 @@ class EpochProgress:
         return copy
 
     def has_delivered(self, number: int) -> bool:
-        return sum(edge <= number for edge in self.edges) % 2 == 0
+        return sum(edge <= number for edge in self.gap_edges) % 2 == 0
 
     def dump(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*_COUNTS, *_FLAGS, "sampler_epochs")} | {
-            "ledger": [stop - start for start, stop in pairwise([0, *sorted(self.edges)])],
+            "ledger": [stop - start for start, stop in pairwise([0, *sorted(self.gap_edges)])],
             "samplers": to_text(self.samplers),
             "places": [[worker, position.dump()] for worker, position in sorted(self.positions.items())],
-            "opening": to_text(self.opening),
-            "first": to_text(self.first),
+            "opening": to_text(self.generators_at_start),
+            "first": to_text(self.generators_at_read),
         }
 
     @classmethod
@@ -131,11 +131,11 @@ class EpochProgress:
         return cls(
             **plain,
             sampler_epochs=dict(saved["sampler_epochs"]),
-            edges=frozenset(accumulate(map(int, saved["ledger"] or [0]))),
+            gap_edges=frozenset(accumulate(map(int, saved["ledger"] or [0]))),
             samplers=from_text(saved["samplers"]),
             positions={int(worker): DatasetPosition.parse(position) for worker, position in saved["places"]},
-            opening=from_text(saved["opening"]),
-            first=from_text(saved["first"]),
+            generators_at_start=from_text(saved["opening"]),
+            generators_at_read=from_text(saved["first"]),
         )
 
 

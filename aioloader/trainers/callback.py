@@ -29,7 +29,7 @@ from aioloader.ranks.world import Shard, is_distributed
 from aioloader.sources.iterable.resume import is_stateful
 from aioloader.state.format import ranks_in
 from aioloader.trainers import checkpoint as stored
-from aioloader.trainers.checkpoint import Moment, States, snapshot
+from aioloader.trainers.checkpoint import ResumePoint, States, snapshot
 from aioloader.trainers.sharding import check_divided, shard_of
 
 # Lightning can rebuild only those subclasses of torch's loader that exist when it asks for its loaders. The import
@@ -47,7 +47,7 @@ class _Position(NamedTuple):
 
 
 @dataclass
-class _Point:
+class _Progress:
     """After some batches of the epoch. A field is None for as long as nothing has moved on from there."""
 
     position: _Position | None = None
@@ -63,13 +63,13 @@ class LoaderCallback:
         self._evaluated: set[weakref.ref[Loader[Any]]] = set()  # A `WeakSet` would not pickle for ddp_spawn.
         self._outer_hook: Callable[[Any], None] | None = None
         self._epoch = 0
-        self._after: dict[int, _Point] = {}  # by the number of batches of this epoch
+        self._after: dict[int, _Progress] = {}  # by the number of batches of this epoch
         self._before_fetch: tuple[Any, _Position] | None = None  # with the iterator, if Lightning reads ahead
-        self._to_combine: Moment | None = None  # until that iterator has been told of the resume
+        self._for_combined_iterator: ResumePoint | None = None  # until that iterator has been told of the resume
         self._reads_ahead = False
         self._validated = True
-        self._to_load: tuple[Moment, list[Any]] | None = None  # with the states that Lightning took
-        self._resumed: Moment | None = None  # until training starts
+        self._to_load: tuple[ResumePoint, list[Any]] | None = None  # with the states that Lightning took
+        self._resumed: ResumePoint | None = None  # until training starts
         self._epoch_is_over = False  # but Lightning has yet to validate and to call its hooks
         self._reload_every: int | None = None  # the trainer's own, while that is changed
 
@@ -98,7 +98,7 @@ class LoaderCallback:
         self._stop_reloading(trainer)
         self._forget_loaders()
         self._outer_hook, self._to_load, self._resumed, self._epoch_is_over = None, None, None, False
-        self._to_combine = None
+        self._for_combined_iterator = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         """Lightning calls no `teardown` after this."""
@@ -114,41 +114,41 @@ class LoaderCallback:
             self._evaluated.add(weakref.ref(loader))
         if self._to_load and trainer.training and any(loader is each for each in _training_loaders(trainer)):
             if trainer.fit_loop.is_resuming:
-                (moment, theirs), self._to_load = self._to_load, None
-                self._resume(trainer, moment, theirs)
+                (resume, theirs), self._to_load = self._to_load, None
+                self._resume(trainer, resume, theirs)
             else:
                 self._reload_once(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._stop_reloading(trainer)
         self._watch(trainer)
-        moment, self._to_load, self._resumed = self._resumed, None, None
+        resume, self._to_load, self._resumed = self._resumed, None, None
         if not self._loaders:
             return
         loop = trainer.fit_loop
-        if moment is None:
+        if resume is None:
             progress = loop.epoch_loop.batch_progress
             if loop.is_resuming and loop.restarting and progress.current.ready and not progress.is_last_batch:
                 raise StateError(
                     f"this checkpoint is from within an epoch, and from another kind of loader. {stored.RESTART}"
                 )
-            self._epoch, self._after, self._validated = trainer.current_epoch, {0: _Point(_Position(), {})}, True
+            self._epoch, self._after, self._validated = trainer.current_epoch, {0: _Progress(_Position(), {})}, True
             return
-        self._combine(trainer)
-        loop._data_fetcher.fetched += moment.fetched - moment.batches  # It adds the steps, which may each take several.
-        if _reloads(trainer, moment):  # After a reload Lightning begins two iterations, and each may draw.
-            self._take_over()
+        self._resume_combined_iterator(trainer)
+        loop._data_fetcher.fetched += resume.fetched - resume.batches  # It adds the steps, which may each take several.
+        if _reloads(trainer, resume):  # After a reload Lightning begins two iterations, and each may draw.
+            self._continue_reloaded()
             iter(loop._data_fetcher)
         elif trainer.reload_dataloaders_every_n_epochs:
-            loop._last_train_dl_reload_epoch = moment.reloaded  # Lightning would count from the resume.
-        generators = _own_generators(trainer, moment)
-        for loader, state in zip(self._loaders, moment.states, strict=False):
-            if isinstance(loader, Loader) and loader._parts.epoch and moment.within_epoch:
+            loop._last_train_dl_reload_epoch = resume.reloaded  # Lightning would count from the resume.
+        generators = _own_generators(trainer, resume)
+        for loader, state in zip(self._loaders, resume.states, strict=False):
+            if isinstance(loader, Loader) and loader._parts.epoch and resume.within_epoch:
                 loader._parts.epoch.holds_loaded = False  # Another loader may end the epoch before this one is read.
-            elif state and moment.last and not isinstance(loader, Loader):  # Its next epoch has begun too early.
+            elif state and resume.last and not isinstance(loader, Loader):  # Its next epoch has begun too early.
                 ended = stored.continued(state, generators, finished=True)
-                _load(loader, ended, moment, trainer.world_size, reloads=False)
-        if moment.batches:  # A batch that Lightning reads ahead has been made with the generators from before the step.
+                _load(loader, ended, resume, trainer.world_size, reloads=False)
+        if resume.batches:  # A batch that Lightning reads ahead has been made with the generators from before the step.
             restore(GLOBALS, from_text(generators))
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -157,16 +157,18 @@ class LoaderCallback:
         if not self._loaders or trainer.current_epoch == self._epoch:
             return
         self._epoch = trainer.current_epoch
-        self._after = {0: _Point(self._after[max(self._after)].position if self._after else _Position(), peek(GLOBALS))}
+        self._after = {
+            0: _Progress(self._after[max(self._after)].position if self._after else _Position(), peek(GLOBALS))
+        }
         if trainer.fit_loop._last_train_dl_reload_epoch == self._epoch:
-            self._take_over()
+            self._continue_reloaded()
 
-    def _take_over(self) -> None:
+    def _continue_reloaded(self) -> None:
         """Lightning has asked for its loaders again, so they may be new. Each goes on from the one before it."""
         before = (self._after[0].position or _Position()).states
         for at, loader in enumerate(self._loaders):
             if isinstance(loader, Loader):
-                _follow(loader, before[at] if at < len(before) else partial(_same, None), self._epoch)
+                _continue_from(loader, before[at] if at < len(before) else partial(_same, None), self._epoch)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, *_: Any) -> None:
         if self._loaders:
@@ -174,39 +176,39 @@ class LoaderCallback:
             stepped = done - done % trainer.accumulate_grad_batches
             self._after = {count: point for count, point in self._after.items() if count in (stepped, done)}
             ahead = None if trainer.is_last_batch else self._before_fetch
-            self._after[done + 1], self._validated = _Point(ahead and ahead[1]), False
+            self._after[done + 1], self._validated = _Progress(ahead and ahead[1]), False
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._loaders and not trainer.sanity_checking:
             self._validated = True
-            self._after.setdefault(_batches_done(trainer), _Point()).generators = None
+            self._after.setdefault(_batches_done(trainer), _Progress()).generators = None
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         if self._loaders:
             self._after.pop((done := _batches_done(trainer)) + 1, None)
-            point = self._after.setdefault(done, _Point())
+            point = self._after.setdefault(done, _Progress())
             if not (self._epoch_is_over or _is_stopped(trainer)):  # A step may have read on, and met the epoch's end.
                 point.position = None
             point.position, point.generators = _position_at(point, trainer), None
 
     def _before_batch(self, trainer: Any) -> None:
-        self._combine(trainer)
+        self._resume_combined_iterator(trainer)
         if self._epoch_is_over:
             raise StopIteration
-        point = self._after.setdefault(_batches_done(trainer), _Point())
+        point = self._after.setdefault(_batches_done(trainer), _Progress())
         if point.generators is None:
             point.position, point.generators = _position_at(point, trainer), peek(GLOBALS)
         combined, before = trainer.fit_loop._combined_loader._iterator, self._before_fetch
         if self._reads_ahead and not (before and before[0] is combined and before[1].fetched == combined._idx):
-            self._before_fetch = combined, _position_at(_Point(), trainer)
+            self._before_fetch = combined, _position_at(_Progress(), trainer)
 
-    def _combine(self, trainer: Any) -> None:
+    def _resume_combined_iterator(self, trainer: Any) -> None:
         """Lightning's iterator exists only after the loaders have begun, and may be read before the next hook."""
-        moment, self._to_combine = self._to_combine, None
-        if moment is not None and moment.batches:
+        resume, self._for_combined_iterator = self._for_combined_iterator, None
+        if resume is not None and resume.batches:
             combined = trainer.fit_loop._combined_loader._iterator
-            combined._idx, count = moment.fetched, len(combined.iterables)
-            combined._consumed = [True] * count if moment.last else list(moment.cycled) or [False] * count
+            combined._idx, count = resume.fetched, len(combined.iterables)
+            combined._consumed = [True] * count if resume.last else list(resume.cycled) or [False] * count
 
     def _watch(self, trainer: Any) -> None:
         self._forget_loaders()
@@ -237,11 +239,11 @@ class LoaderCallback:
         ended = loop["epoch_progress"]["total"]["processed"] > self._epoch and (last or not _is_stopped(trainer))
         # Lightning does not save accumulated gradients, so the batches since the latest step are read again.
         batches = done if last or ended else done - done % trainer.accumulate_grad_batches
-        point = self._after.get(batches, _Point())
+        point = self._after.get(batches, _Progress())
         generators = peek(GLOBALS) if point.generators is None else point.generators
         position = _position_at(point, trainer)
         gathered = _gathered(([state() for state in position.states], to_text(encoded(generators))))
-        moment = Moment(
+        resume = ResumePoint(
             *((self._epoch + 1, 0, False) if ended else (self._epoch, batches, last)),
             validated=self._validated or in_step or batches < done,
             reloaded=int(max(0, trainer.fit_loop._last_train_dl_reload_epoch)),
@@ -250,7 +252,7 @@ class LoaderCallback:
             fetched=0 if ended or not batches else position.fetched,
             cycled=[] if ended or not batches else list(position.cycled),
         )
-        checkpoint[stored.KEY] = {"version": stored.VERSION, **moment._asdict()}
+        checkpoint[stored.KEY] = {"version": stored.VERSION, **resume._asdict()}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         theirs = stored.saved_states(checkpoint)
@@ -263,9 +265,9 @@ class LoaderCallback:
             )
         loop = checkpoint["loops"]["fit_loop"]
         if loop["epoch_progress"]["total"]["ready"]:  # The tuner saves a checkpoint before training has begun.
-            moment = stored.read_moment(checkpoint, trainer, restart=self._restart_epoch)
-            stored.set_progress(loop, moment)
-            self._to_load = moment, theirs
+            resume = stored.read_resume_point(checkpoint, trainer, restart=self._restart_epoch)
+            stored.set_progress(loop, resume)
+            self._to_load = resume, theirs
             if _training_loaders(trainer):
                 self._reload_once(trainer)
         loop["state_dict"].pop("combined_loader", None)
@@ -273,36 +275,34 @@ class LoaderCallback:
     def _reload_once(self, trainer: Any) -> None:
         """`estimated_stepping_batches` sets up the data before the loops are restored, so it must be set up again."""
         if self._reload_every is None:
-            self._reload_every, trainer.reload_dataloaders_every_n_epochs = (
-                trainer.reload_dataloaders_every_n_epochs,
-                -1,
-            )
+            self._reload_every = trainer.reload_dataloaders_every_n_epochs
+            trainer.reload_dataloaders_every_n_epochs = -1
 
     def _stop_reloading(self, trainer: Any) -> None:
         if self._reload_every is not None:
             trainer.reload_dataloaders_every_n_epochs, self._reload_every = self._reload_every, None
 
-    def _resume(self, trainer: Any, moment: Moment, theirs: list[Any]) -> None:
+    def _resume(self, trainer: Any, resume: ResumePoint, theirs: list[Any]) -> None:
         """Lightning has its loaders, and is about to begin their iterations."""
         self._stop_reloading(trainer)
         self._forget_loaders()
         self._loaders = loaders = _training_loaders(trainer)
-        self._resumed, self._epoch, self._validated = moment, moment.epoch, moment.validated
-        if moment.states and list(map(_is_ours, loaders)) != list(map(bool, moment.states)):
+        self._resumed, self._epoch, self._validated = resume, resume.epoch, resume.validated
+        if resume.states and list(map(_is_ours, loaders)) != list(map(bool, resume.states)):
             raise StateError("the checkpoint is from other training loaders than these")
-        generators = _own_generators(trainer, moment)
-        position = _Position([partial(_same, each) for each in moment.states], moment.fetched, moment.cycled)
-        self._after, self._to_combine = {moment.batches: _Point(position, from_text(generators))}, moment
-        if moment.within_epoch and generators:
-            generators, *_ = [*stored.dataloader_generators(moment.states, trainer.global_rank), generators]
-        reloads = _reloads(trainer, moment)
+        generators = _own_generators(trainer, resume)
+        position = _Position([partial(_same, each) for each in resume.states], resume.fetched, resume.cycled)
+        self._after, self._for_combined_iterator = {resume.batches: _Progress(position, from_text(generators))}, resume
+        if resume.within_epoch and generators:
+            generators, *_ = [*stored.dataloader_generators(resume.states, trainer.global_rank), generators]
+        reloads = _reloads(trainer, resume)
         is_new = reloads and trainer.fit_loop._data_source.is_module()
         for at, loader in enumerate(loaders):
-            if not moment.states:
-                _keep_count(loader, moment.epoch)
-            elif state := moment.states[at]:
-                state = stored.continued(state, generators, finished=not moment.within_epoch, new_workers=is_new)
-                _load(loader, state, moment, trainer.world_size, reloads=reloads)
+            if not resume.states:
+                _set_next_epoch(loader, resume.epoch)
+            elif state := resume.states[at]:
+                state = stored.continued(state, generators, finished=not resume.within_epoch, new_workers=is_new)
+                _load(loader, state, resume, trainer.world_size, reloads=reloads)
             else:
                 loader.load_state_dict(theirs[at])
         restore(GLOBALS, from_text(generators))
@@ -310,17 +310,17 @@ class LoaderCallback:
             batching = getattr(loader, "batch_sampler", None)
             for sampler in (getattr(loader, "sampler", None), getattr(batching, "sampler", None)):
                 if sampler is not None and hasattr(sampler, "set_epoch"):  # Lightning does that only afterwards.
-                    sampler.set_epoch(moment.epoch)
+                    sampler.set_epoch(resume.epoch)
             loader._meters.before_batch = partial(self._before_batch, trainer)
-        self._epoch_is_over = moment.last
+        self._epoch_is_over = resume.last
 
 
-def _load(loader: Any, state: dict[str, str], moment: Moment, world: int, *, reloads: bool) -> None:
+def _load(loader: Any, state: dict[str, str], resume: ResumePoint, world: int, *, reloads: bool) -> None:
     """Between epochs the loader may be another than the one that was saved, unless the next epoch needs the state."""
-    if reloads and isinstance(loader, Loader) and not loader._live:  # `_follow` is still to come.
+    if reloads and isinstance(loader, Loader) and not loader._live:  # `_continue_from` is still to come.
         return None
     saved = stored.first_rank(state)
-    needed = not reloads and (moment.within_epoch or stored.outlasts_epoch(saved))
+    needed = not reloads and (resume.within_epoch or stored.outlasts_epoch(saved))
     try:
         if needed or len(ranks_in(state)) == world:
             return loader.load_state_dict(state)  # type: ignore[no-any-return]
@@ -328,14 +328,14 @@ def _load(loader: Any, state: dict[str, str], moment: Moment, world: int, *, rel
         if needed:
             raise
     if isinstance(loader, Loader):
-        loader.set_epoch(saved.epoch + (not moment.last))
+        loader.set_epoch(saved.epoch + (not resume.last))
 
 
-def _reloads(trainer: Any, moment: Moment) -> bool:
-    return bool(0 < trainer.reload_dataloaders_every_n_epochs <= moment.epoch - moment.reloaded)
+def _reloads(trainer: Any, resume: ResumePoint) -> bool:
+    return bool(0 < trainer.reload_dataloaders_every_n_epochs <= resume.epoch - resume.reloaded)
 
 
-def _follow(loader: Loader[Any], before: Callable[[], dict[str, str] | None], epoch: int) -> None:
+def _continue_from(loader: Loader[Any], before: Callable[[], dict[str, str] | None], epoch: int) -> None:
     """It gets the next number of an epoch, and a weighted mix the places in its sources, if those are the same."""
     continues, epoch = loader._plan.source.continues and not loader._live, epoch + 1
     with suppress(StateError):
@@ -368,15 +368,15 @@ def _is_stopped(trainer: Any) -> bool:
     return bool(trainer.should_stop or trainer.global_step == trainer.max_steps)
 
 
-def _own_generators(trainer: Any, moment: Moment) -> dict[str, str]:
-    return moment.generators[trainer.global_rank] if len(moment.generators) == trainer.world_size else {}
+def _own_generators(trainer: Any, resume: ResumePoint) -> dict[str, str]:
+    return resume.generators[trainer.global_rank] if len(resume.generators) == trainer.world_size else {}
 
 
 def _same(state: dict[str, str] | None) -> dict[str, str] | None:
     return state
 
 
-def _position_at(point: _Point, trainer: Any) -> _Position:
+def _position_at(point: _Progress, trainer: Any) -> _Position:
     if point.position is not None:
         return point.position
     states = [snapshot(each) if _is_ours(each) else partial(_same, None) for each in _training_loaders(trainer)]
@@ -384,7 +384,7 @@ def _position_at(point: _Point, trainer: Any) -> _Position:
     return _Position(states, getattr(combined, "_idx", 0), list(getattr(combined, "_consumed", ())))
 
 
-def _keep_count(loader: object, epoch: int) -> None:
+def _set_next_epoch(loader: object, epoch: int) -> None:
     """For one that may be new. Lightning's check of the first one used up epoch 0."""
     if isinstance(loader, Loader):
         loader.set_epoch(epoch + 1)

@@ -26,7 +26,7 @@ _COUNTS = ("ready", "started", "processed", "completed")
 States = list[dict[str, str] | None]  # for each loader that Lightning saves: None if it is not one of ours
 
 
-class Moment(NamedTuple):
+class ResumePoint(NamedTuple):
     """Where training was."""
 
     epoch: int
@@ -56,30 +56,30 @@ def is_our_state(state: object) -> bool:
         return False
 
 
-def read_moment(checkpoint: Mapping[str, Any], trainer: Any, *, restart: bool) -> Moment:
+def read_resume_point(checkpoint: Mapping[str, Any], trainer: Any, *, restart: bool) -> ResumePoint:
     """Raises if training cannot go on exactly from there, unless the epoch is to `restart`."""
     saved = dict(checkpoint.get(KEY, {}))
     if (version := saved.pop("version", 0)) > VERSION:
         raise StateError(f"the checkpoint has version {version} of ResumeLoader's state: upgrade aioloader")
     if saved:
-        moment = Moment(**{"fetched": saved["batches"], "cycled": [], **saved})
+        resume = ResumePoint(**{"fetched": saved["batches"], "cycled": [], **saved})
     else:
-        moment = _from_counts(checkpoint, trainer.reload_dataloaders_every_n_epochs)
+        resume = _from_counts(checkpoint, trainer.reload_dataloaders_every_n_epochs)
     if restart:
-        moment = moment._replace(states=[], generators=[])
-        return moment._replace(batches=0, fetched=0) if moment.within_epoch else moment
-    if version < 2 and moment.within_epoch and moment.batches % trainer.accumulate_grad_batches:
+        resume = resume._replace(states=[], generators=[])
+        return resume._replace(batches=0, fetched=0) if resume.within_epoch else resume
+    if version < 2 and resume.within_epoch and resume.batches % trainer.accumulate_grad_batches:
         raise _inexact("it is from between two optimizer steps, and Lightning does not save the gradients")
     if not saved:
-        _check_states(moment, checkpoint["loops"]["fit_loop"], trainer.world_size)
-    return moment
+        _check_states(resume, checkpoint["loops"]["fit_loop"], trainer.world_size)
+    return resume
 
 
 def _inexact(reason: str) -> StateError:
     return StateError(f"the loader cannot resume exactly from this checkpoint, because {reason}. {RESTART}")
 
 
-def _from_counts(checkpoint: Mapping[str, Any], reload_every: int) -> Moment:
+def _from_counts(checkpoint: Mapping[str, Any], reload_every: int) -> ResumePoint:
     loop = checkpoint["loops"]["fit_loop"]
     epochs, progress = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
     states = [state if is_our_state(state) else None for state in saved_states(checkpoint)]
@@ -93,15 +93,15 @@ def _from_counts(checkpoint: Mapping[str, Any], reload_every: int) -> Moment:
     validated = all(counts["ready"] == counts["completed"] for counts in (progress["total"], validation))
     trained = max(0, epoch - (not batches))
     reloaded = trained - trained % reload_every if reload_every else 0
-    return Moment(epoch, batches, last, validated, reloaded, states, dataloader_generators(states, 0), batches, [])
+    return ResumePoint(epoch, batches, last, validated, reloaded, states, dataloader_generators(states, 0), batches, [])
 
 
-def _check_states(moment: Moment, loop: Mapping[str, Any], world: int) -> None:
-    ours = [first_rank(state) for state in moment.states if state]
-    if world > 1 and (moment.within_epoch or any(map(outlasts_epoch, ours))):
+def _check_states(resume: ResumePoint, loop: Mapping[str, Any], world: int) -> None:
+    ours = [first_rank(state) for state in resume.states if state]
+    if world > 1 and (resume.within_epoch or any(map(outlasts_epoch, ours))):
         raise _inexact("it was saved without ResumeLoader, and has only rank 0's state")
     counts = loop["epoch_loop.batch_progress"]["current"]
-    ahead = moment.within_epoch and any(delivered(state) > moment.batches for state in ours)
+    ahead = resume.within_epoch and any(delivered(state) > resume.batches for state in ours)
     if ahead or counts["ready"] > counts["processed"]:
         raise _inexact("it was saved without ResumeLoader, after Lightning had taken a batch that it did not train on")
 
@@ -167,19 +167,19 @@ def continued(
     return states
 
 
-def set_progress(loop: dict[str, Any], moment: Moment) -> None:
+def set_progress(loop: dict[str, Any], resume: ResumePoint) -> None:
     """Lightning tells where to go on from which of its counts differ. These say: at an epoch's start, or within it."""
-    epoch, batches, was = moment.epoch, loop["epoch_loop.batch_progress"], loop["epoch_progress"]["current"]
+    epoch, batches, was = resume.epoch, loop["epoch_loop.batch_progress"], loop["epoch_progress"]["current"]
     total, current = batches["total"]["processed"], batches["current"]["processed"]
-    again = current - moment.batches if was["started"] > epoch else 0  # batches that are trained on a second time
-    epochs = dict(zip(_COUNTS, (epoch + 1, epoch + bool(moment.batches), epoch, epoch), strict=True))
+    again = current - resume.batches if was["started"] > epoch else 0  # batches that are trained on a second time
+    epochs = dict(zip(_COUNTS, (epoch + 1, epoch + bool(resume.batches), epoch, epoch), strict=True))
     loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
     if batches["total"]["completed"] < total and not again:  # It counts the logger's steps after the hooks.
         loop["epoch_loop.state_dict"]["_batches_that_stepped"] += 1
     batches["total"] = dict.fromkeys(_COUNTS, total - again)
-    batches["current"], batches["is_last_batch"] = dict.fromkeys(_COUNTS, moment.batches), moment.last
+    batches["current"], batches["is_last_batch"] = dict.fromkeys(_COUNTS, resume.batches), resume.last
     validation = loop["epoch_loop.val_loop.batch_progress"]
-    done, due = validation["total"]["completed"], bool(moment.batches) and not moment.validated
+    done, due = validation["total"]["completed"], bool(resume.batches) and not resume.validated
     validation["total"] = dict(zip(_COUNTS, (done + due, done + due, done, done), strict=True))
     validation["current"], validation["is_last_batch"] = dict.fromkeys(_COUNTS, 0), False
 

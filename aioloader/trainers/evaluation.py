@@ -18,12 +18,12 @@ from aioloader.sources.indexed import Indexed
 from aioloader.sources.mix.stage import Mix
 from aioloader.trainers.sharding import check_replicas, is_divided, shard_of
 
-# Where each row of a batch belongs in the data's order, whichever rank or lane has made it.
-
 Place = tuple[int, ...]  # the pass, then the position in the source. Places sort in the data's order
 
 
 class Places:
+    """Where each row of a batch belongs in the data's order, whichever rank or lane has made it."""
+
     def __init__(self, loader: Loader[Any]) -> None:
         self._loader = loader
         self._slots: dict[int, dict[int, int]] = {}  # by `id` of a part of a `split`, which has an order of its own
@@ -74,9 +74,6 @@ def _samples_in(batch: Identity) -> list[Identity] | None:
 
 def _is_packed(sample: Identity) -> bool:
     return not isinstance(sample, int) and (not sample[2].are_rows if sample[0] == PARTS else _is_packed(sample[1]))
-
-
-# A `Loader` in transformers' evaluation loop: each sample once, in the data's order.
 
 
 class Evaluation:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from aioloader import Batcher, CollateError, LoaderError, Overloaded
-from aioloader.batcher import batcher as supervisor
+from aioloader.batcher import batcher as batcher_module
 from aioloader.batcher.runner import split
 from tests.support import PATIENCE, eventually, need_model, notes, run_script
 
@@ -267,7 +267,7 @@ async def test_a_batcher_that_was_never_used_closes():
 
 @pytest.mark.parametrize("how", ["close", "aclose", "cancelled aclose"])
 async def test_closing_cancels_a_stuck_async_function_and_answers_everyone(how, monkeypatch):
-    monkeypatch.setattr(supervisor, "DRAIN_GRACE", 0.05 if how == "aclose" else 1000)
+    monkeypatch.setattr(batcher_module, "DRAIN_GRACE", 0.05 if how == "aclose" else 1000)
     began, ended = asyncio.Event(), asyncio.Event()
 
     async def fn(batch):
@@ -290,7 +290,7 @@ async def test_closing_cancels_a_stuck_async_function_and_answers_everyone(how, 
 @pytest.mark.parametrize("where", ["fn", "collate"])
 async def test_a_stuck_call_is_logged_with_its_stack_and_closing_gives_up_on_it(where, gate, monkeypatch, caplog):
     for name in ("STALL", "DRAIN_GRACE", "CALL_GRACE"):
-        monkeypatch.setattr(supervisor, name, 0.05)
+        monkeypatch.setattr(batcher_module, name, 0.05)
 
     def wedged(batch):
         gate.wait()

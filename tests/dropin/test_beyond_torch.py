@@ -58,7 +58,7 @@ SKIPS_TIMEOUTS = {"sample_timeout": 0.3, "errors": "skip"}
         *(pytest.param(kind, "loop", 2, marks=pytest.mark.slow) for kind in (Listed, Awaited)),
         *((kind, "raise", 0) for kind in (Faulty, Listed, Awaited)),
         (Awaited, "wait", 0),
-        (Awaited, "wait", 2),
+        pytest.param(Awaited, "wait", 2, marks=pytest.mark.slow),
     ],
 )
 def test_with_skip_the_other_99_arrive_once_each_in_order(kind, how, workers):
@@ -86,7 +86,7 @@ def test_a_retry_gets_a_fresh_random_draw(how, tmp_path):
     assert loader.stats()["dataset"].retries == 1
 
 
-@pytest.mark.parametrize("consumer", ["for", "async for"])
+@pytest.mark.parametrize("consumer", [pytest.param("for", marks=pytest.mark.slow), "async for"])
 async def test_torchs_own_timeout_raises_as_torchs_does_and_names_the_sample(consumer):
     with DataLoader(Faulty(100, "loop", 37), 2, num_workers=2, timeout=0.2) as loader:
         batches, seen, text = iter(loader) if consumer == "for" else aiter(loader), [], ""
@@ -261,7 +261,8 @@ def test_spawn_without_a_guard_is_told_so_in_one_line_even_if_no_pipe_holds_the_
     assert errors.count("Traceback") == 1 and "if __name__ == '__main__':" in errors.splitlines()[-1]
 
 
-@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=[needs_fork, pytest.mark.slow])])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=needs_fork)])
+@pytest.mark.slow
 def test_a_notebooks_classes_lambdas_and_shared_values_reach_new_interpreters(method):
     code = f"""if True:
         import multiprocessing, aioloader

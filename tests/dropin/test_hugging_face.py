@@ -48,10 +48,24 @@ def epochs(loader, numbers):
     return found
 
 
-@pytest.mark.parametrize("step", ["plain", "shuffle"])
-@pytest.mark.parametrize("numbers", [(None, None, None), (3, 4, 5)], ids=["one order", "set_epoch"])
+ONE_ORDER, SET_EPOCH = (None, None, None), (3, 4, 5)
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
+
+
+def case(step, numbers, options):
+    slow = "num_workers" in options and (numbers, options) != (SET_EPOCH, PERSISTENT)
+    return pytest.param(step, numbers, options, marks=[pytest.mark.slow] * slow)
+
+
 @pytest.mark.parametrize(
-    "options", [{}, {"sample_timeout": 30}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+    ("step", "numbers", "options"),
+    [
+        case(step, numbers, options)
+        for step in ("plain", "shuffle")
+        for numbers in (ONE_ORDER, SET_EPOCH)
+        for options in ({}, {"sample_timeout": 30}, {"num_workers": 2}, PERSISTENT)
+    ],
+    ids=str,
 )
 def test_it_resumes_exactly_and_later_epochs_are_whole(step, numbers, options):
     with DataLoader(STEPS[step](rows()), 5, **options) as loader:

@@ -72,7 +72,7 @@ def rest(case, state):
     return list(loader)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * (case == "workers")) for case in CASES])
 def test_a_state_from_a_signal_handler_has_the_batches_not_yet_received(case):
     whole, seen, states = list(seeded(case)), [], set()
     loader = seeded(case)

@@ -127,7 +127,7 @@ def train(loader_class, kind, length, options, own_generator):
 
 @pytest.mark.parametrize("share", [0.03 if WINDOWS else 0.1, pytest.param(0.6, marks=pytest.mark.slow)])
 def test_one_seed_gives_torchs_own_batches_and_leaves_the_same_random_state(share):
-    @settings(max_examples=int(settings.default.max_examples * share))
+    @settings(max_examples=max(3, int(settings.default.max_examples * share)))
     @given(arguments())
     def check(chosen):
         assert_same(train(DataLoader, *chosen), train(data.DataLoader, *chosen))

@@ -124,8 +124,13 @@ def resumed(loader, state):
     return loader
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "workers"),
+    [
+        *((case, 0) for case in CASES),
+        *(pytest.param(case, 2, marks=[pytest.mark.slow] * (case != "indexed dataset")) for case in CASES),
+    ],
+)
 def test_the_second_epoch_resumes_as_with_torchdata(case, workers):
     def rest(kind):
         first = make(case, kind, num_workers=workers)

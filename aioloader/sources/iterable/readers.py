@@ -103,11 +103,11 @@ class ThreadReader(IterableReader):
         discard: int,
         snapshots: Snapshots,
         name: str,
-        turn: AbstractContextManager[None],
+        guard: AbstractContextManager[None],
     ) -> None:
-        """The iterable is read only inside `turn`."""
+        """The iterable is read only inside `guard`."""
         super().__init__(engine, data, discard, snapshots)
-        self._turn = turn
+        self._guard = guard
         self._name = name
         self._asked = threading.Event()
         self.thread = OwnThread(name, self._read)
@@ -133,7 +133,7 @@ class ThreadReader(IterableReader):
                 if self._closed:
                     return
                 self.thread.doing = lambda: f"in stage {self._name!r}, on sample {self.count}"
-                with self._turn:
+                with self._guard:
                     started = perf_counter()
                     iterator = self.snapshots.open(self._data, iter) if iterator is None else iterator
                     self._read_some(iterator)
@@ -189,7 +189,7 @@ class LoopReader(IterableReader):
     def ask(self, target: int) -> None:
         if target > self.target or self._task is None:
             self.target = max(self.target, target)
-            if not self._portal.call(self._nudge):
+            if not self._portal.call(self._wake_task):
                 self._finish(loop_gone())
 
     def clock(self) -> float:
@@ -202,7 +202,7 @@ class LoopReader(IterableReader):
         self._closed = True
         self._portal.call(lambda: self._task and self._task.cancel())
 
-    def _nudge(self) -> None:
+    def _wake_task(self) -> None:
         if self._task is None and not (self._closed or self.ended):
             portal = self._portal
             self._task = portal.spawn(self._read, lambda error: self._exited(portal, error))

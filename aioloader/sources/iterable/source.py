@@ -32,8 +32,6 @@ from aioloader.sources.iterable.readers import IterableReader, LoopReader, Queue
 from aioloader.sources.iterable.resume import SnapshotPositions, copy_of, earliest, is_iterator, ledger_in
 from aioloader.tensors.samples import mean_size
 
-# A stream that every rank reads whole, keeping its own part.
-
 _ENDLESS = 1 << 61
 
 
@@ -41,7 +39,7 @@ def reshard_iterable(dumps: Sequence[Any]) -> Any:
     return ShardCursor.reshard(dumps, earliest([ShardDump.of(dump).stream for dump in dumps if dump != DONE]))
 
 
-class _Cursor(ShardCursor):
+class _ShardedCursor(ShardCursor):
     """The stream's own cursor follows, up to just past the last sample that is settled in order."""
 
     def __init__(self, saved: Any, spec: ShardSpec) -> None:
@@ -63,9 +61,11 @@ class _Cursor(ShardCursor):
 
 
 class ShardedIterable:
+    """Every rank reads the whole stream, and keeps its own part."""
+
     def __init__(self, open_stream: Callable[[Any], Stream], spec: ShardSpec, saved: Any, if_empty: End) -> None:
         self._end = if_empty
-        self.cursor = self._cursor = _Cursor(saved, spec)
+        self.cursor = self._cursor = _ShardedCursor(saved, spec)
         self._open_stream = open_stream
         self._opened: Stream | None = None
         self._world = spec.world
@@ -103,9 +103,7 @@ class ShardedIterable:
         return [position - positions[0] for position in wanted[: bisect_left(wanted, positions[-1] + 1)]]
 
 
-# Sources that are read from the start to the end: iterables, iterators and queues.
-
-_ENOUGH = 4  # samples, to see that a stream has started again
+_SAMPLES_TO_COMPARE = 4  # samples, to see that a stream has started again
 _REMEDY = "Pass a function that makes a new iterator: source(lambda epoch: ...)"
 
 
@@ -209,7 +207,7 @@ class IterableSource(Source):
         return replace(self, data=latest.value[1])
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        reading = partial(_Reading, self._for_lane(planned, context), planned, context)
+        reading = partial(_IterableStream, self._for_lane(planned, context), planned, context)
         if context.spec is None:
             return undelivered(reading(saved), holes_in(ledger_in(saved)))
         empty = _used_up() if context.continues_live and self.live and not self.is_queue else End()
@@ -230,14 +228,14 @@ class _LiveBuffer:
         self.kept.clear()
 
 
-class _Reading:
+class _IterableStream:
     def __init__(self, stage: IterableSource, planned: PlannedStage, context: Context, saved: Any) -> None:
         self.cursor = SnapshotPositions(saved, stage.data, replays=not stage.never_replays)
         self._stage = stage
         self._key = planned.key
         self._draw_key = planned.draws_by
         self._compared = context.spec is None or context.spec.world == 1
-        self._left: tuple[Any, int] | None = None  # the first samples of an iteration that was left, and how many
+        self._left_early: tuple[Any, int] | None = None  # the first samples of an iteration that was left, and how many
         self._context = context
         self._meter = context.meters.stage(planned.key, stage.name, "stream")
         self._counts = context.counts(planned.key)
@@ -260,12 +258,12 @@ class _Reading:
         elif stage.is_async and stage.declared_live is None and not stage.live:
             left = context.engine.resource((planned.key, "left", context.lane), Latest)
             data, found = left.value or (None, None)
-            self._left = found if data is stage.data and not hasattr(data, "set_epoch") else None
+            self._left_early = found if data is stage.data and not hasattr(data, "set_epoch") else None
             context.on_stop.append(partial(self._note_discarded, left))
         self._busy = reader.busy
         self._trim()
-        self._again = deque(chunk.cut(max(0, start - chunk.keys[0]), len(chunk)) for chunk in self._buffer.kept)
-        first = self._again[0].keys[0] if self._again else self._buffer.position
+        self._undelivered = deque(chunk.cut(max(0, start - chunk.keys[0]), len(chunk)) for chunk in self._buffer.kept)
+        first = self._undelivered[0].keys[0] if self._undelivered else self._buffer.position
         if not context.continues_live and not first <= start <= self._buffer.position:
             if context.resharded:
                 raise StateError(f"half-delivered blocks of another world size need the source read again. {_REMEDY}")
@@ -276,7 +274,9 @@ class _Reading:
         if self._portal is None:
             latest = engine.resource((self._key, "reader", self._context.lane), Latest)
             self.cursor.snapshots.previous = latest.value
-            reader = ThreadReader(engine, stage.data, start, self.cursor.snapshots, stage.name, self._turn())
+            reader = ThreadReader(
+                engine, stage.data, start, self.cursor.snapshots, stage.name, self._global_generators()
+            )
             latest.value = reader.thread
             return _LiveBuffer(reader, start)
         kind, own_loop = QueueReader if stage.is_queue else LoopReader, self._portal is not self._context.caller
@@ -284,7 +284,7 @@ class _Reading:
             kind(engine, stage.data, start, self.cursor.snapshots, self._portal, own_loop=own_loop), start
         )
 
-    def _turn(self) -> AbstractContextManager[None]:
+    def _global_generators(self) -> AbstractContextManager[None]:
         """In a worker, seeding each call must not disturb an iterable's draws. Every lane's copy draws the same."""
         lock, draws = self._context.generators, self._context.draws
         if lock is None or self._stage.options.on == "thread":
@@ -296,13 +296,15 @@ class _Reading:
         # A rank's cursor stops at its own last sample, and a source with a state of its own can go back.
         world = self._context.spec.world if self._context.spec else 1
         lost = count - self.cursor.ledger.low >= world and snapshots.owner is None
-        found = self._left or ((snapshots.fingerprint.dump(FIRST), min(count, _ENOUGH)) if lost else None)
+        found = self._left_early or (
+            (snapshots.fingerprint.dump(FIRST), min(count, _SAMPLES_TO_COMPARE)) if lost else None
+        )
         left.value = self._stage.data, found
 
     def _check_first_samples(self, *, ended: bool) -> None:
         count, found = self._buffer.reader.count, self.cursor.snapshots.fingerprint
-        if self._left is not None and (ended or count >= self._left[1]):
-            (before, least), self._left = self._left, None
+        if self._left_early is not None and (ended or count >= self._left_early[1]):
+            (before, least), self._left_early = self._left_early, None
             if count < least or not found.matches(before):
                 raise LoaderError(
                     f"the async iterable of stage {self._stage.name!r} did not start again with the same samples, so "
@@ -315,8 +317,8 @@ class _Reading:
                 self._context.compare_first(self._draw_key, self._stage.name, found, is_list=False)
 
     async def pull(self, want: int) -> Message:
-        if self._again:
-            return self._again.popleft()
+        if self._undelivered:
+            return self._undelivered.popleft()
         self._trim()
         buffer, reader = self._buffer, self._buffer.reader
         while self._failure is None:
