@@ -374,6 +374,13 @@ def test_the_golden_states_resume(version):
         assert json.loads(json.dumps(list(resumed(loader, golden["state"])))) == golden["rest"]
 
 
+def test_states_of_version_2_with_a_sample_timeout_resume():
+    goldens = json.loads((GOLDEN / "dataloader_timed_v2.json").read_text())
+    for data, golden in zip([Dealer(), Listing(range(7)), WithEpoch(range(7)), OwnIterator()], goldens, strict=True):
+        loader = resumed(DataLoader(data, 2, collate_fn=list, sample_timeout=30), golden["state"])
+        assert list(loader) == golden["rest"] and len(list(loader)) == 4
+
+
 def test_a_state_of_a_later_version_asks_for_an_upgrade():
     state = decode(make("sampler").state_dict(), 0)
     with pytest.raises(StateError, match="upgrade aioloader"):
