@@ -54,8 +54,7 @@ SKIPS_TIMEOUTS = {"sample_timeout": 0.3, "errors": "skip"}
     ("kind", "how", "workers"),
     [
         *((kind, how, 2) for kind in (Faulty, Listed, Awaited) for how in ("segfault", "raise")),
-        (Faulty, "loop", 2),
-        *(pytest.param(kind, "loop", 2, marks=pytest.mark.slow) for kind in (Listed, Awaited)),
+        *(pytest.param(kind, "loop", 2, marks=pytest.mark.slow) for kind in (Faulty, Listed, Awaited)),
         *((kind, "raise", 0) for kind in (Faulty, Listed, Awaited)),
         (Awaited, "wait", 0),
         pytest.param(Awaited, "wait", 2, marks=pytest.mark.slow),

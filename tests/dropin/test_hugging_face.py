@@ -53,7 +53,7 @@ PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 
 
 def case(step, numbers, options):
-    slow = "num_workers" in options and (numbers, options) != (SET_EPOCH, PERSISTENT)
+    slow = "num_workers" in options and (step, numbers, options) != ("plain", SET_EPOCH, PERSISTENT)
     return pytest.param(step, numbers, options, marks=[pytest.mark.slow] * slow)
 
 

@@ -163,16 +163,21 @@ def check_every_cut(new_loader):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("case", "options"),
     [
-        {},
-        {"sample_timeout": 30},
-        {"snapshot_every_n_steps": 3},
-        pytest.param({"num_workers": 2, "persistent_workers": True}, marks=pytest.mark.slow),
+        *((case, {}) for case in CASES),
+        *(
+            pytest.param(case, options, marks=[pytest.mark.slow] * (case != "own iterator" or "num_workers" in options))
+            for case in CASES
+            for options in (
+                {"sample_timeout": 30},
+                {"snapshot_every_n_steps": 3},
+                {"num_workers": 2, "persistent_workers": True},
+            )
+        ),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("case", CASES)
 def test_every_cut_goes_on_as_the_unbroken_run(case, options):
     check_every_cut(lambda: make(case, **options))
 

@@ -311,6 +311,7 @@ def test_a_sampler_that_does_not_repeat_itself_is_refused():
         iter(resumed(lambda: loader_of(Drawn(), sampler=list(range(10))[::-1]), first.state_dict()))
 
 
+@pytest.mark.slow
 def test_a_state_crosses_to_a_new_process(tmp_path):
     first = loader_of(range(10), shuffle=True, num_workers=1)
     batches = iter(first)
