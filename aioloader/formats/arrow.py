@@ -105,7 +105,7 @@ class StreamDecoder:
             raise ValueError("its dictionary is missing") from None
 
 
-# Arrow through pyarrow, one batch at a time: streams, as Hugging Face's `save_to_disk` writes, and Feather files.
+# The reader.
 
 _MAGIC = b"ARROW1"
 _USUAL_HEAD = 4096

@@ -1,4 +1,8 @@
-"""Undoing gzip, zlib, zstd, bz2 and xz on a stream, in bounded memory."""
+"""Undoing gzip, zlib, zstd, bz2 and xz on a stream, in bounded memory.
+
+Each library's decompressor is fed directly, since their file objects hide damage: those of `bz2` and `lzma` pass over
+whatever follows a stream, and zstandard's takes a truncated frame for a whole one.
+"""
 
 import bz2
 import lzma
@@ -8,8 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from aioloader.checks import require
-from aioloader.errors import FormatError
-from aioloader.formats.base import Limits
+from aioloader.formats.base import Limits, error_in
 
 SUFFIXES: Mapping[str, str] = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 
@@ -37,42 +40,26 @@ class _Damaged(Exception):
 class _Input:
     def __init__(self, pieces: Iterable[bytes]) -> None:
         self._pieces = iter(pieces)
-        self._piece = b""
-        self._at = 0
-        self.offset = 0
+        self._held = b""
+        self._start = 0  # the offset of what is held
+        self.offset = 0  # It may be moved back over the latest bytes that were taken.
 
-    def some(self, most: int) -> bytes:
-        """Empty only at the end."""
-        while self._at == len(self._piece):
-            if (piece := next(self._pieces, None)) is None:
-                return b""
-            self._piece, self._at = piece, 0
-        data = self._piece[self._at : self._at + most]
-        self._at += len(data)
+    def take(self, least: int, most: int = 0) -> bytes:
+        """Fewer than `least` only at the end."""
+        if (have := len(self._held) - (at := self.offset - self._start)) < least:
+            parts = [self._held[at:]] if have else []
+            while have < least and (piece := next(self._pieces, None)) is not None:
+                parts.append(piece)
+                have += len(piece)
+            self._held, self._start, at = b"".join(parts), self.offset, 0
+        data = self._held[at : at + max(least, most)]
         self.offset += len(data)
         return data
 
-    def up_to(self, size: int) -> bytes:
-        parts = []
-        while size and (data := self.some(size)):
-            parts.append(data)
-            size -= len(data)
-        return b"".join(parts)
-
-    def exactly(self, size: int) -> bytes:
-        if len(data := self.up_to(size)) < size:
+    def need(self, least: int, most: int = 0) -> bytes:
+        if len(data := self.take(least, most)) < least:
             raise _Damaged("is truncated")
         return data
-
-    def more(self, most: int = _SLICE) -> bytes:
-        return self.some(most) or self.exactly(1)
-
-    def put_back(self, data: bytes) -> None:
-        self.offset -= len(data)
-        if len(data) <= self._at:
-            self._at -= len(data)
-        else:
-            self._piece, self._at = data + self._piece[self._at :], 0
 
 
 def codec_of(head: bytes) -> str | None:
@@ -96,17 +83,17 @@ def inflated(pieces: Iterable[bytes], codec: str, name: str, limits: Limits) -> 
             if data:
                 yield data
     except _Damaged as error:
-        message = f"{name}, offset {source.offset}: the {codec} data {error}"
-        raise FormatError(message, name, source.offset) from None
+        raise error_in(name, f"the {codec} data {error}", source.offset) from None
 
 
 def _members(source: _Input, codec: str, limits: Limits) -> Iterator[bytes]:
     # A header says how much memory its window takes; ordinary settings stay under 128 MiB.
     window = min(max(limits.max_record_bytes, 1 << 27), 1 << 31)
-    while head := source.up_to(MAGIC_BYTES):
-        source.put_back(head)
+    while head := source.take(MAGIC_BYTES):
+        source.offset -= len(head)
         if source.offset and not head[0]:
-            source.put_back(source.some(_SLICE).lstrip(b"\0"))
+            rest = source.take(1, _SLICE).lstrip(b"\0")
+            source.offset -= len(rest)
         elif not (ZLIB_MAGIC if codec == "zlib" else _MAGIC[codec]).match(head):
             if len(head) < MAGIC_BYTES and not source.offset:
                 raise _Damaged("is truncated")
@@ -116,28 +103,27 @@ def _members(source: _Input, codec: str, limits: Limits) -> Iterator[bytes]:
         elif codec == "zstd":
             yield from _zstd(source, window)
         else:
-            yield from _stream(
-                source, bz2.BZ2Decompressor() if codec == "bz2" else lzma.LZMADecompressor(memlimit=window)
-            )
+            inflater = bz2.BZ2Decompressor() if codec == "bz2" else lzma.LZMADecompressor(memlimit=window)
+            yield from _stream(source, inflater)
 
 
 def _deflate(source: _Input, wbits: int) -> Iterator[bytes]:
     inflater, full = zlib.decompressobj(wbits), False
     while not inflater.eof:
-        data = source.some(_SLICE) if full else source.more()
+        data = source.take(1, _SLICE) if full else source.need(1, _SLICE)
         before = inflater.copy()
         try:
             out = inflater.decompress(data, _PIECE)
         except zlib.error as error:
             # The failed call kept its output, so it is made again up to the byte that is wrong.
-            source.put_back(data)
+            source.offset -= len(data)
             good = bytearray()
             with suppress(zlib.error):
                 for _ in data:
-                    good += before.decompress(source.some(1))
+                    good += before.decompress(source.take(1))
             yield bytes(good)
-            raise _Damaged(f"is corrupt ({error})") from None
-        source.put_back(inflater.unused_data if inflater.eof else inflater.unconsumed_tail)
+            raise _refusal(error) from None
+        source.offset -= len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail)
         full = len(out) == _PIECE
         yield out
 
@@ -146,23 +132,23 @@ def _stream(source: _Input, inflater: bz2.BZ2Decompressor | lzma.LZMADecompresso
     out = b""
     while not inflater.eof:
         # Output may be waiting even when `needs_input` is set. Small slices lose little in a call that fails.
-        data = source.more(1 << 12) if inflater.needs_input and not out else b""
+        data = source.need(1, 1 << 12) if inflater.needs_input and not out else b""
         try:
             out = inflater.decompress(data, _PIECE)
         except (OSError, lzma.LZMAError) as error:
             raise _refusal(error) from None
         yield out
-    source.put_back(inflater.unused_data)
+    source.offset -= len(inflater.unused_data)
 
 
 def _zstd(source: _Input, window: int) -> Iterator[bytes]:
     """zstandard cannot bound its output, so it is fed one block, which gives at most 128 KiB, at a time."""
     zstandard = require("zstandard", "zstd", "Reading zstd")
-    head = source.exactly(5)
+    head = source.need(5)
     if re.match(_SKIPPABLE, head):
-        size = int.from_bytes(head[4:] + source.exactly(3), "little")
+        size = int.from_bytes(head[4:] + source.need(3), "little")
         while size:
-            size -= len(source.more(min(size, _SLICE)))
+            size -= len(source.need(1, min(size, _SLICE)))
         return
     inflater = zstandard.ZstdDecompressor(max_window_size=window).decompressobj()
 
@@ -172,15 +158,15 @@ def _zstd(source: _Input, window: int) -> Iterator[bytes]:
         except zstandard.ZstdError as error:
             raise _refusal(error) from None
 
-    inflate(head + source.exactly(zstandard.frame_header_size(head) - len(head)))
+    inflate(head + source.need(zstandard.frame_header_size(head) - len(head)))
     last = False
     while not last:
-        header = source.exactly(3)
+        header = source.need(3)
         bits = int.from_bytes(header, "little")
         last, repeated = bool(bits & 1), bits >> 1 & 3 == 1
-        yield inflate(header + source.exactly(1 if repeated else bits >> 3))
+        yield inflate(header + source.need(1 if repeated else bits >> 3))
     if not inflater.eof:
-        inflate(source.exactly(4))  # the checksum
+        inflate(source.need(4))  # the checksum
 
 
 def _refusal(error: Exception) -> _Damaged:

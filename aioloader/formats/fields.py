@@ -43,15 +43,18 @@ def _to_int(value: Any) -> int:
     return whole
 
 
-def converted(value: Any, kind: Callable[[Any], Any]) -> Any:
+def _prepared(value: Any, kind: Callable[[Any], Any]) -> Any:
     """Bytes are read as text for Python's own types, and `list` gives Python's own numbers."""
-    if type(value) is not str:
-        if isinstance(value, bytes) and kind in (int, float, bool, str):
-            value = value.decode()
-        elif kind in (list, tuple) and isinstance(value, np.ndarray):
-            value = value.tolist()
-        elif isinstance(value, list) and value and isinstance(value[0], bytes) and kind in (np.array, np.asarray):
-            value = np.array(value, object)  # NumPy's own type for bytes drops the zeros at their end.
+    if isinstance(value, bytes) and kind in (int, float, bool, str):
+        return value.decode()
+    if isinstance(value, np.ndarray) and kind in (list, tuple):
+        return value.tolist()
+    if isinstance(value, list) and value and isinstance(value[0], bytes) and kind in (np.array, np.asarray):
+        return np.array(value, object)  # NumPy's own type for bytes drops the zeros at their end.
+    return value
+
+
+def converted(value: Any, kind: Callable[[Any], Any]) -> Any:
     return _to_int(value) if kind is int else _to_bool(value) if kind is bool else kind(value)
 
 
@@ -61,6 +64,7 @@ def convert(record: dict[str, Any], types: Mapping[str, Callable[[Any], Any]], *
         if (value := record.get(column)) is None:
             continue
         try:
+            value = value if cells else _prepared(value, kind)
             record[column] = None if cells and not value.strip() else converted(value, kind)
         except Exception as error:  # a user's function may raise anything at a value that it does not like
             name = getattr(kind, "__name__", "its type")

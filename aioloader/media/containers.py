@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 from aioloader.checks import require
 
@@ -21,12 +21,34 @@ _MP3_SUMMARY = re.compile(rb"\xff[\xe0-\xff].{11,36}?(?:Xing|Info)\0\0\0[\x03\x0
 is_mp4 = re.compile(rb"....(?:ftyp|moov|mdat|wide)", re.DOTALL).match
 
 
-class SeekableFile(Protocol):
-    def read(self, size: int, /) -> bytes: ...
+class SeekableFile:
+    """What gives the bytes between two offsets, as a file with a position of its own."""
 
-    def seek(self, offset: int, whence: int = 0, /) -> int: ...
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read = read
+        self._position = 0
+        self.size = size
 
-    def tell(self) -> int: ...
+    def read(self, size: int, /) -> bytes:
+        stop = min(self._position + size, self.size)
+        data = self._read(self._position, stop) if self._position < stop else b""
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._position = max(0, offset + (0, self._position, self.size)[whence])
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
+def in_memory(data: bytes) -> SeekableFile:
+    return SeekableFile(lambda start, stop: data[start:stop], len(data))
+
+
+def part_of(file: SeekableFile, start: int, stop: int | None = None) -> SeekableFile:
+    return SeekableFile(lambda low, high: read_at(file, start + low, high - low), (stop or file.size) - start)
 
 
 def read_at(file: SeekableFile, offset: int, size: int) -> bytes:
@@ -70,8 +92,7 @@ def packets_of(container: Any, stream: Any) -> Iterator[Any]:
 
 def check_whole(file: SeekableFile) -> None:
     """The decoders take most truncated files for shorter ones, so this compares the size with what the file says."""
-    size = file.seek(0, os.SEEK_END)
-    if not size:
+    if not (size := file.size):
         raise ValueError("it is empty")
     if (stated := _stated_size(file, size)) > size:
         raise ValueError(f"it is truncated: it has {size:,} bytes of at least {stated:,}")
@@ -141,18 +162,19 @@ def _matroska_size(head: bytes) -> int:
 
 
 def last_ogg_pages(file: SeekableFile) -> tuple[bytes, bytes]:
-    size = file.seek(0, os.SEEK_END)
-    tail = read_at(file, max(0, size - 2 * _LONGEST_OGG_PAGE), 2 * _LONGEST_OGG_PAGE)
+    tail = read_at(file, max(0, file.size - 2 * _LONGEST_OGG_PAGE), 2 * _LONGEST_OGG_PAGE)
     last = max(0, tail.rfind(b"OggS\0"))
     return tail[max(0, tail.rfind(b"OggS\0", 0, last)) : last], tail[last:]
 
 
+def _id3_size(head: bytes) -> int:
+    return 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
+
+
 def mp3_size(file: SeekableFile) -> int:
     """The size that an MP3 file's first frame states beside the number of frames, or 0."""
-    head, start = read_at(file, 0, 10), 0
-    if head.startswith(b"ID3"):
-        start = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:])))
-    summary = _MP3_SUMMARY(read_at(file, start, 64))
+    head = read_at(file, 0, 10)
+    summary = _MP3_SUMMARY(read_at(file, _id3_size(head) if head.startswith(b"ID3") else 0, 64))
     return int.from_bytes(summary[1]) if summary else 0  # Some encoders count the tag in it, and some do not.
 
 
@@ -166,32 +188,10 @@ _FRAME = re.compile(rb"OggS|\xff[\xe2-\xe7\xf2-\xf7\xfa-\xfd][\x10-\xef]").match
 _LYRICS_END = re.compile(rb"LYRICS(?:200|END)").search
 
 
-class FileSlice:
-    """Some bytes of a file, with a position of their own."""
-
-    def __init__(self, file: SeekableFile, start: int, stop: int | None = None) -> None:
-        self._file = file
-        self._start = start
-        self._size = (stop or file.seek(0, os.SEEK_END)) - start
-        self._position = 0
-
-    def read(self, size: int, /) -> bytes:
-        data = read_at(self._file, self._start + self._position, max(0, min(size, self._size - self._position)))
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-
 def is_counted(file: SeekableFile) -> bool:
     """Whether an MP3 file's header counts all of its frames. Some sizes leave out the header's own."""
     size = mp3_size(file)
-    return size > 0 and _after_tags(file, _after_tags(file, 0) + size) + _LONGEST_FRAME >= file.seek(0, os.SEEK_END)
+    return size > 0 and _after_tags(file, _after_tags(file, 0) + size) + _LONGEST_FRAME >= file.size
 
 
 def first_end(file: SeekableFile) -> int | None:
@@ -201,7 +201,7 @@ def first_end(file: SeekableFile) -> int | None:
     if size := mp3_size(file):
         for end in (_after_tags(file, 0) + size, size):  # Some encoders count the tag in it.
             start = next_file(file, end)
-            if start and (read_at(file, end, 1).isalpha() or mp3_size(FileSlice(file, start, start + _LONGEST_FRAME))):
+            if start and (read_at(file, end, 1).isalpha() or mp3_size(part_of(file, start, start + _LONGEST_FRAME))):
                 return end
     return None
 
@@ -227,12 +227,10 @@ def next_file(file: SeekableFile, end: int) -> int | None:
 
 
 def _after_tags(file: SeekableFile, at: int) -> int:
-    size = file.seek(0, os.SEEK_END)
-    while at < size:
+    while at < file.size:
         head = read_at(file, at, 32)
         if head.startswith(b"ID3") and len(head) > 10:
-            footer = 10 if head[5] & 0x10 else 0
-            at += 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10]))) + footer
+            at += _id3_size(head) + (10 if head[5] & 0x10 else 0)  # with its footer
         elif head.startswith(b"TAG"):
             at += 227 if head.startswith(b"TAG+") and read_at(file, at + 227, 3) == b"TAG" else 128
         elif head.startswith(b"APETAGEX"):

@@ -171,7 +171,7 @@ def _encode_npz(arrays: Mapping[str, Any]) -> bytes:
     return file.getvalue()
 
 
-# The ready function for `map` after reading records that hold encoded files.
+# Whole records, and the structs of Hugging Face's `datasets`.
 
 _STRUCT = {"bytes", "path"}
 _MAY_BE_MEDIA = (dict, list, ImageBytes, ImageStruct, AudioStruct)

@@ -12,18 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from aioloader.errors import FormatError
-from aioloader.media.image_files import (
-    MODES,
-    ImageMode,
-    decode_for_crop,
-    open_image,
-    orientation_of,
-    pixels_in_mode,
-    plain_header,
-    turned,
-)
+from aioloader.media.image_files import MODES, ImageMode, read_pixels, turned
 from aioloader.media.opening import bytes_of_struct
-from aioloader.media.parts import Crop, CropKind, CropOptions, Size, as_stored
+from aioloader.media.parts import Crop, CropKind, CropOptions, Size
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 # Resizes a box of a picture, with the antialiased bilinear filter of torchvision and Pillow.
 
@@ -99,12 +93,6 @@ def _bilinear(box: NDArray[Any], height: int, width: int, step_down: float, step
     return result.transpose(1, 2, 0)
 
 
-# `load_image`: from an image file to a cropped and resized tensor.
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-
 def load_image(
     data: "bytes | bytearray | memoryview | str | os.PathLike[str] | Mapping[str, Any] | Image",
     size: Size | None = None,
@@ -142,7 +130,10 @@ def load_image(
         raise ValueError(f"max_pixels must be a number above 0, not {max_pixels!r}")
     content, name = _content(data)
     try:
-        pixels, box, orientation = _decode(content, options, mode, seed, upright, max_pixels)
+        if content == b"":
+            raise ValueError("it is empty")
+        limit = f"max_pixels={max_pixels:,}"
+        pixels, box, orientation = read_pixels(content, options, mode, seed, upright, max_pixels, limit)
     except (ImportError, MemoryError):
         raise
     except Exception as error:  # Pillow raises errors of every type for bad data.
@@ -173,35 +164,3 @@ def _content(data: Any) -> tuple[Any, str]:
         "load_image takes a file's bytes, a path, a dict of 'bytes' and 'path' or a Pillow image, not "
         f"{type(data).__name__}. Pass it the field that holds the image, before any decode"
     )
-
-
-def _decode(
-    content: Any, options: CropOptions, mode: ImageMode, seed: int | None, upright: bool, max_pixels: int
-) -> tuple[NDArray[Any], Crop, int]:
-    """Pixels (H, W, C) as they are stored, the crop in them, and the orientation that turns the result upright."""
-
-    def check(width: int, height: int, what: str = "it has") -> None:
-        if width * height > max_pixels:
-            raise ValueError(f"{what} {width:,} by {height:,} pixels, which is more than max_pixels={max_pixels:,}")
-        if not width * height:
-            raise ValueError("it has no pixels")
-
-    def choose(width: int, height: int, orientation: int) -> Crop:
-        sides = (height, width) if orientation > 4 else (width, height)
-        crop = options.choose(*sides, seed)
-        check(crop.width, crop.height, "resized it would have")
-        return as_stored(crop, *sides, orientation)
-
-    crop, data = None, content if isinstance(content, bytes) else None
-    if data == b"":
-        raise ValueError("it is empty")
-    if data and mode not in ("mask", "deep") and (header := plain_header(data)):
-        check(header.width, header.height)
-        orientation = orientation_of(open_image(data)) if upright and header.has_metadata else 1
-        crop = choose(header.width, header.height, orientation)
-        if decoded := decode_for_crop(data, header, crop, grey=mode != "rgb"):
-            return *decoded, orientation
-    image = open_image(data) if data else content
-    check(*image.size)
-    pixels, orientation = pixels_in_mode(image, data, mode, upright)
-    return pixels, crop or choose(pixels.shape[1], pixels.shape[0], orientation), orientation

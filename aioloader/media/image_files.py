@@ -1,11 +1,10 @@
-"""Image files through Pillow, with every bit of their values, and their EXIF orientation."""
+"""The pixels of an image file, with every bit of their values, and its EXIF orientation."""
 
 import io
 import math
 import re
 import struct
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aioloader.checks import require
-from aioloader.media.parts import Crop
+from aioloader.media.parts import Crop, CropOptions, as_stored
 
 # JPEG through simplejpeg, which decodes no more than a crop needs. What it refuses is left to Pillow.
 
@@ -63,29 +62,28 @@ def plain_header(data: bytes) -> JpegHeader | None:
     return None
 
 
-def decode_whole(data: bytes, header: JpegHeader) -> NDArray[Any] | None:
-    """(3, H, W), or None if simplejpeg refuses the file."""
-    if (pixels := _decode(data, header, "RGBX", header.height, 1)) is None:
-        return None
-    # A channel is the low byte of the words that start at it. NumPy vectorises this cast, and no strided copy.
-    words = np.ndarray((3, header.height * header.width), "<u4", pixels.base, strides=(1, 4))
-    return words.astype(np.uint8, order="C").reshape(3, header.height, header.width)
-
-
 def decode_for_crop(data: bytes, header: JpegHeader, crop: Crop, grey: bool) -> tuple[NDArray[Any], Crop] | None:
     """Pixels (H, W, C) and where the crop lies in them, or None if simplejpeg refuses the file."""
+    if not grey and crop[:6] == (0, 0, *header[:2], *header[:2]):
+        if (pixels := _decode_rows(data, header, "RGBX", header.height, 1)) is None:
+            return None
+        # A channel is the low byte of the words that start at it. NumPy vectorises this cast, and no strided copy.
+        words = np.ndarray((3, header.height * header.width), "<u4", pixels.base, strides=(1, 4))
+        return words.astype(np.uint8, order="C").reshape(3, header.height, header.width).transpose(1, 2, 0), crop
     step_down = (crop.bottom - crop.top) / crop.height
     room = min((crop.right - crop.left) / crop.width, step_down) / _HEADROOM
     # simplejpeg is asked for a size, and of a tiny image several scales have the same.
     divisor = next((each for each in _DIVISORS if each <= room), 1) if min(header[:2]) >= _BLOCK else 1
     # The filter reads past the box, and a row's colour is interpolated from the next.
     height = min(header.height, _BLOCK * math.ceil((crop.bottom + step_down + 3 * divisor) / _BLOCK))
-    pixels = _decode(data, header, "GRAY" if grey else "RGB", height if header.single_scan else header.height, divisor)
+    pixels = _decode_rows(
+        data, header, "GRAY" if grey else "RGB", height if header.single_scan else header.height, divisor
+    )
     left, top, right, bottom = (edge / divisor for edge in crop[:4])
     return None if pixels is None else (pixels, Crop(left, top, right, bottom, *crop[4:]))
 
 
-def _decode(data: bytes, header: JpegHeader, colours: str, height: int, divisor: int) -> NDArray[Any] | None:
+def _decode_rows(data: bytes, header: JpegHeader, colours: str, height: int, divisor: int) -> NDArray[Any] | None:
     """The first `height` rows as (H, W, C), in a buffer that has a spare word at its end."""
     simplejpeg = require("simplejpeg", "images", "Decoding a JPEG")
     if height < header.height:
@@ -104,7 +102,7 @@ def _decode(data: bytes, header: JpegHeader, colours: str, height: int, divisor:
     return pixels.reshape(shape)
 
 
-# Image files through Pillow, with every bit of their values, and their EXIF orientation.
+# All other files, through Pillow.
 
 ImageMode = Literal["rgb", "grey", "gray", "mask", "deep"]
 MODES = get_args(ImageMode)
@@ -137,7 +135,8 @@ _MAY_HOLD_ORIENTATION = (b"XML:com.adobe.xmp", b"Raw profile type exif", b"exif"
 _LONGEST_TEXT = 1 << 24
 _ORIENTATION = 0x0112
 _TIFF_BITS = 258
-_QUICK_PIXELS = 80_000_000  # Larger images stay subject to Pillow's own limit.
+_QUICK_PIXELS = 80_000_000  # Without `max_pixels`, larger images stay subject to Pillow's own limit.
+_WHOLE = CropOptions()
 _STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow multiplies values of 2 and 4 bits by these.
 _OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if np.little_endian else ";16L"}
 
@@ -183,37 +182,65 @@ def _plain_text(kind: bytes, text: bytes) -> bytes:
     return text[:_LONGEST_TEXT].lstrip(b"\0")
 
 
+def read_pixels(
+    content: Any, options: CropOptions, mode: str, seed: int | None, upright: bool, most: int, limit: str
+) -> tuple[NDArray[Any], Crop, int]:
+    """Pixels (H, W, C) as they are stored, the crop in them, and the orientation that turns the result upright.
+
+    `content` is bytes or a Pillow image. It may have `most` pixels, by the option that `limit` shows. Besides the
+    modes of `load_image` there is "stored", which is RGB with as many bits as the file has.
+    """
+
+    def check(width: int, height: int, what: str = "it has") -> None:
+        if width * height > most:
+            raise ValueError(f"{what} {width:,} by {height:,} pixels, which is more than {limit}")
+        if not width * height:
+            raise ValueError("it has no pixels")
+
+    def choose(width: int, height: int, orientation: int) -> Crop:
+        sides = (height, width) if orientation > 4 else (width, height)
+        crop = options.choose(*sides, seed)
+        check(crop.width, crop.height, "resized it would have")
+        return as_stored(crop, *sides, orientation)
+
+    crop, data = None, content if isinstance(content, bytes) else None
+    header = plain_header(data) if data and mode not in ("mask", "deep") else None
+    if data and header and (mode != "stored" or header.width * header.height <= _QUICK_PIXELS):
+        check(header.width, header.height)
+        orientation = orientation_of(open_image(data)) if upright and header.has_metadata else 1
+        crop = choose(header.width, header.height, orientation)
+        if decoded := decode_for_crop(data, header, crop, grey=mode in ("grey", "gray")):
+            return *decoded, orientation
+    image = content if data is None else open_image(data)
+    check(*image.size)
+    # Pillow turns a TIFF as it loads it, and then drops the tag.
+    turn = orientation_of(image) if image.format == "TIFF" else None
+    pixels = np.atleast_3d(_in_mode(image, data, mode))
+    pixels = pixels if turn is None else turned(pixels, {6: 8, 8: 6}.get(turn, turn))
+    orientation = (turn or orientation_of(image)) if upright else 1
+    return pixels, crop or choose(pixels.shape[1], pixels.shape[0], orientation), orientation
+
+
 def decode_image(data: bytes, max_bytes: int, upright: bool) -> NDArray[Any]:
     """(3, H, W)."""
-    header = plain_header(data)
-    fits = header and header.width * header.height <= min(max_bytes // 3, _QUICK_PIXELS)
-    if header and fits and (planes := decode_whole(data, header)) is not None:
-        pixels, orientation = planes.transpose(1, 2, 0), orientation_of(open_image(data)) if header.has_metadata else 1
-        if orientation == 1:
-            return planes
-    else:
-        with open_image(data) as image:
-            if 3 * image.width * image.height > max_bytes:
-                raise ValueError(f"{image.width} by {image.height} pixels take more than max_bytes={max_bytes}")
-            pixels, orientation = _stored_pixels(image, lambda: _every_bit(image, data))
-    pixels = turned(pixels, orientation) if upright else pixels
-    return np.stack([pixels] * 3) if pixels.ndim == 2 else pixels.transpose(2, 0, 1).copy()
+    limit = f"max_bytes={max_bytes} allows"
+    pixels, _, orientation = read_pixels(data, _WHOLE, "stored", None, upright, max_bytes // 3, limit)
+    planes = turned(pixels, orientation).transpose(2, 0, 1)
+    if len(planes) == 1:
+        return planes.repeat(3, 0)
+    return np.require(planes, requirements=("C", "W")) if min(planes.strides) > 0 else planes.copy()
 
 
-def _every_bit(image: Any, data: bytes) -> NDArray[Any]:
-    pixels = _deep_pixels(image, data)
-    return np.asarray(_converted(image, "RGB")) if pixels is None else pixels
-
-
-def pixels_in_mode(image: Any, data: bytes | None, mode: ImageMode, upright: bool) -> tuple[NDArray[Any], int]:
-    """(H, W, C) as it is stored, and the orientation to turn it by. `data` is the file, if `image` was just opened."""
+def _in_mode(image: Any, data: bytes | None, mode: str) -> NDArray[Any]:
+    """`data` is the file, if `image` was just opened."""
     if mode == "mask":
-        pixels, orientation = _stored_pixels(image, lambda: _indices(image, data))
-    elif mode == "deep":
-        pixels, orientation = _stored_pixels(image, lambda: _values(image, data).astype(np.float32))
-    else:
-        pixels, orientation = _stored_pixels(image, lambda: _eight_bits(image, "RGB" if mode == "rgb" else "L"))
-    return np.atleast_3d(pixels), orientation if upright else 1
+        return _indices(image, data)
+    if mode == "deep":
+        return _values(image, data).astype(np.float32)
+    if mode == "stored":
+        pixels = None if data is None else _deep_pixels(image, data)
+        return np.asarray(_converted(image, "RGB")) if pixels is None else pixels
+    return _eight_bits(image, "RGB" if mode == "rgb" else "L")
 
 
 def _eight_bits(image: Any, mode: str) -> NDArray[Any]:
@@ -246,14 +273,6 @@ def _indices(image: Any, data: bytes | None) -> NDArray[Any]:
         raise ValueError("a mask holds class indices, but this holds colours. Save it as a grey or a palette image")
     indices: NDArray[Any] = pixels[..., :1] // stretch
     return indices if indices.dtype == np.uint8 else indices.astype(np.int32)
-
-
-def _stored_pixels(image: Any, read: Callable[[], NDArray[Any]]) -> tuple[NDArray[Any], int]:
-    """What `read` makes of the image, lying as it does in the file, and its orientation."""
-    if image.format != "TIFF":
-        return read(), orientation_of(image)
-    orientation = orientation_of(image)  # Pillow turns a TIFF as it loads it, and then drops the tag.
-    return turned(read(), {6: 8, 8: 6}.get(orientation, orientation)), orientation
 
 
 def _converted(image: Any, mode: str) -> Any:

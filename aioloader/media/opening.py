@@ -3,7 +3,7 @@
 import io
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -56,30 +56,17 @@ class RemoteBlocks:
         return self._blocks[number]
 
 
-class DecoderFile:
+class DecoderFile(SeekableFile):
     """The decoders call this from C, which would lose an exception. So it keeps the first, and then reads nothing."""
 
-    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self.failure: BaseException | None = None
-        self._read = read
-        self._size = size
-        self._position = 0
+    failure: BaseException | None = None
 
     def read(self, size: int, /) -> bytes:
         try:
-            inside = self.failure is None and self._position < self._size
-            data = self._read(self._position, self._position + size) if inside else b""
+            return super().read(size) if self.failure is None else b""
         except BaseException as error:
-            self.failure, data = error, b""
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
+            self.failure = error
+            return b""
 
 
 @contextmanager

@@ -13,8 +13,6 @@ import torch
 
 from aioloader.executors.job import current_job
 
-# Where the media functions get their random numbers.
-
 
 def generator() -> np.random.Generator:
     """`rng()` inside a stage. Outside one, and under a `DataLoader`, it is seeded by a draw from torch's generator."""

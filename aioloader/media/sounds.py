@@ -1,6 +1,5 @@
 """Reading any run of a sound's samples: with libsndfile where it seeks exactly, and else with FFmpeg."""
 
-import io
 import itertools
 import math
 import re
@@ -15,16 +14,17 @@ from numpy.typing import NDArray
 
 from aioloader.checks import MissingExtra, require
 from aioloader.media.containers import (
-    FileSlice,
     SeekableFile,
     check_whole,
     first_end,
+    in_memory,
     is_counted,
     is_mp4,
     last_ogg_pages,
     next_file,
     open_container,
     packets_of,
+    part_of,
     read_at,
 )
 
@@ -102,16 +102,16 @@ def decode_sound(data: bytes, max_bytes: int) -> dict[str, Any]:
             raise ValueError(f"its samples take more than max_bytes={max_bytes}")
         return {"array": torch.from_numpy(np.ascontiguousarray(samples)), "sampling_rate": sound.rate}
 
-    return read_sound(io.BytesIO(data), whole)
+    return read_sound(in_memory(data), whole)
 
 
 def is_only_sound(data: bytes) -> bool:
     """Of a container that may also hold a video. A program that leaves its videos alone needs no FFmpeg."""
     with suppress(ValueError, MissingExtra):
-        open_container(io.BytesIO(data), "video", codec_whitelist="none")[0].close()
+        open_container(in_memory(data), "video", codec_whitelist="none")[0].close()
         return False
     with suppress(ValueError, MissingExtra):
-        open_container(io.BytesIO(data), "audio")[0].close()
+        open_container(in_memory(data), "audio")[0].close()
         return True
     return False
 
@@ -227,11 +227,11 @@ class FFmpegSound:
 
     def _open(self, start: int) -> None:
         """Of joined files, FFmpeg gets one at a time."""
-        end = first_end(rest := FileSlice(self._file, start))
+        end = first_end(rest := part_of(self._file, start))
         if start:
             check_whole(rest)
         self._start, self._end = start, end and start + end
-        self._container, self._stream = open_container(FileSlice(self._file, start, self._end), "audio")
+        self._container, self._stream = open_container(part_of(self._file, start, self._end), "audio")
 
     def _until_picture(self) -> tuple[list[Any], Fraction | None]:
         """The packets of sound that are stored before a video's first frame, and that frame's time in seconds."""

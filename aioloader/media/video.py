@@ -150,9 +150,6 @@ class FrameConverter:
         return self._part
 
 
-# `load_video`.
-
-
 def load_video(
     data: MediaInput,
     frames: int | None = None,

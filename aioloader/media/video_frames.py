@@ -180,7 +180,7 @@ class PacketPlanner:
             back = max(2 * back, self._second / 4)
 
 
-# Decoding the frames of a clip: by seeking, or from the start of a video whose timestamps cannot be relied on.
+# Decoding them.
 
 _STAMPED = ("flv", "gif", "ivf", "matroska", "mov", "mpegts", "nut")  # these store when each frame is shown
 _UNSTAMPED = ("avi", "h264", "hevc", "m4v", "mpeg", "mpegvideo")  # for these, FFmpeg guesses, and not always right

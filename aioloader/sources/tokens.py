@@ -6,16 +6,16 @@ import mmap
 import os
 import re
 import sys
-import threading
 import weakref
 from bisect import bisect_right
-from collections import OrderedDict, defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate, pairwise
-from typing import Any, ClassVar, NamedTuple
+from itertools import pairwise
+from operator import methodcaller
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,21 +25,18 @@ from aioloader import checks
 from aioloader.engine.context import Context
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.source import show_source
-from aioloader.engine.stage import Length, PlannedStage, Traits
+from aioloader.engine.stage import Length, PlannedStage
 from aioloader.engine.stream import Stream
 from aioloader.errors import FetchError, FormatError
 from aioloader.executors import limits
 from aioloader.formats.base import Options
 from aioloader.formats.token_files import TokenLayout, layout_of
-from aioloader.order.identity import Identity, index_of
 from aioloader.pipeline import Pipeline
 from aioloader.process.memory import anonymous_file, map_file
-from aioloader.sources.dataset import DatasetSource
-from aioloader.sources.indexed import Indexed
 from aioloader.sources.read.collection import Collection
-from aioloader.sources.read.folders import check_folders_only, check_shards, of_one_split
+from aioloader.sources.read.folders import check_folders_only, check_shards, is_missing, of_one_split
+from aioloader.sources.read.indexed import FileIndex, NumberedFiles, SharedFiles
 from aioloader.sources.read.read import RETRIES, TIMEOUT, storage_settings
-from aioloader.sources.read.streamed import network_for
 from aioloader.storage.addresses import redact
 from aioloader.storage.file import Access, File, for_each, temporary_access
 from aioloader.storage.listing import Found, Pattern, find, names_in, path_shown
@@ -62,11 +59,6 @@ class TokenFile(NamedTuple):
     location: str
     info: Info
     layout: TokenLayout
-
-
-def first_rows(files: Sequence[TokenFile], row_length: int) -> list[int]:
-    """The number of each file's first row, and then the total."""
-    return [0, *accumulate(file.layout.tokens // row_length for file in files)]
 
 
 class _Copier:
@@ -153,20 +145,24 @@ class _RemoteTokens:
         self._file.close()
 
 
-class TokenRows:
-    """A dataset for many threads. Open files last from one epoch to the next, and one in use is never closed."""
+def _opened(access: Access, source: "TokenSource", number: int) -> AbstractContextManager[Any]:
+    file, row_length = source.files[number], source.row_length
+    if (path := local_path(file.location)) is None:
+        return closing(_RemoteTokens(access, file, row_length))
+    return closing(_MappedTokens(access, file, path, row_length))
 
-    def __init__(self, access: Access, files: Sequence[TokenFile], row_length: int, spare: int) -> None:
+
+class TokenRows:
+    """A dataset for many threads. Open files last from one epoch to the next."""
+
+    def __init__(self, access: Access, source: "TokenSource", spare: int) -> None:
+        most_open = limits.descriptor_limit() // 8  # A map holds a second descriptor.
         self._blocks = BufferPool(spare)
         self._access = access
-        self._files = files
-        self._row_length = row_length
-        self._firsts = first_rows(files, row_length)
-        self._most_open = min(1024, limits.descriptor_limit() // 8)  # A map holds a second descriptor.
-        self._lock = threading.Lock()
-        self._open: OrderedDict[int, _MappedTokens | _RemoteTokens] = OrderedDict()
-        self._copiers: list[_Copier] = []  # that no thread is using
-        self._users = [0] * len(files)
+        self._row_length = source.row_length
+        self._firsts = source.firsts
+        self._files = SharedFiles(partial(_opened, access, source), most_open)
+        self._copiers: deque[_Copier] = deque(maxlen=most_open)  # that no thread is using
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -185,51 +181,22 @@ class TokenRows:
         shape, dtype = (len(indices), self._row_length), np.dtype(np.int64)
         pooled = self._blocks.wants(len(indices) * self._row_length * dtype.itemsize)
         block = self._blocks.array(shape, dtype) if pooled else np.empty(shape, dtype)
-        with self._lock:
-            copier = self._copiers.pop() if self._copiers else None
+        try:
+            copier = self._copiers.pop()
+        except IndexError:
+            copier = None
         copier = copier if copier and copier.size >= block.nbytes else _Copier(block.nbytes)
         for number, own in places.items():
-            rows = self._rows(number, [indices[at] - firsts[number] for at in own], copier)
-            block[own if len(places) > 1 else slice(None)] = rows
-        with self._lock:
-            self._copiers.append(copier)
-            self._trim()
+            read = methodcaller("rows", [indices[at] - firsts[number] for at in own], copier)
+            block[own if len(places) > 1 else slice(None)] = self._files.call(number, read)
+        self._copiers.append(copier)
         return [{"input_ids": row} for row in block]
-
-    def _rows(self, number: int, rows: list[int], copier: _Copier) -> NDArray[Any]:
-        with self._lock:
-            if number not in self._open:
-                self._open[number] = self._opened(self._files[number])
-            opened = self._open[number]
-            self._open.move_to_end(number)
-            self._users[number] += 1
-        try:
-            return opened.rows(rows, copier)
-        finally:
-            with self._lock:
-                self._users[number] -= 1
-                self._trim()
-
-    def _opened(self, file: TokenFile) -> _MappedTokens | _RemoteTokens:
-        if (path := local_path(file.location)) is None:
-            return _RemoteTokens(self._access, file, self._row_length)
-        return _MappedTokens(self._access, file, path, self._row_length)
-
-    def _trim(self) -> None:
-        del self._copiers[self._most_open :]
-        if (too_many := len(self._open) - self._most_open) > 0:
-            for number in [number for number in self._open if not self._users[number]][:too_many]:
-                self._open.pop(number).close()
 
     async def close(self) -> None:
         self._access.interrupt()
         self._blocks.close()
-        self._most_open = 0
-        if self._lock.acquire(blocking=False):  # A thread that has it may be stuck on a disk, and trims afterwards.
-            try:
-                self._trim()
-            finally:
-                self._lock.release()
+        self._copiers = deque(maxlen=0)
+        self._files.close()
 
 
 class ListedTokenRows(TokenRows):
@@ -237,8 +204,6 @@ class ListedTokenRows(TokenRows):
 
     __getitems__ = TokenRows._samples
 
-
-# `tokens`: files of token ids as an indexed source of rows.
 
 _TOKENS = re.compile(r"\.(bin|npy|ds)$", re.IGNORECASE)
 _BESIDE_TOKENS = re.compile(
@@ -285,7 +250,10 @@ def tokens(
         check_shards([path_shown(file.location) for file in found if file.below is not None], "")
         files = for_each(lambda file: _examined(access, file.location, known, given), found)
     collection = Collection(found, (), Options(), settings)
-    source = TokenSource(name=name or "tokens", collection=collection, files=files, row_length=row_length)
+    indexes = [FileIndex(file.info, range(file.layout.tokens // row_length)) for file in files]
+    source = TokenSource(
+        name=name or "tokens", collection=collection, indexes=indexes, files=files, row_length=row_length
+    )
     if not source.total:
         longest = max(file.layout.tokens for file in files)
         raise ValueError(
@@ -342,9 +310,7 @@ def _examined(access: Access, location: str, listed: set[str], dtype: np.dtype[A
             try:
                 index.stat()
             except FetchError as error:
-                # To those who may not list it, a bucket answers 403 for a key that is not there.
-                absent = error.status in (403, 404) or isinstance(error.__cause__, FileNotFoundError)
-                if beside in listed or not absent:
+                if beside in listed or not is_missing(error):
                     raise
                 index = None
         layout = layout_of(file, index, dtype)
@@ -352,51 +318,30 @@ def _examined(access: Access, location: str, listed: set[str], dtype: np.dtype[A
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenSource(Indexed):
-    collection: Collection
+class TokenSource(NumberedFiles):
     files: Sequence[TokenFile]
     row_length: int
-
-    traits: ClassVar[Traits] = Traits(calls_function=True)
-
-    @cached_property
-    def _firsts(self) -> list[int]:
-        return first_rows(self.files, self.row_length)
 
     @cached_property
     def _is_local(self) -> bool:
         return all(local_path(file.location) is not None for file in self.files)
 
-    @property
-    def total(self) -> int:
-        return self._firsts[-1]
-
     def length(self, upstream: Length) -> Length:
         return self.count
 
     def signature(self) -> str:
-        return f"{self._signature(f'rows of {self.row_length} tokens')} (file list {self.collection.fingerprint})"
-
-    def versions(self) -> Sequence[tuple[str, Info]]:
-        return [(file.location, file.info) for file in self.files]
-
-    def locate(self, identity: Identity) -> tuple[str, int]:
-        number = bisect_right(self._firsts, index := index_of(identity)) - 1
-        return redact(self.files[number].location), index - self._firsts[number]
+        return self._signature(f"rows of {self.row_length} tokens")
 
     def show(self) -> str:
         return show_source(self.name, [self.collection.show(), str(self.row_length)], self.permuted)
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        network = network_for(planned, context, self.collection, context.meters.stage(planned.key, self.name))
+        access = self.collection.access(planned, context, context.meters.stage(planned.key, self.name))
         # Scattered remote rows need a request each, and only separate calls run at once.
         scattered = self.permuted or self.selection is not None or context.spec is not None
         kind = TokenRows if scattered and not self._is_local else ListedTokenRows
         call_bytes = min(_LIST_BYTES, context.budget.limit // 16)
-        rows = context.engine.resource(
-            (planned.key, "rows"), lambda: kind(Access(network), self.files, self.row_length, 4 * call_bytes)
-        )
-        source = DatasetSource.of(rows, self.name, CheckedOptions(on="thread"))  # in a worker too
+        rows = context.engine.resource((planned.key, "rows"), lambda: kind(access, self, 4 * call_bytes))
         list_size = max(1, call_bytes // (8 * self.row_length + 512))
-        source = dataclasses.replace(source, permuted=self.permuted, selection=self.selection, per_call=list_size)
+        source = dataclasses.replace(self._as_source(rows, CheckedOptions()), per_call=list_size)
         return dataclasses.replace(planned, stage=source).open(context, saved)

@@ -53,7 +53,7 @@ def joined(parts: Sequence[Any]) -> Any:
     return Table({name: _end_to_end(columns) for name, columns in _by_name(parts)})
 
 
-def woven(parts: Sequence[Any]) -> Any:
+def interleaved(parts: Sequence[Any]) -> Any:
     """As `joined`, but the parts take turns. None is longer than one before it, or two shorter than the first."""
     if len(parts) == 1:
         return parts[0]

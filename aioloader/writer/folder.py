@@ -18,13 +18,13 @@ from aioloader.errors import FormatError, LoaderError, StateError
 from aioloader.storage.addresses import scheme_of
 from aioloader.tensors.codec import dumps, loads
 
-# The commit record: the hidden file that says which shards of a pattern count, and with which state.
-
 VERSION = 2  # It adds `finished`.
 
 
 @dataclass(frozen=True)
 class CommitRecord:
+    """The hidden file that says which shards of a pattern count, and with which state."""
+
     next_number: int = 0
     records: int = 0  # how many the pattern has had, for making up keys
     state: bytes | None = None  # encoded. None before the first commit
@@ -48,9 +48,6 @@ class CommitRecord:
         except (FormatError, TypeError):
             pass
         raise StateError(f"the commit record {name} is damaged. To start afresh, delete it and its shards")
-
-
-# The files of one pattern, changed so that a kill at any instant leaves them as before or as after.
 
 
 class ShardPattern:

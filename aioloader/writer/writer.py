@@ -16,13 +16,14 @@ from aioloader.writer.folder import CommitRecord, ShardFolder, ShardPattern
 from aioloader.writer.parquet import ParquetEncoder
 from aioloader.writer.shards import EncodedRecord, Encoder, JsonlEncoder, RecordsEncoder, TarEncoder
 
-# Records that were published beyond the last state, which a run that resumes from that state makes again.
-
 _DIGEST_BYTES = 12
 
 
 class Replay:
-    """Each digest is either awaited (published, and not made again yet) or seen since the last commit."""
+    """Records that were published beyond the last state, which a run that resumes from that state makes again.
+
+    Each digest is either awaited (published, and not made again yet) or seen since the last commit.
+    """
 
     def __init__(self, digests: bytes) -> None:
         self.awaited = Counter(digests[at : at + _DIGEST_BYTES] for at in range(0, len(digests), _DIGEST_BYTES))
@@ -45,8 +46,6 @@ class Replay:
     def dump(self) -> bytes:
         return b"".join(self.awaited.elements()) + self._seen
 
-
-# Writing records to numbered shards, exactly once across restarts.
 
 _ENCODERS: dict[str, Callable[[], Encoder]] = {
     ".msgpack": RecordsEncoder,

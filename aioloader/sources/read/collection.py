@@ -10,6 +10,8 @@ from functools import cached_property, partial
 from typing import Any
 from urllib.parse import unquote
 
+from aioloader.engine.context import Context
+from aioloader.engine.stage import PlannedStage
 from aioloader.errors import FetchError
 from aioloader.formats.base import Item, Limits, Options
 from aioloader.formats.delta import DeltaFile, DeltaReader
@@ -17,22 +19,23 @@ from aioloader.formats.fields import convert, with_arrays
 from aioloader.formats.reader import FormatReader
 from aioloader.formats.registry import FORMATS, format_named
 from aioloader.formats.tfrecord import value_counts
+from aioloader.observe.meters import Meter
 from aioloader.order.permutation import digest
-from aioloader.sources.read.folders import DataFinder, extension
+from aioloader.sources.read.folders import DataFinder, extension, is_missing
 from aioloader.storage.addresses import redact
-from aioloader.storage.file import Access, File, for_each, temporary_access
+from aioloader.storage.file import Access, File, Network, for_each, temporary_access
 from aioloader.storage.listing import Found, digest_of_names, path_shown, short_names
 from aioloader.storage.settings import FetchSettings
 from aioloader.tensors.table import Table
 
-# Hive partitions: folders such as `year=2020` are columns of the files below them.
-
+_LEAST_STEP = 1 << 16
+_SURVEYED_FILES, _SURVEYED_RECORDS, _SURVEYED_BYTES = 16, 2000, 16 << 20
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}").fullmatch
 
 
 def partitions_of(files: Sequence[Found], names: list[str], options: Options) -> dict[int, dict[str, Any]]:
-    """The columns of each file that has any, by its number.
+    """Hive's folders, such as `year=2020`, as the columns of each file below them, by its number.
 
     A folder that every pattern names, such as `runs/lr=0.1/`, only says where the dataset is, unless it is asked for.
     """
@@ -74,12 +77,6 @@ def with_partition(items: Sequence[Item], partition: dict[str, Any], columns: Se
     if type(items) is Table:
         return Table(joined(items.columns, {key: [value] * len(items) for key, value in partition.items()}))
     return [joined(item, partition) if type(item) is dict else item for item in items]
-
-
-# The files that one `read` names, and how they are to be read.
-
-_LEAST_STEP = 1 << 16
-_SURVEYED_FILES, _SURVEYED_RECORDS, _SURVEYED_BYTES = 16, 2000, 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +121,12 @@ class Collection:
         places = [finder.logged[file.location][0] if at in logged else file for at, file in enumerate(files)]
         return cls(files, formats, options, settings, partitions_of(places, names, options), renumbered, logged)
 
+    def access(self, planned: PlannedStage, context: Context, meter: Meter) -> Access:
+        """For one stream. Its connections last as long as the loader."""
+        engine = context.engine
+        network = partial(Network, self.settings, engine.thread_group, lambda: engine.loop, meter)
+        return Access(engine.resource((planned.key, "network"), network))
+
     def reader(self, number: int, file: File, *, tables: bool = False) -> FormatReader:
         """Its items go through `finished`."""
         open_with = partial(self._open, number, file)
@@ -153,8 +156,6 @@ class Collection:
     @cached_property
     def classes(self) -> dict[str, list[str]]:
         """As the first file has them."""
-        if not self.formats:  # files of tokens
-            return {}
         with (
             temporary_access(self.settings.without_cache()) as access,
             closing(File(access, self.files[0].location)) as file,
@@ -180,7 +181,7 @@ class Collection:
         return redact(self.files[0].location) + f" and {len(self.files) - 1:,} more" * (len(self.files) > 1)
 
     @cached_property
-    def fingerprint(self) -> str:
+    def list_digest(self) -> str:
         vectors = [(at, zlib.crc32(each.vector)) for at, each in self.logged.items() if each.vector]
         deleted = f" with the deleted rows {digest(*vectors) % 2**32:08x}" * bool(vectors)
         return digest_of_names(self.files) + " with the README's header or skip_rows" * self.renumbered + deleted
@@ -195,7 +196,7 @@ class Collection:
                 with closing(File(access, found.location)) as file:
                     return file.stat().size if found.size is None else found.size
             except FetchError as error:
-                if _is_missing(error):
+                if is_missing(error):
                     return 0
                 raise
 
@@ -215,16 +216,12 @@ def _single_features(access: Access, files: list[Found], limits: Limits) -> froz
                 if file.path is None or os.path.isfile(file.path):  # A pipe can be read only once.
                     return value_counts(file, limits, _SURVEYED_RECORDS // count, _SURVEYED_BYTES // count)
         except FetchError as error:  # A missing file is reported when its turn comes.
-            if not _is_missing(error):
+            if not is_missing(error):
                 raise
         return set()
 
     seen = set().union(*for_each(counts, (files[at * len(files) // count] for at in range(count))))
     return frozenset({name for name, _ in seen} - {name for name, values in seen if values != 1}) if seen else None
-
-
-def _is_missing(error: FetchError) -> bool:
-    return error.status in (403, 404) or isinstance(error.__cause__, FileNotFoundError)
 
 
 def _without(options: Options, fields: set[str]) -> Options:

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from aioloader.errors import FormatError
+from aioloader.errors import FetchError, FormatError
 from aioloader.formats.base import Limits
 from aioloader.formats.compression import SUFFIXES
 from aioloader.formats.delta import DeltaFile
@@ -165,7 +165,7 @@ def _doubled(where: str, first: str, second: str) -> FormatError:
     )
 
 
-# Which files `read` takes for a pattern: what a folder, an archive or a manifest holds that is data.
+# Choosing among a folder's files.
 
 _LARGEST_MANIFEST = 256 << 20
 _DESCRIBES_DATASET = re.compile(r"(?:^|/)(?:dataset_(?:infos?|dict)|features)\.json$").search
@@ -185,6 +185,11 @@ def open_folder(
     access: Access, inside: list[Found], split: str | None, config: str | None, counts: Callable[[str], bool]
 ) -> DatasetFolder:
     return DatasetFolder(inside, partial(_text, access), split, config, counts)
+
+
+def is_missing(error: FetchError) -> bool:
+    """To those who may not list it, a bucket answers 403 for a key that is not there."""
+    return error.status in (403, 404) or isinstance(error.__cause__, FileNotFoundError)
 
 
 def is_sample(path: str) -> bool:

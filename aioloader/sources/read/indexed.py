@@ -8,12 +8,12 @@ import threading
 import zlib
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence, Sized
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
 from itertools import accumulate
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -33,7 +33,6 @@ from aioloader.order.identity import Identity, index_of
 from aioloader.sources.dataset import DatasetSource
 from aioloader.sources.indexed import Indexed
 from aioloader.sources.read.collection import Collection
-from aioloader.sources.read.streamed import network_for
 from aioloader.storage.addresses import redact
 from aioloader.storage.file import Access, File, for_each, temporary_access
 from aioloader.storage.listing import sidecar_of
@@ -152,6 +151,9 @@ def _publish(access: Access, location: str, data: bytes) -> None:
 
 # Any record of a collection by its number.
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 
 class FileIndex(NamedTuple):
     info: Info
@@ -171,81 +173,124 @@ def load_indexes(collection: Collection) -> list[FileIndex]:
 
 
 @dataclass
-class _SharedFile:
-    file: File
+class _SharedFile(Generic[T]):
+    opened: T | None = None
     users: int = 0
-    reader: FormatReader | None = None
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    opening: threading.Lock = field(default_factory=threading.Lock)
+    stack: ExitStack = field(default_factory=ExitStack)
+
+
+class SharedFiles(Generic[T]):
+    """Opens files as threads need them, and keeps the `most` latest open. One in use is never closed."""
+
+    def __init__(self, open_file: Callable[[int], AbstractContextManager[T]], most: int) -> None:
+        self._open_file = open_file
+        self._most = min(1024, most)
+        self._lock = threading.Lock()
+        self._files: OrderedDict[int, _SharedFile[T]] = OrderedDict()
+
+    def call(self, number: int, use: Callable[[T], R]) -> R:
+        with self._lock:
+            if (file := self._files.get(number)) is None:
+                file = self._files[number] = _SharedFile()
+            self._files.move_to_end(number)
+            file.users += 1
+        try:
+            with file.opening:
+                if file.opened is None:
+                    file.opened = file.stack.enter_context(self._open_file(number))
+            return use(file.opened)
+        finally:
+            with self._lock:
+                file.users -= 1
+                self._trim()
+
+    def close(self) -> None:
+        with self._lock:
+            self._most = 0
+            self._trim()
+
+    def _trim(self) -> None:
+        if (too_many := len(self._files) - self._most) > 0:
+            for number in [number for number, each in self._files.items() if not each.users][:too_many]:
+                self._files.pop(number).stack.close()
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberedFiles(Indexed):
+    """A source whose samples are numbered through one file after another."""
+
+    collection: Collection
+    indexes: Sequence[FileIndex]
+
+    traits: ClassVar[Traits] = Traits(calls_function=True)
+
+    @cached_property
+    def firsts(self) -> list[int]:
+        """The number of each file's first sample, and then the total."""
+        return [0, *accumulate(len(each.records) for each in self.indexes)]
+
+    @property
+    def total(self) -> int:
+        return self.firsts[-1]
+
+    def versions(self) -> Sequence[tuple[str, Info]]:
+        return [(file.location, each.info) for file, each in zip(self.collection.files, self.indexes, strict=True)]
+
+    def locate(self, identity: Identity) -> tuple[str, int]:
+        number = bisect_right(self.firsts, index := index_of(identity)) - 1
+        return redact(self.collection.files[number].location), index - self.firsts[number]
+
+    def _signature(self, unit: str) -> str:
+        return f"{super()._signature(unit)} (file list {self.collection.list_digest})"
+
+    def _as_source(self, dataset: Any, options: CheckedOptions) -> DatasetSource:
+        options = dataclasses.replace(options, on="thread")  # in a worker too: it mostly waits for storage
+        source = DatasetSource.of(dataset, self.name, options)
+        return dataclasses.replace(source, permuted=self.permuted, selection=self.selection)
 
 
 class RecordDataset:
     """A dataset for many threads. Open files, and `room` bytes of decoded blocks, last from one epoch to the next."""
 
-    def __init__(self, access: Access, collection: Collection, indexes: Sequence[FileIndex], room: int) -> None:
+    def __init__(self, access: Access, source: NumberedFiles, room: int) -> None:
         self._access = access
-        self._collection = collection
-        self._indexes = indexes
-        self._firsts = [0, *accumulate(len(each.records) for each in indexes)]
-        self._most_open = min(1024, limits.descriptor_limit() // 4)
+        self._source = source
         self._cache = BlockCache(room)
-        self._lock = threading.Lock()
-        self._open: OrderedDict[int, _SharedFile] = OrderedDict()
+        self._readers = SharedFiles(partial(_reader, access, source), limits.descriptor_limit() // 4)
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self._source.total
 
     def __getitem__(self, index: int) -> Any:
-        number = bisect_right(self._firsts, index) - 1
-        info, records = self._indexes[number]
-        with self._lock:
-            if number not in self._open:
-                self._open[number] = _SharedFile(File(self._access, self._collection.files[number].location, info))
-            shared = self._open[number]
-            self._open.move_to_end(number)
-            shared.users += 1
-        try:
-            with shared.lock:
-                reader = shared.reader = shared.reader or self._collection.reader(number, shared.file)
-            item = reader.record(index - self._firsts[number], records, self._cache)
-        finally:
-            with self._lock:
-                shared.users -= 1
-                self._trim()
-        if isinstance(item, FormatError):
-            raise item
-        return self._collection.finished(number, reader, [item])[0]
+        source = self._source
+        number = bisect_right(source.firsts, index) - 1
+
+        def record(reader: FormatReader) -> Any:
+            item = reader.record(index - source.firsts[number], source.indexes[number].records, self._cache)
+            if isinstance(item, FormatError):
+                raise item
+            return source.collection.finished(number, reader, [item])[0]
+
+        return self._readers.call(number, record)
 
     async def close(self) -> None:
         self._access.interrupt()
-        with self._lock:
-            self._most_open, self._cache = 0, BlockCache(0)
-            self._trim()
-
-    def _trim(self) -> None:
-        if (too_many := len(self._open) - self._most_open) > 0:
-            for number in [number for number, each in self._open.items() if not each.users][:too_many]:
-                self._open.pop(number).file.close()
+        self._cache = BlockCache(0)
+        self._readers.close()
 
 
-# `read(indexed=True)`: files as a dataset.
+@contextmanager
+def _reader(access: Access, source: NumberedFiles, number: int) -> Iterator[FormatReader]:
+    with closing(File(access, source.collection.files[number].location, source.indexes[number].info)) as file:
+        yield source.collection.reader(number, file)
 
 
 @dataclass(frozen=True, kw_only=True)
-class IndexedFiles(Indexed):
-    collection: Collection
-    indexes: Sequence[FileIndex]
+class IndexedFiles(NumberedFiles):
     options: CheckedOptions
 
-    traits: ClassVar[Traits] = Traits(calls_function=True)
     untrusted: ClassVar[bool] = True
-
-    @cached_property
-    def _firsts(self) -> list[int]:
-        return [0, *accumulate(len(each.records) for each in self.indexes)]
-
-    @property
-    def total(self) -> int:
-        return self._firsts[-1]
 
     def length(self, upstream: Length) -> Length:
         return self.count if self.options.policy.errors == "raise" else None
@@ -254,34 +299,22 @@ class IndexedFiles(Indexed):
         return dataclasses.replace(self, options=self.options.without_skips())
 
     def signature(self) -> str:
-        return f"{self._signature('records')} (file list {self.collection.fingerprint})"
+        return self._signature("records")
 
     @property
     def classes(self) -> Mapping[str, list[str]]:
         return self.collection.classes
 
-    def versions(self) -> Sequence[tuple[str, Info]]:
-        return [(file.location, each.info) for file, each in zip(self.collection.files, self.indexes, strict=True)]
-
-    def locate(self, identity: Identity) -> tuple[str, int]:
-        number = bisect_right(self._firsts, index := index_of(identity)) - 1
-        return redact(self.collection.files[number].location), index - self._firsts[number]
-
     def show(self) -> str:
         return show_source(self.name, [self.collection.show(), *self.options.show()], self.permuted)
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        meter, room = context.meters.stage(planned.key, self.name, "indexed"), context.budget.limit // 2
-        network = network_for(planned, context, self.collection, meter)
-        records = context.engine.resource(
-            (planned.key, "records"), lambda: RecordDataset(Access(network), self.collection, self.indexes, room)
-        )
+        access = self.collection.access(planned, context, context.meters.stage(planned.key, self.name, "indexed"))
+        dataset = partial(RecordDataset, access, self, context.budget.limit // 2)
         options = self.options
         if options.policy.errors != "raise":
             options = CheckedOptions(policy=FaultPolicy(errors=partial(_unless_stale, options.policy)))
-        options = dataclasses.replace(options, on="thread")  # in a worker too: it mostly waits for storage
-        source = DatasetSource.of(records, self.name, options)
-        source = dataclasses.replace(source, permuted=self.permuted, selection=self.selection)
+        source = self._as_source(context.engine.resource((planned.key, "records"), dataset), options)
         return dataclasses.replace(planned, stage=source).open(context, saved)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from aioloader.errors import FetchError
-from aioloader.sources.read.folders import is_sample, open_folder
+from aioloader.sources.read.folders import is_missing, is_sample, open_folder
 from aioloader.sources.read.splits import ALL, WORD, WORDS, is_split_name, split_folder, splits_in
 from aioloader.storage import listing
 from aioloader.storage.addresses import redact, scheme_of
@@ -146,7 +146,7 @@ def _check_other_splits(access: Access, names: list[str], classes: list[str]) ->
                 try:
                     others.setdefault(split, set()).update(_classes_in(access, beside))
                 except FetchError as error:
-                    if error.status not in (403, 404) and not isinstance(error.__cause__, FileNotFoundError):
+                    if not is_missing(error):
                         raise
                     refused = beside if error.status == 403 else refused
         for split, theirs in others.items():

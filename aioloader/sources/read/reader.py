@@ -1,29 +1,40 @@
-"""Reading and parsing one file in a thread, a bounded distance ahead."""
+"""Reading and parsing each file in a thread, a bounded distance ahead."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from operator import itemgetter
 from time import perf_counter, thread_time
 from typing import Any, NamedTuple
 
-from aioloader.engine.thread import EngineThread
-from aioloader.errors import FormatError, StateError
+from aioloader.engine.context import Context
+from aioloader.engine.stage import PlannedStage
+from aioloader.errors import FormatError, StateError, log
 from aioloader.executors.limits import descriptor_limit
 from aioloader.executors.thread_group import OwnThread
 from aioloader.formats.reader import FormatReader, ParsedRecords
 from aioloader.order.identity import LABEL, RECORD, Identity
-from aioloader.order.interleave import ENDED, FilePart, RecordRange, range_at
+from aioloader.order.interleave import ENDED, FilePart, OpenFiles, RecordRange, range_at
 from aioloader.order.permutation import Fold, digest, in_folds
 from aioloader.sources.read.collection import Collection
-from aioloader.storage.file import CONNECTIONS, Access, File, Interrupted
+from aioloader.storage.file import CONNECTIONS, File, Interrupted
+from aioloader.storage.store import PIECE
 from aioloader.tensors.samples import mean_size
 from aioloader.tensors.table import Table, picked
 
 _FEW_RECORDS = 64
+_LEAST_PIECE = 1 << 14
+_MOST_AHEAD = 4 << 20  # bytes, for each file
+_FILES_AHEAD = 3
+_SMALL_FILES_AHEAD = 15
+# One thread reads so many tiny files. With a thread for each, handing over the GIL took four times the CPU.
+_TINY_FILES_AHEAD = 128
+_QUICK_DISK = 0.001  # seconds for the quickest of the latest files. On a slower one, threads gain by waiting together.
+_MANY_OPEN = 600
+_FILES_A_LANE = 8  # With so many, the files that two lanes share add little to the reading.
 
 
 def _identity(file: tuple[Any, ...], numbers: Sequence[int], keys: list[str] | None, at: int) -> Identity:
@@ -53,40 +64,106 @@ class OpenFileLimit:
         pass
 
 
-class ReadSettings(NamedTuple):
-    """What the readers of one stream share."""
+class ReadAhead:
+    """Makes the readers of one stream in order, starts some before their turn, and holds what they share."""
 
-    engine: EngineThread
-    access: Access
-    collection: Collection
-    open_files: OpenFileLimit
-    room: int  # the bytes that each may read ahead
-    piece: int  # and read from a disk at a time
-    tables: bool  # whether records may stay in columns
-    on_uncut: Callable[[str], None] | None  # in a lane: told of a file of which it must read more than its part
-    folds: Sequence[Fold]  # of `split`, which goes by the records' numbers in the whole file
+    def __init__(
+        self,
+        planned: PlannedStage,
+        context: Context,
+        collection: Collection,
+        parts: Sequence[FilePart],
+        width: int,
+        folds: Sequence[Fold],
+    ) -> None:
+        """`width` files are open at a time. `folds`, of `split`, go by the records' numbers in the whole file."""
+        self.engine, self.collection, self.folds = context.engine, collection, folds
+        self.meter = context.meters.stage(planned.key, planned.stage.name, "read")
+        self.access = collection.access(planned, context, self.meter)
+        self.open_files = context.engine.resource("open files", OpenFileLimit)
+        self.lanes = context.spec.world if context.spec and context.lanes else 0  # of all ranks
+        self.tables = planned.collation is not None and not context.resharded  # whether records may stay in columns
+        self.opened = width = min(len(parts), width)  # how many files have had a turn, once it has begun
+        self.ahead: deque[FileReader] = deque()
+        self._parts = parts
+        self._streams = max(1, context.lanes) * context.sources
+        share = min(_MOST_AHEAD, context.budget.limit // 4 // self._streams // (width + _FILES_AHEAD))
+        self.room = share * context.reads_ahead  # the bytes that each file may read ahead
+        self.piece = max(_LEAST_PIECE, min(4 * PIECE if self.tables else PIECE, share))  # and read at a time
+        self._files_ahead = _FILES_AHEAD
+        self._tiny = False  # whether the file that ended last was, and on a quick disk
+        self._latest_seconds: deque[float] = deque(maxlen=16)
+        if width * self._streams > _MANY_OPEN and not self.meter.warned:
+            self.meter.warned = True
+            log.warning(
+                "%d lanes or sources each read %d files at a time, and each has a thread and a buffer, whatever "
+                "memory= says. Lower shuffle(files=), or spread the lanes over more workers",
+                *(self._streams, width),
+            )
+
+    def begin(self, saved: OpenFiles | None) -> list["FileReader"]:
+        """The files that are open at a saved position, or else the first ones."""
+        files, self.opened = saved or ([(at, self._parts[at].start) for at in range(self.opened)], self.opened)
+        return [FileReader(self, at, self._parts[at]._replace(start=start)) for at, start in files]
+
+    def after(self, ended: "FileReader") -> "FileReader | None":
+        """The file that takes the place of one that has ended."""
+        self._files_ahead = _SMALL_FILES_AHEAD if ended.made < self.room // 4 else _FILES_AHEAD
+        self._latest_seconds.append(ended.seconds)
+        is_quick = ended.file.path is not None and min(self._latest_seconds) < _QUICK_DISK
+        self._tiny = is_quick and ended.made < self.room // _TINY_FILES_AHEAD
+        if (at := self.opened) >= len(self._parts):
+            return None
+        self.opened += 1
+        return self.ahead.popleft() if self.ahead else FileReader(self, at, self._parts[at])
+
+    def look_ahead(self) -> None:
+        ahead, parts = self.ahead, self._parts
+        near = -(-self._files_ahead // self._streams) if self.room else 0
+        wanted, group = (_TINY_FILES_AHEAD, _TINY_FILES_AHEAD) if self._tiny else (near, 1)
+        while len(ahead) + group <= wanted and (first := self.opened + len(ahead)) < len(parts):
+            added = [FileReader(self, at, parts[at]) for at in range(first, min(first + group, len(parts)))]
+            added[0].start(added[1:])
+            ahead.extend(added)
+        for reader in () if self._tiny else islice(ahead, near):
+            reader.start()
+
+    def warn_of_uncut(self, name: str) -> None:
+        if not self.meter.warned and len(self.collection.files) < _FILES_A_LANE * self.lanes:
+            self.meter.warned = True
+            log.warning(
+                "%s cannot be cut%s, so several lanes each read all of it. Use many more files than lanes, or a "
+                "multiple of them in equal sizes, or read(indexed=True)%s",
+                name,
+                " after split()" if self.folds else "",
+                "" if self.folds else ", or plain JSONL, msgpack or Parquet with row groups",
+            )
+
+    def close(self) -> None:
+        while self.ahead:
+            self.ahead.pop().stop()
+        self.access.interrupt()
 
 
 class FileReader:
     """Its thread only appends to `chunks` and adds to `made`; the engine only pops, and adds to `taken`."""
 
-    def __init__(self, settings: ReadSettings, part: FilePart) -> None:
-        engine, collection, number, start = settings.engine, settings.collection, part.file, part.start
-        self._settings = settings
-        self._part = part
+    def __init__(self, shared: ReadAhead, number: int, part: FilePart) -> None:
+        self.number = number  # in the epoch's order
+        self.part = part
+        self._shared = shared
+        self._start = start = part.start
         self.chunks: deque[RecordChunk] = deque()
         self.ended = start.record == ENDED
         self.made = self.taken = 0  # bytes
         self.seconds = 0.0  # from its opening to its end
         self.on_chunk: Callable[[Any], None] | None = None  # posted once, when there is something new
-        self.file = File(settings.access, collection.files[number].location, piece=settings.piece)
+        self.file = File(shared.access, shared.collection.files[part.file].location, piece=shared.piece)
         self.thread: OwnThread | None = None  # the one that reads it, or will once it has read the files before it
-        self._engine = engine
         self._key_field: str | None = None
-        self._named: tuple[Any, ...] = (number, self.file.name)
-        self._start = start
+        self._named: tuple[Any, ...] = (part.file, self.file.name)
         self._record = start.marked  # the number of the next item that is parsed
-        self._room = settings.room
+        self._room = shared.room
         self._space: threading.Event | None = None
         self._group: list[FileReader] = []  # that its thread reads, for as long as the engine is not told of them
         self._stopped = False
@@ -99,7 +176,7 @@ class FileReader:
             thread = OwnThread("read", partial(self._read_in_turn, group))
             for reader in group:
                 reader.thread, reader._group = thread, group if len(group) > 1 else []
-            self._engine.thread_group.start(thread)
+            self._shared.engine.thread_group.start(thread)
 
     def _read_in_turn(self, group: list["FileReader"]) -> None:
         made = 0
@@ -136,14 +213,14 @@ class FileReader:
         if self._stopped:
             return
         thread.doing = lambda: f"reading {self.file.name}"
-        limit, collection, number = self._settings.open_files, self._settings.collection, self._part.file
+        limit, collection, number = self._shared.open_files, self._shared.collection, self.part.file
         slots = limit.kept if limit.kept.acquire(blocking=False) else limit.turns
         if slots is limit.turns:
             slots.acquire()
         opened = perf_counter()
         try:
             with closing(self.file):
-                reader = collection.reader(number, self.file, tables=self._settings.tables)
+                reader = collection.reader(number, self.file, tables=self._shared.tables)
                 self._key_field = reader.key_field
                 self._cut(reader)
                 with closing(reader.scan(self._start.bookmark)) as runs:
@@ -167,15 +244,15 @@ class FileReader:
 
     def _cut(self, reader: FormatReader) -> None:
         """In a lane, reads only its own part of a shared file, and numbers the records from that part's start."""
-        if self._settings.on_uncut is None or not self._part.strides:
+        if not self._shared.lanes or not self.part.strides:
             return
-        (stride,) = self._part.strides
-        if self._settings.folds or (offset := reader.cut(*stride)) is None:
-            return self._engine.post(self._settings.on_uncut, self.file.name)
-        self._part = self._part._replace(strides=())
+        (stride,) = self.part.strides
+        if self._shared.folds or (offset := reader.cut(*stride)) is None:
+            return self._shared.engine.post(self._shared.warn_of_uncut, self.file.name)
+        self.part = self.part._replace(strides=())
         if stride[1]:
             name = f"{self.file.name}, counted from {reader.cut_unit} {offset}"
-            self._named = ((self._part.file, offset), name, *stride[:2])
+            self._named = ((self.part.file, offset), name, *stride[:2])
 
     def _wait_for_space(self, turns: threading.Semaphore | None) -> None:
         if self.made - self.taken <= self._room:
@@ -216,16 +293,16 @@ class FileReader:
     def _add(self, run: ParsedRecords) -> None:
         first, items, check = self._record, run.items, self._check()
         self._record += len(items)
-        numbers = self._part.keep(range(max(first, self._start.record), self._record))
-        if self._settings.folds:
-            numbers = in_folds(self._settings.folds, self._settings.collection.names[self._part.file], numbers)
+        numbers = self.part.keep(range(max(first, self._start.record), self._record))
+        if self._shared.folds:
+            numbers = in_folds(self._shared.folds, self._shared.collection.names[self.part.file], numbers)
         if type(numbers) is range:
             values = items[len(items) - len(numbers) :]
         else:
             values = picked(items, [at - first for at in numbers])
         cuts = [0, len(values)]
         if type(values) is Table:
-            values = values if self._settings.tables else list(values)
+            values = values if self._shared.tables else list(values)
         elif FormatError in map(type, values):
             bad = [at for at, value in enumerate(values) if type(value) is FormatError]
             cuts = sorted({*cuts, *bad, *(at + 1 for at in bad)})
@@ -253,4 +330,4 @@ class FileReader:
         # Cleared only if set: without a GIL, the engine can set it between this read and a write.
         if (callback := self.on_chunk) is not None and not self._group:
             self.on_chunk = None
-            self._engine.post(callback)
+            self._shared.engine.post(callback)

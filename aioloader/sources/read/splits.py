@@ -168,7 +168,7 @@ def _text(value: Any) -> str:
     return str(value)
 
 
-# Which files of a dataset's folder make a split, by the conventions of the Hugging Face Hub, TFDS and Hive.
+# A folder, by its card, its layout and those names.
 
 ALL = "all"
 

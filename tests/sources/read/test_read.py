@@ -256,7 +256,7 @@ def test_a_local_file_that_is_rewritten_at_the_same_size_is_never_spliced(tmp_pa
 
 @pytest.mark.parametrize("memory", ["256MB", "2MB"])
 def test_tiny_files_among_large_empty_and_missing_ones_keep_their_order_and_resume(tmp_path, memory, monkeypatch):
-    monkeypatch.setattr("aioloader.sources.read.streamed._QUICK_DISK", 60)
+    monkeypatch.setattr("aioloader.sources.read.reader._QUICK_DISK", 60)
     counts = [3000 if at % 70 == 40 else at % 3 for at in range(200)]
     pattern = tmp_path / write_shards(tmp_path, "jsonl", counts, padding=50)
     (tmp_path / "part-150.jsonl").unlink()

@@ -18,7 +18,7 @@ from aioloader import CollateError, Loader, collate, read
 from aioloader.formats.base import Options
 from aioloader.formats.parquet import ParquetReader
 from aioloader.state.format import decode
-from aioloader.tensors.table import Table, joined, picked, woven
+from aioloader.tensors.table import Table, interleaved, joined, picked
 from tests.formats.parsing import in_memory
 from tests.resume import check_resume
 
@@ -103,7 +103,7 @@ def test_a_table_is_cut_and_put_together_as_its_rows_are(count, width, as_lists,
     places = data.draw(st.lists(st.integers(0, count - 1)))
     assert list(picked(table, places)) == [table[at] for at in places] == [rows[at] for at in places]
     turns = [(rows if turn in as_lists else table)[turn::width] for turn in range(width)]
-    assert list(woven(turns)) == rows
+    assert list(interleaved(turns)) == rows
     assert list(joined(turns)) == [row for turn in range(width) for row in rows[turn::width]]
 
 
