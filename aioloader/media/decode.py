@@ -18,9 +18,9 @@ from aioloader.checks import require
 from aioloader.errors import FormatError
 from aioloader.formats.base import Limits
 from aioloader.formats.declared import AudioStruct, ImageBytes, ImageStruct
-from aioloader.media.image_files import FORMATS, NotAnImage, decode_image
+from aioloader.media.audio import SOUND_EXTENSIONS, decode_sound, is_only_sound
+from aioloader.media.image import FORMATS, NotAnImage, decode_image
 from aioloader.media.opening import bytes_of_struct
-from aioloader.media.sounds import SOUND_EXTENSIONS, decode_sound, is_only_sound
 from aioloader.tensors.codec import dumps, loads
 
 # What the bytes of a tar member mean, by the last extension of its field's name. Nothing here is pickle.

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader.formats.base import Options
-from aioloader.formats.parquet import ParquetReader
-from aioloader.formats.parquet_sizes import pages_of, span_of
+from aioloader.formats.parquet import ParquetReader, pages_of, span_of
 from tests.formats.parsing import in_memory
 
 

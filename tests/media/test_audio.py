@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from aioloader import FormatError, Loader, decode, source
 from aioloader.media import load_audio, load_video
-from aioloader.media.sounds import FFmpegSound
+from aioloader.media.audio import FFmpegSound
 from tests.media.recordings import encode_video, ffmpeg_sound, libsndfile_sound, picture, tones
 from tests.support import examples
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ks_2samp
 
-from aioloader.media.image_files import turned
+from aioloader.media.image import turned
 from aioloader.media.parts import Crop, CropOptions, as_stored
 
 sides = st.integers(1, 5_000)

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 import aioloader
 from aioloader import FormatError
 from aioloader.media import load_image
-from aioloader.media.image_files import decode_for_crop, plain_header
+from aioloader.media.image import decode_for_crop, plain_header
 from aioloader.media.parts import Crop, CropOptions
 from tests.media.pictures import as_tensor, centre, cut, difference, encoded, opened, photograph, resized
 from tests.support import load, notes, run_script

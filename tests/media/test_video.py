@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioloader import FormatError, Loader, source
-from aioloader.media import video, video_frames
+from aioloader.media import video
 from aioloader.media.video import load_video
 from tests.media.recordings import EXACT, encode_video, libsndfile_sound, picture
 from tests.support import examples
@@ -124,8 +124,8 @@ def test_a_random_clip_always_fits_and_reaches_both_ends(kind):
 
 
 def test_only_the_packets_from_the_keyframe_before_each_frame_are_decoded(monkeypatch):
-    runs, decode = [], video_frames._decode
-    monkeypatch.setattr(video_frames, "_decode", lambda codec, run: runs.append(run) or decode(codec, run))
+    runs, decode = [], video._decode
+    monkeypatch.setattr(video, "_decode", lambda codec, run: runs.append(run) or decode(codec, run))
     load_video(recording()[0], 2, 30 / 96, start=28 / 30)
     assert [len(run.packets) for run in runs] == [2, 2]
 
