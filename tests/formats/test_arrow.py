@@ -20,6 +20,7 @@ from aioloader.formats import arrow as arrow_dictionaries
 from aioloader.formats.arrow import ArrowReader
 from aioloader.formats.base import Options
 from aioloader.formats.reader import BlockCache
+from tests.cases import slow_but
 from tests.resume import check_resume
 from tests.shards import Files
 from tests.support import load, run_script, until_error
@@ -58,6 +59,7 @@ def test_rows_are_pyarrows_on_a_disk_and_over_http(arrow, indexed, server):
 
 
 @pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("arrow", slow_but(KINDS, "coded stream", "file"), indirect=True)
 def test_it_is_resumed_and_cut_for_lanes(arrow, indexed, caplog):
     path, rows = arrow
     assert check_resume(lambda _: read(path, indexed=indexed), cuts=[3, 7, 30], epochs=1) == rows
@@ -232,7 +234,7 @@ def with_dictionaries(count, adds):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("adds", [None, "one", "all"])
+@pytest.mark.parametrize("adds", slow_but([None, "one", "all"], "one"))
 def test_dictionaries_that_change_with_each_batch(tmp_path, adds, monkeypatch):
     (tmp_path / "a.arrow").write_bytes(data := with_dictionaries(40, adds))
     rows, sizes, take = pa.ipc.open_stream(data).read_all().to_pylist(), [], arrow_dictionaries._Queue.read
@@ -263,7 +265,7 @@ SHARING = {
 
 
 @pytest.mark.parametrize("indexed", [False, True])
-@pytest.mark.parametrize("kind", SHARING)
+@pytest.mark.parametrize("kind", slow_but(SHARING, "dictionary", "runs"))
 def test_values_that_share_their_bytes_count_in_full(tmp_path, kind, indexed):
     def write(column):
         (tmp_path / "a.arrow").write_bytes(written("stream", pa.table({"a": column}), COPIES))

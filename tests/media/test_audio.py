@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from aioloader import FormatError, Loader, decode, source
 from aioloader.media import load_audio, load_video
 from aioloader.media.audio import FFmpegSound
+from tests.cases import slow_but
 from tests.media.recordings import encode_video, ffmpeg_sound, libsndfile_sound, picture, tones
 from tests.support import examples
 
@@ -53,13 +54,14 @@ KINDS = SOUGHT | {
     "m4a that jitters": partial(aac, "ipod", shift=lambda pts: pts + max(pts, 0) // 1024 % 3 * 200),
     "mka with a long gap": partial(aac, "matroska", shift=lambda pts: pts + 20480 * (pts > 20000)),
 }
+USUAL = ("wav", "ogg", "mp3", "m4a", "mka with a long gap")
 
 
 def own_rate(data):
     return decode({"wav": data}, audio=True)["wav"]["sampling_rate"]
 
 
-@pytest.mark.parametrize("kind", EXACT)
+@pytest.mark.parametrize("kind", slow_but(EXACT, "wav", "ogg", "mp3", "m4a", "video"))
 def test_the_whole_is_what_was_recorded(kind):
     data = EXACT[kind]()
     sound, recorded = load_audio(data), torch.from_numpy(tones(6, own_rate(data)))
@@ -69,7 +71,9 @@ def test_the_whole_is_what_was_recorded(kind):
 
 @pytest.mark.parametrize(
     ("kind", "rate"),
-    [*itertools.product(KINDS, [None, 16000]), *itertools.product(["wav", "mp3"], [2000, 22051, 96000])],
+    slow_but(
+        [*itertools.product(KINDS, [None, 16000]), *itertools.product(["wav", "mp3"], [2000, 22051, 96000])], *USUAL
+    ),
 )
 def test_a_part_equals_that_slice_of_the_whole(kind, rate):
     data = KINDS[kind]()
@@ -87,13 +91,13 @@ def test_a_part_equals_that_slice_of_the_whole(kind, rate):
     check()
 
 
-@pytest.mark.parametrize("kind", SOUGHT)
+@pytest.mark.parametrize("kind", slow_but(SOUGHT, "mp3", "m4a", "mka"))
 def test_a_late_part_is_not_decoded_from_the_start(kind, monkeypatch):
     monkeypatch.setattr(FFmpegSound, "from_start", None)
     assert load_audio(SOUGHT[kind](), 8000, start=4, seconds=1).shape == (2, 8000)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_but(KINDS, *USUAL))
 def test_a_random_part_can_start_at_every_sample_that_lets_it_fit(kind):
     data = KINDS[kind]()
     whole, found = load_audio(data), set()
@@ -216,7 +220,7 @@ CHANGING = {
 
 
 @pytest.mark.parametrize("rate", [None, 16000])
-@pytest.mark.parametrize("kind", CHANGING)
+@pytest.mark.parametrize("kind", slow_but(CHANGING, "mp3"))
 def test_a_rate_that_changes_is_resampled(kind, rate):
     data, now = b"".join(CHANGING[kind](*each) for each in ((300, 44100), (900, 48000), (500, 32000))), rate or 44100
     whole = load_audio(data, rate)
@@ -241,10 +245,13 @@ def test_a_low_first_rate_does_not_limit_what_follows():
 
 @pytest.mark.parametrize(
     ("kind", "first", "second", "channels"),
-    [
-        *((kind, *each) for kind in CHANGING for each in (("mono", "stereo", 1), ("stereo", "mono", 2))),
-        *((kind, *each) for kind in ("aac", "ts") for each in (("stereo", "5.1", 2), ("5.1", "stereo", 6))),
-    ],
+    slow_but(
+        [
+            *((kind, *each) for kind in CHANGING for each in (("mono", "stereo", 1), ("stereo", "mono", 2))),
+            *((kind, *each) for kind in ("aac", "ts") for each in (("stereo", "5.1", 2), ("5.1", "stereo", 6))),
+        ],
+        "aac",
+    ),
 )
 def test_channels_that_change_are_mixed_to_those_of_the_start(kind, first, second, channels):
     data = CHANGING[kind](60, 48000, first) + CHANGING[kind](100, 48000, second)
@@ -278,22 +285,26 @@ def onset(sound, rate=48000):
 
 @pytest.mark.parametrize(
     ("format", "codec", "picture_from", "sound_from", "skipped_packets"),
-    [
-        *(
-            (*kind, *starts, 0)
-            for kind in (
-                ("mp4", "aac"),
-                ("matroska", "libopus"),
-                ("matroska", "aac"),
-                ("mpegts", "ac3"),
-                ("flv", "aac"),
-            )
-            for starts in ((0, 0), (1, 0), (0, 1.3), (1.2, 0.5))
-        ),
-        ("avi", "pcm_s16le", 0, 0, 0),
-        ("mp4", "aac", -0.4, 0, 0),  # An edit list hides the first frames.
-        ("mpegts", "aac", 0, 0, 7),  # A recording begins between two keyframes.
-    ],
+    slow_but(
+        [
+            *(
+                (*kind, *starts, 0)
+                for kind in (
+                    ("mp4", "aac"),
+                    ("matroska", "libopus"),
+                    ("matroska", "aac"),
+                    ("mpegts", "ac3"),
+                    ("flv", "aac"),
+                )
+                for starts in ((0, 0), (1, 0), (0, 1.3), (1.2, 0.5))
+            ),
+            ("avi", "pcm_s16le", 0, 0, 0),
+            ("mp4", "aac", -0.4, 0, 0),  # An edit list hides the first frames.
+            ("mpegts", "aac", 0, 0, 7),  # A recording begins between two keyframes.
+        ],
+        "mp4",
+        "avi",
+    ),
 )
 def test_sound_and_picture_share_one_clock(format, codec, picture_from, sound_from, skipped_packets):
     data = clapperboard(format, codec, picture_from, sound_from, skipped_packets)

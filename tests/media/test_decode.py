@@ -16,6 +16,7 @@ from PIL import Image, ImageOps
 
 from aioloader import CollateError, FormatError, collate, decode, dumps, loads, mix, read
 from aioloader.media import load_audio, load_image
+from tests.cases import slow_but
 from tests.media.recordings import encode_video, picture
 from tests.shards import Files, tar_of
 from tests.support import load
@@ -116,7 +117,7 @@ def test_a_struct_is_decoded_from_its_bytes_or_its_path_and_a_video_stays(tmp_pa
             decode({"image": bad})
 
 
-@pytest.mark.parametrize("format", ["jsonl", "mpk", "tar"])
+@pytest.mark.parametrize("format", slow_but(["jsonl", "mpk", "tar"], "jsonl"))
 def test_only_a_local_table_may_name_a_local_file(format, tmp_path, server):
     (tmp_path / "private.png").write_bytes(image("PNG"))
     row = {"image": {"bytes": None, "path": str(tmp_path / "private.png")}}

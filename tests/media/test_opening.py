@@ -75,6 +75,7 @@ def test_a_server_may_ignore_ranges(kind, sized, server):
     assert len(server.requests) <= 3
 
 
+@pytest.mark.slow
 def test_a_clip_from_a_bucket(s3):
     bucket(s3).put("clips/a.mp4", large_video())
     assert torch.equal(CLIP("s3://data/clips/a.mp4", storage=s3), CLIP(large_video()))

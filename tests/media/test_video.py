@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from aioloader import FormatError, Loader, source
 from aioloader.media import video
 from aioloader.media.video import load_video
+from tests.cases import slow_but
 from tests.media.recordings import EXACT, encode_video, libsndfile_sound, picture
 from tests.support import examples
 
@@ -51,6 +52,7 @@ COUNTED = {
     "mp4 with gradual refresh": {"x264-params": "keyint=24:intra-refresh=1:bframes=0"},
 }
 KINDS = SOUGHT | COUNTED
+USUAL = ("mp4", "mp4 with open groups", "mp4 cut by an edit list", "mkv with a variable rate", "bare h264")
 
 
 @cache
@@ -83,7 +85,7 @@ def never_from_the_start(monkeypatch):
     monkeypatch.setattr(video, "counted_frames", None)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_but(KINDS, *USUAL))
 def test_a_clip_has_exactly_the_frames_shown_at_its_times(kind, request):
     data, whole, stamps = recording(kind)
     if kind in SOUGHT:
@@ -110,7 +112,7 @@ def test_every_single_frame_can_be_sought(kind, never_from_the_start):
     assert numbers(found, whole) == list(range(50))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_but(KINDS, *USUAL))
 def test_a_random_clip_always_fits_and_reaches_both_ends(kind):
     data, whole, stamps = recording(kind)
     torch.manual_seed(0)

@@ -16,6 +16,7 @@ from hypothesis.extra import numpy as arrays
 from aioloader import FormatError, dumps, loads
 from aioloader.tensors import codec
 from aioloader.tensors.codec import describe_tensor
+from tests.cases import slow_but
 from tests.support import run_script
 
 SUITE = Path(__file__).parents[3] / "shared/public/msgpack-test-suite/msgpack-test-suite.json"
@@ -224,7 +225,7 @@ def test_other_ext_values_are_left_alone():
     assert loads(b"\xd4\xfe\1") == (-2, b"\1")
 
 
-@pytest.mark.parametrize("first", ["torch, numpy", "numpy, torch", "aioloader"])
+@pytest.mark.parametrize("first", slow_but(["torch, numpy", "numpy, torch", "aioloader"], "aioloader"))
 def test_it_works_whatever_is_imported_first(first, tmp_path):
     data = dumps([torch.ones(1, dtype=torch.bfloat16), np.ones(1, "i2")])
     code = f"import {first}, aioloader\nvalue = aioloader.loads({data!r})\nprint(value, aioloader.dumps(value).hex())"

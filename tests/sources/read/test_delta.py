@@ -102,6 +102,7 @@ def test_a_part_of_a_table_is_refused_unless_its_files_are_listed(written, tmp_p
     assert 3 in [row["n"] for row in load(read(list(tmp_path.glob("t/*=*/*.parquet"))))]
 
 
+@pytest.mark.slow
 def test_a_table_in_a_bucket(written, s3):
     bucket, prefix = bench.s3.bucket(s3), f"{uuid.uuid4().hex}/table"
     for path in (path for path in written.rglob("*") if path.is_file()):

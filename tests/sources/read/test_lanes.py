@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aioloader import Loader, StateError, read, rng, source
+from tests.cases import slow_but
 from tests.resume import check_resume
 from tests.shards import FORMATS, Files, number, numbers, write_shards
 from tests.support import load, run_script
@@ -17,7 +18,7 @@ from tests.systems import needs_rlimit
 CUT = ["jsonl", "msgpack", "parquet"]
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "jsonl.gz"])
+@pytest.mark.parametrize("format", slow_but([*FORMATS, "jsonl.gz"], "tar", "jsonl", "msgpack"))
 def test_every_format_gives_each_record_once_and_resumes(tmp_path, format, caplog):
     records = read(tmp_path / write_shards(tmp_path, format, [60, 25, 31])).shuffle(window=3).shard(lanes=6)
     pipeline = records.map(lambda row: (number(row), int(rng().integers(10**9)))).batch(4, collate=list)
@@ -95,7 +96,7 @@ def test_the_number_of_files_is_part_of_the_state(tmp_path):
 
 
 @needs_rlimit
-@pytest.mark.parametrize("where", ["local", "remote", "cached"])
+@pytest.mark.parametrize("where", slow_but(["local", "remote", "cached"], "local"))
 def test_many_files_fit_a_small_descriptor_limit_and_the_memory(tmp_path, server, where):
     name = write_shards(tmp_path, "jsonl.gz", [60] * 100, padding=1000)
     server.answer = Files(tmp_path)

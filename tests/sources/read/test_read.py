@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioloader import FetchError, FormatError, Loader, StateError, read, rng
+from tests.cases import slow_but
 from tests.resume import check_resume
 from tests.shards import FORMATS, encode, number, numbers, rows, write_shards
 from tests.support import examples, load, notes, settled, until_error
@@ -66,11 +67,11 @@ def test_a_bad_option_is_refused_at_the_call(options, tmp_path):
 
 
 def test_shuffled_files_take_turns_in_an_order_that_memory_has_no_part_in(tmp_path):
-    pipeline = read(tmp_path / write_shards(tmp_path, "jsonl", [300] * 12, padding=600)).shuffle(window=1).map(number)
+    pipeline = read(tmp_path / write_shards(tmp_path, "jsonl", [60] * 12, padding=3000)).shuffle(window=1).map(number)
     with Loader(pipeline) as loader:
         first, second = list(loader), list(loader)
-    assert sorted(first) == sorted(second) == list(range(3600)) and first != second
-    assert len({n // 300 for n in first[:8]}) == 8 and [n + 1 for n in first[:8]] == first[8:16]
+    assert sorted(first) == sorted(second) == list(range(720)) and first != second
+    assert len({n // 60 for n in first[:8]}) == 8 and [n + 1 for n in first[:8]] == first[8:16]
     assert load(pipeline, memory=1) == load(pipeline, prefetch=0) == first
 
 
@@ -82,7 +83,7 @@ def test_a_record_has_the_same_draws_in_any_order_and_an_error_names_it(tmp_path
     assert f"record 2 of {tmp_path / 'part-001.tar'} (6)" in notes(error)
 
 
-@pytest.mark.parametrize("extension", [*FORMATS, "tar.gz", "csv.zst"])
+@pytest.mark.parametrize("extension", slow_but([*FORMATS, "tar.gz", "csv.zst"], "csv", "parquet", "tar.gz"))
 def test_read_resumes_at_every_cut(extension, tmp_path):
     pattern = tmp_path / write_shards(tmp_path, extension, [4, 1, 7], padding=40_000)
     assert check_resume(lambda c: read(pattern).map(number, concurrency=c)) == list(range(12))
@@ -254,7 +255,7 @@ def test_a_local_file_that_is_rewritten_at_the_same_size_is_never_spliced(tmp_pa
             list(loader)
 
 
-@pytest.mark.parametrize("memory", ["256MB", "2MB"])
+@pytest.mark.parametrize("memory", slow_but(["256MB", "2MB"], "256MB"))
 def test_tiny_files_among_large_empty_and_missing_ones_keep_their_order_and_resume(tmp_path, memory, monkeypatch):
     monkeypatch.setattr("aioloader.sources.read.reader._QUICK_DISK", 60)
     counts = [3000 if at % 70 == 40 else at % 3 for at in range(200)]
