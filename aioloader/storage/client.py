@@ -237,6 +237,7 @@ class Client:
                 try:
                     return await self._try(request, host)
                 except Transient as failure:
+                    self._meter.throttled += failure.throttles
                     failures = 1 if failure.after_progress else failures + 1
                     delay = retry_delay(location, failure, failures, self.settings.retries if store.remote else 0)
                 self._meter.retries += 1
@@ -271,7 +272,7 @@ class Client:
         if self._sweeper is None:
             self._schedule_sweep()
         try:
-            return await self._request(attempt)  # type: ignore[no-any-return]
+            return await (request(attempt) if host is None else self._ask_host(attempt, host))
         except asyncio.CancelledError:
             if attempt.outcome is None or attempt.task is None or attempt.task.uncancel():
                 raise
@@ -285,20 +286,18 @@ class Client:
             raise attempt.outcome
         return attempt.outcome  # type: ignore[return-value]
 
-    async def _request(self, attempt: Try) -> Any:
-        host, started = attempt.host, monotonic()
+    async def _ask_host(self, attempt: Try, host: Host) -> Any:
+        started = monotonic()
         try:
             found = await attempt.request(attempt)
         except Transient as failure:
-            self._meter.throttled += failure.throttles
-            if host is not None and failure.throttles:
+            if failure.throttles:
                 pause = failure.pause if (failure.pause or 0) <= LONGEST_RETRY_AFTER else None
                 host.throttled(started, monotonic(), pause)
                 if pause:
                     self._hosts.admit_after_pause(host)
             raise
-        if host is not None:
-            host.succeeded(monotonic() - started, len(found[0]))
+        host.succeeded(monotonic() - started, len(found[0]))
         return found
 
     def _schedule_sweep(self) -> None:
@@ -327,8 +326,9 @@ class Client:
     def _start_hedge(self, attempt: Try, host: Host) -> None:
         async def hedge() -> None:
             try:
-                found = await self._request(attempt)
-            except (Transient, FetchError):
+                found = await self._ask_host(attempt, host)
+            except (Transient, FetchError) as failure:
+                self._meter.throttled += isinstance(failure, Transient) and failure.throttles
                 return  # The first request is still under way, and may do better.
             if attempt in self._tries:
                 attempt.interrupt(found)

@@ -13,14 +13,14 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
 
-from aioloader.errors import LoaderError
+from aioloader.errors import FetchError, LoaderError
 from aioloader.executors.portals import BackgroundLoop
 from aioloader.executors.thread_group import ThreadGroup
 from aioloader.observe.meters import Meter
 from aioloader.storage.addresses import redact
 from aioloader.storage.cache import Cached, CacheWriter
 from aioloader.storage.client import Client, Try
-from aioloader.storage.local import disk_errors, local_path
+from aioloader.storage.local import cannot_read, local_path
 from aioloader.storage.settings import FetchSettings
 from aioloader.storage.store import PIECE, Download, Entry, Info, Store, changed
 
@@ -255,7 +255,7 @@ class File:
             if self._opened:
                 return
             if self.path is not None:
-                with disk_errors(self.name):
+                with self._disk_errors():
                     raw = io.FileIO(self.path)
                     status = os.fstat(raw.fileno())
                     regular = stat.S_ISREG(status.st_mode)
@@ -277,9 +277,18 @@ class File:
                         entry.file.close()
             self._opened = True
 
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except FetchError:
+            raise
+        except (OSError, ValueError) as error:
+            raise cannot_read(self.name, error) from error
+
     def _from_copy(self, start: int, length: int) -> bytes:
         self._access.check()
-        with self._lock, disk_errors(self.name):
+        with self._lock, self._disk_errors():
             assert self._copy is not None
             file = self._copy.file
             if file.seekable():  # A pipe can still be read once, from its start.
@@ -328,7 +337,7 @@ class File:
         with self._lock:
             if self._copy is not None:
                 return
-            with disk_errors(self.name):
+            with self._disk_errors():
                 file: BinaryIO = tempfile.TemporaryFile()  # noqa: SIM115
                 try:
                     with closing(self._stream(0)) as pieces:

@@ -2,8 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -41,19 +40,13 @@ def info_of(status: os.stat_result) -> Info:
     return Info(status.st_size, str(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else Info(None, None)
 
 
-@contextmanager
-def disk_errors(path: str) -> Iterator[None]:
+async def on_disk(blocking: BlockingCalls, path: str, call: Callable[[], T]) -> T:
     try:
-        yield
+        return await blocking.run(call, f"reading {redact(path)}")
     except FetchError:
         raise
     except (OSError, ValueError) as error:
         raise cannot_read(path, error) from error
-
-
-async def on_disk(blocking: BlockingCalls, path: str, call: Callable[[], T]) -> T:
-    with disk_errors(path):
-        return await blocking.run(call, f"reading {redact(path)}")
 
 
 def one_piece(info: Info, start: int, piece: bytes) -> Body:

@@ -6,8 +6,8 @@ import copy
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
 from typing import BinaryIO
 
@@ -53,14 +53,10 @@ class BadArchive(FetchError, FormatError):
     """An archive or a member is damaged, hostile, or of a kind that cannot be read."""
 
 
-@contextmanager
-def _explained(location: str) -> Iterator[None]:
-    try:
-        yield
-    except ZipProblem as problem:
-        error = BadArchive(f"{redact(location)} {problem}", redact(location))
-        error.file = error.url
-        raise error from None
+def _bad_archive(location: str, problem: ZipProblem) -> BadArchive:
+    error = BadArchive(f"{redact(location)} {problem}", redact(location))
+    error.file = error.url
+    return error
 
 
 class ZipStore(Store):
@@ -88,16 +84,14 @@ class ZipStore(Store):
     async def get(self, location: str, on_length: Callable[[int], None]) -> tuple[bytes, Info]:
         archive, member = await self._member(location)
         check_size(location, member.size, self.settings.max_bytes)
-        with _explained(location):
-            member.check_readable()
+        _check_readable(location, member)
         on_length(member.packed_size)
         with closing(_MemberReader(location, archive, MemberUnpacker(member), resumes=False)) as reader:
             return await read_all(location, reader.read), _info(member)
 
     async def open(self, location: str, start: int, stop: int | None) -> Body:
         archive, member = await self._member(location)
-        with _explained(location):
-            member.check_readable()
+        _check_readable(location, member)
         stop = member.size if stop is None else min(stop, member.size)
         if start >= stop:
             return Body(_info(member), start)
@@ -105,8 +99,10 @@ class ZipStore(Store):
         if unpacker and (unpacker.position == start or (unpacker.position < start and member.method != STORED)):
             del self._paused[location]
         elif member.method == STORED and stop - start < member.size:
-            with _explained(location):
+            try:
                 offset = await archive.data_offset(member)
+            except ZipProblem as problem:
+                raise _bad_archive(location, problem) from None
             download = archive.range(offset + start, offset + stop)
             return Body(_info(member), start, download.read, download.close)
         else:
@@ -181,6 +177,13 @@ class ZipStore(Store):
         return archive
 
 
+def _check_readable(location: str, member: ZipMember) -> None:
+    try:
+        member.check_readable()
+    except ZipProblem as problem:
+        raise _bad_archive(location, problem) from None
+
+
 def _info(member: ZipMember) -> Info:
     return Info(member.size, f"{member.crc:08x}")
 
@@ -220,16 +223,17 @@ class _Archive:
     async def _load(self, encoding: str | None) -> Exception | None:
         """It serves many callers, so its requests have their own timeout and retries."""
         try:
-            with _explained(self._location):
-                tail = await self._tail()
-                size = self._info.size or 0
-                directory, tail_start = ZipDirectory(tail, size, encoding), size - len(tail)
-                # A truncated archive may end with a zip file that is stored in it.
-                if directory.shift and await self._read(self.range(0, len(MEMBER_MAGIC))) == MEMBER_MAGIC:
-                    raise ZipProblem("is truncated or damaged: its directory is not where it should be")
-                data = await self._read(self.range(directory.start, max(directory.start, tail_start)))
-                data += tail[max(0, directory.start - tail_start) : directory.stop - tail_start]
-                await self.blocking.run(partial(directory.parse, data), f"reading {redact(self._location)}")
+            tail = await self._tail()
+            size = self._info.size or 0
+            directory, tail_start = ZipDirectory(tail, size, encoding), size - len(tail)
+            # A truncated archive may end with a zip file that is stored in it.
+            if directory.shift and await self._read(self.range(0, len(MEMBER_MAGIC))) == MEMBER_MAGIC:
+                raise ZipProblem("is truncated or damaged: its directory is not where it should be")
+            data = await self._read(self.range(directory.start, max(directory.start, tail_start)))
+            data += tail[max(0, directory.start - tail_start) : directory.stop - tail_start]
+            await self.blocking.run(partial(directory.parse, data), f"reading {redact(self._location)}")
+        except ZipProblem as problem:
+            return _bad_archive(self._location, problem)
         except Exception as error:
             return error
         self.directory = directory
@@ -299,13 +303,15 @@ class _MemberReader:
                 failure.after_progress = self._resumes and unpacker.offset != began_at
                 raise
             self.intact = False
-            with _explained(self._location):
+            try:
                 if packed is not None:
                     unpacker.feed(packed)
                 if member.method == STORED or (member.method == DEFLATE and member.size <= _SMALL):
                     piece = unpacker.take()
                 else:
                     piece = await self._blocking.run(unpacker.take, f"unpacking {redact(self._location)}")
+            except ZipProblem as problem:
+                raise _bad_archive(self._location, problem) from None
             self.intact = True
         return piece
 
