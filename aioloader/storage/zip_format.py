@@ -1,22 +1,21 @@
 """The directory and the members of a zip archive, from its bytes. No I/O.
 
-`zipfile` parses the directory. The end record is read here, since `zipfile` takes a comment for one and passes over a
-directory that has lost entries. So are the members: it has no Deflate64, does not bound what bzip2 and LZMA expand to,
-and would hold a thread while it waits for the network.
+`zipfile` cannot serve here. With our checks, a directory of 200,000 members took it 2.3 s and 164 MB against 0.6 s and
+52 MB, and every worker reads the directory. It passes over a directory that has lost entries, does not bound what bzip2
+and LZMA expand to, and has no Deflate64.
 """
 
 import bz2
-import io
 import lzma
 import struct
 import threading
-import zipfile
 import zlib
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from aioloader.checks import require
 from aioloader.formats.base import Limits
@@ -29,12 +28,14 @@ _OTHER_METHODS = {1: "Shrink", 6: "Implode", 93: "Zstandard", 95: "XZ", 98: "PPM
 _END = struct.Struct("<4xHH2xHIIH")
 _LOCATOR_SIZE = 20
 _END64 = struct.Struct("<16xII8xQQQ")
+_ENTRY = struct.Struct("<4sxB2xHH4xIIIHHH4xII")
 _HEADER = struct.Struct("<4s22xHH")
 _LZMA_HEAD = struct.Struct("<2xHBI")
 _LONGEST_FIELD = 0xFFFF
 TAIL = _END64.size + _LOCATOR_SIZE + _END.size + _LONGEST_FIELD  # the end records are within so many last bytes
 
-_UNICODE_NAME_FIELD = 0x7075
+_IN_ZIP64 = 0xFFFFFFFF
+_ZIP64_FIELD, _UNICODE_NAME_FIELD = 0x0001, 0x7075
 _ENCRYPTED, _UTF8 = 0x41, 0x800
 _LINK = 1 << 16  # our own flag, above the format's
 _UNIX = 3
@@ -107,38 +108,42 @@ class ZipDirectory:
         self._fields = array("Q")  # An object for each of a million members would take gigabytes over all workers.
 
     def parse(self, data: bytes) -> None:
-        end = b"PK\5\6" + _END.pack(0, 0, 0, len(data), 0, 0)[4:]
-        try:
-            entries = zipfile.ZipFile(io.BytesIO(data + end)).infolist()
-        except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-            raise ZipProblem(f"is damaged: its directory is corrupt ({error})") from None
+        at = 0
+        while at + _ENTRY.size <= len(data):
+            magic, system, flags, method, crc, packed, size, name_size, extra_size, comment_size, mode, offset = (
+                _ENTRY.unpack_from(data, at)
+            )
+            if magic != b"PK\1\2":
+                raise ZipProblem("is damaged: its directory is corrupt")
+            extra_at = at + _ENTRY.size + name_size
+            if extra_at + extra_size + comment_size > len(data):
+                break
+            raw, extra = data[extra_at - name_size : extra_at], data[extra_at : extra_at + extra_size]
+            at = extra_at + extra_size + comment_size
+            if _IN_ZIP64 in (size, packed, offset):
+                size, packed, offset = _widened((size, packed, offset), extra)
+            offset += self.shift
+            if offset + _HEADER.size + name_size + packed > self.start:
+                raise ZipProblem("is damaged: a member lies outside it")
+            written = raw.decode() if raw.isascii() else self._decoded(raw, flags, extra)
+            if (name := member_name(written)) and (size or not written.endswith(("/", "\\"))):
+                if (earlier := self.member(name)) and (earlier.size, earlier.crc) != (size, crc):
+                    self.repeated.add(name)
+                self._numbers[name] = len(self._fields)
+            flags |= _LINK * (system == _UNIX and mode >> 28 == 0o12)
+            self._fields.extend((offset, 0, packed, size, crc, method, flags, name_size, _name_crc(raw)))
+        table = np.frombuffer(self._fields, np.uint64).reshape(-1, len(ZipMember._fields))
         # Some writers let the count wrap round, or stop it at its largest value, instead of using Zip64.
-        if len(entries) < self._count or ((len(entries) - self._count) % 0x10000 and self._count != 0xFFFF):
-            raise ZipProblem(f"is damaged: its directory has {len(entries):,} members of {self._count:,}")
-        entries.sort(key=attrgetter("header_offset"), reverse=True)
-        while entries:
-            entry = entries.pop()
-            self._add(entry, entries[-1].header_offset + self.shift if entries else self.start)
-
-    def _add(self, entry: zipfile.ZipInfo, next_offset: int) -> None:
-        written, flags, size, packed = entry.orig_filename, entry.flag_bits, entry.file_size, entry.compress_size
-        raw = written.encode("utf-8" if flags & _UTF8 or written.isascii() else "cp437")
-        offset = entry.header_offset + self.shift
-        end = offset + _HEADER.size + len(raw) + packed
-        if end > self.start:
-            raise ZipProblem("is damaged: a member lies outside it")
-        if end > next_offset:
+        counted = (len(table) - self._count) % 0x10000 == 0 or self._count == 0xFFFF
+        if at != len(data) or not counted or len(table) < self._count:
+            raise ZipProblem(f"is damaged: its directory has {len(table):,} members of {self._count:,}")
+        offsets, stops, packed_sizes, *_, name_sizes, _ = table.T
+        order = np.argsort(offsets)
+        stops[order[:-1]], stops[order[-1:]] = offsets[order[1:]], self.start
+        least = offsets + name_sizes + packed_sizes + np.uint64(_HEADER.size)
+        if (least > stops).any():
             raise ZipProblem("is damaged, or a zip bomb: its members overlap")
-        written = written if written.isascii() else self._decoded(raw, flags, entry.extra)
-        if (name := member_name(written)) and (size or not written.endswith(("/", "\\"))):
-            if (earlier := self.member(name)) and (earlier.size, earlier.crc) != (size, entry.CRC):
-                self.repeated.add(name)
-            self._numbers[name] = len(self._fields)
-        flags |= _LINK * (entry.create_system == _UNIX and entry.external_attr >> 28 == 0o12)
-        stop = min(next_offset, end + _LONGEST_FIELD)
-        self._fields.extend(
-            (offset, stop, packed, size, entry.CRC, entry.compress_type, flags, len(raw), _name_crc(raw))
-        )
+        np.minimum(stops, least + np.uint64(_LONGEST_FIELD), out=stops)
 
     def member(self, name: str) -> ZipMember | None:
         at = self._numbers.get(name)
@@ -195,6 +200,12 @@ def _field(extra: bytes, wanted: int) -> bytes:
         if kind == wanted:
             return extra[at - size : at]
     return b""
+
+
+def _widened(numbers: tuple[int, ...], extra: bytes) -> list[int]:
+    field = _field(extra, _ZIP64_FIELD)
+    wide = iter(struct.unpack_from(f"<{len(field) // 8}Q", field))
+    return [next(wide, number) if number == _IN_ZIP64 else number for number in numbers]
 
 
 class MemberUnpacker:
