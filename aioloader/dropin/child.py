@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -81,10 +80,7 @@ class DatasetService(Service):
 
         return answer
 
-    def picklable(self, result: BatchResult) -> Any:
-        try:
-            pickling.pack(result.batch)
-        except Exception as why:
-            result.error = pickling.unsendable("the batch", result.batch, why, "back from a worker process")
-            result.batch, result.has_batch = None, False
-        return pickling.ByValue(result)
+    def picklable(self, result: BatchResult) -> BatchResult:
+        if error := pickling.unreturnable("the batch", result.batch):
+            result.error, result.batch, result.has_batch = error, None, False
+        return result

@@ -420,7 +420,7 @@ class SlowJobs:
         work = self._running.jobs.get(job)
         if work is None or job.steps[0].list_size or len(work.chunk) - work.read == 1 or self._pool.serial:
             return
-        if self._pool.workers.curtail(job):
+        if self._pool.workers.cut_short(job):
             self._share_out(work, 0, index)
             self._share_out(work, index + 1, len(work.chunk))
             work.chunk, work.read = work.chunk.cut(0, index + 1), index
@@ -435,7 +435,7 @@ class SlowJobs:
         if work is None:
             return
         count = len(work.chunk.ids)
-        if index >= count:  # It was curtailed as it moved on, and this sample is another job's now.
+        if index >= count:  # It was cut short as it moved on, and this sample is another job's now.
             self._share_out(work, work.read, count)
             return
         if job.steps[0].list_size and count > 1:

@@ -108,7 +108,7 @@ class Executor:
     def position(self, job: Job) -> Position:
         return Position(len(job.results), job.step)
 
-    def curtail(self, job: Job) -> bool:
+    def cut_short(self, job: Job) -> bool:
         """Where jobs do not split: makes one end after its current sample. False if that cannot be done."""
         return False
 

@@ -9,6 +9,7 @@ from time import perf_counter
 from types import CoroutineType, GeneratorType
 from typing import Any
 
+from aioloader.errors import log
 from aioloader.executors.job import Dropped, Failure, Job, Step, current_job
 from aioloader.tensors.samples import own_copy
 
@@ -48,6 +49,14 @@ def enter(steps: Sequence[Step], stack: ExitStack) -> Calls:
             stack.callback(lambda r, m: r.run(_result(m.__aexit__(None, None, None))), runner, manager)
         calls.append(_with_resource(step.fn, resource))
     return calls
+
+
+def leave(steps: Sequence[Step], stack: ExitStack) -> None:
+    """Nobody waits for this any more, so a failure is logged."""
+    try:
+        stack.close()
+    except Exception:
+        log.exception("the setup of stage %r failed as it was left", steps[-1].name)
 
 
 async def _result(awaitable: Any) -> Any:

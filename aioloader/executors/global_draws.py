@@ -74,7 +74,10 @@ class WatchedThreads(Threads):
 
 
 class _SeededProcesses:
-    """They start when first needed. A thread borrows one for each call."""
+    """They start when first needed. A thread borrows one for each call.
+
+    Handing the call to the threads of `Processes` would cost about 80 microseconds more each time.
+    """
 
     def __init__(self, step: Step, context: ExecutorContext, most: int) -> None:
         self.busy: dict[Job, tuple[JobSupervisor, Job]] = {}

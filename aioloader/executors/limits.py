@@ -8,8 +8,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-# What a launcher's variables say of the ranks that it has started.
-
 told_by_trainer: int | None = None  # the ranks on this machine, while Lightning's Trainer runs on several
 
 
@@ -46,9 +44,6 @@ def _sharing(torchruns: str, slurms: str) -> int:
     """It only divides CPUs, so what is not a number, such as Slurm's `2(x3)`, counts as 1."""
     count = os.environ.get(torchruns) or os.environ.get(slurms) or ""
     return max(1, int(count)) if count.isdecimal() else 1
-
-
-# What this process may use of the machine, which sets the ceilings of `concurrency="auto"`.
 
 
 def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:

@@ -70,10 +70,14 @@ def _tensor(array: Any, dtype: torch.dtype | None, shape: tuple[int, ...]) -> to
     return tensor if dtype is None else tensor.view(dtype).view(shape)
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or vars(tensor)
+    return tensor.is_cpu and tensor.layout is torch.strided and not special
+
+
 def by_elements(tensor: torch.Tensor) -> Any:
     """torch's own way is slow, pickles all that a view is part of, and cannot load some dtypes."""
-    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or vars(tensor)
-    if special or not tensor.is_cpu or tensor.layout is not torch.strided:
+    if not is_plain(tensor):
         return NotImplemented
     if not tensor.numel():
         return functools.partial(torch.empty, dtype=tensor.dtype, device="cpu"), (tuple(tensor.shape),)
@@ -133,6 +137,15 @@ def unsendable(name: str, value: object, error: Exception, to: str = "to a worke
         f"{name} (a {type(value).__name__}) cannot be sent {to}: {error}. Make it inside the worker: "
         "at first use, in setup= or in worker_init_fn."
     )
+
+
+def unreturnable(name: str, value: object) -> LoaderError | None:
+    """In a worker: the error to send in the place of `value`, if that cannot be pickled."""
+    try:
+        pack(value)
+    except Exception as error:
+        return unsendable(name, value, error, "back from a worker process")
+    return None
 
 
 def unsendable_among(parts: Mapping[str, object], error: Exception) -> LoaderError:

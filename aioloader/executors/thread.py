@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from types import FunctionType
 from typing import cast
 
-from aioloader.errors import LoaderError, log
+from aioloader.errors import LoaderError
 from aioloader.executors import calls, limits
 from aioloader.executors.base import Executor, ExecutorContext, Scaling
 from aioloader.executors.job import Failure, FinalError, Job, Step, next_wanted, whereabouts
@@ -120,16 +120,7 @@ def _stops(threads: Collection[int | None]) -> set[int]:
     return {frame.f_code.co_code[frame.f_lasti] for thread, frame in sys._current_frames().items() if thread in threads}
 
 
-# Long-lived worker threads for sync functions.
-
 STUCK_LIMIT = 32  # threads of one stage that may be stuck past their timeout at once
-
-
-def too_many_stuck(name: str) -> LoaderError:
-    return LoaderError(
-        f"stage {name!r} has more than {STUCK_LIMIT} threads stuck past their timeout, and a thread cannot "
-        "be killed. Give the blocking call a timeout of its own, or run the stage with on='process'."
-    )
 
 
 class _Worker(OwnThread):
@@ -191,7 +182,11 @@ class Threads(Executor):
                 worker.given_up = True
                 self._stuck = [each for each in self._stuck if each.is_alive()] + [worker]
         if len(self._stuck) > STUCK_LIMIT:
-            raise too_many_stuck(self._steps[job.step or 0].name)
+            raise LoaderError(
+                f"stage {self._steps[job.step or 0].name!r} has more than {STUCK_LIMIT} threads stuck past their "
+                "timeout, and a thread cannot be killed. Give the blocking call a timeout of its own, or run the stage "
+                "with on='process'."
+            )
         self._dispatch()
 
     async def close(self) -> None:
@@ -238,25 +233,24 @@ class Threads(Executor):
         return whereabouts(job, self.position(job))
 
     def _work(self, worker: _Worker) -> None:
+        stack, run = ExitStack(), None
         try:
-            with ExitStack() as stack:
-                run = None
-                while job := worker.inbox.get():
-                    worker.doing = partial(self._describe, job)
-                    if worker.gpu != self._thread_group.gpu:  # Only then, so that a `setup` may choose another.
-                        worker.gpu = self._thread_group.gpu
-                        use_gpu(worker.gpu)
-                    try:
-                        run = run or self._open(stack)
-                    except BaseException as error:
-                        job.fail(calls.setup_failure(error))
-                    else:
-                        run(job)
-                    worker.doing = None
-                    self._finish(worker, job)
-                    job = None  # An idle worker must not keep a batch's memory out of the pool.
-        except Exception:
-            log.exception("the setup of stage %r failed as it was left", self._steps[-1].name)
+            while job := worker.inbox.get():
+                worker.doing = partial(self._describe, job)
+                if worker.gpu != self._thread_group.gpu:  # Only then, so that a `setup` may choose another.
+                    worker.gpu = self._thread_group.gpu
+                    use_gpu(worker.gpu)
+                try:
+                    run = run or self._open(stack)
+                except BaseException as error:
+                    job.fail(calls.setup_failure(error))
+                else:
+                    run(job)
+                worker.doing = None
+                self._finish(worker, job)
+                job = None  # An idle worker must not keep a batch's memory out of the pool.
+        finally:
+            calls.leave(self._steps, stack)
 
     def _finish(self, worker: _Worker, job: Job) -> None:
         with self._lock:

@@ -40,8 +40,6 @@ def use_one_thread() -> None:
         setter(1)
 
 
-# The threads of one loader, so that closing can wait for them and name those that stay.
-
 CALL_GRACE = 1.0  # how long closing waits for a thread that is inside the user's function
 EXIT_GRACE = 10.0  # and for one that is leaving a `setup`
 

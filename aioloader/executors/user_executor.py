@@ -12,7 +12,7 @@ from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from aioloader.errors import LoaderError, WorkerDied, log
+from aioloader.errors import LoaderError, WorkerDied
 from aioloader.executors import calls, limits
 from aioloader.executors.base import Executor, ExecutorContext, Scaling
 from aioloader.executors.job import Failure, Job, Step
@@ -56,10 +56,7 @@ def _run_elsewhere(token: str, owner: int, packed_steps: bytes, request: JobRequ
 def _leave(token: str) -> None:
     for stage, thread in _entered.copy():
         if stage == token and (entry := _entered.pop((stage, thread), None)):
-            try:
-                entry.setups.close()
-            except Exception:
-                log.exception("the setup of stage %r failed as it was left", entry.steps[-1].name)
+            calls.leave(entry.steps, entry.setups)
 
 
 def _attempt(submit: Callable[[], "Future[Any]"]) -> "Future[Any]":

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import faulthandler
 import gc
+import io
 import multiprocessing
 import os
 import pickle
@@ -114,11 +115,7 @@ class Service:
         try:
             return pack(reply)
         except Exception:
-            return pack(self.picklable(reply))
-
-
-class Freed(list[int]):
-    """Before a request: the segments that the parent has let go of."""
+            return pack(pickling.ByValue(self.picklable(reply)))
 
 
 _dump_descriptor: list[int] = []  # where stacks are written
@@ -159,10 +156,10 @@ def serve(connection: Any, parent: int, tied: bool, inherited: Service | None) -
     def answer_requests() -> None:
         with suppress(EOFError, ConnectionError):
             while message := connection.recv_bytes():
-                if type(request := pickling.unpack(message)) is Freed:
-                    pool.release(request)
-                else:
-                    send(*service.reply(answer, request, pool.wrap))
+                request = pickling.unpack_with(unpickler := pickle.Unpickler(io.BytesIO(message)))
+                pool.release(unpickler.load())  # The segments that the parent has let go of follow each request.
+                del unpickler
+                send(*service.reply(answer, request, pool.wrap))
                 del request
 
     with suppress(EOFError, ConnectionError), ExitStack() as stack:

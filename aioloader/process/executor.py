@@ -22,8 +22,6 @@ from aioloader.process.supervisor import FORGIVEN_KILLS, Death, Launcher, Worker
 from aioloader.process.worker import ProcessLauncher
 from aioloader.tensors.buffers import BufferPool
 
-# What a worker of `on="process"` does: a stage's functions, with the global generators seeded for each call.
-
 _NOT_RNG = 0x9E3779B97F4A7C15_F39CC0605CEDC834  # keeps the global generators apart from `rng()`
 
 
@@ -86,14 +84,10 @@ class StepService(Service):
         return answer
 
     def picklable(self, reply: JobResult) -> JobResult:
-        last, results = len(self.steps) - 1, []
-        for result in reply.results:
-            try:
-                pickling.pack(result)
-            except Exception as why:
-                result = Failure(last, pickling.unsendable("the result", result, why, "back from a worker process"))
-            results.append(pickling.ByValue(result))
-        return reply._replace(results=results)
+        for at, result in enumerate(reply.results):
+            if error := pickling.unreturnable("the result", result):
+                reply.results[at] = Failure(len(self.steps) - 1, error)
+        return reply
 
 
 class SeededCall:
@@ -151,9 +145,6 @@ def _reported(status: Status, step: int, call: SeededCall, value: Any) -> Any:
     finally:
         if status[STOP]:
             del job.values[index + 1 :]
-
-
-# `on="process"`: each thread of a pool supervises one worker.
 
 
 class JobSupervisor(WorkerSupervisor):
@@ -230,9 +221,9 @@ class Processes(Threads):
         call = (supervisor := self._supervisor(job)) and supervisor.call()
         return Position(call.sample, call.step) if call else Position(0, None)
 
-    def curtail(self, job: Job) -> bool:
+    def cut_short(self, job: Job) -> bool:
         if supervisor := self._supervisor(job):
-            supervisor.curtail()
+            supervisor.cut_short()
         return supervisor is not None
 
     def stack(self, job: Job) -> str:
@@ -240,7 +231,7 @@ class Processes(Threads):
 
     def cancel(self, job: Job) -> None:
         job.abandon()
-        self.curtail(job)
+        self.cut_short(job)
 
     def evict(self, job: Job) -> None:
         job.abandon()

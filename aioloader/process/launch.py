@@ -176,8 +176,6 @@ def launcher(context: Any) -> Launch:
     return launch
 
 
-# The time limits on a worker's start.
-
 _VARIABLE = "AIOLOADER_START_TIMEOUT"
 _WITH_USER_CODE = 1800.0  # Imports, `setup` and `worker_init_fn` may download and load a model.
 _BARE_FORK = 30.0  # Until it says hello a fork has nothing to do, so silence means a deadlock.

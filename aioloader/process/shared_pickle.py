@@ -38,11 +38,6 @@ def _by_file(array: "np.memmap[Any, Any]") -> Any:
     return _mapped_again, (whole.filename, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes, layout)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-    return tensor.is_cpu and tensor.layout is torch.strided and not (special or vars(tensor)) and tensor.numel() > 0
-
-
 def _tensor_view(whole: torch.Tensor, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype).set_(whole.untyped_storage(), *layout)
 
@@ -76,7 +71,8 @@ class ArrayPickler(pickling.CodePickler):
         if type(value) is np.memmap and value.size and (reduced := _by_file(value)) is not NotImplemented:
             return reduced
         if type(value) is torch.Tensor:
-            return self._by_storage(value) if _is_plain(value) else pickling.by_elements(value)
+            is_view = pickling.is_plain(value) and value.numel() and not (value.is_conj() or value.is_neg())
+            return self._by_storage(value) if is_view else pickling.by_elements(value)
         if type(value) is np.ndarray and value.nbytes >= _LARGE_BYTES and not value.flags.forc:
             reduced = _overlapping(value)
             return np.ascontiguousarray(value).__reduce_ex__(5) if reduced is NotImplemented else reduced

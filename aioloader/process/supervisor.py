@@ -157,15 +157,15 @@ class WorkerSupervisor:
     def stack(self) -> str:
         return worker.stack() if (worker := self.worker) else "  (waiting for a worker to start)\n"
 
-    def curtail(self) -> None:
+    def cut_short(self) -> None:
         """The current request, or else the next, is to end with its current sample."""
         if worker := self.worker:
             worker.status[STOP] = 1
 
     def stop(self, grace: float) -> None:
-        """As `curtail`, and for good. A worker that is still waited for after `grace` seconds is killed."""
+        """As `cut_short`, and for good. A worker that is still waited for after `grace` seconds is killed."""
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
-        self.curtail()
+        self.cut_short()
 
     @property
     def stopped(self) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 from aioloader.errors import LoaderError, log
 from aioloader.executors import pickling
 from aioloader.executors.thread_group import EXIT_GRACE
-from aioloader.process.child import STACK_SIGNAL, Freed, Service, receive_descriptor, send_descriptor
+from aioloader.process.child import STACK_SIGNAL, Service, receive_descriptor, send_descriptor
 from aioloader.process.fork_server import fork_server_of
 from aioloader.process.launch import UNGUARDED, Launch, Launched, StartTimer, discard, interrupts_deferred, launcher
 from aioloader.process.memory import SharedViews, anonymous_file
@@ -115,7 +115,7 @@ class WorkerProcess:
                 send_descriptor(self._connection, shared.descriptor, self.pid)
             self._await_start(StartTimer(), _SETUP_STUCK, look)
 
-        if (error := self._exchange([packed], await_setup)) is not None:
+        if (error := self._exchange(packed, await_setup)) is not None:
             error.add_note("raised while a worker process was starting")
             raise error
         self.ready = True
@@ -131,8 +131,7 @@ class WorkerProcess:
             while not self._has_answered(look, every):
                 pass
 
-        freed = self._views.freed()
-        return self._exchange([pickling.pack_by_name(pickle.dumps(Freed(freed))), packed] if freed else [packed], wait)
+        return self._exchange(packed + pickle.dumps(self._views.freed()), wait)
 
     def _has_answered(self, look: Look, timeout: float) -> bool:
         if self._connection.poll(timeout):
@@ -142,10 +141,9 @@ class WorkerProcess:
         look()
         return False
 
-    def _exchange(self, messages: list[bytes], wait: Callable[[], None]) -> Any:
+    def _exchange(self, packed: bytes, wait: Callable[[], None]) -> Any:
         try:
-            for message in messages:
-                self._connection.send_bytes(message)
+            self._connection.send_bytes(packed)
             wait()
             reply, warnings = pickle.loads(self._connection.recv_bytes())
             descriptors = [receive_descriptor(self._connection) for _ in reply.new]

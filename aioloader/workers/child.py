@@ -21,7 +21,6 @@ from aioloader.engine.stage import PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.thread import EngineThread
 from aioloader.engine.wrappers import Wrapper
-from aioloader.errors import log
 from aioloader.executors import calls, pickling
 from aioloader.executors.base import Executor, ExecutorContext, Scaling
 from aioloader.executors.generators import seed_globals
@@ -46,12 +45,13 @@ from aioloader.workers.messages import (
     WorkerRequest,
 )
 
-# A worker's sync functions run one at a time on its main thread, so that each can have the global generators.
-
-_TURN_WAIT = 0.1  # between looks at whether a job that waits for its turn is still wanted
+_LONGEST_WAIT = 0.5  # before it answers without an entry, so that its counters and its log get through
+_LOOK_EVERY = 0.02  # whether what is waited for is still wanted
 
 
 class MainThread:
+    """Sync functions run on it one at a time, so that each can have the global generators."""
+
     def __init__(self, status: Status) -> None:
         self.status = status
         self.faults: dict[int, deque[Death]] = {}
@@ -92,12 +92,12 @@ class OnMainThread(Executor):
         return [job] if (job := self._job) else []
 
     async def close(self) -> None:
-        self._main.inbox.put(self._leave_setups)
+        self._main.inbox.put(partial(calls.leave, self._steps, self._setups))
 
     def _run(self, job: Job) -> None:
         generators = self._main.generators
         while not job.abandoned:
-            if generators.acquire(timeout=_TURN_WAIT):
+            if generators.acquire(timeout=_LOOK_EVERY):
                 try:
                     return self._run_in_turn(job)
                 finally:
@@ -122,12 +122,6 @@ class OnMainThread(Executor):
         finally:
             leave_call(self._main.status)
 
-    def _leave_setups(self) -> None:
-        try:
-            self._setups.close()
-        except Exception:
-            log.exception("the setup of stage %r failed as it was left", self._steps[-1].name)
-
     def _call(self, at: int, call: SeededCall, value: Any) -> Any:
         job, step, timeout, main = current_job.get(), self._steps[at], self._context.timeouts[at], self._main
         assert job is not None
@@ -144,12 +138,6 @@ class OnMainThread(Executor):
             return call(job, seed, value)
         finally:
             leave_call(main.status)
-
-
-# Inside a worker: the engine runs the pipeline, the main thread its functions, and another thread answers.
-
-_LONGEST_WAIT = 0.5  # before it answers without an entry, so that its counters and its log get through
-_LOOK_EVERY = 0.02  # whether the loader still wants the answer
 
 
 @dataclass
@@ -181,16 +169,10 @@ class PipelineService(Service):
         worker.main.run()
 
     def picklable(self, delivery: Delivery) -> Delivery:
-        entries = []
-        for entry in delivery.entries:
-            try:
-                pickling.pack(entry.value)
-            except Exception as why:
-                error = pickling.unsendable("the result", entry.value, why, "back from a worker process")
-                entries.append(LaneEntry("error", entry.lane, error))
-                break
-            entries.append(entry._replace(value=pickling.ByValue(entry.value)))
-        return delivery._replace(entries=entries)
+        for at, entry in enumerate(delivery.entries):
+            if error := pickling.unreturnable("the result", entry.value):
+                return delivery._replace(entries=[*delivery.entries[:at], LaneEntry("error", entry.lane, error)])
+        return delivery
 
 
 class _PipelineWorker:
@@ -313,11 +295,10 @@ def _portable(error: BaseException) -> Any:
     return pickling.portable_error(error)
 
 
-# The last stage of each lane in a worker. It turns messages into entries, with the dump that each leads to.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Export(Stage):
+    """The last stage of each lane. It turns messages into entries, with the dump that each leads to."""
+
     traits: ClassVar[Traits] = Traits(spans_ranks=True)
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:

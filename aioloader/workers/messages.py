@@ -90,8 +90,6 @@ class Delivery(NamedTuple):
     first_samples: Sequence[FirstSamples] = ()
 
 
-# A worker's counters and log on their way to its loader.
-
 _EVERY = 0.05
 
 

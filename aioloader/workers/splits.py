@@ -1,8 +1,12 @@
-"""How a pipeline's work is shared among workers, and how what they send is counted as delivered."""
+"""How a pipeline's work is shared among workers, and how what they send is counted as delivered.
+
+There are two splits. In both, `lanes` gives each worker's lanes, which take turns as those of `shard` do. `share` says
+where a new worker starts, so as to go on after all that was `received`. `key` and `notice` take an entry in its turn.
+"""
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from aioloader.engine.context import Context
 from aioloader.engine.stage import Stage
@@ -13,31 +17,6 @@ from aioloader.order.sharding import BatchSizes, Stride
 from aioloader.sources.indexed import Indexed
 from aioloader.stages.batch import Batch
 from aioloader.workers.messages import LaneEntry, LatestDump
-
-
-class Split(Protocol):
-    """Each of its lanes belongs to one worker. They take turns, as those of `shard` do."""
-
-    workers_count_evening: bool  # what `shard` pads and drops
-
-    @property
-    def cursor(self) -> Cursor: ...
-
-    @property
-    def lanes(self) -> Sequence[Sequence[LanePosition]]:
-        """For each worker."""
-
-    def share(self, worker: int) -> tuple[Any, Stride | None]:
-        """Where a worker starts so as to go on after all that has been received from it: a dump, and a stride."""
-
-    def received(self, entry: LaneEntry) -> None: ...
-
-    async def key(self, entry: LaneEntry) -> Any:
-        """Of an item, in its turn."""
-
-    async def notice(self, entry: LaneEntry) -> Notice: ...
-
-    async def finish(self) -> None: ...
 
 
 class _ReceivedLane:
@@ -51,7 +30,7 @@ class _ReceivedLane:
 class ByLanes:
     """Each worker runs some of the rank's lanes, or one runs the whole of a pipeline that has none."""
 
-    workers_count_evening = True
+    workers_count_evening = True  # what `shard` pads and drops
 
     def __init__(self, lanes: int | None, workers: int, context: Context, saved: Any) -> None:
         spec, self._whole = context.spec, not lanes
@@ -136,6 +115,9 @@ class ByBatches:
             self._keys[self._next].append(backlog.take(min(size, backlog.count)).keys)
             self._next = (self._next + 1) % len(self._keys)
         return self._keys[worker].popleft()
+
+
+Split = ByLanes | ByBatches
 
 
 def spreads_by_batches(stages: Sequence[Stage]) -> bool:

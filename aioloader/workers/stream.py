@@ -26,8 +26,6 @@ from aioloader.workers.child import PipelineService
 from aioloader.workers.messages import Delivery, LaneEntry, SkipReport, Start, WorkerRequest, add_report
 from aioloader.workers.splits import Split
 
-# The threads that start a loader's workers, ask them for batches, and watch the calls that they are in.
-
 RESOURCE = "workers"  # their key among the engine's resources
 _CLOSING_GRACE = 0.5  # for the call that a worker is in
 _SLOW_START = 60.0  # Importing torch from a network disk may take this long.
@@ -97,7 +95,7 @@ class PipelineSupervisor(WorkerSupervisor):
     def order(self, request: WorkerRequest, callbacks: Callbacks | None = None) -> None:
         ended, self._wanted = self._wanted, request.run
         if ended not in (0, request.run):
-            self.curtail()
+            self.cut_short()
         self._orders.put((request, callbacks))
 
     def finish(self) -> None:
@@ -150,8 +148,6 @@ class PipelineSupervisor(WorkerSupervisor):
                 pool.engine.post(self._callbacks.stalled, (problem, self.stack()))
         return call
 
-
-# The stream of what the workers send, in the order that one process would have made it.
 
 _ASKED_BELOW = 2  # entries of one worker that wait here
 _MOST_LOGGED = 1000
@@ -267,7 +263,8 @@ class Receiving:
         context, start = self._context, None
         if not share.started:
             faults = {key: each.copy() for key, each in share.faults.items()}
-            start = Start(context.epoch, context.draws, context.spec, *self._split.share(share.number), faults)
+            saved, stride = self._split.share(share.number)
+            start = Start(context.epoch, context.draws, context.spec, saved, stride, faults)
         share.started = share.asked = True
         request = WorkerRequest(self._run, start, room, context.meters.tap.trace is not None)
         share.supervisor.order(request, Callbacks(partial(self._answered, share), self._stalled))
