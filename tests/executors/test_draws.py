@@ -47,10 +47,14 @@ DRAWING = {
     "bucket's collate": lambda: source(range(40)).bucket(lambda _: 1, 4, collate=noise),
     "some samples": lambda: source(range(40)).map(lambda n: noise(n) if n > 30 else n),
 }
+QUICK = ("dataset", "lists", "some samples")
 
 
-@pytest.mark.parametrize("make", DRAWING.values(), ids=DRAWING)
-def test_a_stage_that_draws_gives_the_batches_of_workers_and_says_so_once(make, caplog):
+@pytest.mark.parametrize(
+    "kind", [kind if kind in QUICK else pytest.param(kind, marks=pytest.mark.slow) for kind in DRAWING]
+)
+def test_a_stage_that_draws_gives_the_batches_of_workers_and_says_so_once(kind, caplog):
+    make = DRAWING[kind]
     before = capture(GLOBALS)
     with Loader(make(), seed=3) as ours, Loader(make(), seed=3, workers=1) as theirs:
         epochs = [list(ours), list(ours)]

@@ -65,7 +65,7 @@ SPLITS = {
 }
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("split", ["batches", "lanes", pytest.param("coordinator", marks=pytest.mark.slow)])
 def test_functions_have_the_global_draws_of_a_process_and_workers_last_across_epochs(split):
     def pipeline(**options):
         return (
@@ -82,13 +82,16 @@ def test_functions_have_the_global_draws_of_a_process_and_workers_last_across_ep
     assert os.getpid() not in pids and (len(pids) in (1, 2) if split == "coordinator" else len(pids) == 3)
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize(
+    "split",
+    ["batches", pytest.param("lanes", marks=pytest.mark.slow), pytest.param("coordinator", marks=pytest.mark.slow)],
+)
 def test_unordered_gives_each_sample_once_across_resumes(split):
     pipeline = SPLITS[split](Numbers(100)).batch(3, collate=list)
     assert samples_in(resumed_on([3, 0, 2], pipeline, 5, ordered=False)[0]) == samples_in(range(100))
 
 
-@pytest.mark.parametrize("even", ["pad", "drop"])
+@pytest.mark.parametrize("even", [pytest.param("pad", marks=pytest.mark.slow), "drop"])
 def test_ranks_without_lanes_are_evened_and_change_their_world_size(even):
     def pipeline(rank, world):
         return source(Numbers(47)).shuffle().shard(rank=rank, world_size=world, even=even).batch(4, drop_last=True)

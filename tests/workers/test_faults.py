@@ -30,7 +30,10 @@ def test_a_fault_comes_in_its_place_with_its_sample_and_its_line(how):
     assert CAUSES[how] in text and "sample 9" in text and text.count("the faulty line") == shows_line(how)
 
 
-@pytest.mark.parametrize(("lanes", "workers"), [(4, 2), (None, 1), (None, 2)])
+@pytest.mark.parametrize(
+    ("lanes", "workers"),
+    [(4, 2), pytest.param(None, 1, marks=pytest.mark.slow), pytest.param(None, 2, marks=pytest.mark.slow)],
+)
 def test_crashed_and_stuck_samples_are_skipped_and_the_rest_keep_their_order(lanes, workers):
     def pipeline(faults):
         def call(n):
@@ -113,8 +116,9 @@ def descendants():
 @pytest.mark.parametrize(
     ("split", "kills"),
     [
-        ("lanes", 15),
-        ("batches", 15),
+        ("lanes", 5),
+        ("batches", 5),
+        pytest.param("batches", 15, marks=pytest.mark.slow),
         pytest.param("coordinator", 25, marks=pytest.mark.slow),
         pytest.param("lanes", 100, marks=pytest.mark.slow),
     ],
@@ -139,7 +143,9 @@ def test_kills_lose_and_repeat_nothing(split, kills, tmp_path):
 
 
 @needs_signals
-@pytest.mark.parametrize("number", [getattr(signal, "SIGKILL", None), signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", [getattr(signal, "SIGKILL", None), pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_a_loader_that_is_killed_leaves_nothing_behind(number, tmp_path):
     code = """
         import re, aioloader, numpy

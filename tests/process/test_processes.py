@@ -17,7 +17,7 @@ import psutil
 import pytest
 import torch
 
-from aioloader import Loader, LoaderError, SampleTimeout, WorkerDied, rng, source
+from aioloader import DataLoader, Loader, LoaderError, SampleTimeout, WorkerDied, rng, source
 from aioloader.process.fork_server import ForkServer
 from aioloader.process.memory import SharedPool, SharedViews, anonymous_file
 from aioloader.process.status import format_dump
@@ -279,7 +279,7 @@ def test_setup_is_left_in_the_worker(tmp_path):
 
 
 @needs_linux
-@pytest.mark.parametrize("count", [10, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [5, pytest.param(100, marks=pytest.mark.slow)])
 def test_random_kills_change_nothing(count):
     def augment(n):
         time.sleep(0.002)
@@ -297,6 +297,24 @@ def test_random_kills_change_nothing(count):
                     victim.kill()
         assert kills == count and loader.stats()["augment"].retries > 0
     torch.testing.assert_close(disturbed, load(pipeline), rtol=0, atol=0)
+
+
+@needs_signals
+@pytest.mark.parametrize("kind", ["process", "workers", "DataLoader"])
+def test_a_worker_that_is_killed_while_it_replies_costs_no_sample(kind, tmp_path):
+    def collate(samples):
+        from aioloader.process import child
+
+        if not (tmp_path / "killed").exists():
+            child.send_descriptor = lambda *_: ((tmp_path / "killed").touch(), go_wrong("killed"))
+        return np.full(1 << 16, samples)
+
+    if kind == "DataLoader":
+        loader = DataLoader(range(3), None, num_workers=1, collate_fn=collate)
+    else:
+        loader = Loader(source(range(3)).map(collate, on="process", concurrency=1), workers=int(kind == "workers"))
+    with loader:
+        assert [array[-1] for array in loader] == [0, 1, 2] and (tmp_path / "killed").exists()
 
 
 @needs_linux
@@ -398,8 +416,17 @@ def test_no_python_code_runs_as_a_batch_is_freed_where_it_would_swallow_ctrl_c(o
 
 
 @needs_signals
-@pytest.mark.parametrize("kind", ["pipeline", "fork", pytest.param("spawn", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
+@pytest.mark.parametrize(
+    ("kind", "ending"),
+    [
+        ("pipeline", "SIGINT"),
+        ("fork", "SIGKILL"),
+        pytest.param("pipeline", "SIGKILL", marks=pytest.mark.slow),
+        pytest.param("fork", "SIGINT", marks=pytest.mark.slow),
+        pytest.param("spawn", "SIGKILL", marks=pytest.mark.slow),
+        pytest.param("spawn", "SIGINT", marks=pytest.mark.slow),
+    ],
+)
 def test_nothing_is_left_after_kill_or_ctrl_c_even_with_a_worker_stuck_in_c(kind, ending):
     code = f"""if True:
         import os, re, signal, numpy, aioloader

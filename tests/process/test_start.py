@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 from aioloader import DataLoader, LoaderError, WorkerDied, source
-from aioloader.executors.job import Step
 from aioloader.process import launch, worker
 from aioloader.process.child import receive_descriptor, send_descriptor
 from aioloader.process.executor import StepService
@@ -168,12 +167,10 @@ def test_a_start_that_is_cut_short_leaves_no_worker_or_descriptor(owner, name, f
         del raised
 
 
-def test_a_service_that_cannot_be_sent_leaves_no_half_started_worker(capfd):
+def test_a_dataset_that_cannot_be_sent_leaves_no_half_started_worker(capfd):
     before = children()
     with pytest.raises(LoaderError, match="cannot pickle"):
-        WorkerProcess(
-            launcher(multiprocessing.get_context("spawn")), StepService([Step("locked", 0, threading.Lock().locked)])
-        )
+        list(DataLoader([threading.Lock()], num_workers=1, multiprocessing_context="spawn"))
     assert children() == before and not capfd.readouterr().err
 
 

@@ -81,9 +81,16 @@ class Paths:
 
 @needs_linux
 @pytest.mark.usefixtures("warm_workers")
-@pytest.mark.parametrize("errors", ["raise", pytest.param("skip", marks=pytest.mark.slow)])
-def test_a_worker_that_has_read_all_of_a_dataset_holds_no_copy(errors):
-    small, large = (max(load(source(Paths(count), errors=errors), workers=2)) for count in (1, 500_000))
+@pytest.mark.parametrize(
+    ("options", "workers"),
+    [
+        ({}, 2),
+        pytest.param({"errors": "skip"}, 2, marks=pytest.mark.slow),
+        pytest.param({"on": "process"}, 0, marks=pytest.mark.slow),
+    ],
+)
+def test_a_worker_that_has_read_all_of_a_dataset_holds_no_copy(options, workers):
+    small, large = (max(load(source(Paths(count), **options), workers=workers)) for count in (1, 500_000))
     assert large - small < 20 << 20
 
 
