@@ -18,13 +18,11 @@ from aioloader.executors.job import Job, Position, Step
 from aioloader.executors.thread import Threads
 from aioloader.process.launch import Launch, interrupts_deferred
 from aioloader.process.status import CurrentCall
-from aioloader.process.supervisor import LOOK_EVERY, Death, Worker, WorkerSupervisor
+from aioloader.process.supervisor import CLOSING_GRACE, LOOK_EVERY, Death, Worker, WorkerSupervisor
 from aioloader.process.worker import WorkerProcess
 
 # A worker times an async dataset's calls itself. It is killed only when its loop is stuck for this much longer.
 _LOOP_SLACK = 0.5
-# For a worker to finish its sample as the epoch is left. Killed, it might take a shared lock with it.
-_GRACE = 0.6
 
 
 class TorchWorker(WorkerSupervisor):
@@ -68,7 +66,7 @@ class TorchWorker(WorkerSupervisor):
 
     def interrupt(self) -> None:
         """From any thread: no more requests, and the current one ends with its current sample."""
-        self.stop(_GRACE)
+        self.stop(CLOSING_GRACE)
         self._replaced.put(None)
 
     def whereabouts(self) -> tuple[object, str]:

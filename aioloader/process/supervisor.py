@@ -18,6 +18,8 @@ from aioloader.process.child import Service
 from aioloader.process.status import SETUP, STOP, CurrentCall, Status, current_call
 
 LOOK_EVERY = 0.25
+# For a worker to finish its call as the loader closes. Killed, it might take a shared lock with it.
+CLOSING_GRACE = 0.6
 FORGIVEN_KILLS = 2  # under `workers=`
 Look = Callable[[], object]
 
@@ -60,7 +62,7 @@ class Worker(Protocol):
     def kill(self) -> None: ...
 
     def close(self) -> None:
-        """Lets an idle worker leave its `setup`, and kills any other."""
+        """Lets an idle worker leave its `setup`, and kills one that stays in a call."""
 
 
 class Launcher:

@@ -24,13 +24,14 @@ from aioloader.process.shared_pickle import SharedPickle
 from aioloader.process.status import (
     STACKS_ASKED,
     STATUS_BYTES,
+    current_call,
     format_dump,
     is_of_own_thread,
     leave_call,
     open_status,
     read_dump,
 )
-from aioloader.process.supervisor import Death, Died, Launcher, Look
+from aioloader.process.supervisor import CLOSING_GRACE, Death, Died, Launcher, Look
 
 USES_FORK_SERVER = sys.platform == "linux"
 _STACK_WAIT = 0.5
@@ -191,10 +192,6 @@ class WorkerProcess:
             return format_dump(read_dump(self._dumps, start))
         return ""
 
-    @property
-    def alive(self) -> bool:
-        return self._process.wait(0) is None
-
     def kill(self) -> None:
         with self._lock:
             if not self._closed:
@@ -206,7 +203,9 @@ class WorkerProcess:
         with suppress(OSError):
             self._connection.send_bytes(b"")
         try:
-            self._process.wait(EXIT_GRACE / 2 if self.ready else 0)
+            # A worker that runs the engine may be in a call between requests, or enter one just now.
+            if self.ready and self._process.wait(CLOSING_GRACE) is None and current_call(self.status) is None:
+                self._process.wait(EXIT_GRACE / 2)
         finally:
             with self._lock:
                 self._closed = True

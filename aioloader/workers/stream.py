@@ -20,14 +20,13 @@ from aioloader.executors.base import CallTimer
 from aioloader.executors.thread_group import OwnThread
 from aioloader.order.lanes import Turns
 from aioloader.process.status import CurrentCall
-from aioloader.process.supervisor import FORGIVEN_KILLS, Death, WorkerSupervisor
+from aioloader.process.supervisor import CLOSING_GRACE, FORGIVEN_KILLS, Death, WorkerSupervisor
 from aioloader.process.worker import ProcessLauncher, WorkerProcess
 from aioloader.workers.child import PipelineService
 from aioloader.workers.messages import Delivery, LaneEntry, SkipReport, Start, WorkerRequest, add_report
 from aioloader.workers.splits import Split
 
 RESOURCE = "workers"  # their key among the engine's resources
-_CLOSING_GRACE = 0.5  # for the call that a worker is in
 _SLOW_START = 60.0  # Importing torch from a network disk may take this long.
 
 
@@ -68,7 +67,7 @@ class PipelineWorkers:
 
 def _kill_late(supervisors: list["PipelineSupervisor"]) -> None:
     """A supervisor cannot do that itself: its worker may have been stopped in the middle of a message."""
-    deadline = time.monotonic() + _CLOSING_GRACE
+    deadline = time.monotonic() + CLOSING_GRACE
     for supervisor in supervisors:
         if not supervisor.idle.wait(max(0.0, deadline - time.monotonic())):
             supervisor.kill()
@@ -85,7 +84,7 @@ class PipelineSupervisor(WorkerSupervisor):
     def __init__(self, pool: PipelineWorkers) -> None:
         super().__init__()
         self.starting = False
-        self.idle = threading.Event()  # it has no more orders, and its worker is in no call
+        self.idle = threading.Event()  # it has no more orders
         self._pool = pool
         self._orders: SimpleQueue[tuple[WorkerRequest, Callbacks | None] | None] = SimpleQueue()
         self._wanted = 0  # the run
@@ -115,8 +114,6 @@ class PipelineSupervisor(WorkerSupervisor):
                 if (answer := self._answer(request)) is not None and self._callbacks is not None:
                     self._pool.engine.post(self._callbacks.answered, answer)
                 order = answer = self._callbacks = None
-            while isinstance(worker := self.worker, WorkerProcess) and self.call() and worker.alive:
-                time.sleep(0.005)  # A worker that is idle in time can leave its `setup`.
             self.idle.set()
 
     def _answer(self, request: WorkerRequest) -> Delivery | Death | BaseException | None:
