@@ -22,7 +22,7 @@ from aioloader.tensors.table import Column, Table
 
 # With less text than this, and as much again for each 16 columns, a call to pyarrow costs more than it saves.
 _LEAST_BYTES = 1 << 12
-# pyarrow forgives text after a closing quote, and a quote that never closes. Here each is in a cell, or closes well.
+# pyarrow forgives text after a closing quote, and a quote that never closes. This matches lines that have neither.
 _SOUND_QUOTES = rb'(?:[^"]*+(?:(?<=[^%(d)s\n])"|"(?:[^"]*+"")*+[^"]*+"(?=[%(d)s\r\n])))*+[^"]*+'
 
 
@@ -53,10 +53,10 @@ def regular_table(text: bytes, delimiter: str, names: list[str], options: Option
             arrow.csv.ConvertOptions(column_types=dict.fromkeys(names, arrow.string())),
             pool,
         ).read_all()
+        if len(table) != np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")):
+            return None
         columns = {name: _column(table[name], options.types.get(name), pool) for name in options.columns or names}
     except Exception:  # The row parser says what is wrong, also where a function of the user's has raised.
-        return None
-    if len(table) != np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")):
         return None
     # A row of blank cells is no record.
     has_numbers = any(type(column) is not list for column in columns.values())

@@ -126,7 +126,7 @@ def test_a_pax_size_overrides_the_headers():
     assert parse(TarParser, data)[0]["x"] == b"hi"
 
 
-def test_a_duplicate_field_spoils_only_its_sample():
+def test_a_duplicate_field_is_an_error_of_only_its_sample():
     items = check_protocol(TarParser, archive("a.jpg", "a.JPG", "b.jpg"), 100)
     assert keys(items) == ["error", "b"] and "duplicate" in str(items[0])
 
