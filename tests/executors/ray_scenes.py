@@ -24,7 +24,7 @@ from bench.local_ray import local_ray
 from tests.resume import through_json
 from tests.support import eventually, load, notes, until_error
 
-OURS = ("ray::StageActor", "ray::Witness")
+OURS = ("ray::StageActor", "ray::ActorMonitor")
 
 
 def draws():
@@ -176,7 +176,7 @@ def killed(folder, others):
     found, counts = [list(loader)], [retries(loader)]
     killer.join()
     wait(others)
-    for pid in actors():  # the idle actor, and its witness too
+    for pid in actors():  # the idle actor, and its monitor too
         kill(pid)
     found.append(list(loader))
     counts.append(retries(loader))

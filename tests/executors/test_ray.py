@@ -95,10 +95,10 @@ def test_a_crash_names_its_sample_and_stack(scenes):
 def test_a_routine_look_leaves_a_crashs_stack_for_the_last_one(tmp_path):
     (tmp_path / "status").write_bytes(bytes(64))
     (tmp_path / "dumps").write_text("last words")
-    witness = ActorMonitor()
-    witness.watch(0, str(tmp_path / "status"), str(tmp_path / "dumps"))
-    seen = [witness.look(0, 1, None, None)[1] for _ in range(2)]
-    witness.forget(0)
+    monitor = ActorMonitor()
+    monitor.watch(0, str(tmp_path / "status"), str(tmp_path / "dumps"))
+    seen = [monitor.look(0, 1, None, None)[1] for _ in range(2)]
+    monitor.forget(0)
     assert seen == ["last words"] * 2
 
 

@@ -346,6 +346,28 @@ def test_a_script_without_a_guard_works_and_so_does_one_without_a_file(has_file,
     assert (done.stdout, done.stderr) == ("[[1], [2]]\n", "")
 
 
+@slow_elsewhere
+def test_new_interpreters_take_a_scripts_dataset_and_seed_its_generator(tmp_path):
+    code = """
+        import os, random, aioloader
+        aioloader.process.worker.USES_FORK_SERVER = False
+
+        class Data:
+            def __init__(self):
+                self.random = random.Random(0)
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                return os._exit(3) if index == 2 else self.random.random()
+
+        if __name__ == "__main__":
+            loader = aioloader.Loader(aioloader.source(Data(), on="process", concurrency=1, errors="skip"), on_skip=id)
+            print(len(set(loader)), [skip.sample for skip in loader.skipped])
+    """
+    done = run_script(tmp_path, code, timeout=6 * PATIENCE)
+    assert done.stdout == "3 [2]\n", done.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "crowding",
