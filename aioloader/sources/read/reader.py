@@ -1,5 +1,6 @@
 """Reading and parsing each file in a thread, a bounded distance ahead."""
 
+from aioloader.engine.thread import Latest
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -93,8 +94,9 @@ class ReadAhead:
         self._files_ahead = _FILES_AHEAD
         self._tiny = False  # whether the file that ended last was, and on a quick disk
         self._latest_seconds: deque[float] = deque(maxlen=16)
-        if width * self._streams > _MANY_OPEN and not self.meter.warned:
-            self.meter.warned = True
+        warned = context.engine.resource("many open files", Latest)  # once for all the sources of a mix
+        if width * self._streams > _MANY_OPEN and not warned.value:
+            warned.value = True
             log.warning(
                 "%d lanes or sources each read %d files at a time, and each has a thread and a buffer, whatever "
                 "memory= says. Lower shuffle(files=), or spread the lanes over more workers",
