@@ -60,6 +60,13 @@ def test_every_link_on_a_page_leads_to_a_file_and_a_heading(page):
     assert [link for link in links if not resolves(link)] == []
 
 
+def test_every_file_that_the_architecture_names_is_there():
+    paths = re.findall(r"`([\w/]+\.py)`", prose(ROOT / "docs/architecture.md"))
+    assert (
+        paths and [path for path in paths if not any((top / path).exists() for top in (ROOT, ROOT / "aioloader"))] == []
+    )
+
+
 def test_the_readme_links_to_every_page():
     assert [page.name for page in MANUAL[1:] if f"](docs/{page.name})" not in prose(MANUAL[0])] == []
 

@@ -1,6 +1,5 @@
 """Reading and parsing each file in a thread, a bounded distance ahead."""
 
-from aioloader.engine.thread import Latest
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 from aioloader.engine.context import Context
 from aioloader.engine.stage import PlannedStage
+from aioloader.engine.thread import Latest
 from aioloader.errors import FormatError, StateError, log
 from aioloader.executors.limits import descriptor_limit
 from aioloader.executors.thread_group import OwnThread
