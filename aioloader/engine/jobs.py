@@ -222,11 +222,11 @@ class RunningJobs:
         job.attempt, job.hook, job.timed = work.attempt, work.hook, pool.times_each_call(len(work.chunk))
         job.epoch, job.waiters, work.level = self._context.epoch, self._context.waiters, pool.tuner.level
         self.jobs[job] = work
-        pool.workers.submit(job)
+        pool.executor.submit(job)
 
     def close(self) -> None:
         for job in self.jobs:
-            self._pool.workers.cancel(job)
+            self._pool.executor.cancel(job)
         self.jobs.clear()
         self.again.clear()
         self._pool.tuner.pause()
@@ -254,7 +254,7 @@ class RunningJobs:
         if job.seconds:
             pool.sizer.observe(count, job.seconds)
             calls = 1 if pool.list_size else count
-            pool.tuner.observe(work.level, calls, job.seconds, time.monotonic(), pool.workers.cpu)
+            pool.tuner.observe(work.level, calls, job.seconds, time.monotonic(), pool.executor.cpu)
 
     def _redo_singly(self, job: Job, work: Work) -> bool:
         """Splits a list that failed, or one that used `rng()` although its members depend on timing."""
@@ -335,7 +335,7 @@ class _JobTimer(CallTimer):
 class SlowJobs:
     def __init__(self, context: Context, pool: StagePool, running: RunningJobs, changed: Callable[[], None]) -> None:
         self.overdue = 0  # jobs in a call that is far slower than usual
-        timeouts = [policy.timeout / 20 for policy in pool.policies if policy.timeout and not pool.workers.supervised]
+        timeouts = [policy.timeout / 20 for policy in pool.policies if policy.timeout and not pool.executor.supervised]
         self.tick = max(0.002, min([pool.scaling.tick, *timeouts]))
         self._context = context
         self._pool = pool
@@ -348,10 +348,10 @@ class SlowJobs:
         self._context.watchdog.forget(self)
 
     def inspect(self, cpu_is_idle: bool) -> float | None:
-        workers = self._pool.workers
-        now = workers.clock()
-        self._pool.meters[0].loop_blocked += workers.blocked()
-        jobs = [job for job in workers.running() if job.abandoned or job in self._running.jobs]  # not other lanes'
+        executor = self._pool.executor
+        now = executor.clock()
+        self._pool.meters[0].loop_blocked += executor.blocked()
+        jobs = [job for job in executor.running() if job.abandoned or job in self._running.jobs]  # not other lanes'
         self._timers = {job: self._timers.get(job) or _JobTimer(now) for job in jobs}
         self.overdue = sum(self._look(job, timer, now, cpu_is_idle) for job, timer in self._timers.items())
         self._changed()
@@ -363,20 +363,20 @@ class SlowJobs:
         """Acts on one job, and says whether it is overdue."""
         if timer.expired:
             return False
-        pool, call = self._pool, self._pool.workers.position(job)
+        pool, call = self._pool, self._pool.executor.position(job)
         timer.see(call, now)
-        if timer.stalls(self._context.watchdog.stall) and not pool.workers.supervised:
+        if timer.stalls(self._context.watchdog.stall) and not pool.executor.supervised:
             self._with_stack(job, partial(self._warn, f"stuck {whereabouts(job, call)}"))
         if call.step is None or not (job.abandoned or call.sample < len(job.values)):
             return False
-        timeout = None if pool.workers.supervised else pool.policies[call.step].timeout
+        timeout = None if pool.executor.supervised else pool.policies[call.step].timeout
         # A dataset's `__getitems__` has the time of all its samples.
         if timeout and timer.exceeds(timeout * (1 if job.steps[0].fixed_lists else len(job.ids))):
             timer.expired = True
             self._with_stack(job, partial(self._time_out, job, call.sample, call.step, timeout))
             return False
         usual = pool.sizer.cost and pool.sizer.cost * (pool.list_size or 1)
-        if pool.workers.splits:
+        if pool.executor.splits:
             if now - timer.first_seen >= TICK / 2:
                 self._split(job)
             return timer.age >= TICK / 2 and (timer.age >= 8 * usual if usual else cpu_is_idle)
@@ -386,12 +386,12 @@ class SlowJobs:
 
     def _with_stack(self, job: Job, then: Callable[[str], None]) -> None:
         """A worker outside this process may take half a second to give its stack, so a thread waits for that."""
-        workers = self._pool.workers
-        if workers.splits:
-            return then(workers.stack(job))
+        executor = self._pool.executor
+        if executor.splits:
+            return then(executor.stack(job))
 
         async def fetch() -> None:
-            then(await self._context.in_thread(partial(workers.stack, job), "waiting for a worker's stack"))
+            then(await self._context.in_thread(partial(executor.stack, job), "waiting for a worker's stack"))
             self._changed()
 
         self._context.spawn(fetch())
@@ -420,7 +420,7 @@ class SlowJobs:
         work = self._running.jobs.get(job)
         if work is None or job.steps[0].list_size or len(work.chunk) - work.read == 1 or self._pool.serial:
             return
-        if self._pool.workers.cut_short(job):
+        if self._pool.executor.cut_short(job):
             self._share_out(work, 0, index)
             self._share_out(work, index + 1, len(work.chunk))
             work.chunk, work.read = work.chunk.cut(0, index + 1), index
@@ -430,7 +430,7 @@ class SlowJobs:
         self._running.again.extend(work.part(at, min(at + step, stop)) for at in range(start, stop, step))
 
     def _time_out(self, job: Job, index: int, step: int, timeout: float, stack: str) -> None:
-        self._pool.workers.evict(job)
+        self._pool.executor.evict(job)
         work = self._running.jobs.pop(job, None)
         if work is None:
             return
@@ -444,7 +444,7 @@ class SlowJobs:
         meter, identity = self._pool.meters[step], work.chunk.ids[index]
         meter.record(1, timeout, work.level)
         error = timed_out(describe(identity), timeout, meter.name, name_of(identity), stack)
-        if self._pool.workers.splits:
+        if self._pool.executor.splits:
             self._running.read(job, work, index)
         else:
             self._share_out(work, work.read, index)

@@ -159,7 +159,7 @@ class ParallelMap:
             self._advance()
         waiting, list_size = self._backlog.count, self._pool.list_size
         # One job more than there are workers for, so that it shows when workers are what is short.
-        useful = (self._limit + self._pool.workers.queued + 1 - len(self._running.jobs)) * self._job_size
+        useful = (self._limit + self._pool.executor.queued + 1 - len(self._running.jobs)) * self._job_size
         wanted = min(self._allowance(waiting), useful - waiting)
         if list_size and not self._live and (wanted > 0 or (waiting % list_size and self._allowance(0) > 0)):
             wanted = max(wanted, 0)
@@ -198,9 +198,9 @@ class ParallelMap:
         limit = pool.limit(self._slow.overdue)
         if limit != self._limit:
             self._limit = limit
-            pool.workers.resize(limit)
+            pool.executor.resize(limit)
         # A job that waited in the workers' queue would overtake what is taken back from the one before it.
-        free = limit + (0 if pool.serial else pool.workers.queued) - len(running.jobs)
+        free = limit + (0 if pool.serial else pool.executor.queued) - len(running.jobs)
         self._report()
         while free > 0 and running.again and running.restart(self._job_size, self._restart_limit()):
             free -= 1
@@ -222,7 +222,7 @@ class ParallelMap:
                 if group := self._group:
                     begun = (self._started - running.skipped) % group
                     count = min(count, size - begun)
-                    if pool.workers.splits and not self._exhausted and begun + count > group:
+                    if pool.executor.splits and not self._exhausted and begun + count > group:
                         count -= (begun + count) % group
                 if count == backlog.count < size and self._waits_to_fill(count):
                     break

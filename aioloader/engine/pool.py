@@ -146,20 +146,20 @@ class StagePool:
     """It lasts across epochs, so a later epoch starts tuned."""
 
     def __init__(
-        self, steps: Sequence[Step], options: Sequence[CheckedOptions], meters: Sequence[Meter], workers: Executor
+        self, steps: Sequence[Step], options: Sequence[CheckedOptions], meters: Sequence[Meter], executor: Executor
     ) -> None:
         self.steps = steps
         self.policies = [each.policy for each in options]
         self.meters = meters
-        self.workers = workers
-        self.scaling = scaling = workers.scaling()
+        self.executor = executor
+        self.scaling = scaling = executor.scaling()
         self.sizer = ChunkSizer(scaling.largest_job, scaling.job_seconds)
         self.result_size: int | None = None
         self.drew = False  # a call has used `rng()`, or was seen to draw from another generator
         self.list_size = steps[0].list_size
         self._shares = [1.0] + [0.0] * (len(steps) - 1)  # of the time, in the latest job that timed each call
-        concurrency = "auto" if workers.supervised else options[0].concurrency
-        self._follows = concurrency == "auto" and workers.capacity is not None
+        concurrency = "auto" if executor.supervised else options[0].concurrency
+        self._follows = concurrency == "auto" and executor.capacity is not None
         if concurrency != "auto" or self._follows:
             self.tuner = Tuner.at(1 if concurrency == "auto" else concurrency)
         else:
@@ -172,7 +172,7 @@ class StagePool:
         """How many jobs may run at once, while `overdue` of them are far slower than usual."""
         tuner = self.tuner
         if self._follows:
-            tuner.level = tuner.ceiling = self.workers.capacity or 1
+            tuner.level = tuner.ceiling = self.executor.capacity or 1
         if self.serial:
             return 1
         return tuner.level if tuner.fixed else min(tuner.ceiling, tuner.level + overdue) + self.scaling.spare()
@@ -185,7 +185,7 @@ class StagePool:
     @property
     def serial(self) -> bool:
         """Its function gets one sample at a time, in order."""
-        return (self.tuner.fixed and self.tuner.level == 1) or self.workers.one_at_a_time
+        return (self.tuner.fixed and self.tuner.level == 1) or self.executor.one_at_a_time
 
     def weigh(self, results: Sequence[object]) -> int:
         """The mean size of `results`. The estimate for those to come rises at once and falls slowly."""
@@ -223,7 +223,7 @@ class StagePool:
             meter.straggled(seconds, perf_counter(), describe(first))
 
     async def close(self) -> None:
-        await self.workers.close()
+        await self.executor.close()
 
 
 def pool_for(
@@ -256,6 +256,6 @@ def pool_for(
         ]
         return StagePool(steps, options, meters, workers)
 
-    if portal is not None and cast(LoopTasks, engine.resource(key, make).workers).portal is not portal:
+    if portal is not None and cast(LoopTasks, engine.resource(key, make).executor).portal is not portal:
         engine.discard(key)  # This epoch is on another loop.
     return engine.resource(key, make)

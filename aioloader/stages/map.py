@@ -125,7 +125,7 @@ def _early_collation(planned: PlannedStage, context: Context, pool: StagePool) -
     in_order = planned.ordered and not (planned.live or context.resharded)
     may_stack = in_order and all(policy == FaultPolicy() for policy in pool.policies)
     stacked = context.whole_batches if may_stack else 0
-    return EarlyCollation(planned.collation.size, context.buffers, stacked=stacked, remote=not pool.workers.splits)
+    return EarlyCollation(planned.collation.size, context.buffers, stacked=stacked, remote=not pool.executor.splits)
 
 
 class DropFiltered(Wrapper):

@@ -7,14 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from aioloader.errors import FetchError
 from aioloader.executors.thread_group import OwnThread, ThreadGroup
 from aioloader.storage.addresses import BUCKETS, HTTP, HUB, LOCAL, ZIP, first_link, redact, scheme_of, split_bucket
 
 if TYPE_CHECKING:
-    from aioloader.storage.client import Client
     from aioloader.storage.settings import FetchSettings
 
 # Imported at first use: aiohttp takes a fifth of a second, which worker processes and local data need not pay.
@@ -74,6 +73,10 @@ class Body(NamedTuple):
 Opener = Callable[[str, int, int | None], Awaitable[Body]]  # such as `Store.open`
 
 
+class StoreOwner(Protocol):
+    blocking: "BlockingCalls"
+
+
 class Store(ABC):
     """Serves the schemes that `STORES` gives it. Its methods run on a loop, and block only through `blocking`.
 
@@ -83,8 +86,7 @@ class Store(ABC):
 
     remote: ClassVar[bool] = True  # If not, a file is neither cached nor asked for twice: it may be a pipe.
 
-    def __init__(self, client: "Client", settings: "FetchSettings") -> None:
-        self.client = client
+    def __init__(self, client: StoreOwner, settings: "FetchSettings") -> None:
         self.settings = settings
         self.blocking = client.blocking
 

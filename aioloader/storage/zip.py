@@ -64,6 +64,7 @@ class ZipStore(Store):
 
     def __init__(self, client: Client, settings: FetchSettings) -> None:
         super().__init__(client, settings)
+        self._client = client
         self._options = {**settings.store_options, **settings.store_options.get(ZIP, {})}
         self._archives: dict[str, _Archive] = {}
         # Members whose reader has disconnected. Without these, each lost connection would start one from its top.
@@ -145,7 +146,7 @@ class ZipStore(Store):
         await asyncio.gather(*(archive.loading for archive in archives.values()), return_exceptions=True)
 
     def _store_of(self, archive: str) -> Store:
-        return self.client.store(archive, self.settings.public_only)
+        return self._client.store(archive, self.settings.public_only)
 
     def _split(self, location: str) -> tuple[str, str]:
         link, archive = first_link(location)
@@ -165,7 +166,7 @@ class ZipStore(Store):
 
     async def _archive(self, location: str, on_progress: Callable[[], None] | None = None) -> "_Archive":
         if (archive := self._archives.get(location)) is None:
-            archive = _Archive(location, self._store_of(location), self._options.get("encoding"))
+            archive = _Archive(self._client, location, self._store_of(location), self._options.get("encoding"))
             self._archives[location] = archive
         if not archive.loading.done():
             archive.on_progress = on_progress or archive.on_progress
@@ -194,7 +195,8 @@ class _Archive:
     directory: ZipDirectory
     _info: Info
 
-    def __init__(self, location: str, store: Store, encoding: str | None) -> None:
+    def __init__(self, client: Client, location: str, store: Store, encoding: str | None) -> None:
+        self._client = client
         self.blocking = store.blocking
         self.on_progress: Callable[[], None] = lambda: None
         self._location = location
@@ -241,7 +243,7 @@ class _Archive:
 
     async def _tail(self) -> bytes:
         store, location = self._store, self._location
-        self._info = await store.client.call(store, location, lambda _: store.stat(location))
+        self._info = await self._client.call(store, location, lambda _: store.stat(location))
         if (size := self._info.size) is not None:
             tail = await self._read(download := self.range(max(0, size - TAIL), size))
             if not download.ignores_ranges:
@@ -259,7 +261,7 @@ class _Archive:
             self.on_progress()
 
         self.on_progress()
-        call = self._store.client.call
+        call = self._client.call
         return await call(self._store, self._location, lambda attempt: download.read(partial(progressed, attempt)))
 
     async def _make_copy(self) -> int:
