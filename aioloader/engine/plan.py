@@ -157,9 +157,11 @@ class Plan:
         return replace(self, stages=(self.source.measured(), *self.stages[1:]))
 
     def evened(self, *, disturbed: bool = False, exact: bool = False, longest: int | None = None) -> "Plan":
-        """Of a measured plan: the same, with `even="auto"` decided."""
-        if self.source.shard is None or self.source.shard.even != "auto":
+        """Of a measured plan: the same, with `even="auto"` decided. `exact` also overrides "pad" and "drop"."""
+        if (shard := self.source.shard) is None:
             return self
+        if shard.even != "auto":
+            return self.with_shard(replace(shard, even=None)) if exact else self
         return self.with_shard(evened(self.stages, disturbed=disturbed, exact=exact, longest=longest))
 
     def with_shard(self, shard: Shard) -> "Plan":

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from aioloader.checks import require
 from aioloader.errors import FormatError, LoaderError
 from aioloader.formats.base import Item, Options, error_in
-from aioloader.formats.declared import Parse, class_names, json_parser, mark_remote_paths, media_columns
+from aioloader.formats.declared import Parse, class_names, json_parser, mark_remote_paths, media_marker
 from aioloader.formats.fields import as_arrays, convert
 from aioloader.formats.reader import ByteSource, FormatReader
 from aioloader.tensors.table import Table
 
 ANY_RATIO_UP_TO = 64 << 20  # at once
-_ANY_TOTAL_UP_TO = 256 << 20
+_ANY_TOTAL_UP_TO = 10**9  # Sparse masks and repeated prompts reach any ratio.
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 _WIDENED = dict.fromkeys(_INTEGERS, "int64") | {"float": "float64", "double": "float64", "bool": "bool"}
 _REFERENCE = 8.0  # the least that any value takes
@@ -196,7 +196,7 @@ class ColumnarReader(FormatReader):
         self._features: dict[str, Any] = {}  # as Hugging Face's `datasets` keeps them
         with suppress(LookupError, TypeError, ValueError, RecursionError):
             self._features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
-        self._media = media_columns(self._features)
+        self._media = {field.name: media_marker(field.type, self._features.get(field.name)) for field in fields}
         parsers = {field.name: json_parser(field.type, self._features.get(field.name)) for field in fields}
         self._types = {name: self._json(parse) for name, parse in parsers.items() if parse} | dict(self.options.types)
 
@@ -231,7 +231,9 @@ class ColumnarReader(FormatReader):
                 columns[name] = [each if each is None else np.reshape(each, shape) for each in columns[name]]
             for name in self._with_paths:
                 mark_remote_paths(columns[name])
-            columns |= {name: typed(columns[name]) for name, typed in self._media.items() if name in columns}
+            for name, mark in self._media.items():
+                if mark is not None:
+                    columns[name] = [each if each is None else mark(each) for each in columns[name]]
         if not (columns and self._types):
             return Table(columns) if columns else []
         found: list[Item] = list(Table(columns))

@@ -40,14 +40,6 @@ class OtherStruct(dict[str, Any]):
 _STRUCTS = {"Image": ImageStruct, "Audio": AudioStruct, "Video": OtherStruct, "Pdf": OtherStruct, "Nifti": OtherStruct}
 
 
-def media_columns(features: dict[str, Any]) -> dict[str, Callable[[Any], Any]]:
-    """For each column that `datasets` declares as media, what gives its list of values their type."""
-    with suppress(LookupError, AttributeError):
-        kinds = {name: _STRUCTS.get(str(_innermost(each).get("_type"))) for name, each in features.items()}
-        return {name: partial(_typed, kind) for name, kind in kinds.items() if kind}
-    return {}
-
-
 def class_names(features: dict[str, Any]) -> dict[str, list[str]]:
     """For each column of labels, the names that its numbers stand for."""
     found = {}
@@ -72,28 +64,40 @@ def _innermost(feature: Any) -> Any:
     return feature
 
 
-def _typed(kind: type, value: Any) -> Any:
-    if type(value) is list:
-        return [_typed(kind, each) for each in value]
-    return kind(value) if type(value) is dict else value
-
-
 Parse = Callable[[Any], Any]
 
 
 def json_parser(kind: Any, feature: Any) -> Parse | None:
     """For a value of this Arrow type, if it holds any JSON. `feature` is what Hugging Face's `datasets` calls it."""
-    types = require("pyarrow.types", "tables", "reading a table")
+    return _at_any_depth(_as_json, kind, feature)
+
+
+def media_marker(kind: Any, feature: Any) -> Parse | None:
+    """The same for images and sounds, which get their declared type for `decode`."""
+    return _at_any_depth(_as_media, kind, feature)
+
+
+def _as_json(kind: Any, feature: dict[str, Any]) -> Parse | None:
+    is_json = feature.get("_type") == "Json" or getattr(kind, "extension_name", "") == "arrow.json"
+    return json.loads if is_json and feature.get("decode") is not False else None
+
+
+def _as_media(kind: Any, feature: dict[str, Any]) -> Parse | None:
+    return _STRUCTS.get(str(feature.get("_type"))) if str(kind).startswith("struct<") else None
+
+
+def _at_any_depth(leaf: Callable[[Any, dict[str, Any]], Parse | None], kind: Any, feature: Any) -> Parse | None:
+    types, inside = require("pyarrow.types", "tables", "reading a table"), partial(_at_any_depth, leaf)
     feature = {"feature": feature[0]} if feature and isinstance(feature, list) else feature
     feature = feature if isinstance(feature, dict) else {}
-    if feature.get("_type") == "Json" or getattr(kind, "extension_name", "") == "arrow.json":
-        return None if feature.get("decode") is False else json.loads
+    if parse := leaf(kind, feature):
+        return parse
     if types.is_struct(kind):
-        fields = {each.name: parse for each in kind if (parse := json_parser(each.type, feature.get(each.name)))}
+        fields = {each.name: parse for each in kind if (parse := inside(each.type, feature.get(each.name)))}
         return partial(_of_struct, fields) if fields else None
     if types.is_map(kind):
-        return partial(_of_map, parse) if (parse := json_parser(kind.item_type, None)) else None
-    if hasattr(kind, "value_field") and (parse := json_parser(kind.value_type, feature.get("feature"))):
+        return partial(_of_map, parse) if (parse := inside(kind.item_type, None)) else None
+    if hasattr(kind, "value_field") and (parse := inside(kind.value_type, feature.get("feature"))):
         return partial(_of_list, parse)
     return None
 

@@ -223,6 +223,8 @@ def _decode_media(value: Any, max_bytes: int, upright: bool) -> Any:
         return [_decode_media(each, max_bytes, upright) for each in value]
     if type(value) is ImageBytes:
         return torch.from_numpy(decode_image(value, max_bytes, upright))
+    if type(value) is dict and value.keys() != _STRUCT:
+        return {name: _decode_media(each, max_bytes, upright) for name, each in value.items()}
     if type(value) not in (dict, ImageStruct, AudioStruct) or value.keys() != _STRUCT:
         return value
     if not isinstance(value["bytes"], bytes | None):

@@ -94,7 +94,7 @@ class EpochSetup:
         redealt, batched = start.redealt and not shard.lanes, any(stage.traits.batching for stage in plan.stages)
         if redealt and batched and shard.even == "auto" and plan.last.remaining(start.cursor, spec) is not None:
             return plan.with_shard(replace(shard, even=None)), False  # Its state has the sizes of the last batches.
-        disturbed, exact = redealt or start.remixed, self._exact or self._peeks
+        disturbed, exact = redealt or start.remixed, self._exact or (self._peeks and shard.even == "auto")
         plan = plan.evened(disturbed=disturbed, exact=exact, longest=start.longest if start.cursor else None)
         length, spec = plan.length(), plan.spec()
         assert spec is not None

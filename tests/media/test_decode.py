@@ -163,6 +163,16 @@ def test_a_column_is_decoded_as_its_file_declares(options, tmp_path):
         decode(rows[1])
 
 
+def test_images_inside_structs_are_decoded(tmp_path):
+    png, declared = {"bytes": image("PNG"), "path": "a.wav"}, {"image": {"_type": "Image"}, "text": {"_type": "Value"}}
+    row = {"pair": {"image": png, "text": "a"}, "turns": [{"image": None, "text": "b"}, {"image": png, "text": "c"}]}
+    features = json.dumps({"info": {"features": {"pair": declared, "turns": {"feature": declared}}}})
+    pq.write_table(pa.Table.from_pylist([row], metadata={"huggingface": features}), tmp_path / "a.parquet")
+    (found,) = load(read(tmp_path / "a.parquet").map(decode))
+    assert found["pair"]["image"].shape == found["turns"][1]["image"].shape == (3, 4, 5)
+    assert found["turns"][0] == {"image": None, "text": "b"} and found["pair"]["text"] == "a"
+
+
 def test_fields_are_decoded_into_a_new_record():
     record = {
         "txt": "é".encode(),

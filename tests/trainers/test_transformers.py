@@ -151,7 +151,7 @@ def test_two_ranks(scenes, tmp_path):
         assert report["losses"] == pytest.approx([1] * 10, rel=1e-4)
         assert ".shard() after" in report["refusals"][0] and "shard(group=)" in report["refusals"][1]
         assert report["one model"] == [0, 1, 2]
-        assert report["evaluations"] == [[list(range(count)), pytest.approx(0, abs=1e-5)] for count in (5, 1, 5)]
+        assert report["evaluations"] == [[list(range(count)), pytest.approx(0, abs=1e-5)] for count in (5, 1, 5, 5, 5)]
 
 
 @linux

@@ -226,11 +226,11 @@ def predicted_by_one_model(folder):
         return trainer.predict(loader).label_ids[:, 0].tolist()
 
 
-def evaluation(folder, count, sharded):
+def evaluation(folder, count, sharded, even="auto"):
     """The first token of each sample that was predicted, and how far the loss is from that of one batch."""
     numbers = aioloader.source(range(count))
     trainer = make_trainer(folder, True)
-    with aioloader.Loader((numbers.shard() if sharded else numbers).map(document).batch(2)) as loader:
+    with aioloader.Loader((numbers.shard(even=even) if sharded else numbers).map(document).batch(2)) as loader:
         output = trainer.predict(loader)
         assert trainer.evaluate(loader)["eval_loss"] == output.metrics["test_loss"]
     with torch.no_grad():
@@ -243,7 +243,10 @@ if __name__ == "__main__":
     scratch, numbers = Path(sys.argv[1]), aioloader.source(range(4))
     report = {
         "resumes": [wrong_resumes(scratch / str(sized), sized) for sized in (True, False)],
-        "evaluations": [evaluation(scratch, *case) for case in ((5, True), (1, True), (5, False))],
+        "evaluations": [
+            evaluation(scratch, *case)
+            for case in ((5, True), (1, True), (5, False), (5, True, "pad"), (5, True, "drop"))
+        ],
         "preempted": preemption(scratch / "preempted", "on_substep_end"),
         "other data": [wrong_weights(scratch / each.__name__, each) for each in (own_data, weighted_mix)],
         "out of order": [out_of_order(scratch, **shard) for shard in ({}, {"lanes": 4})],

@@ -4,7 +4,7 @@ import json
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -97,6 +97,9 @@ def data_files(paths: list[str], read: Read, where: str) -> tuple[list[str], lis
                 raise _damaged(where + path, error) from None
             for split in splits:
                 first_there(path, folder, [split])
+            saved = (each.removeprefix(folder) for each in paths if each.startswith(folder))
+            stale = [each for each in saved if each.partition("/")[2] == "state.json" and each not in splits]
+            folders += [folder + each.removesuffix("state.json") for each in stale]  # An earlier save has left them.
         elif name in NAMES and not folder.startswith(tuple(folders)):
             own = ordered[bisect_left(ordered, folder) : bisect_left(ordered, folder + "\U0010ffff")]
             shards = listed_in(read(path), where + path, [each.removeprefix(folder) for each in own])
@@ -119,8 +122,17 @@ _COMPRESSION = re.compile(rf"\.(?:{'|'.join(SUFFIXES)})$", re.IGNORECASE)
 _VERSION = re.compile(r"-[0-9a-f]{16}(?=\.)| ?\(\d+\)|(?: -)? [cC]opy(?: \d+)?")
 
 
-def check_shards(paths: list[str], where: str) -> None:
-    """A set such as `train-00000-of-00004` may count from 0 or from 1, and may be spread over several folders."""
+def _set_of(path: str) -> tuple[str, ...] | None:
+    return found.group(1, 3, 4) if "of" in path and (found := _NUMBERED(path)) else None
+
+
+def check_shards(paths: list[str], where: str, beside: Iterable[str] = ()) -> None:
+    """A set such as `train-00000-of-00004` may count from 0 or from 1, and may be spread over several folders.
+
+    A README may choose only some of a set, whose others are then among the paths `beside` them.
+    """
+    chosen = set(filter(None, map(_set_of, paths)))
+    paths = [*paths, *(path for path in (beside if chosen else ()) if _set_of(path) in chosen)]
     seen: dict[object, str] = {}
     sets: dict[tuple[str, str], list[tuple[str, str, str]]] = defaultdict(list)
     for path in sorted(set(paths)):
@@ -130,8 +142,9 @@ def check_shards(paths: list[str], where: str) -> None:
         if "of" in path and (found := _NUMBERED(plain.rpartition("/")[2])):
             sets[found[1], _VERSION.sub("", found[4])].append((path, found[2], found[3]))
     for shards in sets.values():
-        # Without leading zeros, it may be a name such as `best-10-of-2020`.
-        if any(total[0] == "0" or (number[0] == "0" and len(number) == len(total)) for _, number, total in shards):
+        # Without leading zeros, it may be a name such as `best-10-of-2020`, unless half of the set is there.
+        padded = any(total[0] == "0" or (number[0] == "0" and len(number) == len(total)) for _, number, total in shards)
+        if padded or all(int(number) <= int(total) <= 2 * len(shards) for _, number, total in shards):
             _check_set([(path, int(number), int(total)) for path, number, total in shards], where)
 
 
@@ -298,8 +311,11 @@ class DataFinder:
             return inside
         _refuse_script(inside, where := folder_of(inside))
         inside, logged = latest_versions(self.access, inside, where, self.limits)
+        if not inside:
+            raise ValueError(f"{where} is a Delta table whose latest version has no rows")
         self.logged.update(logged)
         folder = DatasetFolder(inside, partial(_text, self.access), split, config, _may_hold_records, where)
+        folder.add_hidden(partial(self._beside_readme, inside, where))
         files = {file.below or "": file for file in folder.chosen()}
         listed, folders = data_files(list(files), lambda path: _read(self.access, files[path]), where)
         named = folder.named() | {path for path, file in files.items() if file.location in logged}
@@ -307,12 +323,22 @@ class DataFinder:
         rest = [path for path in rest if path in named or not _BOOKKEEPING(path)]
         visible = [path for path in rest if path in named or not _is_set_apart(path)]
         taken = self._of_one_format([*listed, *visible], named, where, must=not folders)
+        if folders and not (taken or rest):
+            raise ValueError(f"{where} has no records: its manifest lists no files")
         folder.check([files[path] for path in taken])
         self._check_rest(taken, sorted({*listed, *rest} - {*taken}), named, where)
-        check_shards([path for path in taken if files[path].location not in logged], where)
+        beside = [file.below or "" for file in inside] if named.issuperset(taken) else []
+        check_shards([path for path in taken if files[path].location not in logged], where, beside)
         cards = [parser_options(each, where) for each in folder.configs()] or [{}]
         self._cards.extend(filter(None, cards) if archived else cards)
         return [files[path] for path in taken]
+
+    def _beside_readme(self, inside: list[Found], where: str, glob: str) -> list[Found]:
+        before, _, after = next(file.location for file in inside if file.below == "README.md").rpartition("README.md")
+        with suppress(FileNotFoundError):
+            found = find(self.access, [before + glob + after])
+            return [file._replace(below=path_shown(file.location).removeprefix(where)) for file in found]
+        return []
 
     def _of_one_format(self, paths: list[str], named: set[str], where: str, must: bool) -> list[str]:
         """A folder of shards often also has a README, or a .json that describes them."""

@@ -183,6 +183,7 @@ _CONVERTED = re.compile(r"([^/]+)/((?:partial-)?[\w.]+)(?:-part\d+)?/\d{4}\.parq
 _NOT_DATA = frozenset(
     {"config.json", "dataset_dict.json", "dataset_info.json", "dataset_infos.json", "dummy_data.zip", "LICENSE"}
 )
+_HIDDEN = re.compile(r"(?!/|.*(?:\.\.|[{:\\]))(?:.*/)?\.[^/]").match  # and cannot lead out of the folder
 _MORE_MEDIA = frozenset({"webp", "flac", "ogg", "mkv", "m4a"})
 _MOST_SHOWN = 50
 _MANY_FILES = 20_000
@@ -229,6 +230,8 @@ class DatasetFolder:
 
     def chosen(self) -> list[Found]:
         if self._takes_everything:
+            if len(configs := self.configs()) == 1 and (self._split or len(configs[0].globs or ()) == 1):
+                self._check_present(configs[0], self._declared(configs[0], self._files), self.where)
             return list(self._files.values())
         return self.files_of(self._split)
 
@@ -241,18 +244,27 @@ class DatasetFolder:
             raise SeveralSplits(f'{what} has the splits {_shown(splits)}: choose one with split=, or pass split="all"')
         else:
             names = list(splits) if split is None else [_name_among(splits, split, what)]
-        for name in names:
-            globs = config.globs[name] if config.globs else []
-            for glob in globs:
-                if glob not in self._files and not listing.is_glob(glob):
-                    raise ValueError(f"the README names {path_shown(glob)} for {what}, but there is no such file")
-            if not splits[name]:
-                place = _shown(globs or [f"{config.folder}**"])
-                raise ValueError(f"the split {name!r} of {what} has no data files: nothing matches {place}")
+        self._check_present(config, {name: splits[name] for name in names}, what)
         files = list(dict.fromkeys(file for name in names for file in splits[name]))
         if split is None or split in splits or split == ALL:
             return files
         return [file for file in files if split.lower() in words_in(file.below or "")] or files  # `dev`, and not `val`
+
+    def _check_present(self, config: DatasetConfig, splits: _Splits, what: str) -> None:
+        for name, files in splits.items():
+            globs = config.globs[name] if config.globs else []
+            for glob in globs:
+                if glob not in self._files and not listing.is_glob(glob):
+                    raise ValueError(f"the README names {path_shown(glob)} for {what}, but there is no such file")
+            if not files:
+                place = _shown(globs or [f"{config.folder}**"])
+                raise ValueError(f"the split {name!r} of {what} has no data files: nothing matches {place}")
+
+    def add_hidden(self, find: Callable[[str], list[Found]]) -> None:
+        """A listing leaves out names that begin with a dot, so those that the README gives are looked up."""
+        for config in self.configs():
+            for glob in {glob for globs in (config.globs or {}).values() for glob in globs if _HIDDEN(glob)}:
+                self._files |= {file.below or "": file for file in find(glob)}
 
     def configs(self) -> list[DatasetConfig]:
         """Those whose files are chosen."""

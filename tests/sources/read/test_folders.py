@@ -168,6 +168,8 @@ def test_a_saved_dataset_that_has_lost_its_manifest_or_a_split(saved, tmp_path):
         ("a-000000000-of-999999999", "number 1 is missing"),
         ("a-00000-of-00001 a-00000-of-00002 a-00001-of-00002", "the same records"),
         ("a-0-of-1-0123456789abcdef a-0-of-1-fedcba9876543210", "the same records"),
+        ("a-1-of-3 a-3-of-3", "number 2 is missing"),
+        ("a-1-of-2 a-2-of-2", None),
         ("a-0-of-1 a-0-of-1(1)", "the same records"),
     ],
 )
@@ -184,6 +186,38 @@ def test_only_the_chosen_split_must_be_whole(tmp_path):
     assert numbers(read(tmp_path, split="train")) == [0]
     with pytest.raises(FormatError, match="number 1 is missing"):
         read(tmp_path, split="test")
+
+
+def card(files):
+    return f"---\nconfigs:\n- config_name: default\n  data_files: {json.dumps(files)}\n---\n".encode()
+
+
+@pytest.mark.parametrize("split", [None, "all", "train"])
+def test_a_cards_files_are_read_even_if_hidden_and_must_be_there(tmp_path, split):
+    write(tmp_path, {"a.jsonl": {"n": 0}, ".data/b.jsonl": {"n": 1}, ".c.jsonl": {"n": 2}, ".d.jsonl": {"n": 3}})
+    write(tmp_path, {"README.md": card(["a.jsonl", ".data/*", ".c.jsonl"])})
+    assert sorted(numbers(read(tmp_path, split=split))) == [0, 1, 2]
+    for missing in ("e.jsonl", ".e.jsonl", f"../{tmp_path.name}/.d.jsonl"):
+        with pytest.raises(ValueError, match=f"the README names {missing}"):
+            read(write(tmp_path, {"README.md": card(["a.jsonl", missing])}), split=split)
+
+
+def test_a_card_may_choose_some_shards_of_a_whole_set(tmp_path):
+    write(tmp_path, {f"a-0{n}-of-03.jsonl": {"n": n} for n in range(3)})
+    splits = [{"split": "train", "path": "a-0[01]-*"}, {"split": "test", "path": "a-02-*"}]
+    write(tmp_path, {"README.md": card(splits)})
+    assert [numbers(read(tmp_path, split=split)) for split in ("train", "test")] == [[0, 1], [2]]
+    (tmp_path / "a-01-of-03.jsonl").unlink()
+    with pytest.raises(FormatError, match="number 1 is missing"):
+        read(tmp_path, split="train")
+
+
+def test_a_split_that_an_earlier_save_has_left_is_not_read(saved, tmp_path):
+    folder = shutil.copytree(next(saved.rglob("dataset_dict.json")).parent, tmp_path / "copy")
+    train = len(load(read(folder, split="train")))
+    assert len(load(read(folder, split="all"))) > train
+    write(folder, {"dataset_dict.json": {"splits": ["train"]}})
+    assert len(load(read(folder))) == len(load(read(folder, split="all"))) == train
 
 
 def test_a_file_beside_its_compressed_copy_is_not_read_twice(tmp_path):
