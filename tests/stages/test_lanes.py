@@ -35,7 +35,7 @@ def test_a_lane_gives_what_a_rank_would(name, stage):
     assert load(ranked(lanes=3), seed=3) == interleaved(lanes)
 
 
-@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("ordered", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_source_resumes(name, ordered):
     check_resume(lambda _: build(name, ["skip", "batch"], lanes=3), ordered=ordered, cuts=[0, 1, 4, -1])
