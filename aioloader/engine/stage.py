@@ -47,7 +47,7 @@ _NO_TRAITS = Traits()
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """A stage that maps needs only `open`. One that regroups adds `traits`, `length`, `signature` and `layers`."""
+    """A stage that maps needs only `open`. One that regroups adds `traits`, `length` and `signature`."""
 
     name: str
 
