@@ -2,8 +2,8 @@
 
 Only the released code may write golden/upgrades/data. After adding a case, run this from the project's root:
 
-    mkdir /tmp/released && git archive 559f3ad aioloader | tar -x -C /tmp/released
-    PYTHONPATH=/tmp/released python tests/upgrades_data.py
+    mkdir ../released && git archive 559f3ad aioloader | tar -x -C ../released
+    PYTHONPATH=../released python tests/upgrades_data.py
 """
 
 import contextlib
