@@ -179,6 +179,11 @@ class Work:
         return Work(self.position + start, self.chunk.cut(start, stop), hook, self.attempt, self.tries)
 
 
+def _is_final(failure: Failure) -> bool:
+    """No retry, skip or smaller list can get past it."""
+    return failure.fatal or isinstance(failure.error, WrongList | FinalError)
+
+
 class RunningJobs:
     """Every input position that is started here gets exactly one outcome in the output queue."""
 
@@ -262,7 +267,7 @@ class RunningJobs:
         if not step.list_size or count == 1:
             return False
         first = job.results[0]
-        if type(first) is Failure and (first.fatal or isinstance(first.error, WrongList | FinalError)):
+        if type(first) is Failure and _is_final(first):
             return False
         if type(first) is Failure and first.same_draws and work.tries < self._pool.policies[0].retries:
             # Its worker died. Only the whole list has the same draws.
@@ -305,8 +310,9 @@ class RunningJobs:
     def failed(self, work: Work, failure: Failure) -> None:
         pool, identity = self._pool, work.chunk.ids[0]
         policy, meter = pool.policies[failure.step], pool.meters[failure.step]
-        final = failure.fatal or isinstance(failure.error, WrongList | FinalError)
-        action, error = policy.decide(failure.error, in_stage(meter.name, identity), work.tries, final=final)
+        action, error = policy.decide(
+            failure.error, in_stage(meter.name, identity), work.tries, final=_is_final(failure)
+        )
         if action == "retry":
             work.tries += 1
             work.attempt += not failure.same_draws

@@ -40,7 +40,8 @@ def evened(stages: Sequence[Stage], *, disturbed: bool, exact: bool, longest: in
         # After a change of world size, equal lanes may have unequal rests.
         equal = replace(shard, even="pad" if shard.lanes and not exact else None)
         at = next((at for at, stage in enumerate(stages) if stage.traits.batching), 0)
-        size, drops, *_ = stages[at].traits.batching or (1, False)
+        batching = stages[at].traits.batching
+        size, drops = (batching.size, batching.drops_last) if batching else (1, False)
         counts = {length_of(stages[:at], share) or 0 for share in shares} if at and not drops else set()
         even_already = len({sum(each or 0 for each in lengths[rank::world]) for rank in range(world)}) == 1
         if drops and not (even_already or exact):

@@ -196,7 +196,8 @@ class ColumnarReader(FormatReader):
         self._features: dict[str, Any] = {}  # as Hugging Face's `datasets` keeps them
         with suppress(LookupError, TypeError, ValueError, RecursionError):
             self._features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
-        self._media = {field.name: media_marker(field.type, self._features.get(field.name)) for field in fields}
+        declared = [(field, self._features[field.name]) for field in fields if field.name in self._features]
+        self._media = {field.name: mark for field, feature in declared if (mark := media_marker(field.type, feature))}
         parsers = {field.name: json_parser(field.type, self._features.get(field.name)) for field in fields}
         self._types = {name: self._json(parse) for name, parse in parsers.items() if parse} | dict(self.options.types)
 
@@ -232,8 +233,7 @@ class ColumnarReader(FormatReader):
             for name in self._with_paths:
                 mark_remote_paths(columns[name])
             for name, mark in self._media.items():
-                if mark is not None:
-                    columns[name] = [each if each is None else mark(each) for each in columns[name]]
+                columns[name] = [each if each is None else mark(each) for each in columns[name]]
         if not (columns and self._types):
             return Table(columns) if columns else []
         found: list[Item] = list(Table(columns))
