@@ -21,7 +21,7 @@ from aioloader.storage.store import Info
 class Listing(NamedTuple):
     """What `files` knows about its samples."""
 
-    fingerprint: str
+    digest: str  # of their names
     classes: list[str] | None
     storage: dict[str, Any]
 

@@ -50,7 +50,7 @@ class ListSource(Indexed):
         return self.count
 
     def signature(self) -> str:
-        files = "" if self.listing is None else f" (file list {self.listing.fingerprint})"
+        files = "" if self.listing is None else f" (file list {self.listing.digest})"
         return self._signature("samples") + files
 
     def locate(self, identity: Identity) -> tuple[str | None, int]:

@@ -4,7 +4,7 @@ import json
 from itertools import pairwise
 from types import SimpleNamespace
 
-from aioloader.errors import FormatError
+from aioloader import FormatError
 from aioloader.formats.base import Mark, Options
 
 

@@ -9,7 +9,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aioloader.errors import FormatError
+from aioloader import FormatError
 from aioloader.formats.base import Limits
 from aioloader.formats.compression import SUFFIXES, codec_of, inflated
 
