@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from aioloader.checks import require
 from aioloader.errors import FormatError
-from aioloader.media.opening import bytes_of_struct
+from aioloader.media.opening import MediaInput, bytes_of_struct
 from aioloader.media.parts import Crop, CropKind, CropOptions, Size, as_stored
 
 if TYPE_CHECKING:
@@ -197,8 +197,8 @@ def read_pixels(
 ) -> tuple[NDArray[Any], Crop, int]:
     """Pixels (H, W, C) as they are stored, the crop in them, and the orientation that turns the result upright.
 
-    `content` is bytes or a Pillow image. It may have `most` pixels, by the option that `limit` shows. Besides the
-    modes of `load_image` there is "stored", which is RGB with as many bits as the file has.
+    `content` is bytes, a Pillow image or such pixels. It may have `most` pixels, by the option that `limit` shows.
+    Besides the modes of `load_image` there is "stored", which is RGB with as many bits as the file has.
     """
 
     def check(width: int, height: int, what: str = "it has") -> None:
@@ -213,6 +213,9 @@ def read_pixels(
         check(crop.width, crop.height, "resized it would have")
         return as_stored(crop, *sides, orientation)
 
+    if isinstance(content, np.ndarray):
+        check(content.shape[1], content.shape[0])
+        return _array_in_mode(content, mode), choose(content.shape[1], content.shape[0], 1), 1
     crop, data = None, content if isinstance(content, bytes) else None
     header = plain_header(data) if data and mode not in ("mask", "deep") else None
     if data and header and (mode != "stored" or header.width * header.height <= _QUICK_PIXELS):
@@ -251,6 +254,16 @@ def _in_mode(image: Any, data: bytes | None, mode: str) -> NDArray[Any]:
         pixels = None if data is None else _deep_pixels(image, data)
         return np.asarray(_converted(image, "RGB")) if pixels is None else pixels
     return _eight_bits(image, "RGB" if mode == "rgb" else "L")
+
+
+def _array_in_mode(pixels: NDArray[Any], mode: str) -> NDArray[Any]:
+    if mode == "deep":
+        return pixels.astype(np.float32, copy=False)
+    if mode == "rgb":
+        return pixels if pixels.shape[2] == 3 else pixels.repeat(3, 2)
+    if pixels.shape[2] == 1:
+        return pixels
+    return np.atleast_3d(_in_mode(require("PIL.Image", "images", "Making an image grey").fromarray(pixels), None, mode))
 
 
 def _eight_bits(image: Any, mode: str) -> NDArray[Any]:
@@ -425,7 +438,7 @@ def _bilinear(box: NDArray[Any], height: int, width: int, step_down: float, step
 
 
 def load_image(
-    data: "bytes | bytearray | memoryview | str | os.PathLike[str] | Mapping[str, Any] | Image",
+    data: "MediaInput | Image | torch.Tensor | NDArray[Any]",
     size: Size | None = None,
     crop: CropKind | None = None,
     flip: bool = False,
@@ -439,6 +452,9 @@ def load_image(
     max_pixels: int = 80_000_000,
 ) -> torch.Tensor:
     """A uint8 tensor (3, H, W) from an image's bytes, its path, a Hugging Face image struct or a Pillow image.
+
+    It also takes decoded pixels, of one channel or three: a uint8 tensor (C, H, W), such as its own result, or a
+    uint8 array (H, W, C), (C, H, W) or (H, W). The result never shares their memory.
 
     `size` alone is torchvision's `Resize(size)`: an int is the shorter side, a pair is (height, width).
     `crop="center"` adds `CenterCrop(size)`. `crop="random"` is `RandomResizedCrop(size, scale, ratio)`. With
@@ -459,9 +475,9 @@ def load_image(
         raise ValueError(f"seed must be an int from 0 up, such as rng().integers(2**63), not {seed!r}")
     if not (isinstance(max_pixels, int | float | Integral) and max_pixels > 0):
         raise ValueError(f"max_pixels must be a number above 0, not {max_pixels!r}")
-    content, name = _content(data)
+    content, name = (_channels_last(data, mode), "") if isinstance(data, torch.Tensor | np.ndarray) else _content(data)
     try:
-        if content == b"":
+        if isinstance(content, bytes) and not content:
             raise ValueError("it is empty")
         limit = f"max_pixels={max_pixels:,}"
         pixels, box, orientation = read_pixels(content, options, mode, seed, upright, max_pixels, limit)
@@ -470,6 +486,22 @@ def load_image(
     except Exception as error:  # Pillow raises errors of every type for bad data.
         raise FormatError(f"cannot load {name or 'the image'}: {error}", name) from error
     return torch.from_numpy((resize_nearest if mode == "mask" else resize_smoothly)(pixels, box, orientation))
+
+
+def _channels_last(data: torch.Tensor | NDArray[Any], mode: str) -> NDArray[Any]:
+    """A view (H, W, C). Besides uint8, each mode takes the dtype that it gives."""
+    dtype = str(data.dtype).removeprefix("torch.") if isinstance(data, torch.Tensor) else data.dtype.type.__name__
+    if dtype != "uint8" and (mode, dtype) not in (("deep", "float32"), ("mask", "int32")):
+        raise TypeError(f"load_image takes pixels as uint8, not {dtype}. Call it before you convert or normalise them")
+    pixels = data.numpy(force=True) if isinstance(data, torch.Tensor) else np.asarray(data)
+    if pixels.ndim == 2:
+        return pixels[..., None]
+    first = pixels.ndim == 3 and pixels.shape[0] in (1, 3)
+    last = pixels.ndim == 3 and pixels.shape[2] in (1, 3) and isinstance(data, np.ndarray)
+    if first == last:
+        problem = "may have its channels first or last" if first else "is not one image of 1 or 3 channels"
+        raise ValueError(f"the shape {pixels.shape} {problem}. Pass load_image a tensor (C, H, W), or a file's bytes")
+    return pixels.transpose(1, 2, 0) if first else pixels
 
 
 def _content(data: Any) -> tuple[Any, str]:
@@ -492,6 +524,6 @@ def _content(data: Any) -> tuple[Any, str]:
     if data is None:
         raise FormatError("cannot load the image: it is None")
     raise TypeError(
-        "load_image takes a file's bytes, a path, a dict of 'bytes' and 'path' or a Pillow image, not "
-        f"{type(data).__name__}. Pass it the field that holds the image, before any decode"
+        "load_image takes a file's bytes, a path, a dict of 'bytes' and 'path', a Pillow image, a tensor or an array, "
+        f"not {type(data).__name__}. Pass it the field that holds the image"
     )

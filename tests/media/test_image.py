@@ -100,6 +100,34 @@ def test_bytes_paths_structs_and_pillow_images_give_the_same(tmp_path):
         assert torch.equal(load_image(data, 64, "center"), load_image(PLAIN, 64, "center"))
 
 
+SIZINGS = [{}, {"size": 9}, {"size": (12, 7), "crop": "random"}, {"size": 8, "crop": "center", "resize": 11}]
+
+
+@given(st.integers(4, 30), st.integers(4, 30), st.booleans(), st.sampled_from(SIZINGS), st.integers(0, 99))
+def test_tensors_and_arrays_give_what_their_file_gives_in_memory_of_its_own(width, height, grey, sizing, seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3)[: 3 - grey], np.uint8)
+    data, planes = encoded(Image.fromarray(pixels), "PNG"), as_tensor(pixels)
+    frozen = np.frombuffer(pixels.tobytes(), np.uint8).reshape(pixels.shape)
+    forms = [planes, planes.numpy(), pixels, frozen, pixels[::-1].copy()[::-1], np.asfortranarray(pixels)]
+    for mode in ("rgb", "grey", "deep", "mask")[: 3 + grey]:
+        expected = load_image(data, flip=True, mode=mode, seed=seed, **sizing)
+        for form in forms:
+            image = load_image(form, flip=True, mode=mode, seed=seed, **sizing)
+            assert image.dtype == expected.dtype and image.is_contiguous() and torch.equal(image, expected)
+            image.zero_()
+    assert np.array_equal(pixels, frozen) and torch.equal(planes, as_tensor(frozen))
+
+
+@pytest.mark.parametrize("mode", ["rgb", "grey", "deep", "mask"])
+@pytest.mark.parametrize("size", [(5, 1), (3, 3), (6, 7)])
+def test_it_takes_whatever_it_gives(mode, size):
+    image = load_image(
+        encoded(Image.fromarray(np.arange(0, 6400, 100, np.uint16).reshape(8, 8)), "PNG"), size, mode=mode
+    )
+    again = load_image(image, mode=mode)
+    assert again.dtype == image.dtype and torch.equal(again, image) and again.data_ptr() != image.data_ptr()
+
+
 def test_a_pillow_image_is_left_as_it_was():
     image = opened(encoded(SMALL, orientation=6))
     assert load_image(image, 8, flip=True).zero_().shape == (3, 10, 8)
@@ -112,7 +140,15 @@ def test_a_pillow_image_is_left_as_it_was():
     [
         ((PLAIN, 1), {}, TypeError, "not tuple"),
         ({"jpg": PLAIN}, {}, TypeError, "the field that holds"),
-        (torch.zeros(3, 4, 4), {}, TypeError, "before any decode"),
+        (torch.zeros(3, 4, 4), {}, TypeError, "uint8, not float32"),
+        (np.zeros((4, 4, 3), np.int32), {}, TypeError, "uint8, not int32"),
+        (np.zeros((3, 4, 3), np.uint8), {}, ValueError, "first or last"),
+        (np.zeros((5, 5, 4), np.uint8), {}, ValueError, "1 or 3 channels"),
+        (torch.zeros(4, 4, 3, dtype=torch.uint8), {}, ValueError, r"a tensor \(C, H, W\)"),
+        (torch.zeros(1, 3, 4, 4, dtype=torch.uint8), {}, ValueError, "not one image"),
+        (torch.zeros(9, dtype=torch.uint8), {}, ValueError, "a file's bytes"),
+        (torch.zeros(3, 0, 4, dtype=torch.uint8), {}, FormatError, "no pixels"),
+        (torch.zeros(3, 4, 4, dtype=torch.uint8), {"max_pixels": 15}, FormatError, "max_pixels"),
         ("s3://bucket/one.jpg", {}, ValueError, r"fetch\(\)"),
         ("no-such-file.jpg", {}, FileNotFoundError, "no-such-file"),
         ({"bytes": None, "path": "gone.jpg"}, {}, FormatError, "gone.jpg"),
@@ -121,7 +157,7 @@ def test_a_pillow_image_is_left_as_it_was():
         (PLAIN, {"seed": np.random.default_rng(0)}, ValueError, "seed must be"),
         (PLAIN, {"max_pixels": 0}, ValueError, "max_pixels must be"),
     ],
-    ids=range(10),
+    ids=range(18),
 )
 def test_a_wrong_argument_is_explained(data, options, error, message):
     with pytest.raises(error, match=message) as caught:
