@@ -1,10 +1,13 @@
 """Tar archives in WebDataset's convention: adjacent members that share a key are one sample."""
 
 import re
-from itertools import islice
+from itertools import islice, takewhile
 from struct import Struct
 from typing import Any
 from zlib import adler32
+
+import numpy as np
+from numpy.typing import NDArray
 
 from aioloader.errors import FormatError
 from aioloader.formats.base import Item, Mark, Options, Parser, actual_kind
@@ -73,6 +76,57 @@ def pax_records(body: bytes) -> dict[bytes, bytes]:
     return records
 
 
+# Small members are parsed many at a time, for as long as they are ordinary. All others, and every error, are left to
+# the loop in `TarParser._parse`.
+
+_BULK_SAMPLES = 24  # Fewer do not repay the calls of NumPy.
+_BULK_BYTES = 1 << 20
+_MAGIC = int.from_bytes(b"usta", "little")
+_PAX = ord("x")
+# A header's size, its checksum, and the byte that ends each: the place, the least value and the range of each byte.
+_PLACES = np.r_[124:136, 148:156]
+_LEAST = np.frombuffer(b"00000000000\0" + b"000000\0 ", np.uint8)
+_RANGES = np.frombuffer(b"77777777777\0" + b"777777\0 ", np.uint8) - _LEAST
+_POWERS = 8 ** np.arange(10, -1, -1)
+_DOTTED = re.compile(r"\.[^/\0]*\0").search
+
+
+def _ordinary_members(blocks: NDArray[np.uint8]) -> tuple[list[bytes], NDArray[np.int64], NDArray[np.int64]]:
+    """The names, bodies' offsets and sizes of the first members, while they are files with sound ustar headers."""
+    found = np.flatnonzero(blocks[:-1, 257:261].view("<u4") == _MAGIC)
+    headers = blocks.take(found, 0)
+    digits, kinds = headers[:, _PLACES] - _LEAST, headers[:, 156]
+    sizes = digits[:, :11] @ _POWERS
+    # Half a header's sum fits 16 bits. The checksum's own six digits, zero byte and space count as eight spaces.
+    totals = headers.reshape(-1, 2, 256).sum(2, np.uint16).sum(1, np.int64) - digits[:, 12:18].sum(1, np.int64) - 64
+    pax = (kinds == _PAX) & (sizes <= BLOCK)
+    sound = (totals == digits[:, 12:18] @ _POWERS[5:]) & (digits <= _RANGES).all(1) & (headers[:, 345] == 0)
+    sound &= (kinds == ord("0")) | pax
+    # A body can hold what looks like a header, so each must begin where the member before it ends.
+    sound &= found == np.append(0, found + (sizes + 1023 >> 9))[:-1]
+    count = len(sound) if sound.all() else sound.argmin()
+    files: Any = slice(count)
+    if (pax := pax[:count]).any():
+        files = [] if PAX_MATTERS(blocks.take(found[:count][pax] + 1, 0).data) else np.flatnonzero(~pax)
+    return headers[:, :100].view("S100")[files, 0].tolist(), (found[files] + 1) * BLOCK, sizes[files]
+
+
+def _alike_samples(names: list[bytes], first_key: str) -> tuple[list[str], list[str]]:
+    """The keys and the fields, if the names are those of samples that all have the same fields in the same order."""
+    texts = b"\0".join(names).decode("utf-8", "surrogateescape").split("\0")
+    endings = [text[len(first_key) :] for text in takewhile(lambda text: text.startswith(f"{first_key}."), texts)]
+    if len(texts) != len(names) or not endings or "/" in "".join(endings):
+        return [], []
+    step, stop = len(endings), len(texts) - len(texts) % len(endings)
+    keys = "\0".join([*texts[:stop:step], ""]).split(f"{endings[0]}\0")
+    joined = "\0".join(["", *keys])
+    if len(keys) != stop // step + 1 or _DOTTED(joined) or any(odd in joined for odd in ("/\0", "\0\0", "\0__")):
+        return [], []
+    if any("\0".join([*texts[at:stop:step], ""]) != f"{endings[at]}\0".join(keys) for at in range(1, step)):
+        return [], []
+    return keys[:-1], [ending[1:].lower() for ending in endings]
+
+
 class TarParser(Parser):
     """A sample is given only once the next key or the end mark shows that it is complete.
 
@@ -103,6 +157,7 @@ class TarParser(Parser):
         self._sizes: dict[bytes, int] = {}
         self._fields: dict[bytes, str] = {}
         self._columns = None if options.columns is None else frozenset(options.columns)
+        self._bulk_from = 0  # the offset before which `_parse_bulk` is not tried again
         self._reshapes = bool(options.columns or options.types)
 
     def mark(self) -> Mark:
@@ -212,7 +267,11 @@ class TarParser(Parser):
                     field = None
             end = body + (size + 511 & -512)
             if key != self._key and field is not None:
+                many = self._key is not None and length - at > _BULK_SAMPLES * (base + at - self._start)
                 self._close(items, base + at if self._extended is None else self._extended)
+                if many and not overrides and (parsed := self._parse_bulk(data, at, base + at, key, items)):
+                    at, self._extended = at + parsed, None
+                    continue
                 if key in self._keys or key in self._older_keys or key in self._first_keys:
                     problem = f"the members of key {key!r} are not adjacent: sort the archive (tar --sort=name)"
                     return self._fail(items, problem, base + at)
@@ -243,6 +302,42 @@ class TarParser(Parser):
         self._skip = max(at - length, 0)
         self._missing = need - max(length - at, 0)
         self._offset = base + min(at, length)
+
+    def _parse_bulk(self, data: bytes, at: int, offset: int, key: str, items: list[Item]) -> int:
+        """Gives the ordinary samples that begin with `key`, whose first header is at `at`. Returns their length."""
+        if offset < self._bulk_from:
+            return 0
+        length = min(len(data) - at, _BULK_BYTES, self.options.limits.max_record_bytes) & -BLOCK
+        names, bodies, sizes = _ordinary_members(np.frombuffer(data, np.uint8, length, at).reshape(-1, BLOCK))
+        keys, fields = _alike_samples(names, key)
+        del keys[_KEYS_KEPT - len(self._keys) :]
+        distinct, all_fields, step = set(keys), {"__key__", "__url__", *fields}, len(fields)
+        if (
+            len(keys) < _BULK_SAMPLES // 2
+            or len(distinct) < len(keys)
+            or not all(map(distinct.isdisjoint, (self._keys, self._older_keys, self._first_keys)))
+            or len(all_fields) < 2 + step
+            or not all_fields.issuperset(self._columns or ())
+        ):
+            self._bulk_from = 2 * offset + length  # so that an irregular archive pays for few tries
+            return 0
+        self._bulk_from = offset + length
+        keys.pop()  # That sample may go on. It shows that the one before it is complete.
+        url, starts, stops = self.name, (bodies + at).tolist(), (bodies + sizes + at).tolist()
+        samples: list[dict[str, Any]] = [{"__key__": key, "__url__": url} for key in keys]
+        for first, field in enumerate(fields):
+            if self._columns is None or field in self._columns:
+                for sample, start, stop in zip(samples, starts[first::step], stops[first::step], strict=False):
+                    sample[field] = data[start:stop]
+        ends = stops[step - 1 :: step][: len(keys)]
+        if self.options.types or self.starts is not None:
+            for self._key, self._sample, end in zip(keys, samples, ends, strict=True):
+                self._close(items, offset + (end - at + 511 & -512))
+        else:
+            items += samples
+            self._keys.update(keys)
+            self._start = offset + (ends[-1] - at + 511 & -512)
+        return self._start - offset
 
     def _size_of(self, raw: bytes) -> int:
         size = int(raw[:11], 8) if raw[:11].isdigit() and not raw[11] else number(raw)

@@ -244,3 +244,76 @@ def test_large_pieces_give_the_same_items_and_marks(members, place, damaged):
         return found + list(map(str, parser.finish()))
 
     assert parsed(40_000) == parsed(4000)
+
+
+def pair(key, **attributes):
+    return member(f"{key}.a", b"1" * 600, **attributes) + member(f"{key}.B.c", b"2", **attributes)
+
+
+# Each takes the place of one of many samples that are alike.
+ODDITIES = [
+    *map(pair, ["k", "3", "20", "", "d/", "x.y", "x.y/z", "__m__/k", "é", "k\0", "l" * 96, "l" * 120]),
+    pair("f/" * 70 + "g", dialect=tarfile.USTAR_FORMAT),
+    pair("l" * 120, dialect=tarfile.GNU_FORMAT),
+    pair("k", pax_headers={"comment": "c" * 600, "path": "other.a"}),
+    pair("k", pax_headers={"path": "other.a"}),
+    pair("k") + member("k.more"),
+    pair("k") + member("k.a"),
+    member("k.a"),
+    member("k.B.c") + member("k.a"),
+    member("k.a") + member("j.B.c"),
+    member("k.a", pair("inner")) + member("k.B.c", b""),
+    member("k.a", bytes(70_000)) + member("k.B.c"),
+    *(member("k.a") + member("k.B.c", b"", type=kind) for kind in (b"1", b"2", b"5", b"7", b"S")),
+    *(patched(pair("k"), 124, size) for size in (b"00000001128", b"       1130", b"000000001130")),
+    patched(pair("k"), 257, bytes(8)),
+    *(pair("k")[:at] + b"\x31" + pair("k")[at + 1 :] for at in (1, 130, 148, 154, 155, 511)),
+    bytes(512),
+    END,
+]
+BULK_OPTIONS = [
+    {},
+    {"columns": ("b.c",)},
+    {"columns": ("b.c", "absent")},
+    {"types": {"b.c": int}},
+    {"limits": Limits(max_record_bytes=65_000)},
+]
+
+
+def check_bulk(data, **options):
+    """Pieces of 4,000 bytes hold too few samples to be parsed at once."""
+
+    def parsed(size, starts):
+        parser = TarParser("file", Options(**options))
+        parser.starts = starts
+        items = [item for at in range(0, len(data), size) for item in parser.feed(data[at : at + size])]
+        return parser.mark(), [str(item) if is_error(item) else list(item.items()) for item in items + parser.finish()]
+
+    starts, expected_starts = [], []
+    assert parsed(len(data), None) == parsed(len(data), starts) == parsed(4000, expected_starts)
+    assert starts == expected_starts
+
+
+@pytest.mark.parametrize("mtime", [1, 1.5])
+def test_an_odd_sample_among_many_alike_is_read_as_it_is_alone(mtime):
+    samples = [pair(n, mtime=mtime) for n in range(32)]
+    for oddity in ODDITIES:
+        for place in (1, 21, 32):
+            check_bulk(b"".join([*samples[:place], oddity, *samples[place:], END]))
+
+
+@given(st.sampled_from(ODDITIES), st.integers(0, 40), st.sampled_from(BULK_OPTIONS), st.integers(0, 5000))
+def test_options_and_truncation_apply_to_many_alike_samples(oddity, place, options, lost):
+    data = b"".join([*map(pair, range(place)), oddity, *map(pair, range(place, 40)), END])
+    check_bulk(data[: len(data) - lost], **options)
+
+
+@pytest.mark.parametrize("fields", [("a", "A"), ("a", "__url__"), ("a", "b/c"), ("", "a")])
+def test_fields_that_are_odd_in_every_sample(fields):
+    check_bulk(archive(*(f"{n}.{field}" for n in range(40) for field in fields)))
+
+
+def test_which_keys_are_remembered_does_not_depend_on_the_pieces(monkeypatch):
+    monkeypatch.setattr(tar, "_KEYS_KEPT", 20)
+    for again in range(0, 80, 7):
+        check_bulk(b"".join([*map(pair, range(90)), pair(again), END]))
