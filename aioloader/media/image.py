@@ -74,33 +74,27 @@ def plain_header(data: bytes) -> JpegHeader | None:
 
 def decode_for_crop(data: bytes, header: JpegHeader, crop: Crop, grey: bool) -> tuple[NDArray[Any], Crop] | None:
     """Pixels (H, W, C) and where the crop lies in them, or None if simplejpeg refuses the file."""
-    if not grey and crop[:6] == (0, 0, *header[:2], *header[:2]):
-        if (pixels := _decode_rows(data, header, "RGBX", header.height, 1)) is None:
-            return None
-        # A channel is the low byte of the words that start at it. NumPy vectorises this cast, and no strided copy.
-        words = np.ndarray((3, header.height * header.width), "<u4", pixels.base, strides=(1, 4))
-        return words.astype(np.uint8, order="C").reshape(3, header.height, header.width).transpose(1, 2, 0), crop
     step_down = (crop.bottom - crop.top) / crop.height
     room = min((crop.right - crop.left) / crop.width, step_down) / _HEADROOM
     # simplejpeg is asked for a size, and of a tiny image several scales have the same.
     divisor = next((each for each in _DIVISORS if each <= room), 1) if min(header[:2]) >= _BLOCK else 1
     # The filter reads past the box, and a row's colour is interpolated from the next.
     height = min(header.height, _BLOCK * math.ceil((crop.bottom + step_down + 3 * divisor) / _BLOCK))
-    pixels = _decode_rows(
-        data, header, "GRAY" if grey else "RGB", height if header.single_scan else header.height, divisor
-    )
+    # RGBX takes longer to decode and less to split into planes, which pays only if it is not shrunk first.
+    colours = "GRAY" if grey else "RGBX" if crop[:6] == (0, 0, *header[:2], *header[:2]) else "RGB"
+    pixels = _decode_rows(data, header, colours, height if header.single_scan else header.height, divisor)
     left, top, right, bottom = (edge / divisor for edge in crop[:4])
     return None if pixels is None else (pixels, Crop(left, top, right, bottom, *crop[4:]))
 
 
 def _decode_rows(data: bytes, header: JpegHeader, colours: str, height: int, divisor: int) -> NDArray[Any] | None:
-    """The first `height` rows as (H, W, C), in a buffer that has a spare word at its end."""
+    """The first `height` rows as (H, W, C)."""
     simplejpeg = require("simplejpeg", "images", "Decoding a JPEG")
     if height < header.height:
         view = memoryview(data)
         data = b"".join([view[: header.height_offset], height.to_bytes(2), view[header.height_offset + 2 :]])
     shape = (math.ceil(height / divisor), math.ceil(header.width / divisor), 1 if colours == "GRAY" else len(colours))
-    pixels = np.empty(math.prod(shape) + 4, np.uint8)[:-4]
+    pixels = np.empty(math.prod(shape), np.uint8)
     last = pixels.data[-len(_UNWRITTEN) :]
     last[:] = _UNWRITTEN[: len(last)]
     try:
@@ -238,10 +232,8 @@ def decode_image(data: bytes, max_bytes: int, upright: bool) -> NDArray[Any]:
     """(3, H, W)."""
     limit = f"max_bytes={max_bytes} allows"
     pixels, _, orientation = read_pixels(data, _WHOLE, "stored", None, upright, max_bytes // 3, limit)
-    planes = turned(pixels, orientation).transpose(2, 0, 1)
-    if len(planes) == 1:
-        return planes.repeat(3, 0)
-    return np.require(planes, requirements=("C", "W")) if min(planes.strides) > 0 else planes.copy()
+    planes = _planes(pixels, False, orientation)
+    return planes.repeat(3, 0) if len(planes) == 1 else planes
 
 
 def _in_mode(image: Any, data: bytes | None, mode: str) -> NDArray[Any]:
@@ -394,7 +386,25 @@ def resize_nearest(pixels: NDArray[Any], crop: Crop, orientation: int = 1) -> ND
 
 
 def _planes(pixels: NDArray[Any], flip: bool, orientation: int) -> NDArray[Any]:
-    return turned(pixels, orientation)[:, :: -1 if flip else 1].transpose(2, 0, 1).copy()
+    """A new array (C, H, W), without the X of RGBX."""
+    pixels = turned(pixels, orientation)[:, :: -1 if flip else 1]
+    if pixels.shape[2] != 4:
+        return pixels.transpose(2, 0, 1).copy()
+    # A channel is the low byte of the words that start at it. NumPy vectorises this cast, and no strided copy.
+    words = np.ascontiguousarray(pixels.view("<u4"))
+    planes = np.empty((3, words.size), np.uint8)
+    planes[:, :-1] = np.ndarray((3, words.size - 1), "<u4", words, strides=(1, 4))
+    planes[:, -1] = pixels[-1, -1, :3]  # Its words would reach past the end.
+    return planes.reshape(3, *pixels.shape[:2])
+
+
+def _interleaved(planes: NDArray[Any]) -> NDArray[Any]:
+    """RGBX from (H, W, 3) whose channels lie apart, by steps that NumPy vectorises."""
+    words = planes[..., 2:].astype("<u4", order="C")
+    for channel in (1, 0):
+        words <<= 8
+        words |= planes[..., channel, None]
+    return words.view(np.uint8)
 
 
 def _centres(start: float, stop: float, count: int) -> NDArray[np.intp]:
@@ -431,6 +441,8 @@ def _bilinear(box: NDArray[Any], height: int, width: int, step_down: float, step
     padding = (step_down != 1 and box.shape[0] == height, step_across != 1 and box.shape[1] == width)
     if any(padding):
         box = np.pad(box, ((0, int(padding[0])), (0, int(padding[1])), (0, 0)), "edge")
+    if box.dtype == np.uint8 and box.shape[2] == 3 and box.strides[2] != 1:
+        box = _interleaved(box)
     # Its vectorised code is for exactly these strides: indexing with None would give others.
     source = torch.from_numpy(np.require(box, requirements=("C", "W")).reshape(1, *box.shape).transpose(0, 3, 1, 2))
     result: NDArray[Any] = _BILINEAR(source, (height, width), False, 1 / step_down, 1 / step_across).numpy()[0]

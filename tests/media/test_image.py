@@ -232,7 +232,7 @@ def test_a_jpeg_is_decoded_only_down_to_the_crop_and_those_rows_are_exact(name):
     data, whole = JPEGS[name], np.asarray(in_mode(JPEGS[name], "RGB"))
     for bottom in range(1, 89):
         pixels, _ = decode_for_crop(data, plain_header(data), Crop(0, 0, 120, bottom, 120, bottom), grey=False)
-        assert len(pixels) < bottom + 21 and np.array_equal(pixels[: bottom + 1], whole[: bottom + 1])
+        assert len(pixels) < bottom + 21 and np.array_equal(pixels[: bottom + 1, :, :3], whole[: bottom + 1])
 
 
 @pytest.mark.parametrize(("size", "width"), [(200, 640), (170, 320), (80, 160), (40, 80), (2, 80)])
