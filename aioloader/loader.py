@@ -27,6 +27,7 @@ from aioloader.observe.meters import Meters
 from aioloader.observe.progress import ProgressBar
 from aioloader.observe.stats import Stats, snapshot
 from aioloader.pipeline import Pipeline, stages_of
+from aioloader.process.worker import prepare_for_workers
 from aioloader.ranks.world import Shard
 from aioloader.sources.origins import Origin, origins_of
 from aioloader.stages.device import ToDevice
@@ -37,7 +38,7 @@ from aioloader.state.position import EpochPosition
 from aioloader.state.setup import EpochSetup, Meetings
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.device import DeviceChoice
-from aioloader.workers.stage import WorkerCount, WorkerStage, check_workers
+from aioloader.workers.stage import WorkerCount, WorkerStage, asks_for_processes, check_workers
 
 T = TypeVar("T")
 
@@ -309,6 +310,8 @@ def _plan_of(
         added.append(Lanes(name="lanes", count=shard.lanes))
     if workers:
         added.append(WorkerStage.of(stages, workers, settings, ordered=ordered))
+    elif asks_for_processes(stages):
+        prepare_for_workers()
     if shard:
         added.append(EvenRanks(name="shard", batched=makes_batches(stages), even=shard.even))
     if device is not None:

@@ -18,6 +18,7 @@ from bench.race import race
 from bench.resume import resume
 from bench.service import service
 from bench.small_files import small_files
+from bench.start import start
 from bench.tables import tables
 from bench.text import text
 from bench.tokens import tokens
@@ -27,6 +28,7 @@ QUALITIES = {
     "step": training.step,
     "trainer-cpu": training.trainer_cpu,
     "scaling": training.scaling,
+    "start": start,
     "imagenet": imagenet,
     "photos": photos,
     "clips": clips,

@@ -20,6 +20,7 @@ import torch
 import aioloader
 import bench.nginx
 import bench.s3
+from aioloader.process.fork_server import release_fork_server
 from bench.servers import Missing
 from tests import warm
 from tests.server import Server
@@ -108,6 +109,7 @@ def leak_check(monkeypatch):
 
     def leaks():
         gc.collect()
+        release_fork_server()  # It stays, as a leak, if anything still uses it.
         if stores := sys.modules.get("obstore.store"):
             stores.MemoryStore()  # On a busy machine, its threads may have let go of a connection only after closing.
         return [

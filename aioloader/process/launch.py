@@ -55,9 +55,13 @@ def discard(process: Process, connection: Any) -> None:
     connection.close()
 
 
+def is_importing_main() -> bool:
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
 def leave_if_importing_main() -> None:
     """In a spawned child, a script without a `__main__` guard gets here. The parent says so."""
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
+    if is_importing_main():
         os._exit(UNGUARDED)
 
 

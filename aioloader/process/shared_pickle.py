@@ -4,6 +4,7 @@ import io
 import mmap
 import os
 import pickle
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,11 +15,13 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from aioloader.executors import pickling
+from aioloader.process.libraries import module_of
 from aioloader.process.memory import SharedList, anonymous_file, holds_only_values
 
 _LARGE_BYTES = 1 << 20
 _LONG_LIST = 50_000
 _ALIGNMENT = 64
+_BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _SAMPLED = 256  # of the items of a long list
 
 
@@ -92,9 +95,16 @@ class ArrayPickler(pickling.CodePickler):
 class _SharingPickler(ArrayPickler):
     def __init__(self, file: io.BytesIO, share: Callable[[list[Any]], Any]) -> None:
         self.large: list[memoryview] = []
+        self.modules: set[str] = set()  # that unpickling imports
         super().__init__(file, self._stays_inline)
         self._share = share
         self._lists: dict[int, tuple[list[Any], Any]] = {}  # The list is kept, so that its id stays its own.
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented and isinstance(value, _BY_NAME):
+            self.modules.add(module_of(value))
+        return reduced
 
     def persistent_id(self, value: Any) -> Any:
         """pickle asks nothing else about a list."""
@@ -119,9 +129,11 @@ class _SharingUnpickler(pickle.Unpickler):
         return shared
 
 
-def check_picklable(value: object) -> None:
-    """Raises what pickling it would. It is quick, because it only samples long lists."""
-    _SharingPickler(io.BytesIO(), lambda items: items[:: len(items) // _SAMPLED]).dump(value)
+def check_picklable(value: object) -> set[str]:
+    """Raises what pickling it would, and gives the modules that it names. For speed, it only samples long lists."""
+    pickler = _SharingPickler(io.BytesIO(), lambda items: items[:: len(items) // _SAMPLED])
+    pickler.dump(value)
+    return pickler.modules
 
 
 class SharedPickle:
@@ -131,6 +143,7 @@ class SharedPickle:
         pickled = io.BytesIO()
         pickler = _SharingPickler(pickled, lambda items: SharedList.of(items) if holds_only_values(items) else None)
         pickler.pack(service)
+        self.modules = pickler.modules
         self.descriptor = anonymous_file()
         self.close = weakref.finalize(self, os.close, self.descriptor)
         self._spans: list[tuple[int, int]] = []

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,8 +17,17 @@ from aioloader.errors import LoaderError, log
 from aioloader.executors import pickling
 from aioloader.executors.thread_group import EXIT_GRACE
 from aioloader.process.child import STACK_SIGNAL, Service, receive_descriptor, send_descriptor
-from aioloader.process.fork_server import fork_server_of
-from aioloader.process.launch import UNGUARDED, Launch, Launched, StartTimer, discard, interrupts_deferred, launcher
+from aioloader.process.fork_server import ForkServer, fork_server_for
+from aioloader.process.launch import (
+    UNGUARDED,
+    Launch,
+    Launched,
+    StartTimer,
+    discard,
+    interrupts_deferred,
+    is_importing_main,
+    launcher,
+)
 from aioloader.process.memory import SharedViews, anonymous_file
 from aioloader.process.shared_pickle import SharedPickle
 from aioloader.process.status import (
@@ -216,12 +225,23 @@ class WorkerProcess:
 class ProcessLauncher(Launcher):
     """On Linux its workers come from the fork server. Elsewhere they are new interpreters."""
 
+    _server: ForkServer
+
     def launch(self) -> WorkerProcess:
         service = self.packed()
         if USES_FORK_SERVER:
-            return WorkerProcess(lambda _: fork_server_of(os.getpid()).launch(self.closing), service)
+            return WorkerProcess(lambda _: self._server.launch(self.closing), service)
         return WorkerProcess(launcher(multiprocessing.get_context("spawn")), service)
 
     def _pack(self) -> SharedPickle:
-        self._shared.enter_context(fork_server_of(os.getpid()))
-        return self.service.packed(SharedPickle)
+        packed = self.service.packed(SharedPickle)
+        if USES_FORK_SERVER:
+            self._server = self._shared.enter_context(fork_server_for(packed.modules))
+        return packed
+
+
+def prepare_for_workers(modules: Iterable[str] = ()) -> None:
+    """Lets the fork server start, and import the libraries of these modules, while the caller goes on."""
+    if USES_FORK_SERVER and not is_importing_main():
+        with suppress(OSError), fork_server_for(modules):  # The first worker's start raises it again.
+            pass

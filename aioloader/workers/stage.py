@@ -15,8 +15,10 @@ from aioloader.engine.stream import Stream
 from aioloader.executors import limits, pickling
 from aioloader.observe.meters import WorkerLayout
 from aioloader.process.shared_pickle import check_picklable
+from aioloader.process.worker import prepare_for_workers
 from aioloader.sources.indexed import Indexed
 from aioloader.stages.lanes import Lanes
+from aioloader.stages.map import Map
 from aioloader.workers.child import Export, PipelineService
 from aioloader.workers.splits import ByBatches, ByLanes, Split, spreads_by_batches
 from aioloader.workers.stream import RESOURCE, PipelineWorkers, Receiving
@@ -46,12 +48,20 @@ def automatic_workers() -> int:
 
 def sendable(stages: Sequence[Stage]) -> list[Stage]:
     """The stages as a worker has them. Raises if one cannot move to another process."""
+    return _with_modules(stages)[0]
+
+
+def _with_modules(stages: Sequence[Stage]) -> tuple[list[Stage], set[str]]:
     sent = [stage.in_worker() for stage in stages]
     try:
-        check_picklable(sent)
+        return sent, check_picklable(sent)
     except Exception as error:
         raise pickling.unsendable_among({stage.name: stage for stage in sent}, error) from None
-    return sent
+
+
+def asks_for_processes(stages: Sequence[Stage]) -> bool:
+    mixed = any(map(asks_for_processes, source_of(stages).pipelines.values()))
+    return mixed or any(isinstance(stage, Map) and stage.options.on == "process" for stage in stages)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,9 +86,9 @@ class WorkerStage(Stage):
                 "If it remembers anything between samples, leave out lanes=. If not, leave out concurrency=1: a worker "
                 "makes one call at a time"
             )
-        return cls(
-            name="workers", sent=sendable(stages), workers=workers, lanes=lanes, ordered=ordered, settings=settings
-        )
+        sent, modules = _with_modules(stages)
+        prepare_for_workers(modules)
+        return cls(name="workers", sent=sent, workers=workers, lanes=lanes, ordered=ordered, settings=settings)
 
     @cached_property
     def count(self) -> int:

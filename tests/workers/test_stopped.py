@@ -92,12 +92,14 @@ def test_empty_tensors_and_rare_dtypes_travel_both_ways(dtype, options):
 def test_a_loader_that_fails_for_lack_of_descriptors_leaves_none_open(tmp_path):
     code = """
         import gc, os, resource, aioloader
+        from aioloader.process.fork_server import release_fork_server
 
         def attempt():
             with aioloader.Loader(aioloader.source([1]).map(abs), workers=1) as loader:
                 return list(loader)
 
         attempt()
+        release_fork_server()
         limits, before, outcomes = resource.getrlimit(resource.RLIMIT_NOFILE), set(os.listdir("/proc/self/fd")), []
         for spare in range(len(before) - 1, len(before) + 40):
             resource.setrlimit(resource.RLIMIT_NOFILE, (spare, limits[1]))
@@ -109,6 +111,7 @@ def test_a_loader_that_fails_for_lack_of_descriptors_leaves_none_open(tmp_path):
             finally:
                 resource.setrlimit(resource.RLIMIT_NOFILE, limits)
                 gc.collect()
+                release_fork_server()
                 assert set(os.listdir("/proc/self/fd")) == before, spare - len(before)
         print(outcomes[0], outcomes[-1])
     """
