@@ -48,9 +48,12 @@ class Permutation:
         self._round_keys = [np.uint64(digest(seed, round_) % 2**64) for round_ in range(_ROUNDS)]
         self._page_start = 0
         self._page: list[int] = []
+        self._tables: list[NDArray[np.uint64]] = []  # each round's hash of every half, if they are few
         if length <= _SORTED_UP_TO:
             hashes = _mix(_mix(np.arange(length, dtype=np.uint64) + self._round_keys[0]) ^ self._round_keys[1])
             self._page = np.argsort(hashes).tolist()
+        elif (halves := 1 << -(-(length - 1).bit_length() // 2)) <= _PAGE:
+            self._tables = [_mix(np.arange(halves, dtype=np.uint64) + key) for key in self._round_keys]
 
     def slice(self, start: int, stop: int) -> list[int]:
         """The values at positions `start` to `stop`."""
@@ -75,8 +78,9 @@ class Permutation:
         bits = (self._length - 1).bit_length()
         left_bits, right_bits = bits // 2, bits - bits // 2
         left, right = values >> np.uint64(right_bits), values & np.uint64((1 << right_bits) - 1)
-        for round_key in self._round_keys:
-            left, right = right, (left ^ _mix(right + round_key)) & np.uint64((1 << left_bits) - 1)
+        for at, round_key in enumerate(self._round_keys):
+            mixed = self._tables[at].take(right.view(np.int64)) if self._tables else _mix(right + round_key)
+            left, right = right, (left ^ mixed) & np.uint64((1 << left_bits) - 1)
             left_bits, right_bits = right_bits, left_bits
         joined: NDArray[np.uint64] = (left << np.uint64(right_bits)) | right
         return joined

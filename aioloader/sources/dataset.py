@@ -72,13 +72,15 @@ class _Lookup:
         self.close = indices.close
         self._indices = indices
         self._data = data
+        self._are_indices = type(data) is range and data == range(len(data))  # Indexing a range is slow.
         self._meter = meter
 
     async def pull(self, want: int) -> Message:
         message = await self._indices.pull(want)
         if isinstance(message, Chunk):
             started = perf_counter()
-            message.values = list(map(self._data.__getitem__, message.values))
+            if not self._are_indices:
+                message.values = list(map(self._data.__getitem__, message.values))
             message.size = mean_size(message.values)
             self._meter.record(len(message), perf_counter() - started)
         return message

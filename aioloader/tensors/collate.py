@@ -24,7 +24,6 @@ from aioloader.tensors.table import Column, Table
 default_collate_fn_map: dict[Any, Any] = default_collate.__globals__.get("default_collate_fn_map", {})
 _TORCH_OWN = frozenset({torch.Tensor, np.ndarray, (np.bool_, np.number, np.object_), float, int, str, bytes})
 _NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float, PlacedRow)
-_NUMPY_UNLOCKS_FROM = 500
 _JOINED_UP_TO = 1 << 20
 _LONG_LIST = 8
 _POSITIONS = r"(?<=.)(\[\d+\])+$"
@@ -69,10 +68,10 @@ class Collator:
             samples = list(samples)
         if type(samples) is Table:
             return {name: self._column(column, f"[{name!r}]") for name, column in samples.columns.items()}
-        for position, sample in enumerate(samples):
+        for sample in samples:
             if sample is None:
                 self._fail(
-                    f"{self._describe(position)} is None",
+                    f"{self._describe([each is None for each in samples].index(True))} is None",
                     f"Return a value from every function, or drop such samples {self.by_filter}.",
                 )
         return self._field(samples, "")
@@ -133,15 +132,13 @@ class Collator:
     def _stack_arrays(self, values: Sequence[Any]) -> torch.Tensor:
         first = values[0]
         nbytes = first.nbytes * len(values)
-        if first.nbytes >= _NUMPY_UNLOCKS_FROM and not _same(_shape, values):
-            raise ValueError("the shapes differ")
-        if first.nbytes >= _NUMPY_UNLOCKS_FROM and nbytes <= _JOINED_UP_TO:
-            with suppress(TypeError):  # not contiguous
-                return tensor_of(self._joined(values).view(first.dtype).reshape(-1, *first.shape))
-        if self._pool is None or not self._pool.wants(nbytes):
-            return torch.from_numpy(np.array(values, first.dtype))
         if not _same(_shape, values):
             raise ValueError("the shapes differ")
+        if nbytes <= _JOINED_UP_TO:
+            with suppress(TypeError):  # not contiguous
+                return tensor_of(self._joined(values).view(first.dtype).reshape(len(values), *first.shape))
+        if self._pool is None or not self._pool.wants(nbytes):
+            return torch.from_numpy(np.array(values, first.dtype))
         out = self._pool.array((len(values), *first.shape), first.dtype)
         if first.ndim:
             np.concatenate(values, out=out.reshape(-1, *first.shape[1:]))
@@ -150,7 +147,7 @@ class Collator:
         return tensor_of(out)
 
     def _joined(self, arrays: Sequence[Any]) -> Bytes:
-        """NumPy would let go of the GIL for each row, and wait far longer than the copy to get it back."""
+        """NumPy does more for each row than copy it, and from 500 items on also lets go of the GIL and waits for it."""
         joined = bytearray().join(arrays)
         if self._pool is None or not self._pool.wants(len(joined)):
             return np.frombuffer(joined, np.uint8)
@@ -340,9 +337,13 @@ def _fits(tensor: torch.Tensor, kind: torch.dtype) -> bool:
 
 
 def _transposed(rows: Sequence[Any]) -> list[tuple[Any, ...]]:
-    if type(rows[0]) is tuple and len(rows[0]) < len(rows) and _same(type, rows) and _same(len, rows):
+    if (width := len(rows[0])) < len(rows) and _same(len, rows):
         # `zip` makes an iterator for each row, which is enough to set off the garbage collector.
-        return [tuple(map(itemgetter(at), rows)) for at in range(len(rows[0]))]
+        items: list[Any] = []
+        for row in rows:
+            items.extend(row)
+        if len(items) == width * len(rows):
+            return [tuple(items[at::width]) for at in range(width)]
     return list(zip(*rows, strict=True))
 
 

@@ -39,6 +39,8 @@ def test_the_orders_that_saved_states_depend_on_do_not_change():
     golden = json.loads((Path(__file__).parent.parent / "golden" / "orders.json").read_text())
     for length, expected in golden.items():
         assert load(source(range(int(length))).shuffle().take(12), seed=1) == expected
+    for length, expected in {70000: [13305, 10781, 18218, 14943], 1000000: [522694, 247647, 509680, 113575]}.items():
+        assert Permutation(length, 1).slice(0, 4) == expected
 
 
 @given(st.permutations(range(30)), st.integers(0, 30))
