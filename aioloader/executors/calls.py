@@ -120,7 +120,9 @@ def run(job: Job, calls: Calls) -> None:
             (loop if quick else _run_timed)(job, calls, islice(values, due - len(job.results)))
             if hook is None or len(job.results) < due:
                 break
+            job.step = None  # A result that is read before the hook has replaced it costs a second copy of its batch.
             due = hook(job.results, job.irregular)
+            job.step = 0
     job.seconds = perf_counter() - started
     current_job.reset(token)
 
@@ -139,11 +141,16 @@ def _run_one(job: Job, calls: Calls, values: Iterable[Any]) -> None:
 
 
 def _run_fused(job: Job, calls: Calls, values: Iterable[Any]) -> None:
-    append, steps = job.results.append, tuple(enumerate(calls))
+    append, first, second, later = job.results.append, calls[0], calls[1], tuple(enumerate(calls))[2:]
     for value in values:
         try:
-            for job.step, call in steps:
-                value = call(value)
+            job.step = 0
+            value = first(value)
+            job.step = 1
+            value = second(value)
+            if later:
+                for job.step, call in later:
+                    value = call(value)
         except BaseException as error:
             job.irregular = True
             value = Failure(job.step or 0, error)

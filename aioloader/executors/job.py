@@ -127,7 +127,7 @@ class Job:
         self.hook: ResultHook | None = None
         self.timed = True  # time each call, not only the whole job
         self.results: list[Any] = []
-        self.step: int | None = None  # None while queued or in `setup`
+        self.step: int | None = None  # None while it is in no call
         self.irregular = False  # `results` may hold a Failure or Redo
         self.began = 0.0  # by `perf_counter`, if it ran in this process
         self.seconds = 0.0

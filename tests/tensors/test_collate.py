@@ -3,6 +3,7 @@ import dataclasses
 import datetime
 import decimal
 import sysconfig
+import time
 import uuid
 import warnings
 
@@ -17,6 +18,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from aioloader import CollateError, DataLoader, Loader, collate, source
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator
+from aioloader.tensors.placement import BatchBuffer
 from tests.support import load
 
 Point = collections.namedtuple("Point", "x y")
@@ -149,6 +151,7 @@ def test_odd_arrays_collate_without_a_warning_into_memory_of_their_own(kind, len
         ({"y": 1}, {"y": "1"}, "a str in sample 5"),
         (torch.ones(2), torch.ones(3), r"shape \(2,\) in sample 4 but \(3,\) in sample 5 \(batch 2\)"),
         (np.ones((2, 3)), np.ones((3, 2)), r"shape \(2, 3\)"),
+        (np.ones(3), np.ones((3, 1)), r"shape \(3,\) in sample 4 but \(3, 1\)"),
         (np.ones((20, 30)), np.ones((30, 20)), r"shape \(20, 30\)"),
         (np.ones((3, 99, 99)), np.ones((1, 99, 99)), r"shape \(3, 99, 99\) in sample 4 but \(1, 99, 99\)"),
         (1, 2**70, "does not fit a tensor"),
@@ -170,6 +173,19 @@ def test_a_large_sample_is_copied_once_into_a_buffer_that_is_reused():
     with Loader(pipeline, memory="4MiB") as loader:
         addresses = {batch.data_ptr() for batch in loader}
     assert len(addresses) < batches / 2
+
+
+def test_a_large_sample_whose_copy_is_slow_does_not_have_its_batch_copied_again(monkeypatch):
+    place, copied = BatchBuffer.place, []
+
+    def slowly(buffer, sample, row):
+        time.sleep(0.05 * (row in (40, 51)))
+        return place(buffer, sample, row)
+
+    monkeypatch.setattr(BatchBuffer, "place", slowly)
+    monkeypatch.setattr(Collator, "_stack_arrays", lambda _, rows: copied.append(rows))
+    (batch,) = load(source(range(64)).map(lambda n: np.full((100, 100), n, np.float32), on="thread").batch(64))
+    assert not copied and batch[:, 0, 0].tolist() == list(range(64))
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.float16, np.int64, np.complex64])
