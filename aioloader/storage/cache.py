@@ -1,7 +1,7 @@
 """A folder of downloads, or of the results of stages, that any number of processes share.
 
 An entry is a line of JSON, then the bytes. It gets its name only once it is whole and on the disk, so whatever
-happens to a writer, a named entry is good. An entry with a checksum of its own need not wait for the disk.
+happens to a writer, a named entry is good. A pack of results (`stages/cache/packs.py`) counts as one entry.
 Unfinished files count towards the size and age like entries. An entry that nothing could check in a later run belongs
 to a `Lease`, and no other lease's cache evicts it. No process waits for another, which may be suspended.
 """
@@ -170,10 +170,15 @@ class EvictionPolicy:
         self._lookups = self._inherited_hits = 0
         self._refusals: OrderedDict[int, tuple[int, int]] = OrderedDict()  # the last two times for each key
 
-    def looked_up(self, last_used: int | None) -> None:
-        """None for a miss."""
+    def looked_up(self) -> None:
         self._lookups += 1
-        self._inherited_hits += last_used is not None and last_used < self.started
+
+    def hit(self, last_used: int) -> None:
+        self._inherited_hits += last_used < self.started
+
+    def expect_hits(self) -> None:
+        """The first few misses then do not show that the entries are of other data."""
+        self._inherited_hits += 4
 
     def refused(self, key: str, now: int) -> None:
         self._refusals[hash(key)] = (self._refusals.pop(hash(key), (0, 0))[1], now)
@@ -203,19 +208,20 @@ class Cache:
     def __init__(self, lease: Lease, limit: int, *, warns_when_full: bool = False) -> None:
         self.limit = limit
         self.root = lease.root
-        self._lease = lease
+        self.lease = lease
         self._prepared = False
-        self._entries = str(self.root / "entries")
+        self.entries = str(self.root / "entries")
         self._sizes = SizeLog(self.root / "sizes")
         self._warns_when_full = warns_when_full
         self._warned = False
         self._lock = threading.Lock()
-        self._eviction = EvictionPolicy(time.time_ns())
+        self.eviction = EvictionPolicy(time.time_ns())
         self._by_age: deque[tuple[int, str]] = deque()  # as the last scan found the entries
         self._scanned = self._next_scan = 0
         self._too_large: float = math.inf  # what the last write found no room for
 
     def find(self, key: str) -> Cached | None:
+        self.eviction.looked_up()
         for lasts in (True, False):
             path, file = self.path(key, lasts), None
             try:
@@ -223,16 +229,20 @@ class Cache:
                 head = json.loads(file.readline(_LONGEST_HEAD).decode())
                 status = os.fstat(file.fileno())
                 if status.st_size == file.tell() + head["length"] and (head["version"] or not lasts):
-                    self._eviction.looked_up(status.st_mtime_ns)
-                    with suppress(OSError):  # Another user's entry can still be read.
-                        os.utime(path)
+                    self.eviction.hit(status.st_mtime_ns)
+                    touch(path)
                     return Cached(file, file.tell(), head["length"], Info(head["size"], head["version"]))
             except (OSError, ValueError, LookupError, TypeError):
                 pass
             if file is not None:
                 file.close()
-        self._eviction.looked_up(None)
         return None
+
+    def remove(self, path: str) -> None:
+        with self._lock, suppress(OSError):
+            self._sizes.read()
+            self._sizes.subtract(_delete(path))
+            self._too_large = math.inf
 
     def get(self, key: str, most: int | None) -> tuple[bytes, Info] | None:
         if entry := self.find(key):
@@ -240,22 +250,22 @@ class Cache:
                 return (entry.file.read(), entry.info) if most is None or entry.length <= most else None
         return None
 
-    def put(self, key: str, info: Info, data: bytes, *, sync: bool = True, lasts: bool = True) -> None:
-        writer = CacheWriter(self, key, info, len(data), lasts=lasts)
+    def put(self, key: str, info: Info, data: bytes) -> None:
+        writer = CacheWriter(self, key, info, len(data))
         writer.write(data)
-        writer.publish(sync=sync)
+        writer.publish()
 
     def path(self, key: str, lasts: bool) -> str:
         name = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
-        return f"{self._entries}{os.sep}{name}" if lasts else f"{self._entries}{os.sep}{self._lease.name}-{name}"
+        return f"{self.entries}{os.sep}{name}" if lasts else f"{self.entries}{os.sep}{self.lease.name}-{name}"
 
     def prepare(self, lasts: bool) -> None:
         """For an entry of that kind. Raises OSError."""
-        if not (self._prepared and os.path.isdir(self._entries)):
+        if not (self._prepared and os.path.isdir(self.entries)):
             prepare(self.root)
             self._prepared = True
         if not lasts:
-            self._lease.hold()
+            self.lease.hold()
 
     def refuses(self, key: str, size: int) -> bool:
         """Whether it is known to have no room. That spares each miss of a full cache the making of a file."""
@@ -263,8 +273,8 @@ class Cache:
             return False
         with self._lock:
             oldest, now = self._by_age[0][0] if self._by_age else self._scanned, time.time_ns()
-            if refused := now < self._next_scan and oldest >= self._eviction.unused_since(key):
-                self._eviction.refused(key, now)
+            if refused := now < self._next_scan and oldest >= self.eviction.unused_since(key):
+                self.eviction.refused(key, now)
         return refused
 
     def grow(self, key: str, file: BinaryIO, size: int) -> bool:
@@ -273,27 +283,27 @@ class Cache:
             more, used = size - os.fstat(file.fileno()).st_size, self._sizes.read()
             if used is None or used + more > self.limit:
                 self._make_room(key, more, file.name)
-            if fits := self._used() + more <= self.limit:
+            if fits := self._total() + more <= self.limit:
                 file.truncate(size)
                 self._sizes.add(more)
-                if not (fits := self._used() <= self.limit):  # Another process took the room first.
+                if not (fits := self._total() <= self.limit):  # Another process took the room first.
                     self._sizes.subtract(more)
             self._too_large = math.inf if fits else size
             if not fits:
-                self._eviction.refused(key, time.time_ns())
+                self.eviction.refused(key, time.time_ns())
         if not fits and self._warns_when_full:
             self.warn(f"it has reached its size of {self.limit:,} bytes: raise size= to keep every sample")
         return fits
 
-    def _used(self) -> int:
+    def _total(self) -> int:
         return self._sizes.total or 0
 
     def _make_room(self, key: str, more: int, own: str) -> None:
         """Deletes what `EvictionPolicy` allows, and whatever a recount finds to be over the limit."""
-        cutoff, by_age, excess = self._eviction.unused_since(key), self._by_age, 0
+        cutoff, by_age, excess = self.eviction.unused_since(key), self._by_age, 0
         if self._sizes.total is None or time.time_ns() >= self._next_scan or (not by_age and cutoff > self._scanned):
             excess = self._sizes.recount(lambda: self._scan(own)) - self.limit
-        needed = self._used() + more - self.limit
+        needed = self._total() + more - self.limit
         freed = sum(_delete(self.path(key, lasts)) for lasts in (True, False))  # It is outdated, or it would be a hit.
         while by_age and (freed < excess or (freed < needed and by_age[0][0] < cutoff)):
             last_used, path = by_age.popleft()
@@ -305,7 +315,7 @@ class Cache:
     def _scan(self, own: str) -> int:
         """The true size of the entries. It deletes what writers left unfinished before this one began."""
         self._scanned, found, used = time.time_ns(), [], 0
-        paths = [self._entries + os.sep + name for name in os.listdir(self._entries)]
+        paths = [self.entries + os.sep + name for name in os.listdir(self.entries)]
         listed = set(paths)
         for path in paths:
             try:
@@ -314,9 +324,9 @@ class Cache:
                 if (named := path.rsplit(".", 2)[0]) not in listed and path.endswith(".part"):
                     paths.append(named)
                 continue
-            left = path.endswith(".part") and status.st_mtime_ns < self._eviction.started
+            left = path.endswith(".part") and status.st_mtime_ns < self.eviction.started
             if not (left and status.st_size and path != own and _delete(path)):
-                if os.path.basename(path).rpartition("-")[0] in ("", self._lease.name):
+                if os.path.basename(path).rpartition("-")[0] in ("", self.lease.name):
                     found.append((status.st_mtime_ns, path))
                 used += status.st_size
         self._by_age.clear()
@@ -328,6 +338,12 @@ class Cache:
         if not self._warned:
             self._warned = True
             log.warning("a file is not kept in the cache %s: %s", self.root.parent, problem)
+
+
+def touch(path: str) -> None:
+    """Marks an entry as used."""
+    with suppress(OSError):  # Another user's entry can still be read.
+        os.utime(path)
 
 
 def _delete(path: str) -> int:
@@ -343,10 +359,10 @@ def _delete(path: str) -> int:
 class CacheWriter:
     """An entry being written."""
 
-    def __init__(self, cache: Cache, key: str, info: Info, length: int | None, *, lasts: bool = True) -> None:
+    def __init__(self, cache: Cache, key: str, info: Info, length: int | None) -> None:
         self._cache = cache
         self._key = key
-        lasts = lasts and bool(info.version)  # An equal size proves nothing.
+        lasts = bool(info.version)  # An equal size proves nothing.
         self._path = path = cache.path(key, lasts)
         self._info = info
         self._written = self._room = 0
@@ -394,16 +410,15 @@ class CacheWriter:
             except OSError as error:
                 self._give_up(error)
 
-    def publish(self, *, sync: bool = True) -> None:
+    def publish(self) -> None:
         if self._file is not None:
             try:
                 if self._written < self._room:
                     self._file.truncate(self._start + self._written)
                 self._file.seek(0)
                 self._file.write(self._head())
-                if sync:
-                    self._file.flush()
-                    os.fsync(self._file.fileno())
+                self._file.flush()
+                os.fsync(self._file.fileno())
                 self._file.close()
                 with suppress(FileNotFoundError):  # It was evicted meanwhile.
                     os.replace(self._file.name, self._path)

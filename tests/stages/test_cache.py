@@ -6,13 +6,16 @@ import json
 import os
 import shutil
 import signal
+import struct
 import subprocess
+import sys
 from collections import namedtuple
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -29,8 +32,27 @@ GOLDEN = Path(__file__).parent.parent / "golden"
 FIVE = source(range(5))
 
 
+def stored(folder):
+    return sorted(folder.glob("*/entries/*"))
+
+
 def entries(folder):
-    return [path for path in folder.glob("*/entries/*") if not path.suffix]
+    """The file, the start and the length of each, from the tables of the packs."""
+    found = []
+    for path in stored(folder):
+        table = path.read_bytes()[: 32 * int(path.suffixes[-2][1:])]
+        found += [(path, start, length) for _, _, length, start, _ in struct.iter_unpack("<QQQII", table) if length]
+    return found
+
+
+def overwrite(path, start, data):
+    with open(path, "r+b") as file:
+        file.seek(start)
+        file.write(data)
+
+
+def damage(entry):
+    overwrite(*entry[:2], b"\xff")
 
 
 class Counting:
@@ -97,9 +119,9 @@ def test_batches_are_the_same_with_no_some_or_all_entries(tmp_path_factory, step
     assert [n for batch in first for n, _ in batch] == load(pipeline, seed=3)
     calls.clear()
     assert load(cached, seed=3) == first and not calls
-    for path in sorted(entries(folder)):
+    for entry in entries(folder):
         if chance.random() < 0.3:
-            path.unlink()
+            damage(entry)
     assert load(cached, seed=3, prefetch=prefetch) == first
 
 
@@ -107,8 +129,8 @@ def test_hits_that_wait_behind_a_miss_are_delivered_without_prefetch(tmp_path):
     pipeline = source(range(40)).filter(lambda n: n % 3).shuffle(window=5).map(list, batch_size=4).cache(tmp_path)
     first = load(pipeline, seed=1, prefetch=0)
     for step in (2, 3, 5):
-        for path in sorted(entries(tmp_path))[::step]:
-            path.unlink()
+        for entry in entries(tmp_path)[::step]:
+            damage(entry)
         assert load(pipeline, seed=1, prefetch=0) == first
 
 
@@ -201,7 +223,7 @@ def test_room_for_half_of_the_data_gives_half_of_the_hits(tmp_path):
                 assert len(list(loader)) == 200
                 made.append(len(calls))
     assert made[0] == 200 and all(98 <= count <= 112 for count in made[1:]), made
-    assert sum(path.stat().st_size for path in entries(tmp_path)) <= 109_000
+    assert sum(path.stat().st_size for path in stored(tmp_path)) <= 109_000
 
 
 def test_two_calls_that_share_a_folder_never_serve_each_other(tmp_path):
@@ -348,7 +370,7 @@ def test_a_cached_draw_raises_and_is_never_written(kind, on, workers, tmp_path):
     pipeline = getattr(source(range(20)), kind)(draw, on=on, errors="skip").cache(tmp_path, version="1")
     with pytest.raises(LoaderError, match=r"'draw' draws random numbers.*after cache\(\)"):
         load(pipeline, workers=workers)
-    assert not any(b"drawn" in path.read_bytes() for path in entries(tmp_path))
+    assert not any(b"drawn" in path.read_bytes() for path in stored(tmp_path))
 
 
 class Jitter:
@@ -372,7 +394,7 @@ class Jitter:
 def test_a_cached_draw_from_any_generator_raises(draws, on, workers, tmp_path, warm_workers):
     with pytest.raises(LoaderError, match="draws random numbers"):
         load(source(range(20)).map(draws, on=on).cache(tmp_path, version="1"), workers=workers)
-    assert not any(b"drawn" in path.read_bytes() for path in entries(tmp_path))
+    assert not any(b"drawn" in path.read_bytes() for path in stored(tmp_path))
 
 
 def test_what_cannot_be_kept_is_refused_with_a_remedy(tmp_path):
@@ -399,11 +421,95 @@ def test_a_skip_is_tried_again_and_a_damaged_entry_is_made_again(tmp_path):
     calls = []
     pipeline = FIVE.map(lambda n: calls.append(n) or [12 // n] * 50, errors="skip").cache(tmp_path)
     first = load(pipeline)
-    cut, flipped, *_ = entries(tmp_path)
-    cut.write_bytes(cut.read_bytes()[:-1])
-    flipped.write_bytes(flipped.read_bytes()[:-1] + b"\x07")
+    (path, start, length), *_ = found = entries(tmp_path)
+    overwrite(path, start + length - 1, b"\x07")
+    os.truncate(path, sum(found[-1][1:]) - 1)
     calls.clear()
     assert load(pipeline) == first and len(calls) == 3 and 0 in calls
+
+
+@settings(max_examples=examples(25), deadline=None, derandomize=True)
+@given(st.floats(0, 1), st.binary(max_size=80), st.booleans())
+def test_no_damage_to_a_pack_gives_a_wrong_result_or_lasts(tmp_path_factory, where, noise, in_table):
+    folder, calls = tmp_path_factory.mktemp("cache"), []
+    pipeline = source(range(8)).map(lambda n: calls.append(n) or np.full(40, n)).cache(folder, version="1")
+    first = dumps(load(pipeline))
+    path, start, length = entries(folder)[-1]
+    at = int(where * 8 * 32 if in_table else start + length - where * 3000)
+    overwrite(path, at, noise) if noise else os.truncate(path, at)
+    assert dumps(load(pipeline)) == first
+    calls.clear()
+    assert dumps(load(pipeline)) == first and not calls
+
+
+def test_many_entries_take_few_files(tmp_path):
+    calls = []
+    pipeline = source(range(1500)).shuffle().map(lambda n: calls.append(n) or -n).cache(tmp_path)
+    for seed in range(2):
+        assert sorted(load(pipeline, seed=seed)) == list(range(-1499, 1))
+    assert len(calls) == 1500 and len(stored(tmp_path)) < 10
+
+
+def test_arrays_of_every_layout_come_back_writable_and_hold_little_but_their_own_memory(tmp_path):
+    sample = {
+        "large": np.arange(5000.0),
+        "odd": [np.arange(3, dtype=np.uint8), np.zeros((0, 2)), np.array(1j), np.zeros(2, "i2,f8"), np.float32(2)],
+        "tensors": (torch.arange(6).view(2, 3).T, torch.tensor(1, dtype=torch.bfloat16), torch.zeros(0), b"data"),
+    }
+    pipeline = source([0]).map(lambda _: sample).cache(tmp_path)
+    for _ in range(3):
+        (found,) = load(pipeline)
+        assert dumps(found) == dumps(sample) and all(each.flags.aligned for each in found["odd"])
+        assert found["odd"][0].base.nbytes == 3
+        found["large"][:] = found["tensors"][0][:] = 0
+
+
+def test_the_memory_of_a_hit_is_reused_only_once_nothing_views_it(tmp_path):
+    pipeline = source(range(60)).map(lambda n: torch.full((40_000,), n)).cache(tmp_path)
+    with Loader(pipeline.map(lambda row: row[5:].numpy()), prefetch=0) as loader:
+        held = [row for _ in range(3) for row in loader if row[0] % 2]
+    assert [np.unique(row).tolist() for row in held] == [[n] for n in range(1, 60, 2)] * 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the count of bytes read")
+def test_a_hit_reads_only_its_own_entry(tmp_path):
+    def cached(numbers):
+        return source(numbers).map(lambda n: bytes([n]) * 200_000).cache(tmp_path, version="1")
+
+    load(cached(iter(range(30))))
+    before = psutil.Process().io_counters().read_chars
+    assert load(cached(iter([7]))) == [b"\7" * 200_000]
+    assert 200_000 < psutil.Process().io_counters().read_chars - before < 300_000
+
+
+def test_what_is_made_again_beside_a_skipped_child_is_not_stored_again(tmp_path):
+    pipeline = source([3]).flat_map(range).map(lambda n: 2 // n, errors="skip").cache(tmp_path)
+    assert load(pipeline) == load(pipeline) == [2, 1] and len(entries(tmp_path)) == 3
+
+
+def test_a_full_cache_replaces_the_entries_of_changed_files(tmp_path):
+    calls, names = [], [str(tmp_path / str(n)) for n in range(100)]
+    rows = source([{"a": name} for name in names]).fetch(field="a").map(lambda row: calls.append(1) or row["a"])
+    pipeline = rows.cache(tmp_path / "cache", version="1", size=125_000)
+    for time, text in enumerate([b"a" * 1000, b"b" * 1000]):
+        for name in names:
+            Path(name).write_bytes(text)
+            os.utime(name, (time, time))
+        for _ in range(3):
+            calls.clear()
+            assert load(pipeline) == [text] * 100
+        assert len(calls) < 10
+
+
+def test_a_full_cache_gives_way_to_a_new_version(tmp_path):
+    calls = []
+    for version in "12":
+        pipeline = source(range(90)).map(lambda n: calls.append(n) or bytes(1000))
+        for _ in range(2):
+            load(pipeline.cache(tmp_path, version=version, size=110_000))
+        for path in stored(tmp_path):
+            os.utime(path, (0, 0))
+    assert len(calls) == 180 and sum(path.stat().st_size for path in stored(tmp_path)) <= 110_000
 
 
 SCRIPT = """
@@ -424,6 +530,50 @@ if __name__ == "__main__":
     with aioloader.Loader(rows.batch(10), workers=workers, prefetch=0) as loader:
         print(sum(int(batch[:, -1].sum()) for batch in loader))
 """
+
+
+KILLED = """
+import os, signal, sys, threading
+import numpy as np
+import aioloader
+
+def features(n):
+    return np.full(1 + n % 7 * 400, n)
+
+def fill(seed, lines=-1):  # It is killed after that many lines of writing.
+    def count(frame, event, _):
+        nonlocal lines
+        if (lines := lines - 1) == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return count
+
+    def enter(frame, event, _):
+        ours = frame.f_code.co_filename.endswith(("packs.py", os.path.join("storage", "cache.py")))
+        return count if ours and (frame.f_code.co_name == "put" or frame.f_back.f_trace) else None
+
+    threading.settrace(enter)
+    rows = aioloader.source(range(400)).shuffle().map(features).cache(sys.argv[1], version="1", size=sys.argv[2])
+    with aioloader.Loader(rows, seed=seed) as loader:
+        assert all(np.array_equal(row, features(row[0])) for row in loader)
+        return loader.stats()["features"].count
+
+for turn in range(0, 36, 3):
+    for seed in range(turn, turn + 3):
+        if not os.fork():
+            fill(seed, 20 + 29 * seed)
+            os._exit(0)
+    assert [os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(3)] == [-signal.SIGKILL] * 3
+print(fill(0), fill(1))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("size", [10**9, 10**6])
+def test_writers_that_are_killed_at_any_line_leave_a_good_cache(size, tmp_path):
+    made, again = map(int, run_script(tmp_path, KILLED, tmp_path / "cache", f"{size}B").stdout.split())
+    assert made < 360 and (again == 0 if size == 10**9 else 250 < again < 370)
+    assert sum(path.stat().st_size for path in stored(tmp_path / "cache")) <= size
 
 
 def test_a_kill_loses_only_unfinished_entries(tmp_path, monkeypatch):
@@ -501,7 +651,7 @@ def test_ranks_share_the_entries_of_equal_pipelines_in_whatever_order_they_build
     ranks = [start_python("-c", RANKS, tmp_path, rank) for rank in range(2)]
     made = [json.loads(child.communicate(timeout=90)[0]) for child in ranks]
     assert [counts[:2] for counts in made] == [[10, 10]] * 2 and all(counts[2] > 10 for counts in made)
-    assert not entries(tmp_path / "cache")
+    assert not stored(tmp_path / "cache")
 
 
 @pytest.mark.slow
@@ -532,16 +682,22 @@ def calls_made(pipeline, expected):
         return sum(stage.count for stage in loader.stats().stages if stage.name in ("bool", "range", "str", "fetch"))
 
 
-@pytest.mark.parametrize("name", ["cached_stages_v1", "cached_stages_v2"])
+@pytest.mark.parametrize("name", ["cached_stages_v1", "cached_stages_v2", "cached_stages_v3"])
 def test_the_golden_folders_open(name, tmp_path):
     folder = shutil.copytree(GOLDEN / name, tmp_path / "cache")
-    before = {path: path.read_bytes() for path in entries(folder)}
+    before = {path: path.read_bytes() for path in stored(folder)}
     if name.endswith("v1"):
         with pytest.raises(ValueError, match=r"earlier aioloader.*version="):
             golden(folder, None)
     made = [calls_made(golden(folder, version), list("001012")) for version in ("1", "2", None, "1")]
     assert [bool(count) for count in made] == [False, True, True, False]
     assert {path: path.read_bytes() for path in before} == before
+
+
+def test_the_golden_arrays_open(tmp_path):
+    folder = shutil.copytree(GOLDEN / "cached_stages_v3", tmp_path / "cache")
+    found = load(source([3]).map(str).cache(folder, version="arrays"))
+    assert dumps(found) == dumps([(np.arange(3, dtype="<i2"), torch.ones(3))])
 
 
 def test_adoption_removes_stored_arguments_and_sees_later_changes_of_local_files(tmp_path, monkeypatch):

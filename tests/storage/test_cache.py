@@ -190,7 +190,7 @@ def test_writers_that_take_turns_keep_within_the_size(tmp_path_factory, steps):
     for writer, key, size, restarts in steps:
         if restarts:
             caches[writer] = cache_in(folder, 3000)
-        caches[writer].put(str(key), Info(size, "1"), bytes(size), sync=False)
+        caches[writer].put(str(key), Info(size, "1"), bytes(size))
         assert 0 < size_of(folder) <= 3000
 
 

@@ -1,8 +1,8 @@
 """The entries of a `cache` stage: what became of each sample, and which files went into that.
 
-They are those of `storage/cache.py`, with a CRC-32 as their version. Each is `dumps` of an outcome's kind, its detail
-and its `FetchedFile`s. Its key is the stage's prefix, the digest of the sample as the first function got it, and its
-number among the children of each `flat_map`.
+Each is an outcome's kind, its detail and its `FetchedFile`s. Its key is the stage's prefix, the digest of the sample as
+the first function got it, and its number among the children of each `flat_map`. Version 3 has them in `Packs`. Versions
+1 and 2, which are only read, have each as `dumps` in an entry of `storage/cache.py`, with a CRC-32 as its version.
 """
 
 import hashlib
@@ -14,8 +14,9 @@ import shutil
 import stat
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +26,8 @@ from aioloader.engine.parallel_map import Bypass
 from aioloader.engine.source import Source
 from aioloader.errors import FetchError
 from aioloader.order.permutation import digest
+from aioloader.stages.cache.encoding import decode, encode
+from aioloader.stages.cache.packs import Buffer, Packs
 from aioloader.stages.fetch import Fetch
 from aioloader.storage.addresses import redact
 from aioloader.storage.cache import Cache, Lease
@@ -32,9 +35,9 @@ from aioloader.storage.listing import path_shown
 from aioloader.storage.local import info_of, local_path
 from aioloader.storage.settings import DOWNLOADS
 from aioloader.storage.store import Info
-from aioloader.tensors.codec import dumps, loads, simplify
+from aioloader.tensors.codec import loads, simplify
 
-LAYOUT = "aioloader-cache-2"
+LAYOUT = "aioloader-cache-2"  # Packs lie beside the entries of version 2, so that one size holds for both.
 
 
 class Adopted(NamedTuple):
@@ -179,6 +182,21 @@ def _path(location: str | None) -> str | None:
     return None
 
 
+def _from_file(cache: Cache, name: str) -> Any:
+    found = cache.get(name, None)
+    return loads(found[0]) if found and found[1].version == str(zlib.crc32(found[0])) else None
+
+
+def _find(read: Callable[[str], Any], name: str, files: dict[FetchedFile, None]) -> Bypass | None:
+    if (found := read(name)) is None:
+        return None
+    kind, detail, *fetched = found
+    files.update((FetchedFile(*each), None) for each in fetched)
+    if kind == "children" and None in (detail := [_find(read, f"{name}/{n}", files) for n in range(detail)]):
+        return None
+    return Bypass(Outcome(kind, detail))
+
+
 class Outcomes:
     """Its methods block, and several threads call them. `indexed` is a source whose samples are numbers of records."""
 
@@ -191,6 +209,7 @@ class Outcomes:
         fetches: Sequence[Fetch],
         indexed: Source | None,
     ) -> None:
+        self.packs = Packs(cache, prefix)
         self._cache = cache
         self._prefix = prefix
         self._lasts = lasts
@@ -212,12 +231,14 @@ class Outcomes:
             state = digest(path_shown(file or "").rpartition("/")[2], number, [*map(tuple, infos)], stamp)
             key = key._replace(name=f"{name} {state:x}", lasts=key.lasts and all(info.version for info in infos))
         files: dict[FetchedFile, None] = {}
-        hit = self._find(self._cache, f"{self._prefix} {key.name}", files)
+        hit = _find(self._from_packs, entry := f"{self._prefix} {key.name}", files)
+        if hit is None and self.packs.beside_files:
+            hit = _find(partial(_from_file, self._cache), entry, files := {})
         if hit is None and self._adopted and self._old:
             # These entries name no files, so only the times of local ones can tell of a change.
             statuses = filter(None, (_status(_path(each)) for each in (file, *key.locations)))
             if all(status.st_mtime_ns <= self._adopted.since for status in statuses):
-                return Lookup(key, sample, self._find(self._old, f"{self._adopted.prefix} {name}", {}))
+                return Lookup(key, sample, _find(partial(_from_file, self._old), f"{self._adopted.prefix} {name}", {}))
         remote = []
         for each in files if hit else ():
             location = each.location or key.locations[each.fetch]
@@ -227,17 +248,10 @@ class Outcomes:
                 return Lookup(key, sample)
         return Lookup(key, sample, hit, remote)
 
-    def _find(self, cache: Cache, name: str, files: dict[FetchedFile, None]) -> Bypass | None:
-        found = cache.get(name, None)
-        if found is None or found[1].version != str(zlib.crc32(found[0])):
-            return None
-        kind, detail, *fetched = loads(found[0])
-        files.update((FetchedFile(*each), None) for each in fetched)
-        if kind == "children" and None in (detail := [self._find(cache, f"{name}/{n}", files) for n in range(detail)]):
-            return None
-        return Bypass(Outcome(kind, detail))
+    def _from_packs(self, name: str) -> Any:
+        return None if (entry := self.packs.get(name)) is None else decode(entry)
 
-    def keep(self, key: Key, outcome: Outcome) -> bytes:
+    def keep(self, key: Key, outcome: Outcome) -> Buffer:
         """What a later run could not check lasts only for this one. So does what came from a URL with secrets."""
         files, lasts = [], key.lasts and all(file.version for file in key.files)
         for file in key.files:
@@ -247,10 +261,9 @@ class Outcomes:
                 files.append(file)
             else:
                 lasts = False
-        data = dumps((*outcome, *files))
-        info = Info(len(data), str(zlib.crc32(data)))
-        self._cache.put(f"{self._prefix} {key.name}", info, data, sync=False, lasts=lasts)
-        return data
+        entry = encode([*outcome, *map(list, files)])
+        self.packs.put(f"{self._prefix} {key.name}", entry, lasts)
+        return entry
 
     async def close(self) -> None:
-        pass
+        self.packs.close()

@@ -30,13 +30,15 @@ from aioloader.executors.job import Dropped, Step
 from aioloader.order.identity import CHILD, ENTRY, Identity
 from aioloader.order.permutation import digest
 from aioloader.ranks.world import attempt, is_distributed
+from aioloader.stages.cache.encoding import decode
 from aioloader.stages.cache.entries import LAYOUT, Adopted, FetchedFile, Key, Lookup, Outcome, Outcomes, adopt
 from aioloader.stages.fetch import Fetch, Fetched, SampleFetcher
 from aioloader.stages.split import SplitFilter
 from aioloader.storage.cache import Cache, Lease
 from aioloader.storage.settings import CACHE_SIZE, Folder, cache_folder
 from aioloader.storage.store import Info
-from aioloader.tensors.codec import dumps, loads
+from aioloader.tensors.codec import dumps
+from aioloader.tensors.samples import mean_size
 
 _MOST_BYTES = 1 << 30  # Beyond this, comparing would hold up the start.
 _IN_THREADS = CheckedOptions(on="thread")  # in a worker too: they mostly wait for the disk
@@ -180,7 +182,9 @@ class CacheStage(Stage):
             return Outcomes(cache, self.prefix, self.lasts, self.adopted, [stage for stage, _ in fetches], indexed)
 
         keys = [each.key for each in covered]
-        run = _Caching(planned, context, context.engine.resource((planned.key, "outcomes"), outcomes), keys)
+        kept = context.engine.resource((planned.key, "outcomes"), outcomes)
+        kept.packs.expire()
+        run = _Caching(planned, context, kept, keys)
         inner = replace(context, around=dict.fromkeys(keys, run.around))
         run.fetchers = {each.key: stage.fetcher(each, inner) for stage, each in fetches}
         return run.keeping(planned.open_upstream(inner, saved))
@@ -205,7 +209,7 @@ class _Caching:
     def keeping(self, upstream: Stream) -> Stream:
         step = Step(self._planned.stage.name, self._planned.key, partial(_keep, self._outcomes))
         named = _Writing(_EachChunk(upstream, _add_keys), self._context, self._outcomes, self._unwritten)
-        return self._in_threads(named, step, ordered=self._planned.ordered)
+        return _EachChunk(self._in_threads(named, step, ordered=self._planned.ordered, bypassed=True), _unwrap_hits)
 
     def _looked_up(self, upstream: Stream) -> Stream:
         planned, context, fetchers = self._planned, self._context, [*self.fetchers.values()]
@@ -219,10 +223,10 @@ class _Caching:
         pool = fetchers[0].pool(context, step, CheckedOptions())
         return ParallelMap(context, found, pool, ordered=True, live=planned.live, bypassed=True)
 
-    def _in_threads(self, upstream: Stream, step: Step, ordered: bool) -> Stream:
+    def _in_threads(self, upstream: Stream, step: Step, ordered: bool, bypassed: bool = False) -> Stream:
         self._context.meters.stage(step.number, step.name, "cache")
         pool = pool_for(self._context, step.number, [step], [_IN_THREADS])
-        return ParallelMap(self._context, upstream, pool, ordered=ordered, live=self._planned.live)
+        return ParallelMap(self._context, upstream, pool, ordered=ordered, live=self._planned.live, bypassed=bypassed)
 
     def _after_calls(self, pool: StagePool, chunk: Chunk) -> End | None:
         """Gives each hit the result that these calls once had, and notes those that the cache stage will not see."""
@@ -268,10 +272,16 @@ async def _check(fetchers: Sequence[SampleFetcher], found: Lookup) -> Bypass:
     return Bypass((found.key, found.hit))
 
 
-def _keep(outcomes: Outcomes, keyed: tuple[Key | None, Any]) -> Any:
+def _keep(outcomes: Outcomes, keyed: tuple[Key, Any]) -> Any:
     """A miss gives what a hit would, so that later stages see the same types in every epoch."""
     key, value = keyed
-    return value.payload.detail if key is None else loads(outcomes.keep(key, Outcome("value", value)))[1]
+    return decode(outcomes.keep(key, Outcome("value", value)))[1]
+
+
+def _unwrap_hits(chunk: Chunk) -> None:
+    if Bypass in map(type, chunk.values):
+        chunk.values = [value.payload.detail if type(value) is Bypass else value for value in chunk.values]
+        chunk.size = mean_size(chunk.values)
 
 
 def _move_keys_to_ids(chunk: Chunk) -> None:
@@ -288,7 +298,7 @@ def _move_files_to_ids(fetch: int, chunk: Chunk) -> None:
 
 def _add_keys(chunk: Chunk) -> None:
     pairs = zip(chunk.ids, chunk.values, strict=True)
-    chunk.values = [(None if type(value) is Bypass else _key_in(identity), value) for identity, value in pairs]
+    chunk.values = [value if type(value) is Bypass else (_key_in(identity), value) for identity, value in pairs]
 
 
 def _key_in(identity: Identity) -> Key:
