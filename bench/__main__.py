@@ -13,6 +13,7 @@ from bench.binary_formats import mds, tfrecord
 from bench.clips import clips
 from bench.gpu import gpu
 from bench.images import imagenet, photos
+from bench.later_epochs import later_epochs
 from bench.parquet_images import parquet_images
 from bench.race import race
 from bench.resume import resume
@@ -31,6 +32,7 @@ QUALITIES = {
     "start": start,
     "imagenet": imagenet,
     "photos": photos,
+    "later-epochs": later_epochs,
     "clips": clips,
     "text": text,
     "tokens": tokens,
