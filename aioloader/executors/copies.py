@@ -7,9 +7,11 @@ import types
 import zlib
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 from aioloader.executors.generators import is_generator
+from aioloader.process.memory import holds_only_values
 from aioloader.process.shared_pickle import ArrayPickler
 
 _LONG = 1000  # items of a list or dict, beyond which looking at each in Python is too slow
@@ -41,14 +43,21 @@ class _Inspector(ArrayPickler):
 class _TolerantInspector(_Inspector):
     """What cannot be pickled counts as None, so a dataset that has since opened its file is still the same."""
 
+    @cached_property
+    def _long(self) -> dict[int, tuple[Any, int]]:
+        """By id, each with its number. `ImageFolder` has two names for its list."""
+        return {}
+
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
         if kind in (list, dict):
             if len(value) < _LONG:
                 return None
             with suppress(Exception):
-                _Inspector(self.checksum, self.generators, reads_arrays=self.reads_arrays).dump(value)
-                return 1
+                if id(value) not in self._long:
+                    self._add_long(value)
+                    self._long[id(value)] = (value, len(self._long) + 1)
+                return self._long[id(value)][1]
         elif value is None:
             return 0
         elif not (isinstance(value, _PICKLED_SPECIALLY) or hasattr(kind, "__array__") or kind in self.dispatch_table):
@@ -57,6 +66,13 @@ class _TolerantInspector(_Inspector):
             except Exception:
                 return 0
         return None
+
+    def _add_long(self, value: Any) -> None:
+        if type(value) is list and holds_only_values(value):
+            for at in range(0, len(value), _LONG):  # In one piece, pickle's table of what it has seen takes the time.
+                self.checksum.write(pickle.dumps(value[at : at + _LONG], 5))
+        else:
+            _Inspector(self.checksum, self.generators, reads_arrays=self.reads_arrays).dump(value)
 
 
 def _inspect(value: object, *, reads_arrays: bool) -> _Inspector:

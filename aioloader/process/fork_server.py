@@ -72,6 +72,8 @@ def run(first: Setting) -> None:
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, reap)
+    with suppress(ImportError):  # Each worker's engine would import it.
+        importlib.import_module("uvloop")
     preload(first)
     while os.getppid() == first["parent"]:
         reap()
