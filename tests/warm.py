@@ -9,7 +9,7 @@ import compileall
 import contextlib
 import ctypes
 import gc
-import importlib
+import importlib.machinery
 import inspect
 import multiprocessing.process
 import os
@@ -28,6 +28,8 @@ from pathlib import Path
 _PRELOAD = ["torch", "numpy.random", "aiohttp", "anyio", "cloudpickle", "filelock", "msgpack"]
 _PIPES = ["p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite"]
 _PR_SET_CHILD_SUBREAPER = 36
+_PACKAGE = Path(__file__).parents[1] / "aioloader"
+_FORK_SERVER = "aioloader.process.fork_server"
 _execute_child = subprocess.Popen._execute_child
 _lock = threading.Lock()
 _address = None
@@ -74,7 +76,7 @@ class Popen(subprocess.Popen):
             "nested": getattr(self, "_nested", False),
         }
         with _lock:
-            self.pid = _ask(request, list(descriptors.values()))
+            self.pid = _ask(request, list(descriptors.values()), _is_fork_server(request))
         self._child_created = True
         self._close_pipe_fds(*(given[name] for name in _PIPES))
 
@@ -86,6 +88,14 @@ def _can_fork(command, environment):
         return False
     first = next((str(argument) for argument in command[1:] if argument != "-P"), "-")
     return first in ("-c", "-m") or not first.startswith("-")
+
+
+def _is_fork_server(request):
+    """Nearly every test with workers starts one, so a second server has imported this tree's aioloader for them."""
+    found = _FORK_SERVER + " import run" in str(request["arguments"]) and importlib.machinery.PathFinder.find_spec(
+        "aioloader"
+    )
+    return found and found.origin == str(_PACKAGE / "__init__.py")
 
 
 def _listen():
@@ -109,12 +119,12 @@ def _start_server():
     atexit.register(lambda: os.getpid() == _OWNER and (server.terminate(), server.wait()))
 
 
-def _ask(request, descriptors):
+def _ask(request, descriptors, is_fork_server):
     if server_pid is None:
         _start_server()
     prctl = ctypes.CDLL(None).prctl
     with socket.socket(socket.AF_UNIX) as server, server.makefile("rb") as replies:
-        server.connect(_address)
+        server.connect(f"{_address}2" if is_fork_server and os.path.exists(f"{_address}2") else _address)
         # The server forks twice, and Linux gives the orphan to the nearest ancestor that asks for orphans.
         prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         try:
@@ -129,15 +139,24 @@ def main():
     del sys.path[0]  # the folder of this file
     for name in _PRELOAD:
         importlib.import_module(name)
-    compileall.compile_dir(Path(__file__).parents[1] / "aioloader", quiet=2)  # even where imports cache nothing
+    compileall.compile_dir(_PACKAGE, quiet=2)  # even where imports cache nothing
     gc.freeze()  # or each program's exit would walk through torch
-    print("ready", flush=True)
-    _run(**_serve(socket.socket(fileno=int(sys.argv[1]))))
+    owner, listener = os.getppid(), socket.socket(fileno=int(sys.argv[1]))
+    second = socket.create_server(f"{listener.getsockname()}2", family=socket.AF_UNIX)
+    if os.fork():
+        print("ready", flush=True)
+    else:
+        listener, second = second, listener
+        sys.path.insert(0, str(_PACKAGE.parent))
+        importlib.import_module(_FORK_SERVER)
+        del sys.path[0]
+    second.close()
+    _run(**_serve(listener, owner))
 
 
-def _serve(listener):
+def _serve(listener, owner):
     """Returns only in a fork, with the request that it is to run."""
-    owner, folder = os.getppid(), os.path.dirname(listener.getsockname())
+    parent, folder = os.getppid(), os.path.dirname(listener.getsockname())
 
     def leave(*_):
         shutil.rmtree(folder, ignore_errors=True)
@@ -145,7 +164,7 @@ def _serve(listener):
 
     signal.signal(signal.SIGTERM, leave)
     listener.settimeout(0.5)
-    while os.getppid() == owner:
+    while os.getppid() == parent:
         with contextlib.suppress(TimeoutError, EOFError), listener.accept()[0] as client, client.makefile("rb") as sent:
             descriptors = socket.recv_fds(client, 1, 64)[1]
             request = pickle.load(sent)
@@ -208,7 +227,7 @@ def _fork_own_server(numbers):
     with open(os.devnull, "r+b") as nothing:  # or whoever reads the program's output would wait for the server too
         for number in numbers:
             os.dup2(nothing.fileno(), number) if number < 3 else os.close(number)
-    return _serve(listener)
+    return _serve(listener, _OWNER)
 
 
 def _run_main(arguments, path):
