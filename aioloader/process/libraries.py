@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import site
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -21,10 +20,11 @@ _FORKABLE = {
 }
 _NOT_SEARCHED = {"__main__", "aioloader", *sys.stdlib_module_names}
 _HARMLESS = ("/dev/null", "/dev/urandom", "jemalloc_bg_thd")  # pyarrow's allocator prepares its thread for a fork.
-_INSTALLED = tuple(
-    os.path.join(folder, "")
-    for folder in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-)
+_STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
+
+
+def _is_installed(file: str) -> bool:
+    return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_STANDARD)
 
 
 def module_of(value: object) -> str:
@@ -52,7 +52,7 @@ def libraries_behind(modules: Iterable[str]) -> set[str]:
     while waiting:
         seen.add(name := waiting.pop())
         library = name.partition(".")[0]
-        if library in _FORKABLE and _file(library).startswith(_INSTALLED):
+        if library in _FORKABLE and _is_installed(_file(library)):
             found.add(name)
         elif library not in _NOT_SEARCHED:
             # Not a package's submodules, which include those that only the training code has imported.
@@ -77,7 +77,7 @@ def import_forkably(name: str) -> bool:
             os._exit(0)
         os.waitpid(pid, 0)
     files = map(_file, sys.modules.keys() - modules)
-    return not (_held() - held or any(file.startswith(own) and not file.startswith(_INSTALLED) for file in files))
+    return not (_held() - held or any(file.startswith(own) and not _is_installed(file) for file in files))
 
 
 def _held() -> set[tuple[str, str]]:

@@ -127,12 +127,13 @@ def test_libraries_are_found_behind_the_users_modules(tmp_path, monkeypatch):
     ],
 )
 def test_an_import_that_leaves_a_thread_a_descriptor_or_the_users_code_is_unfit(code, fit, tmp_path):
-    (tmp_path / "library.py").write_text(code)
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "library.py").write_text(code)
     (tmp_path / "users_settings.py").touch()
     script = """
-        import os
+        import sys
         from aioloader.process import libraries
-        libraries._INSTALLED += (os.path.abspath("library.py"),)
+        sys.path.append("site-packages")
         print(libraries.import_forkably("library"))
     """
     assert run_script(tmp_path, script).stdout == f"{fit}\n"
@@ -140,30 +141,36 @@ def test_an_import_that_leaves_a_thread_a_descriptor_or_the_users_code_is_unfit(
 
 def imported_by_the_server(folder, code):
     """A script whose loader needs a library with this code, which passes for one that is known to be forkable."""
-    (folder / "library.py").write_text(f"import os, sys, threading, time\nIMPORTER = os.getpid()\n{code}")
+    (folder / "site-packages").mkdir()
+    (folder / "site-packages" / "library.py").write_text(
+        f"import os, sys, threading, time\nIMPORTER = os.getpid()\n{code}"
+    )
     return """
-        import os, aioloader
+        import os, sys, aioloader
         from aioloader.process import fork_server
+        sys.path.append("site-packages")
 
         def ids(_):
             import library
             return library.IMPORTER == os.getpid(), os.getppid()
 
-        with aioloader.Loader(aioloader.source([0]).map(lambda _: os.getppid()), workers=1) as older:
-            (server,) = older
+        with aioloader.Loader(aioloader.source([0]).map(lambda _: (os.getpid(), os.getppid())), workers=1) as older:
+            (before,) = older
             fork_server.libraries_behind = lambda modules: {"library"}
             (own, parent), = aioloader.Loader(aioloader.source([0]).map(ids), workers=1)
-            print(own, [parent, *older] == [server] * 2, older.stats()["<lambda>"].retries)
+            print(own, [parent, *older] == [before[1], before])
     """
 
 
 @pytest.mark.slow
-def test_a_server_that_an_import_made_unfit_starts_again_without_it_and_keeps_its_workers(tmp_path):
-    code = "threading.Thread(target=time.sleep, args=[99], daemon=True).start()"
+@pytest.mark.parametrize("unfit", [False, True])
+def test_an_import_that_makes_the_server_unfit_is_left_to_the_workers_and_older_ones_go_on(unfit, tmp_path):
+    code = "threading.Thread(target=time.sleep, args=[99], daemon=True).start()" * unfit
     done = run_script(tmp_path, imported_by_the_server(tmp_path, code), nested=True)
-    assert (done.stdout, done.stderr) == ("True True 0\n", "")
+    assert (done.stdout, done.stderr) == (f"{unfit} True\n", "")
 
 
+@pytest.mark.slow
 def test_it_ends_with_a_killed_program_even_in_the_middle_of_an_import(tmp_path):
     code = "print(IMPORTER, flush=True); time.sleep(99)"
     with start_script(tmp_path, imported_by_the_server(tmp_path, code), nested=True) as script:
