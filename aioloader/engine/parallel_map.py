@@ -66,7 +66,7 @@ class ParallelMap:
         self._grouping = grouping
         self._bypassed = bypassed
         self._output = OutputQueue(context.counts(pool.steps[0].number), ordered=ordered)
-        self._running = RunningJobs(context, pool, self._output, upstream.cursor, self._advance_soon)
+        self._running = RunningJobs(context, pool, self._output, upstream.cursor, self._job_ended)
         self._slow = SlowJobs(context, pool, self._running, self._advance_soon)
         self._backlog = Backlog()
         self._input_size = 0
@@ -74,6 +74,7 @@ class ParallelMap:
         self._exhausted = False
         self._closed = False
         self._advancing = False
+        self._ended = 0  # jobs, since the last look at what to do next
         self._fill_until: float | None = None
         self._limit = 0
         self._want = 0  # of a reader that is waiting now
@@ -157,14 +158,24 @@ class ParallelMap:
     def _input_wanted(self) -> int:
         if self._backlog.count:
             self._advance()
-        waiting, list_size = self._backlog.count, self._pool.list_size
+        waiting, list_size, executor = self._backlog.count, self._pool.list_size, self._pool.executor
         # One job more than there are workers for, so that it shows when workers are what is short.
-        useful = (self._limit + self._pool.executor.queued + 1 - len(self._running.jobs)) * self._job_size
-        wanted = min(self._allowance(waiting), useful - waiting)
+        jobs = self._limit + executor.queued + 1 - len(self._running.jobs)
+        if executor.refill_after:  # Every running job may end before more input can come.
+            jobs += self._limit
+        wanted = min(self._allowance(waiting), jobs * self._job_size - waiting)
         if list_size and not self._live and (wanted > 0 or (waiting % list_size and self._allowance(0) > 0)):
             wanted = max(wanted, 0)
             wanted += -(waiting + wanted) % list_size
         return wanted
+
+    def _job_ended(self) -> None:
+        """Answers come in bursts. Hundreds of jobs made at once would set off the garbage collector."""
+        self._ended += 1
+        if self._ended == self._pool.executor.refill_after:
+            self._advance()
+        else:
+            self._advance_soon()
 
     def _advance_soon(self) -> None:
         """Jobs that finish in one turn of the loop share one look at what to do next."""
@@ -194,6 +205,7 @@ class ParallelMap:
         if self._closed:
             return
         pool, running, backlog = self._pool, self._running, self._backlog
+        self._ended = 0
         self._update_sizes()
         limit = pool.limit(self._slow.overdue)
         if limit != self._limit:

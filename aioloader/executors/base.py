@@ -63,6 +63,7 @@ class Executor:
 
     queued: int  # how many jobs to submit beyond those that can run, so that no worker waits for the engine
     splits: bool  # a running job's results are visible, and its rest can be taken away
+    refill_after = 0  # if set: when so many jobs have ended in one turn of the engine's loop, they are replaced at once
     supervised = False  # another process times its calls, and warns of those that are stuck
     capacity: int | None = None  # what "auto" means now, if the workers know better than a tuner
 

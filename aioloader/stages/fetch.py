@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
@@ -261,10 +262,12 @@ class SampleFetcher:
 
 
 class _FetchTasks(LoopTasks):
-    queued = 64
+    queued = 32
+    refill_after = 16
 
     def __init__(self, steps: Sequence[Step], context: ExecutorContext, portal: Portal, fetcher: SampleFetcher) -> None:
-        super().__init__(steps, context, portal)
+        # They run on the engine's thread, so they report without a wait, though outside their own task's context.
+        super().__init__(steps, context._replace(post=copy_context().run), portal)
         self._fetcher = fetcher
 
     def scaling(self) -> Scaling:
