@@ -8,11 +8,11 @@ from aioloader.engine.context import Context
 from aioloader.engine.stage import PlannedStage
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
+from aioloader.order.columns import picked
 from aioloader.order.cursors import Blocks, BlocksDump, Groups, unpack
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
 from aioloader.tensors.samples import stored_size
-from aioloader.tensors.table import picked
 
 Arrange = Callable[[int, Chunk], Sequence[int]]  # from a block and its first position to its output order
 
@@ -105,7 +105,7 @@ class BlockReader(Wrapper):
         if self._blocks.consumes:
             pairs = zip(positions, order, strict=True)
             self._blocks.arranged({position: block.keys[at] for position, at in pairs if block.ids[at] is not None})
-        block = Chunk(picked(block.values, list(order)), picked(list(block.ids), list(order)), positions, block.size)
+        block = Chunk(picked(block.values, order), picked(block.ids, order), positions, block.size)
         if holes:
             self._notice = Notice(self.cursor, [positions[at] for at in range(size) if block.ids[at] is None])
             block = block.pick([at for at in range(size) if block.ids[at] is not None])

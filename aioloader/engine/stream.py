@@ -7,9 +7,9 @@ from itertools import chain, groupby, islice
 from typing import Any, Protocol, TypeAlias
 
 from aioloader.observe.meters import Meter
-from aioloader.order.cursors import Cursor, concatenated
-from aioloader.order.identity import DeferredIds, Identity, index_of, name_of
-from aioloader.tensors.table import joined, picked
+from aioloader.order.columns import joined, picked
+from aioloader.order.cursors import Cursor
+from aioloader.order.identity import Identity, index_of, name_of
 
 
 class Chunk:
@@ -115,12 +115,6 @@ class Stream(Protocol):
         """Stops this stage and those before it."""
 
 
-def _join(columns: list[Sequence[Any]]) -> Sequence[Any]:
-    if all(type(column) is DeferredIds for column in columns):
-        return DeferredIds.join(columns)  # type: ignore[arg-type]
-    return concatenated(columns)
-
-
 class Backlog:
     """A queue of items that go in and come out in chunks of any length."""
 
@@ -174,4 +168,4 @@ class Backlog:
 def merge(parts: list[Chunk]) -> Chunk:
     values = joined([part.values for part in parts])
     size = sum([part.nbytes for part in parts]) // len(values)
-    return Chunk(values, _join([part.ids for part in parts]), _join([part.keys for part in parts]), size)
+    return Chunk(values, joined([part.ids for part in parts]), joined([part.keys for part in parts]), size)

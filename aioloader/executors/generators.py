@@ -28,6 +28,17 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed % 2**63)  # torch.manual_seed takes a hundred times as long
 
 
+def moved_since(seed: int) -> bool:
+    """Whether a global generator has been used since `seed_globals(seed)`. It is quicker than `capture`, but draws."""
+    found = _next_draws()
+    seed_globals(seed)
+    return found != _next_draws()
+
+
+def _next_draws() -> tuple[object, ...]:
+    return random.random(), np.random.random(), torch.default_generator.get_state().numpy().tobytes()
+
+
 def is_generator(value: object) -> bool:
     return issubclass(type(value), KINDS) and not isinstance(value, random.SystemRandom)
 

@@ -147,6 +147,17 @@ class Job:
         self.irregular = True
         self.results += [failure] * (len(self.values) - len(self.results))
 
+    def trial(self, values: list[Any]) -> "Job":
+        """The same work, with results of its own."""
+        trial = Job(self.steps, values, self.ids, self.draws)
+        trial.attempt, trial.hook, trial.timed = self.attempt, self.hook, self.timed
+        return trial
+
+    def adopt(self, trial: "Job") -> None:
+        self.irregular, self.drew, self.timings = trial.irregular, trial.drew, trial.timings
+        self.began, self.seconds = trial.began, trial.seconds
+        self.results += trial.results
+
     def abandon(self) -> None:
         """Nobody wants the results: the worker stops after its current call."""
         self.abandoned = True

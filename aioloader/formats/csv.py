@@ -16,7 +16,8 @@ from aioloader.errors import FormatError
 from aioloader.formats.base import Item, Options
 from aioloader.formats.fields import convert, converted
 from aioloader.formats.text import TextParser, has_lone_return, not_text
-from aioloader.tensors.table import Column, Table
+from aioloader.order.columns import Column
+from aioloader.tensors.table import Table
 
 # Regular lines, by column.
 

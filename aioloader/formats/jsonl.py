@@ -16,7 +16,8 @@ from aioloader.errors import FormatError
 from aioloader.formats.base import HEAD_BYTES, Item, Mark, Options, Parser
 from aioloader.formats.fields import reshaped
 from aioloader.formats.text import TextParser, declared, not_text
-from aioloader.tensors.table import Column, Table
+from aioloader.order.columns import Column
+from aioloader.tensors.table import Table
 
 try:  # It refuses some of what `json.loads` takes, and makes floats of long integers.
     from orjson import loads as quick_load

@@ -13,9 +13,10 @@ One thread at a time settles or dumps. A dump is JSON data without samples, or N
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from aioloader.order.columns import joined
 from aioloader.order.flushing import Divided, Flushed, PartsConsumed, consume, with_flushed
 from aioloader.order.ledger import Ledger
 from aioloader.order.sharding import BatchSizes
@@ -50,14 +51,6 @@ def _pack(own: Any, upstream: Cursor) -> Any:
     return [own or None, before] if own or before else None
 
 
-def concatenated(parts: Sequence[Sequence[Any]]) -> Sequence[Any]:
-    """A run of consecutive ranges stays one range, which settles in constant time."""
-    ranges = [part for part in parts if type(part) is range]
-    if len(ranges) == len(parts) > 0 and all(one.stop == two.start for one, two in pairwise(ranges)):
-        return range(ranges[0].start, ranges[-1].stop)
-    return list(chain.from_iterable(parts))
-
-
 class Positions:
     """A source's cursor. A key is a position in the epoch's order."""
 
@@ -81,13 +74,13 @@ class Groups:
         self._upstream = upstream
 
     def settle(self, keys: Sequence[Sequence[Any]]) -> None:
-        self._upstream.settle(concatenated(keys))
+        self._upstream.settle(joined(keys))
 
     def touch(self, keys: Sequence[Sequence[Any]]) -> None:
         self._upstream.touch(list(chain.from_iterable(keys)))
 
     def consume(self, keys: Sequence[Sequence[Any]]) -> None:
-        consume(self._upstream, concatenated(keys))
+        consume(self._upstream, joined(keys))
 
     def dump(self) -> Any:
         return self._upstream.dump()

@@ -10,19 +10,15 @@ from typing import Any, NamedTuple
 
 from aioloader.executors import calls, limits, pickling
 from aioloader.executors.base import ExecutorContext, Scaling
-from aioloader.executors.copies import generators_in
-from aioloader.executors.generators import GLOBALS, capture, restore, seed_globals, seed_one
-from aioloader.executors.job import Draws, Failure, Job, Position, Redo, ResultHook, Step, current_job, whereabouts
+from aioloader.executors.job import Draws, Failure, Job, Position, Redo, ResultHook, Step, whereabouts
 from aioloader.executors.thread import Threads
 from aioloader.order.identity import Identity, name_of
-from aioloader.order.permutation import digest
-from aioloader.process.child import Service, exit_as_asked
-from aioloader.process.status import STOP, CurrentCall, Status, enter_call
+from aioloader.process.child import Service
+from aioloader.process.seeded import SeededSteps
+from aioloader.process.status import CurrentCall, JobNames, Status
 from aioloader.process.supervisor import FORGIVEN_KILLS, Death, Launcher, Worker, WorkerSupervisor
 from aioloader.process.worker import ProcessLauncher
 from aioloader.tensors.buffers import BufferPool
-
-_NOT_RNG = 0x9E3779B97F4A7C15_F39CC0605CEDC834  # keeps the global generators apart from `rng()`
 
 
 class JobRequest(NamedTuple):
@@ -69,14 +65,14 @@ class StepService(Service):
         }
 
     def open(self, status: Status, pool: BufferPool, stack: ExitStack) -> Callable[[JobRequest], JobResult]:
-        functions = [partial(_reported, status, at, call) for at, call in enumerate(enter_seeded(self.steps, stack))]
+        functions = SeededSteps(self.steps, stack, status)
         epochs = calls.EpochForwarder(self.steps)
 
         def answer(request: JobRequest) -> JobResult:
             started, job = time.process_time(), request.job(self.steps)
             job.hook = request.hook and request.hook.in_process(pool)
             if epochs.enter(job):
-                calls.run(job, functions)
+                functions.run(job)
             results = list(map(pickling.portable, job.results)) if job.irregular else job.results
             cpu = time.process_time() - started
             return JobResult(results, job.seconds, cpu, job.timings, job.drew, job.drew_globally)
@@ -88,63 +84,6 @@ class StepService(Service):
             if error := pickling.unreturnable("the result", result):
                 reply.results[at] = Failure(len(self.steps) - 1, error)
         return reply
-
-
-class SeededCall:
-    """A function in a process that runs one call at a time. Every generator that it can reach is seeded for each."""
-
-    def __init__(self, step: Step, call: Callable[[Any], Any]) -> None:
-        self._step = step
-        self._call = call if step.kind != "flat_map" and not step.list_size else partial(calls.whole, step, call)
-        held = generators_in(step.fn) if pickling.received_generators else []
-        self._held = {str(at): each for at, each in enumerate(held)}
-        # A cache must not keep draws, and lists that depend on timing must not share them.
-        self._reports = step.cached or not step.fixed_lists
-
-    def __call__(self, job: Job, seed: int, value: Any) -> Any:
-        seed_globals(seed ^ _NOT_RNG)
-        try:
-            return self._watched(job, seed, value)
-        except SystemExit as request:
-            exit_as_asked(request)
-
-    def _watched(self, job: Job, seed: int, value: Any) -> Any:
-        if not (self._held or self._reports or job.reports_draws):
-            return self._call(value)
-        # `set_epoch` must find them alike in every worker, since it may shuffle with them.
-        kept = capture(self._held) if self._step.set_epoch else {}
-        for name, generator in self._held.items():
-            seed_one(generator, digest(seed, name))
-        watched = {**GLOBALS, **self._held} if self._reports else GLOBALS if job.reports_draws else {}
-        before = capture(watched)
-        try:
-            return self._call(value)
-        finally:
-            if capture(watched) != before:
-                job.drew = job.drew_globally = True
-            restore(self._held, kept)
-
-
-def enter_seeded(steps: Sequence[Step], stack: ExitStack) -> list[SeededCall]:
-    seed_globals(0)  # so that a `setup` builds the same thing in every worker
-    return list(map(SeededCall, steps, calls.enter(steps, stack)))
-
-
-def call_key(job: Job, seed: int) -> int:
-    """For the status page. A list and its first sample have one seed, but are different calls."""
-    return (seed + (len(job.ids) if job.steps[0].list_size else 1)) % (1 << 63)
-
-
-def _reported(status: Status, step: int, call: SeededCall, value: Any) -> Any:
-    job = current_job.get()
-    assert job is not None
-    seed = job.key(index := len(job.results), step)
-    enter_call(status, step, index, call_key(job, seed))
-    try:
-        return call(job, seed, value)
-    finally:
-        if status[STOP]:
-            del job.values[index + 1 :]
 
 
 class JobSupervisor(WorkerSupervisor):
@@ -159,6 +98,9 @@ class JobSupervisor(WorkerSupervisor):
 
     def _launch(self) -> Worker:
         return self._launcher.launch()
+
+    def _named(self, call: CurrentCall, status: Status) -> CurrentCall:
+        return call if self.job is None else JobNames.of(self.job).complete(call)
 
     def run(self, job: Job) -> None:
         """Fills the job's results."""

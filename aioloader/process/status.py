@@ -5,21 +5,26 @@ The call is on a page of shared memory, and faulthandler writes the stack, so ne
 
 import linecache
 import os
+import pickle
 import re
 import traceback
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from aioloader.executors import thread_group
+from aioloader.executors.job import Job
 from aioloader.executors.stacks import format_entries
+from aioloader.order.identity import NAMED, PARTS, Identity, describe, essence
+from aioloader.order.permutation import digest
 from aioloader.process.memory import map_file
 
 Status: TypeAlias = "memoryview[int]"
 
-# The page's slots. The worker writes those before STOP, and the parent the others. The call's label follows them.
-CALLS, STEP, INDEX, KEY, TIMEOUT, LABEL_BYTES, STOP, STACKS_ASKED = range(8)
+# The page's slots. The worker writes those before STOP, and the parent the others. A job's names may follow them.
+CALLS, STEP, INDEX, TIMEOUT, NAMES_BYTES, STOP, STACKS_ASKED = range(7)
 NOWHERE, SETUP = -1, -2  # in STEP: the worker is in no call, or it is entering a `setup`
-STATUS_BYTES = 4096
-_LABEL_AT = 64
+STATUS_BYTES = 1 << 20  # Only what is written takes memory.
+_NAMES_AT = 64
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
@@ -28,23 +33,59 @@ class CurrentCall(NamedTuple):
     number: int
     step: int
     sample: int  # its index in the request
-    key: int  # the same whenever this call is made again
     timeout: float | None
-    label: str  # completes "stuck ...", where the parent cannot tell that from its request
+    key: int = 0  # the same whenever this call is made again
+    label: str = ""  # completes "stuck ..."
+
+
+class JobNames(NamedTuple):
+    """What names each call of a job. A name is made only when something has gone wrong."""
+
+    stages: list[tuple[str, float]]
+    ids: Sequence[Identity]
+    run: object  # whatever else tells these calls from others on the same samples
+
+    @classmethod
+    def of(cls, job: Job) -> "JobNames":
+        listed = len(job.ids) if job.steps[0].list_size else 1  # A list and its first sample are different calls.
+        return cls([(step.name, step.number) for step in job.steps], job.ids, (job.draws, job.attempt, listed))
+
+    def key(self, sample: int, step: int) -> int:
+        return digest(self.run, self.stages[step][1], essence(self.ids[sample]))
+
+    def complete(self, call: CurrentCall) -> CurrentCall:
+        if call.step == SETUP:
+            return call._replace(label=f"in the setup of stage {self.stages[0][0]!r}")
+        label = f"in stage {self.stages[call.step][0]!r}, on {describe(self.ids[call.sample])}"
+        return call._replace(key=self.key(call.sample, call.step), label=label)
 
 
 def open_status(descriptor: int) -> Status:
     return map_file(descriptor, STATUS_BYTES).data.cast("q")
 
 
-def enter_call(status: Status, step: int, sample: int, key: int, timeout: float | None = None, label: str = "") -> None:
-    if label:
-        text = label.encode(errors="replace")[: STATUS_BYTES - _LABEL_AT]
-        status.cast("B")[_LABEL_AT : _LABEL_AT + len(text)] = text
-        status[LABEL_BYTES] = len(text)
-    status[INDEX], status[KEY], status[TIMEOUT] = sample, key, int(min(timeout, 1e9) * 1e6) if timeout else 0
-    status[CALLS] += 1
-    status[STEP] = step
+def microseconds(timeout: float | None, times: int) -> int:
+    return int(min((timeout or 0) * times, 1e9) * 1e6)
+
+
+def show_names(status: Status, names: JobNames) -> None:
+    """For a parent that cannot tell the job from its request. Batches are named without their samples."""
+    if type(names.ids[0]) is tuple and names.ids[0][0] == PARTS:
+        names = names._replace(
+            ids=[each[1] if type(each) is tuple and each[0] == PARTS else each for each in names.ids]
+        )
+    if len(data := pickle.dumps(names)) > STATUS_BYTES - _NAMES_AT:
+        data = pickle.dumps(names._replace(ids=[(NAMED, essence(each), describe(each)[:100]) for each in names.ids]))
+    status.cast("B")[_NAMES_AT : _NAMES_AT + len(data)] = data
+    status[NAMES_BYTES] = len(data)
+
+
+def with_shown_names(call: CurrentCall, status: Status) -> CurrentCall:
+    try:
+        names: JobNames = pickle.loads(bytes(status.cast("B")[_NAMES_AT : _NAMES_AT + status[NAMES_BYTES]]))
+        return names.complete(call)
+    except Exception:  # The worker has just gone on to another job.
+        return call._replace(label="in a sync function")
 
 
 def leave_call(status: Status) -> None:
@@ -53,9 +94,8 @@ def leave_call(status: Status) -> None:
 
 
 def current_call(status: Status) -> CurrentCall | None:
-    number, step, sample, key, timeout, length = status[:STOP].tolist()
-    label = str(status.cast("B")[_LABEL_AT : _LABEL_AT + length], errors="replace")
-    return None if step == NOWHERE else CurrentCall(number, step, sample, key, timeout / 1e6 or None, label)
+    number, step, sample, timeout = status[:NAMES_BYTES].tolist()
+    return None if step == NOWHERE else CurrentCall(number, step, sample, timeout / 1e6 or None)
 
 
 def write_dump(descriptor: int, frames: list[traceback.FrameSummary]) -> None:

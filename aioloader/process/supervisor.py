@@ -135,6 +135,10 @@ class WorkerSupervisor:
     def _is_progress(self, reply: Any) -> bool:
         return True
 
+    def _named(self, call: CurrentCall, status: Status) -> CurrentCall:
+        """With its key and its label."""
+        return call
+
     def prepare(self) -> Death | None:
         """Sees to it that a worker is ready, unless that one dies too."""
         if (worker := self.worker) is None:
@@ -193,6 +197,7 @@ class WorkerSupervisor:
             self.close()
             raise
         call = death.call or (None if death.on_own_thread and self.runs_engine else current_call(worker.status))
+        call = call and self._named(call, worker.status)
         self.close()
         return self._blame(death, call, self.between_calls if worker.ready else "while it was starting")
 

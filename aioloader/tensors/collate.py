@@ -16,9 +16,10 @@ import torch
 from torch.utils.data import default_collate
 
 from aioloader.errors import CollateError
+from aioloader.order.columns import Column
 from aioloader.tensors.buffers import BufferPool, Bytes, tensor_of
 from aioloader.tensors.placement import PlacedRow, plain_array
-from aioloader.tensors.table import Column, Table
+from aioloader.tensors.table import Table
 
 # It is in a private module of torch, so it is reached through the public function that uses it.
 default_collate_fn_map: dict[Any, Any] = default_collate.__globals__.get("default_collate_fn_map", {})
@@ -80,7 +81,7 @@ class Collator:
         return self._stack(tensors, "")
 
     def _column(self, column: Column, path: str) -> Any:
-        return self._field(column, path) if isinstance(column, list) else torch.from_numpy(column.copy())
+        return torch.from_numpy(column.copy()) if isinstance(column, np.ndarray) else self._field(column, path)
 
     def _field(self, values: Sequence[Any], path: str) -> Any:
         first = values[0]

@@ -24,15 +24,16 @@ from aioloader.engine.wrappers import Wrapper
 from aioloader.executors import calls, pickling
 from aioloader.executors.base import Executor, ExecutorContext, Scaling
 from aioloader.executors.generators import seed_globals
-from aioloader.executors.job import Job, Step, current_job
+from aioloader.executors.job import Job, Step
 from aioloader.executors.registry import StartExecutor
 from aioloader.observe.meters import Meters
 from aioloader.order.identity import describe, name_of
 from aioloader.order.ledger import packs_dumps
 from aioloader.process.child import Service
-from aioloader.process.executor import Helpers, SeededCall, call_key, enter_seeded
+from aioloader.process.executor import Helpers
 from aioloader.process.memory import SharedPool
-from aioloader.process.status import SETUP, STOP, Status, enter_call, leave_call
+from aioloader.process.seeded import SeededSteps
+from aioloader.process.status import NOWHERE, SETUP, STEP, STOP, TIMEOUT, JobNames, Status, leave_call, show_names
 from aioloader.process.supervisor import Death
 from aioloader.workers.messages import (
     Delivery,
@@ -79,7 +80,7 @@ class OnMainThread(Executor):
         super().__init__(steps, context)
         self._main = main
         self._setups = ExitStack()
-        self._functions: calls.Calls | None = None
+        self._functions: SeededSteps | None = None
         self._job: Job | None = None
 
     def scaling(self) -> Scaling:
@@ -104,40 +105,30 @@ class OnMainThread(Executor):
                     generators.release()
 
     def _run_in_turn(self, job: Job) -> None:
-        self._job, before = job, time.thread_time()
+        self._job, before, status, names = job, time.thread_time(), self._main.status, JobNames.of(job)
+        show_names(status, names)
         try:
-            self._functions = self._functions or self._enter_setups()
+            status[STEP], status[TIMEOUT] = (NOWHERE if self._functions else SETUP), 0
+            self._functions = self._functions or SeededSteps(self._steps, self._setups, status, self._context.timeouts)
         except BaseException as error:
             job.fail(calls.setup_failure(error))
         else:
-            calls.run(job, self._functions)
+            self._functions.run(job, partial(self._repeat_fault, job, names) if self._main.faults else None)
+        leave_call(status)
         self._job, job.cpu = None, time.thread_time() - before
         if not job.abandoned:
             self._context.post(job.on_done, job)
 
-    def _enter_setups(self) -> calls.Calls:
-        enter_call(self._main.status, SETUP, 0, 0, label=f"in the setup of stage {self._steps[0].name!r}")
-        try:
-            return [partial(self._call, at, call) for at, call in enumerate(enter_seeded(self._steps, self._setups))]
-        finally:
-            leave_call(self._main.status)
-
-    def _call(self, at: int, call: SeededCall, value: Any) -> Any:
-        job, step, timeout, main = current_job.get(), self._steps[at], self._context.timeouts[at], self._main
-        assert job is not None
-        index = len(job.results)
-        identity, seed = job.ids[index], job.key(index, at)
-        key, where = call_key(job, seed), in_stage(step.name, identity)
-        if main.faults and (deaths := main.faults.get(key)):
-            if (death := deaths.popleft()).timed_out:
-                raise timed_out(describe(identity), timeout or 0, step.name, name_of(identity), death.stack)
-            raise death.error(where, name_of(identity))
-        # A dataset's `__getitems__` has the time of all its samples.
-        enter_call(main.status, at, index, key, timeout and timeout * (1 if step.fixed_lists else len(job.ids)), where)
-        try:
-            return call(job, seed, value)
-        finally:
-            leave_call(main.status)
+    def _repeat_fault(self, job: Job, names: JobNames, at: int) -> None:
+        """A call that has ended an earlier worker fails in that way, without being made."""
+        if deaths := self._main.faults.get(key := names.key(len(job.results), at)):
+            death, name, identity = deaths.popleft(), self._steps[at].name, job.ids[len(job.results)]
+            if not deaths:
+                del self._main.faults[key]
+            if death.timed_out:
+                timeout = self._context.timeouts[at] or 0
+                raise timed_out(describe(identity), timeout, name, name_of(identity), death.stack)
+            raise death.error(in_stage(name, identity), name_of(identity))
 
 
 @dataclass

@@ -121,7 +121,8 @@ class WorkerStage(Stage):
             plan = Plan([*self.sent, Export(name="export"), *lanes], self.ordered)
             memory = self.settings.memory // 2 // max(1, layout.running)
             settings = replace(self.settings, memory=max(1, memory), in_worker=True)
-            helpers = self.count - 1 if layout.how == "coordinator" else 0
+            # A worker that has helpers only passes samples on, so it is not counted among them.
+            helpers = each if (each := self.count // max(1, layout.running)) > 1 else 0
             return PipelineWorkers(context.engine, PipelineService(plan, settings, helpers), signature)
 
         if context.engine.resource(RESOURCE, make).signature != signature:

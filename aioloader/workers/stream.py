@@ -19,7 +19,7 @@ from aioloader.executors import pickling
 from aioloader.executors.base import CallTimer
 from aioloader.executors.thread_group import OwnThread
 from aioloader.order.lanes import Turns
-from aioloader.process.status import CurrentCall
+from aioloader.process.status import CurrentCall, Status, with_shown_names
 from aioloader.process.supervisor import CLOSING_GRACE, FORGIVEN_KILLS, Death, WorkerSupervisor
 from aioloader.process.worker import ProcessLauncher, WorkerProcess
 from aioloader.workers.child import PipelineService
@@ -132,6 +132,9 @@ class PipelineSupervisor(WorkerSupervisor):
     def _launch(self) -> WorkerProcess:
         return self._pool.launcher.launch()
 
+    def _named(self, call: CurrentCall, status: Status) -> CurrentCall:
+        return with_shown_names(call, status)
+
     def _is_progress(self, delivery: Delivery) -> bool:
         return bool(delivery.entries)
 
@@ -140,8 +143,10 @@ class PipelineSupervisor(WorkerSupervisor):
         if self.starting and pool.launcher.closing.is_set():
             self.kill()
         elif self._callbacks is not None and (call or self.starting):
-            problem = f"a worker is stuck {call.label}" if call else "a worker process is still starting"
-            if self._timer.stalls(pool.stall if call else pool.stall and max(pool.stall, _SLOW_START)):
+            limit = pool.stall if call else pool.stall and max(pool.stall, _SLOW_START)
+            if self._timer.stalls(limit):
+                label = call and self.worker and self._named(call, self.worker.status).label
+                problem = f"a worker is stuck {label}" if label else "a worker process is still starting"
                 pool.engine.post(self._callbacks.stalled, (problem, self.stack()))
         return call
 

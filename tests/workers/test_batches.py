@@ -3,7 +3,10 @@
 import gc
 import json
 import os
+import random
 import threading
+import time
+from functools import partial
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
@@ -79,7 +82,7 @@ def test_functions_have_the_global_draws_of_a_process_and_workers_last_across_ep
         epochs = [list(loader) for _ in range(3)]
         assert list(map(without_pids, epochs)) == [without_pids(expected) for _ in range(3)]
     pids = {sample[0] for epoch in epochs for batch in epoch for sample in batch}
-    assert os.getpid() not in pids and (len(pids) in (1, 2) if split == "coordinator" else len(pids) == 3)
+    assert os.getpid() not in pids and (len(pids) <= 3 if split == "coordinator" else len(pids) == 3)
 
 
 @pytest.mark.parametrize(
@@ -257,3 +260,48 @@ def test_workers_that_are_new_interpreters_give_the_same_batches(split, monkeypa
     table = np.arange(1 << 20)
     pipeline = SPLITS[split](range(40)).map(lambda n: np.full(1 << 14, table[n])).batch(3)
     assert [each.tolist() for each in load(pipeline, workers=2)] == [each.tolist() for each in load(pipeline)]
+
+
+def meet(folder, count, sample):
+    """It returns only once `count` processes have been in it."""
+    (folder / str(os.getpid())).touch()
+    deadline = time.monotonic() + 60
+    while len(os.listdir(folder)) < count:
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    if sample % 100 == 99:
+        raise ValueError("one in a hundred")
+    return sample
+
+
+@pytest.mark.parametrize(("lanes", "workers"), [(None, 2), pytest.param(2, 4, marks=pytest.mark.slow)])
+def test_every_worker_calls_the_function_when_samples_may_be_skipped(tmp_path, lanes, workers):
+    samples = source(range(400)).shard(lanes=lanes).map(partial(meet, tmp_path, workers), errors="skip")
+    with Loader(samples.batch(8), workers=workers) as loader:
+        assert sorted(torch.cat(list(loader)).tolist()) == [n for n in range(400) if n % 100 != 99]
+    assert len(os.listdir(tmp_path)) == workers
+
+
+LATE = {
+    "random": lambda: random.random(),
+    "gauss": lambda: random.gauss(0, 1),
+    "numpy": lambda: np.random.randn(),
+    "torch": lambda: torch.rand(1).item(),
+    "the seed": lambda: torch.initial_seed(),
+}
+
+
+@pytest.mark.parametrize("draw", LATE)
+def test_a_quick_function_that_draws_only_late_is_seeded_and_sees_its_sample_unchanged(draw):
+    def change(sample, first):
+        sample["visits"] += 1
+        value = LATE[draw]() if sample["n"] in (first, 9000, 9001) else None
+        return sample["visits"], value
+
+    def results(first):
+        samples = source([{"n": n, "visits": 0} for n in range(10_000)])
+        with Loader(samples.map(partial(change, first=first)).batch(500, collate=list), workers=1) as loader:
+            return [result for batch in loader for result in batch][1:]
+
+    late = results(None)
+    assert late == results(0) and {visits for visits, _ in late} == {1} and late[8999] != late[9000]

@@ -2,8 +2,6 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable
-from functools import partial
 
 from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.faults import FaultPolicy, in_stage
@@ -11,18 +9,12 @@ from aioloader.engine.stage import PlannedStage
 from aioloader.engine.stream import Chunk, End, Message, merge, skip_notice
 from aioloader.errors import StateError
 from aioloader.executors.stacks import thread_stack
-from aioloader.order.identity import DeferredIds, Identity
+from aioloader.order.columns import interleaved
 from aioloader.order.interleave import Interleaved, InterleavedSpan, RecordRange, range_at, share_of
 from aioloader.sources.read.reader import FileReader, ReadAhead, RecordChunk
-from aioloader.tensors.table import interleaved
 
 _LEAST_TAKEN = 256
 _TABLE_ROWS = 4096
-
-
-def _identity(namers: list[tuple[Callable[[int], Identity], int]], width: int, at: int) -> Identity:
-    identity, first = namers[at % width]
-    return identity(first + at // width)
 
 
 class _OpenFile:
@@ -145,23 +137,22 @@ class Interleaving:
             for turn, file in enumerate(files)
         ]
         self.cursor.note(InterleavedSpan(start, self._position, marks, self._readers.opened))
-        shares, namers = [], []
+        shares, ids = [], []
         nbytes, seconds = 0, 0.0
         for turn, file in zip(range(count), files, strict=False):
             chunk, at, share = file.chunk, file.at, share_of(count, turn, width)
             assert chunk is not None
             shares.append(chunk.values[at : at + share])
-            namers.append((chunk.identity, at))
+            ids.append(chunk.ids[at : at + share])
             nbytes += share * chunk.size
             seconds += chunk.seconds * share / len(chunk.values)
             file.advance(share)
         files.rotate(-(count % width))
         self._meter.record(count, seconds)
-        ids = DeferredIds([(partial(_identity, namers, width), range(count))])
-        return Chunk(interleaved(shares), ids, range(start, self._position), nbytes // count)
+        return Chunk(interleaved(shares), interleaved(ids), range(start, self._position), nbytes // count)
 
     def _failed(self, chunk: RecordChunk, error: Exception) -> Message:
-        identity = chunk.identity(0)
+        identity = chunk.ids[0]
         final = isinstance(error, StateError | ImportError)
         action, noted = self._policy.decide(error, in_stage(self._name, identity), final=final)
         if action != "skip":

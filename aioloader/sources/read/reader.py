@@ -10,6 +10,8 @@ from operator import itemgetter
 from time import perf_counter, thread_time
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from aioloader.engine.context import Context
 from aioloader.engine.stage import PlannedStage
 from aioloader.engine.thread import Latest
@@ -17,14 +19,15 @@ from aioloader.errors import FormatError, StateError, log
 from aioloader.executors.limits import descriptor_limit
 from aioloader.executors.thread_group import OwnThread
 from aioloader.formats.reader import FormatReader, ParsedRecords
-from aioloader.order.identity import LABEL, RECORD, Identity
+from aioloader.order.columns import picked, repeated
+from aioloader.order.identity import LABEL, RECORD, Identity, Tagged
 from aioloader.order.interleave import ENDED, FilePart, OpenFiles, RecordRange, range_at
 from aioloader.order.permutation import Fold, digest, in_folds
 from aioloader.sources.read.collection import Collection
 from aioloader.storage.file import CONNECTIONS, File, Interrupted
 from aioloader.storage.store import PIECE
 from aioloader.tensors.samples import mean_size
-from aioloader.tensors.table import Table, picked
+from aioloader.tensors.table import Table
 
 _FEW_RECORDS = 64
 _LEAST_PIECE = 1 << 14
@@ -38,16 +41,11 @@ _MANY_OPEN = 600
 _FILES_A_LANE = 8  # With so many, the files that two lanes share add little to the reading.
 
 
-def _identity(file: tuple[Any, ...], numbers: Sequence[int], keys: list[str] | None, at: int) -> Identity:
-    record = (RECORD, numbers[at], file)
-    return record if keys is None else (LABEL, record, keys[at])
-
-
 class RecordChunk(NamedTuple):
     """Good records, or one error."""
 
     values: Sequence[Any]
-    identity: Callable[[int], Identity]  # from an index into `values`
+    ids: Sequence[Identity]
     size: int
     seconds: float
     record_range: RecordRange
@@ -277,7 +275,7 @@ class FileReader:
         except StateError as cause:
             error = cause
         record_range = range_at(self._start)._replace(numbers=[number, ENDED])
-        self._put(RecordChunk([None], partial(_identity, self._named, [number], None), 0, 0.0, record_range, error))
+        self._put(RecordChunk([None], [(RECORD, number, self._named)], 0, 0.0, record_range, error))
 
     def _check(self) -> Any:
         """What tells this content from another. An offset that was saved means nothing in another."""
@@ -318,10 +316,13 @@ class FileReader:
 
     def _chunk(self, values: Sequence[Any], record_range: RecordRange) -> RecordChunk:
         error = values[0] if type(values[0]) is FormatError else None
-        keys = list(map(itemgetter(self._key_field), values)) if self._key_field and error is None else None
-        identity = partial(_identity, self._named, record_range.numbers, keys)
+        own = record_range.numbers[:-1]
+        numbers = np.arange(own.start, own.stop) if type(own) is range else np.array(own)
+        ids = Tagged.of(RECORD, numbers, repeated(self._named, len(own)))
+        if self._key_field and error is None:
+            ids = Tagged.of(LABEL, ids, list(map(itemgetter(self._key_field), values)))
         before, self._clock = self._clock, thread_time()
-        return RecordChunk(values, identity, mean_size(values), self._clock - before, record_range, error)
+        return RecordChunk(values, ids, mean_size(values), self._clock - before, record_range, error)
 
     def _put(self, chunk: RecordChunk) -> None:
         self.made += chunk.size * len(chunk.values)

@@ -17,8 +17,9 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from aioloader import CollateError, Loader, collate, read
 from aioloader.formats.base import Options
 from aioloader.formats.parquet import ParquetReader
+from aioloader.order.columns import interleaved, joined, picked
 from aioloader.state.format import decode
-from aioloader.tensors.table import Table, interleaved, joined, picked
+from aioloader.tensors.table import Table
 from tests.formats.parsing import in_memory
 from tests.resume import check_resume
 
