@@ -23,7 +23,7 @@ Status: TypeAlias = "memoryview[int]"
 # The page's slots. The worker writes those before STOP, and the parent the others. A job's names may follow them.
 CALLS, STEP, INDEX, TIMEOUT, NAMES_BYTES, STOP, STACKS_ASKED = range(7)
 NOWHERE, SETUP = -1, -2  # in STEP: the worker is in no call, or it is entering a `setup`
-STATUS_BYTES = 1 << 20  # Only what is written takes memory.
+STATUS_BYTES = 48 << 10
 _NAMES_AT = 64
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -42,13 +42,16 @@ class JobNames(NamedTuple):
     """What names each call of a job. A name is made only when something has gone wrong."""
 
     stages: list[tuple[str, float]]
-    ids: Sequence[Identity]
+    ids: Sequence[Identity] | dict[int, Identity]
     run: object  # whatever else tells these calls from others on the same samples
 
     @classmethod
     def of(cls, job: Job) -> "JobNames":
         listed = len(job.ids) if job.steps[0].list_size else 1  # A list and its first sample are different calls.
-        return cls([(step.name, step.number) for step in job.steps], job.ids, (job.draws, job.attempt, listed))
+        ids = job.ids
+        if type(ids[0]) is tuple and ids[0][0] == PARTS:  # A batch is named without its samples.
+            ids = [each[1] if type(each) is tuple and each[0] == PARTS else each for each in ids]
+        return cls([(step.name, step.number) for step in job.steps], ids, (job.draws, job.attempt, listed))
 
     def key(self, sample: int, step: int) -> int:
         return digest(self.run, self.stages[step][1], essence(self.ids[sample]))
@@ -68,16 +71,19 @@ def microseconds(timeout: float | None, times: int) -> int:
     return int(min((timeout or 0) * times, 1e9) * 1e6)
 
 
-def show_names(status: Status, names: JobNames) -> None:
-    """For a parent that cannot tell the job from its request. Batches are named without their samples."""
-    if type(names.ids[0]) is tuple and names.ids[0][0] == PARTS:
-        names = names._replace(
-            ids=[each[1] if type(each) is tuple and each[0] == PARTS else each for each in names.ids]
-        )
+def show_names(status: Status, names: JobNames) -> bool:
+    """For a parent that cannot tell the job from its request. False if they do not fit."""
     if len(data := pickle.dumps(names)) > STATUS_BYTES - _NAMES_AT:
-        data = pickle.dumps(names._replace(ids=[(NAMED, essence(each), describe(each)[:100]) for each in names.ids]))
+        return False
     status.cast("B")[_NAMES_AT : _NAMES_AT + len(data)] = data
     status[NAMES_BYTES] = len(data)
+    return True
+
+
+def show_one_name(status: Status, names: JobNames, sample: int) -> None:
+    identity = names.ids[sample]
+    if not show_names(status, names._replace(ids={sample: identity})):
+        show_names(status, names._replace(ids={sample: (NAMED, essence(identity), describe(identity)[:1000])}))
 
 
 def with_shown_names(call: CurrentCall, status: Status) -> CurrentCall:

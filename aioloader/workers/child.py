@@ -33,7 +33,18 @@ from aioloader.process.child import Service
 from aioloader.process.executor import Helpers
 from aioloader.process.memory import SharedPool
 from aioloader.process.seeded import SeededSteps
-from aioloader.process.status import NOWHERE, SETUP, STEP, STOP, TIMEOUT, JobNames, Status, leave_call, show_names
+from aioloader.process.status import (
+    NOWHERE,
+    SETUP,
+    STEP,
+    STOP,
+    TIMEOUT,
+    JobNames,
+    Status,
+    leave_call,
+    show_names,
+    show_one_name,
+)
 from aioloader.process.supervisor import Death
 from aioloader.workers.messages import (
     Delivery,
@@ -84,7 +95,7 @@ class OnMainThread(Executor):
         self._job: Job | None = None
 
     def scaling(self) -> Scaling:
-        return Scaling(1, 1, 1, job_seconds=0.01, tick=0.05)
+        return Scaling(1, 1, 1, largest_job=1024, job_seconds=0.01, tick=0.05)
 
     def submit(self, job: Job) -> None:
         self._main.inbox.put(partial(self._run, job))
@@ -106,21 +117,22 @@ class OnMainThread(Executor):
 
     def _run_in_turn(self, job: Job) -> None:
         self._job, before, status, names = job, time.thread_time(), self._main.status, JobNames.of(job)
-        show_names(status, names)
+        shown = show_names(status, names)
         try:
             status[STEP], status[TIMEOUT] = (NOWHERE if self._functions else SETUP), 0
             self._functions = self._functions or SeededSteps(self._steps, self._setups, status, self._context.timeouts)
         except BaseException as error:
             job.fail(calls.setup_failure(error))
         else:
-            self._functions.run(job, partial(self._repeat_fault, job, names) if self._main.faults else None)
+            self._functions.run(job, partial(self._before, job, names) if self._main.faults or not shown else None)
         leave_call(status)
         self._job, job.cpu = None, time.thread_time() - before
         if not job.abandoned:
             self._context.post(job.on_done, job)
 
-    def _repeat_fault(self, job: Job, names: JobNames, at: int) -> None:
+    def _before(self, job: Job, names: JobNames, at: int) -> None:
         """A call that has ended an earlier worker fails in that way, without being made."""
+        show_one_name(self._main.status, names, len(job.results))
         if deaths := self._main.faults.get(key := names.key(len(job.results), at)):
             death, name, identity = deaths.popleft(), self._steps[at].name, job.ids[len(job.results)]
             if not deaths:
