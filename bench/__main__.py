@@ -28,6 +28,7 @@ from bench.workloads import OBJECTS, WORKLOADS, Site, write_files
 QUALITIES = {
     "step": training.step,
     "trainer-cpu": training.trainer_cpu,
+    "skipping": training.skipping,
     "scaling": training.scaling,
     "start": start,
     "imagenet": imagenet,

@@ -77,7 +77,7 @@ def _step_loss(contender: Callable[[Site], Epochs], site: Site) -> float:
 def step(site: Site) -> Iterator[Quality]:
     contenders = [partial(_our_photos, 16, 1), partial(_our_photos, 16, 0), partial(_torchs_photos, 16, 1)]
     ours, threads, torchs = (100 * loss for loss in _medians(_step_loss, site, *contenders))
-    yield Quality("step", "% that a launch-bound step loses, with `workers=1`", ours, 3, 1)
+    yield Quality("step", "% that a launch-bound step loses, with `workers=1`", ours, 2, 1)
     yield Quality("step", "the same with `workers=0`", threads, None, None)
     yield Quality("step", "the same with torch's `DataLoader` and 1 worker", torchs, None, None)
 
@@ -126,6 +126,37 @@ def _rate_with(contender: tuple[str, int], site: Site) -> float:
         _count(itertools.islice(batches, 64))
         started = time.perf_counter()
         return _count(itertools.islice(batches, 64 * workers)) / (time.perf_counter() - started)
+
+
+def _busy(every: int, index: int) -> tuple[int, int]:
+    """It holds the GIL for a millisecond of CPU time."""
+    until = time.thread_time() + 0.001
+    while time.thread_time() < until:
+        pass
+    if every and index % every == every - 1:
+        raise ValueError("a bad sample")
+    return index, index
+
+
+def _rate_skipping(contender: tuple[Any, int, int | None], site: Site) -> float:
+    errors, every, lanes = contender
+    samples = aioloader.source(range(4000)).shuffle().shard(lanes=lanes).map(partial(_busy, every), errors=errors)
+    with aioloader.Loader(samples.batch(32), workers=2, on_skip=lambda skip: None) as loader:
+        _count(itertools.islice(loader, 8))
+        started = time.perf_counter()
+        _count(loader)
+        return 4000 / (time.perf_counter() - started)
+
+
+def skipping(site: Site) -> Iterator[Quality]:
+    ways = {
+        'the rate of 2 workers with `errors="skip"`, over that without': ("skip", 0, None),
+        "the same when 1% of the samples fail": ("skip", 100, None),
+        "the same with 4 lanes": ("skip", 100, 4),
+    }
+    plain, *rates = _medians(_rate_skipping, site, ("raise", 0, None), *ways.values())
+    for words, rate in zip(ways, rates, strict=True):
+        yield Quality("skipping", words, rate / plain, 0.95, 1, at_least=True)
 
 
 def scaling(site: Site) -> Iterator[Quality]:

@@ -140,21 +140,21 @@ WORKLOADS = {
     "tiny": Workload(200_000, 256, 3, 5, dataset=Tiny),
     "tiny-map": Workload(200_000, 256, 2, 4, dataset=Tiny, transform=relabel),
     "tiny-skip": Workload(200_000, 256, 1.5, 3, dataset=Tiny, transform=relabel, guarded=True),
-    "large": Workload(4_096, 64, 4, 7, dataset=Large),
+    "large": Workload(4_096, 64, 5, 9, dataset=Large),
     "python": Workload(4_000, 32, 1, 1.1, dataset=PurePython, on="process"),
     "remote": Workload(BLOBS, 64, 2.5, 3.5, path="/slow/{}.bin"),
     "jpeg": Workload(JPEGS, 32, 1.2, 1.5, path="/slow/{}.jpg", decode=decode_jpeg),
     "tail": Workload(6_400, 64, 3, 5, path="/tail/{}.bin", steady=False),
     "tar": Workload(SHARDS * PER_SHARD, 256, 1.5, 2, format="tar", peers=("SPDL", "WebDataset", "DataLoader")),
     "shards": Workload(
-        SHARDS * PER_SHARD, 256, 2, 3, lanes=4, format="tar", peers=("SPDL", "WebDataset", "DataLoader")
+        SHARDS * PER_SHARD, 256, 1.5, 3, lanes=4, format="tar", peers=("SPDL", "WebDataset", "DataLoader")
     ),
     **{
         f"{format}-{name}": Workload(ROWS, 256, target, stretch, format=format, peers=(peer,))
         for format in ("jsonl", "csv", "parquet")
         for name, peer, target, stretch in (
             ("bare", "bare loop", 0.7, 1),
-            ("datasets", "datasets", 2 if format == "parquet" else 1, 2),
+            ("datasets", "datasets", 1.5, 2),
         )
     },
     "s3": Workload(OBJECTS, 64, None, None, format="s3", peers=("bare obstore",)),

@@ -93,13 +93,13 @@ def _of_workers(meters: Meters, slowest: Meter, running: float) -> Diagnosis | N
     found = f"mostly in {slowest.name!r}"
     if layout.how == "coordinator":
         return "lanes", (
-            f"One worker reads and batches everything, and it is busy, {found}. Add shard(lanes=) after the source, so "
+            f"One process reads and batches everything, and it is busy, {found}. Add shard(lanes=) after the source, so "
             "that each of several workers runs the whole pipeline on its own share."
         )
     if layout.running < layout.asked:
         return (
             "lanes",
-            f"Only {layout.running} of the {layout.asked} workers have a lane, and they are busy: use more lanes.",
+            f"There are only {layout.running} lanes for {layout.asked} workers, and they are busy: use more lanes.",
         )
     if slowest.kind == "worker" and slowest.cpu < 0.5 * slowest.busy:
         return "workers", f"The workers are busy, {found}, which mostly waits. Raise workers=, or pass it on='thread'."

@@ -49,11 +49,11 @@ class SeededSteps:
 
     def run(self, job: Job, before: Callable[[int], None] | None = None) -> None:
         """`before` gets the step of each call that is about to be made, and may raise in its place."""
-        self._seeded_jobs -= 1
+        self._seeded_jobs, started = self._seeded_jobs - 1, time.thread_time()
         if before or job.reports_draws or self._may_draw or self._trials > 0 or not self._ran_unseeded(job):
             seeded = [partial(self._seeded, job, at, before) for at in range(len(job.steps))]
             calls.run(job, self._shown(job, seeded))
-        if job.seconds > 10 * _SEEDING * len(job.results):
+        if time.thread_time() - started > 10 * _SEEDING * len(job.results):
             self._seeded_jobs = max(1, self._seeded_jobs + 1)
 
     def _ran_unseeded(self, job: Job) -> bool:
@@ -66,7 +66,7 @@ class SeededSteps:
             self._may_draw = True
             return False
         if time.thread_time() - started > _SEEDING / 2 * len(values):
-            self._seeded_jobs = 16
+            self._seeded_jobs = 4
         trial, job.step = job.trial(values), 0  # Nobody may see its results until they are known to be right.
         seed_globals(0)
         with _reads_of_torchs_generator() as reads:
