@@ -6,9 +6,9 @@ import os
 import random
 import threading
 import time
-from functools import partial
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 
 import numpy as np
