@@ -210,9 +210,9 @@ class MdsParser(SizedParser):
             raise error_in(name, str(error), 0) from None
         return bounds.astype(np.uint64), context
 
-    def _parse(self, data: bytes, final: bool) -> int:
+    def _parse(self, data: bytes, at: int, final: bool) -> int:
         if self._context is not None:
-            return self._parse_samples(data, 0)
+            return self._parse_samples(data, at)
         if (first := _header_size(data)) is None:
             return self._fail(_not_a_shard(data, self.name)) if final or len(data) >= HEAD_BYTES else HEAD_BYTES
         if first > max(self.options.limits.max_record_bytes, _TABLE_ALWAYS_ALLOWED):

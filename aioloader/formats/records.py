@@ -103,9 +103,9 @@ class MsgpackParser(SizedParser):
     stores_index = True
     stored_starts = staticmethod(stored_starts)
 
-    def _parse(self, data: bytes, final: bool) -> int:
+    def _parse(self, data: bytes, at: int, final: bool) -> int:
         if self._context is not None:
-            return self._parse_plain(data) if self._context == _PLAIN else self._parse_frames(data, 0, final)
+            return self._parse_plain(data, at) if self._context == _PLAIN else self._parse_frames(data, at, final)
         if not data or (len(data) < len(HEADER) and not final):
             return len(HEADER)
         if is_record_file(data):
@@ -119,7 +119,7 @@ class MsgpackParser(SizedParser):
             if what := actual_kind(data):
                 return self._fail(f"this is not msgpack but {what}")
         self._context = _PLAIN
-        return self._parse_plain(data)
+        return self._parse_plain(data, 0)
 
     def _parse_frames(self, data: bytes, at: int, final: bool) -> int:
         view, limits = memoryview(data), self.options.limits
@@ -153,9 +153,9 @@ class MsgpackParser(SizedParser):
         self._ended = True
         return length + 1
 
-    def _parse_plain(self, data: bytes) -> int:
+    def _parse_plain(self, data: bytes, at: int) -> int:
         """msgpack is never shown more than the limit, so which error comes first does not depend on the cuts."""
-        at, view, limits = 0, memoryview(data), self.options.limits
+        view, limits = memoryview(data), self.options.limits
         while True:
             start, shown = at, view[at : at + limits.max_record_bytes]
             unpacker = msgpack.Unpacker(max_buffer_size=len(shown) + 1)

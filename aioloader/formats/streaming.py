@@ -220,11 +220,20 @@ class SizedParser(Parser):
         return Mark(self._offset, None, self._context)
 
     def feed(self, data: bytes) -> list[Item]:
-        if not self.broken:
-            self._held.append(data)
-            self._missing -= len(data)
+        at = 0
+        # Only the record that was cut is put together, its head and then its body. The rest is parsed where it lies.
+        for _ in range(2):
+            if self._held and self._context is not None and 0 < self._missing < len(data) - at:
+                start, at = at, at + self._missing
+                self._held.append(data[start:at])
+                self._advance()
+        if self._held:
+            self._held.append(data[at:])
+            self._missing -= len(data) - at
             if self._missing <= 0:
-                self._advance(final=False)
+                self._advance()
+        elif not self.broken and at < len(data):
+            self._parse_from(data, at, final=False)
         items, self._items = self._items, []
         return items
 
@@ -239,18 +248,25 @@ class SizedParser(Parser):
         items, self._items = self._items, []
         return items
 
-    def _parse(self, data: bytes, final: bool) -> int:
-        """Gives the whole records in `data`, which begins at `_offset`. Returns how long it had to be for one more."""
+    def _parse(self, data: bytes, at: int, final: bool) -> int:
+        """Gives the whole records in `data`. Returns how long it had to be for one more.
+
+        They begin at `at`, which is `_offset` in the file, and is 0 for as long as there is no context.
+        """
         raise NotImplementedError
 
     def _check_end(self) -> None:
         """The file has ended between two records."""
 
-    def _advance(self, final: bool) -> None:
-        data, start = b"".join(self._held), self._offset
+    def _advance(self, final: bool = False) -> None:
+        data = b"".join(self._held)
         self._held.clear()
-        self._missing = self._parse(data, final) - len(data)
-        if not self.broken and (rest := data[self._offset - start :]):
+        self._parse_from(data, 0, final)
+
+    def _parse_from(self, data: bytes, at: int, final: bool) -> None:
+        base = self._offset - at
+        self._missing = self._parse(data, at, final) - len(data)
+        if not self.broken and (rest := data[self._offset - base :]):
             self._held.append(rest)
 
     def _give(self, item: Item, length: int) -> None:

@@ -142,16 +142,16 @@ class TfRecordParser(SizedParser):
         self._needed = 0
         self._problem: str | None = None
 
-    def _parse(self, data: bytes, final: bool) -> int:
+    def _parse(self, data: bytes, at: int, final: bool) -> int:
         if self._context is None and (needed := self._look_ahead(data, final)):
             return needed
-        for example, length in self._examples(data):
+        for example, length in self._examples(data, at):
             self._give(self._record(example), length)
         return self._fail(self._problem) if self._problem else self._needed
 
-    def _examples(self, data: bytes) -> Iterator[tuple[memoryview | None, int]]:
+    def _examples(self, data: bytes, at: int) -> Iterator[tuple[memoryview | None, int]]:
         """Each Example, or None if it is corrupt, and its record's length. Then sets `_needed` or `_problem`."""
-        at, view, checksum, limit = 0, memoryview(data), self._checksum, self.options.limits.max_record_bytes
+        view, checksum, limit = memoryview(data), self._checksum, self.options.limits.max_record_bytes
         while (stop := at + _HEAD.size) <= len(data):
             length, expected = _HEAD.unpack_from(data, at)
             if checksum(data[at : at + 8]) != expected:
@@ -171,7 +171,7 @@ class TfRecordParser(SizedParser):
     def _look_ahead(self, data: bytes, final: bool) -> int:
         """Sets the context, or returns how many bytes that needs."""
         examples, size = [], 0
-        for example, length in islice(self._examples(data), _LOOKED_AT):
+        for example, length in islice(self._examples(data, 0), _LOOKED_AT):
             examples.append(example)
             if (size := size + length) >= _LOOKED_AT_BYTES:
                 break
@@ -240,8 +240,8 @@ def value_counts(file: ByteSource, limits: Limits, records: int, size: int) -> s
     """The numbers of values that each feature has in a file's first `records`, or its first `size` bytes."""
 
     class Counts(TfRecordParser):
-        def _parse(self, data: bytes, final: bool) -> int:
-            for example, length in islice(self._examples(data), records):
+        def _parse(self, data: bytes, at: int, final: bool) -> int:
+            for example, length in islice(self._examples(data, at), records):
                 self._give((example, length), length)
             return self._fail(self._problem) if self._problem else self._needed
 
