@@ -79,7 +79,7 @@ def pax_records(body: bytes) -> dict[bytes, bytes]:
 # Small members are parsed many at a time, for as long as they are ordinary. All others, and every error, are left to
 # the loop in `TarParser._parse`.
 
-_BULK_SAMPLES = 24  # Fewer do not repay the calls of NumPy.
+_BULK_SAMPLES = 64  # Fewer do not repay the calls of NumPy.
 _BULK_BYTES = 1 << 20
 _MAGIC = int.from_bytes(b"usta", "little")
 _PAX = ord("x")

@@ -296,24 +296,24 @@ def check_bulk(data, **options):
 
 @pytest.mark.parametrize("mtime", [1, 1.5])
 def test_an_odd_sample_among_many_alike_is_read_as_it_is_alone(mtime):
-    samples = [pair(n, mtime=mtime) for n in range(32)]
+    samples = [pair(n, mtime=mtime) for n in range(68)]
     for oddity in ODDITIES:
-        for place in (1, 21, 32):
+        for place in (1, 41, 68):
             check_bulk(b"".join([*samples[:place], oddity, *samples[place:], END]))
 
 
-@given(st.sampled_from(ODDITIES), st.integers(0, 40), st.sampled_from(BULK_OPTIONS), st.integers(0, 5000))
+@given(st.sampled_from(ODDITIES), st.integers(0, 70), st.sampled_from(BULK_OPTIONS), st.integers(0, 5000))
 def test_options_and_truncation_apply_to_many_alike_samples(oddity, place, options, lost):
-    data = b"".join([*map(pair, range(place)), oddity, *map(pair, range(place, 40)), END])
+    data = b"".join([*map(pair, range(place)), oddity, *map(pair, range(place, 70)), END])
     check_bulk(data[: len(data) - lost], **options)
 
 
 @pytest.mark.parametrize("fields", [("a", "A"), ("a", "__url__"), ("a", "b/c"), ("", "a")])
 def test_fields_that_are_odd_in_every_sample(fields):
-    check_bulk(archive(*(f"{n}.{field}" for n in range(40) for field in fields)))
+    check_bulk(archive(*(f"{n}.{field}" for n in range(70) for field in fields)))
 
 
 def test_which_keys_are_remembered_does_not_depend_on_the_pieces(monkeypatch):
-    monkeypatch.setattr(tar, "_KEYS_KEPT", 20)
-    for again in range(0, 80, 7):
-        check_bulk(b"".join([*map(pair, range(90)), pair(again), END]))
+    monkeypatch.setattr(tar, "_KEYS_KEPT", 50)
+    for again in range(0, 200, 17):
+        check_bulk(b"".join([*map(pair, range(225)), pair(again), END]))
