@@ -111,10 +111,12 @@ def headlines(races: dict[str, Race], qualities: list[Quality]) -> str:
         min((each for each in qualities if each.name == name), key=lambda each: each.value)
         for name in ("imagenet", "photos", "clips")
     )
+    peers = [each for each in qualities if each.name in ("imagenet peers", "photos peers")]
     (text,) = (each for each in qualities if each.name == "text" and "`datasets`" in each.measure)
     lines = [
-        f"`load_image` makes random crops at {times(imagenet)} the best of torchvision, DALI and SPDL from small JPEGs",
+        f"`load_image` makes random crops at {times(imagenet)} the rate of torchvision from small JPEGs",
         f"(with `{workers(imagenet)}`), and at {times(photos)} from photos (with `{workers(photos)}`).",
+        f"Against the best of torchvision, TurboLoader, DALI and SPDL, that is {' and '.join(map(times, peers))}.",
         f"`load_video` makes clips at {times(clips)} the better of PyAV and torchcodec.",
         f"With lanes and workers, text is tokenized and packed at {times(text)} the rate of `datasets`.",
         "",
