@@ -114,7 +114,8 @@ class OutputQueue:
             self.count -= 1
             return message
         parts = [message]
-        while self.ready and type(following := self.ready[0]) is Chunk:
+        # To join columns would copy them.
+        while type(message.values) is list and self.ready and type(following := self.ready[0]) is Chunk:
             parts.append(following)
             self.ready.popleft()
         for part in parts:

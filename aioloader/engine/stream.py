@@ -15,7 +15,7 @@ from aioloader.order.identity import Identity, index_of, name_of
 class Chunk:
     """Items in columns: the values, who they are, and the keys that settle them. `size` is bytes each.
 
-    `values` is a list, except between `read` and a `batch` that follows it directly, where it may be a `Table`.
+    `values` is a list, except between a source and a `batch` that follows it directly, where it may be a `Table`.
     """
 
     __slots__ = ("ids", "keys", "size", "values")

@@ -12,6 +12,7 @@ from typing import Any
 from aioloader.errors import log
 from aioloader.executors.job import Dropped, Failure, Job, Step, current_job
 from aioloader.tensors.samples import own_copy
+from aioloader.tensors.table import Table
 
 Calls = Sequence[Callable[[Any], Any]]
 
@@ -108,7 +109,7 @@ def run(job: Job, calls: Calls) -> None:
     if job.steps[0].list_size:
         count = len(job.values)
         try:
-            job.results += _as_long(calls[0](job.values.copy()), count)
+            job.results = _as_long(calls[0](job.values.copy()), count)
         except BaseException as error:
             job.fail(Failure(0, error))
     else:
@@ -239,7 +240,7 @@ async def _children_async(result: Any) -> Any:
 def _as_long(result: Any, count: int) -> list[Any]:
     if not hasattr(result, "__iter__") or isinstance(result, str | bytes | Mapping):
         raise WrongList(f"it returned a {type(result).__name__}")
-    found = _listed(result)
+    found: list[Any] = result if isinstance(result, Table) else _listed(result)  # type: ignore[assignment]
     if len(found) != count:
         raise WrongList(f"it returned {len(found)} for {count}")
     return found

@@ -44,6 +44,7 @@ from aioloader.storage.local import cannot_read, local_path
 from aioloader.storage.settings import CACHE_SIZE, Folder
 from aioloader.storage.store import Info, changed
 from aioloader.tensors.buffers import BufferPool
+from aioloader.tensors.table import Table
 
 # Rows of token ids by their numbers: from a memory map if the file is local, and by ranges if it is not.
 
@@ -157,6 +158,7 @@ class TokenRows:
 
     def __init__(self, access: Access, source: "TokenSource", spare: int) -> None:
         most_open = limits.descriptor_limit() // 8  # A map holds a second descriptor.
+        self.in_columns = False  # whether `batch` follows, which then needs no dict for each row
         self._blocks = BufferPool(spare)
         self._access = access
         self._row_length = source.row_length
@@ -170,7 +172,7 @@ class TokenRows:
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self._samples([index])[0]
 
-    def _samples(self, indices: list[int]) -> list[dict[str, Any]]:
+    def _samples(self, indices: list[int]) -> Sequence[dict[str, Any]]:
         firsts = self._firsts
         places: dict[int, list[int]] = defaultdict(list)
         if (last := bisect_right(firsts, max(indices)) - 1) == bisect_right(firsts, min(indices)) - 1:
@@ -190,7 +192,8 @@ class TokenRows:
             read = methodcaller("rows", [indices[at] - firsts[number] for at in own], copier)
             block[own if len(places) > 1 else slice(None)] = self._files.call(number, read)
         self._copiers.append(copier)
-        return [{"input_ids": row} for row in block]
+        table = Table({"input_ids": block})
+        return table if self.in_columns else list(table)
 
     async def close(self) -> None:
         self._access.interrupt()
@@ -342,6 +345,7 @@ class TokenSource(NumberedFiles):
         kind = TokenRows if scattered and not self._is_local else ListedTokenRows
         call_bytes = min(_LIST_BYTES, context.budget.limit // 16)
         rows = context.engine.resource((planned.key, "rows"), lambda: kind(access, self, 4 * call_bytes))
+        rows.in_columns = planned.collation is not None and not context.resharded
         list_size = max(1, call_bytes // (8 * self.row_length + 512))
         source = dataclasses.replace(self._as_source(rows, CheckedOptions()), per_call=list_size)
         return dataclasses.replace(planned, stage=source).open(context, saved)

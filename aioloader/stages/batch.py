@@ -28,7 +28,7 @@ from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator, collate
 from aioloader.tensors.early import is_quick, stacked_among
 
-_SURPLUS = 16
+_SURPLUS = 32
 
 
 class Gathered(NamedTuple):

@@ -81,7 +81,13 @@ class Collator:
         return self._stack(tensors, "")
 
     def _column(self, column: Column, path: str) -> Any:
-        return torch.from_numpy(column.copy()) if isinstance(column, np.ndarray) else self._field(column, path)
+        if not isinstance(column, np.ndarray):
+            return self._field(column, path)
+        if self._pool is None or not self._pool.wants(column.nbytes):
+            return torch.from_numpy(column.copy())
+        out = self._pool.array(column.shape, column.dtype)
+        out[:] = column
+        return tensor_of(out)
 
     def _field(self, values: Sequence[Any], path: str) -> Any:
         first = values[0]

@@ -125,7 +125,17 @@ def test_split_weights_and_mix(shards):
     assert sorted(rows(mix([tokens(shards / "0.npy", 4), tokens(shards / "[1-4].npy", 4)], until="last"))) == ROWS
 
 
+@pytest.mark.parametrize("size", [3, 40, 700])
+def test_batches_hold_the_rows_in_their_order_and_share_no_memory(tmp_path, size):
+    np.save(tmp_path / "a.npy", np.arange(1000 * 512, dtype=np.uint32))
+    shuffled = tokens(tmp_path, 512).shuffle()
+    batches = [batch["input_ids"] for batch in load(shuffled.batch(size), seed=1, memory="4MB")]
+    assert np.array_equal(torch.cat(batches), [row["input_ids"] for row in load(shuffled, seed=1)])
+    assert all(batch.untyped_storage().nbytes() == batch.nbytes for batch in batches)
+
+
 def test_resume(shards):
+    check_resume(lambda _: tokens(shards, 4).shuffle().batch(3).map(as_list))
     check_resume(lambda c: tokens(shards, 4).shuffle().map(as_list, concurrency=c).batch(3, collate=list))
     np.save(path := shards / "ten.npy", np.arange(10))
     with Loader(tokens(path, 4)) as before, pytest.raises(StateError, match="rows of 4 tokens"):
