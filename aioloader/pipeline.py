@@ -23,6 +23,7 @@ from aioloader.stages.map import Map
 from aioloader.stages.pack import Pack, PackWhole, TooLong, default_window, fitting_document, fitting_pieces
 from aioloader.stages.repeat import Repeat
 from aioloader.stages.shuffle import Window, check_comes_first, shuffled_source
+from aioloader.stages.sliding import Sliding, check_order
 from aioloader.stages.split import SplitFilter, folds_of, split_stages
 from aioloader.stages.take import Take
 from aioloader.storage.settings import CACHE_SIZE, Folder
@@ -251,7 +252,7 @@ class Pipeline(Generic[T]):
         lanes: int | None = None,
         name: str | None = None,
     ) -> "Pipeline[T]":
-        """Keeps this rank's share of the shuffled source. Only `shuffle` may come before it.
+        """Keeps this rank's share of the shuffled source. Only `shuffle` and `sliding` may come before it.
 
         - `rank`, `world_size`: both or neither. They default to those of `torch.distributed`, or of torchrun.
         - `group`: the process group or device mesh whose ranks share the data, if that is not all of them.
@@ -265,7 +266,8 @@ class Pipeline(Generic[T]):
         first, rest = source_of(self._stages), self._stages[1:]
         if first.shard is not None:
             raise ValueError("this pipeline is sharded already")
-        for stage in rest:
+        sliding = max((at for at, stage in enumerate(rest) if stage.traits.shards), default=-1)
+        for stage in rest[sliding + 1 :]:
             if not isinstance(stage, Window | SplitFilter):
                 raise ValueError(f"shard() splits the source before anything is read: write it before {stage.name!r}")
         if even not in ("auto", "pad", "drop", None):
@@ -292,6 +294,20 @@ class Pipeline(Generic[T]):
         for each in first.sources():
             each.prepare_to_shard()
         return Pipeline((dataclasses.replace(first, shard=shard), *rest))
+
+    def sliding(self, size: int, step: int = 1, key: Any = None, *, name: str | None = None) -> "Pipeline[Any]":
+        """Collates each run of `size` consecutive samples into one sample. A new window begins every `step` samples.
+
+        No window spans two files, or two values of `key`, which is a field's name or a function of the sample.
+        """
+        if callable(key) and checks.is_async(key):
+            raise TypeError("key must be a field's name or a plain function")
+        source = source_of(self._stages)
+        one_series = key is None and not (source.has_files or any(isinstance(each, Repeat) for each in self._stages))
+        size, step = checks.whole("size", size), checks.whole("step", step)
+        pipeline = self._then(Sliding(name=name or "sliding", size=size, step=step, key=key, one_series=one_series))
+        check_order(pipeline._stages)
+        return pipeline
 
     def bucket(
         self,

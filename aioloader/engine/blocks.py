@@ -8,13 +8,13 @@ from aioloader.engine.context import Context
 from aioloader.engine.stage import PlannedStage
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
-from aioloader.order.columns import picked
+from aioloader.order.columns import Columns, Indices, array_of, picked, values_of
 from aioloader.order.cursors import Blocks, BlocksDump, Groups, unpack
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
 from aioloader.tensors.samples import stored_size
 
-Arrange = Callable[[int, Chunk], Sequence[int]]  # from a block and its first position to its output order
+Arrange = Callable[[int, Chunk], Indices]  # from a block and its first position to its output order
 
 
 def finished_in(saved: Any) -> Sequence[int] | None:
@@ -45,6 +45,7 @@ class BlockReader(Wrapper):
         self._input = Backlog()
         self._holes: list[int] = []
         self._output = Backlog()
+        self._columns: Chunk | None = None  # the block, if `_output` has only positions in it
         self._notice: Notice | None = None
         self._end: End | None = None
 
@@ -72,10 +73,14 @@ class BlockReader(Wrapper):
                         # time. It keeps its place, or every other sample would land on a wrong one.
                         self._holes.append(have)
                     return message
-        return self._output.take(min(self._output.count, want if self._arrange else self._size))
+        taken, block = self._output.take(min(self._output.count, want if self._arrange else self._size)), self._columns
+        if block is None:
+            return taken
+        self._columns = block if self._output.count else None
+        return Chunk(picked(block.values, taken.values), picked(block.ids, taken.values), taken.keys, block.size)
 
     def close(self) -> None:
-        self._input, self._output = Backlog(), Backlog()
+        self._input, self._output, self._columns = Backlog(), Backlog(), None
         super().close()
 
     def _next_size(self) -> int:
@@ -103,8 +108,11 @@ class BlockReader(Wrapper):
             block = Chunk(_insert(block.values, hole), _insert(block.ids, hole), _insert(block.keys, hole), block.size)
         order = self._arrange(positions.start, block) if self._arrange else range(size)
         if self._blocks.consumes:
-            pairs = zip(positions, order, strict=True)
+            pairs = zip(positions, values_of(order), strict=True)
             self._blocks.arranged({position: block.keys[at] for position, at in pairs if block.ids[at] is not None})
+        if isinstance(block.values, Columns):  # Rows are picked as they are asked for, straight into a batch.
+            self._columns = block
+            return self._output.add(Chunk(array_of(order), positions, positions, block.size))
         block = Chunk(picked(block.values, order), picked(block.ids, order), positions, block.size)
         if holes:
             self._notice = Notice(self.cursor, [positions[at] for at in range(size) if block.ids[at] is None])

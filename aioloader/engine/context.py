@@ -103,6 +103,7 @@ class Context:
     executors: Mapping[object, StartExecutor] = field(default_factory=dict)  # what `on=` means instead, in a worker
     around: Mapping[float, Callable[..., Any]] = field(default_factory=dict)  # by a stage's key: see `open_map`
     generators: "threading.Lock | None" = None  # in a worker: held by whoever uses the global generators
+    whole_files: bool = False  # no two lanes may share a file
     resharded: bool = False  # what comes before `batch` is opened several times, for old ranks
     remixed: bool = False  # its mix has changed in this epoch, so the lengths that follow from the plan do not hold
     blocked_loop: object = None  # the event loop that a plain `for` was begun on

@@ -2,10 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
+
+import numpy as np
 
 from aioloader.engine.context import Context
 from aioloader.engine.faults import in_stage, timed_out
@@ -14,8 +16,9 @@ from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, m
 from aioloader.engine.watchdog import TICK
 from aioloader.executors.base import CallTimer
 from aioloader.executors.calls import WrongList
-from aioloader.executors.job import Failure, FinalError, Job, Redo, ResultHook, whereabouts
+from aioloader.executors.job import Dropped, Failure, FinalError, Job, Redo, ResultHook, whereabouts
 from aioloader.observe.meters import STRAGGLING
+from aioloader.order.columns import Columns, Nullable
 from aioloader.order.cursors import Cursor
 from aioloader.order.identity import describe, name_of
 
@@ -180,6 +183,13 @@ class Work:
         return Work(self.position + start, self.chunk.cut(start, stop), hook, self.attempt, self.tries)
 
 
+class Filtered(Nullable):
+    """A filter's results, still in columns."""
+
+    __slots__ = ()
+    missing = Dropped
+
+
 def _is_final(failure: Failure) -> bool:
     """No retry, skip or smaller list can get past it."""
     return failure.fatal or isinstance(failure.error, WrongList | FinalError)
@@ -224,7 +234,7 @@ class RunningJobs:
 
     def _start(self, work: Work) -> None:
         pool = self._pool
-        job = Job(pool.steps, work.chunk.values.copy(), work.chunk.ids, self._context.draws, self._done)
+        job = Job(pool.steps, list(work.chunk.values), work.chunk.ids, self._context.draws, self._done)
         job.attempt, job.hook, job.timed = work.attempt, work.hook, pool.times_each_call(len(work.chunk))
         job.epoch, job.waiters, work.level = self._context.epoch, self._context.waiters, pool.tuner.level
         self.jobs[job] = work
@@ -303,9 +313,13 @@ class RunningJobs:
 
     def _succeeded(self, job: Job, work: Work, start: int, stop: int) -> None:
         if start < stop:
-            values, chunk = job.results[start:stop], work.chunk
+            values: Sequence[object] = job.results[start:stop]
+            chunk = work.chunk
             self.count -= stop - start
             size = self._pool.weigh(values)
+            if isinstance(chunk.values, Columns):  # Only a filter gets those.
+                kept = np.array([value is not Dropped for value in values])
+                values, size = Filtered.of(chunk.values[start:stop], kept), chunk.size
             self._output.put(work.position + start, Chunk(values, chunk.ids[start:stop], chunk.keys[start:stop], size))
 
     def failed(self, work: Work, failure: Failure) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from aioloader.engine.context import Context
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
+from aioloader.order.columns import Columns, repeated
 from aioloader.order.cursors import Pass, Passes, unpack
 from aioloader.order.ledger import Ledger
 from aioloader.order.sharding import DONE, ShardSpec
@@ -77,6 +78,9 @@ class InPasses:
         message = await stream.pull(want)
         if isinstance(message, Chunk):
             self._given += len(message)
+            if isinstance(message.values, Columns):
+                message.keys = Columns({"owners": repeated(current, len(message)), "keys": message.keys})
+                return message
             return Chunk(message.values, message.ids, [(current, key) for key in message.keys], message.size)
         if isinstance(message, End) and message.error is None:
             self.close()

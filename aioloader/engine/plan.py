@@ -78,6 +78,7 @@ def plan_stages(
     mixed: bool = False,
     named: bool = False,
     continues: bool = False,
+    tables: bool = False,
 ) -> list[PlannedStage]:
     """`mixed`: they are one of the pipelines of a `mix`, whose keys start at `origin` and lie `spacing` apart."""
     ordered_up_to = len(stages) if ordered else _ordered_up_to(stages)
@@ -87,6 +88,7 @@ def plan_stages(
     traits = [stage.traits for stage in stages]
     for number, stage in enumerate(stages):
         following = traits[number + 1 :]
+        taker = next((each for each in following if each.columns != "keeps"), None)
         stacking = following[0].batching if following else None
         planned.append(
             PlannedStage(
@@ -103,6 +105,7 @@ def plan_stages(
                 ordered=number < ordered_up_to,
                 fused=bool(number) and stages[number - 1].fuses_with(stage),
                 collation=stacking if stacking and stacking.stacks else None,
+                tables=tables if taker is None else taker.columns == "takes",
                 batch_size=next((each.batching.size for each in following if each.batching), None),
                 counted=mixed or any(each.needs_order or each.holds_blocks for each in following),
                 passed_on=not mixed and all(each.one_to_one for each in following),

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from aioloader.engine.stage import Length, PlannedStage, Stage
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
 from aioloader.order.identity import Identity, index_of
 from aioloader.order.notes import SourceNote
 from aioloader.order.permutation import Fold
@@ -34,6 +34,7 @@ class Source(Stage):
     listing: Listing | None = field(default=None, repr=False)
     shard: Shard | None = None
 
+    has_files: ClassVar[bool] = False  # its samples are the records of files
     untrusted: ClassVar[bool] = False  # someone else may have written its samples, so `reach` limits their locations
 
     def length(self, upstream: Length) -> Length:
@@ -66,6 +67,15 @@ class Source(Stage):
     @property
     def shuffles(self) -> bool:
         return False
+
+    @property
+    def keeps_neighbours(self) -> bool:
+        """Whether samples that are stored side by side come one after the other."""
+        return not (self.shuffles or self.pipelines)
+
+    @property
+    def streamed_files(self) -> int:
+        return 0
 
     def shuffled(self, *, must: bool) -> "Source | None":
         """In a new order each epoch. `must`: no window follows."""
@@ -196,8 +206,14 @@ def makes_batches(stages: Sequence[Stage]) -> bool:
 
 
 def length_of(stages: Sequence[Stage], spec: ShardSpec | None) -> Length:
-    length, longest = source_of(stages).own_length(spec and spec._replace(longest=0)), spec.longest if spec else 0
-    for stage in stages[1:]:
+    sharding = max((at for at, stage in enumerate(stages) if stage.traits.shards), default=0) if spec else 0
+    if spec and sharding:  # It is not evened out there, but by the ranks' agreement.
+        whole = None if spec.even and spec.world > 1 else length_of(stages[: sharding + 1], None)
+        length = whole if whole is None or whole == ENDLESS else spec.count(int(whole))
+    else:
+        length = source_of(stages).own_length(spec and spec._replace(longest=0))
+    longest = spec.longest if spec else 0
+    for stage in stages[sharding + 1 :]:
         if longest and stage.traits.batching:
             length, longest = longest, 0
         length = stage.length(length)

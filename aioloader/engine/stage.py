@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from aioloader.engine.context import Context
 from aioloader.engine.passes import Resharded, parts_of_resharded, renew_resharded, reshard_blocks
@@ -35,6 +35,9 @@ class Traits(NamedTuple):
     makes_batches: bool = False
     batching: Batching | None = None
     shuffles: bool = False
+    scatters: bool = False  # it parts samples from their neighbours at random
+    shards: bool = False  # it takes this rank's share, in the source's place
+    columns: Literal["keeps", "takes", None] = None  # its input may be `Columns`: if its output may, or in any case
     needs_order: bool = False  # `ordered=False` applies only after the last such stage
     holds_blocks: bool = False  # a resume reads part of its delivered input again
     spans_ranks: bool = False  # after a change of world size, it takes old ranks' blocks with this rank's
@@ -136,6 +139,7 @@ class PlannedStage:
     ordered: bool  # it must give its items in order
     fused: bool  # it runs in one call with the stage before
     collation: Batching | None  # of the stage that follows it directly, if that stacks
+    tables: bool  # its chunks may hold `Columns` and `Record`s, since only a default collate will use them up
     batch_size: int | None  # of the next `batch`, however far on
     counted: bool  # a later cursor counts its items
     passed_on: bool  # each of its items reaches the consumer by itself

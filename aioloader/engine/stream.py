@@ -7,7 +7,7 @@ from itertools import chain, groupby, islice
 from typing import Any, Protocol, TypeAlias
 
 from aioloader.observe.meters import Meter
-from aioloader.order.columns import joined, picked
+from aioloader.order.columns import Indices, joined, picked
 from aioloader.order.cursors import Cursor
 from aioloader.order.identity import Identity, index_of, name_of
 
@@ -15,12 +15,12 @@ from aioloader.order.identity import Identity, index_of, name_of
 class Chunk:
     """Items in columns: the values, who they are, and the keys that settle them. `size` is bytes each.
 
-    `values` is a list, except between a source and a `batch` that follows it directly, where it may be a `Table`.
+    Each of the three may be `Columns`, and `values` is otherwise a list: see `PlannedStage.tables`.
     """
 
     __slots__ = ("ids", "keys", "size", "values")
 
-    def __init__(self, values: list[Any], ids: Sequence[Identity], keys: Sequence[Any], size: int) -> None:
+    def __init__(self, values: Any, ids: Sequence[Identity], keys: Sequence[Any], size: int) -> None:
         self.values = values
         self.ids = ids
         self.keys = keys
@@ -36,7 +36,7 @@ class Chunk:
     def cut(self, start: int, stop: int) -> "Chunk":
         return Chunk(self.values[start:stop], self.ids[start:stop], self.keys[start:stop], self.size)
 
-    def pick(self, positions: list[int]) -> "Chunk":
+    def pick(self, positions: Indices) -> "Chunk":
         values, ids, keys = (picked(column, positions) for column in (self.values, self.ids, self.keys))
         return Chunk(values, ids, keys, self.size)
 

@@ -29,13 +29,17 @@ class Undelivered(Wrapper):
     async def pull(self, want: int) -> Message:
         while True:
             message = await self._upstream.pull(want)
-            if isinstance(message, Chunk) and min(message.keys) < self._high:
+            if isinstance(message, Chunk) and _lowest(message.keys) < self._high:
                 message = message.pick([at for at, key in enumerate(message.keys) if key not in self._finished])
                 if not message:
                     continue
             elif isinstance(message, Notice) and message.cursor is self.cursor and message.keys[0] in self._finished:
                 continue
             return message
+
+
+def _lowest(keys: Sequence[int]) -> int:
+    return keys[0] if type(keys) is range else min(keys)
 
 
 def holes_in(finished: Sequence[int] | None) -> Sequence[int] | None:

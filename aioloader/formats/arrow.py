@@ -379,8 +379,8 @@ class ArrowReader(ColumnarReader):
             raise self._bad(f"it is not an Arrow file: it is {what}", 0)
         else:
             self._use_schema(self._open_stream())
-        self._has_dictionaries = any("dictionary<" in str(getattr(x, "storage_type", x)) for x in self._schema.types)
-        self._shares_values = any(map(shares_values, self._schema.types))
+        self._has_dictionaries = any("dictionary<" in str(getattr(x, "storage_type", x)) for x in self.schema.types)
+        self._shares_values = any(map(shares_values, self.schema.types))
         self._reads_rows = file.path is not None and not self._has_dictionaries
 
     def _open_stream(self) -> Any:
@@ -481,8 +481,8 @@ class ArrowReader(ColumnarReader):
                 step = int(sizes[row : row + _MOST_ROWS].cumsum().searchsorted(self.step))
             rows = batch.slice(row, max(1, min(step, _MOST_ROWS, stop - row)))
             low, high = ((message.stop - message.start) * at // message.rows for at in (row, row + len(rows)))
-            records = self.records(rows, f"the batch at offset {message.start}")
-            yield ParsedRecords(records, [message.start, row], (message.start + low, message.start + high))
+            part, extent = f"the batch at offset {message.start}", (message.start + low, message.start + high)
+            yield self.parsed(rows, part, [message.start, row], extent)
             row += len(rows)
 
     def record(self, number: int, index: ArrowIndex, cache: BlockCache) -> Item:
@@ -506,7 +506,7 @@ class ArrowReader(ColumnarReader):
         return self.records(batch.slice(row, 1), part)[0]
 
     def _stored(self, message: ArrowMessage) -> tuple[StoredBatch, int]:
-        stored = StoredBatch(self._arrow, self._schema, message, self.file.range)
+        stored = StoredBatch(self._arrow, self.schema, message, self.file.range)
         return stored, stored.size
 
     def _loaded(self, message: ArrowMessage, index: ArrowIndex) -> tuple[Any, int]:
@@ -528,12 +528,12 @@ class ArrowReader(ColumnarReader):
                 self._ranges.held = [(message.start, data)]
                 batch = self._feather.get_batch(self._starts[message.start])
             elif not self._has_dictionaries:
-                batch = self._arrow.ipc.read_record_batch(data, self._schema)
+                batch = self._arrow.ipc.read_record_batch(data, self.schema)
             else:
                 decoder, self._decoder = self._decoder or StreamDecoder(self._arrow, self._described), None
                 batch = decoder.batch(data, chains, lambda x: passed.get(x.start) or self._bytes_of(x, self.file.range))
                 self._decoder = decoder
-            batch = self._validated_batch(batch if self._columns is None else batch.select(self._columns))
+            batch = self._validated_batch(batch if self._needed is None else batch.select(self._needed))
             if not len(batch) == message.rows == message.counted or (message.rows and not batch.num_columns):
                 raise ValueError("its number of rows is wrong")
             if not self._shares_values:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from aioloader.errors import FormatError
+from aioloader.formats.filters import RowFilter
 
 # A record, or in its place the error that says why it could not be read.
 Item: TypeAlias = Any
@@ -37,6 +38,7 @@ class Options:
     single_features: frozenset[str] | None = None  # of TFRecord files. None: each file decides
     arrays: bool = False
     tables: bool = False  # whether records will stay in columns, so that it pays to parse them by column
+    filter: RowFilter | None = None
 
 
 class Mark(NamedTuple):

@@ -15,13 +15,13 @@ from aioloader.errors import FormatError, LoaderError
 from aioloader.formats.base import Item, Options, error_in
 from aioloader.formats.declared import Parse, class_names, json_parser, mark_remote_paths, media_marker
 from aioloader.formats.fields import as_arrays, convert
-from aioloader.formats.reader import ByteSource, FormatReader
-from aioloader.tensors.table import Table
+from aioloader.formats.filters import without_views
+from aioloader.formats.reader import ByteSource, FormatReader, ParsedRecords
+from aioloader.order.columns import Nullable
+from aioloader.tensors.table import Table, floats_with_nulls
 
 ANY_RATIO_UP_TO = 64 << 20  # at once
 _ANY_TOTAL_UP_TO = 10**9  # Sparse masks and repeated prompts reach any ratio.
-_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
-_WIDENED = dict.fromkeys(_INTEGERS, "int64") | {"float": "float64", "double": "float64", "bool": "bool"}
 _REFERENCE = 8.0  # the least that any value takes
 
 
@@ -110,6 +110,26 @@ def column_as_arrays(column: Any) -> list[Any]:
     return [numbers[span].copy() for span in spans]
 
 
+def _with_nulls(values: Any, column: Any) -> Any:
+    return Nullable.of(values, column.is_valid().to_numpy(zero_copy_only=False)) if column.null_count else values
+
+
+def _matrix(types: Any, column: Any) -> NDArray[Any] | None:
+    """What `column_as_arrays` gives, as one array, if those are all of one shape."""
+    if column.null_count or not len(column) or not _has_arrays(types, kind := column.type):
+        return None
+    if is_tensor(kind):
+        flat = None if getattr(kind, "permutation", None) else _matrix(types, column.storage)
+        return None if flat is None else flat.reshape(len(column), *kind.shape)
+    if not hasattr(column, "value_lengths"):
+        return None
+    lengths, inner = column.value_lengths().to_numpy(), column.flatten()
+    if (lengths != lengths[0]).any() or inner.null_count:
+        return None
+    flat = inner.to_numpy(zero_copy_only=False) if _is_number(types, inner.type) else _matrix(types, inner)
+    return None if flat is None else flat.reshape(len(column), lengths[0], *flat.shape[1:])
+
+
 def _stacked(items: list[Any]) -> Any:
     alike = items and all(type(item) is np.ndarray and item.shape == items[0].shape for item in items)
     return np.array(items) if alike else items
@@ -179,14 +199,23 @@ class ColumnarReader(FormatReader):
         self._arrow = require("pyarrow", "tables", f"reading {kind}")
         self._columns = None if options.columns is None else list(options.columns)
         self._most_decoded = max(_ANY_TOTAL_UP_TO, options.limits.max_ratio * file.size())
+        self._past_int64: set[str] = set()  # the columns that are known to hold such numbers
         self._decoded = 0.0  # bytes, in this scan or for this block of records
 
     def _use_schema(self, schema: Any) -> None:
-        self._schema = schema
+        self.schema = schema
         with self._explained("its schema", None):
             self.fields = names = schema.names
         for column in {*(self._columns or ()), *self.options.types} - {*names}:
             raise self._bad(f"it has no column {column!r}; it has {', '.join(map(repr, names))}", None)
+        self._tested = None  # the schema of the columns that the filter uses
+        self._needed = self._columns
+        if self.options.filter is not None:
+            with self._explained("its schema", None):
+                self._tested = self.options.filter.schema(schema)
+            self._needed = self._columns and [
+                *{name: 0 for name in self._columns + self._tested.names if name in names}
+            ]
         fields = [field for field in schema if field.name in (self._columns or names)]
         self._shapes = {field.name: shape for field in fields if (shape := self._shape_from_ray(field))}
         self._as_arrays = {field.name for field in fields if self.options.arrays or has_axes(field.type)}
@@ -223,6 +252,15 @@ class ColumnarReader(FormatReader):
             name: each for name, each in class_names(self._features).items() if name in (self._columns or self.fields)
         }
 
+    def parsed(self, batch: Any, part: str, bookmark: Any, extent: tuple[int, int]) -> ParsedRecords:
+        matches = None
+        if self.options.filter is not None:
+            with self._explained(part, None):
+                matches = self.options.filter.matches(batch, self._tested)
+                batch = batch if self._columns is None else batch.select(self._columns)
+                batch = batch if matches.all() else without_views(batch).take(np.flatnonzero(matches))
+        return ParsedRecords(self.records(batch, part), bookmark, extent, matches)
+
     def records(self, batch: Any, part: str) -> Sequence[Item]:
         with self._explained(part, None):
             batch = batch if self._columns is None else batch.select(self._columns)
@@ -236,11 +274,17 @@ class ColumnarReader(FormatReader):
                 columns[name] = [each if each is None else mark(each) for each in columns[name]]
         if not (columns and self._types):
             return Table(columns) if columns else []
-        found: list[Item] = list(Table(columns))
-        for at, record in enumerate(found):
-            if problem := convert(record, self._types):
-                found[at] = self._bad(f"in {part}, {problem}", None)
-        return found
+        typed = Table({name: columns[name] for name in self._types}).dicts()
+        problems = {at: problem for at, record in enumerate(typed) if (problem := convert(record, self._types))}
+        for name, kind in self._types.items():
+            values = [None if at in problems else record[name] for at, record in enumerate(typed)]
+            columns[name] = floats_with_nulls(values) if kind is float else values
+        if not problems:
+            return Table(columns)
+        return [
+            self._bad(f"in {part}, {problems[at]}", None) if at in problems else each
+            for at, each in enumerate(Table(columns))
+        ]
 
     def _row_bytes(self, batch: Any) -> NDArray[np.float64]:
         """The size of each row as a record, or its share of a column whose values lie side by side."""
@@ -264,10 +308,25 @@ class ColumnarReader(FormatReader):
     def _values(self, name: str, column: Any) -> Any:
         """The values of `to_pylist`, which makes an Arrow scalar for each value on the way."""
         kinds, kind = self._arrow.types, column.type
-        if (wide := _WIDENED.get(str(kind))) and not column.null_count:
-            return column.to_numpy(zero_copy_only=False).astype(wide, copy=False)
         if kinds.is_string(kind) or kinds.is_binary(kind):
             return column.to_numpy(zero_copy_only=False).tolist()
+        if _is_number(kinds, kind):
+            filled = column
+            if column.null_count and not kinds.is_floating(kind):
+                filled = column.fill_null(False if kinds.is_boolean(kind) else 0)
+            values = filled.to_numpy(zero_copy_only=False)
+            if kinds.is_uint64(kind) and name not in self._past_int64:  # Each batch then has the type that it needs.
+                values = values.view(np.int64) if values.max(initial=0) < 2**63 else values.tolist()
+            return _with_nulls(values, column)
+        if self.options.tables and not any(
+            name in each for each in (self._shapes, self._with_paths, self._media, self._types)
+        ):
+            column = column.combine_chunks() if hasattr(column, "chunks") else column
+            if kinds.is_struct(kind) and kind.num_fields:
+                fields = zip(kind, column.flatten(), strict=True)
+                return _with_nulls(Table({field.name: self._values(name, each) for field, each in fields}), column)
+            if name in self._as_arrays and (matrix := _matrix(kinds, column)) is not None:
+                return matrix
         if name in self._as_arrays or name in self._shapes:
             return [value for chunk in getattr(column, "chunks", [column]) for value in column_as_arrays(chunk)]
         return column.to_pylist()

@@ -17,7 +17,7 @@ from aioloader.formats.base import Item, Options
 from aioloader.formats.fields import convert, converted
 from aioloader.formats.text import TextParser, has_lone_return, not_text
 from aioloader.order.columns import Column
-from aioloader.tensors.table import Table
+from aioloader.tensors.table import Table, floats_with_nulls
 
 # Regular lines, by column.
 
@@ -60,7 +60,7 @@ def regular_table(text: bytes, delimiter: str, names: list[str], options: Option
     except Exception:  # The row parser says what is wrong, also where a function of the user's has raised.
         return None
     # A row of blank cells is no record.
-    has_numbers = any(type(column) is not list for column in columns.values())
+    has_numbers = any(type(column) is np.ndarray for column in columns.values())
     is_filled = has_numbers or any(all(map(str.strip, column.to_numpy())) for column in table.columns)
     return Table(columns) if is_filled else None
 
@@ -74,7 +74,8 @@ def _column(cells: Any, kind: Callable[[Any], Any] | None, pool: Any) -> Column:
                 cast = require("pyarrow.compute", "tables", "reading CSV by column").cast
                 return np.asarray(cast(cells, "int64" if kind is int else "float64", memory_pool=pool).to_numpy())
     texts: list[str] = cells.to_numpy().tolist()
-    return texts if kind is None else [converted(text, kind) if text.strip() else None for text in texts]
+    values = texts if kind is None else [converted(text, kind) if text.strip() else None for text in texts]
+    return floats_with_nulls(values) if kind is float else values
 
 
 # Finding a table's delimiter, header and column names from its first lines.

@@ -3,13 +3,14 @@
 import base64
 import io
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aioloader.formats.base import Item, Options
+from aioloader.formats.filters import Bounds
 from aioloader.formats.parquet import ParquetReader
 from aioloader.formats.reader import BlockCache, ByteSource
 
@@ -113,7 +114,7 @@ class DeltaReader(ParquetReader):
         self._use_schema(logged.schema.with_metadata(stored.metadata or {}))
         any_case = {name.lower(): name for name in names}
         self._sources = {}  # for each wanted column, its stored field and its name in this file, if it is there
-        for name in self._columns or self.fields:
+        for name in self._needed or self.fields:
             field = logged.stored.field(logged.schema.get_field_index(name))
             own = field.name if field.name in names else any_case.get(field.name.lower())
             self._sources[name] = field, None if name in logged.partition else own
@@ -129,7 +130,17 @@ class DeltaReader(ParquetReader):
     def record(self, number: int, index: range, cache: BlockCache) -> Item:
         return super().record(number + int(np.searchsorted(self._kept_before, number, "right")), index, cache)
 
-    def _records_from(self, first: int, batch: Any, part: str) -> Sequence[Item]:
+    def _count(self, first: int, stop: int) -> int:
+        return stop - first - int(np.diff(np.searchsorted(self._deleted, [first, stop]))[0])
+
+    def _stored_name(self, name: str) -> Any:
+        return self._sources[name][1] if name in self._sources else None
+
+    def _known(self, bounds: dict[str, Bounds]) -> dict[str, Any]:
+        renamed = {name: bounds[own] for name, (_, own) in self._sources.items() if own in bounds}
+        return super()._known(renamed) | self._logged.partition
+
+    def _as_logged(self, first: int, batch: Any, part: str) -> Any:
         low, high = np.searchsorted(self._deleted, [first, first + len(batch)])
         with self._explained(part, None):
             batch = self._arrow.table({name: self._column(name, batch) for name in self._sources})
@@ -137,11 +148,11 @@ class DeltaReader(ParquetReader):
                 kept = np.ones(len(batch), bool)
                 kept[self._deleted[low:high] - first] = False
                 batch = batch.filter(kept)
-        return self.records(batch, part)
+        return batch
 
     def _column(self, name: str, batch: Any) -> Any:
         """A cast widens numbers, and gives a struct the fields that were added after this file was written."""
-        (field, own), kind = self._sources[name], self._schema.field(name).type
+        (field, own), kind = self._sources[name], self.schema.field(name).type
         if own is None:
             return self._arrow.repeat(self._arrow.scalar(self._logged.partition.get(name), kind), len(batch))
         column = batch.column(own)

@@ -4,16 +4,19 @@ import sys
 import threading
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from aioloader.checks import require
 from aioloader.errors import FormatError
 from aioloader.formats.base import HEAD_BYTES, Item, Options, actual_kind
 from aioloader.formats.columnar import ANY_RATIO_UP_TO, ColumnarReader, RangeFile, shares_values
+from aioloader.formats.filters import Bounds
 from aioloader.formats.reader import BlockCache, ByteSource, ParsedRecords
 
 # The headers of a Parquet column's pages, which pyarrow does not show. They are in Thrift's compact protocol.
@@ -221,6 +224,11 @@ class ParquetReader(ColumnarReader):
                 values = group.column(0).num_values if leaves else 0
                 if values != count and not (0 < count < values and leaves[0].max_repetition_level):
                     raise ValueError(f"a row group claims {count:,} rows, but {values:,} values")
+            unsigned = {field.name for field in described if self._arrow.types.is_uint64(field.type)}
+            for number in range(len(self.counts) if unsigned else 0):
+                self._past_int64 |= {
+                    name for name, each in self._bounds(number, unsigned).items() if each.high >= 2**63
+                }
 
     def _open(self, **options: Any) -> Any:
         # pyarrow's own allocator takes several huge pages for each thread, and each open file has a thread.
@@ -232,11 +240,43 @@ class ParquetReader(ColumnarReader):
     def _choose_columns(self, stored: Any) -> list[str] | None:
         """From the file's schema, the columns to decode. None stands for all."""
         self._use_schema(stored)
-        return self._columns
+        return self._needed
 
-    def _records_from(self, first: int, batch: Any, part: str) -> Sequence[Item]:
-        """`first` is the number of the batch's first row in the file."""
-        return self.records(batch, part)
+    def _as_logged(self, first: int, batch: Any, part: str) -> Any:
+        """As its table has it. `first` is the number of the batch's first row in the file."""
+        return batch
+
+    def _count(self, first: int, stop: int) -> int:
+        """How many of those rows are records."""
+        return stop - first
+
+    def _known(self, bounds: dict[str, Bounds]) -> dict[str, Any]:
+        """For a filter, from the bounds of a row group's stored columns."""
+        assert self.options.filter is not None
+        return {
+            name: value for name, value in self.options.filter.constants.items() if name not in self.fields
+        } | bounds
+
+    def _bounds(self, group: int, names: Container[str]) -> dict[str, Bounds]:
+        found = {}
+        for at in (at for at, leaf in self._leaves.items() if leaf.path in names and leaf.path == leaf.name):
+            with suppress(ValueError, OverflowError, self._arrow.ArrowException):
+                if (known := self._groups[group].column(at).statistics) is not None and known.has_min_max:
+                    has_nulls = not known.has_null_count or known.null_count > 0
+                    found[self._leaves[at].path] = Bounds(known.min, known.max, has_nulls)
+        return found
+
+    def _may_match(self) -> list[bool]:
+        """For each row group."""
+        if self.options.filter is None or self._tested is None:
+            return [True] * len(self.counts)
+        names = {self._stored_name(name) for name in self._tested.names}
+        with self._explained("its footer", None):
+            known = [self._known(self._bounds(group, names)) for group in range(len(self.counts))]
+            return self.options.filter.may_match(self._tested, known)
+
+    def _stored_name(self, name: str) -> Any:
+        return name
 
     @cached_property
     def _by_pages(self) -> Any:
@@ -259,11 +299,17 @@ class ParquetReader(ColumnarReader):
         rows = self._rows
         first_group = 0 if rows is None else bisect_right(self._firsts, rows.start) - 1
         first_group, first_row = bookmark or (first_group, rows.start - self._firsts[first_group] if rows else 0)
+        may_match = self._may_match()
         for group in range(first_group, len(self.counts)):
             (start, stop), count, row = self.extent(group), max(1, self.counts[group]), 0
             last_row = sys.maxsize if rows is None else rows.stop - self._firsts[group]
             if rows is not None and (not rows or last_row <= 0):
                 return
+            if not may_match[group]:
+                row, first = first_row if group == first_group else 0, self._firsts[group]
+                unread = self._count(first + row, first + min(last_row, self.counts[group]))
+                yield ParsedRecords([], [group, row], (stop, stop), np.broadcast_to(False, max(0, unread)))
+                continue
             try:
                 for batch in self.batches(group):
                     if row >= last_row:
@@ -276,7 +322,7 @@ class ParquetReader(ColumnarReader):
                     if len(batch):
                         low, high = (start + (stop - start) * at // count for at in (row, row + len(batch)))
                         first, part = self._firsts[group] + row, f"row group {group}"
-                        yield ParsedRecords(self._records_from(first, batch, part), [group, row], (low, high))
+                        yield self.parsed(self._as_logged(first, batch, part), part, [group, row], (low, high))
                     row += len(batch)
             except FormatError as error:
                 yield ParsedRecords([error], [group, row], (stop, stop))
@@ -289,7 +335,8 @@ class ParquetReader(ColumnarReader):
         with self._lock:
             batches, firsts = cache.get((self.file.location, group), lambda: self._whole_group(group, cache.room))
         at = bisect_right(firsts, number) - 1
-        return self._records_from(number, batches[at].slice(number - firsts[at], 1), f"row group {group}")[0]
+        part = f"row group {group}"
+        return self.records(self._as_logged(number, batches[at].slice(number - firsts[at], 1), part), part)[0]
 
     def extent(self, group: int) -> tuple[int, int]:
         """Where the wanted columns of a row group begin and end."""

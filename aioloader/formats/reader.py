@@ -52,6 +52,7 @@ class ParsedRecords(NamedTuple):
     items: Sequence[Item]
     bookmark: Any
     extent: tuple[int, int]
+    matches: Any = None  # under a filter, an array that says for each record that was read whether it is an item
 
 
 class FormatReader:

@@ -22,16 +22,17 @@ from aioloader.formats.tfrecord import TfRecordParser, codec_of_tfrecord
 class Format(NamedTuple):
     open: Callable[[ByteSource, Options], FormatReader]
     aliases: tuple[str, ...] = ()  # its extensions, besides its name
+    is_table: bool = False  # its batches have the types of a table's
 
 
 FORMATS = {
     "tar": Format(partial(StreamingReader, TarParser), ("tgz", "txz", "tbz2", "tzst")),
-    "jsonl": Format(partial(StreamingReader, JsonlParser), ("ndjson", "json")),
-    "csv": Format(partial(StreamingReader, CsvParser)),
-    "tsv": Format(partial(StreamingReader, TsvParser), ("tab",)),
+    "jsonl": Format(partial(StreamingReader, JsonlParser), ("ndjson", "json"), is_table=True),
+    "csv": Format(partial(StreamingReader, CsvParser), is_table=True),
+    "tsv": Format(partial(StreamingReader, TsvParser), ("tab",), is_table=True),
     "msgpack": Format(partial(StreamingReader, MsgpackParser), ("mpk",)),
-    "parquet": Format(ParquetReader, ("pq", "parq")),
-    "arrow": Format(ArrowReader, ("feather", "ipc", "arrows")),
+    "parquet": Format(ParquetReader, ("pq", "parq"), is_table=True),
+    "arrow": Format(ArrowReader, ("feather", "ipc", "arrows"), is_table=True),
     "mds": Format(partial(StreamingReader, MdsParser, codec_of=codec_of_mds)),
     "tfrecord": Format(partial(StreamingReader, TfRecordParser, codec_of=codec_of_tfrecord), ("tfrecords", "tfrec")),
 }

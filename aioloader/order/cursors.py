@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from aioloader.order.columns import joined
+from aioloader.order.columns import Columns, joined
 from aioloader.order.flushing import Divided, Flushed, PartsConsumed, consume, with_flushed
 from aioloader.order.ledger import Ledger
 from aioloader.order.sharding import BatchSizes
@@ -37,9 +37,11 @@ def unpack(saved: Any) -> tuple[Any, Any]:
     return (None, None) if saved is None else (saved[0], saved[1])
 
 
-def grouped(pairs: Iterable[tuple[K | None, Any]]) -> dict[K, list[Any]]:
+def grouped(pairs: Iterable[tuple[K | None, Any]]) -> dict[K, Any]:
     """The keys of each owner, from pairs of an owner and a key. Those of None are left out."""
-    found: dict[K, list[Any]] = {}
+    found: dict[K, Any] = {}
+    if type(pairs) is Columns and len(only := {*pairs.columns["owners"].tolist()}) == 1:
+        return {only.pop(): pairs.columns["keys"]}
     for owner, key in pairs:
         if owner is not None:
             found.setdefault(owner, []).append(key)
@@ -265,7 +267,7 @@ class Passes:
 
     def settle(self, keys: Sequence[tuple[Pass | None, Any]]) -> None:
         for owner, inner in grouped(keys).items():
-            if items := [key for key in inner if key is not None]:
+            if items := [key for key in inner if key is not None] if type(inner) is list else inner:
                 owner.cursor.settle(items)
             owner.settled += len(inner)
             if owner.settled == owner.total:

@@ -8,9 +8,13 @@ from collections import deque
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
+from heapq import heapreplace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from aioloader.order.columns import Indices, array_of
 from aioloader.order.ledger import Ledger
 from aioloader.order.sharding import DONE
 
@@ -30,7 +34,7 @@ class FilePosition(NamedTuple):
 class RecordRange(NamedTuple):
     """Records of one file that were read together. `numbers` ends with one more: where to go on after them."""
 
-    numbers: Sequence[int]
+    numbers: Indices
     bookmark: Any
     marked: int
     extent: tuple[int, int]
@@ -39,7 +43,7 @@ class RecordRange(NamedTuple):
     def position(self, at: int) -> FilePosition:
         low, high = self.extent
         done = low + (high - low) * at // max(1, len(self.numbers) - 1)
-        return FilePosition(self.numbers[at], self.bookmark, self.marked, done, self.check)
+        return FilePosition(int(self.numbers[at]), self.bookmark, self.marked, done, self.check)
 
 
 def range_at(start: FilePosition) -> RecordRange:
@@ -157,16 +161,14 @@ class FilePart(NamedTuple):
     strides: tuple[RecordStride, ...] = ()
     start: FilePosition = FilePosition()
 
-    def keep(self, numbers: Sequence[int]) -> Sequence[int]:
+    def keep(self, numbers: Indices) -> Indices:
         """Those of these record numbers that are its own."""
-        pairs = [(number, number) for number in numbers] if self.strides else []
+        places = numbers
         for period, low, high in self.strides:
-            pairs = [
-                (number, at // period * (high - low) + at % period - low)
-                for number, at in pairs
-                if low <= at % period < high
-            ]
-        return [number for number, _ in pairs] if self.strides else numbers
+            rounds, rests = np.divmod(array_of(places), period)
+            own = (low <= rests) & (rests < high)
+            numbers, places = array_of(numbers)[own], (rounds * (high - low) + rests - low)[own]
+        return numbers
 
 
 def split_parts(parts: Sequence[FilePart], world: int) -> list[list[FilePart]]:
@@ -216,6 +218,16 @@ def parts_of(
 def parts_by_lane(order: tuple[int, ...], sizes: tuple[int, ...], lanes: int) -> list[list[FilePart]]:
     """It is kept, because every lane asks."""
     return split_parts([FilePart(file, Fraction(max(1, sizes[file]))) for file in order], lanes)
+
+
+def whole_files_by_lane(order: Sequence[int], sizes: Sequence[int], lanes: int) -> list[list[FilePart]]:
+    """Each file goes to the lane that has the fewest bytes so far."""
+    loads = [(0, lane) for lane in range(lanes)]
+    parts: list[list[FilePart]] = [[] for _ in range(lanes)]
+    for file in order:
+        parts[loads[0][1]].append(FilePart(file))
+        heapreplace(loads, (loads[0][0] + max(1, sizes[file]), loads[0][1]))
+    return parts
 
 
 def _unread(parts: list[FilePart], saved: Any, sizes: Sequence[int]) -> list[FilePart]:

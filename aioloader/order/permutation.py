@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from aioloader.order.columns import Indices, array_of
+
 # A Feistel network over few bits is visibly uneven, so short orders come from sorting hashes instead.
 _SORTED_UP_TO = 1 << 16
 _ROUNDS = 6
@@ -47,11 +49,11 @@ class Permutation:
         self._length = length
         self._round_keys = [np.uint64(digest(seed, round_) % 2**64) for round_ in range(_ROUNDS)]
         self._page_start = 0
-        self._page: list[int] = []
+        self._page: NDArray[np.int64] = np.empty(0, np.int64)
         self._tables: list[NDArray[np.uint64]] = []  # each round's hash of every half, if they are few
         if length <= _SORTED_UP_TO:
             hashes = _mix(_mix(np.arange(length, dtype=np.uint64) + self._round_keys[0]) ^ self._round_keys[1])
-            self._page = np.argsort(hashes).tolist()
+            self._page = np.argsort(hashes)
         elif (halves := 1 << -(-(length - 1).bit_length() // 2)) <= _PAGE:
             self._tables = [_mix(np.arange(halves, dtype=np.uint64) + key) for key in self._round_keys]
 
@@ -59,20 +61,27 @@ class Permutation:
         """The values at positions `start` to `stop`."""
         if start < self._page_start or stop > self._page_start + len(self._page):
             self._page_start = start
-            self._page = self.at(np.arange(start, min(self._length, max(stop, start + _PAGE))))
-        return self._page[start - self._page_start : stop - self._page_start]
+            self._page = self._values(np.arange(start, min(self._length, max(stop, start + _PAGE))))
+        found: list[int] = self._page[start - self._page_start : stop - self._page_start].tolist()
+        return found
 
     def at(self, positions: NDArray[np.int64]) -> list[int]:
+        found: list[int] = self._values(positions).tolist()
+        return found
+
+    def whole(self) -> NDArray[np.int64]:
+        return self._values(np.arange(self._length))
+
+    def _values(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         if self._length <= _SORTED_UP_TO:
-            return [self._page[position] for position in positions.tolist()]
+            return self._page[positions]
         # The network permutes the next power of two; applying it again leads back into the range.
         values = self._feistel(positions.astype(np.uint64))
         outside = np.flatnonzero(values >= self._length)
         while outside.size:
             values[outside] = self._feistel(values[outside])
             outside = outside[values[outside] >= self._length]
-        found: list[int] = values.tolist()
-        return found
+        return values.view(np.int64)
 
     def _feistel(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
         bits = (self._length - 1).bit_length()
@@ -101,14 +110,13 @@ def show_folds(folds: Sequence[Fold]) -> str:
     return "".join(f", split from {low:.9g} to {high:.9g} with seed {seed}" for seed, low, high in folds)
 
 
-def in_folds(folds: Sequence[Fold], file: object, numbers: Sequence[int]) -> list[int]:
+def in_folds(folds: Sequence[Fold], file: object, numbers: Indices) -> NDArray[np.int64]:
     """Those of a file's record numbers that all `folds` hold, for when it is not known how many there are."""
-    kept = np.asarray(numbers, np.int64)
+    kept = array_of(numbers)
     for depth, (seed, low, high) in enumerate(folds):
         drawn = uniform_at(digest("split", seed, depth, file), kept)
         kept = kept[(low <= drawn) & (drawn < high)]
-    found: list[int] = kept.tolist()
-    return found
+    return kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,5 +160,5 @@ class Selection:
 
     def _in_source(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         for permutation, kept in reversed(self._subsets):
-            positions = np.array(permutation.at(positions + kept.start), np.int64)
+            positions = permutation._values(positions + kept.start)
         return positions

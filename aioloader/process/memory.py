@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from aioloader.executors import pickling
 from aioloader.tensors.buffers import BufferPool, Bytes, FreedViews
 from aioloader.tensors.device import dense_parts
+from aioloader.tensors.jagged import from_parts
 
 # A long list that lies in shared memory, in a form that reading does not copy.
 #
@@ -166,6 +167,8 @@ class ReplyPickler(pickle.Pickler):
         if type(value) is torch.Tensor and "sparse" in str(value.layout) and not value.requires_grad:
             # Unpickled torch's way, a sparse tensor stays on a list that only `torch.load` empties.
             return _sparse, (value.layout, dense_parts(value), value.shape, value.is_sparse and value.is_coalesced())
+        if isinstance(value, torch.Tensor) and value.layout is torch.jagged and value.is_contiguous():
+            return from_parts, (value.values(), value.offsets())  # type: ignore[attr-defined]
         if type(value) is torch.Tensor:
             return pickling.by_elements(value)
         if type(value) is SharedList:

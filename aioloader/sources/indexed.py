@@ -184,6 +184,10 @@ class Indexed(Permutable):
     def shuffles(self) -> bool:
         return self.permuted or (self.selection is not None and self.selection.weights is not None)
 
+    @property
+    def keeps_neighbours(self) -> bool:
+        return not self.permuted and self.selection is None
+
     def remaining(self, planned: PlannedStage, saved: Any, spec: ShardSpec) -> int | None:
         if self.length(None) is None:
             return None

@@ -29,6 +29,7 @@ from aioloader.order.fingerprint import Fingerprint
 from aioloader.order.sharding import ShardSpec
 from aioloader.pipeline import NEEDS_WINDOW, Pipeline
 from aioloader.sources.dataset import DatasetSource, ListSource
+from aioloader.sources.frames import FrameSource, is_frame
 from aioloader.sources.indexed import Indices
 from aioloader.sources.iterable.resume import is_iterator
 from aioloader.sources.iterable.source import IterableSource, reshard_iterable
@@ -78,8 +79,8 @@ def _source_for(data: Any, name: str | None, options: CheckedOptions) -> Source:
             "For the records in files use aioloader.read(...); for whole files, aioloader.files(...).fetch()"
         )
     if not isinstance(data, IterableDataset):
-        if rows := _rows_of(data):
-            return DatasetSource.of(rows[0], name or "source", options)
+        if is_frame(data):
+            return FrameSource.of(data, name or "source", options)
         if type(data) in (list, tuple, range) and options.setup is None:
             options.executor(is_async=False)
             return ListSource(name=name or "source", data=data)
@@ -109,29 +110,6 @@ def _only_stores(data: Any) -> bool:
     table = getattr(sys.modules.get("datasets"), "Dataset", list)  # It is slow to import, so it is only looked up.
     kinds = (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset, table)
     return any(getter is kind.__getitem__ for kind in kinds)
-
-
-class _Rows:
-    """A pandas or Polars DataFrame as a dataset of dicts."""
-
-    def __init__(self, frame: Any) -> None:
-        self._frame = frame
-
-    def __len__(self) -> int:
-        return len(self._frame)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.__getitems__([index])[0]
-
-    def __getitems__(self, indices: list[int]) -> Any:
-        if hasattr(self._frame, "iloc"):
-            return self._frame.iloc[indices].to_dict("records")
-        return self._frame[indices].to_dicts()
-
-
-def _rows_of(data: Any) -> list[_Rows]:
-    is_frame = any(base.__name__ == "DataFrame" for base in type(data).__mro__)
-    return [_Rows(data)] if is_frame and (hasattr(data, "iloc") or hasattr(data, "to_dicts")) else []
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -158,7 +158,7 @@ class TokenRows:
 
     def __init__(self, access: Access, source: "TokenSource", spare: int) -> None:
         most_open = limits.descriptor_limit() // 8  # A map holds a second descriptor.
-        self.in_columns = False  # whether `batch` follows, which then needs no dict for each row
+        self.in_columns = False  # whether they stay in columns
         self._blocks = BufferPool(spare)
         self._access = access
         self._row_length = source.row_length
@@ -193,7 +193,7 @@ class TokenRows:
             block[own if len(places) > 1 else slice(None)] = self._files.call(number, read)
         self._copiers.append(copier)
         table = Table({"input_ids": block})
-        return table if self.in_columns else list(table)
+        return table if self.in_columns else table.dicts()
 
     async def close(self) -> None:
         self._access.interrupt()
@@ -345,7 +345,7 @@ class TokenSource(NumberedFiles):
         kind = TokenRows if scattered and not self._is_local else ListedTokenRows
         call_bytes = min(_LIST_BYTES, context.budget.limit // 16)
         rows = context.engine.resource((planned.key, "rows"), lambda: kind(access, self, 4 * call_bytes))
-        rows.in_columns = planned.collation is not None and not context.resharded
+        rows.in_columns = planned.tables
         list_size = max(1, call_bytes // (8 * self.row_length + 512))
         source = dataclasses.replace(self._as_source(rows, CheckedOptions()), per_call=list_size)
         return dataclasses.replace(planned, stage=source).open(context, saved)

@@ -25,8 +25,9 @@ from aioloader.order.cursors import batch_cursor, unpack
 from aioloader.order.identity import BATCH, PARTS, Identity, Parts, describe
 from aioloader.order.sharding import DONE, BatchSizes, ShardSpec
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.collate import Collator, collate
+from aioloader.tensors.collate import collate
 from aioloader.tensors.early import is_quick, stacked_among
+from aioloader.tensors.table import collator_for
 
 _SURPLUS = 32
 
@@ -47,7 +48,13 @@ class Batch(Stage):
     @property
     def traits(self) -> Traits:
         batching = Batching(self.size, self.drop_last, self.stacks, whole=self.max_wait is None)
-        return Traits(joins_items=True, makes_batches=True, batching=batching, spans_ranks=True)
+        return Traits(
+            joins_items=True,
+            makes_batches=True,
+            batching=batching,
+            spans_ranks=True,
+            columns="takes" if self.stacks else None,
+        )
 
     @property
     def stacks(self) -> bool:
@@ -142,7 +149,7 @@ def _stack(buffers: BufferPool, members: Gathered) -> Any:
     samples, ids, number = members
     if stacked := stacked_among(samples):
         return stacked.batch
-    return Collator(buffers, lambda at: describe(ids[at]), f" (batch {number})").batch(samples)
+    return collator_for(samples)(buffers, lambda at: describe(ids[at]), f" (batch {number})").batch(samples)
 
 
 def _call_collate(fn: Callable[[list[Any]], Any], members: Gathered) -> Any:

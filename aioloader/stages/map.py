@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Literal, Self, cast
+
+import numpy as np
 
 from aioloader.checks import is_async
 from aioloader.engine.blocks import BlockReader, finished_in
 from aioloader.engine.context import Context
 from aioloader.engine.faults import FaultPolicy
+from aioloader.engine.jobs import Filtered
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.parallel_map import open_map
 from aioloader.engine.pool import StagePool, pool_for
@@ -15,6 +19,7 @@ from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper, undelivered
 from aioloader.executors.job import Dropped, Step
+from aioloader.order.columns import picked
 from aioloader.order.cursors import FlatMapCursor, Groups, unpack
 from aioloader.order.flushing import Divided, Flushed, parts_of_all
 from aioloader.order.identity import CHILD, Identity, saved_name
@@ -38,6 +43,7 @@ class Map(Stage):
             cuts_items=self.kind == "flat_map",
             holds_blocks=self.kind == "flat_map" or bool(self.list_size),
             calls_function=True,
+            columns="keeps" if self.kind == "filter" else None,
             serial=self.options.concurrency == 1,
         )
 
@@ -151,16 +157,20 @@ class DropFiltered(Wrapper):
                 return kept
 
     def _sift(self, chunk: Chunk) -> Chunk:
-        values, ids, keys, group = [], [], [], self._dropped
-        for value, identity, key in zip(chunk.values, chunk.ids, chunk.keys, strict=True):
-            group.append(key)
-            if value is not Dropped:
-                values.append(value)
-                ids.append(identity)
-                keys.append(group)
-                group = []
-        self._dropped = group
-        return Chunk(values, ids, keys, chunk.nbytes // max(1, len(values)))
+        values = chunk.values
+        if type(values) is Filtered:
+            values, kept = values.values, np.flatnonzero(values.valid).tolist()
+        else:
+            values = values if type(values) is list else list(values)
+            kept = [at for at, value in enumerate(values) if value is not Dropped]
+        if not kept:
+            self._dropped += chunk.keys
+            return Chunk([], [], [], 0)
+        inputs = [*self._dropped, *chunk.keys]
+        ends = [0, *[at + 1 + len(self._dropped) for at in kept]]
+        keys, self._dropped = [inputs[start:stop] for start, stop in pairwise(ends)], inputs[ends[-1] :]
+        size = chunk.nbytes // len(kept) if type(values) is list else chunk.size
+        return Chunk(picked(values, kept), picked(chunk.ids, kept), keys, size)
 
 
 class Flatten(Wrapper):

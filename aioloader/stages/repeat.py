@@ -10,8 +10,9 @@ from aioloader.engine.passes import BORROWED, InPasses, is_borrowed, reshard_pas
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.errors import LoaderError
+from aioloader.order.columns import repeated
 from aioloader.order.flushing import consume
-from aioloader.order.identity import PASS
+from aioloader.order.identity import PASS, Tagged
 from aioloader.order.sharding import ShardSpec
 
 # Passes in a row without a sample before an endless repeat gives up. A random filter may empty a few.
@@ -24,7 +25,7 @@ class Repeat(Stage):
     borrows: bool = True  # a rank or lane with an empty share repeats the whole source
     implied: bool = False  # it was written after the mix that it is in
 
-    traits: ClassVar[Traits] = Traits(spans_ranks=True)
+    traits: ClassVar[Traits] = Traits(spans_ranks=True, columns="keeps")
 
     def length(self, upstream: Length) -> Length:
         if self.times is None:
@@ -68,7 +69,7 @@ class _Repeating(InPasses):
         message = await super().pull(want)
         if isinstance(message, Chunk):
             self._meter.count += len(message)
-            message.ids = [(PASS, identity, self.number) for identity in message.ids]
+            message.ids = Tagged.of(PASS, message.ids, repeated(self.number, len(message)))
         return message
 
 

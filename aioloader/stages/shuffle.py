@@ -12,6 +12,7 @@ from aioloader.engine.stage import PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, Stream
 from aioloader.engine.wrappers import undelivered
 from aioloader.errors import log
+from aioloader.order.columns import Indices
 from aioloader.order.cursors import BlocksDump, unpack
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
@@ -38,7 +39,9 @@ def shuffled_source(stages: Sequence[Stage], *, must: bool) -> Source | None:
 class Window(Stage):
     size: int
 
-    traits: ClassVar[Traits] = Traits(shuffles=True, needs_order=True, holds_blocks=True)
+    traits: ClassVar[Traits] = Traits(
+        shuffles=True, scatters=True, needs_order=True, holds_blocks=True, columns="keeps"
+    )
 
     def signature(self) -> str:
         return f"shuffle(window={self.size})"
@@ -57,7 +60,7 @@ class Window(Stage):
         own, before = unpack(saved)
         meter = context.meters.stage(planned.key, self.name)
 
-        def arrange(start: int, block: Chunk) -> Sequence[int]:
+        def arrange(start: int, block: Chunk) -> Indices:
             nbytes = block.nbytes * max(1, context.lanes)
             if nbytes > context.budget.limit and not meter.warned:
                 meter.warned = True
@@ -68,7 +71,7 @@ class Window(Stage):
                     context.budget.limit / 2**20,
                 )
             started, size = perf_counter(), len(block)
-            order = Permutation(size, digest("window", *context.draws, planned.number, start)).slice(0, size)
+            order = Permutation(size, digest("window", *context.draws, planned.number, start)).whole()
             meter.record(size, perf_counter() - started)
             return order
 

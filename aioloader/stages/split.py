@@ -12,10 +12,11 @@ import torch
 
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.source import source_of
-from aioloader.engine.stage import Stage
+from aioloader.engine.stage import Stage, Traits
 from aioloader.executors.job import FinalError
 from aioloader.order.permutation import Fold, digest, show_folds
 from aioloader.stages.map import Map
+from aioloader.stages.sliding import check_order
 from aioloader.stages.take import Take
 from aioloader.tensors.codec import dumps
 
@@ -34,15 +35,24 @@ def split_stages(stages: Sequence[Stage], fold: Fold, key: Callable[[Any], Any] 
             raise ValueError(f"each part would have its own {stage.show()}: write split() before it")
     first, rest = source_of(stages), stages[1:]
     if (split := first.split(fold) if key is None else None) is not None:
+        check_order([split, *rest])
         return [split, *rest]
     test = _InFold(fold, sum(isinstance(stage, SplitFilter) for stage in stages), key)
-    sift = SplitFilter(name="split", fn=test, options=CheckedOptions(), kind="filter", fold=fold)
-    return [first, sift, *rest] if key is None else [*stages, sift]
+    sift = SplitFilter(
+        name="split", fn=test, options=CheckedOptions(), kind="filter", fold=fold, by_key=key is not None
+    )
+    check_order(made := [first, sift, *rest] if key is None else [*stages, sift])
+    return made
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitFilter(Map):
     fold: Fold
+    by_key: bool
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(scatters=not self.by_key)
 
     def signature(self) -> str:
         return "filter" + show_folds([self.fold])

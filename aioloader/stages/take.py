@@ -17,7 +17,7 @@ from aioloader.order.sharding import DONE, ShardSpec
 class Take(Stage):
     count: int
 
-    traits: ClassVar[Traits] = Traits(needs_order=True, spans_ranks=True)
+    traits: ClassVar[Traits] = Traits(needs_order=True, spans_ranks=True, columns="keeps")
 
     def length(self, upstream: Length) -> Length:
         return None if upstream is None else min(upstream, self.count)

@@ -16,10 +16,8 @@ import torch
 from torch.utils.data import default_collate
 
 from aioloader.errors import CollateError
-from aioloader.order.columns import Column
 from aioloader.tensors.buffers import BufferPool, Bytes, tensor_of
 from aioloader.tensors.placement import PlacedRow, plain_array
-from aioloader.tensors.table import Table
 
 # It is in a private module of torch, so it is reached through the public function that uses it.
 default_collate_fn_map: dict[Any, Any] = default_collate.__globals__.get("default_collate_fn_map", {})
@@ -65,10 +63,6 @@ class Collator:
     def batch(self, samples: Sequence[Any]) -> Any:
         if not len(samples):
             raise CollateError("there are no samples to collate")
-        if type(samples) is Table and has_custom_types():
-            samples = list(samples)
-        if type(samples) is Table:
-            return {name: self._column(column, f"[{name!r}]") for name, column in samples.columns.items()}
         for sample in samples:
             if sample is None:
                 self._fail(
@@ -79,15 +73,6 @@ class Collator:
 
     def stack(self, tensors: Sequence[Any]) -> torch.Tensor:
         return self._stack(tensors, "")
-
-    def _column(self, column: Column, path: str) -> Any:
-        if not isinstance(column, np.ndarray):
-            return self._field(column, path)
-        if self._pool is None or not self._pool.wants(column.nbytes):
-            return torch.from_numpy(column.copy())
-        out = self._pool.array(column.shape, column.dtype)
-        out[:] = column
-        return tensor_of(out)
 
     def _field(self, values: Sequence[Any], path: str) -> Any:
         first = values[0]
@@ -134,7 +119,7 @@ class Collator:
         except (TypeError, ValueError, RuntimeError) as error:
             self._check_kinds(values, path, _NUMERIC)
             self._check_equal([tuple(np.shape(value)) for value in values], path, "shape")
-            self._fail(f"{_field_name(path)} cannot be stacked: {error}", f"Pass {self.option} to {self.option_of}.")
+            self._fail(f"{field_name(path)} cannot be stacked: {error}", f"Pass {self.option} to {self.option_of}.")
 
     def _stack_arrays(self, values: Sequence[Any]) -> torch.Tensor:
         first = values[0]
@@ -200,7 +185,7 @@ class Collator:
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             self._check_kinds(values, path, (*_NUMERIC, numbers.Number))
             self._check_equal([tuple(np.shape(value)) for value in values], path, "shape")
-            self._fail(f"{_field_name(path)} does not fit a tensor: {error}", f"Convert it {self.in_map}.")
+            self._fail(f"{field_name(path)} does not fit a tensor: {error}", f"Convert it {self.in_map}.")
 
     def _common_dtype(
         self, tensors: Sequence[torch.Tensor], path: str, usual: torch.dtype | None = None
@@ -211,7 +196,7 @@ class Collator:
             if (rounded := next((at for at, each in enumerate(tensors) if not _fits(each, kind)), -1)) < 0:
                 return kind
         self._fail(
-            f"{_field_name(path)} has floats, and in {self._describe(rounded)} an integer that no float can hold",
+            f"{field_name(path)} has floats, and in {self._describe(rounded)} an integer that no float can hold",
             f"Give it one type {self.in_map}.",
         )
 
@@ -258,7 +243,7 @@ class Collator:
     def _long_list(self, path: str) -> None:
         """Python shows a warning once for each text."""
         warnings.warn(
-            f"{_field_name(re.sub(_POSITIONS, '', path))} is a list of numbers, so its batch is a list with one tensor "
+            f"{field_name(re.sub(_POSITIONS, '', path))} is a list of numbers, so its batch is a list with one tensor "
             "for each position, as in torch, which is slow. For one tensor with a row for each sample, pass "
             "arrays=True to read(), or make it an array in a map stage",
             stacklevel=1,
@@ -315,7 +300,7 @@ class Collator:
     def _mismatch(self, values: Sequence[Any], path: str, position: int) -> NoReturn:
         first, other = (_kind_name(values[at]) for at in (0, position))
         self._fail(
-            f"{_field_name(path)} is {first} in {self._describe(0)} but {other} in {self._describe(position)}",
+            f"{field_name(path)} is {first} in {self._describe(0)} but {other} in {self._describe(position)}",
             f"Give it one type {self.in_map}, or drop such samples {self.by_filter}.",
         )
 
@@ -323,7 +308,7 @@ class Collator:
         for position, other in enumerate(found):
             if other != found[0]:
                 self._fail(
-                    f"{_field_name(path)} has {what} {found[0]} in {self._describe(0)} "
+                    f"{field_name(path)} has {what} {found[0]} in {self._describe(0)} "
                     f"but {other} in {self._describe(position)}",
                     f"Make the {what}s equal {self.in_map}, or pass {self.option} to pad them.",
                 )
@@ -361,7 +346,7 @@ def as_tensor(value: Any) -> torch.Tensor:
     return torch.as_tensor(value)
 
 
-def _field_name(path: str) -> str:
+def field_name(path: str) -> str:
     return f"field {path}" if path else "the value"
 
 

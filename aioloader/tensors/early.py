@@ -1,15 +1,18 @@
 """The part of a collation that a worker does, on its own results."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from aioloader.order.columns import Column, Columns, Runs
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.collate import Collator, has_custom_types
 from aioloader.tensors.placement import PLACED_FROM, PlaceRows, RowPlanner
 from aioloader.tensors.samples import size_of
+from aioloader.tensors.table import Record, row_size
 
 # Collating a batch of small samples in the worker that made them, the moment that it is complete.
 #
@@ -40,18 +43,26 @@ def stacked_among(samples: list[Any]) -> Stacked | None:
     return found
 
 
-def is_quick(samples: list[Any]) -> bool:
+def is_quick(samples: Sequence[Any]) -> bool:
     """Whether collating them is brief, and runs none of the user's code."""
+    if isinstance(samples, Columns):
+        return row_size(samples) * len(samples) <= _QUICK_BYTES and _are_plain(samples) and not has_custom_types()
     first = samples[0]
     if type(first) is Stacked:
         return True
     return _is_plain(first) and size_of(first) * len(samples) <= _QUICK_BYTES and not has_custom_types()
 
 
+def _are_plain(rows: Column) -> bool:
+    if isinstance(rows, Columns):
+        return _are_plain(rows.base) if isinstance(rows, Runs) else all(map(_are_plain, rows.columns.values()))
+    return type(rows) is np.ndarray or _is_plain(rows[0])
+
+
 def _is_plain(value: Any, depth: int = 0) -> bool:
     kind = type(value)
-    if kind in (tuple, list, dict) and depth < 3 and len(value) <= 32:
-        return all(_is_plain(item, depth + 1) for item in (value.values() if kind is dict else value))
+    if kind in (tuple, list, dict, Record) and depth < 3 and len(value) <= 32:
+        return all(_is_plain(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
     return kind in _LEAVES or isinstance(value, np.number)
 
 

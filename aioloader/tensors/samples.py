@@ -44,7 +44,9 @@ def size_of(value: Any, depth: int = 0) -> int:
     if kind is np.ndarray:
         return _OBJECT + int(value.nbytes)
     if isinstance(value, torch.Tensor):
-        return _OBJECT + (value.nbytes if value.layout is torch.strided else 0)
+        return _OBJECT + (
+            value.nbytes if value.layout is torch.strided else value.values().nbytes if value.is_nested else 0
+        )
     try:
         return _OBJECT + _other_size(value, depth + 1)
     except Exception:  # An estimate must not fail a run over an object with unusual attributes.

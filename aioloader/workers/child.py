@@ -95,7 +95,7 @@ class OnMainThread(Executor):
         self._job: Job | None = None
 
     def scaling(self) -> Scaling:
-        return Scaling(1, 1, 1, largest_job=1024, job_seconds=0.01, tick=0.05)
+        return Scaling(1, 1, 1, largest_job=1024, job_seconds=0.04, tick=0.1)
 
     def submit(self, job: Job) -> None:
         self._main.inbox.put(partial(self._run, job))

@@ -2,15 +2,15 @@
 
 import asyncio
 import math
-from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
 from aioloader.engine.context import Context, Signal
+from aioloader.engine.every_nth import EveryNth
 from aioloader.engine.faults import in_stage, timed_out
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.source import Source, forward_epoch, show_source
@@ -23,84 +23,21 @@ from aioloader.errors import LoaderError, StateError
 from aioloader.executors.base import CallTimer
 from aioloader.executors.calls import survives_errors
 from aioloader.executors.generators import OwnGlobals
-from aioloader.order.cursors import Cursor
 from aioloader.order.fingerprint import FIRST
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import digest
-from aioloader.order.sharding import DONE, ShardCursor, ShardDump, ShardPositions, ShardSpec
+from aioloader.order.sharding import DONE, ShardCursor, ShardDump, ShardSpec
 from aioloader.sources.iterable.readers import IterableReader, LoopReader, QueueReader, Raised, ThreadReader
 from aioloader.sources.iterable.resume import SnapshotPositions, copy_of, earliest, is_iterator, ledger_in
 from aioloader.tensors.samples import mean_size
-
-_ENDLESS = 1 << 61
 
 
 def reshard_iterable(dumps: Sequence[Any]) -> Any:
     return ShardCursor.reshard(dumps, earliest([ShardDump.of(dump).stream for dump in dumps if dump != DONE]))
 
 
-class _ShardedCursor(ShardCursor):
-    """The stream's own cursor follows, up to just past the last sample that is settled in order."""
-
-    def __init__(self, saved: Any, spec: ShardSpec) -> None:
-        super().__init__(saved)
-        self.own = ShardPositions(spec._replace(even=None), _ENDLESS, self.earlier)
-        self.before = ShardDump.of(saved).stream
-        self.inner: Cursor | None = None
-        self._followed = Ledger(ledger_in(self.before)).low
-
-    def settle(self, keys: Sequence[int]) -> None:
-        super().settle(keys)
-        if self.inner is not None and (low := self.ledger.low):
-            start, self._followed = self._followed, int(self.own.positions(low - 1, low)[0]) + 1
-            self.inner.settle(range(start, self._followed))
-
-    def dump(self) -> Any:
-        own = super().dump()
-        return own and [*own, self.before if self.inner is None else self.inner.dump()]
-
-
-class ShardedIterable:
-    """Every rank reads the whole stream, and keeps its own part."""
-
-    def __init__(self, open_stream: Callable[[Any], Stream], spec: ShardSpec, saved: Any, if_empty: End) -> None:
-        self._end = if_empty
-        self.cursor = self._cursor = _ShardedCursor(saved, spec)
-        self._open_stream = open_stream
-        self._opened: Stream | None = None
-        self._world = spec.world
-        self._next = self._cursor.ledger.low
-        self._stop = self._cursor.horizon if spec.finishing else self._cursor.own.count
-
-    async def pull(self, want: int) -> Message:
-        while self._next < self._stop:
-            if self._opened is None:  # Not sooner: an old rank with nothing to finish must not use an iterator up.
-                self._opened = self._open_stream(self._cursor.before)
-                self._cursor.inner = self._opened.cursor
-            message = await self._opened.pull((min(want, self._stop - self._next) - 1) * self._world + 1)
-            if isinstance(message, End) and message.error is None:
-                return self._end
-            if isinstance(message, End):
-                culprit = message.culprit and self._own(message.culprit.keys)
-                return End(message.error, Notice(self.cursor, range(self._next, self._next + 1)) if culprit else None)
-            own, first = self._own(message.keys), self._next
-            self._next += len(own)
-            self._end = End() if own else self._end
-            if own and isinstance(message, Notice):
-                return Notice(self.cursor, [first], message.skip, message.meter, message.counts, message.seen)
-            if own and isinstance(message, Chunk):
-                kept = message.pick(own)
-                return Chunk(kept.values, kept.ids, range(first, self._next), kept.size)
-        return End()
-
-    def close(self) -> None:
-        if self._opened is not None:
-            self._opened.close()
-
-    def _own(self, positions: Sequence[int]) -> list[int]:
-        """Which of these consecutive positions are this rank's."""
-        wanted = self._cursor.own.positions(self._next, min(self._stop, self._next + len(positions))).tolist()
-        return [position - positions[0] for position in wanted[: bisect_left(wanted, positions[-1] + 1)]]
+def _next_position(saved: Any) -> int:
+    return Ledger(ledger_in(saved)).low
 
 
 _SAMPLES_TO_COMPARE = 4  # samples, to see that a stream has started again
@@ -211,7 +148,9 @@ class IterableSource(Source):
         if context.spec is None:
             return undelivered(reading(saved), holes_in(ledger_in(saved)))
         empty = _used_up() if context.continues_live and self.live and not self.is_queue else End()
-        return undelivered(ShardedIterable(reading, context.spec, saved, empty), holes_in(ShardDump.of(saved).finished))
+        return undelivered(
+            EveryNth(reading, context.spec, saved, _next_position, empty), holes_in(ShardDump.of(saved).finished)
+        )
 
 
 class _LiveBuffer:

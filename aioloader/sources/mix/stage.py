@@ -8,14 +8,14 @@ then {"ranks": each old rank's dump}, until it returns.
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 from aioloader import checks
 from aioloader.checks import name_for
 from aioloader.engine.context import Context
 from aioloader.engine.plan import plan_stages
 from aioloader.engine.source import Source, is_live, is_shuffled, length_of, show, show_source, source_of
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage
+from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
 from aioloader.order.cursors import unpack
@@ -38,6 +38,8 @@ from aioloader.stages.split import split_stages
 @dataclass(frozen=True, kw_only=True)
 class Numbering(Stage):
     """It lets a state say exactly which of that source's items were delivered."""
+
+    traits: ClassVar[Traits] = Traits(columns="keeps")
 
     def signatures(self, planned: PlannedStage) -> list[str]:
         return []
@@ -226,6 +228,7 @@ class Mix(Source):
             mixed=True,
             named=self.changeable or planned.draw_key is not None,
             continues=beside_live or (self.continues and planned.continues),
+            tables=planned.tables,
         )
         return [*stages, replace(last, joins_ranks=planned.changeable)]
 

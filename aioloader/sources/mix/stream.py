@@ -5,13 +5,13 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
 from aioloader.engine.faults import explained, in_stage
 from aioloader.engine.passes import InPasses, reshard_passes
 from aioloader.engine.source import Source
-from aioloader.engine.stage import PlannedStage, Stage
+from aioloader.engine.stage import PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Stream
 from aioloader.errors import StateError, log
 from aioloader.observe.meters import Meter
@@ -112,6 +112,8 @@ class NoSamples(End):
 @dataclass(frozen=True, kw_only=True)
 class OwnEpochs(Stage):
     """Its dump is [[the pass that the mix's epoch began in, the pass that has given items since], the passes]."""
+
+    traits: ClassVar[Traits] = Traits(columns="keeps")
 
     def signatures(self, planned: PlannedStage) -> list[str]:
         return []

@@ -4,29 +4,35 @@ import os
 import re
 import zlib
 from collections.abc import Container, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from itertools import compress
+from typing import Any, cast
 from urllib.parse import unquote
+
+import numpy as np
 
 from aioloader.engine.context import Context
 from aioloader.engine.stage import PlannedStage
-from aioloader.errors import FetchError
+from aioloader.errors import FetchError, FormatError
 from aioloader.formats.base import Item, Limits, Options
+from aioloader.formats.columnar import ColumnarReader
 from aioloader.formats.delta import DeltaFile, DeltaReader
 from aioloader.formats.fields import convert, with_arrays
+from aioloader.formats.filters import RowFilter
 from aioloader.formats.reader import FormatReader
 from aioloader.formats.registry import FORMATS, format_named
 from aioloader.formats.tfrecord import value_counts
 from aioloader.observe.meters import Meter
+from aioloader.order.columns import Column
 from aioloader.order.permutation import digest
 from aioloader.sources.read.folders import DataFinder, extension, is_missing
 from aioloader.storage.addresses import redact
 from aioloader.storage.file import Access, File, Network, for_each, temporary_access
 from aioloader.storage.listing import Found, digest_of_names, path_shown, short_names
 from aioloader.storage.settings import FetchSettings
-from aioloader.tensors.table import Table
+from aioloader.tensors.table import Record, Table
 
 _LEAST_STEP = 1 << 16
 _SURVEYED_FILES, _SURVEYED_RECORDS, _SURVEYED_BYTES = 16, 2000, 16 << 20
@@ -75,8 +81,19 @@ def with_partition(items: Sequence[Item], partition: dict[str, Any], columns: Se
         return fields if columns is None else {key: fields[key] for key in fields if key in columns or key[:2] == "__"}
 
     if type(items) is Table:
-        return Table(joined(items.columns, {key: [value] * len(items) for key, value in partition.items()}))
-    return [joined(item, partition) if type(item) is dict else item for item in items]
+        return Table(joined(items.columns, {key: _constant(value, len(items)) for key, value in partition.items()}))
+    return [
+        Record.of(joined(item, partition), item.dtypes)
+        if type(item) is Record
+        else joined(item, partition)
+        if type(item) is dict
+        else item
+        for item in items
+    ]
+
+
+def _constant(value: Any, count: int) -> Column:
+    return np.full(count, value) if type(value) is int and abs(value) < 2**63 else [value] * count
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +105,8 @@ class Collection:
     partitions: Mapping[int, dict[str, Any]] = field(default_factory=dict)
     renumbered: bool = False  # whether a README's options decide which line is the first record
     logged: Mapping[int, DeltaFile] = field(default_factory=dict)  # the files of Delta tables
+    described: "Collection | None" = None  # before `filters=` left files out
+    selection: str = ""  # tells those filters from others
     _counted: dict[tuple[int, int], int] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -121,6 +140,48 @@ class Collection:
         places = [finder.logged[file.location][0] if at in logged else file for at, file in enumerate(files)]
         return cls(files, formats, options, settings, partitions_of(places, names, options), renumbered, logged)
 
+    def filtered(self, given: RowFilter) -> "Collection":
+        """Without the files that cannot match. Its options have the filter only if rows must be looked at too."""
+        row_filter = given.with_folders([self._known(number) for number in range(len(self.files))])
+        of_folders = row_filter.of_folders()
+        left = self._matching(of_folders, of_folders.schema()) if of_folders else self
+        if other := {*self.formats} - {"parquet", "arrow"}:
+            if of_folders is not row_filter or len(self.partitions) < len(self.files):
+                raise ValueError(
+                    f"filters= is for Parquet, Arrow and Delta tables. Of {min(other)} files it can name only Hive "
+                    "partitions, such as year=2020/: use filter() for the records' own fields"
+                )
+        elif of_folders is not row_filter or any(
+            not {*row_filter.folders.names} <= {*left._known(at)} for at in range(len(left.files))
+        ):
+            # Any file tells whether the filter fits, and one that is left out may be damaged.
+            if (stored := (left if left.files else self)._stored_schema()) is not None:
+                left = left._matching(row_filter, row_filter.schema(stored))
+            left = replace(left, options=replace(self.options, filter=row_filter))
+        return replace(left, described=self, selection=f" with the filters {digest(str(given.expression)) % 2**32:08x}")
+
+    def _known(self, number: int) -> dict[str, Any]:
+        """The columns that have one value for a whole file."""
+        return self.partitions.get(number, {}) | (self.logged[number].partition if number in self.logged else {})
+
+    def _matching(self, row_filter: RowFilter, schema: Any) -> "Collection":
+        matches = row_filter.may_match(schema, list(map(self._known, range(len(self.files)))))
+        kept = list(compress(range(len(self.files)), matches))
+        return replace(
+            self,
+            files=[self.files[at] for at in kept],
+            formats=[self.formats[at] for at in kept],
+            partitions={new: self.partitions[at] for new, at in enumerate(kept) if at in self.partitions},
+            logged={new: self.logged[at] for new, at in enumerate(kept) if at in self.logged},
+        )
+
+    def _stored_schema(self) -> Any:
+        with temporary_access(self.settings.without_cache()) as access:
+            for number, found in enumerate(self.files[:_SURVEYED_FILES]):
+                with suppress(FormatError, FetchError), closing(File(access, found.location)) as file:
+                    return cast(ColumnarReader, self._open(number, file, Options(limits=self.options.limits))).schema
+        return None
+
     def access(self, planned: PlannedStage, context: Context, meter: Meter) -> Access:
         """For one stream. Its connections last as long as the loader."""
         engine = context.engine
@@ -133,6 +194,8 @@ class Collection:
         options = self._options_for_tables if tables else self.options
         if number not in self.partitions:
             return open_with(options)
+        if options.filter is not None:
+            options = replace(options, filter=replace(options.filter, constants=self.partitions[number]))
         added = self.partitions[number].keys() & {*(options.columns or ()), *options.types}
         reader = open_with(_without(options, added))
         return open_with(_without(options, added - own)) if (own := added & {*reader.fields}) else reader
@@ -147,7 +210,20 @@ class Collection:
         if self.options.arrays and not reader.makes_arrays:
             items = with_arrays(items)
         partition = self.partitions.get(number)
-        return with_partition(items, partition, self.options.columns) if partition else items
+        items = with_partition(items, partition, self.options.columns) if partition else items
+        if type(items) is Table or not FORMATS[self.formats[number]].is_table:
+            return items
+        if reader.options.tables:
+            return [Record.of(item, self._declared) if type(item) is dict else item for item in items]
+        return [dict(item) if type(item) is Record else item for item in items] if reader.makes_arrays else items
+
+    @cached_property
+    def has_tables(self) -> bool:
+        return any(FORMATS[format].is_table for format in {*self.formats})
+
+    @cached_property
+    def _declared(self) -> dict[str, Any]:
+        return {name: np.dtype(float) for name, kind in self.options.types.items() if kind is float}
 
     @cached_property
     def _options_for_tables(self) -> Options:
@@ -156,6 +232,8 @@ class Collection:
     @cached_property
     def classes(self) -> dict[str, list[str]]:
         """As the first file has them."""
+        if not self.files and self.described:
+            return self.described.classes
         with (
             temporary_access(self.settings.without_cache()) as access,
             closing(File(access, self.files[0].location)) as file,
@@ -164,7 +242,10 @@ class Collection:
 
     @cached_property
     def names(self) -> list[str]:
-        return short_names(self.files)
+        """They decide a `split`, so they are the same under any filters."""
+        files = (self.described or self).files
+        names = dict(zip((file.location for file in files), short_names(files), strict=True))
+        return [names[file.location] for file in self.files]
 
     def records_before(self, number: int, offset: int, parts: int, low: int) -> int:
         """How many records of a file come before the cut at `low / parts` of it, which is at `offset`."""
@@ -178,13 +259,20 @@ class Collection:
         return self._counted[number, offset]
 
     def show(self) -> str:
+        if not self.files:
+            return "no file"
         return redact(self.files[0].location) + f" and {len(self.files) - 1:,} more" * (len(self.files) > 1)
 
     @cached_property
     def list_digest(self) -> str:
         vectors = [(at, zlib.crc32(each.vector)) for at, each in self.logged.items() if each.vector]
         deleted = f" with the deleted rows {digest(*vectors) % 2**32:08x}" * bool(vectors)
-        return digest_of_names(self.files) + " with the README's header or skip_rows" * self.renumbered + deleted
+        return (
+            digest_of_names(self.files)
+            + " with the README's header or skip_rows" * self.renumbered
+            + deleted
+            + self.selection
+        )
 
     @cached_property
     def sizes(self) -> list[int]:

@@ -224,6 +224,7 @@ class NumberedFiles(Indexed):
     indexes: Sequence[FileIndex]
 
     traits: ClassVar[Traits] = Traits(calls_function=True)
+    has_files: ClassVar[bool] = True
 
     @cached_property
     def firsts(self) -> list[int]:
@@ -253,11 +254,11 @@ class NumberedFiles(Indexed):
 class RecordDataset:
     """A dataset for many threads. Open files, and `room` bytes of decoded blocks, last from one epoch to the next."""
 
-    def __init__(self, access: Access, source: NumberedFiles, room: int) -> None:
+    def __init__(self, access: Access, source: NumberedFiles, room: int, tables: bool = False) -> None:
         self._access = access
         self._source = source
         self._cache = BlockCache(room)
-        self._readers = SharedFiles(partial(_reader, access, source), limits.descriptor_limit() // 4)
+        self._readers = SharedFiles(partial(_reader, access, source, tables), limits.descriptor_limit() // 4)
 
     def __len__(self) -> int:
         return self._source.total
@@ -281,9 +282,9 @@ class RecordDataset:
 
 
 @contextmanager
-def _reader(access: Access, source: NumberedFiles, number: int) -> Iterator[FormatReader]:
+def _reader(access: Access, source: NumberedFiles, tables: bool, number: int) -> Iterator[FormatReader]:
     with closing(File(access, source.collection.files[number].location, source.indexes[number].info)) as file:
-        yield source.collection.reader(number, file)
+        yield source.collection.reader(number, file, tables=tables)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -310,12 +311,15 @@ class IndexedFiles(NumberedFiles):
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         access = self.collection.access(planned, context, context.meters.stage(planned.key, self.name, "indexed"))
-        dataset = partial(RecordDataset, access, self, context.budget.limit // 2)
+        tables = planned.tables and self.collection.has_tables
+        dataset = partial(RecordDataset, access, self, context.budget.limit // 2, tables)
         options = self.options
         if options.policy.errors != "raise":
             options = CheckedOptions(policy=FaultPolicy(errors=partial(_unless_stale, options.policy)))
         source = self._as_source(context.engine.resource((planned.key, "records"), dataset), options)
-        return dataclasses.replace(planned, stage=source).open(context, saved)
+        return dataclasses.replace(planned, stage=source, collation=None if tables else planned.collation).open(
+            context, saved
+        )
 
 
 def _unless_stale(policy: FaultPolicy, error: Exception) -> str:

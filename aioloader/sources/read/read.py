@@ -12,6 +12,7 @@ from aioloader.engine.faults import Errors
 from aioloader.engine.options import CheckedOptions
 from aioloader.engine.source import Listing
 from aioloader.formats.base import Limits, Options
+from aioloader.formats.filters import RowFilter
 from aioloader.pipeline import Pipeline
 from aioloader.sources.dataset import ListSource
 from aioloader.sources.read.collection import Collection
@@ -71,6 +72,7 @@ def read(
     config: str | None = None,
     columns: Iterable[str] | None = None,
     types: Mapping[str, Callable[[Any], Any]] | None = None,
+    filters: Any = None,
     indexed: bool = False,
     errors: Errors = "raise",
     storage: Mapping[str, Any] | None = None,
@@ -95,6 +97,8 @@ def read(
         format: The format's name, if the files' extensions do not tell it.
         split, config: The part of a folder that has several, as a Hugging Face dataset does. `split="all"` joins them.
         columns, types: The fields to keep, and a function that converts each, as in `{"label": int}`.
+        filters: Selects rows of Parquet, Arrow and Delta tables, and Hive partitions, as for pyarrow's `read_table`:
+            an expression, or triples such as `[("year", ">=", 2020)]`. What cannot match is not read.
         indexed: Gives a length and a full shuffle. Files with no index of their own need `aioloader index` first.
         errors: "raise", "skip", or a function that is given the error of a bad record or file and decides.
         storage: A bucket's "endpoint", "region", "access_key_id" and "secret_access_key" (default: the usual
@@ -119,7 +123,11 @@ def read(
     )
     how = record_options(columns, types, skip_rows, delimiter, encoding, limits)
     how = replace(how, header=None if header is None else bool(header), arrays=bool(arrays))
+    row_filter = None if filters is None else RowFilter.of(filters)
     collection = Collection.of(names, format, how, settings, split, config)
+    collection = collection.filtered(row_filter) if row_filter else collection
+    if indexed and collection.options.filter is not None:
+        raise ValueError("with indexed=True, filters= can name only partitions: leave out indexed=, or use filter()")
     if indexed:
         indexes = load_indexes(collection)
         return Pipeline((IndexedFiles(name=name or "read", collection=collection, indexes=indexes, options=options),))

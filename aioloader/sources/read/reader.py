@@ -1,6 +1,7 @@
 """Reading and parsing each file in a thread, a bounded distance ahead."""
 
 import threading
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -19,15 +20,14 @@ from aioloader.errors import FormatError, StateError, log
 from aioloader.executors.limits import descriptor_limit
 from aioloader.executors.thread_group import OwnThread
 from aioloader.formats.reader import FormatReader, ParsedRecords
-from aioloader.order.columns import picked, repeated
+from aioloader.order.columns import array_of, picked, repeated
 from aioloader.order.identity import LABEL, RECORD, Identity, Tagged
 from aioloader.order.interleave import ENDED, FilePart, OpenFiles, RecordRange, range_at
 from aioloader.order.permutation import Fold, digest, in_folds
 from aioloader.sources.read.collection import Collection
 from aioloader.storage.file import CONNECTIONS, File, Interrupted
 from aioloader.storage.store import PIECE
-from aioloader.tensors.samples import mean_size
-from aioloader.tensors.table import Table
+from aioloader.tensors.table import Table, row_size
 
 _FEW_RECORDS = 64
 _LEAST_PIECE = 1 << 14
@@ -81,7 +81,7 @@ class ReadAhead:
         self.access = collection.access(planned, context, self.meter)
         self.open_files = context.engine.resource("open files", OpenFileLimit)
         self.lanes = context.spec.world if context.spec and context.lanes else 0  # of all ranks
-        self.tables = planned.collation is not None and not context.resharded  # whether records may stay in columns
+        self.tables = planned.tables and collection.has_tables
         self.opened = width = min(len(parts), width)  # how many files have had a turn, once it has begun
         self.ahead: deque[FileReader] = deque()
         self._parts = parts
@@ -292,37 +292,36 @@ class FileReader:
 
     def _add(self, run: ParsedRecords) -> None:
         first, items, check = self._record, run.items, self._check()
-        self._record += len(items)
-        numbers = self.part.keep(range(max(first, self._start.record), self._record))
+        self._record += (count := len(items) if run.matches is None else len(run.matches))
+        read = range(first, self._record) if run.matches is None else first + np.flatnonzero(run.matches)
+        numbers = self.part.keep(read[bisect_left(read, self._start.record) :])
         if self._shared.folds:
             numbers = in_folds(self._shared.folds, self._shared.collection.names[self.part.file], numbers)
-        if type(numbers) is range:
-            values = items[len(items) - len(numbers) :]
+        if len(numbers) and len(numbers) == len(read) - (passed := bisect_left(read, numbers[0])):
+            values = items[passed:]
         else:
-            values = picked(items, [at - first for at in numbers])
+            values = picked(items, array_of(read).searchsorted(numbers))
         cuts = [0, len(values)]
         if type(values) is Table:
-            values = values if self._shared.tables else list(values)
+            values = values if self._shared.tables else values.dicts()
         elif FormatError in map(type, values):
             bad = [at for at, value in enumerate(values) if type(value) is FormatError]
             cuts = sorted({*cuts, *bad, *(at + 1 for at in bad)})
         low, high = run.extent
         for start, stop in pairwise(cuts):
             if start < stop:
-                after = numbers[stop - 1] + 1
-                own = range(numbers[start], after + 1) if type(numbers) is range else [*numbers[start:stop], after]
-                begins, ends = (low + (high - low) * (number - first) // len(items) for number in (own[0], own[-1]))
+                after, some = int(numbers[stop - 1]) + 1, numbers[start:stop]
+                own = range(some.start, after + 1) if type(some) is range else np.append(some, after)
+                begins, ends = (low + (high - low) * (int(number) - first) // count for number in (own[0], own[-1]))
                 self._put(self._chunk(values[start:stop], RecordRange(own, run.bookmark, first, (begins, ends), check)))
 
     def _chunk(self, values: Sequence[Any], record_range: RecordRange) -> RecordChunk:
         error = values[0] if type(values[0]) is FormatError else None
-        own = record_range.numbers[:-1]
-        numbers = np.arange(own.start, own.stop) if type(own) is range else np.array(own)
-        ids = Tagged.of(RECORD, numbers, repeated(self._named, len(own)))
+        ids = Tagged.of(RECORD, array_of(record_range.numbers[:-1]), repeated(self._named, len(values)))
         if self._key_field and error is None:
             ids = Tagged.of(LABEL, ids, list(map(itemgetter(self._key_field), values)))
         before, self._clock = self._clock, thread_time()
-        return RecordChunk(values, ids, mean_size(values), self._clock - before, record_range, error)
+        return RecordChunk(values, ids, row_size(values), self._clock - before, record_range, error)
 
     def _put(self, chunk: RecordChunk) -> None:
         self.made += chunk.size * len(chunk.values)

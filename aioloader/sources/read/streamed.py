@@ -12,9 +12,10 @@ from aioloader.engine.stage import PlannedStage
 from aioloader.engine.stream import Chunk, Stream
 from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import StateError
+from aioloader.order.columns import Indices
 from aioloader.order.cursors import unpack
 from aioloader.order.identity import Identity
-from aioloader.order.interleave import FilePart, Interleaved, parts_by_lane, parts_of
+from aioloader.order.interleave import FilePart, Interleaved, parts_by_lane, parts_of, whole_files_by_lane
 from aioloader.order.permutation import Fold, Permutation, digest, show_folds
 from aioloader.order.sharding import DONE, ShardSpec
 from aioloader.sources.read.collection import Collection
@@ -37,6 +38,7 @@ class StreamedFiles(Permutable):
     interleaves: bool = False  # files take turns, and not only come in another order
     has_window: bool = False  # because `shuffle` was given none
 
+    has_files: ClassVar[bool] = True
     untrusted: ClassVar[bool] = True
 
     @property
@@ -52,6 +54,14 @@ class StreamedFiles(Permutable):
     @property
     def at_a_time(self) -> int:
         return self.width if self.interleaves else 1
+
+    @property
+    def keeps_neighbours(self) -> bool:
+        return not (self.interleaves or self.folds)
+
+    @property
+    def streamed_files(self) -> int:
+        return len(self.collection.files)
 
     def shuffled(self, *, must: bool) -> "StreamedFiles":
         has_window = must and (self.has_window or not self.interleaves)
@@ -89,8 +99,8 @@ class StreamedFiles(Permutable):
         own, before = unpack(saved)
         lanes = context.spec.world if context.spec and context.lanes else 1
 
-        def arrange(start: int, block: Chunk) -> Sequence[int]:
-            return Permutation(len(block), digest("records", *context.draws, start)).slice(0, len(block))
+        def arrange(start: int, block: Chunk) -> Indices:
+            return Permutation(len(block), digest("records", *context.draws, start)).whole()
 
         nbytes = max(_WINDOW_BYTES // lanes // (_MIXED_SHARE if planned.mixed else 1), _LEAST_WINDOW_BYTES)
         records = self._open_files(planned, context, before)
@@ -109,7 +119,9 @@ class StreamedFiles(Permutable):
                     "the files' sizes have changed since the state was saved, and they decide which rank reads what"
                 )
             cursor.size = sum(sizes)
-            if context.lanes:
+            if context.whole_files:
+                parts = whole_files_by_lane(order, sizes, spec.world)[spec.rank]
+            elif context.lanes:
                 parts = parts_by_lane(tuple(order), tuple(sizes), spec.world)[spec.rank]
             else:
                 parts = parts_of(order, sizes, cursor.saved.earlier, spec.rank, spec.world)

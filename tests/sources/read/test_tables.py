@@ -1,4 +1,4 @@
-"""Records that stay in columns from `read` to `batch` must give the batches that their dicts would."""
+"""A table stays in columns from `read` to `batch`, and gives the order of its rows and the types of its file."""
 
 import csv
 import datetime
@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas
+import polars
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -14,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from aioloader import CollateError, Loader, collate, read
+from aioloader import CollateError, Loader, collate, mix, read, source
 from aioloader.formats.base import Options
 from aioloader.formats.parquet import ParquetReader
 from aioloader.order.columns import interleaved, joined, picked
@@ -25,6 +27,7 @@ from tests.resume import check_resume
 
 
 def plain(batch):
+    batch = {name: each.double() if name == "score" else each for name, each in batch.items()}
     return [(name, getattr(each, "dtype", list), list(map(repr, each))) for name, each in batch.items()]
 
 
@@ -55,10 +58,20 @@ def records(request, tmp_path):
     return read(tmp_path, types={"id": int, "score": float} if request.param == "csv" else None)
 
 
+ARRANGEMENTS = {
+    "plain": lambda p: p,
+    "shuffled": lambda p: p.shuffle(),
+    "window": lambda p: p.shuffle(window=30),
+    "a rank": lambda p: p.shard(rank=1, world_size=3, even=None),
+    "split": lambda p: p.split([0.7, 0.3])[0].shuffle(window=9),
+    "filtered": lambda p: p.filter(lambda row: row["id"] % 3).shuffle(window=20).filter(lambda row: row["id"] % 5),
+    "repeated": lambda p: p.shuffle(window=7).repeat(3).shuffle(window=50).take(250),
+    "mixed": lambda p: mix({"a": p, "b": p.take(20)}).shuffle(window=11),
+}
+
+
 @pytest.mark.parametrize("size", [1, 16, 200])
-@pytest.mark.parametrize(
-    "arrange", [lambda p: p, lambda p: p.shuffle(), lambda p: p.shard(rank=1, world_size=3, even=None)]
-)
+@pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
 def test_batches_are_those_of_the_dicts(records, arrange, size):
     rows = list(Loader(arrange(records)))
     expected = [collate(rows[at : at + size]) for at in range(0, len(rows), size)]
@@ -80,7 +93,7 @@ def test_a_batch_owns_its_columns(records):
 
 def test_a_missing_number_is_named_by_its_row(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"n": [1, 2, 3, None]}), tmp_path / "a.parquet", row_group_size=2)
-    with pytest.raises(CollateError, match=r"field \['n'\] is a int in .* but None in record 3 of"):
+    with pytest.raises(CollateError, match=r"field \['n'\] is null in record 3 of .*filters="):
         list(Loader(read(tmp_path).batch(4)))
 
 
@@ -137,3 +150,106 @@ def test_a_resume_may_cut_a_row_group_into_other_batches_than_the_run_before(tmp
     table = pyarrow.table({"n": range(3000), "text": ["x" * 3000] * 3000})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=1500)
     check_resume(lambda _: read(tmp_path).batch(500).map(lambda batch: batch["n"].tolist()), epochs=1)
+
+
+def followed(pipeline, **options):
+    """Each batch's ids and origins, and the state after it."""
+    with Loader(pipeline, **options) as loader:
+        return [(batch["id"].tolist(), loader.origins(), decode(loader.state_dict(), 0).cursor) for batch in loader]
+
+
+@pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
+def test_origins_and_states_are_those_of_the_rows(records, arrange):
+    by_rows = arrange(records).batch(16, collate=lambda rows: collate(rows))
+    assert followed(arrange(records).batch(16)) == followed(by_rows)
+
+
+@pytest.mark.parametrize("name", ["filtered", "repeated"])
+def test_columns_resume(records, name):
+    check_resume(lambda _: ARRANGEMENTS[name](records).batch(16).map(plain))
+
+
+def typed_table(count=40):
+    ids = range(count)
+    return pyarrow.table(
+        {
+            "id": pyarrow.array(ids, pyarrow.int16()),
+            "single": pyarrow.array([None if at % 9 == 4 else at / 4 for at in ids], pyarrow.float32()),
+            "half": np.arange(count, dtype=np.float16),
+            "hash": pyarrow.array([2**64 - 1 - at for at in ids], pyarrow.uint64()),
+            "small": pyarrow.array(ids, pyarrow.uint64()),
+            "flag": [at % 2 == 0 for at in ids],
+        }
+    )
+
+
+def check_types(batch):
+    kinds = [torch.int64, torch.float32, torch.float16, torch.uint64, torch.int64, torch.bool]
+    assert [each.dtype for each in batch.values()] == kinds
+    ids = batch["id"].tolist()
+    assert batch["hash"].tolist() == [2**64 - 1 - at for at in ids]
+    assert batch["single"].nan_to_num(-1).tolist() == [-1 if at % 9 == 4 else at / 4 for at in ids]
+
+
+@pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "indexed", "pandas", "polars"])
+def test_a_batch_has_the_types_of_its_table(tmp_path, kind, arrange):
+    table = typed_table()
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=7)
+    with pyarrow.ipc.new_file(tmp_path / "a.arrow", table.schema) as file:
+        file.write_table(table, 6)
+    rows = {
+        "indexed": lambda: read(tmp_path / "a.parquet", indexed=True),
+        "pandas": lambda: source(table.to_pandas(types_mapper={pyarrow.float32(): pandas.Float32Dtype()}.get)),
+        "polars": lambda: source(polars.from_arrow(table)),
+    }.get(kind, lambda: read(tmp_path / f"a.{kind}"))()
+    batches = list(Loader(arrange(rows).batch(3)))
+    assert [at for batch in batches for at in batch["id"].tolist()] == [row["id"] for row in Loader(arrange(rows))]
+    for batch in batches:
+        check_types(batch)
+
+
+def test_a_filter_sees_nulls_and_rows_stay_plain(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"n": [1, None, 3, 4], "x": [0.5, 1.0, None, np.nan]}), tmp_path / "a.pq")
+    [batch] = Loader(read(tmp_path).filter(lambda row: None not in row.values()).batch(4))
+    assert (batch["n"].tolist(), batch["x"].isnan().tolist()) == ([1, 4], [False, True])
+    assert {type(row) for indexed in (False, True) for row in Loader(read(tmp_path, indexed=indexed))} == {dict}
+    [batch] = Loader(read(tmp_path, types={"n": float}).batch(4))
+    assert batch["n"].isnan().tolist() == [False, True, False, False]
+
+
+def test_a_bad_record_leaves_the_others_their_types(tmp_path):
+    table = typed_table().append_column("text", pyarrow.array(["1", "x"] * 20))
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    with Loader(read(tmp_path, types={"text": int}, errors="skip").batch(4), on_skip=lambda skip: None) as loader:
+        for batch in loader:
+            assert batch.pop("text").tolist() == [1] * 4
+            check_types(batch)
+
+
+@pytest.mark.parametrize("count", [3, 3000])
+def test_a_missing_float_of_a_text_file_is_nan(tmp_path, count):
+    values = [None if at % 3 else at / 2 for at in range(count)]
+    (tmp_path / "a.csv").write_text("id,x\n" + "".join(f"{at},{'' if x is None else x}\n" for at, x in enumerate(values)))
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"id": at, "x": x}) + "\n" for at, x in enumerate(values)))
+    for name, size in (("a.csv", 2), ("a.jsonl", 3)):
+        batches = Loader(read(tmp_path / name, types={"id": int, "x": float} if size == 2 else None).batch(size))
+        found = torch.cat([batch["x"] for batch in batches])
+        assert found.nan_to_num(-1).tolist() == [-1 if x is None else x for x in values]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_lists_of_unequal_lengths_are_jagged(tmp_path, workers, warm_workers):
+    lists, kind = [list(range(at % 4)) for at in range(24)], pyarrow.list_(pyarrow.float32())
+    columns = {"id": range(24), "ragged": pyarrow.array(lists, kind), "pair": pyarrow.array([[0.5, 1]] * 24, kind)}
+    columns["inner"] = pyarrow.array([{"x": 0.5}] * 24, pyarrow.struct({"x": pyarrow.float32()}))
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet", row_group_size=6)
+    pipeline = read(tmp_path, arrays=True).shuffle(window=12).shard(lanes=2).batch(12)
+    with Loader(pipeline, workers=workers, device="cpu") as loader:
+        batches = [loader.peek(), *loader]
+    assert len(batches) == 3
+    for batch in batches:
+        assert batch["ragged"].layout is torch.jagged and batch["pair"].shape == (12, 2)
+        assert {batch["ragged"].dtype, batch["pair"].dtype, batch["inner"]["x"].dtype} == {torch.float32}
+        assert [row.tolist() for row in batch["ragged"].unbind()] == [lists[at] for at in batch["id"]]
+        assert batch["ragged"].to_padded_tensor(0).shape == (12, 3)
