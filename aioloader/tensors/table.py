@@ -169,8 +169,9 @@ class TableCollator(Collator):
 
     def _null(self, path: str, position: int) -> NoReturn:
         self._fail(
-            f"{field_name(path)} is null in {self._describe(position)}, which only a tensor of floats can hold",
-            "Leave such rows out with read(filters=) or filter(), or make the column float with read(types=).",
+            f"{field_name(path)} is null in {self._describe(position)}",
+            "Only a float can be NaN: leave such rows out with read(filters=) or filter(), or convert the column, as "
+            "with read(types={name: float}).",
         )
 
 

@@ -71,8 +71,8 @@ def test_each_window_comes_once(folder, name, size, step, key, shares):
     wanted = expected(size, step, key is not None, [range(70)] if name in ("frame", "iterable") else FILES)
     assert [window["t"].tolist() for window in Loader(windows)] == windows_of(windows) == wanted
     assert sorted(windows_of(windows.shuffle(window=10).shard(lanes=shares))) == wanted
-    ranks = [SOURCES[name](folder).shard(rank=rank, world_size=shares, even=None) for rank in range(shares)]
-    assert sorted(each for rank in ranks for each in windows_of(rank.sliding(size, step, key))) == wanted
+    ranks = [windows.shard(rank=rank, world_size=shares, even=None) for rank in range(shares)]
+    assert sorted(each for rank in ranks for each in windows_of(rank)) == wanted
 
 
 def test_a_batch_of_columns_is_that_of_its_windows(folder):
@@ -86,8 +86,8 @@ def test_a_batch_of_columns_is_that_of_its_windows(folder):
 @pytest.mark.parametrize("name", ["parquet", "mapped", "iterable"])
 @pytest.mark.parametrize("shard", [None, {"lanes": 2}, {"rank": 1, "world_size": 2, "even": None}])
 def test_it_resumes(folder, name, shard):
-    rows = SOURCES[name](folder)
-    windows = (rows.shard(**shard) if shard else rows).sliding(4, 2, "series").shuffle(window=6)
+    windows = SOURCES[name](folder).sliding(4, 2, "series").shuffle(window=6)
+    windows = windows.shard(**shard) if shard else windows
     check_resume(lambda _: windows.batch(3).map(times), epochs=1)
 
 
@@ -96,7 +96,12 @@ def test_it_resumes_out_of_order_and_past_skips():
         return at // (at % 10 != 7)
 
     def build(concurrency):
-        return source(range(40)).map(checked, errors="skip").sliding(3, 5).map(lambda each: str(each.tolist()), concurrency=concurrency)
+        return (
+            source(range(40))
+            .map(checked, errors="skip")
+            .sliding(3, 5)
+            .map(lambda each: str(each.tolist()), concurrency=concurrency)
+        )
 
     assert check_resume(build, ordered=False, on_skip=lambda skip: None)
 

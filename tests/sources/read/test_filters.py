@@ -59,7 +59,11 @@ tests = st.one_of(
 )
 expressions = st.recursive(
     tests,
-    lambda inner: st.builds(lambda a: ~a, inner) | st.builds(lambda a, b: a & b, inner, inner) | st.builds(lambda a, b: a | b, inner, inner),
+    lambda inner: (
+        st.builds(lambda a: ~a, inner)
+        | st.builds(lambda a, b: a & b, inner, inner)
+        | st.builds(lambda a, b: a | b, inner, inner)
+    ),
     max_leaves=3,
 )
 
@@ -74,7 +78,7 @@ def test_it_keeps_the_rows_that_pyarrow_does(stored, expression):
 
 def test_a_record_keeps_its_number_and_its_part_of_a_split(stored):
     filters = [[("id", ">=", 25), ("x", "!=", 4)], [("name", "in", ["0 of four"])]]
-    with Loader(read(stored / "a.parquet", filters=filters).shuffle(window=9).batch(5)) as loader:
+    with Loader(read(stored / "a.parquet", columns=["id"], filters=filters).shuffle(window=9).batch(5)) as loader:
         assert all(batch["id"].tolist() == [each.index for each in loader.origins()] for batch in loader)
     for name in ("a.parquet", "hive"):
         part, whole = (read(stored / name, filters=each).split([0.5, 0.5])[0] for each in ([("n", "=", 1)], None))

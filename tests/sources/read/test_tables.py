@@ -155,7 +155,7 @@ def test_a_resume_may_cut_a_row_group_into_other_batches_than_the_run_before(tmp
 def followed(pipeline, **options):
     """Each batch's ids and origins, and the state after it."""
     with Loader(pipeline, **options) as loader:
-        return [(batch["id"].tolist(), loader.origins(), decode(loader.state_dict(), 0).cursor) for batch in loader]
+        return [(batch["id"].tolist(), loader.origins(), loader.state_dict()) for batch in loader]
 
 
 @pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
@@ -230,7 +230,9 @@ def test_a_bad_record_leaves_the_others_their_types(tmp_path):
 @pytest.mark.parametrize("count", [3, 3000])
 def test_a_missing_float_of_a_text_file_is_nan(tmp_path, count):
     values = [None if at % 3 else at / 2 for at in range(count)]
-    (tmp_path / "a.csv").write_text("id,x\n" + "".join(f"{at},{'' if x is None else x}\n" for at, x in enumerate(values)))
+    (tmp_path / "a.csv").write_text(
+        "id,x\n" + "".join(f"{at},{'' if x is None else x}\n" for at, x in enumerate(values))
+    )
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"id": at, "x": x}) + "\n" for at, x in enumerate(values)))
     for name, size in (("a.csv", 2), ("a.jsonl", 3)):
         batches = Loader(read(tmp_path / name, types={"id": int, "x": float} if size == 2 else None).batch(size))
