@@ -11,6 +11,7 @@ from bench import nginx, qualities, report, s3, scale, training
 from bench.batcher import batcher
 from bench.binary_formats import mds, tfrecord
 from bench.clips import clips
+from bench.columns import columns
 from bench.gpu import gpu
 from bench.images import imagenet, photos
 from bench.later_epochs import later_epochs
@@ -45,6 +46,7 @@ QUALITIES = {
     "resident": scale.resident,
     "costs": scale.costs,
     "tables": tables,
+    "columns": columns,
     "resume": resume,
     "service": service,
     "batcher": batcher,

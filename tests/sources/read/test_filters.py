@@ -40,6 +40,8 @@ def stored(tmp_path_factory):
     polars.from_arrow(TABLE).write_ipc(folder / "a.arrow")
     deltalake.write_deltalake(folder / "delta", TABLE, partition_by=["name"])
     pyarrow.parquet.write_to_dataset(TABLE, folder / "hive", ["n"], row_group_size=7)
+    deltalake.DeltaTable(folder / "delta").delete("id = 99")  # Its descriptors stay for the life of the process.
+    ids_of(read(folder / "delta"))
     return folder
 
 

@@ -169,6 +169,12 @@ def test_columns_resume(records, name):
     check_resume(lambda _: ARRANGEMENTS[name](records).batch(16).map(plain))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def polars_started():
+    """Its descriptors stay for the life of the process."""
+    polars.from_arrow(typed_table())[np.arange(2)]["id"].fill_null(0)
+
+
 def typed_table(count=40):
     ids = range(count)
     return pyarrow.table(
