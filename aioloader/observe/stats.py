@@ -99,7 +99,7 @@ def _of_workers(meters: Meters, slowest: Meter, running: float) -> Diagnosis | N
     if layout.running < layout.asked:
         return (
             "lanes",
-            f"The {layout.asked} workers are busy, and have only {layout.running} lanes: use more.",
+            f"The {layout.asked} busy workers have only {layout.running} lanes: use more.",
         )
     if slowest.kind == "worker" and slowest.cpu < 0.5 * slowest.busy:
         return "workers", f"The workers are busy, {found}, which mostly waits. Raise workers=, or pass it on='thread'."

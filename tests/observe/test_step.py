@@ -49,7 +49,7 @@ def test_workers_are_advised_when_threads_take_from_a_real_step(workers):
     ("layout", "cause", "words"),
     [
         (WorkerLayout(4, 1, "coordinator"), "lanes", "Add shard(lanes=)"),
-        (WorkerLayout(4, 2, "lanes"), "lanes", "4 workers are busy, and have only 2 lanes"),
+        (WorkerLayout(4, 2, "lanes"), "lanes", "4 busy workers have only 2 lanes"),
         (WorkerLayout(4, 4, "lanes"), "workers", "Raise workers="),
     ],
 )
