@@ -93,7 +93,7 @@ def _of_workers(meters: Meters, slowest: Meter, running: float) -> Diagnosis | N
     found = f"mostly in {slowest.name!r}"
     if layout.how == "coordinator":
         return "lanes", (
-            f"One process reads and batches everything, and it is busy, {found}. Add shard(lanes=) after the source, so "
+            f"One process reads and batches everything, and is busy, {found}. Add shard(lanes=) after the source, so "
             "that each of several workers runs the whole pipeline on its own share."
         )
     if layout.running < layout.asked:
