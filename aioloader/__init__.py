@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from aioloader.batcher.batcher import Batcher
+from aioloader.batcher.batcher import Batcher, BatcherStats
 from aioloader.engine.stream import Skip
 from aioloader.errors import (
     CollateError,
@@ -53,6 +53,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Batcher",
+    "BatcherStats",
     "CollateError",
     "DataLoader",
     "FetchError",

@@ -123,7 +123,9 @@ def _race(site: Site, format: str, write: Callable[[Path, str], None], peers: di
             rate, workers = best(name, kind)
             measure = f"{ours:,.0f} {about} a second (workers={our_workers}), "
             measure += f"over the {rate:,.0f} of {name} (num_workers={workers})"
-            qualities.append(Quality(format, measure, ours / rate, 1 if format == "tfrecord" else 1.5, None, at_least=True))
+            qualities.append(
+                Quality(format, measure, ours / rate, 1 if format == "tfrecord" else 1.5, None, at_least=True)
+            )
     return qualities
 
 

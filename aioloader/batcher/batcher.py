@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -15,12 +16,13 @@ import anyio
 import torch
 
 from aioloader.batcher.requests import Request, Requests
-from aioloader.batcher.runner import Runner
+from aioloader.batcher.runner import Runner, shape_of
 from aioloader.checks import function, seconds, whole
 from aioloader.engine.thread import Closing
 from aioloader.errors import LoaderError, log
 from aioloader.executors.portals import portal_to, running_loop, until_done
 from aioloader.executors.thread_group import CALL_GRACE, OwnThread, SingleThread
+from aioloader.observe.stats import numbers_in
 from aioloader.tensors.device import DeviceChoice
 
 STALL = 30.0  # a call that takes this long is logged, and again after each further period
@@ -128,6 +130,32 @@ def _end_all() -> None:
         threads.thread.join()
 
 
+@dataclass(frozen=True)
+class BatcherStats:
+    """A `Batcher`'s totals so far.
+
+    `fn` was called with `batches` batches of `mean_size` samples, and `sizes` counts those of each size. The waits are
+    percentiles of the seconds from `submit` until a sample's batch starts. Of the requests, `answered` got a row,
+    `failures` an error, `overloaded` were refused, `cancelled` were withdrawn, and `queued` wait for a batch now.
+    """
+
+    batches: int
+    mean_size: float
+    sizes: dict[int, int]
+    wait_p50: float
+    wait_p90: float
+    wait_p99: float
+    queued: int
+    answered: int = 0
+    failures: int = 0
+    overloaded: int = 0
+    cancelled: int = 0
+
+    def scalars(self) -> dict[str, float]:
+        """All but `sizes`, by name, for TensorBoard or W&B."""
+        return numbers_in(self)
+
+
 class Batcher(Closing):
     """Gathers concurrent `submit` calls into batches for `fn`, and gives each caller its own row of the result.
 
@@ -136,9 +164,10 @@ class Batcher(Closing):
     under `torch.inference_mode`, an async one on the callers' loop; either gets one batch at a time.
     At most `max_queue` samples wait for a batch.
 
-    By default arrays and tensors are stacked, a tuple or dict is collated field by field, and a list of numbers is
-    refused; `collate=list` gives `fn` the samples as they are. A tensor, array or list that `fn` returns has one
-    entry for each sample, so return several outputs as a tuple or a dict.
+    By default a batch has samples of one shape and type: arrays and tensors are stacked, a tuple or dict is collated
+    field by field, and a list of numbers is refused. Your own `collate` gets samples of any shape, and `collate=list`
+    gives them to `fn` as they are. A tensor, array or list that `fn` returns has one entry for each sample, so return
+    several outputs as a tuple or a dict.
     """
 
     def __init__(
@@ -155,13 +184,14 @@ class Batcher(Closing):
         self._requests = Requests(
             whole("max_size", max_size), math.inf if wait is None else wait, whole("max_queue", max_queue)
         )
-        runner = Runner(
+        self._stacks = collate is None
+        self._runner = Runner(
             self._requests,
             function("fn", fn),
             None if collate is None else function("collate", collate),
             DeviceChoice(device),
         )
-        self._threads = BatcherThreads(self._requests, runner)
+        self._threads = BatcherThreads(self._requests, self._runner)
         weakref.finalize(self, self._threads.dropped).atexit = False
 
     async def submit(self, sample: Any) -> Any:
@@ -169,7 +199,7 @@ class Batcher(Closing):
 
         Raises `Overloaded` at once if the queue is full. Cancelling withdraws the sample and disturbs nobody.
         """
-        request = Request(sample, portal_to(running_loop()))
+        request = Request(sample, portal_to(running_loop()), shape_of(sample) if self._stacks else None)
         try:
             self._requests.add(request)
             self._threads.start()
@@ -183,6 +213,14 @@ class Batcher(Closing):
             raise request.error
         finally:
             request.error = None  # The traceback holds this frame, which would make a cycle.
+
+    def stats(self) -> BatcherStats:
+        """The sizes of the batches, the waits and the failures so far."""
+        sizes = dict(sorted(dict(self._runner.sizes).items()))
+        batches = sum(sizes.values())
+        mean = sum(size * count for size, count in sizes.items()) / max(1, batches)
+        p50, p90, p99 = map(self._runner.waits.percentile, (0.5, 0.9, 0.99))
+        return BatcherStats(batches, mean, sizes, p50, p90, p99, self._requests.queued, **dict(self._requests.counts))
 
     async def aclose(self) -> None:
         """Takes no more samples and finishes those that it has.

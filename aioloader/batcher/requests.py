@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,8 +20,10 @@ from aioloader.executors.portals import Portal
 class Request:
     sample: Any
     portal: Portal
+    shape: Hashable  # only requests with an equal one share a batch
     answered: anyio.Event = field(default_factory=anyio.Event)
     arrived: float = field(default_factory=time.monotonic)
+    due: float = math.inf  # from then on it waits for no others
     row: Any = None
     error: BaseException | None = None
 
@@ -29,36 +33,63 @@ class Requests:
 
     A request is open from `add` until it is answered or withdrawn, and only an open one can be answered.
     At most two batches are out: one that runs, and a full one that is made ready behind it.
+    Once the oldest request is due, no batch is taken before its own, so a rare shape cannot starve.
     """
 
     def __init__(self, max_size: int, max_wait: float, max_queue: int) -> None:
+        self.counts: Counter[str] = Counter()  # by the names in `BatcherStats`
         self._full = min(max_size, max_queue)
         self._max_wait = max_wait
         self._max_queue = max_queue
         self._changed = threading.Condition()
         self._queue: dict[Request, None] = {}  # ordered, and any one can leave at once
+        self._by_shape: dict[Hashable, dict[Request, None]] = {}  # the same requests
+        self._added = 0  # less those that were withdrawn from the queue
         self._open: set[Request] = set()
         self._batches_out = 0
         self._closed = False
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
 
     def add(self, request: Request) -> None:
         with self._changed:
             if self._closed:
                 raise LoaderError("this Batcher is closed and takes no more samples")
             if len(self._queue) >= self._max_queue:
+                self.counts["overloaded"] += 1
                 raise Overloaded(
                     f"{len(self._queue)} samples are waiting already, which is max_queue. "
                     "Try again later, or raise max_queue if callers can wait longer."
                 )
-            self._queue[request] = None
+            request.due = request.arrived + self._max_wait
+            alike = self._by_shape.setdefault(request.shape, {})
+            self._queue[request] = alike[request] = None
             self._open.add(request)
-            if len(self._queue) in (1, self._full):
+            self._added += 1
+            if self._max_wait == math.inf and not self._added % self._full:
+                # No clock would ever start a rare shape, so each batch's worth of requests makes all of them due.
+                for each in itertools.takewhile(lambda each: each.due, reversed(self._queue)):
+                    each.due = 0
+                self._changed.notify()
+            elif len(self._queue) in (1, self._max_queue) or len(alike) == self._full:
                 self._changed.notify()
 
     def withdraw(self, request: Request) -> None:
         with self._changed:
-            self._queue.pop(request, None)
-            self._open.discard(request)
+            if request in self._queue:
+                self._added -= 1
+                self._dequeue(request)
+            if request in self._open:
+                self._open.remove(request)
+                self.counts["cancelled"] += 1
+
+    def _dequeue(self, request: Request) -> None:
+        alike = self._by_shape[request.shape]
+        del self._queue[request], alike[request]
+        if not alike:
+            del self._by_shape[request.shape]
 
     def still_open(self, requests: Iterable[Request]) -> list[Request]:
         with self._changed:
@@ -68,22 +99,28 @@ class Requests:
         """Waits for the next batch, for which `batch_done` is then owed. Empty once closed and drained."""
         with self._changed:
             while self._queue or not self._closed:
-                if (delay := self._delay()) <= 0:
-                    batch = list(itertools.islice(self._queue, self._full))
+                batch, delay = self._next_batch()
+                if batch:
                     for request in batch:
-                        del self._queue[request]
+                        self._dequeue(request)
                     self._batches_out += 1
                     return batch
                 self._changed.wait(min(delay, threading.TIMEOUT_MAX))
             return []
 
-    def _delay(self) -> float:
-        if self._queue and self._batches_out < 2 and (len(self._queue) >= self._full or self._closed):
-            return 0
+    def _next_batch(self) -> tuple[list[Request], float]:
+        """The requests that can go now, or else how long to wait if nothing changes."""
+        if not self._queue or self._batches_out == 2:
+            return [], math.inf
+        oldest = next(iter(self._queue))
+        full = next((alike for alike in self._by_shape.values() if len(alike) >= self._full), None)
+        cannot_grow = self._closed or len(self._queue) >= self._max_queue
+        delay = 0 if cannot_grow else oldest.due - time.monotonic()
         # A partial batch could not start before the running one ends, so until then it goes on filling.
-        if not self._queue or self._batches_out:
-            return float("inf")
-        return next(iter(self._queue)).arrived + self._max_wait - time.monotonic()
+        if self._batches_out and not (full or cannot_grow):
+            return [], math.inf
+        chosen = self._by_shape[oldest.shape] if delay <= 0 else full or ()
+        return list(itertools.islice(chosen, self._full)), delay
 
     def batch_done(self) -> None:
         with self._changed:
@@ -103,6 +140,7 @@ class Requests:
             for request, row, error in answers:
                 if request in self._open:
                     self._open.remove(request)
+                    self.counts["answered" if error is None else "failures"] += 1
                     request.row, request.error = row, error
                     by_loop.setdefault(request.portal.loop, []).append(request)
         for requests in by_loop.values():
@@ -119,6 +157,7 @@ class Requests:
         with self._changed:
             self.close()
             self._queue.clear()
+            self._by_shape.clear()
             left = list(self._open)
         self.fail(left, lambda: LoaderError(reason))
 

@@ -7,7 +7,8 @@ import inspect
 import sysconfig
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,8 +23,9 @@ from aioloader.checks import name_for
 from aioloader.errors import LoaderError
 from aioloader.executors.portals import Portal, Task
 from aioloader.executors.stacks import coroutine_stack, thread_stack
+from aioloader.observe.meters import Latencies
 from aioloader.tensors.buffers import BufferPool
-from aioloader.tensors.collate import Collator
+from aioloader.tensors.collate import Collator, own_collate
 from aioloader.tensors.device import Arriving, DeviceChoice, Transfer
 
 
@@ -43,6 +45,31 @@ class StrictCollator(Collator):
                 "Submit an array or a tensor for a vector and a tuple for fields, or pass collate= to the Batcher.",
             )
         return super()._sequence(values, path)
+
+
+def shape_of(sample: Any) -> Hashable:
+    """It is equal for samples that `StrictCollator` can put together."""
+    kind = type(sample)
+    with suppress(Exception):  # `collate` says what is wrong with such a sample.
+        if isinstance(sample, _PLAIN) or own_collate(sample):
+            return kind
+        if isinstance(sample, torch.Tensor | np.ndarray):
+            return kind, sample.dtype, sample.shape
+        if isinstance(sample, Sequence):
+            return kind, *map(shape_of, sample)
+        if fields := _fields(sample):
+            return kind, frozenset((key, shape_of(value)) for key, value in fields.items())
+    return kind
+
+
+def _halves(requests: list[Request]) -> list[list[Request]]:
+    """Equal shapes stay together if they can, for a `collate` of the user's that does not pad."""
+    by_shape: dict[Hashable, list[Request]] = {}
+    for request in requests:
+        by_shape.setdefault(shape_of(request.sample), []).append(request)
+    parts = list(by_shape.values()) if len(by_shape) > 1 else [[request] for request in requests]
+    middle = len(parts) // 2
+    return [[request for part in half for request in part] for half in (parts[:middle], parts[middle:])]
 
 
 # Splitting a batch's result into one row for each caller. A row is on the CPU and owns its memory.
@@ -183,6 +210,8 @@ class Runner:
     ) -> None:
         self.calls: dict[int, Call] = {}  # by thread
         self.abandoned = False
+        self.sizes: Counter[int] = Counter()  # of the batches that `fn` got
+        self.waits = Latencies()
         self._requests = requests
         self._fn = fn
         self._name = name_for(fn, None)
@@ -211,6 +240,9 @@ class Runner:
     def run(self) -> None:
         with self._transfer or contextlib.nullcontext():
             while batch := self._next():
+                now = time.monotonic()
+                for waited in [now - request.arrived for request in batch.requests]:
+                    self.waits.add(waited)
                 self._serve(batch)
                 del batch
                 self._requests.batch_done()
@@ -239,13 +271,14 @@ class Runner:
             self._requests.fail(requests, [error].pop)
             return
         del error  # Its frames hold the batch's memory, and the failure may have been a lack of that.
-        for half in (requests[: len(requests) // 2], requests[len(requests) // 2 :]):
+        for half in _halves(requests):
             if waiting := self._requests.still_open(half):
                 self._serve(self._prepare(waiting))
 
     def _attempt(self, batch: _Batch) -> BaseException | None:
         if not (waiting := self._requests.still_open(batch.requests)):
             return None
+        self.sizes[len(batch.requests)] += 1
         with self._calling(self._name, batch.requests) as call:
             try:
                 inputs = batch.inputs.receive() if isinstance(batch.inputs, Arriving) else batch.inputs

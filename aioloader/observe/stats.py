@@ -1,9 +1,11 @@
 """A loader's stats, and the advice that follows from them."""
 
+import html
 import io
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal
 
 from aioloader.observe.meters import Kind, Meter, Meters
 
@@ -267,7 +269,7 @@ class SourceStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """Totals over a loader's epochs. `print` shows them as a table, and `stats[name]` is one of the `stages`.
+    """Totals over a loader's epochs. They show as a table, and `stats[name]` is one of the `stages`.
 
     `bottleneck` is the stage that would take longest on its own. `advice` says what limits the loader and which change
     would help, and `cause` is the same in a word. The consumer got `batches` in `elapsed` seconds, and waited for
@@ -304,20 +306,54 @@ class Stats:
                 return stage
         raise KeyError(f"no stage {name!r}; there are {[stage.name for stage in self.stages]}")
 
-    def __str__(self) -> str:
+    def scalars(self) -> dict[str, float]:
+        """Its numbers for TensorBoard or W&B, with names such as "batches", "stages/decode/p99", "sources/web/share".
+
+        A second stage of one name is "decode_2".
+        """
+        found = numbers_in(self) | {"skips": self.skips}
+        for group, parts in (("stages", self.stages), ("sources", self.sources)):
+            used: set[str] = set()
+            for part in parts:
+                name = plain = re.sub(r"[^\w.-]+", "_", str(part.name)).strip("_") or "unnamed"
+                copies = 1
+                while name in used:
+                    name = f"{plain}_{(copies := copies + 1)}"
+                used.add(name)
+                found |= numbers_in(part, f"{group}/{name}/")
+        return found
+
+    def __repr__(self) -> str:
         from rich.console import Console
 
         if self.bottleneck is None:
             return "Nothing has been loaded yet."
         text = io.StringIO()
         Console(file=text, width=400, color_system=None, force_jupyter=False).print(table(self))
+        return text.getvalue() + self._summary()
+
+    def _repr_html_(self) -> str:
+        if self.bottleneck is None:
+            return f"<p>{self}</p>"
+        rows = [("th", ("stage", *COLUMNS)), *(("td", (stage.name, *stage.cells())) for stage in self.stages)]
+        cells = ("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in rows)
+        summary = "<br>".join(map(html.escape, self._summary().splitlines()))
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table><p>{summary}</p>"
+
+    def _summary(self) -> str:
         counts = {name: getattr(self, name) for name in ("padded", "dropped", "padded_batches", "dropped_batches")}
         evened = "".join(f"{name.replace('_', ' ')} to even the ranks: {n:,}\n" for name, n in counts.items() if n)
         mixed = "".join(
             f"source {each.name!r}: {each.share:.1%} of the mix, {each.count:,} items, pass {each.passes}\n"
             for each in self.sources
         )
-        return f"{text.getvalue()}{totals(self)}\n{mixed}{evened}bottleneck: {self.bottleneck}\n{self.advice}"
+        return f"{totals(self)}\n{mixed}{evened}bottleneck: {self.bottleneck}\n{self.advice}"
+
+
+def numbers_in(record: Any, prefix: str = "") -> dict[str, float]:
+    """The fields of a dataclass that are declared as numbers, each of exactly that type."""
+    kinds: dict[str, Any] = {each.name: each.type for each in fields(record) if each.type in (int, float)}
+    return {prefix + name: kind(getattr(record, name)) for name, kind in kinds.items()}
 
 
 def table(stats: Stats) -> "Table":

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from operator import attrgetter, itemgetter
 from typing import Any, NoReturn
 
@@ -44,6 +44,17 @@ def has_custom_types() -> bool:
     return not _TORCH_OWN.issuperset(default_collate_fn_map)
 
 
+def own_collate(value: Any) -> Callable[[Sequence[Any]], Any] | None:
+    """The user's function for values of this type, if there is one."""
+    if hasattr(type(value), "__collate__"):
+        return lambda values: type(value).__collate__(list(values))
+    if has_custom_types():
+        for registered, function in default_collate_fn_map.items():
+            if registered not in _TORCH_OWN and isinstance(value, registered):
+                return partial(function, collate_fn_map=default_collate_fn_map)
+    return None
+
+
 class Collator:
     """Collates one batch. `describe` names the sample at a position, and `where` the batch."""
 
@@ -76,13 +87,8 @@ class Collator:
 
     def _field(self, values: Sequence[Any], path: str) -> Any:
         first = values[0]
-        kind = type(first)
-        if hasattr(kind, "__collate__"):
-            return kind.__collate__(list(values))
-        if has_custom_types():
-            for registered, function in default_collate_fn_map.items():
-                if registered not in _TORCH_OWN and isinstance(first, registered):
-                    return function(values, collate_fn_map=default_collate_fn_map)
+        if own := own_collate(first):
+            return own(values)
         if isinstance(first, str | bytes):
             return values
         if isinstance(first, torch.Tensor | PlacedRow) or (

@@ -433,3 +433,99 @@ async def test_a_list_of_numbers_is_not_taken_apart_into_other_callers_rows():
     async with Batcher(list, 2, None, collate=torch.tensor) as batcher:
         rows = await asyncio.gather(batcher.submit([1, 2]), batcher.submit([3, 4]))
     assert [row.tolist() for row in rows] == [[1, 2], [3, 4]]
+
+
+# Shapes.
+
+
+def sums(calls):
+    return lambda batch: calls.append(tuple(batch.shape)) or batch.sum(1)
+
+
+@pytest.mark.parametrize(("size", "wait"), [(16, 1000), (16, None), (32, None), (64, None), (32, 0)])
+async def test_requests_of_four_lengths_make_four_calls(size, wait, gate):
+    calls = []
+
+    def collated(batch):
+        assert gate.wait(PATIENCE)
+        return sums(calls)(batch)
+
+    async with Batcher(collated, size, wait) as batcher:
+        tasks = await start(batcher, *(torch.full((1 + n % 4,), n) for n in range(64)))
+        gate.set()
+        assert await asyncio.gather(*tasks) == [n * (1 + n % 4) for n in range(64)]
+    assert len(calls) <= (4 if size == 16 else 6)  # Two may start before the last request has come.
+
+
+async def test_shapes_are_compared_in_every_field_but_not_in_text_or_in_what_collates_itself():
+    @dataclasses.dataclass
+    class Ragged:
+        values: object
+
+        @classmethod
+        def __collate__(cls, samples):
+            return [len(each.values) for each in samples]
+
+    def sample(n):
+        inner = Pair(Scores(np.zeros(1 + n % 2)), [torch.zeros(1, dtype=torch.half if n % 4 < 2 else torch.int)])
+        fields = [("text", "x" * n), ("inner", inner), ("ragged", Ragged(np.zeros(n)))]
+        return dict(fields if n < 8 else reversed(fields))
+
+    async with Batcher(lambda batch: batch["ragged"], 4, 1000) as batcher:
+        assert await asyncio.gather(*map(batcher.submit, map(sample, range(16)))) == list(range(16))
+    assert batcher.stats().sizes == {4: 4}
+
+
+@pytest.mark.parametrize(("pads", "wanted"), [(True, [(64, 4)]), (False, [(16, 1), (16, 2), (16, 3), (16, 4)])])
+async def test_the_users_collate_gets_mixed_lengths_and_equal_ones_if_it_cannot_pad(pads, wanted):
+    calls = []
+    collate = (lambda rows: torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)) if pads else torch.stack
+    async with Batcher(sums(calls), 64, None, collate=collate) as batcher:
+        rows = await asyncio.gather(*(batcher.submit(torch.full((1 + n % 4,), n)) for n in range(64)))
+    assert rows == [n * (1 + n % 4) for n in range(64)] and calls == wanted
+
+
+@pytest.mark.parametrize("wait", [0, None])
+async def test_a_rare_shape_goes_before_the_full_batches_that_came_after_it(wait, gate):
+    calls = []
+    async with Batcher(lambda batch: gate.wait(PATIENCE) and sums(calls)(batch), 2, wait) as batcher:
+        tasks = await start(batcher, torch.ones(1), torch.ones(1))
+        await until(lambda: batcher.stats().batches)
+        tasks += await start(batcher, torch.ones(9), *[torch.ones(1)] * 41)
+        gate.set()
+        await asyncio.gather(*tasks)
+    assert calls.index((1, 9)) <= 2
+
+
+async def test_a_full_batch_does_not_wait_for_a_rare_shape_and_a_full_queue_waits_for_nothing():
+    async with Batcher(sums([]), 2, 1000, max_queue=4) as batcher:
+        rare, *common = await start(batcher, torch.ones(9), torch.ones(1), torch.ones(1))
+        assert await asyncio.gather(*common) == [1, 1] and not rare.done()
+        others = await start(batcher, *map(torch.ones, (2, 3, 4)))
+        assert await rare == 9
+    assert await asyncio.gather(*others) == [2, 3, 4]
+
+
+async def test_stats_count_sizes_waits_and_what_became_of_each_request(gate):
+    def fn(batch):
+        assert gate.wait(PATIENCE) and -1 not in batch
+        return batch
+
+    async with Batcher(fn, 2, None, max_queue=2) as batcher:
+        unused = batcher.stats().scalars()
+        tasks = []
+        for samples in ((0, 1), (2, -1)):
+            tasks += await start(batcher, *samples)
+            await until(lambda: not batcher.stats().queued)
+        tasks += await start(batcher, 4, 5, 6)
+        assert batcher.stats().queued == 2
+        await asyncio.sleep(0.05)
+        tasks[4].cancel()
+        await asyncio.wait([tasks[4]])
+        gate.set()
+    await outcomes(tasks)
+    stats = batcher.stats()
+    assert (stats.answered, stats.failures, stats.overloaded, stats.cancelled, stats.queued) == (4, 1, 1, 1, 0)
+    assert (stats.sizes, stats.batches, stats.mean_size) == ({1: 3, 2: 2}, 5, 1.4) and stats.wait_p50 > 0.04
+    assert stats.scalars() == {name: value for name, value in vars(stats).items() if name != "sizes"}
+    assert unused == dict.fromkeys(stats.scalars(), 0)
