@@ -1,16 +1,26 @@
 """The immutable description of what to load."""
 
 import dataclasses
-from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from functools import partial
-from typing import Any, Generic, Literal, NoReturn, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeGuard, TypeVar, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from aioloader import checks
 from aioloader.engine.faults import Errors
-from aioloader.engine.options import CheckedOptions, Concurrency, RunOptions
+from aioloader.engine.options import CheckedOptions, Concurrency, NamedOptions, RunOptions, Setup
 from aioloader.engine.source import is_live, show, source_of
 from aioloader.engine.stage import Stage
 from aioloader.order.sharding import Even
@@ -30,30 +40,47 @@ from aioloader.storage.settings import CACHE_SIZE, Folder
 from aioloader.tensors.packed import RowMaker
 from aioloader.tensors.padding import Fill, Padding
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+    from aioloader.look import Look
+
+T = TypeVar("T", covariant=True)
 U = TypeVar("U")
+Several: TypeAlias = Iterable[U] | AsyncIterable[U] | Awaitable[Iterable[U]]
 
 NEEDS_WINDOW = "a stream cannot be permuted as a whole: give shuffle() a window, such as shuffle(window=1000)"
 
 
 class Pipeline(Generic[T]):
-    """A source and its stages. Each method returns a new pipeline, and nothing runs until a `Loader` does.
+    """A source and its stages. Each method returns a new pipeline, and nothing runs until it is iterated.
 
     Start one with `source`, `files`, `read`, `tokens` or `mix`. A stage's `name` is what errors and `stats()` call it.
     """
 
-    __slots__ = ("_stages",)
+    __slots__ = ("_next_look", "_stages")
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = tuple(stages)
+        self._next_look: object = None  # says where the next loop over it starts. No `Loader` reads it.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pipeline, (self._stages,)
 
     def __repr__(self) -> str:
         return f"<Pipeline {show(self._stages)}>"
 
-    def __iter__(self) -> NoReturn:
-        raise TypeError("a Pipeline only describes the work: iterate over aioloader.Loader(pipeline)")
+    def __iter__(self) -> Iterator[T]:
+        """For a look. Each loop gives the next epoch of `Loader(self)`, and then ends its threads."""
+        return self._look(is_async=False)
 
-    __aiter__ = __iter__
+    def __aiter__(self) -> AsyncIterator[T]:
+        return self._look(is_async=True)
+
+    def _look(self, *, is_async: bool) -> "Look[T]":
+        from aioloader.look import Look  # It needs `Loader`, which needs this module.
+
+        return Look(self, is_async=is_async)
 
     @property
     def classes(self) -> list[str]:
@@ -69,19 +96,48 @@ class Pipeline(Generic[T]):
 
     @overload
     def map(
-        self, fn: Callable[[T], Awaitable[U]], *, name: str | None = None, **run: Unpack[RunOptions]
+        self,
+        fn: Callable[[T], Awaitable[U]],
+        *,
+        batch_size: None = None,
+        setup: None = None,
+        **run: Unpack[NamedOptions],
     ) -> "Pipeline[U]": ...
     @overload
-    def map(self, fn: Callable[[T], U], *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[U]": ...
+    def map(
+        self, fn: Callable[[T], U], *, batch_size: None = None, setup: None = None, **run: Unpack[NamedOptions]
+    ) -> "Pipeline[U]": ...
     @overload
     def map(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[[T, Any], Awaitable[U]],
         *,
-        batch_size: int | None = None,
-        name: str | None = None,
-        **run: Unpack[RunOptions],
-    ) -> "Pipeline[Any]": ...
+        batch_size: None = None,
+        setup: Setup,
+        **run: Unpack[NamedOptions],
+    ) -> "Pipeline[U]": ...
+    @overload
+    def map(
+        self, fn: Callable[[T, Any], U], *, batch_size: None = None, setup: Setup, **run: Unpack[NamedOptions]
+    ) -> "Pipeline[U]": ...
+    @overload
+    def map(
+        self,
+        fn: Callable[[list[T]], Iterable[U] | Awaitable[Iterable[U]]],
+        *,
+        batch_size: int,
+        setup: None = None,
+        **run: Unpack[NamedOptions],
+    ) -> "Pipeline[U]": ...
+    @overload
+    def map(
+        self,
+        fn: Callable[[list[T], Any], Iterable[U] | Awaitable[Iterable[U]]],
+        *,
+        batch_size: int,
+        setup: Setup,
+        **run: Unpack[NamedOptions],
+    ) -> "Pipeline[U]": ...
     def map(
         self,
         fn: Callable[..., Any],
@@ -107,17 +163,35 @@ class Pipeline(Generic[T]):
         list_size = None if batch_size is None else checks.whole("batch_size", batch_size)
         return self._apply("map", fn, name, run, list_size)
 
-    def filter(self, fn: Callable[..., Any], *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[T]":
+    @overload
+    def filter(
+        self, fn: Callable[[T], TypeGuard[U]], *, setup: None = None, **run: Unpack[NamedOptions]
+    ) -> "Pipeline[U]": ...
+    @overload
+    def filter(
+        self, fn: Callable[[T], "TypeIs[U]"], *, setup: None = None, **run: Unpack[NamedOptions]
+    ) -> "Pipeline[U]": ...
+    @overload
+    def filter(
+        self, fn: Callable[[T], object], *, setup: None = None, **run: Unpack[NamedOptions]
+    ) -> "Pipeline[T]": ...
+    @overload
+    def filter(self, fn: Callable[[T, Any], object], *, setup: Setup, **run: Unpack[NamedOptions]) -> "Pipeline[T]": ...
+    def filter(self, fn: Callable[..., Any], *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[Any]":
         """Keeps the samples for which `fn(sample)` is true. `run` takes the options that `map` lists."""
         return self._apply("filter", fn, name, run)
 
+    @overload
     def flat_map(
-        self,
-        fn: Callable[..., Iterable[U] | AsyncIterable[U] | Awaitable[Iterable[U]]],
-        *,
-        name: str | None = None,
-        **run: Unpack[RunOptions],
-    ) -> "Pipeline[U]":
+        self, fn: Callable[[T], Several[U]], *, setup: None = None, **run: Unpack[NamedOptions]
+    ) -> "Pipeline[U]": ...
+    @overload
+    def flat_map(
+        self, fn: Callable[[T, Any], Several[U]], *, setup: Setup, **run: Unpack[NamedOptions]
+    ) -> "Pipeline[U]": ...
+    def flat_map(
+        self, fn: Callable[..., Any], *, name: str | None = None, **run: Unpack[RunOptions]
+    ) -> "Pipeline[Any]":
         """Replaces each sample by those that `fn` returns or yields, which are held in memory together.
 
         `run` takes the options that `map` lists.

@@ -292,9 +292,7 @@ def test_a_missing_length_names_the_stage_that_hides_it(tmp_path):
             len(Loader(pipeline))
 
 
-def test_iterating_a_pipeline_points_to_loader():
-    with pytest.raises(TypeError, match=r"Loader\(pipeline\)"):
-        list(source(range(3)))
+def test_a_pipeline_is_no_source():
     with pytest.raises(TypeError, match="already"):
         source(source(range(3)))
 

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from aioloader.executors.portals import Portal
 class Request:
     sample: Any
     portal: Portal
-    shape: Hashable  # only requests with an equal one share a batch
+    shape: object  # only requests with an equal one share a batch
     answered: anyio.Event = field(default_factory=anyio.Event)
     arrived: float = field(default_factory=time.monotonic)
     due: float = math.inf  # from then on it waits for no others
@@ -43,7 +43,7 @@ class Requests:
         self._max_queue = max_queue
         self._changed = threading.Condition()
         self._queue: dict[Request, None] = {}  # ordered, and any one can leave at once
-        self._by_shape: dict[Hashable, dict[Request, None]] = {}  # the same requests
+        self._by_shape: dict[object, dict[Request, None]] = {}  # the same requests
         self._added = 0  # less those that were withdrawn from the queue
         self._open: set[Request] = set()
         self._batches_out = 0

@@ -8,7 +8,7 @@ import sysconfig
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ class StrictCollator(Collator):
         return super()._sequence(values, path)
 
 
-def shape_of(sample: Any) -> Hashable:
+def shape_of(sample: Any) -> object:
     """It is equal for samples that `StrictCollator` can put together."""
     kind = type(sample)
     with suppress(Exception):  # `collate` says what is wrong with such a sample.
@@ -64,7 +64,7 @@ def shape_of(sample: Any) -> Hashable:
 
 def _halves(requests: list[Request]) -> list[list[Request]]:
     """Equal shapes stay together if they can, for a `collate` of the user's that does not pad."""
-    by_shape: dict[Hashable, list[Request]] = {}
+    by_shape: dict[object, list[Request]] = {}
     for request in requests:
         by_shape.setdefault(shape_of(request.sample), []).append(request)
     parts = list(by_shape.values()) if len(by_shape) > 1 else [[request] for request in requests]

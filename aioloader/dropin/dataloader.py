@@ -25,6 +25,7 @@ from aioloader.engine.watchdog import STALL
 from aioloader.epoch import before_use
 from aioloader.observe.meters import Meters
 from aioloader.observe.stats import Stats, snapshot
+from aioloader.pipeline import Pipeline
 from aioloader.ranks.world import Shard, own_rank
 from aioloader.state.format import decode
 from aioloader.tensors.buffers import BufferPool
@@ -74,6 +75,8 @@ class DataLoader(torch.utils.data.DataLoader[T], Closing):
         errors: Errors = "raise",
         snapshot_every_n_steps: int | None = 1,
     ) -> None:
+        if isinstance(dataset, Pipeline):
+            raise TypeError("DataLoader takes a dataset: pass a Pipeline to aioloader.Loader")
         super().__init__(
             ChainDataset([]) if only_async_iterable(dataset) else dataset,  # any IterableDataset, for its checks
             batch_size,

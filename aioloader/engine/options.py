@@ -14,13 +14,25 @@ Concurrency = int | Literal["auto"]
 _ASYNC_EXECUTORS = ("caller", "background")
 
 
-class RunOptions(TypedDict, total=False):
+Setup = Callable[[], Any]
+
+
+class _CallOptions(TypedDict, total=False):
     on: str | Executor | None
     concurrency: Concurrency
-    setup: Callable[[], Any] | None
     timeout: float | None
     retries: int
     errors: Errors
+
+
+class RunOptions(_CallOptions, total=False):
+    setup: Setup | None
+
+
+class NamedOptions(_CallOptions, total=False):
+    """For the overloads of a stage, which name `setup` themselves because it changes what the function takes."""
+
+    name: str | None
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import asyncio
 import dataclasses
 import os
 import sys
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Protocol, Self, TypeAlias, TypeVar, Unpack, overload
 
 import numpy as np
 import torch
@@ -34,21 +34,43 @@ from aioloader.sources.indexed import Indices
 from aioloader.sources.iterable.resume import is_iterator
 from aioloader.sources.iterable.source import IterableSource, reshard_iterable
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
+
+
+class _ByIndex(Protocol[T]):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> T: ...
+
+
+class _HasColumns(Protocol):
+    """A DataFrame, whose samples are not what its own indexing or iteration gives."""
+
+    @property
+    def columns(self) -> object: ...
+
+
+class _Options(RunOptions, total=False):
+    live: bool | None
+    name: str | None
+
+
+_Stream: TypeAlias = Iterable[T] | AsyncIterable[T] | asyncio.Queue[T]
 
 
 @overload
+def source(data: _HasColumns, **options: Unpack[_Options]) -> Pipeline[Any]: ...
+@overload
+def source(data: _ByIndex[Coroutine[Any, Any, T]], **options: Unpack[_Options]) -> Pipeline[T]: ...
+@overload
+def source(data: _ByIndex[T], **options: Unpack[_Options]) -> Pipeline[T]: ...
+@overload
+def source(data: Dataset[T] | _Stream[T], **options: Unpack[_Options]) -> Pipeline[T]: ...
+@overload
 def source(
-    data: Sequence[T] | Dataset[T] | Iterator[T] | AsyncIterable[T],
-    *,
-    live: bool | None = None,
-    name: str | None = None,
-    **run: Unpack[RunOptions],
+    data: Callable[[int], Sequence[T] | Iterator[T] | AsyncIterable[T]], **options: Unpack[_Options]
 ) -> Pipeline[T]: ...
 @overload
-def source(
-    data: Any, *, live: bool | None = None, name: str | None = None, **run: Unpack[RunOptions]
-) -> Pipeline[Any]: ...
+def source(data: Any, **options: Unpack[_Options]) -> Pipeline[Any]: ...
 def source(data: Any, *, live: bool | None = None, name: str | None = None, **run: Unpack[RunOptions]) -> Pipeline[Any]:
     """Starts a pipeline from a dataset, a DataFrame, an `asyncio.Queue`, an iterable (sync or async),
     or a function that takes the epoch and returns one of these.
@@ -57,8 +79,6 @@ def source(data: Any, *, live: bool | None = None, name: str | None = None, **ru
     with what was read ahead, and a resume discards nothing. `live=False` says that the iterable starts again each
     time. By default, queues and iterators go on and other iterables start again.
     """
-    if isinstance(data, Pipeline):
-        raise TypeError("source() takes samples, and this is a Pipeline already: pass it to Loader as it is")
     if not isinstance(live, bool | None):
         raise TypeError(f"live must be True, False or None, not {live!r}")
     stage = _source_for(data, name, CheckedOptions.of(run))
@@ -73,6 +93,8 @@ def source(data: Any, *, live: bool | None = None, name: str | None = None, **ru
 
 
 def _source_for(data: Any, name: str | None, options: CheckedOptions) -> Source:
+    if isinstance(data, Pipeline):
+        raise TypeError("source() takes samples, and this is a Pipeline already: pass it to Loader as it is")
     if isinstance(data, str | bytes | os.PathLike):
         raise TypeError(
             f"source() takes samples, and {data!r} would be read letter by letter. "

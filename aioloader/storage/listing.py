@@ -5,7 +5,7 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
 from pathlib import Path
@@ -136,7 +136,9 @@ _Pick = Callable[[list[Found]], list[Found]]
 
 
 def names_in(pattern: Any) -> list[str]:
-    given: list[Any] = [*pattern] if isinstance(pattern, Iterable) and not isinstance(pattern, str) else [pattern]
+    # A Pipeline has `__aiter__`. It may be endless, and its shuffle would be lost.
+    several = isinstance(pattern, Iterable) and not isinstance(pattern, str | AsyncIterable)
+    given: list[Any] = [*pattern] if several else [pattern]
     if not all(isinstance(each, str | os.PathLike) for each in given):
         raise TypeError(f"a pattern is a path, a URL or a list of them, not {pattern!r:.100}")
     return [os.fspath(each) for each in given]

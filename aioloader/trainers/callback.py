@@ -109,6 +109,10 @@ class LoaderCallback:
         self.teardown(trainer, pl_module, trainer.state.fn)
 
     def _before_use(self, trainer: Any, loader: Any) -> None:
+        given = getattr(getattr(getattr(trainer, "_active_loop", None), "_combined_loader", None), "flattened", ())
+        if isinstance(loader, Loader) and any(each is loader.pipeline for each in given):
+            trainer.fit_loop._data_fetcher = None  # Closing it would raise another error in place of this one.
+            raise ValueError("a Pipeline has no state to resume, and no check of its ranks: pass Loader(pipeline)")
         if isinstance(loader, Loader) and (shard := shard_of(loader)) and shard.even == Shard().even:
             loader._evaluates = trainer.evaluating or trainer.sanity_checking or trainer.predicting
             self._evaluated.add(weakref.ref(loader))
