@@ -3,11 +3,11 @@
 import asyncio
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar, cast
 
 from aioloader.checks import require
 from aioloader.errors import LoaderError
@@ -41,6 +41,8 @@ _METADATA = ("/latest/api/token", "/latest/meta-data", "computeMetadata", "/meta
 # botocore's errors, and their bases, for a program or a service that gives credentials.
 _LOOKUP_FAILURES = {"CredentialRetrievalError", "MetadataRetrievalError", "ConnectionError", "HTTPClientError"}
 _RELEASE_WAIT = 0.01
+_PART = 8 << 20
+_PARTS_AT_ONCE = 4
 
 
 class BucketListing:
@@ -268,6 +270,51 @@ class BucketStore(Store):
         bucket, key = await self._find(location)
         with self._explained(location):
             await self._obstore.put_async(bucket, key, data)
+
+    async def upload(self, location: str, file: BinaryIO, on_part: Callable[[], None]) -> None:
+        """The object appears whole, or not at all. Only a few parts of the file are in memory at a time."""
+
+        async def parts() -> AsyncIterator[bytes]:
+            for start in range(0, size, _PART):
+                on_part()
+                file.seek(start)  # A try that has timed out may have moved it.
+                yield file.read(_PART)
+
+        bucket, key = await self._find(location)
+        size = file.seek(0, os.SEEK_END)
+        content = parts() if size > _PART else await anext(parts(), b"")
+        with self._explained(location):
+            await self._obstore.put_async(bucket, key, content, chunk_size=_PART, max_concurrency=_PARTS_AT_ONCE)
+
+    async def swap(self, location: str, old: bytes | None, new: bytes) -> bool:
+        """Writes `new` if the object has `old`, where None is no object. Whether it has `new` afterwards."""
+        bucket, key = await self._find(location)
+        errors = self._obstore.exceptions
+        with self._explained(location):
+            found, condition = None, cast(Any, "create")
+            with suppress(FileNotFoundError):
+                result = await self._obstore.get_async(bucket, key)
+                condition = {name: tag for name in ("e_tag", "version") if (tag := result.meta[name])}
+                found = (await result.bytes_async()).to_bytes()
+            if found != old:
+                return found == new  # An earlier try may have arrived, and its answer not.
+            try:
+                await self._obstore.put_async(bucket, key, new, mode=condition)
+            except (errors.AlreadyExistsError, errors.PreconditionError):
+                raise Transient("it was written by another request at the same time") from None
+        return True
+
+    async def copy(self, source: str, location: str) -> None:
+        bucket, key = await self._find(location)
+        with self._explained(location):
+            await self._obstore.copy_async(bucket, split_bucket(source)[1], key)
+        if (await self.stat(location)).size != (await self.stat(source)).size:  # Azure may answer before it has copied.
+            raise Transient("its copy is not complete")
+
+    async def delete(self, location: str) -> None:
+        bucket, key = await self._find(location)
+        with self._explained(location):
+            await self._obstore.delete_async(bucket, key)
 
     async def close(self) -> None:
         self._buckets.clear()

@@ -60,16 +60,16 @@ class Access:
         self._interrupted = False
 
     def pin(self, pattern: str) -> str:
-        return self._call(pattern, lambda store, _: store.pin(pattern))
+        return self.call(pattern, lambda store, _: store.pin(pattern))
 
     def stat(self, location: str, known: Info | None = None) -> Info:
-        return self._call(location, lambda store, _: store.stat(location, known))
+        return self.call(location, lambda store, _: store.stat(location, known))
 
     def list(self, folder: str) -> list[Entry]:
-        return self._call(folder, lambda store, attempt: store.list(folder, attempt.progressed))
+        return self.call(folder, lambda store, attempt: store.list(folder, attempt.progressed))
 
     def put(self, location: str, data: bytes) -> None:
-        self._call(location, lambda store, _: store.put(location, data))
+        self.call(location, lambda store, _: store.put(location, data))
 
     @contextmanager
     def download(self, location: str, start: int, stop: int | None, info: Info | None) -> Iterator[Download]:
@@ -87,7 +87,7 @@ class Access:
             self._network.loop().call_soon_threadsafe(download.close)
 
     def read(self, download: Download) -> bytes:
-        return self._call(download.location, lambda _, attempt: download.read(attempt.progressed))
+        return self.call(download.location, lambda _, attempt: download.read(attempt.progressed))
 
     def check(self) -> None:
         if self._interrupted:
@@ -102,14 +102,14 @@ class Access:
         for download in self._downloads.copy():
             download.close()
 
-    def _call(self, location: str, request: Callable[[Store, Try], Awaitable[T]]) -> T:
-        async def call() -> T:
+    def call(self, location: str, request: Callable[[Store, Try], Awaitable[T]]) -> T:
+        async def on_loop() -> T:
             store = self._network.store(location)
             return await self._network.call(store, location, partial(request, store))
 
         with self._lock:
             self.check()
-            future = asyncio.run_coroutine_threadsafe(call(), self._network.loop())
+            future = asyncio.run_coroutine_threadsafe(on_loop(), self._network.loop())
             self._pending.add(future)
         try:
             return future.result()
