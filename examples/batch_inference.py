@@ -26,8 +26,7 @@ def infer(folder: Path, fail_at: int | None = None) -> None:
         for step, batch in enumerate(loader, 1):
             with torch.inference_mode():
                 scores = model(batch["x"])
-            for number, row in zip(batch["id"], scores, strict=True):
-                writer.write({"id": number, "scores": row})
+            writer.write_batch({"id": batch["id"], "scores": scores})
             if step == fail_at:
                 raise InterruptedError
             if step % 10 == 0:

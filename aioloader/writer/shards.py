@@ -3,25 +3,34 @@
 import re
 import tarfile
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 from aioloader.formats import records
 from aioloader.media.decode import encode_field, encode_json
 from aioloader.tensors.codec import dumps
+from aioloader.writer.batches import rows_of
 
 
 class EncodedRecord(NamedTuple):
     content: Any
     size: int  # what it adds to a shard
+    rows: int = 1  # more for a batch that stays in columns
 
 
 class Encoder:
-    """Writes one shard after another. Only `encode` may refuse a record, and it changes nothing."""
+    """Writes one shard after another. Only encoding may refuse a record, and it changes nothing."""
 
     def encode(self, record: Any, number: int) -> EncodedRecord:
         """`number` is how many records the pattern has had."""
         raise NotImplementedError
+
+    def encode_batch(self, columns: Any, number: int) -> list[EncodedRecord]:
+        return [self.encode(record, at) for at, record in enumerate(rows_of(columns), number)]
+
+    def cut(self, row: EncodedRecord, room: Callable[[], tuple[int, float]]) -> Iterable[EncodedRecord]:
+        """Pieces, each of one row or within the bytes and rows that `room` gives once those before it are added."""
+        return (row,)
 
     def identity(self, row: EncodedRecord) -> bytes:
         """The same for equal records."""
@@ -117,6 +126,16 @@ class TarEncoder(Encoder):
             pieces += [member.tobuf(tarfile.PAX_FORMAT, "utf-8"), data, bytes(-len(data) % tarfile.BLOCKSIZE)]
         return EncodedRecord((key, pieces, (given is not None and key, fields)), sum(map(len, pieces)))
 
+    def encode_batch(self, columns: Any, number: int) -> list[EncodedRecord]:
+        rows: list[EncodedRecord] = []
+        try:
+            for at, record in enumerate(rows_of(columns), number):
+                rows.append(self.encode(record, at))
+                self._keys.add(rows[-1].content[0])  # so that no later row of the batch has it
+        finally:
+            self._keys.difference_update(row.content[0] for row in rows)
+        return rows
+
     def identity(self, row: EncodedRecord) -> bytes:
         return dumps(row.content[2])
 
@@ -139,6 +158,7 @@ class TarEncoder(Encoder):
         return key
 
     def _checked(self, given: Any) -> str:
+        given = given.tolist() if hasattr(given, "tolist") else given
         key = str(given) if type(given) is int else given
         if not isinstance(key, str) or not self._KEY.fullmatch(key):
             raise ValueError(f"__key__ must be a relative path with no dot in its last part, not {given!r}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import threading
 from collections import Counter
@@ -9,14 +10,18 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, NoReturn, Self
 
 from aioloader.checks import parse_bytes
-from aioloader.errors import StateError, log
+from aioloader.errors import FetchError, StateError, log
+from aioloader.sources.read.read import storage_settings
 from aioloader.state.format import decode, ranks_in
 from aioloader.tensors.codec import dumps, loads
+from aioloader.writer.batches import BatchLayout
 from aioloader.writer.folder import CommitRecord, ShardFolder, ShardPattern
 from aioloader.writer.parquet import ParquetEncoder
+from aioloader.writer.places import LARGEST_IN_BUCKET
 from aioloader.writer.shards import EncodedRecord, Encoder, JsonlEncoder, RecordsEncoder, TarEncoder
 
 _DIGEST_BYTES = 12
+_TIMEOUT = 300.0  # Nothing is heard while a bucket copies a shard.
 
 
 class Replay:
@@ -60,7 +65,8 @@ class Writer:
 
     Once the pattern has a commit, full shards wait for the next commit or for `close`. Before that they appear
     at once, but *loose*: if their writer does not finish, the next one to read `state` replaces them.
-    A shard ends at `max_bytes`, or after `max_records` records.
+    A shard ends at `max_bytes`, or after `max_records` records. The pattern may be a bucket's URL, with `storage`
+    as for `read`.
 
     If the pattern has shards, it raises `FileExistsError` unless it resumes from `state`, or `append` is true.
     """
@@ -72,6 +78,7 @@ class Writer:
         max_bytes: int | str = "256MiB",
         max_records: int | None = None,
         append: bool = False,
+        storage: Mapping[str, Any] | None = None,
     ) -> None:
         names = ShardPattern(pattern)
         extension = os.path.splitext(names.name(0))[1].lower()
@@ -80,9 +87,12 @@ class Writer:
         if max_records is not None and (type(max_records) is not int or max_records < 1):
             raise ValueError(f"max_records must be a positive integer, not {max_records!r}")
         self._max_bytes = parse_bytes("max_bytes", max_bytes)
+        if names.in_bucket and self._max_bytes > LARGEST_IN_BUCKET:
+            raise ValueError(f"in a bucket, max_bytes can be at most 4GiB, not {max_bytes!r}")
         self._max_records = max_records
+        self._layout = BatchLayout()
         self._encoder = _ENCODERS[extension]()
-        self._folder = ShardFolder(names)
+        self._folder = ShardFolder(names, storage_settings([], storage, _TIMEOUT))
         journal = self._folder.journal
         self._state = journal.state
         self._records = journal.records
@@ -92,9 +102,10 @@ class Writer:
         self._append = append
         self._resuming = self._added = self._committed = self._closed = False
         self._file: BinaryIO | None = None
-        self._in_shard = self._staged = 0
+        self._in_shard = 0
         self._mutex = threading.Lock()
-        existing = [] if append else self._folder.numbers()
+        with self._or_shut():
+            existing = [] if append else self._folder.numbers()
         self._earlier = min(existing, default=None)  # a shard that this run might write again
         self._finished = journal.finished
         if journal.state is None:
@@ -116,16 +127,14 @@ class Writer:
     def write(self, record: Any) -> None:
         """Adds a copy of the record. One that cannot be encoded raises, and changes nothing."""
         with self._mutex:
-            self._check_open()
-            if self._finished and self._earlier is not None:
-                self._refuse("was closed at the end of its loader's epoch, which the next epoch would repeat")
-            row = self._encoder.encode(record, self._records)
-            try:
-                if self._state is None or not self._replay.see(self._encoder.identity(row), resuming=self._resuming):
-                    self._add(row)
-            except BaseException:
-                self._shut()
-                raise
+            self._check_writable()
+            self._write([self._encoder.encode(record, self._records)])
+
+    def write_batch(self, batch: Any) -> None:
+        """Adds a copy of each row of a loader's batch or an Arrow table. If one cannot be encoded, none is added."""
+        with self._mutex:
+            self._check_writable()
+            self._write(self._encoder.encode_batch(self._layout.columns(batch), self._records))
 
     def commit(self, state: Any) -> None:
         """Publishes the records so far and `state`, both or neither. It ends the current shard."""
@@ -150,7 +159,7 @@ class Writer:
                 self._check_replay()
                 self._end_shard()
                 finished = self._committed and _ends_epoch(self.state)
-                if self._staged or self._loose or finished:
+                if self._folder.has_staged or self._loose or finished:
                     self._publish(final=True, finished=finished)
             self._shut()
 
@@ -171,6 +180,11 @@ class Writer:
         if self._earlier is not None and not self._resuming:
             self._refuse("is not resumed here from writer.state")
 
+    def _check_writable(self) -> None:
+        self._check_open()
+        if self._finished and self._earlier is not None:
+            self._refuse("was closed at the end of its loader's epoch, which the next epoch would repeat")
+
     def _refuse(self, problem: str) -> NoReturn:
         self._shut()
         raise FileExistsError(
@@ -185,17 +199,34 @@ class Writer:
                 "run makes other ones in their place, so samples would appear twice. To keep both, pass append=True"
             )
 
+    def _write(self, rows: list[EncodedRecord]) -> None:
+        try:
+            for row in rows:
+                if self._state is None or not self._replay.see(self._encoder.identity(row), resuming=self._resuming):
+                    for piece in self._encoder.cut(row, self._room):
+                        self._add(piece)
+                else:
+                    self._records += row.rows  # The rest of a batch has its made-up keys already.
+        except BaseException:
+            self._shut()
+            raise
+
+    def _room(self) -> tuple[int, float]:
+        """The bytes and the records that the shard still takes."""
+        used = 0 if self._file is None else self._encoder.size()
+        return self._max_bytes - used, (self._max_records or math.inf) - self._in_shard
+
     def _add(self, row: EncodedRecord) -> None:
         encoder = self._encoder
         if self._file is not None and (encoder.size() + row.size > self._max_bytes or not encoder.accepts(row)):
             self._rotate()
         if self._file is None:
-            self._file = self._folder.staged(self._staged).open("wb")
+            self._file = self._folder.begin_shard()
             encoder.begin(self._file)
         encoder.add(row)
         self._added = True
-        self._records += 1
-        self._in_shard += 1
+        self._records += row.rows
+        self._in_shard += row.rows
         if self._in_shard == self._max_records or encoder.size() >= self._max_bytes:
             self._rotate()
 
@@ -207,11 +238,8 @@ class Writer:
     def _end_shard(self) -> None:
         if self._file is not None:
             self._encoder.end()
-            self._file.flush()
-            os.fsync(self._file.fileno())
-            self._file.close()
+            self._folder.end_shard(self._file)
             self._file, self._in_shard = None, 0
-            self._staged += 1
 
     def _withdraw_inherited(self) -> None:
         if self._inherited:
@@ -223,7 +251,7 @@ class Writer:
     def _publish(self, *, final: bool, finished: bool = False) -> None:
         if self._resuming:
             self._withdraw_inherited()
-        numbers = self._folder.reserve(self._staged)
+        numbers = self._folder.reserve()
         if final:
             self._inherited, self._loose = [], []
         else:
@@ -241,7 +269,6 @@ class Writer:
                 finished=finished,
             )
         )
-        self._staged = 0
 
     @contextlib.contextmanager
     def _or_shut(self) -> Iterator[None]:
@@ -261,7 +288,7 @@ class Writer:
             self._encoder.abandon()
             with contextlib.suppress(OSError):
                 self._file.close()
-        with contextlib.suppress(OSError):  # the next writer clears up what this one cannot
+        with contextlib.suppress(OSError, FetchError):  # the next writer clears up what this one cannot
             self._folder.close()
 
 

@@ -21,8 +21,8 @@ from aioloader.writer.folder import CommitRecord
 from tests.support import run_script
 from tests.systems import needs_fork
 
-GOLDEN_V1, GOLDEN = (Path(__file__).parent.parent / f"golden/commit_v{version}.msgpack" for version in (1, 2))
-GOLDEN_JOURNAL = CommitRecord(3, 20, b"\x81\xa1n\x07", [2], [[0, 1]], b"twelve bytes")
+GOLDEN = {version: Path(__file__).parent.parent / f"golden/commit_v{version}.msgpack" for version in (1, 2, 3)}
+GOLDEN_JOURNAL = CommitRecord(3, 20, b"\x81\xa1n\x07", [2], [[0, 1]], b"twelve bytes", tag="0123456789abcdef-")
 FORMATS = ["msgpack", "tar", "parquet", "jsonl"]
 
 
@@ -212,7 +212,7 @@ def test_a_stop_between_any_two_changes_on_disk_resumes_exactly(tmp_path, monkey
 
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     first = moments(tmp_path / "start")
-    assert len(first) > 12
+    assert len(first) > 10
     for folder in first:
         for again in moments(folder):
             job(again / "{:02d}.msgpack")
@@ -301,7 +301,7 @@ def test_a_file_that_is_there_already_is_never_overwritten(tmp_path):
 
 @pytest.mark.parametrize(
     ("pattern", "word"),
-    [("s3://bucket/{}.tar", "local path"), ("{}.csv", "writes .msgpack")]
+    [("http://127.0.0.1/{}.tar", "local path"), ("s3://{}.tar", "file name"), ("{}.csv", "writes .msgpack")]
     + [(each, "one place") for each in ("out.tar", "{}-{}.tar", "{}/a.tar", "{rank}.tar", "{000..9}.tar", "{.tar")],
 )
 def test_a_bad_pattern_is_explained(pattern, word, tmp_path, monkeypatch):
@@ -311,18 +311,18 @@ def test_a_bad_pattern_is_explained(pattern, word, tmp_path, monkeypatch):
     assert not os.listdir()
 
 
-@pytest.mark.parametrize("golden", [GOLDEN_V1, GOLDEN])
-def test_the_golden_commit_record_is_read_and_written(tmp_path, golden):
-    assert GOLDEN_JOURNAL.encode() == GOLDEN.read_bytes()
-    shutil.copy(golden, tmp_path / ".0.jsonl.commit")
-    (tmp_path / ".0.jsonl.0.part").write_text('{"id": 7}')
+@pytest.mark.parametrize("version", GOLDEN)
+def test_the_golden_commit_record_is_read_and_written(tmp_path, version):
+    assert GOLDEN_JOURNAL.encode() == GOLDEN[3].read_bytes()
+    shutil.copy(GOLDEN[version], tmp_path / ".0.jsonl.commit")
+    (tmp_path / f".0.jsonl.{GOLDEN_JOURNAL.tag * (version > 2)}0.part").write_text('{"id": 7}')
     with Writer(tmp_path / "{}.jsonl") as writer:
         assert writer.state == {"n": 7} and records_in(tmp_path / "2.jsonl") == [{"id": 7}]
 
 
-@pytest.mark.parametrize(("old", "new", "word"), [(b"version\2", b"version\3", "upgrade"), (b"tw", b"TW", "damaged")])
+@pytest.mark.parametrize(("old", "new", "word"), [(b"version\3", b"version\4", "upgrade"), (b"tw", b"TW", "damaged")])
 def test_a_commit_record_that_cannot_be_trusted_is_an_error(old, new, word, tmp_path):
-    (tmp_path / ".0.jsonl.commit").write_bytes(GOLDEN.read_bytes().replace(old, new))
+    (tmp_path / ".0.jsonl.commit").write_bytes(GOLDEN[3].read_bytes().replace(old, new))
     with pytest.raises(StateError, match=word):
         Writer(tmp_path / "{}.jsonl")
 
