@@ -25,6 +25,7 @@ from bench.tables import tables
 from bench.text import text
 from bench.tokens import tokens
 from bench.workloads import OBJECTS, WORKLOADS, Site, write_files
+from bench.written import written
 
 QUALITIES = {
     "step": training.step,
@@ -47,6 +48,7 @@ QUALITIES = {
     "costs": scale.costs,
     "tables": tables,
     "columns": columns,
+    "written": written,
     "resume": resume,
     "service": service,
     "batcher": batcher,
