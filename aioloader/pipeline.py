@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from aioloader import checks
 from aioloader.engine.faults import Errors
-from aioloader.engine.options import CheckedOptions, Concurrency, NamedOptions, RunOptions, Setup
+from aioloader.engine.options import CheckedOptions, Concurrency, NoSetup, RunOptions, WithSetup
 from aioloader.engine.source import is_live, show, source_of
 from aioloader.engine.stage import Stage
 from aioloader.order.sharding import Even
@@ -47,7 +47,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
-Several: TypeAlias = Iterable[U] | AsyncIterable[U] | Awaitable[Iterable[U]]
+Listed: TypeAlias = Iterable[U] | Awaitable[Iterable[U]]
+Several: TypeAlias = Listed[U] | AsyncIterable[U]
 
 NEEDS_WINDOW = "a stream cannot be permuted as a whole: give shuffle() a window, such as shuffle(window=1000)"
 
@@ -96,47 +97,19 @@ class Pipeline(Generic[T]):
 
     @overload
     def map(
-        self,
-        fn: Callable[[T], Awaitable[U]],
-        *,
-        batch_size: None = None,
-        setup: None = None,
-        **run: Unpack[NamedOptions],
+        self, fn: Callable[[T], Awaitable[U]], *, batch_size: None = None, **run: Unpack[NoSetup]
     ) -> "Pipeline[U]": ...
     @overload
-    def map(
-        self, fn: Callable[[T], U], *, batch_size: None = None, setup: None = None, **run: Unpack[NamedOptions]
-    ) -> "Pipeline[U]": ...
+    def map(self, fn: Callable[[T], U], *, batch_size: None = None, **run: Unpack[NoSetup]) -> "Pipeline[U]": ...
+    @overload
+    def map(self, fn: Callable[[T, Any], Awaitable[U]], **run: Unpack[WithSetup]) -> "Pipeline[U]": ...
+    @overload
+    def map(self, fn: Callable[[T, Any], U], **run: Unpack[WithSetup]) -> "Pipeline[U]": ...
+    @overload
+    def map(self, fn: Callable[[list[T]], Listed[U]], *, batch_size: int, **run: Unpack[NoSetup]) -> "Pipeline[U]": ...
     @overload
     def map(
-        self,
-        fn: Callable[[T, Any], Awaitable[U]],
-        *,
-        batch_size: None = None,
-        setup: Setup,
-        **run: Unpack[NamedOptions],
-    ) -> "Pipeline[U]": ...
-    @overload
-    def map(
-        self, fn: Callable[[T, Any], U], *, batch_size: None = None, setup: Setup, **run: Unpack[NamedOptions]
-    ) -> "Pipeline[U]": ...
-    @overload
-    def map(
-        self,
-        fn: Callable[[list[T]], Iterable[U] | Awaitable[Iterable[U]]],
-        *,
-        batch_size: int,
-        setup: None = None,
-        **run: Unpack[NamedOptions],
-    ) -> "Pipeline[U]": ...
-    @overload
-    def map(
-        self,
-        fn: Callable[[list[T], Any], Iterable[U] | Awaitable[Iterable[U]]],
-        *,
-        batch_size: int,
-        setup: Setup,
-        **run: Unpack[NamedOptions],
+        self, fn: Callable[[list[T], Any], Listed[U]], *, batch_size: int, **run: Unpack[WithSetup]
     ) -> "Pipeline[U]": ...
     def map(
         self,
@@ -164,31 +137,21 @@ class Pipeline(Generic[T]):
         return self._apply("map", fn, name, run, list_size)
 
     @overload
-    def filter(
-        self, fn: Callable[[T], TypeGuard[U]], *, setup: None = None, **run: Unpack[NamedOptions]
-    ) -> "Pipeline[U]": ...
+    def filter(self, fn: Callable[[T], TypeGuard[U]], **run: Unpack[NoSetup]) -> "Pipeline[U]": ...
     @overload
-    def filter(
-        self, fn: Callable[[T], "TypeIs[U]"], *, setup: None = None, **run: Unpack[NamedOptions]
-    ) -> "Pipeline[U]": ...
+    def filter(self, fn: Callable[[T], "TypeIs[U]"], **run: Unpack[NoSetup]) -> "Pipeline[U]": ...
     @overload
-    def filter(
-        self, fn: Callable[[T], object], *, setup: None = None, **run: Unpack[NamedOptions]
-    ) -> "Pipeline[T]": ...
+    def filter(self, fn: Callable[[T], object], **run: Unpack[NoSetup]) -> "Pipeline[T]": ...
     @overload
-    def filter(self, fn: Callable[[T, Any], object], *, setup: Setup, **run: Unpack[NamedOptions]) -> "Pipeline[T]": ...
+    def filter(self, fn: Callable[[T, Any], object], **run: Unpack[WithSetup]) -> "Pipeline[T]": ...
     def filter(self, fn: Callable[..., Any], *, name: str | None = None, **run: Unpack[RunOptions]) -> "Pipeline[Any]":
         """Keeps the samples for which `fn(sample)` is true. `run` takes the options that `map` lists."""
         return self._apply("filter", fn, name, run)
 
     @overload
-    def flat_map(
-        self, fn: Callable[[T], Several[U]], *, setup: None = None, **run: Unpack[NamedOptions]
-    ) -> "Pipeline[U]": ...
+    def flat_map(self, fn: Callable[[T], Several[U]], **run: Unpack[NoSetup]) -> "Pipeline[U]": ...
     @overload
-    def flat_map(
-        self, fn: Callable[[T, Any], Several[U]], *, setup: Setup, **run: Unpack[NamedOptions]
-    ) -> "Pipeline[U]": ...
+    def flat_map(self, fn: Callable[[T, Any], Several[U]], **run: Unpack[WithSetup]) -> "Pipeline[U]": ...
     def flat_map(
         self, fn: Callable[..., Any], *, name: str | None = None, **run: Unpack[RunOptions]
     ) -> "Pipeline[Any]":

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Required, TypedDict
 
 from aioloader.checks import seconds, whole
 from aioloader.engine.faults import Errors, FaultPolicy
@@ -12,9 +12,6 @@ from aioloader.executors.registry import EXECUTORS
 Concurrency = int | Literal["auto"]
 
 _ASYNC_EXECUTORS = ("caller", "background")
-
-
-Setup = Callable[[], Any]
 
 
 class _CallOptions(TypedDict, total=False):
@@ -26,13 +23,19 @@ class _CallOptions(TypedDict, total=False):
 
 
 class RunOptions(_CallOptions, total=False):
-    setup: Setup | None
+    setup: Callable[[], Any] | None
 
 
-class NamedOptions(_CallOptions, total=False):
-    """For the overloads of a stage, which name `setup` themselves because it changes what the function takes."""
+class NoSetup(_CallOptions, total=False):
+    """A stage's overloads tell this from `WithSetup`, whose function takes a second argument."""
 
     name: str | None
+    setup: None
+
+
+class WithSetup(_CallOptions, total=False):
+    name: str | None
+    setup: Required[Callable[[], Any]]
 
 
 @dataclass(frozen=True)
