@@ -57,6 +57,7 @@ class Epoch:
         continues_live: bool,
         run: Run,
         start_run: Callable[[Portal | None], None],
+        sample_counts: dict[Any, Any],
         meters: Meters,
         limit: SkipLimit,
         on_skip: Callable[[Skip], object],
@@ -67,7 +68,9 @@ class Epoch:
         self.finished = False  # it reached its end
         self.over = False  # for that reason or any other
         self.displaced = False  # a new iteration cut it short
+        self.has_moved = False  # something has been taken since `start`
         self.delivered = start.delivered
+        self.sample_counts = sample_counts
         self.caller: Portal | None = None
         self.bar: ProgressBar | None = None
         self._start_run: Callable[[Portal | None], None] | None = start_run
@@ -76,17 +79,31 @@ class Epoch:
         self._on_skip = on_skip
         self._run = run
         self._began: float | None = None
-        self._lock = threading.RLock()  # for consumers on several threads
+        self._latest: Identity | None = None  # from before `start`
+        self.lock = threading.RLock()  # for consumers on several threads
 
     @property
     def running_for(self) -> float:
         return 0.0 if self._began is None else time.perf_counter() - self._began
 
     def dump(self) -> Any:
+        if self.start.cursor and not (self.has_moved or self.continues_live):
+            return self.start.cursor  # whether or not its stages have opened yet
         return self._run.dump(self.start.cursor)
 
     def latest(self) -> Identity | None:
-        return self._run.latest()
+        return self._latest if (found := self._run.latest()) is None else found
+
+    def go_on_as(self, other: "Epoch") -> None:
+        """Drops what is read ahead, and gives the batches of `other`, which has not begun."""
+        self._latest, old, begun = self.latest(), self._run, self._start_run is None
+        other.sample_counts.update(self.sample_counts)  # `max_skipped` judges the whole epoch.
+        self.start, self._run, self._start_run, self.has_moved = other.start, other._run, other._start_run, False
+        self.continues_live, self.sample_counts = other.continues_live, other.sample_counts
+        old.stop()
+        if begun and not self.over:
+            self._meters.elapsed += self.running_for
+            self.begin(self.caller)
 
     @property
     def is_sound(self) -> bool:
@@ -126,18 +143,19 @@ class Epoch:
 
     def poll(self) -> Any:
         """The next batch, or `Nothing` if none is ready or the epoch is over."""
-        run, self.holds_loaded = self._run, False
-        if run.engine.forked:
+        self.holds_loaded = False
+        if self._run.engine.forked:
             raise forked_error()
         while not self.over:
-            with self._lock:
-                if not run.ready:
+            with self.lock:
+                if not (run := self._run).ready:
                     break
                 found = run.ready[0]
                 if type(found) is End:
                     self.over = True  # Nothing follows it, so a Ctrl-C from here on must not leave a wait for more.
                 elif type(found) is Arriving:
                     found = self._receive(found)
+                self.has_moved = True
                 run.pop()
             if type(found) is not Notice and type(found) is not End:
                 self._meters.batches += 1
@@ -169,6 +187,7 @@ class Epoch:
             return batch.receive()
         except BaseException as error:
             if self._run.settings.live and isinstance(error, Exception):  # It could otherwise never get past the batch.
+                self.has_moved = True
                 self._run.pop()
             self.stop()
             raise
@@ -211,19 +230,19 @@ class Peek:
     def __init__(self, epoch: Epoch, limit: SkipLimit) -> None:
         self.batch: Any = Nothing
         self._epoch = epoch
-        self._run = epoch._run
         self._limit = limit
 
     def __enter__(self) -> "Peek":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._run.looked_past = 0
+        self._epoch._run.looked_past = 0
 
     def must_wait(self) -> bool:
-        epoch, run = self._epoch, self._run
+        epoch = self._epoch
         while not epoch.over:
-            with epoch._lock:
+            with epoch.lock:
+                run = epoch._run
                 if len(run.ready) <= run.looked_past:
                     return True
                 found = run.ready[run.looked_past]
@@ -344,8 +363,10 @@ class LoaderParts:
         """An epoch of what `open_stream` gives. Nothing runs until its `begin`."""
         self.engine = self.engine or EngineThread()
         run = Run(self.engine, settings, meters)
+        counts: dict[Any, Any] = {}
         context = partial(
             Context,
+            sample_counts=counts,
             epoch=start.epoch,
             draws=Draws(start.seed, start.draws),
             continues_live=continues_live,
@@ -354,7 +375,14 @@ class LoaderParts:
         )
         begin = partial(_start_run, run, gpu, context, open_stream)
         return Epoch(
-            start, continues_live=continues_live, run=run, start_run=begin, meters=meters, limit=limit, on_skip=on_skip
+            start,
+            continues_live=continues_live,
+            run=run,
+            start_run=begin,
+            sample_counts=counts,
+            meters=meters,
+            limit=limit,
+            on_skip=on_skip,
         )
 
     def has_peeked(self, start: State, caller: Portal | None) -> bool:

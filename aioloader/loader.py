@@ -29,6 +29,7 @@ from aioloader.observe.stats import Stats, snapshot
 from aioloader.pipeline import Pipeline, stages_of
 from aioloader.process.worker import prepare_for_workers
 from aioloader.ranks.world import Shard
+from aioloader.sources.mix.stage import shares_by_name
 from aioloader.sources.origins import Origin, origins_of
 from aioloader.stages.device import ToDevice
 from aioloader.stages.lanes import Lanes
@@ -121,7 +122,7 @@ class Loader(Closing, Generic[T]):
         """How many batches a whole epoch has. TypeError if that cannot be known beforehand."""
         before_use.get()(self)
         setup = self._position.setup if self._parts.running else None
-        plan = setup.measured() if setup else self._plan.measured()
+        plan = setup.measured() if setup else self._plan.reweighted(self._position.weights).measured()
         with suppress(ValueError):  # The iteration says what to choose.
             plan = plan.evened(exact=self._evaluates)
         length = plan.length()
@@ -194,6 +195,31 @@ class Loader(Closing, Generic[T]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the number of the next `epoch`, and so its order and its draws. By default they count from 0."""
         self._position.chosen = checks.whole("epoch", epoch, least=0)
+
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """Gives the pipeline's named `mix` these weights, from the next batch on. Every rank must make the call.
+
+        No sample is lost or repeated, and the state keeps them. What was read ahead is made again.
+        """
+        self._check_open()
+        shares, position, latest = shares_by_name(self._plan.source, weights), self._position, self._parts.epoch
+        self._plan.check_can_flush()
+        if position.has_weights(shares):
+            return
+        if latest is None or position.loaded is not None:
+            position.loaded = position.loaded and position.reweighted(shares, latest)
+        else:
+            with latest.lock:
+                state = position.reweighted(shares, latest)
+                meetings = None if latest.over else Meetings.of(stages_of(self.pipeline), state.epoch, is_first=False)
+                epoch, setup, _ = self._make_epoch(
+                    state, latest.continues_live and not latest.has_moved, meetings, within=True
+                )
+                setup.check_ranks()
+                latest.go_on_as(epoch)
+                position.setup = setup
+        position.weights = shares
+        self._parts.drop_peeked()
 
     def state_dict(self, *, all_ranks: bool = False) -> dict[str, str]:
         """The position after the last batch that was delivered, for `load_state_dict`. It holds no samples.
@@ -276,16 +302,19 @@ class Loader(Closing, Generic[T]):
         parts.epoch, position.setup, position.loaded, position.chosen = epoch, setup, None, None
         return epoch
 
-    def _make_epoch(self, state: State, continues_live: bool, meetings: Meetings | None) -> PreparedEpoch:
+    def _make_epoch(
+        self, state: State, continues_live: bool, meetings: Meetings | None, *, within: bool = False
+    ) -> PreparedEpoch:
+        """`within`: it is the rest of the latest one."""
         parts, plan = self._parts, self._position.plan_for(state)
         parts.engine = parts.engine or EngineThread()
-        if any(has_set_epoch(source.data) for source in plan.source.sources()):
+        if not within and any(has_set_epoch(source.data) for source in plan.source.sources()):
             with parts.engine.copies.changing_alike():
                 plan.set_epoch(state.epoch)
-        gpu = self._device.fix()
+        gpu = parts.engine.thread_group.gpu if within else self._device.fix()
         parts.buffers.pinned = str(self._device.fixed).startswith("cuda")
-        setup = EpochSetup(plan, state, meetings, exact=self._evaluates)
-        bar = ProgressBar(state.epoch, state.delivered) if self._progress else None
+        setup = EpochSetup(plan, state, meetings, exact=self._evaluates, within=within)
+        bar = ProgressBar(state.epoch, state.delivered) if self._progress and not within else None
         open_stream = partial(setup.open, bar if state.cursor is None or state.delivered else None)
         epoch = parts.new_epoch(
             state,

@@ -1,6 +1,6 @@
 """All that follows from a pipeline's stages taken together. No stage looks at its neighbours."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -171,6 +171,9 @@ class Plan:
     def with_shard(self, shard: Shard) -> "Plan":
         return replace(self, stages=(replace(self.source, shard=shard), *self.stages[1:]))
 
+    def reweighted(self, weights: Mapping[str, float] | None) -> "Plan":
+        return replace(self, stages=(self.source.reweighted(weights), *self.stages[1:])) if weights else self
+
     def set_epoch(self, epoch: int) -> None:
         for source in self.source.sources():
             source.set_epoch(epoch)
@@ -204,7 +207,7 @@ class Plan:
             if one.traits.joins_items and later.traits.cuts_items:
                 raise StateError(
                     f"stage {later.name!r} cuts up what {one.name!r} has put together, which another mix or world size "
-                    "would not form again. Resume without the change. To keep such stages in a mix that changes, write "
+                    "would not form again. Go on without the change. To keep such stages in a mix that changes, write "
                     "them before the mix, or use map(batch_size=) in their place"
                 )
 

@@ -165,6 +165,14 @@ class Source(Stage):
         return False
 
     @property
+    def weights(self) -> dict[str, float]:
+        """Of one that is `changeable`: the share of each of its pipelines."""
+        return {}
+
+    def reweighted(self, weights: Mapping[str, float]) -> "Source":
+        raise NotImplementedError
+
+    @property
     def continues(self) -> bool:
         """An epoch leaves part of it unread, so the next goes on from there."""
         return False

@@ -137,6 +137,7 @@ class BlocksDump(NamedTuple):
     start: int = 0  # of the first block that is not wholly delivered
     sizes: Sequence[int] = ()  # of the blocks that are begun, from there on
     finished: Sequence[int] | None = None  # a ledger's dump
+    moved: bool = False  # something has been consumed since the last flush
 
 
 class Blocks:
@@ -146,7 +147,7 @@ class Blocks:
         self._upstream = upstream
         self.consumes = consumes
         self._unconsumed: dict[int, Any] = {}  # the input's key for each position
-        start, sizes, finished = BlocksDump(*saved or ())
+        start, sizes, finished, self._moved = BlocksDump(*saved or ())
         self.start = start
         self._sizes: deque[int] = deque(sizes)  # of the blocks from `start` on
         self._inputs: deque[Sequence[Any]] = deque()
@@ -167,10 +168,11 @@ class Blocks:
         self._unconsumed.update({position: key for position, key in inputs.items() if position not in self._ledger})
 
     def consume(self, keys: Sequence[int]) -> None:
+        self._moved = True
         consume(self._upstream, [self._unconsumed.pop(key) for key in keys if key in self._unconsumed])
 
     def settle(self, keys: Sequence[int]) -> None:
-        if self.consumes:
+        if self.consumes and keys:
             self.consume(keys)
         self._ledger.add(keys)
         while self._inputs and self._sizes and self._ledger.low >= self.start + self._sizes[0]:
@@ -193,8 +195,11 @@ class Blocks:
                 break
             begun.append(size)
             end += size
-        dump = _pack(high and list(BlocksDump(self.start, begun, self._ledger.dump())), self._upstream)
-        return with_flushed(dump, None) if self.consumes else dump
+        own = [self.start, begun, self._ledger.dump()]
+        dump = _pack([*own, True] if self._moved else high and own, self._upstream)
+        # Positions decide a block's order, which must differ after each flush, or the same inputs would always wait.
+        start = self.start + self._moved
+        return with_flushed(dump, [start, [], [start]] if start else None) if self.consumes else dump
 
 
 class FlatMapCursor:

@@ -16,6 +16,15 @@ class SourceNote(NamedTuple):
     by: str | None
 
 
+def rounded(weight: float) -> float:
+    return float(f"{weight:.12g}")
+
+
+def with_weights(notes: Notes, weights: Mapping[str, float] | None) -> Notes:
+    new = {name: SourceNote(*notes[name])._replace(weight=rounded(share)) for name, share in (weights or {}).items()}
+    return {**notes, **new}
+
+
 def with_removed(saved: Notes | None, ours: Notes) -> dict[str, list[Any]] | None:
     removed = {name: SourceNote(*note)._replace(weight=None) for name, note in (saved or {}).items()}
     notes = {**ours, **{name: note for name, note in removed.items() if name not in ours}}

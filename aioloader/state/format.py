@@ -32,6 +32,7 @@ class State:
     redealt: bool = False  # the world size changed in this epoch, so the ranks' parts may differ in length
     delivered: int = 0  # about how many batches of the epoch, for the progress bar
     sources: dict[str, list[Any]] | None = None  # of a mix: a `SourceNote` for each
+    weights: dict[str, float] | None = None  # the shares from `set_weights`. `sources` has the program's own
     remixed: bool = False  # the mix changed in this epoch
     orders: dict[str, list[str]] = field(default_factory=dict)  # marks of some samples of each list
     first_samples: dict[str, Any] = field(default_factory=dict)  # of each list that a source's function has made
@@ -98,7 +99,8 @@ def decode_world(saved: Any, world: int, following: Callable[[State], State]) ->
     epoch = max(state.epoch for state in states)
     for at, state in enumerate(states):
         if state.finished and state.epoch == epoch - 1:
-            states[at] = replace(following(state), stages=state.stages, world=state.world, sources=state.sources)
+            kept = replace(following(state), stages=state.stages, world=state.world)
+            states[at] = replace(kept, sources=state.sources, weights=state.weights)
     for what, found in (("world sizes", {each.world for each in states}), ("epochs", {each.epoch for each in states})):
         if len(found) > 1:
             raise StateError(f"the ranks' states are not from one moment: they have the {what} {found}")

@@ -11,7 +11,7 @@ from aioloader.epoch import Epoch
 from aioloader.errors import StateError, log
 from aioloader.order import fingerprint
 from aioloader.order.flushing import flush
-from aioloader.order.notes import Notes, changes, check_sources, is_reordered, with_removed
+from aioloader.order.notes import Notes, changes, check_sources, is_reordered, rounded, with_removed, with_weights
 from aioloader.order.sharding import DONE
 from aioloader.ranks.world import Shard
 from aioloader.state.format import VERSION, State, decode, decode_world, ranks_in
@@ -27,6 +27,7 @@ class EpochPosition:
         self.loaded: State | None = None
         self.chosen: int | None = None  # by `set_epoch`, for the next iteration
         self.setup: EpochSetup | None = None  # of the latest epoch
+        self.weights: dict[str, float] | None = None  # by `set_weights`
         self._stages = stages
         self._make_plan = make_plan
         self._seed = seed
@@ -34,23 +35,41 @@ class EpochPosition:
 
     def plan_for(self, state: State) -> Plan:
         stages = migrate(state, self._stages)
-        return self.plan if stages is self._stages else self._make_plan(stages)
+        return (self.plan if stages is self._stages else self._make_plan(stages)).reweighted(state.weights)
 
     def save(self, latest: Epoch | None) -> State:
         if self.loaded is None and latest is not None and (self.chosen is None or not latest.over):
             assert self.setup is not None
-            state = replace(latest.start, finished=latest.finished, cursor=latest.dump(), delivered=latest.delivered)
-            state = replace(state, first_samples=self.setup.comparison.saved.copy(), longest=self.setup.longest)
-            return _described(state, self.setup.measured(), self.setup.orders())
+            return self._described(self._reached(latest), self.setup.measured(), self.setup.orders())
         state, _ = self.upcoming(latest)
         plan = self.plan_for(state)
-        return state if state.stages else _described(state, plan, orders_of(plan))
+        return state if state.stages else self._described(state, plan, orders_of(plan))
+
+    def _reached(self, latest: Epoch) -> State:
+        assert self.setup is not None
+        state = replace(latest.start, finished=latest.finished, cursor=latest.dump(), delivered=latest.delivered)
+        return replace(state, first_samples=self.setup.comparison.saved.copy(), longest=self.setup.longest)
+
+    def _described(self, state: State, plan: Plan, orders: dict[str, list[str]]) -> State:
+        notes = with_weights(plan.notes(), self.plan.source.weights)
+        return replace(state, stages=plan.signature(), sources=with_removed(state.sources, notes), orders=orders)
+
+    def has_weights(self, weights: Mapping[str, float]) -> bool:
+        ours = self.weights or self.plan.source.weights
+        return all(rounded(share) == rounded(ours[name]) for name, share in weights.items())
+
+    def reweighted(self, weights: dict[str, float], latest: Epoch | None) -> State:
+        """The position, as a resume with these weights would make it."""
+        if (state := self.loaded) is None:
+            assert latest is not None
+            state = self._reached(latest) if latest.has_moved else latest.start
+        return replace(self._flushed(state), weights=weights, remixed=state.cursor is not None)
 
     def load(self, saved: Mapping[str, Any], latest: Epoch | None) -> None:
         ranks, shard = ranks_in(saved), self.plan.source.shard
         rank = (shard or Shard()).savers.spec().rank
         state = decode(saved, rank if rank in ranks or shard is None else ranks[0])
-        plan = self.plan_for(state)
+        plan = self.plan_for(replace(state, weights=None))
         spec, signature, notes = plan.spec(), plan.signature(), plan.notes()
         if state.stages != signature or notes or self._reordered(state, plan):  # A dataset may depend on the epoch.
             plan.set_epoch(state.epoch)
@@ -62,22 +81,24 @@ class EpochPosition:
                 "the source has its samples in another order than when the state was saved, so some would be lost and "
                 "others repeated. Sort them, or seed what shuffles or splits them, and shuffle with shuffle()"
             )
-        changed = self._report_changes(state.sources or {}, notes)
-        if spec is None or state.world == spec.world:
-            state = decode(saved, spec.rank if spec and rank not in ranks else rank)
-            state = self._flushed(state) if changed else state
+        if same_world := spec is None or state.world == spec.world:
+            states = [decode(saved, spec.rank if spec and rank not in ranks else rank)]
         else:
             states = decode_world(saved, state.world or 1, self.following)
-            if changed or (plan.source.changeable and not plan.lanes):
-                states = list(map(self._flushed, states))
-            state = self._resharded(states, plan, signature)
+        before, set_before = state.sources or {}, states[0].weights
+        weights = None if set_before and changes(before, notes) else set_before  # The later decision holds.
+        changed = self._report_changes(with_weights(before, set_before), with_weights(notes, weights))
+        changed |= any(each.weights != set_before for each in states)
+        if changed or (not same_world and plan.source.changeable and not plan.lanes):
+            states = list(map(self._flushed, states))
+        state = states[0] if same_world else self._resharded(states, plan.reweighted(weights), signature)
         remixed = state.remixed or (changed and state.cursor is not None)
         state = replace(state, sources=with_removed(state.sources, notes), remixed=remixed)
         if any(source.never_replays for source in plan.source.sources()):
             state = self._without_replay(state, plan, latest)
         if latest is not None:
             latest.stop()
-        self.loaded, self.chosen = state, None
+        self.loaded, self.chosen, self.weights = replace(state, weights=weights), None, weights
 
     def _reordered(self, state: State, plan: Plan) -> bool:
         orders = plan.source.orders() if state.cursor and (plan.source.continues or not state.finished) else {}
@@ -134,7 +155,7 @@ class EpochPosition:
     def _fresh(self, epoch: int) -> State:
         """Its `stages` are left for `save` to fill in, because they take the dataset's length."""
         spec = self.plan.spec()
-        return State(self._seed, [], epoch, epoch, False, None, spec and spec.world)
+        return State(self._seed, [], epoch, epoch, False, None, spec and spec.world, weights=self.weights)
 
     def _without_replay(self, state: State, plan: Plan, latest: Epoch | None) -> State:
         """What a queue or a `live=True` source gave cannot be read again, so a new one goes on in its place."""
@@ -170,7 +191,3 @@ class EpochPosition:
         delivered = sum(each.delivered for each in states) // spec.world
         state = replace(states[0], cursor=cursor, finished=finished, world=spec.world, redealt=cursor is not None)
         return replace(state, delivered=delivered, longest=longest, remixed=any(each.remixed for each in states))
-
-
-def _described(state: State, plan: Plan, orders: dict[str, list[str]]) -> State:
-    return replace(state, stages=plan.signature(), sources=with_removed(state.sources, plan.notes()), orders=orders)

@@ -13,6 +13,7 @@ from aioloader.engine.stage import ENDLESS, Stage
 from aioloader.engine.stream import Stream
 from aioloader.observe.progress import ProgressBar
 from aioloader.order.fingerprint import marks_of
+from aioloader.order.notes import rounded
 from aioloader.ranks.peers import Comparison
 from aioloader.ranks.world import Rendezvous
 from aioloader.state.format import VERSION, State
@@ -54,7 +55,9 @@ class Meetings(NamedTuple):
 class EpochSetup:
     """It may call the user's `__len__`, so a thread does it."""
 
-    def __init__(self, plan: Plan, start: State, meetings: Meetings | None, *, exact: bool) -> None:
+    def __init__(
+        self, plan: Plan, start: State, meetings: Meetings | None, *, exact: bool, within: bool = False
+    ) -> None:
         """`exact`: a trainer evaluates with it. A peek has no `meetings`, since the other ranks may not peek."""
         rendezvous, self._first = meetings or Meetings()
         self.measured = once(plan.measured)
@@ -65,10 +68,18 @@ class EpochSetup:
         self._rendezvous = rendezvous
         self._exact = exact
         self._peeks = meetings is None
+        self._within = within  # its epoch is running already, so the workers keep the data that they began it with
+
+    def check_ranks(self) -> None:
+        """Raises now what `open` would, if the ranks could not end together."""
+        if not self._peeks:
+            self._evened(self.measured())
 
     async def open(self, bar: ProgressBar | None, context: Context) -> Stream:
-        for key in await context.in_thread(context.engine.copies.outdated, "comparing the data with the workers' copy"):
-            context.engine.discard(key)
+        if not self._within:
+            outdated = context.engine.copies.outdated
+            for key in await context.in_thread(outdated, "comparing the data with the workers' copy"):
+                context.engine.discard(key)
         plan, agrees = await context.in_thread(partial(self._prepare, bar), "in the source's __len__")
         context = replace(context, spec=plan.spec(), rendezvous=self._rendezvous if agrees else None)
         context = replace(context, compare=lambda found: self.comparison.first_samples(*found))
@@ -78,7 +89,10 @@ class EpochSetup:
         plan, start = self.measured(), self._start
         self.orders()  # before any stage can change a sample
         shuffled = any(source.shuffles for source in plan.source.sources())
-        self.comparison.pipelines(start.seed if shuffled else None, plan.signature(), plan.source.orders())
+        stages, shard = plan.signature(), plan.source.shard
+        if start.weights and shard and shard.even:
+            stages.append(f"set_weights({ {name: rounded(share) for name, share in start.weights.items()} })")
+        self.comparison.pipelines(start.seed if shuffled else None, stages, plan.source.orders())
         if shuffled and self._first is not None:
             self.comparison.epochs(self._first, start.epoch)
         plan, agrees = self._evened(plan)

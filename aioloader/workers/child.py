@@ -219,7 +219,7 @@ class _PipelineWorker:
 
     def _start(self, start: Start) -> None:
         self._service.plan.set_epoch(start.epoch)
-        plan = self._service.plan.measured()
+        plan = self._service.plan.reweighted(start.weights).measured()
         self.main.begin_run(start.faults)
         self._reporter.new_run()
         self._first_samples = found = deque[FirstSamples]()

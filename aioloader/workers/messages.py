@@ -23,6 +23,7 @@ class Start(NamedTuple):
     epoch: int
     draws: Draws
     spec: ShardSpec | None
+    weights: Mapping[str, float]  # of a named mix
     saved: Any
     stride: Stride | None
     faults: Mapping[int, Sequence[Death]]  # by the key of a call: its next tries fail in these ways, without being made

@@ -109,11 +109,12 @@ class WorkerStage(Stage):
             layout = WorkerLayout(self.count, len(split.lanes), "lanes" if self.lanes else "coordinator")
         context.meters.workers = layout
         pool = self._pool(planned, context, layout)
-        return Receiving(context, pool, split, ordered=planned.ordered, reserved=self.settings.memory // 2)
+        weights = source_of(stages).weights
+        return Receiving(context, pool, split, weights, ordered=planned.ordered, reserved=self.settings.memory // 2)
 
     def _pool(self, planned: PlannedStage, context: Context, layout: WorkerLayout) -> PipelineWorkers:
-        """Workers are kept for as long as the pipeline is the one that they were sent."""
-        whole = Plan(planned.stages, self.ordered)
+        """Workers are kept for as long as the pipeline is the one that they were sent, but for its weights."""
+        whole = Plan(planned.stages, self.ordered).reweighted(source_of(self.sent).weights)
         signature = (whole.signature(), whole.notes(), layout.how)
 
         def make() -> PipelineWorkers:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -172,12 +172,22 @@ class _Share:
 
 
 class Receiving:
-    def __init__(self, context: Context, pool: PipelineWorkers, split: Split, *, ordered: bool, reserved: int) -> None:
+    def __init__(
+        self,
+        context: Context,
+        pool: PipelineWorkers,
+        split: Split,
+        weights: Mapping[str, float],
+        *,
+        ordered: bool,
+        reserved: int,
+    ) -> None:
         """`reserved` is the part of the memory budget that is the workers' own."""
         self.cursor = split.cursor
         self._context = context
         self._pool = pool
         self._split = split
+        self._weights = weights
         self._ordered = ordered
         self._reserved = reserved
         self._run = next(pool.runs)
@@ -266,7 +276,7 @@ class Receiving:
         if not share.started:
             faults = {key: each.copy() for key, each in share.faults.items()}
             saved, stride = self._split.share(share.number)
-            start = Start(context.epoch, context.draws, context.spec, saved, stride, faults)
+            start = Start(context.epoch, context.draws, context.spec, self._weights, saved, stride, faults)
         share.started = share.asked = True
         request = WorkerRequest(self._run, start, room, context.meters.tap.trace is not None)
         share.supervisor.order(request, Callbacks(partial(self._answered, share), self._stalled))

@@ -56,17 +56,21 @@ class Schedule(Protocol):
 
     def settle(self, turns: Sequence[Any]) -> None: ...
 
+    def consume(self, turns: Sequence[Any]) -> None: ...
+
     def dump(self) -> Any: ...
 
     def flushed(self) -> Any:
-        """A dump from which either schedule can go on, with any weights."""
+        """A dump from which either schedule can go on, with any weights. The shares hold however often they change."""
 
 
 class RandomTurns:
     """The weights are shares of the items. A key is a draw's number."""
 
-    def __init__(self, weights: Sequence[float], seed: int, saved: Any) -> None:
+    def __init__(self, weights: Sequence[float], seed: int, saved: Any, flushed: Flushed) -> None:
+        saved, consumed = (None if isinstance(each, dict) else each for each in (saved, flushed.own))
         self._draw = Draw(weights, seed)
+        self._consumed = Ledger(consumed).high
         self._settled = Ledger(saved)
         self._finished = Ledger(saved)
         self._planned: deque[tuple[int, int]] = deque()  # each draw's number and winner
@@ -96,17 +100,21 @@ class RandomTurns:
     def settle(self, turns: Sequence[int]) -> None:
         self._settled.add(turns)
 
+    def consume(self, turns: Sequence[int]) -> None:
+        self._consumed = max(self._consumed, max(turns) + 1)
+
     def dump(self) -> Any:
         return self._settled.dump()
 
     def flushed(self) -> Any:
-        return [self._settled.high]
+        return [max(self._settled.high, self._consumed)]
 
 
 class _MeasuredTurn(NamedTuple):
     source: int
     number: int  # among that source's turns
     amount: float
+    due: float  # the source's total before it, over its weight
 
 
 class _Account:
@@ -128,9 +136,12 @@ class _Account:
 class MeasuredTurns:
     """The weights are shares of a measure, such as tokens. The source that is furthest behind its share goes next."""
 
-    def __init__(self, weights: Sequence[float], saved: Any) -> None:
+    def __init__(self, weights: Sequence[float], names: Sequence[Any], saved: Any) -> None:
         self._weights = {source: weight for source, weight in enumerate(weights) if weight}
-        accounts = saved["accounts"] if isinstance(saved, dict) else [None] * len(weights)
+        self._names = names
+        saved = saved if isinstance(saved, dict) else {}
+        accounts = saved.get("accounts") or [(0, saved.get("ahead", {}).get(name, 0), ()) for name in names]
+        self._reached: float = saved.get("reached", 0)  # the latest `due` that is settled
         self._settled, self._taken = list(map(_Account, accounts)), list(map(_Account, accounts))
         self._due = {source: self._taken[source].total / weight for source, weight in self._weights.items()}
         self._winner = 0
@@ -146,7 +157,7 @@ class MeasuredTurns:
 
     def take(self, amount: float) -> _MeasuredTurn:
         source, account = self._winner, self._taken[self._winner]
-        turn = _MeasuredTurn(source, account.low, amount)
+        turn = _MeasuredTurn(source, account.low, amount, self._due[source])
         account.add(account.low, amount)
         self._due[source] = account.total / self._weights[source]
         return turn
@@ -155,14 +166,20 @@ class MeasuredTurns:
         del self._due[source]
 
     def settle(self, turns: Sequence[_MeasuredTurn]) -> None:
-        for source, number, amount in turns:
+        for source, number, amount, due in turns:
             self._settled[source].add(number, amount)
+            self._reached = max(self._reached, due)
+
+    def consume(self, turns: Sequence[_MeasuredTurn]) -> None:
+        """A block has the right shares as a whole, so a random part of it puts no source ahead for long."""
 
     def dump(self) -> Any:
-        return {"accounts": [[each.low, each.total, list(map(list, each.above.items()))] for each in self._settled]}
+        accounts = [[each.low, each.total, list(map(list, each.above.items()))] for each in self._settled]
+        return {"accounts": accounts, "reached": self._reached}
 
     def flushed(self) -> Any:
-        return None
+        ahead = {at: self._settled[at].total - weight * self._reached for at, weight in self._weights.items()}
+        return {"ahead": {self._names[at]: max(0, amount) for at, amount in ahead.items()}}
 
 
 # The cursors of `mix`. See `order.cursors` for what a cursor is, and `order.flushing` for what consuming is.
@@ -198,20 +215,26 @@ class Mixed:
 class MixedByName(Mixed):
     """Its dump has a dict in place of the list, which keeps the `saved` place of each source that is not running."""
 
-    def __init__(
-        self, schedule: Schedule, sources: Mapping[int, Cursor], names: Sequence[Any], saved: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, schedule: Schedule, sources: Mapping[int, Cursor], names: Sequence[Any], saved: Any) -> None:
         super().__init__(schedule, sources)
         self._names = names
-        self._saved = saved
+        self._saved = unpack(saved)[1] or {}
+        self._flushed: Flushed | None = Flushed.of(saved)  # until it moves, as in a worker that has sent no dump
+
+    def settle(self, keys: Sequence[MixedKey]) -> None:
+        self._flushed = None if keys else self._flushed
+        super().settle(keys)
 
     def consume(self, keys: Sequence[MixedKey]) -> None:
+        self._flushed = None
+        self._schedule.consume([turn for turn, _, _ in keys])
         for cursor, inner in self._by_source(keys):
             consume(cursor, inner)
 
     def dump(self) -> Any:
         dumps = {**self._saved, **{self._names[at]: source.dump() for at, source in self._sources.items()}}
-        return with_flushed([self._schedule.dump(), dumps], self._schedule.flushed()) if any(dumps.values()) else None
+        flushed = self._flushed.own if self._flushed else self._schedule.flushed()
+        return with_flushed([self._schedule.dump(), dumps], flushed) if any(dumps.values()) else None
 
 
 class Numbered:

@@ -22,7 +22,7 @@ from aioloader.order.cursors import unpack
 from aioloader.order.fingerprint import mark_of
 from aioloader.order.flushing import Flushed
 from aioloader.order.ledger import Ledger
-from aioloader.order.notes import SourceNote
+from aioloader.order.notes import SourceNote, rounded
 from aioloader.order.permutation import Fold, digest
 from aioloader.order.sharding import DONE, ShardSpec
 from aioloader.pipeline import Pipeline, stages_of
@@ -157,6 +157,13 @@ class Mix(Source):
         pairs = zip(firsts, self.parts, strict=True)
         return self._with_stages((first or part.source, *part.stages[1:]) for first, part in pairs)
 
+    @property
+    def weights(self) -> dict[str, float]:
+        return {part.name: part.weight for part in self.parts if self.changeable}
+
+    def reweighted(self, weights: Mapping[str, float]) -> Self:
+        return replace(self, parts=[part._replace(weight=weights[part.name]) for part in self.parts])
+
     def measured(self) -> Self:
         return self._with_sources(part.source.measured() for part in self.parts)
 
@@ -204,7 +211,7 @@ class Mix(Source):
     def notes(self, planned: PlannedStage) -> dict[str, SourceNote]:
         by = None if self.by is None else name_for(self.by, None)
         return {
-            str(part.name): SourceNote(self._signatures(planned, at), part.mark, float(f"{part.weight:.12g}"), by)
+            str(part.name): SourceNote(self._signatures(planned, at), part.mark, rounded(part.weight), by)
             for at, part in sorted(enumerate(self.parts), key=lambda pair: pair[1].written)
         }
 
@@ -234,7 +241,7 @@ class Mix(Source):
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         turns, dumps = unpack(saved)
-        schedule = self._schedule(context, turns)
+        schedule = self._schedule(context, turns, Flushed.of(saved))
         if planned.changeable:
             dumps = dumps or {}
             running = {at: dumps.get(part.name) for at, part in enumerate(self.parts) if part.weight}
@@ -243,7 +250,7 @@ class Mix(Source):
             running = dict(enumerate(dumps or [None] * len(self.parts)))
         inputs = {at: self._open_part(planned, context, at, dump) for at, dump in running.items()}
         cursors, names = {at: each.stream.cursor for at, each in inputs.items()}, [part.name for part in self.parts]
-        cursor = MixedByName(schedule, cursors, names, dumps) if planned.changeable else Mixed(schedule, cursors)
+        cursor = MixedByName(schedule, cursors, names, saved) if planned.changeable else Mixed(schedule, cursors)
         return Mixing(planned, context, inputs, schedule, cursor, self._awaited(context), self.by)
 
     def _awaited(self, context: Context) -> list[int] | None:
@@ -270,11 +277,12 @@ class Mix(Source):
         stream = last.open(own, saved)
         return MixInput(part.name, part.weight, stream, part.source.sources())
 
-    def _schedule(self, context: Context, saved: Any) -> Schedule:
+    def _schedule(self, context: Context, saved: Any, flushed: Flushed) -> Schedule:
         weights = [part.weight for part in self.parts]
         if self.by is not None:
-            return MeasuredTurns(weights, saved)
-        return RandomTurns(weights, digest("mix", *context.draws, context.spec.rank if context.spec else 0), saved)
+            return MeasuredTurns(weights, [part.name for part in self.parts], saved)
+        seed = digest("mix", *context.draws, context.spec.rank if context.spec else 0)
+        return RandomTurns(weights, seed, saved, flushed)
 
     def renewed(self, planned: PlannedStage, saved: Any) -> Any:
         dumps = saved[1].copy()
@@ -354,19 +362,12 @@ def mix(
         raise TypeError(
             "weights by name need pipelines by name: mix({'web': web, 'code': code}, {'web': 3, 'code': 1})"
         )
-    shares = [1.0] * len(given) if weights is None else list(map(float, weights))
-    if len(shares) != len(given) or not all(0 <= share < math.inf for share in shares) or not any(shares):
-        raise ValueError(f"weights must be {len(given)} numbers, none negative and not all zero, not {shares}")
+    shares = _shares([1.0] * len(given) if weights is None else weights, len(given), math.fsum if named else sum)
     if until not in ("auto", "first", "last"):
         raise ValueError(f"until must be 'auto', 'first' or 'last', not {until!r}")
     if by is not None and checks.is_async(checks.function("by", by)):
         raise TypeError("by must be a plain function")
-    if max(shares) > 1e300:  # Their sum would overflow.
-        shares = [share / max(shares) for share in shares]
-    total = math.fsum(shares) if named else sum(shares)
-    parts = [
-        _part(key, given[key], share / total, at) for at, (key, share) in enumerate(zip(given, shares, strict=True))
-    ]
+    parts = [_part(key, given[key], share, at) for at, (key, share) in enumerate(zip(given, shares, strict=True))]
     parts.sort(key=lambda part: part.name)
     shard = parts[0].source.shard
     if any(part.source.shard != shard for part in parts):
@@ -379,6 +380,28 @@ def mix(
             )
     stage = Mix(name=name or "mix", parts=parts, until=until, by=by, has_weights=weights is not None, shard=shard)
     return Pipeline((stage,))
+
+
+def shares_by_name(source: Source, weights: Mapping[str, float]) -> dict[str, float]:
+    """For `Loader.set_weights`: the shares that `mix` would make of them."""
+    if not source.changeable:
+        raise TypeError(
+            "set_weights() needs a pipeline that begins with a mix by name: mix({'web': web, 'code': code})"
+        )
+    names = list(source.weights)
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"set_weights() takes a dict with a weight for each of {names}, not {weights!r:.80}")
+    return dict(zip(names, _shares(_by_name(weights, names), len(names), math.fsum), strict=True))
+
+
+def _shares(weights: Iterable[float], count: int, add: Callable[[list[float]], float]) -> list[float]:
+    shares = list(map(float, weights))
+    if len(shares) != count or not all(0 <= share < math.inf for share in shares) or not any(shares):
+        raise ValueError(f"weights must be {count} numbers, none negative and not all zero, not {shares}")
+    if max(shares) > 1e300:  # Their sum would overflow.
+        shares = [share / max(shares) for share in shares]
+    total = add(shares)
+    return [share / total for share in shares]
 
 
 def _by_name(weights: Any, names: list[Any]) -> Any:
