@@ -52,7 +52,7 @@ class Window(Stage):
     def remaining(self, planned: PlannedStage, saved: Any, spec: ShardSpec) -> int | None:
         assert planned.upstream is not None
         own, before = unpack(saved)
-        start, _, finished = BlocksDump(*own or ())
+        start, _, finished, _ = BlocksDump(*own or ())
         unsettled = planned.upstream.remaining(before, spec)
         return None if unsettled is None else unsettled - (Ledger(finished).count - start)
 
