@@ -1,9 +1,12 @@
 """transformers' `Trainer`, taking a `Loader` as its dataset."""
 
 import json
+import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +17,7 @@ from aioloader.errors import StateError
 from aioloader.loader import Loader
 from aioloader.tensors.padding import IGNORED
 from aioloader.trainers.checkpoint import Snapshot, first_rank, snapshot
+from aioloader.trainers.epochs import EpochSteps, count_batches
 from aioloader.trainers.sharding import check_divided
 
 if not TYPE_CHECKING:
@@ -37,6 +41,7 @@ STATE_FILE = "aioloader_state.json"
 _FROM_THE_START = (
     "To go on from its weights and read the data from the start, pass TrainingArguments(ignore_data_skip=True)"
 )
+_DONE_BY_TRL = ("packing", "assistant_only_loss", "completion_only_loss", "formatting_func")
 
 # The types of model that take the boundaries of packed documents, and ignore them without a word.
 _MIX_DOCUMENTS = frozenset(
@@ -49,12 +54,44 @@ class Trainer(transformers.Trainer):
 
     The loader makes the batches, so the batch sizes, `data_collator` and `dataloader_` arguments do not apply to it.
     Each checkpoint holds its state, and a resume goes on from there without reading the earlier batches.
+    For TRL, write `class Mine(aioloader.transformers.Trainer, SFTTrainer)`.
     """
 
     _saved: dict[str, Any] | None = None  # the state that this run resumes from
     _steps_per_epoch = 0
     _before_step: tuple[int, Snapshot] | None = None  # a step, and the state before its batches were taken
     _evaluation: Evaluation | None = None
+    _epochs: EpochSteps | None = None  # under `num_train_epochs`, if the loader has no length
+    _stand_in: Any = None  # for the loader, while the base classes check the dataset's type and length
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = dict(zip(("model", "args", "data_collator", "train_dataset"), args, strict=False)) | kwargs
+        if not isinstance(loader := given.get("train_dataset"), Loader):
+            super().__init__(*args, **kwargs)
+            return
+        if hasattr(super(), "_prepare_dataset"):
+            if asked := [name for name in _DONE_BY_TRL if given.get(name) or getattr(given.get("args"), name, None)]:
+                raise ValueError(
+                    f"TRL cannot apply {asked[0]} to a Loader, whose batches are final: leave it out, and tokenize, "
+                    "mask and pack in the pipeline"
+                )
+            self._stand_in = import_module("datasets").Dataset.from_dict({"input_ids": [[0]]})
+        if len(args) > 3:
+            super().__init__(*(*args[:3], self._stand_in, *args[4:]), **kwargs)
+        else:
+            super().__init__(*args, **kwargs | {"train_dataset": self._stand_in})
+        self.train_dataset: Any = loader
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL's."""
+        if isinstance(dataset, Loader) or dataset is self._stand_in:
+            return dataset
+        return super()._prepare_dataset(dataset, *args, **kwargs)  # type: ignore[misc]
+
+    def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, Any], *args: Any) -> None:
+        """TRL's."""
+        others = {name: each for name, each in datasets.items() if not isinstance(each, Loader)}
+        super()._reject_skip_prepare_without_labels(others, *args)  # type: ignore[misc]
 
     @property
     def _replicas(self) -> int:
@@ -63,7 +100,7 @@ class Trainer(transformers.Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         loader: Any = self.train_dataset
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
-        self._saved = self._before_step = None
+        self._saved = self._before_step = self._epochs = None
         if isinstance(loader, Loader):
             check_divided(loader, self._replicas)
             callbacks = self.callback_handler.callbacks
@@ -79,15 +116,38 @@ class Trainer(transformers.Trainer):
         loader: Any = self.train_dataset
         if not isinstance(loader, Loader):
             return super().get_train_dataloader()
-        return (_SizedTraining if has_length(loader) else _Training)(loader, self._saved is not None)
+        return (_SizedTraining if has_length(loader) else _Training)(
+            loader, self._saved is not None and self.args.max_steps > 0
+        )
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        if type(dataloader) is not _Training or args.max_steps > 0:
+            return super().set_initial_training_values(args, dataloader)
+        epochs, at_once = args.num_train_epochs, args.gradient_accumulation_steps
+        if self._saved and "epochs" in self._saved:
+            self._epochs = EpochSteps(*self._saved["epochs"])
+        else:
+            batches = max(gather_object([count_batches(self.train_dataset)]))
+            self._epochs = EpochSteps(max(1, math.ceil(batches / at_once)))
+        steps, size = self._epochs.counted, self.get_total_train_batch_size(args)
+        planned = math.ceil(epochs * steps)
+        # An epoch's steps have no bound: `get_batch_samples` ends it.
+        return math.ceil(epochs), sys.maxsize, steps * size, planned * size, size, steps * at_once, planned
 
     def _init_training_state(self, max_steps: int, steps_per_epoch: int, *args: Any) -> tuple[int, int]:
         """The epochs, and the batches of the next one, that are done. transformers infers them from its steps."""
         inferred = super()._init_training_state(max_steps, steps_per_epoch, *args)
         loader: Any = self.train_dataset
         self._steps_per_epoch = steps_per_epoch
+        if (epochs := self._epochs) is not None:
+            step = self.state.global_step
+            if "epochs" not in (self._saved or {}):
+                epochs.epoch, epochs.first_step = step // epochs.counted, step
+            epochs.ended = step > epochs.first_step and first_rank(self._saved or {}).finished
+            return epochs.epoch, (step - epochs.first_step) * self.args.gradient_accumulation_steps
         if self._saved is None or not has_length(self.train_dataset):
-            return inferred
+            is_done = isinstance(loader, Loader) and self.state.global_step >= max_steps
+            return (sys.maxsize, 0) if is_done else inferred  # Without a length, transformers would take one more step.
         state = first_rank(loader.state_dict())
         done = int(self.state.epoch or 0), 0 if state.finished else state.delivered % max(1, len(loader))
         aligned = not done[1] % self.args.gradient_accumulation_steps
@@ -103,15 +163,47 @@ class Trainer(transformers.Trainer):
         ours = isinstance(dataloader, _Training)
         return dataloader if ours else super().get_resumed_dataloader(dataloader, num_batches)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def _run_epoch(self, model: Any, epoch: int, *args: Any, **kwargs: Any) -> None:
+        if self._epochs is not None:  # A callback may have ended the one before.
+            self._epochs.begin(epoch, self.state.global_step)
+        super()._run_epoch(model, epoch, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         """A callback may stop and save in mid-step. That step's batches then come again, as its gradients are lost."""
         if not isinstance(self.train_dataset, Loader):
-            return super().get_batch_samples(*args, **kwargs)
-        self._before_step = self.state.global_step, snapshot(self.train_dataset)
-        batches, items = super().get_batch_samples(*args, **kwargs)
+            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        step, epochs = self.state.global_step, self._epochs
+        if epochs and (epochs.ended or epochs.is_cut(step, self.args.num_train_epochs)):
+            epoch_iterator = iter(())
+        self._before_step = step, snapshot(self.train_dataset)
+        batches, items = super().get_batch_samples(epoch_iterator, *args, **kwargs)
         for batch in batches:
             self._check_packing(batch)
+            if self._stand_in is not None and not {"attention_mask", "position_ids"} & batch.keys():
+                batch["attention_mask"] = torch.ones_like(batch["input_ids"])  # TRL counts tokens by one of them.
+        if not batches:  # A checkpoint from here on must have what `on_epoch_end` does to the loader.
+            self._before_step, self.control.should_epoch_stop = None, True
+        if epochs:
+            (self._plan_step if batches else self._end_epoch)(epochs, step)
         return batches, items
+
+    def _plan_step(self, epochs: EpochSteps, step: int) -> None:
+        """transformers stops at `max_steps`, so that stays ahead until the last epoch has ended."""
+        self.state.max_steps = max(step + 2, epochs.last_step(self.args.num_train_epochs))
+        schedule = self.lr_scheduler if self._created_lr_scheduler else None
+        if isinstance(schedule, torch.optim.lr_scheduler.LambdaLR) and schedule.last_epoch != epochs.in_schedule(step):
+            schedule.last_epoch = epochs.in_schedule(step) - 1
+            schedule.step()
+
+    def _end_epoch(self, epochs: EpochSteps, step: int) -> None:
+        args, state, control = self.args, self.state, self.control
+        if epochs.epoch + 1 >= args.num_train_epochs:  # What transformers does after its last step.
+            state.max_steps = step
+            control.should_save = args.save_strategy == "steps"
+            control.should_evaluate = args.eval_strategy == "steps" and bool(step % state.eval_steps)
+        if not epochs.is_cut(step, args.num_train_epochs):
+            epochs.begin(epochs.epoch + 1, step)
+            state.epoch = float(epochs.epoch)
 
     def _check_packing(self, batch: Any) -> None:
         kind = getattr(getattr(self.model, "config", None), "model_type", None)
@@ -205,6 +297,8 @@ class Trainer(transformers.Trainer):
             if self.args.should_save:
                 folder = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
                 folder.mkdir(parents=True, exist_ok=True)
+                if epochs := self._epochs:
+                    state["epochs"] = [epochs.counted, epochs.epoch, epochs.first_step]
                 (folder / STATE_FILE).write_text(json.dumps({**state, "steps_per_epoch": self._steps_per_epoch}))
         super()._save_checkpoint(model, trial)
 

@@ -2,10 +2,11 @@
 
 import json
 import sys
+from functools import partial
 
 import pytest
 
-from aioloader import StateError, collate, source
+from aioloader import Loader, StateError, collate, mix, source
 from tests.test_manual import BLOCK, ROOT
 from tests.trainers.launch import on_two_ranks
 
@@ -72,6 +73,85 @@ def test_a_callback_that_saves_in_mid_step_loses_no_batch(scenes, tmp_path, size
 
 def test_a_weighted_mix_resumes_within_and_between_epochs(scenes, tmp_path):
     assert scenes.wrong_weights(tmp_path, scenes.weighted_mix) == []
+
+
+@pytest.mark.parametrize(("hook", "late"), [("on_step_end", 0), ("on_step_begin", 1)])
+def test_a_callback_sets_the_weights_of_the_next_step(scenes, tmp_path, hook, late):
+    steps, wrong = scenes.resumes_that_differ(tmp_path, partial(scenes.under_curriculum, hook=hook, max_steps=4))
+    assert wrong == [] and all((firsts[0] >= 30) == max(0, step - late) % 2 for step, _, firsts in steps)
+
+
+@pytest.mark.parametrize("saves", ["steps", "epoch"])
+def test_epochs_of_unknown_and_unequal_length_are_whole_and_share_the_schedule(scenes, tmp_path, saves):
+    arguments = {"hook": "on_epoch_end", "max_steps": -1, "num_train_epochs": 3, "save_strategy": saves}
+    steps, wrong = scenes.resumes_that_differ(tmp_path, partial(scenes.under_curriculum, **arguments))
+    assert wrong == []
+    assert sorted(n for *_, firsts in steps for n in firsts) == sorted([*range(1, 11), *range(30, 36), *range(1, 11)])
+    rates = list({step: rate for step, rate, _ in steps}.values())
+    assert rates == pytest.approx([0.1 * left / 9 for left in (9, 8, 7, 6, 5, 3, 2, 1)])
+
+
+@pytest.mark.parametrize(("epochs", "lefts"), [(2, [4, 3, 2, 1, 1, 1]), (1.5, [3, 2, 1])])
+def test_an_epoch_that_is_longer_than_the_counted_one_is_whole_and_a_fraction_is_not(scenes, tmp_path, epochs, lefts):
+    def make(folder, **arguments):
+        trainer = scenes.make_trainer(folder, False, max_steps=-1, num_train_epochs=epochs, **arguments)
+        trainer.train_dataset = Loader(scenes.packed(source(lambda epoch: iter(range(1, 9 + 8 * epoch)))))
+        return trainer
+
+    steps, wrong = scenes.resumes_that_differ(tmp_path, make)
+    assert wrong == [] and [rate for _, rate, _ in steps[::2]] == pytest.approx([0.1 * n / lefts[0] for n in lefts])
+
+
+def test_an_endless_loader_needs_max_steps(scenes, tmp_path):
+    endless = source(range(9)).repeat().filter(bool)
+    for samples in (endless, mix([endless, endless], [1, 2]), source(iter(range(9)))):
+        trainer = scenes.make_trainer(tmp_path, False, max_steps=-1)
+        trainer.train_dataset = Loader(samples.map(scenes.document).batch(2))
+        with pytest.raises(ValueError, match="pass max_steps"):
+            scenes.weights_after(trainer)
+
+
+@pytest.fixture
+def sft(scenes, monkeypatch):
+    monkeypatch.setenv("CI", "1")  # TRL then sends no telemetry.
+    trl, tokenizers = pytest.importorskip("trl"), pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(50)}, "0"))
+    tokenizer = scenes.transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="49")
+
+    class Mine(scenes.Trainer, trl.SFTTrainer):
+        pass
+
+    def make(folder, data=None, held_out=None, **arguments):
+        arguments = {"num_train_epochs": 2, "save_steps": 1, "gradient_accumulation_steps": 2} | arguments
+        config = trl.SFTConfig(folder, use_cpu=True, bf16=False, disable_tqdm=True, learning_rate=0.1, **arguments)
+        data = data or Loader(scenes.packed(source(range(1, 11)).shuffle()))
+        return Mine(scenes.make_model(), config, None, data, held_out, processing_class=tokenizer)
+
+    return make
+
+
+def test_trl_trains_for_whole_epochs_of_a_packed_loader_and_resumes_exactly(scenes, sft, tmp_path):
+    steps, wrong = scenes.resumes_that_differ(tmp_path, sft)
+    assert wrong == [] and sorted(n for *_, firsts in steps for n in firsts) == sorted([*range(1, 11)] * 2)
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_trl_evaluates_loaders_as_transformers_does(scenes, sft, tmp_path, skips):
+    padded = source(range(1, 6)).map(scenes.document).bucket(lambda each: len(each["input_ids"]), 8)
+    with Loader(padded) as training, Loader(padded) as held_out:
+        arguments = {"eval_strategy": "steps", "eval_steps": 99, "dataset_kwargs": {"skip_prepare_dataset": skips}}
+        trainer, plain = sft(tmp_path, training, held_out, **arguments), scenes.make_trainer(tmp_path, True)
+        loss = plain.evaluate(held_out)["eval_loss"]
+        assert trainer.evaluate({"a": held_out})["eval_a_loss"] == pytest.approx(loss, rel=1e-4)
+        trainer.train()
+        assert [each["eval_loss"] < loss for each in trainer.state.log_history if "eval_loss" in each] == [True]
+
+
+def test_trl_prepares_its_own_datasets_and_no_loader(sft, tmp_path):
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"input_ids": [[1, 2, 3]]})
+    assert sft(tmp_path, rows, max_length=2).train_dataset[0]["input_ids"] == [1, 2]
+    with pytest.raises(ValueError, match="cannot apply completion_only_loss to a Loader"):
+        sft(tmp_path, completion_only_loss=True)
 
 
 @pytest.mark.parametrize("shard", [{}, {"lanes": 3}], ids=str)
@@ -150,7 +230,7 @@ def test_two_ranks(scenes, tmp_path):
         assert report["own predictions"] == [*range(10), *range(20, 30)]
         assert report["losses"] == pytest.approx([1] * 10, rel=1e-4)
         assert ".shard() after" in report["refusals"][0] and "shard(group=)" in report["refusals"][1]
-        assert report["one model"] == [0, 1, 2]
+        assert report["one model"] == [0, 1, 2] and report["curriculum"] == []
         assert report["evaluations"] == [[list(range(count)), pytest.approx(0, abs=1e-5)] for count in (5, 1, 5, 5, 5)]
 
 

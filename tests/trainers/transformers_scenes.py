@@ -109,6 +109,55 @@ def wrong_weights(folder, samples):
     return [n for n in range(1, 8) if not weights_after(again(), str(folder / f"checkpoint-{n}")).equal(whole)]
 
 
+class Curriculum(transformers.TrainerCallback):
+    """In each `hook`, it turns to the other source."""
+
+    def __init__(self, loader, hook):
+        def turn(args, state, control, **_):
+            odd = int(state.epoch if hook == "on_epoch_end" else state.global_step) % 2
+            loader.set_weights({"low": 1 - odd, "high": odd})
+
+        setattr(self, hook, turn)
+
+
+def recording(trainer):
+    """The list gets each step's learning rate, and the first tokens of its documents."""
+    steps, usual = [], trainer.training_step
+
+    def training_step(model, batch, *args):
+        firsts = batch["input_ids"][(batch["position_ids"] == 0) & (batch["input_ids"] > 0)].tolist()
+        steps.append((trainer.state.global_step, trainer.optimizer.param_groups[0]["lr"], firsts))
+        return usual(model, batch, *args)
+
+    trainer.training_step = training_step
+    return steps
+
+
+def packed(samples):
+    return samples.shard().map(document).pack(8, whole=True, window=4).batch(1, collate=aioloader.collate_packed)
+
+
+def under_curriculum(folder, hook, **arguments):
+    parts = {"low": aioloader.source(range(1, 1 + 10 * WORLD)), "high": aioloader.source(range(30, 30 + 6 * WORLD))}
+    trainer = make_trainer(folder, False, **arguments)
+    trainer.train_dataset = aioloader.Loader(packed(aioloader.mix(parts, {"low": 1, "high": 0}).shuffle()))
+    trainer.add_callback(Curriculum(trainer.train_dataset, hook))
+    return trainer
+
+
+def resumes_that_differ(folder, make):
+    """An unbroken run's batches, and the checkpoints from which a resume has other batches, rates or weights."""
+    steps, wrong = recording(trainer := make(folder)), []
+    whole = weights_after(trainer)
+    assert (folder / f"checkpoint-{steps[-1][0] + 1}").exists()
+    for checkpoint in sorted(folder.glob("checkpoint-*")):
+        rest = recording(trainer := make(folder / "again", save_strategy="no"))
+        same, done = weights_after(trainer, str(checkpoint)).equal(whole), int(checkpoint.name.split("-")[1])
+        if not same or rest != [each for each in steps if each[0] >= done]:
+            wrong.append(done)
+    return steps, wrong
+
+
 class Echo(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -253,6 +302,9 @@ if __name__ == "__main__":
         "own predictions": echoed(scratch, in_batches(own_data())),
         "losses": losses_over_the_right_one(scratch) + losses_over_the_right_one(scratch, parts_of_model=WORLD),
         "refusals": [refusal(scratch, numbers, 1), refusal(scratch, numbers.shard(), WORLD)],
+        "curriculum": resumes_that_differ(
+            scratch / "curriculum", partial(under_curriculum, hook="on_step_end", max_steps=-1, num_train_epochs=2)
+        )[1],
         "one model": predicted_by_one_model(scratch),
     }
     (scratch / f"{RANK}.json").write_text(json.dumps(report))
