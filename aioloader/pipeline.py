@@ -13,6 +13,7 @@ from collections.abc import (
     Sequence,
 )
 from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeGuard, TypeVar, Unpack, overload
 
 import numpy as np
@@ -25,10 +26,12 @@ from aioloader.engine.source import is_live, show, source_of
 from aioloader.engine.stage import Stage
 from aioloader.order.sharding import Even
 from aioloader.ranks.world import TIMEOUT, Shard
+from aioloader.stages.balance import Balance, with_cost
 from aioloader.stages.batch import Batch
 from aioloader.stages.bucket import Bucket, measure
 from aioloader.stages.cache.stage import CacheStage
 from aioloader.stages.fetch import Fetch
+from aioloader.stages.group import BatchByKey, Group, with_key
 from aioloader.stages.map import Map
 from aioloader.stages.pack import Pack, PackWhole, TooLong, default_window, fitting_document, fitting_pieces
 from aioloader.stages.repeat import Repeat
@@ -346,6 +349,23 @@ class Pipeline(Generic[T]):
         check_order(pipeline._stages)
         return pipeline
 
+    def group(
+        self,
+        choose: Callable[[list[T]], Iterable[Iterable[int]]],
+        window: int = 1000,
+        collate: Callable[[list[T]], Any] | None = None,
+        *,
+        name: str | None = None,
+    ) -> "Pipeline[Any]":
+        """Makes batches by your own rule, within each `window` of consecutive samples.
+
+        `choose(samples)` returns lists of positions in the window, each position once. Each list becomes a batch, in
+        that order. `collate` makes it from the samples, and the default is `aioloader.collate`.
+        """
+        choose, window = _plain("choose", choose), checks.whole("window", window)
+        collate = None if collate is None else checks.function("collate", collate)
+        return self._then(Group(name=name or "group", choose=choose, window=window, collate=collate))
+
     def bucket(
         self,
         length_fn: Callable[[T], int],
@@ -364,8 +384,7 @@ class Pipeline(Generic[T]):
           Unless it names them, `labels` gets -100 and masks get 0.
         - `collate`: makes a batch from the list of samples, in place of the padding and the lengths.
         """
-        if checks.is_async(checks.function("length_fn", length_fn)):
-            raise TypeError("length_fn must be a plain function")
+        _plain("length_fn", length_fn)
         max_tokens, window = checks.whole("max_tokens", max_tokens), checks.whole("window", window)
         collate = None if collate is None else checks.function("collate", collate)
         measured = self.map(partial(measure, length_fn, max_tokens), name=checks.name_for(length_fn, None))
@@ -387,7 +406,8 @@ class Pipeline(Generic[T]):
         """Lays documents of tokens end to end, and cuts them into rows of `row_length` tokens.
 
         A row is a dict of `input_ids`, `position_ids`, `attention_mask`, and every other field that has a number for
-        each token, such as `labels`. Any other array raises. `assistant_masks` and `completion_mask` decide the labels.
+        each token, such as `labels`. `assistant_masks` and `completion_mask` decide the labels. Other arrays, such as
+        `pixel_values`, need `whole`, and are joined along their first axis.
 
         - `eos`: is added after each document.
         - `pad`: fills up a row (default: `eos`, or 0). The mask is 0 there, and `labels` is -100.
@@ -414,6 +434,7 @@ class Pipeline(Generic[T]):
         self,
         size: int,
         *,
+        key: Callable[[T], Any] | str | int | None = None,
         drop_last: bool = False,
         collate: Callable[[list[T]], Any] | None = None,
         max_wait: float | None = None,
@@ -421,21 +442,33 @@ class Pipeline(Generic[T]):
     ) -> "Pipeline[Any]":
         """Gathers `size` samples into a batch.
 
-        - `drop_last`: leaves out the last batch if it is short.
+        - `key`: a function of the sample, or a field's name. The samples of a batch have equal keys. A batch is short
+          at the end, or once it has waited for 256 * `size` samples, or if more than 64 * `size` are waiting.
+        - `drop_last`: leaves out the last batch if it is short. With `key`, it leaves out every short one.
         - `collate`: makes a batch from a list of samples. The default is `aioloader.collate`.
         - `max_wait`: delivers a short batch once its first sample has waited this many seconds.
         """
+        key_name = f"{name or 'batch'} (key)"
         if collate is not None:
             name = checks.name_for(checks.function("collate", collate), name)
-        return self._then(
-            Batch(
-                name=name or "batch",
-                size=checks.whole("the batch size", size),
-                drop_last=drop_last,
-                collate=collate,
-                max_wait=checks.seconds("max_wait", max_wait, zero=True),
-            )
-        )
+        name, size = name or "batch", checks.whole("the batch size", size)
+        max_wait = checks.seconds("max_wait", max_wait, zero=True)
+        if key is None:
+            return self._then(Batch(name=name, size=size, drop_last=drop_last, collate=collate, max_wait=max_wait))
+        if max_wait is not None:
+            raise ValueError("batch() takes key= or max_wait=, not both. To batch requests as they come, use Batcher")
+        find = itemgetter(key) if isinstance(key, str | int) else _plain("key", key)
+        keyed = self._apply("map", partial(with_key, find), key_name, {})
+        return keyed._then(BatchByKey(name=name, size=size, drop_last=drop_last, collate=collate))
+
+    def balance(self, cost: Callable[[T], Any], window: int = 64, *, name: str | None = None) -> "Pipeline[T]":
+        """Reorders each `window` of batches, so that all ranks meet their costly ones at the same steps.
+
+        Each rank or lane sorts them by the number `cost(batch)`, and then applies a shuffle that they all share.
+        """
+        name, window = name or "balance", checks.whole("window", window)
+        costed = self.map(partial(with_cost, _plain("cost", cost)), name=f"{name} (cost)")
+        return costed._then(Balance(name=name, window=window))
 
     def take(self, n: int, *, name: str | None = None) -> "Pipeline[T]":
         """Ends each epoch after `n` items: samples before `batch`, and batches after it."""
@@ -464,6 +497,12 @@ class Pipeline(Generic[T]):
 
     def _then(self, stage: Stage) -> "Pipeline[Any]":
         return Pipeline((*self._stages, stage))
+
+
+def _plain(what: str, fn: object) -> Callable[..., Any]:
+    if checks.is_async(fn):
+        raise TypeError(f"{what} must be a plain function")
+    return checks.function(what, fn)
 
 
 def _checked_weights(weights: ArrayLike) -> NDArray[np.float64]:

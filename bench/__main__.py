@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from bench import nginx, qualities, report, s3, scale, training
+from bench.balance import balance
 from bench.batcher import batcher
 from bench.binary_formats import mds, tfrecord
 from bench.clips import clips
@@ -52,6 +53,7 @@ QUALITIES = {
     "resume": resume,
     "service": service,
     "batcher": batcher,
+    "balance": balance,
     "gpu": gpu,
 }
 

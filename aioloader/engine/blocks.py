@@ -1,7 +1,7 @@
 """Reading consecutive blocks of a stream, so that a resume can read a half-delivered one again."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from aioloader.engine.context import Context
@@ -15,6 +15,7 @@ from aioloader.order.permutation import Permutation, digest
 from aioloader.tensors.samples import stored_size
 
 Arrange = Callable[[int, Chunk], Indices]  # from a block and its first position to its output order
+Divide = Callable[[Chunk], list[list[int]]]  # from a block to its groups of positions
 
 
 def finished_in(saved: Any) -> Sequence[int] | None:
@@ -32,7 +33,10 @@ class BlockReader(Wrapper):
         saved: Any,
         arrange: Arrange | None = None,
         most_bytes: int | None = None,
+        ahead: bool = False,
     ) -> None:
+        """`ahead`: it always asks for a whole block, so that a map before it goes on to make the next one."""
+        self._ahead = ahead
         self._blocks = Blocks(upstream.cursor, saved, consumes=planned.changeable)
         super().__init__(upstream, self._blocks)
         self._context = context
@@ -61,7 +65,7 @@ class BlockReader(Wrapper):
             elif self._end is not None:
                 return self._end
             else:
-                message = await self._upstream.pull(size - have)
+                message = await self._upstream.pull(size if self._ahead else size - have)
                 if isinstance(message, Chunk):
                     self._input.add(message)
                     self._context.watchdog.progress += 1
@@ -121,39 +125,65 @@ class BlockReader(Wrapper):
             self._output.add(block)
 
 
-class GroupReader:
-    """Divides each block into groups, and gives those in a random order.
+class GroupReader(Wrapper):
+    """Each item is a group of inputs, as a `Chunk`. A subclass says in `read` which they are.
 
     A key is a group's input positions. So if a fault changes the groups on a resume, each sample still comes once.
     """
 
-    def __init__(
-        self,
-        planned: PlannedStage,
-        context: Context,
-        saved: Any,
-        size: int,
-        divide: Callable[[list[Any]], list[list[int]]],
-    ) -> None:
+    def __init__(self, planned: PlannedStage, context: Context, saved: Any, size: int, *, ahead: bool = False) -> None:
         own, before = unpack(saved)
-        self.blocks = BlockReader(planned, context, planned.open_upstream(context, before), size, own)
-        self.cursor = Groups(self.blocks.cursor)
-        self._size = size
-        self._divide = divide
-        self._key = digest("bucket", *context.draws, planned.number)
-        self._finished = Ledger(finished_in(own))
-        self._groups: deque[Chunk] = deque()
+        blocks = BlockReader(planned, context, planned.open_upstream(context, before), size, own, ahead=ahead)
+        super().__init__(blocks, Groups(blocks.cursor))
+        self.finished = Ledger(finished_in(own))
+        self.due: deque[Chunk | Notice] = deque()
 
-    async def take(self, want: int) -> list[Chunk] | Notice | End:
-        while not self._groups:
-            block = await self.blocks.pull(self._size)
-            if not isinstance(block, Chunk):
-                return block
-            groups = self._divide(block.values)
-            for at in Permutation(len(groups), digest(self._key, block.keys[0])).slice(0, len(groups)):
-                if positions := [position for position in groups[at] if block.keys[position] not in self._finished]:
-                    self._groups.append(block.pick(positions))
-        return [self._groups.popleft() for _ in range(min(want, len(self._groups)))]
+    async def read(self) -> Notice | End | None:
+        """Pulls a block, and adds to `due` what that allows. Any other message is returned."""
+        raise NotImplementedError
+
+    def add(self, block: Chunk, groups: Iterable[Sequence[int]]) -> None:
+        for group in groups:
+            if left := [at for at in group if block.keys[at] not in self.finished]:
+                self.due.append(block.pick(left))
+
+    async def pull(self, want: int) -> Message:
+        while not self.due:
+            if (message := await self.read()) is not None:
+                return message
+        groups: list[Chunk] = []
+        while self.due and len(groups) < want and isinstance(group := self.due[0], Chunk):
+            groups.append(group)
+            self.due.popleft()
+        if not groups:
+            return self.due.popleft()
+        return Chunk(groups, [each.ids[0] for each in groups], [each.keys for each in groups], groups[0].nbytes)
+
+    def close(self) -> None:
+        self.due.clear()
+        super().close()
+
+
+class DividingReader(GroupReader):
+    """`divide` gives each block's groups. It runs on the engine's thread, so it cannot be the user's."""
+
+    def __init__(
+        self, planned: PlannedStage, context: Context, saved: Any, size: int, divide: Divide, *, ahead: bool = False
+    ) -> None:
+        super().__init__(planned, context, saved, size, ahead=ahead)
+        self._divide = divide
+
+    async def read(self) -> Notice | End | None:
+        block = await self._upstream.pull(1)
+        if not isinstance(block, Chunk):
+            return block
+        self.add(block, self._divide(block))
+        return None
+
+
+def in_random_order(groups: list[list[int]], block: Chunk, planned: PlannedStage, context: Context) -> list[list[int]]:
+    key = digest(digest("bucket", *context.draws, planned.number), block.keys[0])
+    return [groups[at] for at in Permutation(len(groups), key).slice(0, len(groups))]
 
 
 def _insert(column: Sequence[Any], at: int) -> list[Any]:

@@ -29,6 +29,8 @@ from aioloader.tensors.collate import collate
 from aioloader.tensors.early import is_quick, stacked_among
 from aioloader.tensors.table import collator_for
 
+Collate = Callable[[list[Any]], Any]
+
 _SURPLUS = 32
 
 
@@ -42,7 +44,7 @@ class Gathered(NamedTuple):
 class Batch(Stage):
     size: int
     drop_last: bool
-    collate: Callable[[list[Any]], Any] | None
+    collate: Collate | None
     max_wait: float | None
 
     @property
@@ -115,17 +117,7 @@ class Batch(Stage):
         whole = sizes.full // (context.stride.workers if context.stride else 1)
         upstream = planned.open_upstream(replace(context, whole_batches=whole), before)
         gathering = _Gathering(self, context, upstream, number, sizes, resumed=own is not None)
-        if self.collate is None or self.stacks:
-            step = Step(self.name, planned.key, partial(_stack, context.buffers))
-        elif is_async(self.collate):
-            step = Step(self.name, planned.key, partial(_await_collate, self.collate), is_async=True)
-        else:
-            step = Step(
-                self.name,
-                planned.key,
-                partial(_call_collate, self.collate),
-                watched=self.collate is not list,
-            )
+        step = collate_step(planned, context, self.collate)
         meter = context.meters.stage(planned.key, self.name, "collate")
         pool = pool_for(context, planned.key, [step], [CheckedOptions()])
         # `prefetch` counts batches, so only as many are collated as are asked for.
@@ -145,6 +137,16 @@ def batches_of(groups: list[Chunk], first: int, step: int = 1) -> Chunk:
     )
 
 
+def collate_step(planned: PlannedStage, context: Context, fn: Collate | None) -> Step:
+    """It makes a batch of each `Gathered`."""
+    step = partial(Step, planned.stage.name, planned.key)
+    if fn is None or fn is collate:
+        return step(partial(_stack, context.buffers))
+    if is_async(fn):
+        return step(partial(_await_collate, fn), is_async=True)
+    return step(partial(_call_collate, fn), watched=fn is not list)
+
+
 def _stack(buffers: BufferPool, members: Gathered) -> Any:
     samples, ids, number = members
     if stacked := stacked_among(samples):
@@ -152,11 +154,11 @@ def _stack(buffers: BufferPool, members: Gathered) -> Any:
     return collator_for(samples)(buffers, lambda at: describe(ids[at]), f" (batch {number})").batch(samples)
 
 
-def _call_collate(fn: Callable[[list[Any]], Any], members: Gathered) -> Any:
+def _call_collate(fn: Collate, members: Gathered) -> Any:
     return fn(members.samples)
 
 
-async def _await_collate(fn: Callable[[list[Any]], Any], members: Gathered) -> Any:
+async def _await_collate(fn: Collate, members: Gathered) -> Any:
     return await fn(members.samples)
 
 

@@ -4,24 +4,19 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 
-from aioloader.checks import is_async
-from aioloader.engine.blocks import GroupReader
+from aioloader.engine.blocks import DividingReader, GroupReader, in_random_order
 from aioloader.engine.context import Context
-from aioloader.engine.options import CheckedOptions
-from aioloader.engine.parallel_map import ParallelMap
-from aioloader.engine.pool import pool_for
-from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Traits
-from aioloader.engine.stream import Message, Stream
-from aioloader.engine.wrappers import Wrapper
+from aioloader.engine.stage import PlannedStage
+from aioloader.engine.stream import Chunk
 from aioloader.executors.job import Step
-from aioloader.order.cursors import Counted, unpack
 from aioloader.order.identity import describe
-from aioloader.stages.batch import Gathered, batches_of
+from aioloader.stages.batch import Gathered
+from aioloader.stages.group import Grouped
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.padding import Padding
 
@@ -76,16 +71,10 @@ def _fields(sample: Any) -> Iterable[Any]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bucket(Stage):
+class Bucket(Grouped):
     max_tokens: int
     window: int
     padding: Padding
-    collate: Callable[[list[Any]], Any] | None
-
-    traits: ClassVar[Traits] = Traits(joins_items=True, makes_batches=True, needs_order=True, holds_blocks=True)
-
-    def length(self, upstream: Length) -> Length:
-        return upstream if upstream in (0, ENDLESS) else None
 
     def signatures(self, planned: PlannedStage) -> list[str]:
         return [f"bucket(window={self.window})" + f"({self.max_tokens})" * planned.counted]
@@ -93,57 +82,26 @@ class Bucket(Stage):
     def show(self) -> str:
         return f"bucket(max_tokens={self.max_tokens})"
 
-    def layers(self, planned: PlannedStage) -> int:
-        return 2
-
-    def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        number, inner = unpack(saved)
-        context.meters.stage(planned.key, self.name, "collate")
-
-        def divide(pairs: list[tuple[int, Any]]) -> list[list[int]]:
-            if _measured_channels(pairs):
+    def reader(self, planned: PlannedStage, context: Context, saved: Any) -> GroupReader:
+        def divide(block: Chunk) -> list[list[int]]:
+            if _measured_channels(pairs := block.values):
                 raise ValueError(
                     f"the length_fn of {self.name!r} gives {pairs[0][0]}, the first axis of arrays that differ in "
                     "their last, so it counts channels, not the length. For (channels, samples), return shape[-1]"
                 )
-            return by_length([length for length, _ in pairs], self.max_tokens)
+            if self.collate is not None:  # Only the padding needs the lengths.
+                block.values = [sample for _, sample in pairs]
+            return in_random_order(by_length([length for length, _ in pairs], self.max_tokens), block, planned, context)
 
-        groups = GroupReader(planned, context, inner, self.window, divide)
-        sorting = _Sorting(groups, number or 0)
-        waits = self.collate is not None and is_async(self.collate)
-        step = Step(
-            self.name,
-            planned.key,
-            partial(_await_collate if waits else _collate, self, None if self.collate else context.buffers),
-            is_async=waits,
-            watched=self.collate is not None,
-        )
-        pool = pool_for(context, planned.key, [step], [CheckedOptions()])
-        return ParallelMap(context, sorting, pool, ordered=planned.ordered, reads_ahead=False)
+        return DividingReader(planned, context, saved, self.window, divide)
+
+    def step(self, planned: PlannedStage, context: Context) -> Step:
+        if self.collate is not None:
+            return super().step(planned, context)
+        return Step(self.name, planned.key, partial(_pad, self.padding, context.buffers))
 
 
-def _collate(stage: Bucket, buffers: BufferPool | None, members: Gathered) -> Any:
+def _pad(padding: Padding, buffers: BufferPool, members: Gathered) -> Any:
     pairs, ids, number = members
     lengths, samples = map(list, zip(*pairs, strict=True))
-    if stage.collate is not None:
-        return stage.collate(samples)
-    assert buffers is not None
-    return stage.padding.batch(samples, lengths, buffers, lambda at: describe(ids[at]), f" (batch {number})")
-
-
-async def _await_collate(stage: Bucket, buffers: BufferPool | None, members: Gathered) -> Any:
-    return await _collate(stage, buffers, members)
-
-
-class _Sorting(Wrapper):
-    def __init__(self, groups: GroupReader, number: int) -> None:
-        super().__init__(groups.blocks, Counted(groups.cursor, number))
-        self._groups = groups
-        self._number = number
-
-    async def pull(self, want: int) -> Message:
-        groups = await self._groups.take(want)
-        if not isinstance(groups, list):
-            return groups
-        self._number += len(groups)
-        return batches_of(groups, self._number - len(groups))
+    return padding.batch(samples, lengths, buffers, lambda at: describe(ids[at]), f" (batch {number})")

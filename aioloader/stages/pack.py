@@ -8,7 +8,7 @@ from itertools import groupby
 from time import perf_counter
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from aioloader.engine.blocks import GroupReader
+from aioloader.engine.blocks import DividingReader, GroupReader, in_random_order
 from aioloader.engine.context import Context
 from aioloader.engine.faults import explained, in_stage
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Traits
@@ -16,9 +16,9 @@ from aioloader.engine.stream import Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper, holes_in, undelivered
 from aioloader.order.cursors import Cursor, unpack
 from aioloader.order.flushing import Divided, Flushed, PartsConsumed, parts_of_all, with_flushed
-from aioloader.order.identity import CHILD, PARTS, Identity, Parts, saved_name
+from aioloader.order.identity import CHILD, PARTS, Identity, Parts, describe, saved_name
 from aioloader.order.ledger import Ledger
-from aioloader.tensors.packed import Document, RowMaker
+from aioloader.tensors.packed import Document, RowMaker, agree_on_fields
 
 # The cursor of `pack`. See `order.cursors` for what a cursor is.
 
@@ -247,7 +247,7 @@ def default_window(row_length: int) -> int:
 
 def fitting_document(row_length: int, eos: int | None, too_long: TooLong, sample: Any) -> Document:
     """For the `map` that goes before the stage."""
-    document = Document.of(sample, eos)
+    document = Document.of(sample, eos, whole=True)
     if len(document) <= row_length:
         return document
     if too_long == "error":
@@ -260,7 +260,9 @@ def fitting_document(row_length: int, eos: int | None, too_long: TooLong, sample
 
 def fitting_pieces(row_length: int, eos: int | None, sample: Any) -> list[Document]:
     """For the `flat_map` that goes there instead, with too_long="split"."""
-    document = Document.of(sample, eos)
+    document = Document.of(sample, eos, whole=True)
+    if 0 < len(document) <= row_length:
+        return [document]
     return [document[start : start + row_length] for start in range(0, len(document), row_length)]
 
 
@@ -300,30 +302,36 @@ class PackWhole(Stage):
         return 1
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
-        groups = GroupReader(planned, context, saved, self.window, lambda block: best_fit(block, self.row_length))
-        return _Fitting(self, planned, context, groups)
+        def divide(block: Chunk) -> list[list[int]]:
+            agree_on_fields(block.values, lambda at: describe(block.ids[at]))
+            return in_random_order(best_fit(block.values, self.row_length), block, planned, context)
+
+        return _Fitting(self, planned, context, DividingReader(planned, context, saved, self.window, divide))
 
 
 class _Fitting(Wrapper):
     def __init__(self, stage: PackWhole, planned: PlannedStage, context: Context, groups: GroupReader) -> None:
-        super().__init__(groups.blocks, groups.cursor)
+        super().__init__(groups, groups.cursor)
         self._stage = stage
-        self._groups = groups
         self._meter = context.meters.stage(planned.key, stage.name)
         self._empty: list[Any] = []  # the keys of groups without a token
 
     async def pull(self, want: int) -> Message:
         while not self._empty:
-            groups = await self._groups.take(want)
-            if not isinstance(groups, list):
-                return groups
-            self._empty = [group.keys for group in groups if not any(group.values)]
-            if groups := [group for group in groups if any(group.values)]:
-                started = perf_counter()
-                rows = [self._stage.rows.row(group.values) for group in groups]
-                self._meter.record(len(rows), perf_counter() - started)
+            message = await self._upstream.pull(want)
+            if not isinstance(message, Chunk):
+                return message
+            self._empty = [group.keys for group in message.values if not any(group.values)]
+            if groups := [group for group in message.values if any(group.values)]:
                 members = [[group.ids[at] for at, each in enumerate(group.values) if each] for group in groups]
-                ids = [row_identity(each[0], 0, each) for each in members]
-                return Chunk(rows, ids, [group.keys for group in groups], row_size(rows[0]))
+                started, ids, rows = perf_counter(), [row_identity(each[0], 0, each) for each in members], []
+                for group in groups:
+                    try:
+                        rows.append(self._stage.rows.row(group.values))
+                    except ValueError as error:
+                        where = f"{in_stage(self._stage.name, group.ids[0])} and the rest of its row"
+                        return End(explained(error, where))
+                self._meter.record(len(rows), perf_counter() - started)
+                return Chunk(rows, ids, [group.keys for group in groups], sum(map(row_size, rows)) // len(rows))
         empty, self._empty = self._empty, []
         return Notice(self.cursor, empty)

@@ -1,9 +1,10 @@
 """Documents of tokens, the rows that `pack` lays them in, and the batch that transformers takes."""
 
+import re
 from array import array as stdlib_array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ import torch
 from numpy.typing import NDArray
 
 from aioloader.errors import CollateError
-from aioloader.tensors.collate import collate
+from aioloader.tensors.collate import as_tensor, collate
 from aioloader.tensors.padding import IGNORED, LABEL_MASKS
 
 _SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
 _MADE_BY_PACK = ("input_ids", "position_ids", "attention_mask")
 _WHOLE_NUMBERS = ("labels", "position_ids", "attention_mask", *LABEL_MASKS)
+# transformers' names for pictures, whose first axis may equal the number of tokens by chance.
+_MEDIA = re.compile(r"pixel_(values|attention_mask)|.*_grid_thw$|image_sizes$").match
+_PER_TOKEN = re.compile(r".*(masks?|type_ids)$").match
 _TO_ALL = (
     "give it to all of them before pack(), or to none. To learn a whole document, its 'labels' are its 'input_ids'"
 )
@@ -24,26 +28,34 @@ _TO_ALL = (
 
 @dataclass(slots=True)
 class Document:
-    """Each of `fields` has an entry for each token."""
+    """Each of `fields` has an entry for each token. `arrays`, such as images, belong to the document as a whole."""
 
     tokens: NDArray[np.int64]
     fields: dict[Any, NDArray[Any]]
     only_eos: bool = False  # it was empty, and so could not show which of its fields are per token
+    arrays: dict[Any, Any] = field(default_factory=dict)
+    unsure: dict[Any, Any] = field(default_factory=dict)  # as they were given: fields that may be `arrays` after all
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @property
     def nbytes(self) -> int:
-        return self.tokens.nbytes + sum(array.nbytes for array in self.fields.values())
+        return self.tokens.nbytes + sum(array.nbytes for array in {**self.fields, **self.arrays}.values())
 
     def __getitem__(self, part: Any) -> "Document":
+        for name in self.arrays:
+            raise ValueError(
+                f"the document has {len(self):,} tokens, more than a row, and its {name!r} cannot be cut with them: "
+                "filter or shorten such documents before pack()"
+            )
         return Document(self.tokens[part], {name: array[part] for name, array in self.fields.items()}, self.only_eos)
 
     @classmethod
-    def of(cls, sample: Any, eos: int | None) -> "Document":
+    def of(cls, sample: Any, eos: int | None, *, whole: bool = False) -> "Document":
         tokens = _token_ids(sample)
-        fields = _aligned(sample, len(tokens)) if isinstance(sample, Mapping) else {}
+        fields, arrays = _fields_of(sample, len(tokens), whole) if isinstance(sample, Mapping) else ({}, {})
+        unsure = {name: sample[name] for name, array in fields.items() if whole and array.ndim > 1}
         real = fields.pop("attention_mask", None)
         for name in LABEL_MASKS:
             if name in fields:
@@ -51,7 +63,9 @@ class Document:
         document = cls(tokens, fields)
         if real is not None and not real.all():  # The tokenizer has padded it.
             document = document[real.astype(bool)]
-        return document if eos is None else document._ended(eos)
+        document = document if eos is None else document._ended(eos)
+        document.arrays, document.unsure = arrays, unsure
+        return document
 
     def _ended(self, eos: int) -> "Document":
         """The end has the last token's fields, and is learned if that token is."""
@@ -71,6 +85,20 @@ class Document:
         return bool(((labels == self.tokens) | (labels == IGNORED)).all())
 
 
+def agree_on_fields(documents: Sequence[Document], describe: Callable[[int], str]) -> None:
+    """An array that is not per token in one document has one entry for each token of another only by chance."""
+    for name, other in {name: at for at, each in enumerate(documents) for name in each.arrays}.items():
+        for at, document in enumerate(documents):
+            if name in document.unsure:
+                del document.fields[name]
+                document.arrays[name] = _tensor(document.unsure.pop(name))
+            elif name in document.fields:
+                raise ValueError(
+                    f"pack() finds that the field {name!r} has an entry for each token in {describe(at)}, but not in "
+                    f"{describe(other)}. If it is not meant to be per token, give it a second axis"
+                )
+
+
 def _token_ids(sample: Any) -> NDArray[np.int64]:
     found = sample.get("input_ids", sample) if isinstance(sample, Mapping) else getattr(sample, "ids", sample)
     if type(found) is list and found and type(found[0]) is int:
@@ -87,14 +115,14 @@ def _token_ids(sample: Any) -> NDArray[np.int64]:
     return array.astype(np.int64, copy=not isinstance(found, list))
 
 
-def _aligned(sample: Mapping[Any, Any], length: int) -> dict[Any, NDArray[Any]]:
-    """Text, and single numbers such as an id, are left out. No array is."""
-    fields = {}
+def _fields_of(sample: Mapping[Any, Any], length: int, whole: bool) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Those that are per token, and the other arrays. Text, and single numbers such as an id, are left out."""
+    fields, arrays = {}, {}
     for name, value in sample.items():
         if name == "input_ids" or value is None:
             continue
         size = len(value) if isinstance(value, _SEQUENCES) and getattr(value, "ndim", 1) > 0 else None
-        array = _numbers(value) if size == length else None
+        array = _numbers(value) if size == length and not _MEDIA(str(name)) else None
         if name in _WHOLE_NUMBERS:
             kinds = "iu" if name in ("labels", "position_ids") else "biuf"
             if array is None or array.ndim != 1 or (length and array.dtype.kind not in kinds):
@@ -108,11 +136,31 @@ def _aligned(sample: Mapping[Any, Any], length: int) -> dict[Any, NDArray[Any]]:
             if length:
                 fields[name] = array
         elif _has_array(value):
-            raise ValueError(
-                f"pack() cannot carry the field {name!r}, which does not have an entry for each of the {length} "
-                "'input_ids': remove it before pack(), or keep the documents apart with bucket()"
-            )
-    return fields
+            if not whole or (tensor := _tensor(value)) is None or (tensor.ndim == 1 and _PER_TOKEN(str(name))):
+                raise ValueError(
+                    f"pack() cannot carry the field {name!r}, which does not have an entry for each of the {length} "
+                    "'input_ids': remove it before pack(), or keep the documents apart with bucket(). Images and the "
+                    "like need whole=True, and one array for each document"
+                )
+            arrays[name] = tensor
+    return fields, arrays
+
+
+def _tensor(value: Any) -> Any:
+    """None unless it is one array of numbers."""
+    if isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, list | tuple) and all(
+        torch.is_tensor(each) and each.shape == value[0].shape for each in value
+    ):
+        return torch.stack(value)
+    return None if (array := _numbers(value)) is None else as_tensor(array)
+
+
+def _joined(name: Any, arrays: list[torch.Tensor], error: type[Exception]) -> torch.Tensor:
+    if len(shapes := {tuple(array.shape[1:]) for array in arrays}) > 1:
+        raise error(f"the field {name!r} has the shapes {sorted(shapes)} after its first axis: make them equal")
+    return torch.cat(arrays)
 
 
 def _has_array(value: Any) -> bool:
@@ -159,7 +207,10 @@ class RowMaker:
         fields = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask}
         for name in dict.fromkeys(name for piece in pieces for name in piece.fields if name != "position_ids"):
             fields[name] = self._column(name, pieces)
-        return {name: torch.from_numpy(array) for name, array in fields.items()}
+        row = {name: torch.from_numpy(array) for name, array in fields.items()}
+        for name in dict.fromkeys(name for piece in pieces for name in piece.arrays):
+            row[name] = _joined(name, [piece.arrays[name] for piece in pieces if name in piece.arrays], ValueError)
+        return row
 
     def _column(self, name: Any, pieces: Sequence[Document]) -> NDArray[Any]:
         arrays = [piece.fields[name] for piece in pieces if name in piece.fields]
@@ -180,15 +231,18 @@ def collate_packed(rows: Sequence[Mapping[str, Any]], *, flash_attention: bool =
 
     Attention finds the documents from `position_ids`, but only without an `attention_mask` and a cache. Other layers
     and FlashAttention take `seq_idx` or `cu_seq_lens_q`. `labels` is -100 on the padding and on each document's first
-    token. `flash_attention` makes the batch one long row, as the kernels of flash-linear-attention need.
+    token. `flash_attention` makes the batch one long row, as the kernels of flash-linear-attention need. Fields that
+    are not per token, such as `pixel_values`, are joined along their first axis.
     """
     for row in rows:
         if not isinstance(row, Mapping) or not all(name in row for name in _MADE_BY_PACK):
             found = f"the keys {list(row)}" if isinstance(row, Mapping) else f"a {type(row).__name__}"
             raise CollateError(f"collate_packed takes the rows that pack() makes, but got {found}")
-    if odd := {name for row in rows for name in row if not all(name in other for other in rows)}:
+    arrays = dict.fromkeys(name for row in rows for name in row if _is_joined(name, row))
+    if odd := {name for row in rows for name in row if name not in arrays and not all(name in other for other in rows)}:
         raise CollateError(f"only some of the packed rows have the field {min(odd, key=str)!r}: {_TO_ALL}")
-    batch: dict[str, Any] = collate([{"labels": row["input_ids"], **row} for row in rows])
+    stacked = [{name: value for name, value in row.items() if name not in arrays} for row in rows]
+    batch: dict[str, Any] = collate([{"labels": row["input_ids"], **row} for row in stacked])
     padding = batch.pop("attention_mask") == 0
     # As one document, since each restart of the positions costs FlashAttention a sequence.
     batch["position_ids"] = positions = torch.where(padding, padding.cumsum(1) - 1, batch["position_ids"])
@@ -200,4 +254,10 @@ def collate_packed(rows: Sequence[Mapping[str, Any]], *, flash_attention: bool =
         batch = {name: value.flatten(0, 1)[None] if torch.is_tensor(value) else value for name, value in batch.items()}
     batch["seq_idx"] = firsts.view_as(batch["position_ids"]).cumsum(1, dtype=torch.int32) - 1
     batch |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+    batch |= {name: _joined(name, [row[name] for row in rows if name in row], CollateError) for name in arrays}
     return batch | {"use_cache": False}
+
+
+def _is_joined(name: Any, row: Mapping[Any, Any]) -> bool:
+    value = row[name]
+    return torch.is_tensor(value) and value.ndim > 0 and bool(_MEDIA(str(name)) or len(value) != len(row["input_ids"]))

@@ -56,6 +56,9 @@ AFTER = {
     "pack": lambda p: p.pack(4).map(tokens_of),
     "whole": lambda p: p.pack(4, whole=True, window=4, too_long="split").map(tokens_of),
     "bucket": lambda p: p.bucket(lambda _: 1, 2, window=5, collate=joined),
+    "group": lambda p: p.group(lambda some: [range(0, len(some), 2), range(1, len(some), 2)], 5, joined),
+    "keyed": lambda p: p.batch(2, key=lambda tokens: sum(tokens) % 3, collate=joined),
+    "balance": lambda p: p.balance(sum, window=4),
     "flat_map": lambda p: p.flat_map(lambda tokens: [[token] for token in tokens]),
     "list map": lambda p: p.map(list, batch_size=3),
     "filter": lambda p: p.filter(bool),
@@ -102,7 +105,7 @@ CHANGES = [({"a": 1, "b": 2}, 2, 2, False), ({"c": 1, "b": 1}, 1, 3, True), ({"c
 
 def cuts_a_group(after):
     return any(
-        one in ("pack", "whole", "bucket", "batch") and later in ("pack", "whole", "flat_map")
+        one in ("pack", "whole", "bucket", "group", "keyed", "batch") and later in ("pack", "whole", "flat_map")
         for one, later in combinations(after, 2)
     )
 
@@ -120,6 +123,8 @@ stages = st.lists(st.sampled_from(list(AFTER)), max_size=3).filter(lambda after:
 @example(CHANGES, ["flat_map", "whole"], {})
 @example([({"d": 1}, 4, 1, False)], ["pack"], {})
 @example(CHANGES, ["pack", "bucket"], {"lanes": 4})
+@example(CHANGES, ["group"], {})
+@example(CHANGES, ["keyed", "balance"], {})
 def test_every_token_comes_once_however_the_mix_and_the_world_change(phases, after, sharding):
     found = run_phases(phases, after, sharding)
     assume(found is not None)

@@ -103,7 +103,7 @@ def test_a_tokenizers_padding_is_not_packed():
     ("name", "value"),
     [
         *[("labels", [1, 2, 3]), ("labels", 1), ("loss_mask", [1]), ("assistant_masks", [1]), ("attention_mask", [1])],
-        *[("pixel_values", torch.ones(3, 4)), ("pixel_values", [np.ones(4)]), ("image_grid_thw", [[1, 2, 2]])],
+        *[("token_type_ids", [0]), ("pixel_values", [np.ones(4), np.ones(5)])],
         *[("vision", {"pixels": np.ones(4)}), ("position_ids", torch.zeros(3, 2, dtype=torch.int64))],
     ],
 )
@@ -111,6 +111,65 @@ def test_numbers_that_are_not_per_token_are_refused(name, value, whole):
     with pytest.raises(ValueError, match=f"'{name}'.* each of the 2 'input_ids'.*remove it") as raised:
         load(source([{"input_ids": [1, 2], name: value}]).pack(4, whole=whole))
     assert "sample 0" in notes(raised.value)
+
+
+@pytest.mark.parametrize("value", [torch.ones(3, 4), torch.ones(2, 4), [np.ones(4)], [[1, 2, 2]]])
+def test_a_document_with_an_image_is_never_cut(value):
+    documents = source([{"input_ids": [1, 2], "pixel_values": value}])
+    with pytest.raises(ValueError, match=r"'pixel_values'.*whole=True"):
+        load(documents.pack(4))
+    for too_long in ("truncate", "split"):
+        assert load(documents.pack(2, whole=True, too_long=too_long))[0]["pixel_values"].shape == np.shape(value)
+        with pytest.raises(ValueError, match="'pixel_values' cannot be cut") as raised:
+            load(documents.pack(1, whole=True, too_long=too_long))
+        assert "sample 0" in notes(raised.value)
+
+
+def pictured(name, number, length, images):
+    """Each image is filled with its document's token."""
+    kinds = [partial(torch.tensor, dtype=torch.float32), np.float32, lambda each: list(np.float32(each))]
+    found = {name: kinds[number % 3](np.full((images, 2), number + 1))} if images or number % 2 else {}
+    return {"input_ids": [number + 1] * length, **found}
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 4), st.integers(0, 5)), max_size=9), st.booleans(), st.sampled_from([None, 99])
+)
+def test_images_are_joined_in_the_order_of_their_documents_whatever_their_number(sizes, one_row, eos):
+    documents = [pictured("pixel_values", number, *size) for number, size in enumerate(sizes)]
+    rows = source(documents).pack(5, whole=True, window=4, eos=eos, pad=0)
+    with Loader(rows.batch(2, collate=partial(collate_packed, flash_attention=one_row))) as loader:
+        for batch in loader:
+            order = [origin.index for origin in loader.origins()]
+            assert [token - 1 for token in batch["input_ids"][batch["position_ids"] == 0].tolist() if token] == order
+            wanted = [[at + 1] * 2 for at in order for _ in range(sizes[at][1])]
+            assert batch["pixel_values"].tolist() == wanted if wanted else "pixel_values" not in batch
+
+
+def test_an_array_that_fits_the_tokens_of_one_document_by_chance_is_not_taken_for_per_token():
+    documents = [pictured("patches", number, *size) for number, size in enumerate([(3, 3), (2, 1), (1, 0)])]
+    (row,) = load(source(documents).pack(10, eos=9, whole=True))
+    assert row["patches"][:, 0].tolist() == [1, 1, 1, 2]
+    with pytest.raises(ValueError, match="'weight' has an entry for each token in sample 0, but not in sample 1"):
+        load(source([{"input_ids": [1, 2], "weight": [1.0] * size} for size in (2, 3)]).pack(2, whole=True))
+
+
+def test_images_of_unequal_shapes_are_named():
+    documents = source([{"input_ids": [1, 2], "pixel_values": torch.ones(1, size)} for size in (3, 4)])
+    with pytest.raises(ValueError, match=r"'pixel_values' has the shapes \[\(3,\), \(4,\)\]") as raised:
+        load(documents.pack(4, whole=True))
+    assert "'pack', on sample 0" in notes(raised.value)
+    with pytest.raises(CollateError, match="'pixel_values' has the shapes"):
+        load(documents.pack(2, whole=True).batch(2, collate=collate_packed))
+
+
+@pytest.mark.slow
+def test_rows_with_images_resume_and_are_the_same_with_workers():
+    def build(concurrency):
+        documents = source(range(14)).shuffle().map(lambda n: pictured("pixel_values", n, n % 3 + 1, n % 4))
+        return documents.pack(5, whole=True, window=4).map(as_lists, concurrency=concurrency)
+
+    assert check_resume(build) == load(build("auto"), seed=7, workers=2)
 
 
 def test_text_and_single_numbers_are_left_out():
@@ -216,6 +275,78 @@ def test_packed_documents_get_the_logits_and_the_loss_that_they_get_alone(family
         torch.testing.assert_close(logits[start : start + len(document)], own.logits[0], atol=1e-3, rtol=1e-3)
     counts = torch.tensor([len(each) - 1 for each in documents])
     torch.testing.assert_close(packed.loss, (torch.stack([own.loss for own in alone]) * counts).sum() / counts.sum())
+
+
+_TEXT = {"vocab_size": 60, "hidden_size": 24, "num_hidden_layers": 2, "intermediate_size": 32, "initializer_range": 0.5}
+_TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0}
+
+
+def assert_logits_as_alone(model, documents, loader, prepare=dict):
+    seen = []
+    for batch in map(prepare, loader):
+        logits, firsts = model(**batch).logits.flatten(0, 1), batch["cu_seq_lens_q"].tolist()
+        starts = [at for at in firsts[:-1] if batch["input_ids"].flatten()[at]]
+        for start, origin in zip(starts, loader.origins(), strict=True):
+            own = {name: value for name, value in documents[origin.index].items() if name != "rope"}
+            own |= {name: own[name][None] for name in own if name.endswith("_ids")}
+            alone = model(**own).logits[0]
+            torch.testing.assert_close(logits[start : start + len(alone)], alone, atol=1e-3, rtol=1e-3)
+            seen.append(origin.index)
+    assert sorted(seen) == list(range(len(documents)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "one_row"), [(1, False), (3, False), (3, True)])
+@torch.no_grad()
+def test_documents_with_and_without_images_get_the_logits_that_they_get_alone(rows, one_row):
+    transformers = pytest.importorskip("transformers")
+    vision = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=8, patch_size=4, **vision),
+        text_config=transformers.LlamaConfig(**_TEXT),
+        image_token_index=50,
+    )
+    torch.manual_seed(0)
+    model = transformers.LlavaForConditionalGeneration(config).eval()
+    for weight in model.model.multi_modal_projector.parameters():  # So that another image gives other logits.
+        weight.normal_()
+    documents = []
+    for words, images in [(5, 1), (3, 2), (16, 0), (2, 0), (4, 1), (1, 3), (7, 0), (2, 1)]:
+        tokens = torch.cat([torch.tensor([1] + [50] * 4 * images), torch.randint(1, 50, (words - 1,))])
+        documents.append({"input_ids": tokens, **({"pixel_values": torch.randn(images, 3, 8, 8)} if images else {})})
+    stack = partial(collate_packed, flash_attention=one_row)
+    with Loader(source(documents).pack(16, whole=True).batch(rows, collate=stack)) as loader:
+        assert_logits_as_alone(model, documents, loader)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_model_with_positions_on_three_axes_takes_them_as_the_manual_says():
+    transformers = pytest.importorskip("transformers")
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
+    config = transformers.Qwen2VLConfig(
+        vision_config={"depth": 1, "embed_dim": 8, "hidden_size": 24, "num_heads": 2, "patch_size": 2},
+        text_config={**_TEXT, "rope_parameters": rope},
+        image_token_id=50,
+    )
+    torch.manual_seed(0)
+    model = transformers.Qwen2VLForConditionalGeneration(config).eval()
+    documents = []
+    for words, height in [(6, 2), (3, 4), (5, 0), (9, 6), (2, 0)]:  # The first has as many patches as tokens.
+        tokens = torch.cat([torch.tensor([1] + [50] * height), torch.randint(1, 50, (words - 1,))])
+        kinds, grid = (tokens == 50).int(), torch.tensor([[1, height, 4]])
+        image = {"pixel_values": torch.randn(4 * height, 24), "image_grid_thw": grid} if height else {}
+        axes = model.model.get_rope_index(tokens[None], mm_token_type_ids=kinds[None], image_grid_thw=grid)[0]
+        documents.append({"input_ids": tokens, "mm_token_type_ids": kinds, "rope": axes[:, 0].T, **image})
+
+    def with_axes(batch):
+        batch["position_ids"] = torch.cat([batch["position_ids"][None], batch.pop("rope").permute(2, 0, 1)])
+        return batch
+
+    with Loader(source(documents).pack(16, whole=True).batch(2, collate=collate_packed)) as loader:
+        assert_logits_as_alone(model, documents, loader, with_axes)
+        with pytest.raises(AssertionError, match="not close"):
+            assert_logits_as_alone(model, documents, loader)
 
 
 def test_collate_packed_gives_what_a_model_takes():
