@@ -212,6 +212,13 @@ class Trainer(transformers.Trainer):
                 f"a model of the type {kind!r} cannot keep packed documents apart: pad them with bucket() in place of "
                 "pack(). To let the documents of a row see each other, leave out collate_packed and add 'labels'"
             )
+        grids = isinstance(batch, Mapping) and "seq_idx" in batch and {"image_grid_thw", "video_grid_thw"} & {*batch}
+        modules = self.model.modules() if self.model and grids and batch["position_ids"].ndim == 2 else ()
+        if any(hasattr(module, "get_rope_index") for module in modules):
+            raise ValueError(
+                f"a model of the type {kind!r} needs 'position_ids' on three axes for packed images: add them as "
+                "'Packing with images' in the recipes shows, or pad the documents with bucket() in place of pack()"
+            )
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         own: Any = self.eval_dataset

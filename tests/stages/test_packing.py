@@ -321,7 +321,7 @@ def test_documents_with_and_without_images_get_the_logits_that_they_get_alone(ro
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_a_model_with_positions_on_three_axes_takes_them_as_the_manual_says():
+def test_a_model_with_positions_on_three_axes_takes_them_as_the_manual_says(tmp_path):
     transformers = pytest.importorskip("transformers")
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
     config = transformers.Qwen2VLConfig(
@@ -347,6 +347,9 @@ def test_a_model_with_positions_on_three_axes_takes_them_as_the_manual_says():
         assert_logits_as_alone(model, documents, loader, with_axes)
         with pytest.raises(AssertionError, match="not close"):
             assert_logits_as_alone(model, documents, loader)
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=1, disable_tqdm=True, use_cpu=True)
+        with pytest.raises(ValueError, match="'qwen2_vl' needs 'position_ids' on three axes"):
+            pytest.importorskip("aioloader.transformers").Trainer(model, arguments, train_dataset=loader).train()
 
 
 def test_collate_packed_gives_what_a_model_takes():
