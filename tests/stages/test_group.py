@@ -276,3 +276,15 @@ def test_the_next_window_is_made_while_this_one_is_used():
 def test_a_cost_must_be_one_number(cost):
     with pytest.raises(TypeError, match="must be one number"):
         load(source([1]).balance(lambda _: cost))
+
+
+@each_stage
+def test_new_weights_lose_and_repeat_nothing(stage):
+    both = mix({"a": source(range(30)), "b": source(range(30, 60))}, {"a": 1, "b": 1}, until="last")
+    found = []
+    with Loader(stage(both)) as loader:
+        for step, batch in enumerate(loader):
+            found += batch
+            if step % 5 == 2:
+                loader.set_weights({"a": 1, "b": step})
+    assert sorted(found) == list(range(60))
