@@ -40,16 +40,20 @@ def unless_seventh(n):
 
 
 @each_stage
-@pytest.mark.parametrize(("window", "ordered"), [(4, True), pytest.param(None, False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("window", "ordered"),
+    [(None, True), *[pytest.param(*each, marks=pytest.mark.slow) for each in [(4, True), (None, False)]]],
+)
 def test_it_resumes_with_skips_and_under_a_later_window(stage, window, ordered):
     def build(concurrency):
         batches = stage(source(range(40)).shuffle().map(unless_seventh, errors="skip", concurrency=concurrency))
         return batches.shuffle(window=window) if window else batches
 
-    batches = check_resume(build, ordered=ordered, epochs=1, on_skip=id)
+    batches = check_resume(build, ordered=ordered, epochs=1, cuts=None if window else [5], on_skip=id)
     assert sorted(n for batch in batches for n in batch) == [n for n in range(40) if n % 7]
 
 
+@pytest.mark.slow
 @each_stage
 @pytest.mark.parametrize("window", [None, 3])
 def test_every_sample_comes_once_however_the_world_changes(stage, window):
@@ -60,6 +64,7 @@ def test_every_sample_comes_once_however_the_world_changes(stage, window):
     assert sorted(samples(run_worlds(build, [(3, 4), (2, 2), (4, None)]))) == list(range(200))
 
 
+@pytest.mark.slow
 @each_stage
 def test_lanes_give_the_same_batches_on_any_world_size(stage):
     def build(shard, leg):
@@ -278,6 +283,7 @@ def test_a_cost_must_be_one_number(cost):
         load(source([1]).balance(lambda _: cost))
 
 
+@pytest.mark.slow
 @each_stage
 def test_new_weights_lose_and_repeat_nothing(stage):
     both = mix({"a": source(range(30)), "b": source(range(30, 60))}, {"a": 1, "b": 1}, until="last")
