@@ -179,6 +179,8 @@ class BackgroundLoop(AsyncioPortal):
         try:
             thread_group.start(thread)
             super().__init__(made.result(), thread.ident)
+            if sniffio := sys.modules.get("sniffio"):  # The context may be a trio task's, which would mislead anyio.
+                self._context.run(sniffio.current_async_library_cvar.set, None)
         except BaseException:
             made.add_done_callback(lambda _: made.exception() or made.result().call_soon_threadsafe(made.result().stop))
             raise
