@@ -3,6 +3,7 @@
 import asyncio
 import random
 import threading
+import time
 from collections import Counter
 from itertools import islice
 
@@ -180,6 +181,7 @@ def test_only_the_last_batch_of_a_key_is_short(keys, size, drop_last):
         assert [batch["n"].tolist() for batch in batches if key in batch["key"]] == wanted
 
 
+@pytest.mark.slow
 def test_a_rare_key_waits_for_more_but_not_for_ever(caplog):
     numbers = source(range(2000)).repeat()
     batches = load(numbers.batch(2, key=lambda n: n in (0, 500, 600), collate=list).take(700))
@@ -266,12 +268,15 @@ def test_balance_keeps_the_length_and_the_even_steps_of_an_unshuffled_pipeline()
 def test_the_next_window_is_made_while_this_one_is_used():
     made = threading.Event()
 
-    def cost(n):
+    def load_one(n):
+        time.sleep(0.002)  # so that the window fills a little at a time
         if n == 120:
             made.set()
         return n
 
-    with Loader(source(range(1000)).balance(cost), prefetch=2) as loader:
+    with Loader(
+        source(range(1000)).map(load_one, concurrency=1).batch(1, collate=min).balance(abs), prefetch=2
+    ) as loader:
         batches = iter(loader)
         next(batches)
         assert made.wait(PATIENCE)
