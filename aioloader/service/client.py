@@ -2,14 +2,15 @@
 
 import ssl as tls
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from aioloader import checks
 from aioloader.engine.context import Context, WatchedSignal
 from aioloader.engine.source import Source
-from aioloader.engine.stage import PlannedStage, Traits
+from aioloader.engine.stage import Length, PlannedStage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, Skip, Stream
 from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import FormatError, LoaderError, StateError, log
@@ -19,7 +20,7 @@ from aioloader.order.permutation import Fold, digest
 from aioloader.pipeline import Pipeline
 from aioloader.service import protocol
 from aioloader.service.auth import given_token
-from aioloader.service.connection import Address, ClientConnection, ServerTarget
+from aioloader.service.connection import Address, ClientConnection, ServerTarget, served_length
 from aioloader.service.protocol import Frame, ProtocolError, frame
 from aioloader.storage.reach import Reach
 
@@ -28,6 +29,7 @@ def connect(
     address: str,
     *,
     job: str | None = None,
+    share: str | None = None,
     token: str | None = None,
     ssl: tls.SSLContext | None = None,
     timeout: float | None = 30.0,
@@ -36,24 +38,37 @@ def connect(
     """What `aioloader serve` produces, for the loader's seed and epoch.
 
     `address` looks like tcp://host:7700, tls://host:7700 or unix:///path. Clients with one `job` split each epoch.
+    Clients or jobs with one `share` and one seed get the same batches, which the server makes once.
     `token` defaults to AIOLOADER_TOKEN, or else to the one that a server of this user's has made. `ssl` replaces the
     default TLS settings. `timeout` is the seconds for which a server may be out of reach. `name` is the stage's name
     in errors and in `stats()`.
     """
     parsed = Address.parse(address)
-    if job is not None and not (isinstance(job, str) and 0 < len(job) <= 256):
-        raise ValueError(f"job must be a name of up to 256 characters, or None, not {job!r:.40}")
+    for option, value in (("job", job), ("share", share)):
+        if value is not None and not (isinstance(value, str) and 0 < len(value) <= 256):
+            raise ValueError(f"{option} must be a name of up to 256 characters, or None, not {value!r:.40}")
     context = ssl or (tls.create_default_context() if parsed.tls else None)
-    target = ServerTarget(parsed, job, given_token(token), context, checks.seconds("timeout", timeout))
+    target = ServerTarget(parsed, job, share, given_token(token), context, checks.seconds("timeout", timeout))
     return Pipeline((Connect(name=name or "connect", target=target),))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Connect(Source):
     target: ServerTarget
+    ask_length: Callable[[], int | None] | None = field(default=None, repr=False, compare=False)
 
     traits: ClassVar[Traits] = Traits(makes_batches=True)
     untrusted: ClassVar[bool] = True
+
+    def measured(self) -> "Connect":
+        """The server is asked only if the length is needed, which most epochs never do."""
+        return self if self.target.job else replace(self, ask_length=cache(partial(served_length, self.target)))
+
+    def length(self, upstream: Length) -> Length:
+        return self.ask_length() if self.ask_length else None
+
+    def why_no_length(self) -> str:
+        return "a job's batches go to whoever asks first" if self.target.job else "the served pipeline has none"
 
     def reach(self, identity: Identity) -> Reach:
         return Reach()
@@ -176,7 +191,7 @@ class _Receiving:
         self._closed = True
 
     def request(self, kind: str) -> Frame:
-        message = frame(kind, credit=self._credit, done=self._done)
+        message = frame(kind, credit=self._credit, done=self._done, waited=self._context.meters.consumer_wait)
         if kind == "start":
             seed, epoch, passes = self._context.draws
             epoch = digest(epoch, passes) % 2**62 if passes else epoch
@@ -185,6 +200,7 @@ class _Receiving:
 
     def receive(self, message: Frame) -> None:
         if message.kind == "started":
+            self._check_share(message.get("seeds", int | None))
             return self._started(message.get("run", str | None))
         try:
             if self._received >= self.cursor.skips.below:
@@ -213,6 +229,12 @@ class _Receiving:
             self._connection.begin(self)
         elif grew and not self._whole:
             self._connection.tell("credit")
+
+    def _check_share(self, seeds: int | None) -> None:
+        if self._target.share is not None and seeds != 1 and not self._meter.warned:
+            self._meter.warned = True
+            why = "its clients have different seeds, and each seed has its own" if seeds else "the server is too old"
+            log.warning("the batches of share %r are made more than once, because %s", self._target.share, why)
 
     def _started(self, run: str | None) -> None:
         if self._run not in (None, run) and self._received:

@@ -2,11 +2,14 @@
 
 import asyncio
 import hmac
+import os
+import platform
 import random
 import secrets
 import ssl
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +17,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
+from aioloader.engine.thread import EngineThread
 from aioloader.errors import LoaderError, log
 from aioloader.service.auth import NONCE_BYTES, found_token, proof
 from aioloader.service.framed_socket import SILENCE, FramedSocket
@@ -48,6 +52,7 @@ class Address(NamedTuple):
 class ServerTarget:
     address: Address
     job: str | None
+    share: str | None
     token: bytes | None = field(repr=False)
     ssl: ssl.SSLContext | None
     timeout: float | None
@@ -87,11 +92,12 @@ class _Leaving:
 class ClientConnection:
     """It lasts from one epoch to the next, so the server keeps its workers."""
 
-    def __init__(self, target: ServerTarget, pool: BufferPool, on_retry: Callable[[], None]) -> None:
+    def __init__(self, target: ServerTarget, pool: BufferPool, on_retry: Callable[[], None], **hello: Any) -> None:
         self._target = target
         self._pool = pool
         self._on_retry = on_retry
-        self._name = secrets.token_hex(8)
+        name = f"{platform.node()}:{os.getpid()}:{secrets.token_hex(6)}"  # The server's metrics show it.
+        self._hello = {"client": name, "job": target.job, "share": target.share, **hello}
         self._socket: FramedSocket | None = None
         self._welcomed = self._ever_welcomed = False
         self._listener: Listener | None = None
@@ -221,7 +227,7 @@ class ClientConnection:
             else:
                 _, socket = await loop.create_connection(make, host or "", port or 0, ssl=target.ssl)
         self._socket, self._nonce, self._expected = socket, secrets.token_bytes(NONCE_BYTES), None
-        socket.send(frame("hello", nonce=self._nonce, client=self._name, job=target.job))
+        socket.send(frame("hello", nonce=self._nonce, **self._hello))
 
     def _fault(self, error: ProtocolError) -> None:
         self._fail(ProtocolError(f"cannot use {self._target.address.shown}: {error}"))
@@ -259,4 +265,41 @@ class ClientConnection:
             )
         self._welcomed = self._ever_welcomed = True
         self._socket.decoder.limit = BATCH_BYTES
+        if self._listener is not None and "length" in self._hello:
+            self._listener.receive(message)
         self._send("start")
+
+
+class _Length:
+    """Listens for the welcome alone."""
+
+    def __init__(self) -> None:
+        self.answer: Future[Frame | Exception] = Future()
+
+    def request(self, kind: str) -> Frame:
+        return frame("ping")
+
+    def receive(self, message: Frame | Exception) -> None:
+        if not self.answer.done():
+            self.answer.set_result(message)
+
+    def fail(self, error: Exception) -> None:
+        self.receive(error)
+
+
+def served_length(target: ServerTarget) -> int | None:
+    """It blocks, and has a connection of its own, since no loader need be running."""
+    engine, listener = EngineThread(), _Length()
+    connection = partial(ClientConnection, target, BufferPool(0), lambda: None, length=True)
+    try:
+        engine.start()
+        engine.post(lambda _: engine.resource("connection", connection).begin(listener))
+        answer = listener.answer.result()
+    finally:
+        engine.close()
+    if isinstance(answer, Exception):
+        raise answer
+    if failure := answer.get("error", str | None):
+        raise LoaderError(f"{target.address.shown} cannot tell its length: {failure}")
+    length: int | None = answer.get("length", int | None)
+    return length

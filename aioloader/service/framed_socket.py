@@ -31,7 +31,7 @@ class FramedSocket(asyncio.BufferedProtocol):
         self.lost: asyncio.Future[str] = self._loop.create_future()
         self._writable = asyncio.Event()
         self._heard = False
-        self._quiet = 0.0
+        self.quiet = 0.0  # about how long the peer has been silent
         self._ticked = time.monotonic()
         self._reason = "the connection was closed"
         self._discarded = bytearray(4096)
@@ -102,9 +102,9 @@ class FramedSocket(asyncio.BufferedProtocol):
     def _tick(self) -> None:
         # Time in which this loop could not run says nothing about the peer.
         now, period = time.monotonic(), min(PING, self.silence / 4)
-        self._quiet = 0.0 if self._heard else self._quiet + min(period, now - self._ticked)
+        self.quiet = 0.0 if self._heard else self.quiet + min(period, now - self._ticked)
         self._heard, self._ticked = False, now
-        if self._quiet >= self.silence:
+        if self.quiet >= self.silence:
             return self.abort(f"it was silent for {self.silence:g} s")
         self._timer = self._loop.call_later(period, self._tick)
         if self._writable.is_set():

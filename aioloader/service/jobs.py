@@ -3,19 +3,14 @@
 import asyncio
 import secrets
 from collections import deque
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from aioloader.engine.stream import Skip
-from aioloader.epoch import Iteration
 from aioloader.errors import LoaderError
-from aioloader.executors.portals import Portal
-from aioloader.loader import Loader
-from aioloader.pipeline import Pipeline
-from aioloader.service import protocol
-from aioloader.service.protocol import Frame, check_size, frame
+from aioloader.service.protocol import Frame, frame
+from aioloader.service.served import Batches
 
 T = TypeVar("T")
 _MOST_HELD = 4096
@@ -51,61 +46,23 @@ class Claims(Generic[T]):
         return sum(len(held) for other, held in self.held.items() if other != client)
 
 
-class ServedLoader(Loader[Any]):
-    """The server's loop waits for its batches, but the pipeline's async functions run on `caller`, the user's."""
-
-    def __init__(self, pipeline: Pipeline[Any], caller: Portal | None, seed: int, options: Mapping[str, Any]) -> None:
-        self._skips: list[Skip] = []
-        super().__init__(pipeline, seed=seed, on_skip=self._skips.append, **options)
-        self.seed = seed
-        self._caller = caller
-        self._batches: Iteration[Any] | None = None
-
-    def begin(self, epoch: int, state: Mapping[str, str] | None = None) -> None:
-        if state is not None:
-            self.load_state_dict(state)
-        self.set_epoch(epoch)
-        self._skips.clear()
-        started = self._next_epoch(self._caller)
-        started.begin(self._caller)
-        self._batches = Iteration(self, started)
-
-    async def next_frame(self, *, with_state: bool) -> Frame:
-        """A batch, the end or an error, with the skips before it. Cancelling the wait loses nothing."""
-        assert self._batches is not None
-        try:
-            value, buffers = protocol.pack(await anext(self._batches))
-            state = self.state_dict() if with_state else None
-            found = Frame({"type": "batch", "value": value, "state": state}, buffers)
-            check_size(found.nbytes)
-        except StopAsyncIteration:
-            found = frame("end")
-        except (Exception, SystemExit) as error:
-            found = frame("error", error=protocol.describe_error(error))
-        if self._skips:
-            counts = {stage.name: stage.count for stage in self.stats().stages}
-            found.fields["skips"] = [
-                [each.sample, each.stage, each.index, counts.get(each.stage, 0), protocol.describe_error(each.error)]
-                for each in self._skips
-            ]
-            self._skips.clear()
-        return found
-
-
 @dataclass(frozen=True)
 class ServerLimits:
-    """The last four are seconds to wait."""
+    """The last five are seconds to wait."""
 
     clients: int
     memory: int
     hello: float = 5.0  # for a new connection to prove that it has the token
     reconnect: float = 5.0  # for a client whose connection dropped, before its batches go to the others
-    stragglers: float = 30.0  # at the end of an epoch, for the others to acknowledge theirs
-    idle_job: float = 60.0  # for a job without clients, before it is forgotten
+    stragglers: float = (
+        30.0  # at the end of an epoch, for the others to acknowledge theirs; in a share, for the slowest
+    )
+    gather: float = 3.0  # for more clients of a share, before an epoch's first batch is dropped
+    idle_job: float = 60.0  # for a job or a share without clients, before it is forgotten
 
 
 class SharedEpoch:
-    def __init__(self, loader: ServedLoader | None, limits: ServerLimits) -> None:
+    def __init__(self, loader: Batches | None, limits: ServerLimits) -> None:
         self.name = secrets.token_hex(8)
         self.claims: Claims[Frame] = Claims()
         self.loader = loader
@@ -161,20 +118,11 @@ class SharedEpoch:
 class SharedJob:
     """An epoch that everyone has left is kept for slower clients, as long as few are."""
 
-    def __init__(
-        self,
-        name: str,
-        make_loader: Callable[[], ServedLoader],
-        close_loader: Callable[[ServedLoader], None],
-        limits: ServerLimits,
-        *,
-        live: bool,
-    ) -> None:
+    def __init__(self, name: str, make_loader: Callable[[], Batches], limits: ServerLimits, *, live: bool) -> None:
         self._live = live
         self.name = name
         self.epochs: dict[int, SharedEpoch] = {}
         self._make_loader = make_loader
-        self._close_loader = close_loader
         self._limits = limits
         self._over: dict[int, bool] = {}  # the epochs that are not kept, and whether all of each was delivered
         self._loss: str | None = None
@@ -251,7 +199,7 @@ class SharedJob:
                 )
         self.leave(client)
 
-    def _reused(self) -> ServedLoader | None:
+    def _reused(self) -> Batches | None:
         """The loader of an epoch that needs it no more, with its workers and, on a live source, its position."""
         for epoch in self.epochs.values():
             if epoch.loader is not None and (epoch.last is not None or self._live):
@@ -263,4 +211,4 @@ class SharedJob:
         epoch = self.epochs.pop(number)
         self._over[number] = epoch.last is not None and epoch.last.kind == "end" and not epoch.claims.returned
         if epoch.loader is not None:
-            self._close_loader(epoch.loader)
+            epoch.loader.release()

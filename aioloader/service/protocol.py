@@ -136,7 +136,7 @@ def pack(value: Any) -> tuple[bytes, list[memoryview]]:
     buffers: list[memoryview] = []
 
     def simplify(item: Any) -> Any:
-        if not isinstance(item, torch.Tensor | np.ndarray):
+        if not codec.is_one_block(item):
             return codec.simplify(item)
         raw = describe_tensor(item) if isinstance(item, torch.Tensor) else describe_array(item)
         buffers.append(raw.data)

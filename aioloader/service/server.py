@@ -18,14 +18,14 @@ import anyio
 
 from aioloader import checks
 from aioloader.checks import parse_bytes, require
-from aioloader.engine.source import is_live
 from aioloader.engine.thread import Closing
 from aioloader.errors import LoaderError
 from aioloader.executors.portals import Portal, new_loop, portal_to, running_loop, until_done, wind_up
 from aioloader.executors.thread_group import SingleThread
 from aioloader.pipeline import Pipeline, stages_of
 from aioloader.service.auth import given_token, own_token
-from aioloader.service.jobs import ServedLoader, ServerLimits
+from aioloader.service.jobs import ServerLimits
+from aioloader.service.served import ServedLoaders
 from aioloader.service.session import ServerState, Session
 from aioloader.workers.stage import WorkerCount, check_workers, sendable
 
@@ -35,6 +35,13 @@ _COUNTERS = {
     "end": ("epochs", "Epochs that a client read to the end"),
     "error": ("errors", "Errors of the pipeline that were sent to a client"),
     "skips": ("skipped_samples", "Samples that the pipeline skipped"),
+}
+_STAGE_COUNTERS = {
+    "count": ("items", "Items that a stage has made"),
+    "busy": ("busy_seconds", "Time that a stage has worked, summed over its workers"),
+    "waiting": ("wait_seconds", "Time that a stage has waited for input"),
+    "retries": ("retries", "Calls that a stage has tried again"),
+    "skips": ("skips", "Samples that a stage has skipped"),
 }
 _REFUSALS = ("protocol", "token", "silent", "full", "draining")
 PORT = 7700
@@ -55,6 +62,18 @@ class _Collector:
         yield refusals
         yield gauge("aioloader_clients", "Clients that are connected", len(self.server.clients))
         yield gauge("aioloader_jobs", "Jobs that are remembered", len(self.server.jobs))
+        stages = {
+            field: counter(f"aioloader_stage_{name}", meaning, labels=["number", "stage"])
+            for field, (name, meaning) in _STAGE_COUNTERS.items()
+        }
+        for (field, number, name), total in sorted(self.server.loaders.totals().items()):
+            stages[field].add_metric([f"{number:g}", name], total)
+        yield from stages.values()
+        meaning = "Time that a client's loop has waited for batches"
+        waits = counter("aioloader_client_wait_seconds", meaning, labels=["client", "job", "share"])
+        for who, seconds in self.server.waits.items():
+            waits.add_metric(who, seconds)
+        yield waits
 
 
 def serve_metrics(server: ServerState, host: str, port: int) -> AbstractAsyncContextManager[int]:
@@ -99,8 +118,9 @@ class Server(Closing):
     at the path `unix`, and with TLS if it has `ssl`. Clients need `token`, which defaults to AIOLOADER_TOKEN.
     Without one, a server on loopback uses a token in ~/.aioloader/token, where `connect` finds it. `insecure` serves
     anyone instead. `metrics_port` serves /metrics and /health. `max_clients` limits the clients, and the jobs.
-    `workers`, `memory`, `prefetch` and `ordered` are for each client's or job's loader. Closing gives running epochs
-    `drain` seconds to end. In a forked child, it leaves the parent's server alone.
+    `workers`, `memory`, `prefetch` and `ordered` are for each client's or job's loader, and a share also keeps
+    `memory` of finished batches. Closing gives running epochs `drain` seconds to end. In a forked child, it leaves the
+    parent's server alone.
     """
 
     def __init__(
@@ -210,9 +230,8 @@ class Server(Closing):
             self._listening.set_exception(error)
 
     async def _serve(self, caller: Portal | None) -> None:
-        make_loader = partial(ServedLoader, self._pipeline, caller, options=self._options)
         token = own_token() if self._makes_token else self._token
-        state = ServerState(make_loader, self.limits, token, live=is_live(stages_of(self._pipeline)))
+        state = ServerState(ServedLoaders(self._pipeline, caller, self._options), self.limits, token)
         host, port, path = self._listen_on
         async with AsyncExitStack() as stack:
             try:

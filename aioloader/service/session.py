@@ -5,7 +5,6 @@ import hmac
 import secrets
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -14,10 +13,13 @@ from aioloader.errors import LoaderError, log
 from aioloader.service import protocol
 from aioloader.service.auth import NONCE_BYTES, proof
 from aioloader.service.framed_socket import FramedSocket
-from aioloader.service.jobs import ServedLoader, ServerLimits, SharedEpoch, SharedJob
-from aioloader.service.protocol import HELLO_BYTES, REQUEST_BYTES, Decoder, Frame, ProtocolError, frame
+from aioloader.service.jobs import ServerLimits, SharedEpoch, SharedJob
+from aioloader.service.protocol import HELLO_BYTES, PING, REQUEST_BYTES, Decoder, Frame, ProtocolError, frame
+from aioloader.service.served import Batches, ServedLoaders
+from aioloader.service.shares import Share
 
 _MOST_BEFORE_HELLO = 64
+_MOST_IDLE_SHARES = 2  # Each holds `memory`, and a loader.
 
 
 class _Acknowledged:
@@ -43,7 +45,8 @@ class Session(FramedSocket):
         self._job: SharedJob | None = None
         self._job_name: str | None = None
         self._epoch: SharedEpoch | None = None
-        self._loader: ServedLoader | None = None
+        self._share_name: str | None = None
+        self._loader: Batches | None = None
         self._sender: asyncio.Task[None] | None = None
         self._credit = 0
         self._credited = asyncio.Event()
@@ -51,6 +54,10 @@ class Session(FramedSocket):
     @property
     def busy(self) -> bool:
         return self._sender is not None and not self._sender.done()
+
+    @property
+    def reads_from(self) -> Batches | None:
+        return self._loader if self._epoch is None else self._epoch.loader
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -76,7 +83,7 @@ class Session(FramedSocket):
         if self._sender is not None:
             self._sender.cancel()
         if self._loader is not None:
-            self._server.close_loader(self._loader)
+            self._loader.release()
         if self._job is not None and self.client is not None:
             (self._job.leave if left else self._job.dropped)(self.client)
         self._loader = self._job = self._epoch = None
@@ -90,6 +97,8 @@ class Session(FramedSocket):
             self._start(message)
         self._credit = message.get("credit", int)
         self._credited.set()
+        if (waited := message.get("waited", float | None)) is not None:
+            self._server.report_wait((self.client, self._job_name or "", self._share_name or ""), waited)
         if self._epoch is not None:
             self._epoch.acknowledge(self.client, _Acknowledged(message.get("done", list)))
         if message.fields.get("confirm"):
@@ -103,16 +112,28 @@ class Session(FramedSocket):
         if message.kind != (expected := "hello" if self._hello is None else "proof"):
             raise ProtocolError(f"this message must be {expected}")
         client, self._job_name = hello.get("client", str), hello.get("job", str | None)
+        self._share_name = hello.get("share", str | None)
         nonces = hello.get("nonce", bytes), self._nonce
         if token is not None and self._hello is None:
             self._hello = hello
             return self.send(frame("challenge", nonce=self._nonce))
         if token is not None and not hmac.compare_digest(proof(token, "client", *nonces), message.get("proof", bytes)):
             return self.refuse("token", "the token is wrong: give connect() the server's, as token= or AIOLOADER_TOKEN")
-        if self._server.admit(self, client):
+        welcome = frame("welcome", proof=token and proof(token, "server", *nonces))
+        if hello.fields.get("length"):  # It will not read, so a full server answers too.
+            self._deadline.cancel()
+            self._sender = self._sender or self._loop.create_task(self._send_length(welcome))
+        elif self._server.admit(self, client):
             self.client, self.decoder.limit = client, REQUEST_BYTES
             self._deadline.cancel()
-            self.send(frame("welcome", proof=token and proof(token, "server", *nonces)))
+            self.send(welcome)
+
+    async def _send_length(self, welcome: Frame) -> None:
+        try:
+            welcome.fields["length"] = await asyncio.to_thread(self._server.loaders.length)
+        except Exception as error:
+            welcome.fields["error"] = repr(error)[:500]  # A welcome must be short.
+        self.send(welcome)
 
     def _start(self, message: Frame) -> None:
         assert self.client is not None
@@ -123,20 +144,21 @@ class Session(FramedSocket):
         if self._server.draining:
             return self.refuse("draining", "it is shutting down")
         try:
-            self._job = self._server.job(self._job_name, seed)
+            self._job = self._server.job(self._job_name, self._share_name, seed)
             if self._job is not None:
                 self._epoch = self._job.join(self.client, epoch, received)
                 if message.fields.get("early"):
                     self._epoch.early.add(self.client)
             else:
                 if self._loader is not None and self._loader.seed != seed:
-                    self._server.close_loader(self._loader)
+                    self._loader.release()
                     self._loader = None
-                self._loader = self._loader or self._server.make_loader(seed)
+                self._loader = self._loader or self._server.batches(self._share_name, seed)
                 self._loader.begin(epoch, state)
         except Exception as error:
             return self.send(frame("error", error=protocol.describe_error(error)))
-        self.send(frame("started", run=self._epoch and self._epoch.name))
+        seeds = sum(name == self._share_name and bool(each.readers) for (name, _), each in self._server.shares.items())
+        self.send(frame("started", run=self._epoch and self._epoch.name, seeds=seeds))
         self._sender = self._loop.create_task(self._send_epoch(self.client, received))
 
     async def _send_epoch(self, client: str, number: int) -> None:
@@ -166,20 +188,19 @@ class Session(FramedSocket):
 
 
 class ServerState:
-    def __init__(
-        self, make_loader: Callable[[int], ServedLoader], limits: ServerLimits, token: bytes | None, *, live: bool
-    ) -> None:
-        self.make_loader = make_loader
+    def __init__(self, loaders: ServedLoaders, limits: ServerLimits, token: bytes | None) -> None:
+        self.loaders = loaders
         self.limits = limits
         self.token = token
         self.draining = False
         self.counts: Counter[str] = Counter()
         self.clients: dict[str, Session] = {}
         self.jobs: dict[str, SharedJob] = {}
-        self._live = live
+        self.shares: dict[tuple[str, int], Share] = {}  # by name and seed
+        self.waits: dict[tuple[str, str, str], float] = {}  # by client, job and share
+        self._live = loaders.live
         self._sessions: dict[Session, None] = {}
         self._idle_since: dict[str, float] = {}
-        self._closing_loaders: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
         self._sweeper = self._loop.call_soon(self._sweep)
 
@@ -207,8 +228,30 @@ class ServerState:
         if session.client is not None and self.clients.get(session.client) is session:
             del self.clients[session.client]
 
-    def job(self, name: str | None, seed: int) -> SharedJob | None:
+    def report_wait(self, who: tuple[str, str, str], seconds: float) -> None:
+        """Clients that have left are shown until others take their places."""
+        self.waits[who] = seconds
+        if len(self.waits) > self.limits.clients:
+            del self.waits[min(self.waits, key=lambda each: each[0] in self.clients)]
+
+    def batches(self, share: str | None, seed: int) -> Batches:
+        if share is None:
+            return self.loaders.make(seed)
+        found = self.shares.pop((share, seed), None) or Share(seed, self.loaders, self.limits, self._listening)
+        for idle in [each for each in self.shares.values() if not each.readers][:-_MOST_IDLE_SHARES]:
+            idle.close_unread()
+        self.shares[share, seed] = found
+        return found.join()
+
+    def _listening(self) -> set[Batches | None]:
+        return {each.reads_from for each in self.clients.values() if each.quiet < 1.5 * PING}
+
+    def job(self, name: str | None, share: str | None, seed: int) -> SharedJob | None:
         """A live source can be read only once, so all its clients are one job."""
+        if self._live and share is not None:
+            raise ValueError(
+                "share= needs a source that can be read again, but this server's is a queue or an iterator"
+            )
         name = "" if self._live else name
         if name is None:
             return None
@@ -217,14 +260,9 @@ class ServerState:
                 if not self._idle_since:
                     raise LoaderError(f"the server has its limit of {self.limits.clients} jobs (--max-clients)")
                 self._forget(next(iter(self._idle_since)))
-            make_loader = partial(self.make_loader, seed)
-            self.jobs[name] = SharedJob(name, make_loader, self.close_loader, self.limits, live=self._live)
+            self.jobs[name] = SharedJob(name, partial(self.batches, share, seed), self.limits, live=self._live)
         self._idle_since.pop(name, None)
         return self.jobs[name]
-
-    def close_loader(self, loader: ServedLoader) -> None:
-        self._closing_loaders.add(task := self._loop.create_task(loader.aclose()))
-        task.add_done_callback(self._closing_loaders.discard)
 
     async def close(self, drain: float) -> None:
         """Epochs that are running get `drain` seconds to end."""
@@ -238,7 +276,9 @@ class ServerState:
             session.close()
         for name in list(self.jobs):
             self._forget(name)
-        await asyncio.gather(*(session.lost for session in sessions), *self._closing_loaders)
+        for share in self.shares.values():
+            share.close_unread()
+        await asyncio.gather(*(session.lost for session in sessions), *self.loaders.closing)
 
     def _forget(self, name: str) -> None:
         self._idle_since.pop(name, None)
@@ -249,4 +289,7 @@ class ServerState:
         for name, job in list(self.jobs.items()):
             if job.is_idle and not self._live and now - self._idle_since.setdefault(name, now) >= limit:
                 self._forget(name)
+        for share in self.shares.values():
+            share.close_unread(limit)
+        self.shares = {key: share for key, share in self.shares.items() if share.readers or share.recordings}
         self._sweeper = self._loop.call_later(min(1.0, limit / 4), self._sweep)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from aioloader.errors import FormatError
 from aioloader.tensors.buffers import tensor_of
+from aioloader.tensors.jagged import from_parts
 
 # A tensor or an array as plain data (its dtype, its shape and its bytes in row-major order), and back.
 #
@@ -41,9 +42,14 @@ class Raw(NamedTuple):
     data: memoryview
 
 
+def is_one_block(value: Any) -> bool:
+    """Whether it is for `describe_array` or `describe_tensor`. `simplify` makes two tensors of a jagged one."""
+    return isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and value.layout is not torch.jagged)
+
+
 def describe_tensor(tensor: torch.Tensor) -> Raw:
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError("cannot encode a sparse or nested tensor: make it dense first")
+        raise TypeError("cannot encode a sparse or nested tensor, unless its layout is jagged: make it dense first")
     if tensor.is_quantized:
         raise TypeError(f"cannot encode a quantized tensor ({tensor.dtype}): call dequantize() or int_repr() first")
     if tensor.is_meta:
@@ -241,6 +247,7 @@ _CODE = 97
 _TUPLE, _INTEGER, _COMPLEX, _TENSOR, _ARRAY, _SCALAR = (
     msgpack.ExtType(_CODE, name) for name in (b"tupl", b"bint", b"cplx", b"tens", b"ndar", b"ndsc")
 )
+_JAGGED = "jagged"  # in the place of a dtype, so that a reader that does not know it raises
 _PIECE = 1 << 30  # a msgpack bin holds less than 4 GiB
 # The library allocates a list when it sees its header. Longer ones wait until their items are known to be there.
 _TRUSTED_LENGTH = 256
@@ -306,7 +313,7 @@ def simplify(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return _tagged(_ARRAY, describe_array(value))
     if isinstance(value, torch.Tensor):
-        return _tagged(_TENSOR, describe_tensor(value))
+        return _tagged(_TENSOR, describe_tensor(value)) if is_one_block(value) else _tagged_jagged(value)
     if isinstance(value, tuple):
         return [_TUPLE, *value]
     if isinstance(value, int):
@@ -329,6 +336,23 @@ def _tagged(tag: Any, raw: Raw) -> list[Any]:
     return [tag, raw.dtype, raw.shape, *(raw.data[at : at + _PIECE] for at in range(0, len(raw.data), _PIECE))]
 
 
+def _tagged_jagged(tensor: Any) -> list[Any]:
+    if not tensor.size(0) or isinstance(tensor.size(1), int):
+        raise TypeError("cannot encode a jagged tensor that has no rows, or is transposed")
+    values, offsets, lengths = tensor.values(), tensor.offsets(), tensor.lengths()
+    if lengths is not None:  # There are gaps between its rows.
+        values, offsets = torch.cat(tensor.unbind()), torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    return [_TENSOR, _JAGGED, values[offsets[0] : offsets[-1]], (offsets - offsets[0]).long()]
+
+
+def _build_jagged(values: Any, offsets: Any) -> torch.Tensor:
+    if not all(type(each) is torch.Tensor for each in (values, offsets)) or offsets.dtype != torch.int64:
+        raise ValueError("a jagged tensor is not values and offsets")
+    if offsets.ndim != 1 or offsets[0] != 0 or offsets[-1] != len(values) or (offsets[1:] < offsets[:-1]).any():
+        raise ValueError("a jagged tensor's offsets do not fit its values")
+    return from_parts(values, offsets)
+
+
 def _build_integer(data: bytes) -> int:
     if not isinstance(data, bytes):
         raise ValueError("a big integer is not bytes")
@@ -339,7 +363,9 @@ _BUILDERS: dict[Any, Callable[[list[Any]], Any]] = {
     _TUPLE: tuple,
     _INTEGER: lambda parts: _build_integer(*parts),
     _COMPLEX: lambda parts: complex(*parts),
-    _TENSOR: lambda parts: build_tensor(parts[0], parts[1], parts[2:]),
+    _TENSOR: lambda parts: (
+        _build_jagged(*parts[1:]) if parts[0] == _JAGGED else build_tensor(parts[0], parts[1], parts[2:])
+    ),
     _ARRAY: lambda parts: build_array(parts[0], parts[1], parts[2:]),
     _SCALAR: lambda parts: build_array(parts[0], [], parts[2:])[()],
 }

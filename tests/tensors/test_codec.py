@@ -139,6 +139,23 @@ def test_what_is_loaded_owns_its_memory(wrap):
     assert tensor.tolist() == array.tolist() == [2, 2, 2]
 
 
+def test_a_jagged_tensor_comes_back_as_its_rows():
+    values, offsets = torch.arange(12.0).view(6, 2), torch.tensor([0, 1, 1, 6])
+    whole = torch.nested.nested_tensor_from_jagged(values, offsets)
+    with_gaps = torch.nested.nested_tensor_from_jagged(values, offsets, torch.tensor([1, 0, 2]))
+    part = torch.nested.nested_tensor_from_jagged(values, torch.tensor([2, 3, 5], dtype=torch.int32))
+    for tensor, rows in [
+        (whole, [(0, 1), (1, 1), (1, 6)]),
+        (with_gaps, [(0, 1), (1, 1), (1, 3)]),
+        (part, [(2, 3), (3, 5)]),
+    ]:
+        back = loads(dumps({"x": tensor}))["x"]
+        assert back.layout is torch.jagged and [row.tolist() for row in back] == [values[a:b].tolist() for a, b in rows]
+    assert dumps(whole) == (Path(__file__).parents[1] / "golden/jagged_v1.msgpack").read_bytes()
+    with pytest.raises(TypeError, match="transposed"):
+        dumps(whole.transpose(1, 2))
+
+
 def test_a_dense_tensor_is_described_without_a_copy():
     tensor = torch.zeros(2, dtype=torch.uint8)
     raw = describe_tensor(tensor)
@@ -188,6 +205,12 @@ BAD = {
     "quantized": tagged(b"tens", "qint8", [1], b"a"),
     "empty strings": tagged(b"ndar", "<U0", [2**30]),
     "objects": tagged(b"ndar", "|O8", [1], bytes(8)),
+    "jagged past its values": b"\x94"
+    + tagged(b"tens", "jagged")[1:]
+    + dumps(torch.ones(3))
+    + dumps(torch.tensor([0, 9])),
+    "jagged backwards": b"\x94" + tagged(b"tens", "jagged")[1:] + dumps(torch.ones(3)) + dumps(torch.tensor([0, 4, 3])),
+    "jagged lists": tagged(b"tens", "jagged", [1], [0, 1]),
     "no parts": tagged(b"tens"),
     "integer": tagged(b"bint", 5),
     "list as key": b"\x81\x90\0",

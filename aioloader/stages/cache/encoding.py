@@ -29,7 +29,7 @@ def encode(value: Any) -> Buffer:
         return pieces[-1][0] + len(pieces[-1][1]) if pieces else 0
 
     def simplify(part: Any) -> Any:
-        if not isinstance(part, np.ndarray | torch.Tensor):
+        if not codec.is_one_block(part):
             return codec.simplify(part)
         raw = codec.describe_array(part) if isinstance(part, np.ndarray) else codec.describe_tensor(part)
         pieces.append((start := _aligned(end()), raw.data))
