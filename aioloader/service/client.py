@@ -1,6 +1,7 @@
 """`connect`: a source whose items come from a server."""
 
 import ssl as tls
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ from aioloader.engine.stage import Length, PlannedStage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Notice, SampleCounts, Skip, Stream
 from aioloader.engine.wrappers import holes_in, undelivered
 from aioloader.errors import FormatError, LoaderError, StateError, log
+from aioloader.executors.portals import running_loop
+from aioloader.executors.thread_group import OwnThread
 from aioloader.order.cursors import Positions
 from aioloader.order.identity import Identity
 from aioloader.order.permutation import Fold, digest
@@ -65,7 +68,9 @@ class Connect(Source):
         return self if self.target.job else replace(self, ask_length=cache(partial(served_length, self.target)))
 
     def length(self, upstream: Length) -> Length:
-        return self.ask_length() if self.ask_length else None
+        # The engine's loop must not block. It asks only whether a mix's source is endless, which a server never says.
+        on_engine = isinstance(threading.current_thread(), OwnThread) and running_loop() is not None
+        return None if self.ask_length is None or on_engine else self.ask_length()
 
     def why_no_length(self) -> str:
         return "a job's batches go to whoever asks first" if self.target.job else "the served pipeline has none"
@@ -231,7 +236,7 @@ class _Receiving:
             self._connection.tell("credit")
 
     def _check_share(self, seeds: int | None) -> None:
-        if self._target.share is not None and seeds != 1 and not self._meter.warned:
+        if self._target.share is not None and seeds not in (0, 1) and not self._meter.warned:
             self._meter.warned = True
             why = "its clients have different seeds, and each seed has its own" if seeds else "the server is too old"
             log.warning("the batches of share %r are made more than once, because %s", self._target.share, why)

@@ -222,6 +222,19 @@ def test_connect_has_the_length_of_the_served_pipeline():
         len(Loader(connect(server.address)))
 
 
+def test_an_epoch_does_not_ask_for_the_length():
+    class Unmeasured(Numbers):
+        def __len__(self):
+            askers.add(threading.current_thread().name)
+            return self.length
+
+    askers = set()
+    with serving(source(Unmeasured(3))) as server, Loader(mix([connect(server.address), source([7])])) as loader:
+        assert sorted(iter(loader)) == [0, 1, 2, 7]
+        before = askers.copy()
+        assert len(loader) == 4 and askers > before
+
+
 def metric(server, name, label):
     with urllib.request.urlopen(f"{server.metrics_address}/metrics") as page:
         found = re.findall(rf"^aioloader_{name}_total\{{.*{label}.*\}} (\S+)$", page.read().decode(), re.MULTILINE)
