@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 from aioloader.engine.plan import Plan
@@ -11,7 +12,16 @@ from aioloader.epoch import Epoch
 from aioloader.errors import StateError, log
 from aioloader.order import fingerprint
 from aioloader.order.flushing import flush
-from aioloader.order.notes import Notes, changes, check_sources, is_reordered, rounded, with_removed, with_weights
+from aioloader.order.notes import (
+    Notes,
+    SourceNote,
+    changes,
+    check_sources,
+    is_reordered,
+    rounded,
+    with_removed,
+    with_weights,
+)
 from aioloader.order.sharding import DONE
 from aioloader.ranks.world import Shard
 from aioloader.state.format import VERSION, State, decode, decode_world, ranks_in
@@ -63,7 +73,15 @@ class EpochPosition:
         if (state := self.loaded) is None:
             assert latest is not None
             state = self._reached(latest) if latest.has_moved else latest.start
-        return replace(self._flushed(state), weights=weights, remixed=state.cursor is not None)
+        remixed = self._is_remixed(state, self.weights or self.plan.source.weights, weights)
+        return replace(self._flushed(state), weights=weights, remixed=remixed)
+
+    def _is_remixed(self, state: State, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+        """Other weights alone keep an epoch's length, unless a flush undoes what a `batch` or `take` has counted."""
+        pairs = combinations((stage.traits for stage in self._stages[1:]), 2)
+        undoes = any(later.holds_blocks and not (one.one_to_one or one.holds_blocks) for one, later in pairs)
+        same_sources = set(filter(old.get, old)) == set(filter(new.get, new))
+        return state.remixed or (state.cursor is not None and (undoes or not same_sources))
 
     def load(self, saved: Mapping[str, Any], latest: Epoch | None) -> None:
         ranks, shard = ranks_in(saved), self.plan.source.shard
@@ -92,7 +110,8 @@ class EpochPosition:
         if changed or (not same_world and plan.source.changeable and not plan.lanes):
             states = list(map(self._flushed, states))
         state = states[0] if same_world else self._resharded(states, plan.reweighted(weights), signature)
-        remixed = state.remixed or (changed and state.cursor is not None)
+        old: Mapping[str, Any] = set_before or {name: SourceNote(*note).weight for name, note in before.items()}
+        remixed = self._is_remixed(state, old, weights or plan.source.weights) if changed else state.remixed
         state = replace(state, sources=with_removed(state.sources, notes), remixed=remixed)
         if any(source.never_replays for source in plan.source.sources()):
             state = self._without_replay(state, plan, latest)

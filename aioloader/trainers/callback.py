@@ -52,6 +52,7 @@ class _Progress:
 
     position: _Position | None = None
     generators: dict[str, Any] | None = None
+    weights: Sequence[Any] = ()  # taken with the generators, since a hook may set them after the position is taken
 
 
 class LoaderCallback:
@@ -146,6 +147,7 @@ class LoaderCallback:
         elif trainer.reload_dataloaders_every_n_epochs:
             loop._last_train_dl_reload_epoch = resume.reloaded  # Lightning would count from the resume.
         generators = _own_generators(trainer, resume)
+        _set_weights(self._loaders, resume)
         for loader, state in zip(self._loaders, resume.states, strict=False):
             if isinstance(loader, Loader) and loader._parts.epoch and resume.within_epoch:
                 loader._parts.epoch.holds_loaded = False  # Another loader may end the epoch before this one is read.
@@ -162,7 +164,9 @@ class LoaderCallback:
             return
         self._epoch = trainer.current_epoch
         self._after = {
-            0: _Progress(self._after[max(self._after)].position if self._after else _Position(), peek(GLOBALS))
+            0: _Progress(
+                self._after[max(self._after)].position if self._after else _Position(), peek(GLOBALS), _weights(trainer)
+            )
         }
         if trainer.fit_loop._last_train_dl_reload_epoch == self._epoch:
             self._continue_reloaded()
@@ -202,6 +206,7 @@ class LoaderCallback:
         point = self._after.setdefault(_batches_done(trainer), _Progress())
         if point.generators is None:
             point.position, point.generators = _position_at(point, trainer), peek(GLOBALS)
+            point.weights = _weights(trainer)
         combined, before = trainer.fit_loop._combined_loader._iterator, self._before_fetch
         if self._reads_ahead and not (before and before[0] is combined and before[1].fetched == combined._idx):
             self._before_fetch = combined, _position_at(_Progress(), trainer)
@@ -255,6 +260,7 @@ class LoaderCallback:
             generators=[generators for _, generators in gathered],
             fetched=0 if ended or not batches else position.fetched,
             cycled=[] if ended or not batches else list(position.cycled),
+            weights=_weights(trainer) if point.generators is None else list(point.weights),
         )
         checkpoint[stored.KEY] = {"version": stored.VERSION, **resume._asdict()}
 
@@ -296,7 +302,10 @@ class LoaderCallback:
             raise StateError("the checkpoint is from other training loaders than these")
         generators = _own_generators(trainer, resume)
         position = _Position([partial(_same, each) for each in resume.states], resume.fetched, resume.cycled)
-        self._after, self._for_combined_iterator = {resume.batches: _Progress(position, from_text(generators))}, resume
+        self._after, self._for_combined_iterator = (
+            {resume.batches: _Progress(position, from_text(generators), resume.weights)},
+            resume,
+        )
         if resume.within_epoch and generators:
             generators, *_ = [*stored.dataloader_generators(resume.states, trainer.global_rank), generators]
         reloads = _reloads(trainer, resume)
@@ -309,6 +318,8 @@ class LoaderCallback:
                 _load(loader, state, resume, trainer.world_size, reloads=reloads)
             else:
                 loader.load_state_dict(theirs[at])
+        if not resume.within_epoch:  # Within one, Lightning first reads ahead, as it had done before they were set.
+            _set_weights(loaders, resume)
         restore(GLOBALS, from_text(generators))
         for loader in filter(_is_ours, loaders):
             batching = getattr(loader, "batch_sampler", None)
@@ -317,6 +328,17 @@ class LoaderCallback:
                     sampler.set_epoch(resume.epoch)
             loader._meters.before_batch = partial(self._before_batch, trainer)
         self._epoch_is_over = resume.last
+
+
+def _weights(trainer: Any) -> list[Any]:
+    positions = [each._position if isinstance(each, Loader) else None for each in _training_loaders(trainer)]
+    return [each and each.weights and [each.plan.source.weights, each.weights] for each in positions]
+
+
+def _set_weights(loaders: list[Any], resume: ResumePoint) -> None:
+    for loader, weights in zip(loaders, resume.weights, strict=False):
+        if weights and isinstance(loader, Loader) and loader._plan.source.weights == weights[0]:
+            loader.set_weights(weights[1])
 
 
 def _load(loader: Any, state: dict[str, str], resume: ResumePoint, world: int, *, reloads: bool) -> None:
@@ -346,7 +368,9 @@ def _continue_from(loader: Loader[Any], before: Callable[[], dict[str, str] | No
         if state := before():
             epoch = max(epoch, stored.first_rank(state).epoch + 1)
             if continues:
-                return loader.load_state_dict(stored.continued(state, {}, finished=True))
+                weights = loader._position.weights  # A hook may have set them since that state.
+                loader.load_state_dict(stored.continued(state, {}, finished=True))
+                return loader.set_weights(weights) if weights else None
     loader.set_epoch(epoch)
     if continues:  # It would go on from the batch that Lightning has read ahead and dropped.
         iter(loader)

@@ -4,7 +4,7 @@ Version 1 of our entry may be from between two optimizer steps. Version 2 is alw
 without the entry has only what Lightning saves by itself: its counts, and rank 0's states.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,6 +38,7 @@ class ResumePoint(NamedTuple):
     generators: list[dict[str, str]]  # each rank's global ones
     fetched: int  # batches of the epoch. A step that takes the iterator may take several
     cycled: list[bool]  # for each of several loaders, whether it has started again in this epoch
+    weights: Sequence[Any] = ()  # for each loader: None, or the program's weights and those that `set_weights` gave
 
     @property
     def within_epoch(self) -> bool:

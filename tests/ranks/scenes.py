@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 
-from aioloader import DataLoader, Loader, LoaderError, rng, source
+from aioloader import DataLoader, Loader, LoaderError, mix, rng, source
 from tests.support import Stream
 
 RANK, PORT, FOLDER = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
@@ -188,6 +188,39 @@ def differences():
         "function": in_turn(source(lambda epoch: own_order).shard(even=None)),
         "iterable": in_turn(source(lambda epoch: iter(own_order)).shard(even=None).batch(10)),
     }
+
+
+def reweighted(changes, *, first=None, **shard):
+    """An epoch in which each of `changes` sets the weight of 'b' after that step, and the rest of it once resumed."""
+    parts = {"a": source(range(50)), "b": source(range(100, 131))}
+    pipeline = mix(parts, first or {"a": 1, "b": 1}, until="last").shuffle().shard(**shard).batch(3, collate=list)
+    with Loader(pipeline) as loader, Loader(pipeline) as resumed:
+        found = []
+        for batch in loader:
+            found.append(batch)
+            if len(found) in changes:
+                loader.set_weights({"a": 1, "b": changes[len(found)]})
+                resumed.load_state_dict(loader.state_dict())
+        return found, list(resumed)
+
+
+@scene
+def set_weights():
+    return {
+        "auto": reweighted({2: 0, 4: 5}),
+        "same sources": reweighted({2: 3, 4: 5}),
+        "lanes": reweighted({2: 0, 4: 5}, lanes=6),
+        "drop": reweighted({2: 0, 4: 5}, even="drop"),
+        "joins": reweighted({2: 1}, first={"a": 1, "b": 0}),
+        "leaves": reweighted({1: 0}),
+    }
+
+
+@scene
+def other_weights():
+    with Loader(mix({"a": source(range(9)), "b": source(range(9))}).shuffle().shard().filter(bool)) as loader:
+        loader.set_weights({"a": 1, "b": RANK})
+        return failure(lambda: list(loader))
 
 
 @scene

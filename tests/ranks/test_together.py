@@ -161,3 +161,18 @@ def test_a_rank_that_gathers_alone_warns_long_before_it_gives_up(caplog):
     with pytest.raises(LoaderError, match=r"within 0\.2 s"):
         Rendezvous(HashStore(), "state", 0, 2, 0.2).gather("own", 0.01)
     assert caplog.text.count("rank 1 did not call state_dict(all_ranks=True) within 0.01 s") == 1
+
+
+@pytest.mark.parametrize("case", ["auto", "same sources", "lanes", "drop", "joins", "leaves"])
+def test_ranks_that_set_weights_end_together_and_resume(scenes, case):
+    runs = [rank[case] for rank in scenes["set_weights"]]
+    assert len({len(whole) for whole, _ in runs}) == 1 and all(whole[-len(rest) :] == rest for whole, rest in runs)
+    samples = [sample for whole, _ in runs for batch in whole for sample in batch]
+    if case in ("same sources", "drop"):
+        assert len(samples) == len(set(samples)) > 70
+    else:
+        assert set(samples) >= {*range(50), *range(100, 100 if case == "leaves" else 131)}
+
+
+def test_ranks_that_set_other_weights_raise(scenes):
+    assert all("set_weights({'a': " in problem for problem in scenes["other_weights"])

@@ -177,6 +177,27 @@ def test_the_weights_outlast_a_change_of_world_size(lanes):
         assert sorted(found + list(new)) == sorted(f"{name}{n}" for name in "ab" for n in range(12))
 
 
+@pytest.mark.parametrize("lanes", [None, 6])
+@pytest.mark.parametrize("step", [1, 4])
+def test_ranks_of_a_known_length_keep_it_and_repeat_nothing(lanes, step):
+    def on(rank, sets):
+        def loader(weights):
+            samples = letters(weights, size=31, until="last").shard(rank=rank, world_size=3, lanes=lanes)
+            return Loader(samples.shuffle(window=5).batch(4, collate=list))
+
+        with loader({"a": 1, "b": 1}) as first, loader({"a": 1, "b": 5}) as second:
+            found = list(islice(batches := iter(first), step))
+            second.load_state_dict(first.state_dict())
+            first.set_weights({"a": 1, "b": 5})
+            found += batches if sets else second
+            assert len(found) == len(first)
+            return found
+
+    ranks = [on(rank, True) for rank in range(3)]
+    assert len(set(map(len, ranks))) == 1 and ranks[2] == on(2, False)
+    assert sorted(joined(joined(ranks))) == sorted(f"{name}{n}" for name in "ab" for n in range(31))
+
+
 def test_a_program_whose_own_weights_have_changed_overrules_the_state(caplog):
     with Loader(letters({"a": 1, "b": 1})) as loader:
         samples = iter(loader)

@@ -12,7 +12,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from aioloader import DataLoader, Loader, StateError, connect, source
+from aioloader import DataLoader, Loader, StateError, connect, mix, source
 from tests.support import examples, run_python
 from tests.trainers.launch import on_two_ranks
 
@@ -57,6 +57,25 @@ def test_a_run_that_max_steps_stopped_goes_on(scenes, tmp_path, kind, steps):
     first, trainer = scenes.fit(kind, max_steps=steps, limit_val_batches=0)
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     assert first + scenes.fit(kind, tmp_path / "last.ckpt", limit_val_batches=0)[0] == whole
+
+
+@pytest.mark.parametrize("until", ["auto", "last"], ids=["read ahead", "sized"])
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_epoch_end"])
+@pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2}], ids=str)
+def test_weights_that_a_hook_sets_are_in_the_checkpoint(scenes, tmp_path, until, hook, options):
+    def turn(self, *_):
+        few = (self.global_step if hook == "on_train_batch_start" else self.current_epoch) % 2
+        self.trainer.train_dataloader.set_weights({"a": 1 + 4 * few, "b": 5 - 4 * few})
+
+    def loader():
+        return Loader(mix({"a": source(range(4)), "b": source(range(10, 14))}, {"a": 1, "b": 1}, until=until).batch(2))
+
+    whole, _ = scenes.fit(
+        loader, folder=tmp_path, model=(model := type("Turning", (scenes.Model,), {hook: turn})), **options
+    )
+    for path in tmp_path.glob("*.ckpt"):
+        rest, done = scenes.fit(loader, path, model=model, **options)[0], int(path.stem.split("-")[0])
+        assert whole[len(whole) - len(rest) :] == rest and len(whole) - len(rest) in (done, done - bool(options)), path
 
 
 def test_passing_the_callback_adds_no_second_one(scenes, tmp_path):
