@@ -332,7 +332,7 @@ class StreamDecoder:
 _MAGIC = b"ARROW1"
 _USUAL_HEAD = 4096
 _LARGEST_HEAD = 64 << 20
-_MOST_ROWS = 4096
+_MOST_ROWS = 8192
 
 
 @dataclass(frozen=True)

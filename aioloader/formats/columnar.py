@@ -258,7 +258,7 @@ class ColumnarReader(FormatReader):
             with self._explained(part, None):
                 matches = self.options.filter.matches(batch, self._tested)
                 batch = batch if self._columns is None else batch.select(self._columns)
-                batch = batch if matches.all() else without_views(batch).take(np.flatnonzero(matches))
+                batch = batch if matches.all() else without_views(batch).filter(matches)
         return ParsedRecords(self.records(batch, part), bookmark, extent, matches)
 
     def records(self, batch: Any, part: str) -> Sequence[Item]:

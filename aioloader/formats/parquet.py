@@ -84,7 +84,7 @@ def _varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
 
 # How large a Parquet row group is once decoded. The footer's sizes are those before dictionaries, runs and deltas.
 
-MOST_ROWS = 4096
+MOST_ROWS = 8192
 CAUTIOUS_ROWS = 32
 _MOST_BYTES = 16 << 20  # of a batch, should each value be the longest of its dictionary
 _PACKED_RATIO = 64  # the most that bit packing gains; more takes runs
@@ -218,6 +218,9 @@ class ParquetReader(ColumnarReader):
         schema, wanted = self._parquet.metadata.schema, set(stored or ())
         leaves = {at: schema.column(at) for at in range(len(schema))}
         self._leaves = {at: leaf for at, leaf in leaves.items() if stored is None or _is_within(leaf.path, wanted)}
+        self._has_fixed_rows = not any(
+            x.physical_type == "BYTE_ARRAY" or x.max_repetition_level for x in self._leaves.values()
+        )
         self._shares_values = any(shares_values(field.type) for field in described)
         with self._explained("its footer", max(0, size - 8)):
             for group, count in zip(self._groups, self.counts, strict=True):
@@ -357,7 +360,7 @@ class ParquetReader(ColumnarReader):
                 self._check_rows(group, sizes.least)
                 self._check_total(sizes.least, offset)
                 # Within those bounds, how large the rows are shows only once some are read.
-                most = MOST_ROWS if self._widest else _FIRST_ROWS
+                most = MOST_ROWS if self._widest or self._has_fixed_rows else _FIRST_ROWS
                 row_bytes = max(1, max(stored, sizes.least) // count, self._widest)
                 rows = max(1, min(most, sizes.rows, self.step // row_bytes))
                 step = min(rows, CAUTIOUS_ROWS) if sizes.uneven else rows

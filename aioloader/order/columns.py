@@ -5,7 +5,6 @@ from itertools import accumulate, chain, pairwise
 from typing import Any, Self, TypeAlias
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 # An array of one dimension stands for the Python values that `tolist` gives.
@@ -36,7 +35,7 @@ class Columns(Sequence[Any]):
 
     __slots__ = ("_length", "columns")
 
-    def __init__(self, columns: dict[str, Any]) -> None:
+    def __init__(self, columns: dict[Any, Any]) -> None:
         self.columns = columns
         self._length = len(next(iter(columns.values())))
 
@@ -106,11 +105,9 @@ class Runs(Columns):
     def run(self, at: int) -> Any:
         return self.base[(start := self.starts.item(at)) : start + self.size]
 
-    def gathered(self, column: NDArray[Any]) -> NDArray[Any]:
-        """The runs of an array that is as long as `base`."""
-        shape = (len(column) - self.size + 1, self.size, *column.shape[1:])
-        found: NDArray[Any] = as_strided(column, shape, (column.strides[0], *column.strides))[self.starts]
-        return found
+    def positions(self) -> NDArray[np.int64]:
+        """In `base`, of one run after another."""
+        return array_of(np.add.outer(self.starts, np.arange(self.size)).ravel())
 
     def over(self, base: Any) -> Self:
         return type(self)(base, self.size, self.starts)
@@ -122,6 +119,8 @@ class Runs(Columns):
         return type(self)(self.base, self.size, columns["starts"])
 
     def together(self, parts: Sequence[Self], combine: Callable[[Sequence[Any]], Any]) -> Self:
+        if all(part.base is self.base for part in parts):
+            return super().together(parts, combine)
         parts = [part.trimmed() for part in parts]
         firsts = accumulate((len(part.base) for part in parts), initial=0)
         starts = combine([part.starts + first for part, first in zip(parts, firsts, strict=False)])
@@ -132,7 +131,7 @@ class Runs(Columns):
         low, high = (int(self.starts.min()), int(self.starts.max()) + self.size) if len(self) else (0, 0)
         if high - low <= (used := len(self) * self.size):
             return type(self)(self.base[low:high], self.size, self.starts - low)
-        base = picked(self.base, (self.starts[:, None] + np.arange(self.size)).ravel())
+        base = picked(self.base, self.positions())
         return type(self)(base, self.size, np.arange(0, used, self.size))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -177,7 +176,10 @@ def _alike(parts: Sequence[Any]) -> Sequence[Any] | None:
     """The parts, if they are of one kind that is not a list."""
     kinds = set(map(type, parts))
     if len(kinds) > 1 and Nullable in kinds:
-        return [part if type(part) is Nullable else Nullable.of(part, np.ones(len(part), bool)) for part in parts]
+        row = next(part.valid.shape[1:] for part in parts if type(part) is Nullable)
+        return [
+            part if type(part) is Nullable else Nullable.of(part, np.ones((len(part), *row), bool)) for part in parts
+        ]
     kind = kinds.pop() if len(kinds) == 1 else list
     if kind is np.ndarray:
         return parts if len({(part.dtype, part.shape[1:]) for part in parts}) == 1 else None

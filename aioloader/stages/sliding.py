@@ -200,10 +200,10 @@ class _Sliding(Wrapper):
         key, values = self._stage.key, chunk.values
         if key is None:
             return np.zeros(len(chunk), bool)
-        if type(values) is Table and not callable(key) and key in values.columns:
-            values = Table({key: values.columns[key]})
-            if type(column := values.columns[key]) is np.ndarray and column.ndim == 1:
+        if type(values) is Table and not callable(key) and key in values.names:
+            if type(column := values.fields[key]) is np.ndarray and column.ndim == 1:
                 return column
+            values = Table({key: column})
         found: list[Any] = []
         try:
             if callable(key):

@@ -203,7 +203,8 @@ class Collection:
     def _open(self, number: int, file: File, options: Options) -> FormatReader:
         logged = self.logged.get(number)
         reader = DeltaReader(logged, file, options) if logged else FORMATS[self.formats[number]].open(file, options)
-        reader.step = min(reader.step, max(_LEAST_STEP, 4 * file._piece))
+        # Each step costs much for each column, which shows once no dict is made for a row.
+        reader.step = min(reader.step * (4 if options.tables else 1), max(_LEAST_STEP, 4 * file._piece))
         return reader
 
     def finished(self, number: int, reader: FormatReader, items: Sequence[Item]) -> Sequence[Item]:
@@ -211,7 +212,9 @@ class Collection:
             items = with_arrays(items)
         partition = self.partitions.get(number)
         items = with_partition(items, partition, self.options.columns) if partition else items
-        if type(items) is Table or not FORMATS[self.formats[number]].is_table:
+        if type(items) is Table:  # Text files do not state their types, so each piece could get other blocks.
+            return items.in_blocks() if reader.options.tables and reader.makes_arrays and len(items) else items
+        if not FORMATS[self.formats[number]].is_table:
             return items
         if reader.options.tables:
             return [Record.of(item, self._declared) if type(item) is dict else item for item in items]

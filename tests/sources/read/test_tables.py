@@ -12,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -24,6 +24,7 @@ from aioloader.state.format import decode
 from aioloader.tensors.table import Table
 from tests.formats.parsing import in_memory
 from tests.resume import check_resume
+from tests.support import examples
 
 
 def plain(batch):
@@ -261,3 +262,19 @@ def test_lists_of_unequal_lengths_are_jagged(tmp_path, workers, warm_workers):
         assert {batch["ragged"].dtype, batch["pair"].dtype, batch["inner"]["x"].dtype} == {torch.float32}
         assert [row.tolist() for row in batch["ragged"].unbind()] == [lists[at] for at in batch["id"]]
         assert batch["ragged"].to_padded_tensor(0).shape == (12, 3)
+
+
+@given(st.sets(st.tuples(st.integers(0, 9), st.integers(0, 29)), max_size=4), st.sampled_from([None, 3]))
+@settings(max_examples=examples(15))
+def test_many_columns_of_one_type_give_the_values_of_their_rows(tmp_path_factory, nulls, span):
+    path = tmp_path_factory.mktemp("wide") / "a.parquet"
+    cells = {f"c{at}": [None if (at, row) in nulls else at + row for row in range(30)] for at in range(10)}
+    kinds = {name: [pyarrow.float32(), pyarrow.int16()][at % 2] for at, name in enumerate(cells)}
+    pyarrow.parquet.write_table(pyarrow.table(cells, pyarrow.schema(kinds)), path, row_group_size=7)
+    rows = read(path).filter(lambda row: None not in list(row.values())[1::2])
+    rows = (rows.sliding(span) if span else rows).shuffle(window=11)
+    [batch] = Loader(rows.batch(30))
+    assert list(batch) == list(cells) and {each.dtype for each in batch.values()} == {torch.float32, torch.int64}
+    expected = list(Loader(rows))
+    for name, column in batch.items():
+        np.testing.assert_array_equal(column, np.array([np.array(row[name], float) for row in expected]))
