@@ -2,8 +2,10 @@
 
 import io
 import json
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -18,10 +20,11 @@ from aioloader.formats.fields import as_arrays, convert
 from aioloader.formats.filters import without_views
 from aioloader.formats.reader import ByteSource, FormatReader, ParsedRecords
 from aioloader.order.columns import Nullable
-from aioloader.tensors.table import Table, floats_with_nulls
+from aioloader.tensors.table import Block, Table, floats_with_nulls
 
 ANY_RATIO_UP_TO = 64 << 20  # at once
 _ANY_TOTAL_UP_TO = 10**9  # Sparse masks and repeated prompts reach any ratio.
+_LEAST_IN_BLOCK = 4
 _REFERENCE = 8.0  # the least that any value takes
 
 
@@ -108,6 +111,13 @@ def column_as_arrays(column: Any) -> list[Any]:
     # Each row has its own memory, or one that is kept in a shuffle's window would keep all the others.
     numbers = inner.to_numpy(zero_copy_only=False)
     return [numbers[span].copy() for span in spans]
+
+
+def _numbers(types: Any, column: Any) -> Any:
+    """A null is NaN, or else 0."""
+    if column.null_count and not types.is_floating(column.type):
+        column = column.fill_null(False if types.is_boolean(column.type) else 0)
+    return column.to_numpy(zero_copy_only=False)
 
 
 def _with_nulls(values: Any, column: Any) -> Any:
@@ -259,13 +269,41 @@ class ColumnarReader(FormatReader):
                 matches = self.options.filter.matches(batch, self._tested)
                 batch = batch if self._columns is None else batch.select(self._columns)
                 batch = batch if matches.all() else without_views(batch).filter(matches)
-        return ParsedRecords(self.records(batch, part), bookmark, extent, matches)
+        return ParsedRecords(self.records(batch, part, self._blocks), bookmark, extent, matches)
 
-    def records(self, batch: Any, part: str) -> Sequence[Item]:
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        """Of the columns that need nothing done to them. They follow from the schema, so every piece has the same."""
+        kinds, by_type, counts = self._arrow.types, defaultdict(list), Counter(self.fields)
+        wanted = {*(self._columns or self.fields)} - self._types.keys()
+        for field in self.schema if self.options.tables else ():
+            is_number = kinds.is_floating(field.type) or kinds.is_integer(field.type)
+            if is_number and field.name in wanted and counts[field.name] == 1:
+                by_type[field.type].append(field.name)
+        by_type.pop(self._arrow.uint64(), None)
+        return [Block(names) for names in by_type.values() if len(names) >= _LEAST_IN_BLOCK]
+
+    def _block(self, batch: Any) -> Any:
+        batch = batch.combine_chunks().to_batches()[0] if hasattr(batch, "to_batches") else batch
+        columns, valid = batch.columns, None
+        if any(column.null_count for column in columns):
+            valid = np.stack([column.is_valid().to_numpy(zero_copy_only=False) for column in columns], 1)
+            batch = self._arrow.record_batch(
+                [self._arrow.array(_numbers(self._arrow.types, x)) for x in columns], batch.schema.names
+            )
+        numbers = batch.to_tensor(memory_pool=self._arrow.system_memory_pool()).to_numpy()
+        return numbers if valid is None else Nullable.of(numbers, valid)
+
+    def records(self, batch: Any, part: str, blocks: Sequence[Block] = ()) -> Sequence[Item]:
         with self._explained(part, None):
             batch = batch if self._columns is None else batch.select(self._columns)
-            names = batch.schema.names
-            columns = dict(zip(names, map(self._values, names, batch.columns), strict=True))
+            names, blocks = batch.schema.names, blocks if len(batch) else ()
+            in_blocks = {name for block in blocks for name in block}
+            columns: dict[Any, Any] = {block: self._block(batch.select(block)) for block in blocks}
+            columns |= {
+                name: self._values(name, batch.column(at)) for at, name in enumerate(names) if name not in in_blocks
+            }
+            names = [*dict.fromkeys(names)]
             for name, shape in self._shapes.items():
                 columns[name] = [each if each is None else np.reshape(each, shape) for each in columns[name]]
             for name in self._with_paths:
@@ -273,17 +311,17 @@ class ColumnarReader(FormatReader):
             for name, mark in self._media.items():
                 columns[name] = [each if each is None else mark(each) for each in columns[name]]
         if not (columns and self._types):
-            return Table(columns) if columns else []
+            return Table(columns, names) if columns else []
         typed = Table({name: columns[name] for name in self._types}).dicts()
         problems = {at: problem for at, record in enumerate(typed) if (problem := convert(record, self._types))}
         for name, kind in self._types.items():
             values = [None if at in problems else record[name] for at, record in enumerate(typed)]
             columns[name] = floats_with_nulls(values) if kind is float else values
         if not problems:
-            return Table(columns)
+            return Table(columns, names)
         return [
             self._bad(f"in {part}, {problems[at]}", None) if at in problems else each
-            for at, each in enumerate(Table(columns))
+            for at, each in enumerate(Table(columns, names))
         ]
 
     def _row_bytes(self, batch: Any) -> NDArray[np.float64]:
@@ -311,10 +349,7 @@ class ColumnarReader(FormatReader):
         if kinds.is_string(kind) or kinds.is_binary(kind):
             return column.to_numpy(zero_copy_only=False).tolist()
         if _is_number(kinds, kind):
-            filled = column
-            if column.null_count and not kinds.is_floating(kind):
-                filled = column.fill_null(False if kinds.is_boolean(kind) else 0)
-            values = filled.to_numpy(zero_copy_only=False)
+            values = _numbers(kinds, column)
             if kinds.is_uint64(kind) and name not in self._past_int64:  # Each batch then has the type that it needs.
                 values = values.view(np.int64) if values.max(initial=0) < 2**63 else values.tolist()
             return _with_nulls(values, column)

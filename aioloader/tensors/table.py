@@ -17,7 +17,7 @@ from aioloader.tensors.samples import mean_size
 
 Dtypes = Mapping[str, np.dtype[Any]]
 _FLOAT, _UNSIGNED = np.dtype(np.float64), np.dtype(np.uint64)
-_LEAST_IN_BLOCK = 4
+_CACHED_BYTES = 1 << 17
 
 
 class Record(dict[str, Any]):
@@ -34,7 +34,7 @@ class Record(dict[str, Any]):
 
 
 class Block(tuple[str, ...]):
-    """The names of fields that have one type."""
+    """The names of fields of one type. To move a row is then one copy, which for 100 fields is 25 times as quick."""
 
     __slots__ = ()
 
@@ -69,20 +69,8 @@ class Table(Columns):
                 found.update(zip(key, column.T, strict=True))
         return found
 
-    def in_blocks(self) -> "Table":
-        """To move a row of a block is one copy from one place. With a hundred columns that is 25 times as quick."""
-        by_type: dict[np.dtype[Any], list[str]] = {}
-        for name, dtype in self.dtypes.items():
-            by_type.setdefault(dtype, []).append(name)
-        columns: dict[Any, Any] = dict(self.columns)
-        for names in (names for names in by_type.values() if len(names) >= _LEAST_IN_BLOCK):
-            parts = [columns.pop(name) for name in names]
-            block: Any = _side_by_side(list(map(_stored, parts)))
-            if Nullable in map(type, parts):
-                valid = np.ones(len(self), bool)
-                block = Nullable.of(block, _side_by_side([getattr(part, "valid", valid) for part in parts]))
-            columns[Block(names)] = block
-        return Table(columns, self.names)
+    def fields_to_copy(self) -> dict[str, Any]:
+        return self.like({key: _by_field(x) if type(key) is Block else x for key, x in self.columns.items()}).fields
 
     @property
     def dtypes(self) -> Dtypes:
@@ -114,10 +102,14 @@ def _stored(column: Any) -> Any:
     return column.values if type(column) is Nullable else column
 
 
-def _side_by_side(columns: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """NumPy's own way lets go of the GIL for each column."""
-    joined = b"".join(map(np.ascontiguousarray, columns))  # type: ignore[arg-type]
-    return np.ascontiguousarray(np.frombuffer(joined, columns[0].dtype).reshape(len(columns), -1).T)
+def _by_field(block: Any) -> Any:
+    """The same, with each field's numbers one after another, as a batch has them. Few rows are in the cache at once."""
+    if type(block) is Nullable:
+        return Nullable.of(_by_field(block.values), block.valid)
+    found, step = np.empty(block.shape, _batch_dtype(block[:, 0]), order="F"), 1 + _CACHED_BYTES // block[0].nbytes
+    for start in range(0, len(block), step):
+        found[start : start + step] = block[start : start + step]
+    return found
 
 
 def _is_narrow_float(dtype: np.dtype[Any]) -> bool:
@@ -164,7 +156,7 @@ class TableCollator(Collator):
         if type(values) is np.ndarray:
             return self._array(values, _batch_dtype(values))
         if type(values) is Table:
-            return {name: self._field(column, f"{path}[{name!r}]") for name, column in values.fields.items()}
+            return {name: self._field(column, f"{path}[{name!r}]") for name, column in values.fields_to_copy().items()}
         if type(values) is Nullable:
             if _is_complete(values) or values.valid.all():
                 return self._field(values.values, path)
@@ -175,12 +167,15 @@ class TableCollator(Collator):
         return self._listed(list(values) if isinstance(values, Columns) else values, path)
 
     def _array(self, values: NDArray[Any], dtype: np.dtype[Any]) -> torch.Tensor:
-        is_own = values.flags.owndata and values.flags.writeable and values.dtype == dtype
-        if is_own or self._pool is None or not self._pool.wants(values.size * dtype.itemsize):
-            return torch.from_numpy(values.astype(dtype, copy=not is_own))
-        out = self._pool.array(values.shape, dtype)
-        out[:] = values
-        return tensor_of(out)
+        if values.flags.owndata and values.flags.writeable and values.dtype == dtype:
+            return torch.from_numpy(values)
+        if self._pool is not None and self._pool.wants(values.size * dtype.itemsize):
+            out = self._pool.array(values.shape, dtype)
+            out[:] = values
+            return tensor_of(out)
+        # NumPy would let go of the GIL for each column, and to get it back takes longer than the copy.
+        copy = bytearray(np.ascontiguousarray(values, dtype))
+        return torch.from_numpy(np.frombuffer(copy, dtype).reshape(values.shape))
 
     def _listed(self, values: Sequence[Any], path: str) -> Any:
         if type(values[0]) is str:
@@ -219,11 +214,10 @@ class TableCollator(Collator):
         numbers = {key: each for key, each in windows.base.columns.items() if _is_complete(each)}
         if numbers:
             names = [name for key in numbers for name in (key if type(key) is Block else [key])]
-            for name, column in picked(Table(numbers, names), positions).fields.items():
+            for name, column in picked(Table(numbers, names), positions).fields_to_copy().items():
                 column = _stored(column)
-                batch[name] = self._array(column, _batch_dtype(column)).view(
-                    len(windows), windows.size, *column.shape[1:]
-                )
+                shape = (len(windows), windows.size, *column.shape[1:])
+                batch[name] = self._array(column.reshape(shape), _batch_dtype(column))
         if others := [name for name, each in batch.items() if each is None]:
             fields = windows.base.fields
             batch |= self._listed(list(windows.over(Table({name: fields[name] for name in others}))), path)

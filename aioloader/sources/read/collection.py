@@ -32,7 +32,7 @@ from aioloader.storage.addresses import redact
 from aioloader.storage.file import Access, File, Network, for_each, temporary_access
 from aioloader.storage.listing import Found, digest_of_names, path_shown, short_names
 from aioloader.storage.settings import FetchSettings
-from aioloader.tensors.table import Record, Table
+from aioloader.tensors.table import Block, Record, Table
 
 _LEAST_STEP = 1 << 16
 _SURVEYED_FILES, _SURVEYED_RECORDS, _SURVEYED_BYTES = 16, 2000, 16 << 20
@@ -81,7 +81,9 @@ def with_partition(items: Sequence[Item], partition: dict[str, Any], columns: Se
         return fields if columns is None else {key: fields[key] for key in fields if key in columns or key[:2] == "__"}
 
     if type(items) is Table:
-        return Table(joined(items.columns, {key: _constant(value, len(items)) for key, value in partition.items()}))
+        names = joined(dict.fromkeys(items.names), partition)
+        held = {key: each for key, each in items.columns.items() if key in names or type(key) is Block}
+        return Table(held | {key: _constant(names[key], len(items)) for key in names.keys() - items.names}, [*names])
     return [
         Record.of(joined(item, partition), item.dtypes)
         if type(item) is Record
@@ -212,9 +214,7 @@ class Collection:
             items = with_arrays(items)
         partition = self.partitions.get(number)
         items = with_partition(items, partition, self.options.columns) if partition else items
-        if type(items) is Table:  # Text files do not state their types, so each piece could get other blocks.
-            return items.in_blocks() if reader.options.tables and reader.makes_arrays and len(items) else items
-        if not FORMATS[self.formats[number]].is_table:
+        if type(items) is Table or not FORMATS[self.formats[number]].is_table:
             return items
         if reader.options.tables:
             return [Record.of(item, self._declared) if type(item) is dict else item for item in items]
