@@ -8,7 +8,7 @@ from aioloader.engine.context import Context
 from aioloader.engine.stage import PlannedStage
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Notice, Stream
 from aioloader.engine.wrappers import Wrapper
-from aioloader.order.columns import Columns, Indices, array_of, picked, values_of
+from aioloader.order.columns import Indices, picked, values_of
 from aioloader.order.cursors import Blocks, BlocksDump, Groups, unpack
 from aioloader.order.ledger import Ledger
 from aioloader.order.permutation import Permutation, digest
@@ -49,7 +49,6 @@ class BlockReader(Wrapper):
         self._input = Backlog()
         self._holes: list[int] = []
         self._output = Backlog()
-        self._columns: Chunk | None = None  # the block, if `_output` has only positions in it
         self._notice: Notice | None = None
         self._end: End | None = None
 
@@ -77,14 +76,10 @@ class BlockReader(Wrapper):
                         # time. It keeps its place, or every other sample would land on a wrong one.
                         self._holes.append(have)
                     return message
-        taken, block = self._output.take(min(self._output.count, want if self._arrange else self._size)), self._columns
-        if block is None:
-            return taken
-        self._columns = block if self._output.count else None
-        return Chunk(picked(block.values, taken.values), picked(block.ids, taken.values), taken.keys, block.size)
+        return self._output.take(min(self._output.count, want if self._arrange else self._size))
 
     def close(self) -> None:
-        self._input, self._output, self._columns = Backlog(), Backlog(), None
+        self._input, self._output = Backlog(), Backlog()
         super().close()
 
     def _next_size(self) -> int:
@@ -114,9 +109,6 @@ class BlockReader(Wrapper):
         if self._blocks.consumes:
             pairs = zip(positions, values_of(order), strict=True)
             self._blocks.arranged({position: block.keys[at] for position, at in pairs if block.ids[at] is not None})
-        if isinstance(block.values, Columns):  # Rows are picked as they are asked for, straight into a batch.
-            self._columns = block
-            return self._output.add(Chunk(array_of(order), positions, positions, block.size))
         block = Chunk(picked(block.values, order), picked(block.ids, order), positions, block.size)
         if holes:
             self._notice = Notice(self.cursor, [positions[at] for at in range(size) if block.ids[at] is None])

@@ -38,6 +38,7 @@ class Options:
     single_features: frozenset[str] | None = None  # of TFRecord files. None: each file decides
     arrays: bool = False
     tables: bool = False  # whether records will stay in columns, so that it pays to parse them by column
+    roomy: bool = False  # and whether `memory` has room for large pieces of each open file
     filter: RowFilter | None = None
 
 

@@ -207,6 +207,9 @@ class ColumnarReader(FormatReader):
     def __init__(self, file: ByteSource, options: Options, kind: str) -> None:
         super().__init__(file, options)
         self._arrow = require("pyarrow", "tables", f"reading {kind}")
+        # pyarrow's own allocator takes several huge pages for each thread, and each open file has a thread. But the
+        # system's gives a table's large pieces back, and has to fetch fresh pages for the next.
+        self._pool = self._arrow.default_memory_pool() if options.roomy else self._arrow.system_memory_pool()
         self._columns = None if options.columns is None else list(options.columns)
         self._most_decoded = max(_ANY_TOTAL_UP_TO, options.limits.max_ratio * file.size())
         self._past_int64: set[str] = set()  # the columns that are known to hold such numbers
@@ -287,11 +290,11 @@ class ColumnarReader(FormatReader):
         batch = batch.combine_chunks().to_batches()[0] if hasattr(batch, "to_batches") else batch
         columns, valid = batch.columns, None
         if any(column.null_count for column in columns):
-            valid = np.stack([column.is_valid().to_numpy(zero_copy_only=False) for column in columns], 1)
+            valid = np.stack([column.is_valid().to_numpy(zero_copy_only=False) for column in columns]).T
             batch = self._arrow.record_batch(
                 [self._arrow.array(_numbers(self._arrow.types, x)) for x in columns], batch.schema.names
             )
-        numbers = batch.to_tensor(memory_pool=self._arrow.system_memory_pool()).to_numpy()
+        numbers = batch.to_tensor(row_major=False, memory_pool=self._pool).to_numpy()
         return numbers if valid is None else Nullable.of(numbers, valid)
 
     def records(self, batch: Any, part: str, blocks: Sequence[Block] = ()) -> Sequence[Item]:

@@ -234,9 +234,7 @@ class ParquetReader(ColumnarReader):
                 }
 
     def _open(self, **options: Any) -> Any:
-        # pyarrow's own allocator takes several huge pages for each thread, and each open file has a thread.
-        pool = self._arrow.system_memory_pool()
-        reader = require("pyarrow.parquet", "tables", "reading Parquet").ParquetReader(pool)
+        reader = require("pyarrow.parquet", "tables", "reading Parquet").ParquetReader(self._pool)
         reader.open(self._ranges, coerce_int96_timestamp_unit=self.int96_unit, **_READING, **options)
         return reader
 

@@ -105,10 +105,6 @@ class Runs(Columns):
     def run(self, at: int) -> Any:
         return self.base[(start := self.starts.item(at)) : start + self.size]
 
-    def positions(self) -> NDArray[np.int64]:
-        """In `base`, of one run after another."""
-        return array_of(np.add.outer(self.starts, np.arange(self.size)).ravel())
-
     def over(self, base: Any) -> Self:
         return type(self)(base, self.size, self.starts)
 
@@ -131,7 +127,7 @@ class Runs(Columns):
         low, high = (int(self.starts.min()), int(self.starts.max()) + self.size) if len(self) else (0, 0)
         if high - low <= (used := len(self) * self.size):
             return type(self)(self.base[low:high], self.size, self.starts - low)
-        base = picked(self.base, self.positions())
+        base = picked(self.base, np.add.outer(self.starts, np.arange(self.size)).ravel())
         return type(self)(base, self.size, np.arange(0, used, self.size))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -143,7 +139,10 @@ def picked(rows: Any, indices: Indices) -> Any:
     if isinstance(rows, Columns):
         indices = array_of(indices)
         return rows.like({name: picked(each, indices) for name, each in rows.columns.items()})
-    return rows.take(indices, 0) if isinstance(rows, np.ndarray) else list(map(rows.__getitem__, values_of(indices)))
+    if not isinstance(rows, np.ndarray):
+        return list(map(rows.__getitem__, values_of(indices)))
+    by_field = rows.ndim == 2 and rows.strides[0] < rows.strides[1]
+    return rows.T.take(indices, 1, mode="wrap").T if by_field else rows.take(indices, 0)
 
 
 def joined(parts: Sequence[Any]) -> Any:
@@ -166,7 +165,7 @@ def interleaved(parts: Sequence[Any]) -> Any:
     if alike and isinstance(first, Columns):
         return first.together(alike, interleaved)
     is_array = isinstance(first, np.ndarray)
-    whole: Any = np.empty((count, *parts[0].shape[1:]), parts[0].dtype) if is_array else [None] * count
+    whole: Any = np.empty_like(parts[0], shape=(count, *parts[0].shape[1:])) if is_array else [None] * count
     for turn, part in enumerate(parts):
         whole[turn :: len(parts)] = part if is_array else values_of(part)
     return whole

@@ -81,10 +81,10 @@ class FrameSource(DatasetSource):
         if not planned.tables or not self.data._frame.shape[1]:
             return super().open(planned, context, saved)
         meter = context.meters.stage(planned.key, self.name)
-        return _Taking(self.open_indices(context, saved), self.data, context, meter)
+        return _ByColumn(self.open_indices(context, saved), self.data, context, meter)
 
 
-class _Taking(Wrapper):
+class _ByColumn(Wrapper):
     def __init__(self, indices: Stream, rows: _Rows, context: Context, meter: Meter) -> None:
         super().__init__(indices, indices.cursor)
         self._rows = rows

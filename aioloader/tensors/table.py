@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from aioloader.order.columns import Column, Columns, Nullable, Runs, picked, values_of
@@ -17,7 +18,6 @@ from aioloader.tensors.samples import mean_size
 
 Dtypes = Mapping[str, np.dtype[Any]]
 _FLOAT, _UNSIGNED = np.dtype(np.float64), np.dtype(np.uint64)
-_CACHED_BYTES = 1 << 17
 
 
 class Record(dict[str, Any]):
@@ -34,7 +34,7 @@ class Record(dict[str, Any]):
 
 
 class Block(tuple[str, ...]):
-    """The names of fields of one type. To move a row is then one copy, which for 100 fields is 25 times as quick."""
+    """The names of fields of one type. Each call of NumPy lets go of the GIL, so one for all of them is far quicker."""
 
     __slots__ = ()
 
@@ -42,7 +42,7 @@ class Block(tuple[str, ...]):
 class Table(Columns):
     """It reads as a sequence of `Record`s, whose numbers are Python's own.
 
-    A column under a `Block` holds the numbers of all those fields, side by side.
+    A column under a `Block` holds the numbers of all those fields, in an array of Fortran's order.
     """
 
     __slots__ = ("names",)
@@ -69,8 +69,9 @@ class Table(Columns):
                 found.update(zip(key, column.T, strict=True))
         return found
 
-    def fields_to_copy(self) -> dict[str, Any]:
-        return self.like({key: _by_field(x) if type(key) is Block else x for key, x in self.columns.items()}).fields
+    def widened(self) -> dict[str, Any]:
+        """As `fields`, with the integers of each block made int64 at once."""
+        return self.like({key: _widened(x) if type(key) is Block else x for key, x in self.columns.items()}).fields
 
     @property
     def dtypes(self) -> Dtypes:
@@ -102,14 +103,10 @@ def _stored(column: Any) -> Any:
     return column.values if type(column) is Nullable else column
 
 
-def _by_field(block: Any) -> Any:
-    """The same, with each field's numbers one after another, as a batch has them. Few rows are in the cache at once."""
+def _widened(block: Any) -> Any:
     if type(block) is Nullable:
-        return Nullable.of(_by_field(block.values), block.valid)
-    found, step = np.empty(block.shape, _batch_dtype(block[:, 0]), order="F"), 1 + _CACHED_BYTES // block[0].nbytes
-    for start in range(0, len(block), step):
-        found[start : start + step] = block[start : start + step]
-    return found
+        return Nullable.of(_widened(block.values), block.valid)
+    return block.astype(_batch_dtype(block[:, 0]), copy=False)
 
 
 def _is_narrow_float(dtype: np.dtype[Any]) -> bool:
@@ -156,7 +153,7 @@ class TableCollator(Collator):
         if type(values) is np.ndarray:
             return self._array(values, _batch_dtype(values))
         if type(values) is Table:
-            return {name: self._field(column, f"{path}[{name!r}]") for name, column in values.fields_to_copy().items()}
+            return {name: self._field(column, f"{path}[{name!r}]") for name, column in values.widened().items()}
         if type(values) is Nullable:
             if _is_complete(values) or values.valid.all():
                 return self._field(values.values, path)
@@ -173,8 +170,10 @@ class TableCollator(Collator):
             out = self._pool.array(values.shape, dtype)
             out[:] = values
             return tensor_of(out)
+        if values.dtype != dtype:
+            return torch.from_numpy(values.astype(dtype, order="C"))
         # NumPy would let go of the GIL for each column, and to get it back takes longer than the copy.
-        copy = bytearray(np.ascontiguousarray(values, dtype))
+        copy = bytearray(np.ascontiguousarray(values))
         return torch.from_numpy(np.frombuffer(copy, dtype).reshape(values.shape))
 
     def _listed(self, values: Sequence[Any], path: str) -> Any:
@@ -210,14 +209,13 @@ class TableCollator(Collator):
         return batch
 
     def _windows(self, windows: Windows, path: str) -> Any:
-        positions, batch = windows.positions(), dict.fromkeys(windows.base.names)
-        numbers = {key: each for key, each in windows.base.columns.items() if _is_complete(each)}
-        if numbers:
-            names = [name for key in numbers for name in (key if type(key) is Block else [key])]
-            for name, column in picked(Table(numbers, names), positions).fields_to_copy().items():
-                column = _stored(column)
-                shape = (len(windows), windows.size, *column.shape[1:])
-                batch[name] = self._array(column.reshape(shape), _batch_dtype(column))
+        """Numbers are copied once, from the table to the batch."""
+        batch = dict.fromkeys(windows.base.names)
+        for key, column in windows.base.columns.items():
+            if _is_complete(column):
+                runs = np.moveaxis(sliding_window_view(_stored(column), windows.size, 0), -1, 1)
+                for name, own in zip(key, np.moveaxis(runs, -1, 0), strict=True) if type(key) is Block else [(key, runs)]:
+                    batch[name] = self._array(np.ascontiguousarray(own[windows.starts]), _batch_dtype(own[:, 0]))
         if others := [name for name, each in batch.items() if each is None]:
             fields = windows.base.fields
             batch |= self._listed(list(windows.over(Table({name: fields[name] for name in others}))), path)

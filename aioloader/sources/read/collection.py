@@ -32,6 +32,7 @@ from aioloader.storage.addresses import redact
 from aioloader.storage.file import Access, File, Network, for_each, temporary_access
 from aioloader.storage.listing import Found, digest_of_names, path_shown, short_names
 from aioloader.storage.settings import FetchSettings
+from aioloader.storage.store import PIECE
 from aioloader.tensors.table import Block, Record, Table
 
 _LEAST_STEP = 1 << 16
@@ -204,9 +205,10 @@ class Collection:
 
     def _open(self, number: int, file: File, options: Options) -> FormatReader:
         logged = self.logged.get(number)
+        options = replace(options, roomy=True) if options.tables and file._piece > 2 * PIECE else options
         reader = DeltaReader(logged, file, options) if logged else FORMATS[self.formats[number]].open(file, options)
         # Each step costs much for each column, which shows once no dict is made for a row.
-        reader.step = min(reader.step * (4 if options.tables else 1), max(_LEAST_STEP, 4 * file._piece))
+        reader.step = min(reader.step * (4 if options.roomy else 1), max(_LEAST_STEP, 4 * file._piece))
         return reader
 
     def finished(self, number: int, reader: FormatReader, items: Sequence[Item]) -> Sequence[Item]:
