@@ -10,7 +10,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from aioloader.order.columns import Column, Columns, Nullable, Runs, picked, values_of
+from aioloader.order.columns import Column, Columns, Nullable, Runs, values_of
 from aioloader.tensors.buffers import tensor_of
 from aioloader.tensors.collate import Collator, field_name, has_custom_types
 from aioloader.tensors.jagged import jagged
@@ -214,7 +214,9 @@ class TableCollator(Collator):
         for key, column in windows.base.columns.items():
             if _is_complete(column):
                 runs = np.moveaxis(sliding_window_view(_stored(column), windows.size, 0), -1, 1)
-                for name, own in zip(key, np.moveaxis(runs, -1, 0), strict=True) if type(key) is Block else [(key, runs)]:
+                for name, own in (
+                    zip(key, np.moveaxis(runs, -1, 0), strict=True) if type(key) is Block else [(key, runs)]
+                ):
                     batch[name] = self._array(np.ascontiguousarray(own[windows.starts]), _batch_dtype(own[:, 0]))
         if others := [name for name, each in batch.items() if each is None]:
             fields = windows.base.fields
