@@ -6,7 +6,7 @@ import inspect
 import numbers
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
     f"{letter}i": 1024**power for power, letter in enumerate("kmgt", 1)
@@ -84,3 +84,11 @@ def require(module: str, extra: str, purpose: str) -> Any:
     except ImportError as error:
         package = module.partition(".")[0]
         raise MissingExtra(f'{purpose} needs {package}: pip install "aioloader[{extra}]"', name=module) from error
+
+
+def auto_or_whole(name: str, value: object) -> int | Literal["auto"]:
+    if isinstance(value, str):
+        if value != "auto":
+            raise ValueError(f"{name} must be a number or 'auto', not {value!r}")
+        return "auto"
+    return whole(name, value, least=0)

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 import torch
 
@@ -39,11 +39,12 @@ from aioloader.state.position import EpochPosition
 from aioloader.state.setup import EpochSetup, Meetings
 from aioloader.tensors.buffers import BufferPool
 from aioloader.tensors.device import DeviceChoice
-from aioloader.workers.stage import WorkerCount, WorkerStage, asks_for_processes, check_workers
+from aioloader.workers.stage import WorkerCount, WorkerStage, asks_for_processes
 
 T = TypeVar("T")
 
-_SAMPLES_FOR_A_BATCH = 64  # what `prefetch` counts as one, in a pipeline without batches
+_SAMPLES_FOR_A_BATCH = 64  # in a pipeline without batches
+_READY = 4  # batches, with prefetch="auto"
 
 
 class Loader(Closing, Generic[T]):
@@ -54,7 +55,8 @@ class Loader(Closing, Generic[T]):
     - `device`: where batches are copied, such as "cuda". "auto" is this rank's GPU, or else the CPU.
     - `seed`: fixes the shuffled order and the draws of `rng()`.
     - `ordered`: False delivers samples as they become ready, so that a slow one holds up no other.
-    - `prefetch`: how many finished batches are kept ready.
+    - `prefetch`: no call is begun for a sample that is more than this many batches ahead. With "auto", each stage
+      reads ahead within `memory`, and four finished batches are kept ready.
     - `memory`: the limit on what is read ahead, in bytes or as text such as "512MiB".
     - `max_skipped`: raises when an epoch skips more than this count or fraction of its samples. "auto" raises
       after 1,000 skips in a row, or when a stage skipped every sample. None never raises.
@@ -73,7 +75,7 @@ class Loader(Closing, Generic[T]):
         device: str | int | torch.device | None = None,
         seed: int = 0,
         ordered: bool = True,
-        prefetch: int = 4,
+        prefetch: int | Literal["auto"] = "auto",
         memory: int | str = "1GiB",
         max_skipped: MaxSkipped = "auto",
         on_skip: Callable[[Skip], object] | None = None,
@@ -87,12 +89,13 @@ class Loader(Closing, Generic[T]):
         self._seed = checks.whole("seed", seed, least=-(2**63))
         per_batch = 1 if batched or self._live else _SAMPLES_FOR_A_BATCH
         self._settings = Settings(
-            ahead=checks.whole("prefetch", prefetch, least=0) * per_batch,
+            ahead=_READY * per_batch if (bound := checks.auto_or_whole("prefetch", prefetch)) == "auto" else bound,
+            bounded=bound != "auto",
             memory=parse_bytes("memory", memory),
             stall=checks.seconds("stall_warning", stall_warning),
             live=self._live,
         )
-        self._workers = check_workers(workers)
+        self._workers = checks.auto_or_whole("workers", workers)
         added = partial(_plan_of, self._workers, self._settings, None if device is None else self._device, ordered)
         self._position = EpochPosition(stages, added, self._seed)
         self._plan = self._position.plan

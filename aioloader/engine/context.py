@@ -84,7 +84,8 @@ class Context:
     epoch: int
     draws: Draws
     budget: Budget
-    reads_ahead: bool
+    reads_ahead: bool  # files and connections may
+    calls_ahead: float  # for how many of a stream's items a call may be begun before they are wanted
     continues_live: bool  # the saved cursor is the previous iteration's, on a live source
     meters: Meters
     buffers: BufferPool

@@ -62,7 +62,7 @@ class ParallelMap:
         self._upstream = upstream
         self._pool = pool
         self._live = live
-        self._reads_ahead = reads_ahead and context.reads_ahead
+        self._reads_ahead = reads_ahead and bool(context.calls_ahead)
         self._grouping = grouping
         self._bypassed = bypassed
         self._output = OutputQueue(context.counts(pool.steps[0].number), ordered=ordered)
@@ -152,7 +152,8 @@ class ParallelMap:
                 affordable -= self._running.count  # Only what has been weighed is reported to the budget.
             if affordable < self._job_size:
                 budget.when_freed(self._room_for_input.wake)
-            allowed = max(allowed, affordable)
+            needed = self._context.calls_ahead - (self._started + unstarted - self._running.skipped)
+            allowed = max(allowed, int(min(affordable, needed)))
         return min(allowed, MAX_DISTANCE - unfinished)
 
     def _input_wanted(self) -> int:
@@ -163,7 +164,9 @@ class ParallelMap:
         jobs = self._limit + executor.queued + 1 - len(self._running.jobs)
         if executor.refill_after:  # Every running job may end before more input can come.
             jobs += self._limit
-        wanted = min(self._allowance(waiting), jobs * self._job_size - waiting)
+        wanted = self._allowance(waiting)
+        if self._context.calls_ahead:  # Otherwise the stages before it work only on what it asks for.
+            wanted = min(wanted, jobs * self._job_size - waiting)
         if list_size and not self._live and (wanted > 0 or (waiting % list_size and self._allowance(0) > 0)):
             wanted = max(wanted, 0)
             wanted += -(waiting + wanted) % list_size

@@ -2,6 +2,8 @@
 
 import _thread
 import asyncio
+import math
+import sys
 import threading
 import time
 from collections import deque
@@ -97,6 +99,7 @@ class Settings:
     stall: float | None
     live: bool
     in_worker: bool = False
+    bounded: bool = False  # no call is begun for an item beyond those
 
 
 class Run:
@@ -111,6 +114,7 @@ class Run:
         self.looked_past = 0  # how many notices it has left there, while it peeks at what follows them
         self._waiters: dict[Callable[[], object], None] = {}
         self._made = 0
+        self._allowed = 0 if settings.bounded and settings.in_worker else sys.maxsize  # items, in all
         self._driver_idle = False
         self._space = Signal()
         self._over = False
@@ -148,6 +152,11 @@ class Run:
         if self._driver_idle or self._queue.on_ask or not self.settings.ahead:
             self.engine.post(self._wake)
         return True
+
+    def allow(self, count: int) -> None:
+        """In a worker under a bound, which cannot tell how far the consumer is: it may make so many items in all."""
+        self._allowed = count
+        self.engine.post(self._wake)
 
     def stop_waiting(self, wake: Callable[[], object]) -> None:
         self._waiters.pop(wake, None)
@@ -203,6 +212,7 @@ class Run:
             engine=self.engine,
             budget=Budget(self.settings.memory, self._meters.saw_buffered),
             reads_ahead=self.settings.ahead > 0,
+            calls_ahead=0 if self.settings.bounded else math.inf,
             meters=self._meters,
             watchdog=Watchdog(self.engine.loop, self.settings.stall, self._fail),
             fail=self._fail,
@@ -253,12 +263,14 @@ class Run:
         # A live source keeps a dropped sample until the consumer has taken its notice.
         if queue.notices - self.looked_past >= (1 if self.settings.live and not budget.room else _MOST_NOTICES):
             return 0
-        if not ahead:
+        if not ahead and not self.settings.in_worker:
             return int(not queue.values and bool(self._waiters))
         affordable = budget.room // size if size else 0
         if not affordable:
             budget.when_freed(self._space.wake)
-        return max(int(not queue.values), min(ahead - queue.values, affordable))
+        return max(
+            0, min(max(int(not queue.values), min(ahead - queue.values, affordable)), self._allowed - self._made)
+        )
 
     def _send(self, message: Message) -> None:
         self._queue.put(message)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
@@ -34,6 +34,7 @@ class Traits(NamedTuple):
     cuts_items: bool = False  # a state may be from when only part of one of its inputs had been delivered
     makes_batches: bool = False
     batching: Batching | None = None
+    takes_first: bool = False  # it gives the first items of its input
     shuffles: bool = False
     scatters: bool = False  # it parts samples from their neighbours at random
     shards: bool = False  # it takes this rank's share, in the source's place
@@ -168,6 +169,9 @@ class PlannedStage:
 
     def open_upstream(self, context: Context, saved: Any) -> Stream:
         assert self.upstream is not None
+        if 0 < context.calls_ahead < math.inf and not (traits := self.stage.traits).one_to_one:
+            size = traits.batching.size if traits.batching else 1 if traits.takes_first else math.inf
+            context = replace(context, calls_ahead=context.calls_ahead * size)
         return self.upstream.open(context, saved)
 
     def renewed(self, saved: Any) -> Any:

@@ -172,7 +172,7 @@ def _elsewhere(stages: Sequence[Meter], running: float) -> Diagnosis | None:
     if sum(meter.load for meter in stages) < _MATTERS * running:
         return "idle", (
             "Your loop waits, but no stage is busy: the time goes to starting epochs and handing batches over, or "
-            "read-ahead is too short. Use larger batches, or raise prefetch= and memory=."
+            "read-ahead is too short. Use larger batches, or raise memory= and any prefetch=."
         )
     return None
 

@@ -122,7 +122,7 @@ class Batch(Stage):
         pool = pool_for(context, planned.key, [step], [CheckedOptions()])
         # `prefetch` counts batches, so only as many are collated as are asked for.
         parallel = partial(ParallelMap, context, gathering, pool, ordered=planned.ordered, reads_ahead=False)
-        eager = context.reads_ahead and planned.is_last and not planned.live
+        eager = bool(context.calls_ahead) and planned.is_last and not planned.live
         return _Collating(gathering, parallel, step, meter, eager) if self.stacks else parallel()
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from aioloader.engine.context import Context, Signal
 from aioloader.engine.stage import PlannedStage, Stage, Traits
 from aioloader.engine.stream import Chunk, End, Message, Stream
+from aioloader.order.interleave import share_of
 from aioloader.order.lanes import LaneCursor, LanePosition, Turns, dump_of, hand_over, positions_in
 from aioloader.order.sharding import ShardSpec
 
@@ -94,10 +95,12 @@ class _TakingTurns:
         lanes, context = self._turns.lanes, self._context
         share = -(-want // len(lanes))
         ahead = 1 if self._size is None else context.budget.room // max(1, share * self._size)
-        ahead = min(ahead, _PULLED_AHEAD if self._ordered else len(lanes)) * context.reads_ahead
-        for lane in lanes[: 1 + ahead]:
-            if lane not in self._pulled and lane not in self._pulling:
-                self._pulling[lane] = context.spawn(self._pull_lane(lane, share))
+        if context.calls_ahead:
+            ahead = min(ahead, _PULLED_AHEAD if self._ordered else len(lanes))
+        for turn, lane in enumerate(lanes[: 1 + ahead]):
+            own = share if context.calls_ahead else share_of(want, turn, len(lanes))
+            if own and lane not in self._pulled and lane not in self._pulling:
+                self._pulling[lane] = context.spawn(self._pull_lane(lane, own))
 
     async def _pull_lane(self, lane: int, want: int) -> None:
         message = self._pulled[lane] = await self._streams[lane].pull(want)

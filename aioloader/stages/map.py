@@ -1,5 +1,6 @@
 """`map`, `filter` and `flat_map`."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -112,10 +113,12 @@ class Map(Stage):
             steps = [replace(step, cached=True, watched=context.generators is None) for step in steps]
         pool = pool_for(context, planned.key, steps, [stage.options for stage in stages])
         own, before = unpack(saved) if self.layers(planned) else (None, saved)
+        drops = any(stage.kind != "map" for stage in stages)
+        if drops and context.calls_ahead:  # It cannot be told how many calls make so many items.
+            context = replace(context, calls_ahead=math.inf)
         stream = stages[0].open_input(fused[0], context, before)
         if self.list_size and self.replays_lists(planned):
             stream = BlockReader(planned, context, stream, self.list_size, own)
-        drops = any(stage.kind != "map" for stage in stages)
         early = None if drops else _early_collation(planned, context, pool)
         stream = open_map(context, stream, pool, ordered=planned.ordered, live=planned.live, grouping=early)
         if self.replays_lists(planned):

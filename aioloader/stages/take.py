@@ -1,7 +1,7 @@
 """`take`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from aioloader.engine.context import Context
@@ -17,7 +17,7 @@ from aioloader.order.sharding import DONE, ShardSpec
 class Take(Stage):
     count: int
 
-    traits: ClassVar[Traits] = Traits(needs_order=True, spans_ranks=True, columns="keeps")
+    traits: ClassVar[Traits] = Traits(takes_first=True, needs_order=True, spans_ranks=True, columns="keeps")
 
     def length(self, upstream: Length) -> Length:
         return None if upstream is None else min(upstream, self.count)
@@ -37,7 +37,9 @@ class Take(Stage):
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         taken, before = unpack(saved)
         taken = 0 if context.continues_live else taken or 0
-        upstream = planned.open_upstream(context, before)
+        upstream = planned.open_upstream(
+            replace(context, calls_ahead=min(context.calls_ahead, self.count - taken)), before
+        )
         return _Taking(upstream, taken, self.count - taken, context.meters.stage(planned.key, self.name))
 
 

@@ -189,6 +189,7 @@ class _PipelineWorker:
         self._first_samples: deque[FirstSamples] = deque()  # for the loader to compare
         self._engine = EngineThread()
         self._run: Run | None = None
+        self._sent = 0  # items of that run
         self._context: Context | None = None
         self._watched = (0, -float("inf"))  # the watchdog's progress and latest warning, as last reported
         here: StartExecutor = partial(OnMainThread, self.main)
@@ -202,7 +203,10 @@ class _PipelineWorker:
                 self._stop()
             if request.start is not None:
                 self._start(request.start)
+            if self._run and request.wanted is not None:
+                self._run.allow(self._sent + request.wanted)
             entries = self._take(request.room, self._run) if self._run else []
+            self._sent += sum(entry.kind == "item" for entry in entries)
         except Exception as error:
             entries = [LaneEntry("error", 0, pickling.portable_error(error))]
         return self._delivery(entries)
@@ -222,6 +226,7 @@ class _PipelineWorker:
         plan = self._service.plan.reweighted(start.weights).measured()
         self.main.begin_run(start.faults)
         self._reporter.new_run()
+        self._sent = 0
         self._first_samples = found = deque[FirstSamples]()
         self._engine.start()
 

@@ -34,6 +34,7 @@ class WorkerRequest(NamedTuple):
     start: Start | None = None  # with a new number
     room: int = 0  # bytes, for items beyond the first
     traces: bool = False
+    wanted: int | None = None  # under a bound: how many items it may make, beyond those that it has sent
 
 
 class SkipReport(NamedTuple):

@@ -28,17 +28,9 @@ WorkerCount = int | Literal["auto"]
 _MOST_AUTOMATIC = 32
 
 
-def check_workers(workers: object) -> WorkerCount:
-    if isinstance(workers, str):
-        if workers != "auto":
-            raise ValueError(f"workers must be a number or 'auto', not {workers!r}")
-        return "auto"
-    return checks.whole("workers", workers, least=0)
-
-
 def worker_count(text: str) -> WorkerCount:
     """From the command line."""
-    return check_workers(text if text == "auto" else int(text))
+    return checks.auto_or_whole("workers", text if text == "auto" else int(text))
 
 
 def automatic_workers() -> int:

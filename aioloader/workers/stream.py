@@ -2,12 +2,12 @@
 
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, cycle, islice
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -197,9 +197,11 @@ class Receiving:
         self._turns = Turns(each for lanes in split.lanes for each in lanes)
         self._nbytes = self._size = 0  # of the entries that wait, and of the latest
         self._waiting = self._closed = False
+        self._want = 0  # items, of the latest pull, that it has not given
         self._arrived = Signal()
 
     async def pull(self, want: int) -> Message:
+        self._want = want
         while self._turns.lanes:
             share = self._ready_share()
             if share is None:
@@ -257,6 +259,7 @@ class Receiving:
             self._turns.gave(entry.lane)
         nbytes = sum([entry.size for entry in entries])
         self._nbytes -= nbytes
+        self._want -= len(entries)
         self._ask()
         values, ids = [entry.value for entry in entries], [entry.identity for entry in entries]
         return Chunk(values, ids, keys, nbytes // len(entries))
@@ -265,20 +268,27 @@ class Receiving:
         context, held = self._context, sum([share.held for share in self._shares])
         context.budget.report(self, self._nbytes + held)
         room = (context.budget.room - max(0, self._reserved - held)) // len(self._shares)
-        ahead, needed = context.reads_ahead and room >= self._size, self._due() if self._waiting else ()
+        if not context.calls_ahead:
+            turns = Counter(self._owners[lane] for lane in islice(cycle(self._turns.lanes), self._want))
+            for share, own in turns.items():
+                wanted = own - sum(entry.kind == "item" for entry in share.entries)
+                if wanted > 0 and share.lanes and not share.asked:
+                    self._send(share, room, wanted)
+            return
+        ahead, needed = room >= self._size, self._due() if self._waiting else ()
         for share in self._shares:
-            wanted = len(share.entries) < _ASKED_BELOW if ahead else share in needed and not share.entries
-            if wanted and share.lanes and not share.asked:
+            is_wanted = len(share.entries) < _ASKED_BELOW if ahead else share in needed and not share.entries
+            if is_wanted and share.lanes and not share.asked:
                 self._send(share, room)
 
-    def _send(self, share: _Share, room: int) -> None:
+    def _send(self, share: _Share, room: int, wanted: int | None = None) -> None:
         context, start = self._context, None
         if not share.started:
             faults = {key: each.copy() for key, each in share.faults.items()}
             saved, stride = self._split.share(share.number)
             start = Start(context.epoch, context.draws, context.spec, self._weights, saved, stride, faults)
         share.started = share.asked = True
-        request = WorkerRequest(self._run, start, room, context.meters.tap.trace is not None)
+        request = WorkerRequest(self._run, start, room, context.meters.tap.trace is not None, wanted)
         share.supervisor.order(request, Callbacks(partial(self._answered, share), self._stalled))
 
     def _stalled(self, stall: tuple[str, str]) -> None:
