@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--metrics-port", type=int, metavar="PORT", help="serve /metrics and /health there")
     add("--max-clients", type=int, default=64, metavar="N", help="(default: 64)")
     add("--memory", default="512MiB", help="read-ahead for each loader, and what a share keeps (default: 512MiB)")
-    add("--prefetch", type=int, default=4, metavar="N", help="ready batches for each client or job (default: 4)")
+    add("--prefetch", type=worker_count, default="auto", metavar="N", help="the most batches made ahead, or auto")
     add("--workers", type=worker_count, default=0, metavar="N", help="processes for each client or job, or auto")
     add("--unordered", action="store_true", help="send what is ready first")
     add("--drain", type=float, default=5.0, metavar="SECONDS", help="for running epochs after SIGTERM (default: 5)")

@@ -12,7 +12,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from dataclasses import dataclass
 from functools import partial
 from ssl import SSLContext
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import anyio
 
@@ -27,7 +27,7 @@ from aioloader.service.auth import given_token, own_token
 from aioloader.service.jobs import ServerLimits
 from aioloader.service.served import ServedLoaders
 from aioloader.service.session import ServerState, Session
-from aioloader.workers.stage import WorkerCount, check_workers, sendable
+from aioloader.workers.stage import WorkerCount, sendable
 
 _COUNTERS = {
     "batch": ("batches_sent", "Batches sent, those sent again included"),
@@ -136,7 +136,7 @@ class Server(Closing):
         metrics_port: int | None = None,
         max_clients: int = 64,
         memory: int | str = "512MiB",
-        prefetch: int = 4,
+        prefetch: int | Literal["auto"] = "auto",
         ordered: bool = True,
         drain: float = 5.0,
         workers: WorkerCount = 0,
@@ -157,8 +157,8 @@ class Server(Closing):
         self.metrics_address: str | None = None
         self.limits = ServerLimits(checks.whole("max_clients", max_clients), parse_bytes("memory", memory))
         self._pipeline = made
-        self._options = {"memory": memory, "prefetch": checks.whole("prefetch", prefetch, least=0), "ordered": ordered}
-        if check_workers(workers):
+        self._options = {"memory": memory, "prefetch": checks.auto_or_whole("prefetch", prefetch), "ordered": ordered}
+        if checks.auto_or_whole("workers", workers):
             self._options["workers"] = workers
             sendable(stages_of(made))
         self._listen_on = (host, port, None if unix is None else os.path.abspath(unix))

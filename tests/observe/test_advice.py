@@ -193,7 +193,7 @@ def test_idle_stages_are_told_to_read_further_ahead():
         for seconds in loader:
             time.sleep(8 * seconds)  # so that the shares do not depend on the machine
         stats = loader.stats()
-    assert stats.cause == "idle" and "raise prefetch= and memory=" in stats.advice
+    assert stats.cause == "idle" and "raise memory= and any prefetch=" in stats.advice
     assert loaded_ahead(pipeline, "timed", 4, prefetch=4).cause == "keeps_up"
 
 
