@@ -30,6 +30,8 @@ PRINTS = {
     "fine_tuning.py": r"(?s)code 137.*reached step 8 with 4 more batches; loss [3-9]\.\d -> [01]\.\d",
     "pretraining.py": r"(?s)'tests' is new.*code \d+%, prose \d+%, tests \d+%\n"
     r"40 steps; the loss fell from 1\d\.\d to [4-7]\.\d",
+    "recommender.py": r"the error on later ratings fell from 1\.\d+ to 0\.[0-4]",
+    "forecaster.py": r"the error is 0\.[01]\d, against 0\.[3-9]\d for repeating",
     "rollouts.py": "the best arm is 2",
     "batch_inference.py": "1000 results for 1000 samples",
     "speech.py": r"(?s)a sound of 1,000 bytes.*(features \(\d, 80, 3000\), labels \(\d, \d+\), loss \d\.\d\n){2}",

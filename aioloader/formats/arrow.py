@@ -497,13 +497,13 @@ class ArrowReader(ColumnarReader):
                 try:
                     stored = cache.get((*key, "layout"), lambda: self._stored(message))
                     if stored.spent < size:
-                        return self.records(stored.row(self.file.range, row, self._columns), part)[0]
+                        return self.only_record(stored.row(self.file.range, row, self._columns), part)
                     stored.spent = 0
                 except NotImplementedError:
                     self._reads_rows = False
         with self._lock:
             batch = cache.get(key, lambda: self._loaded(message, index))
-        return self.records(batch.slice(row, 1), part)[0]
+        return self.only_record(batch.slice(row, 1), part)
 
     def _stored(self, message: ArrowMessage) -> tuple[StoredBatch, int]:
         stored = StoredBatch(self._arrow, self.schema, message, self.file.range)

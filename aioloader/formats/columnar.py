@@ -324,8 +324,14 @@ class ColumnarReader(FormatReader):
             return Table(columns, names)
         return [
             self._bad(f"in {part}, {problems[at]}", None) if at in problems else each
-            for at, each in enumerate(Table(columns, names))
+            for at, each in enumerate(self._listed_rows(Table(columns, names)))
         ]
+
+    def only_record(self, batch: Any, part: str) -> Item:
+        return self._listed_rows(self.records(batch, part))[0]
+
+    def _listed_rows(self, items: Sequence[Item]) -> list[Item]:
+        return items.dicts() if type(items) is Table and not self.options.tables else list(items)
 
     def _row_bytes(self, batch: Any) -> NDArray[np.float64]:
         """The size of each row as a record, or its share of a column whose values lie side by side."""

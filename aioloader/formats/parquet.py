@@ -337,7 +337,7 @@ class ParquetReader(ColumnarReader):
             batches, firsts = cache.get((self.file.location, group), lambda: self._whole_group(group, cache.room))
         at = bisect_right(firsts, number) - 1
         part = f"row group {group}"
-        return self.records(self._as_logged(number, batches[at].slice(number - firsts[at], 1), part), part)[0]
+        return self.only_record(self._as_logged(number, batches[at].slice(number - firsts[at], 1), part), part)
 
     def extent(self, group: int) -> tuple[int, int]:
         """Where the wanted columns of a row group begin and end."""

@@ -55,7 +55,7 @@ def check_bound(path, pipeline, prefetch, size, **options):
             assert settled(partial(calls_in, path)) == most
 
 
-@pytest.mark.parametrize(("name", "prefetch"), zip(PIPELINES, [1, 3, 2, 5, 1, 0], strict=True))
+@pytest.mark.parametrize(("name", "prefetch"), [*zip(PIPELINES, [1, 3, 2, 5, 1, 0], strict=True)])
 def test_no_call_is_more_than_so_many_batches_ahead(tmp_path, name, prefetch):
     check_bound(tmp_path / "calls", PIPELINES[name](tmp_path / "calls").batch(4), prefetch, 4, device="cpu")
 

@@ -216,11 +216,9 @@ class Collection:
             items = with_arrays(items)
         partition = self.partitions.get(number)
         items = with_partition(items, partition, self.options.columns) if partition else items
-        if type(items) is Table or not FORMATS[self.formats[number]].is_table:
+        if type(items) is Table or not (reader.options.tables and FORMATS[self.formats[number]].is_table):
             return items
-        if reader.options.tables:
-            return [Record.of(item, self._declared) if type(item) is dict else item for item in items]
-        return [dict(item) if type(item) is Record else item for item in items] if reader.makes_arrays else items
+        return [Record.of(item, self._declared) if type(item) is dict else item for item in items]
 
     @cached_property
     def has_tables(self) -> bool:

@@ -48,7 +48,7 @@ def start(fn, length, *, ordered=True, memory=1 << 30, **run):
     context = Context(
         engine=SimpleNamespace(loop=loop), caller=None, epoch=0, draws=Draws(0, 0), budget=Budget(memory, id),
         reads_ahead=True, continues_live=False, meters=Meters(), buffers=None,
-        calls_ahead=float("inf") if True, continues_live=False, meters=Meters(), buffers=None else 0,
+        calls_ahead=float("inf"),
         watchdog=Watchdog(loop, None, failures.append), fail=failures.append,
     )  # fmt: skip
     workers = Manual(steps)
