@@ -145,7 +145,7 @@ def test_damage_gives_rows_or_a_format_error(data, changes):
     except FormatError:
         assert changes
     else:
-        assert all(type(item) in (dict, FormatError) for item in items) and (changes or len(items) == 51)
+        assert all(isinstance(item, dict | FormatError) for item in items) and (changes or len(items) == 51)
 
 
 def counted(data, indexed):
