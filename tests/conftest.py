@@ -47,6 +47,9 @@ with contextlib.suppress(ImportError):  # The tests that run on Windows need no 
         providers.is_local_module_file = lambda path: False
 
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that is made.
+
+
 def pytest_configure():
     """A shell's background job ignores Ctrl-C, and so would the scripts that the tests interrupt."""
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-from hypothesis import assume, example, given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from aioloader import Loader, LoaderError, StateError, mix, source
@@ -55,6 +55,7 @@ def run(changes, after, *, resumes=None, **options):
         loader.close()
 
 
+@pytest.mark.slow
 @given(
     changes,
     stages,
@@ -62,18 +63,30 @@ def run(changes, after, *, resumes=None, **options):
     st.sampled_from([None, len]),
     st.sampled_from(["before", "instead of", "after"]),
 )
-@example(CHANGES, ["window", "pack", "window"], None, None, "before")
-@example(CHANGES, ["window", "bucket"], 2, len, "after")
-@example(CHANGES, ["flat_map", "whole"], None, len, "instead of")
-def test_every_token_comes_once_and_as_it_would_across_resumes(changes, after, lanes, by, resumes):
+def test_any_changes_give_every_token_once_and_as_across_resumes(changes, after, lanes, by, resumes):
     found = run(changes, after, lanes=lanes, by=by)
     assume(found is not None)
     assert sorted(joined(found)) == EVERY_TOKEN
     assert run(changes, after, lanes=lanes, by=by, resumes=resumes, prefetch=0) == found
 
 
+@pytest.mark.parametrize(
+    ("after", "lanes", "by", "resumes"),
+    [
+        (["window", "pack", "window"], None, None, "before"),
+        (["window", "bucket"], 2, len, "after"),
+        (["flat_map", "whole"], None, len, "instead of"),
+    ],
+)
+def test_every_token_comes_once_and_as_across_resumes(after, lanes, by, resumes):
+    found = run(CHANGES, after, lanes=lanes, by=by)
+    assert sorted(joined(found)) == EVERY_TOKEN
+    assert run(CHANGES, after, lanes=lanes, by=by, resumes=resumes, prefetch=0) == found
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_workers")
-@pytest.mark.parametrize("lanes", [pytest.param(None, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("lanes", [None, 2])
 def test_workers_give_the_same_batches(lanes):
     assert run(CHANGES, ["window", "pack"], lanes=lanes, workers=2) == run(CHANGES, ["window", "pack"], lanes=lanes)
 
@@ -147,7 +160,8 @@ def test_between_epochs(until, stop):
         resumed.load_state_dict(loader.state_dict())
         epochs = [list(loader), list(loader)]
         assert [sorted(each) for each in epochs] == [[f"b{n}" for n in range(8)]] * 2
-        assert list(resumed) == epochs[0] if stop != 3 else kinds(resumed) == "b" * 8
+        rest = list(resumed)  # After a break, the state is from within the epoch that was left.
+        assert kinds(rest) == "b" * 8 if stop == 3 else rest == epochs[0]
 
 
 def test_the_length_follows_the_weights():
@@ -237,7 +251,7 @@ def test_a_refusal_changes_nothing(case):
 
 
 @pytest.mark.parametrize("by", [None, len])
-@pytest.mark.parametrize("window", [1, 16])
+@pytest.mark.parametrize("window", [pytest.param(1, marks=pytest.mark.slow), 16])
 def test_the_shares_hold_and_no_sample_waits_for_ever_with_a_change_at_every_step(by, window):
     found = []
     with Loader(letters({"a": 1, "b": 1}, by=by).shuffle(window=window), prefetch=0) as loader:

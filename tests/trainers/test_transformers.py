@@ -112,8 +112,7 @@ def test_an_endless_loader_needs_max_steps(scenes, tmp_path):
 
 
 @pytest.fixture
-def sft(scenes, monkeypatch):
-    monkeypatch.setenv("CI", "1")  # TRL then sends no telemetry.
+def sft(scenes):
     trl, tokenizers = pytest.importorskip("trl"), pytest.importorskip("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(50)}, "0"))
     tokenizer = scenes.transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="49")
