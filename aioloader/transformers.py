@@ -337,6 +337,7 @@ class _Training:
     def __init__(self, loader: Loader[Any], resumes: bool) -> None:
         self._loader = loader
         self._resumes = resumes
+        self._planned = len(loader) if has_length(loader) else None
 
     def __iter__(self) -> Iterator[Any]:
         resumes, self._resumes = self._resumes, False
@@ -350,3 +351,13 @@ class _Training:
 class _SizedTraining(_Training):
     def __len__(self) -> int:
         return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in super().__iter__():
+            if self._loader._position.weights and len(self) != self._planned:
+                raise ValueError(
+                    f"set_weights() has changed the loader's length from {self._planned} to {len(self)}, but "
+                    "transformers has planned by it. Use a small weight in place of 0, or repeat() the mix and pass "
+                    "max_steps"
+                )
+            yield batch

@@ -102,6 +102,15 @@ def test_an_epoch_that_is_longer_than_the_counted_one_is_whole_and_a_fraction_is
     assert wrong == [] and [rate for _, rate, _ in steps[::2]] == pytest.approx([0.1 * n / lefts[0] for n in lefts])
 
 
+def test_weights_that_change_the_length_that_was_planned_by_raise(scenes, tmp_path):
+    samples = mix({"low": source(range(8)), "high": source(range(30, 34))}, {"low": 1, "high": 0}, until="last")
+    trainer = scenes.make_trainer(tmp_path, True)
+    trainer.train_dataset = Loader(samples.map(scenes.document).batch(2))
+    trainer.add_callback(scenes.Curriculum(trainer.train_dataset, "on_step_end"))
+    with pytest.raises(ValueError, match="length from 4 to 2"):
+        scenes.weights_after(trainer)
+
+
 def test_an_endless_loader_needs_max_steps(scenes, tmp_path):
     endless = source(range(9)).repeat().filter(bool)
     for samples in (endless, mix([endless, endless], [1, 2]), source(iter(range(9)))):
