@@ -357,6 +357,8 @@ class ColumnarReader(FormatReader):
         kinds, kind = self._arrow.types, column.type
         if kinds.is_string(kind) or kinds.is_binary(kind):
             return column.to_numpy(zero_copy_only=False).tolist()
+        if kinds.is_dictionary(kind) and _is_number(kinds, kind.value_type):
+            return self._values(name, column.cast(kind.value_type))
         if _is_number(kinds, kind):
             values = _numbers(kinds, column)
             if kinds.is_uint64(kind) and name not in self._past_int64:  # Each batch then has the type that it needs.

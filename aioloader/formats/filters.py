@@ -1,5 +1,6 @@
 """`read(filters=)`: which files, row groups and rows an expression of pyarrow's can match."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -79,6 +80,15 @@ class RowFilter:
                 f"{filters!r:.200} ({error}). For a function, use filter()"
             ) from None
 
+    def text(self) -> str:
+        """All of it, in every process the same. `str` abridges a long set of values, and shows it in any order."""
+        arrow, sets = _pyarrow(), []
+        for part in arrow.ipc.open_file(self.expression.__reduce__()[1][0]).get_batch(0).columns:
+            if arrow.types.is_struct(part.type) and part.type.get_field_index("value_set") >= 0:
+                values = part.field("value_set").flatten()
+                sets.append(sorted(re.split(",?\n", values.to_string(window=len(values)))))
+        return re.sub("(?s)value_set=.*?null_matching", "", str(self.expression)) + str(sets)
+
     def with_folders(self, partitions: Sequence[Mapping[str, Any]]) -> "RowFilter":
         names = {name: None for each in partitions for name in each if name in str(self.expression)}
         table = _pyarrow().table({name: [each.get(name) for each in partitions] for name in names})
@@ -100,8 +110,8 @@ class RowFilter:
         try:
             found = self._evaluated(arrow.Table.from_batches([], arrow.schema(fields)))
         except arrow.ArrowException as error:
-            problem = str(error)
-            return f"there is no column {problem[13:].partition(' in ')[0]}" if "No match for" in problem else problem
+            missing = re.match(r"No match for (?:FieldRef\.Name\((.*?)\)|(.*?)) in ", str(error))
+            return f"there is no column {missing[1] or missing[2]!r}" if missing else str(error)
         return None if found.type == arrow.bool_() else f"it gives {found.type}, and not true or false"
 
     def _evaluated(self, table: Any) -> Any:
@@ -151,7 +161,7 @@ def _cases(schema: Any, known: Mapping[str, Any]) -> list[Any]:
         with suppress(KeyError, TypeError, ValueError, OverflowError, arrow.ArrowException):
             if not isinstance(found := known[name], Bounds):
                 cases = [column.is_null() if found is None else column == arrow.scalar(found, kind)]
-            elif found.low <= found.high:
+            elif found.low <= found.high and not arrow.types.is_time(kind):  # Python's times have no nanoseconds.
                 cases = [(column >= arrow.scalar(found.low, kind)) & (column <= arrow.scalar(found.high, kind))]
                 cases += [column == arrow.scalar(np.nan, kind)] if arrow.types.is_floating(kind) else []
                 cases += [column.is_null()] * found.has_nulls

@@ -54,7 +54,8 @@ def _of_pandas(series: Any) -> Column:
         return values
     if dtype is series.dtype:
         return _numbers(series.to_numpy(), None)
-    return _numbers(series.to_numpy(dtype, na_value=np.nan if dtype.kind == "f" else 0), series.notna().to_numpy())
+    filler = {"f": np.nan, "b": False}.get(dtype.kind, 0)
+    return _numbers(series.to_numpy(dtype, na_value=filler), series.notna().to_numpy())
 
 
 def _of_polars(series: Any) -> Column:
@@ -75,6 +76,8 @@ def _numbers(values: Any, valid: Any) -> Column:
 class FrameSource(DatasetSource):
     @classmethod
     def of(cls, data: Any, name: str, options: Any) -> DatasetSource:
+        if hasattr(data, "iloc") and (twice := list(data.columns[data.columns.duplicated()])):
+            raise ValueError(f"the DataFrame has several columns named {twice[0]!r}, and a row holds one: rename them")
         return super().of(_Rows(data), name, options)
 
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:

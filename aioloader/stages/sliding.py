@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from operator import itemgetter
 from time import perf_counter
 from typing import Any, ClassVar
@@ -21,6 +22,7 @@ from aioloader.engine.source import Source, source_of
 from aioloader.engine.stage import ENDLESS, Length, PlannedStage, Stage, Traits
 from aioloader.engine.stream import Backlog, Chunk, End, Message, Stream
 from aioloader.engine.wrappers import Wrapper, holes_in, undelivered
+from aioloader.errors import log
 from aioloader.executors.job import Step
 from aioloader.order.columns import Runs
 from aioloader.order.cursors import Cursor, unpack
@@ -28,6 +30,8 @@ from aioloader.order.identity import CHILD, PARTS, PASS, RECORD, Identity, Parts
 from aioloader.order.ledger import Ledger
 from aioloader.order.sharding import DONE, ShardCursor, ShardDump, ShardSpec
 from aioloader.tensors.table import Table, Windows
+
+_MANY_IN_VAIN = 100_000  # samples that gave no window, of a source that may never end
 
 
 def check_order(stages: Sequence[Stage]) -> None:
@@ -165,13 +169,18 @@ class _Sliding(Wrapper):
         self._held = Backlog()  # the latest inputs, which the next windows may begin with
         self._read = 0  # inputs
         self._in_series = 0  # of them, since the last change of file or key
-        self._latest: tuple[Any, Any] = (None, None)  # the last one's file and key
+        self._file: object = None  # of the last one
+        self._key: NDArray[Any] | None = None  # its key, alone
+        self._files_recur = any(each.traits.scatters for each in planned.stages)
 
     async def pull(self, want: int) -> Message:
         size, step, held = self._stage.size, self._stage.step, self._held
         while True:
             due = size - self._in_series if self._in_series < size else step - (self._in_series - size) % step
             chunk = await self._upstream.pull(due + (want - 1) * step)
+            ended = isinstance(chunk, End) and chunk.error is None and self._context.spec is None
+            if not self._number and self._read > (0 if ended else size + _MANY_IN_VAIN):
+                self._warn_of_none()
             if not isinstance(chunk, Chunk):
                 return chunk
             started, keys = perf_counter(), await self._keys(chunk)
@@ -195,6 +204,15 @@ class _Sliding(Wrapper):
         values, ids = Windows(inputs.values, size, starts), _WindowIds(inputs.ids, size, starts)
         return Chunk(values, ids, range(self._number - len(ends), self._number), inputs.nbytes // len(ends))
 
+    def _warn_of_none(self) -> None:
+        if not (self._meter.warned or self._meter.count):
+            self._meter.warned = True
+            log.warning(
+                "sliding(%d) has made no window of %d samples, because each series is shorter. A series ends with its "
+                "file, and wherever key= changes, so sort the rows by that key first",
+                *(self._stage.size, self._read),
+            )
+
     async def _keys(self, chunk: Chunk) -> Any:
         """An array with each sample's key, or else the end."""
         key, values = self._stage.key, chunk.values
@@ -205,26 +223,38 @@ class _Sliding(Wrapper):
                 return column
             values = Table({key: column})
         found: list[Any] = []
-        try:
-            if callable(key):
-                await self._context.in_thread(partial(found.extend, map(key, values)), "in the key of sliding()")
-            else:
-                found.extend(map(itemgetter(key), values))
-        except Exception:
-            if not callable(key):
-                error = LookupError(f"the sample has no field {key!r}, which key= names")
+
+        def find(key_of: Callable[[Any], Any]) -> Exception | None:
+            try:
+                for sample in values:
+                    found.append(key_of(sample))
+            except Exception as error:
+                return error if callable(key) else LookupError(f"the sample has no field {key!r}, which key= names")
+            return None
+
+        in_thread = partial(self._context.in_thread, partial(find, key), "in the key of sliding()")
+        if (error := await in_thread() if callable(key) else find(itemgetter(key))) is not None:
             return End(explained(error, in_stage(self._stage.name, chunk.ids[len(found)])))
         return np.fromiter((each.tolist() if hasattr(each, "tolist") else each for each in found), object, len(found))
 
     def _ends(self, ids: Sequence[Identity], keys: NDArray[Any]) -> NDArray[np.int64]:
         """The positions among these inputs at which a window ends."""
         file_of = partial(_file_of, self._source)
-        begins = np.append(self._latest != (file_of(ids[0]), keys.item(0)), keys[1:] != keys[:-1])
-        begins[_changes(lambda at: file_of(ids[at]), 0, len(ids) - 1)] = True
+        begins = np.append(self._key is None or _differ(self._key, keys[:1]), _differ(keys[:-1], keys[1:]))
+        begins[0] |= self._file != file_of(ids[0])
+        if self._files_recur:
+            begins[1:] |= np.array([one != two for one, two in pairwise(map(file_of, ids))], bool)
+        else:
+            begins[_changes(lambda at: file_of(ids[at]), 0, len(ids) - 1)] = True
         positions = np.arange(len(ids))
         counts = positions + 1 - np.maximum.accumulate(np.where(begins, positions, -self._in_series))
-        self._in_series, self._latest = int(counts[-1]), (file_of(ids[-1]), keys.item(-1))
+        self._in_series, self._file, self._key = int(counts[-1]), file_of(ids[-1]), keys[-1:].copy()
         return np.flatnonzero((counts >= self._stage.size) & ((counts - self._stage.size) % self._stage.step == 0))
+
+
+def _differ(one: NDArray[Any], two: NDArray[Any]) -> Any:
+    """NaN is a key like any other, as None is."""
+    return (one != two) & ((one == one) | (two == two))
 
 
 def _file_of(source: Source, identity: Identity) -> object:

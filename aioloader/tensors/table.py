@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import repeat
+from datetime import date
+from functools import partial
+from itertools import chain, repeat
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -220,8 +222,23 @@ class TableCollator(Collator):
                     batch[name] = self._array(np.ascontiguousarray(own[windows.starts]), _batch_dtype(own[:, 0]))
         if others := [name for name, each in batch.items() if each is None]:
             fields = windows.base.fields
-            batch |= self._listed(list(windows.over(Table({name: fields[name] for name in others}))), path)
+            batch |= {name: self._other_windows(windows.over(fields[name]), f"{path}[{name!r}]") for name in others}
         return batch
+
+    def _other_windows(self, windows: Windows, path: str) -> Any:
+        """Of one column that is not just numbers."""
+        column = windows.base
+        if type(column) is Table:
+            return self._windows(windows, path)
+        runs = list(map(windows.run, range(len(windows))))
+        kinds = set(map(type, chain.from_iterable(runs))) if type(column) is list else {object}
+        if kinds == {str} or all(issubclass(kind, date) for kind in kinds):  # To collate these is to transpose them.
+            return list(map(tuple if kinds == {str} else list, zip(*runs, strict=True)))
+        collators = (TableCollator(None, partial(self._in_window, at), self._where) for at in range(len(runs)))
+        return self._listed([each._field(run, path) for each, run in zip(collators, runs, strict=True)], path)
+
+    def _in_window(self, window: int, position: int) -> str:
+        return f"sample {position} of the window that begins at {self._describe(window)}"
 
     def _null(self, path: str, position: int) -> NoReturn:
         self._fail(

@@ -176,3 +176,41 @@ def test_errors_name_the_sample(folder):
         list(Loader(read(folder / "*.parquet").sliding(2, key="nope")))
     with pytest.raises(CollateError, match="of a window"):
         list(Loader(source([np.ones(2), np.ones(3)]).sliding(2)))
+
+
+def test_no_window_spans_two_files_whose_records_are_shuffled(folder):
+    def steps(record):
+        return [next(at for at, ids in enumerate(FILES) if record["t"] in ids)] * 2
+
+    windows = read(folder / "*.parquet").repeat(5).shuffle(window=70).flat_map(steps).sliding(2)
+    [batch] = Loader(windows.batch(1000))
+    assert len(batch) >= 350 and torch.equal(batch[:, 0], batch[:, 1])
+
+
+@pytest.mark.parametrize("prefetch", [0, "auto"])
+@pytest.mark.parametrize("kind", [list, pandas.DataFrame])
+def test_nan_is_one_key(kind, prefetch):
+    rows = kind([{"t": at, "series": np.nan if at < 4 else 1.0} for at in range(6)])
+    assert windows_of(source(rows).sliding(2, key="series"), prefetch=prefetch) == [[0, 1], [1, 2], [2, 3], [4, 5]]
+
+
+def test_a_key_that_raises_stop_iteration_is_reported(folder):
+    windows = read(folder / "0.parquet").sliding(2, key=lambda row: next(iter([0] * (row["t"] != 7))))
+    with pytest.raises(Exception, match="StopIteration"):
+        list(Loader(windows))
+
+
+def test_it_warns_when_no_series_is_long_enough(folder, caplog):
+    assert windows_of(read(folder / "*.parquet").sliding(5)) and not caplog.text
+    assert windows_of(read(folder / "*.parquet").sliding(2, key="t")) == []
+    assert "no window of 70 samples" in caplog.text
+
+
+def test_other_columns_batch_as_their_windows_do_and_a_null_names_its_window(tmp_path):
+    days = pyarrow.array(range(6), pyarrow.int32()).cast(pyarrow.date32())
+    table = {"day": days, "n": [0, 1, 2, 3, 4, None], "inner": [{"a": at, "b": None} for at in "uvwxyz"]}
+    pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "a.parquet")
+    windows = read(tmp_path / "a.parquet").sliding(3)
+    assert repr(list(Loader(windows.take(3).batch(2)))) == repr(list(Loader(windows.take(3).map(dict).batch(2))))
+    with pytest.raises(CollateError, match=r"\['n'\] is null in sample 2 of the window that begins at record 3 of"):
+        list(Loader(windows.batch(2)))

@@ -161,7 +161,7 @@ class Collection:
             if (stored := (left if left.files else self)._stored_schema()) is not None:
                 left = left._matching(row_filter, row_filter.schema(stored))
             left = replace(left, options=replace(self.options, filter=row_filter))
-        return replace(left, described=self, selection=f" with the filters {digest(str(given.expression)) % 2**32:08x}")
+        return replace(left, described=self, selection=f" with the filters {digest(given.text()) % 2**32:08x}")
 
     def _known(self, number: int) -> dict[str, Any]:
         """The columns that have one value for a whole file."""

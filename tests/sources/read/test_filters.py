@@ -137,3 +137,18 @@ def test_text_files_are_chosen_by_their_partitions(tmp_path):
 def test_a_filter_that_cannot_work_is_refused_at_once(stored, options, message):
     with pytest.raises(ValueError, match=message):
         read(stored / "a.parquet", **options)
+
+
+def test_a_state_knows_every_value_of_a_set_and_not_their_order(stored):
+    sets = [range(100), range(99, -1, -1), [*range(50), -1, *range(51, 100)]]
+    first, same, other = (Loader(read(stored / "a.parquet", filters=[("id", "in", each)])) for each in sets)
+    same.load_state_dict(first.state_dict())
+    with pytest.raises(StateError, match="filters"):
+        other.load_state_dict(first.state_dict())
+
+
+@pytest.mark.parametrize("kind", [pyarrow.time64("ns"), pyarrow.timestamp("ns"), pyarrow.duration("ns")], ids=str)
+def test_nanoseconds_count(tmp_path, kind):
+    table = pyarrow.table({"id": range(3), "at": pyarrow.array([0, 300, 900], kind)})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert ids_of(read(tmp_path / "a.parquet", columns=["id"], filters=field("at") >= table["at"][2])) == [2]

@@ -9,6 +9,7 @@ import numpy as np
 import pandas
 import polars
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import torch
@@ -278,3 +279,18 @@ def test_many_columns_of_one_type_give_the_values_of_their_rows(tmp_path_factory
     expected = list(Loader(rows))
     for name, column in batch.items():
         np.testing.assert_array_equal(column, np.array([np.array(row[name], float) for row in expected]))
+
+
+def test_a_dictionary_of_floats_keeps_their_width(tmp_path):
+    column = pyarrow.array([1, None, 1], pyarrow.float32()).dictionary_encode()
+    pyarrow.feather.write_feather(pyarrow.table({"x": column}), tmp_path / "a.arrow")
+    [batch] = Loader(read(tmp_path / "a.arrow").batch(3))
+    assert batch["x"].dtype == torch.float32 and batch["x"].isnan().tolist() == [False, True, False]
+
+
+def test_a_frame_with_a_null_flag_or_a_repeated_name_is_explained():
+    flags = pandas.DataFrame({"on": pandas.array([True, None], "bool[pyarrow]")})
+    with pytest.raises(CollateError, match="is null in sample 1"):
+        list(Loader(source(flags).batch(2)))
+    with pytest.raises(ValueError, match="several columns named 'a'"):
+        source(pandas.DataFrame([[1, 2]], columns=["a", "a"]))
