@@ -21,9 +21,10 @@ from aioloader.order.sharding import ShardSpec
 
 def check_comes_first(stages: Sequence[Stage], what: str) -> None:
     if joining := next((stage for stage in stages if stage.traits.joins_items), None):
+        earlier = "" if joining.traits.shards else f"To shuffle the samples, write it before {joining.name!r}. "
         raise ValueError(
-            f"{what} would change which samples {joining.name!r} puts together. To shuffle the samples, write it "
-            f"before {joining.name!r}. To shuffle what that has made, pass only a window: shuffle(window=100)"
+            f"{what} would change which samples {joining.name!r} puts together. {earlier}To shuffle what that has "
+            "made, pass only a window: shuffle(window=100)"
         )
 
 

@@ -171,6 +171,11 @@ def test_what_parts_neighbours_is_refused(folder, build):
             build(rows)
 
 
+def test_a_full_shuffle_of_windows_names_the_remedy_that_works():
+    with pytest.raises(ValueError, match=r"puts together\. To shuffle what that has made"):
+        source(range(9)).sliding(2).shuffle()
+
+
 def test_errors_name_the_sample(folder):
     with pytest.raises(Exception, match="no field 'nope'"):
         list(Loader(read(folder / "*.parquet").sliding(2, key="nope")))

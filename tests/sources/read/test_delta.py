@@ -221,6 +221,21 @@ def test_deleted_rows_are_those_that_deltalake_leaves_out(tmp_path, deleted, run
     assert batch["n"].tolist() == np.flatnonzero(kept.values).tolist() and len(batch["n"]) == 200_000 - len(deleted)
 
 
+@pytest.mark.parametrize("lanes", [None, 3])
+def test_filters_keep_the_numbers_of_rows_among_deleted_ones(tmp_path, lanes):
+    deleted = [0, 9, 12, 13, 25, 39]
+    file = added(tmp_path, "a.parquet", {"n": range(40)}, vector=vector(deleted), row_group_size=10)
+    commit(tmp_path, *described(features=["deletionVectors"]), file)
+    live = [n for n in range(40) if n not in deleted]
+    rows = read(tmp_path, filters=[[("n", "<", 5)], [("n", ">", 22)]]).shard(lanes=lanes).batch(4)
+    with Loader(rows) as loader:
+        found = [pair for batch in loader for pair in zip(batch["n"].tolist(), loader.origins(), strict=True)]
+    assert sorted((n, origin.index) for n, origin in found) == [
+        (n, at) for at, n in enumerate(live) if not 5 <= n <= 22
+    ]
+    check_resume(lambda _: rows.map(lambda batch: batch["n"].tolist()), epochs=1)
+
+
 @pytest.mark.parametrize("indexed", [False, True])
 def test_deleted_rows_stay_out_of_lanes_and_resumes(tmp_path, indexed):
     deleted = [0, *range(9, 21), 25, 39]
