@@ -32,7 +32,8 @@ def evened(stages: Sequence[Stage], *, disturbed: bool, exact: bool, longest: in
     world, plain = shard.spec().world, replace(shard, even=None)
     shares = [ShardSpec(share, shard.lanes or world) for share in range(shard.lanes or world)]
     # An iterable has no length under "pad", since it need not keep to its `__len__`.
-    whole = length_of(stages, shares[0]._replace(even="pad"))
+    padded = shares[0]._replace(even="pad")
+    whole = length_of(stages, padded if source_of(stages).own_length(padded) is None else shares[0])
     lengths = [None] if whole is None or disturbed else [length_of(stages, share) for share in shares]
     if whole == ENDLESS or len(shares) == 1:
         return plain

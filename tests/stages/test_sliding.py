@@ -137,6 +137,16 @@ def test_no_window_spans_two_passes_and_a_plain_source_has_a_length():
     assert len(loader := Loader(source(np.arange(20)).sliding(5, 3).batch(4))) == len(list(loader)) == 2
 
 
+@pytest.mark.parametrize("lanes", [None, 4])
+def test_ranks_take_equally_many_steps_over_the_windows_of_an_array(lanes):
+    windows = source(np.arange(27)).sliding(3)
+    loaders = [Loader(windows.shard(rank=rank, world_size=2, lanes=lanes).batch(3)) for rank in range(2)]
+    ranks = [[batch[:, 0].tolist() for batch in loader] for loader in loaders]
+    assert len(ranks[0]) == len(ranks[1]) and sorted(at for rank in ranks for batch in rank for at in batch) == [
+        *range(25)
+    ]
+
+
 def test_shuffled_episodes_keep_their_steps_in_order():
     episodes = source(range(6)).shuffle().flat_map(lambda number: [(number, at) for at in range(4)])
     found = [(key.tolist(), at.tolist()) for key, at in Loader(episodes.sliding(3, key=0))]
