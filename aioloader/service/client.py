@@ -97,6 +97,11 @@ class Connect(Source):
     def signature(self) -> str:
         return f"a server as its source, {'without' if self.target.job is None else 'in'} a job"
 
+    def renewed(self, planned: PlannedStage, saved: Any) -> Any:
+        """The server goes on from a state if it is asked for the epoch after that state's."""
+        dump = _ReceivedDump(*saved)
+        return list(dump._replace(epoch=dump.next_epoch))
+
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         dump = _ReceivedDump(*saved or ())
         return undelivered(_Receiving(self, planned, context, dump), holes_in(dump.finished))
@@ -107,6 +112,8 @@ class _ReceivedDump(NamedTuple):
     state: Any = None  # the server's, at the ledger's low end
     skips_below: int = 0  # the batches before this one have had their skips reported
     run: str | None = None  # in a job, whose position is the server's, this is all
+    epoch: int = 0  # the server's, counted from that of the draws, which stays put while a served mix goes on
+    next_epoch: int = 0  # the one after that of `state`
 
 
 class _ReportedSkips(Positions):
@@ -119,25 +126,40 @@ class _ReportedSkips(Positions):
         self.below = keys[0] + 1
 
 
+class _Ending(Positions):
+    """The cursor of an epoch's end, whose state is past what the server dropped after the last batch."""
+
+    def __init__(self, received: "_Received") -> None:
+        self._received = received
+
+    def settle(self, keys: Sequence[Any]) -> None:
+        self._received.states.extend(keys)
+        self._received.ended = True
+        self._received.settle(())
+
+
 class _Received(Positions):
     """A key is a batch's number."""
 
     def __init__(self, saved: _ReceivedDump) -> None:
         super().__init__(saved.finished)
-        self._state = saved.state
+        self._state, self.epoch, self._next_epoch = saved.state, saved.epoch, saved.next_epoch
         self.skips = _ReportedSkips(saved.skips_below)
         self.states: deque[tuple[int, Any]] = deque()
         self.run = self._resumed = saved.run
+        self.ended = False
 
     def settle(self, keys: Sequence[int]) -> None:
         self.ledger.add(keys)
         while self.states and self.states[0][0] < self.ledger.low:
-            self._state = self.states.popleft()[1]
+            self._state, self._next_epoch = self.states.popleft()[1], self.epoch + 1
 
     def dump(self) -> Any:
         finished = self.ledger.dump()
-        if finished and (self._state or self.states):
-            return [finished, self._state, self.skips.below]
+        # The skips that came with an epoch's end have the number of the next epoch's first batch.
+        skips_below = self.ledger.low if self.ended and not self.states else self.skips.below
+        if self._state or (self.states and (finished or skips_below)):
+            return [finished, self._state, skips_below, None, self.epoch, self._next_epoch]
         return list(_ReceivedDump(run=self.run)) if self.run and (finished or self._resumed) else None
 
 
@@ -155,7 +177,7 @@ class _Receiving:
         waiting = f"waiting for the server {stage.target.address.shown}, whose own log names a stage that is stuck"
         self._arrived = WatchedSignal(context.watchdog, lambda: (waiting, ""))
         self._sample_counts: dict[str, SampleCounts] = {}
-        self._whole = self._begun = self._closed = self._failed = False
+        self._whole = self._begun = self._closed = self._failed = self._continues = False
         self._done: list[int] = []
         # A stage that holds batches back until the end would wait for a server that waits for those very batches.
         self._early = not planned.passed_on
@@ -199,13 +221,16 @@ class _Receiving:
         message = frame(kind, credit=self._credit, done=self._done, waited=self._context.meters.consumer_wait)
         if kind == "start":
             seed, epoch, passes = self._context.draws
-            epoch = digest(epoch, passes) % 2**62 if passes else epoch
+            epoch = digest(epoch, passes) % 2**62 if passes else epoch + self.cursor.epoch
             message.fields.update(seed=seed, epoch=epoch, received=self._received, state=self._state, early=self._early)
         return message
 
     def receive(self, message: Frame) -> None:
         if message.kind == "started":
             self._check_share(message.get("seeds", int | None))
+            if message.fields.get("continues") and not self._context.draws.passes:
+                self._continues = True
+                self._context.keep_places()
             return self._started(message.get("run", str | None))
         try:
             if self._received >= self.cursor.skips.below:
@@ -292,5 +317,7 @@ class _Receiving:
             log.warning(
                 "the other clients of job %r have had all of this epoch. A new run needs a new name", self._target.job
             )
+        if self._continues:
+            self._ready.append(Notice(_Ending(self.cursor), [(self._received - 1, message.get("state", dict))]))
         self._whole = True
         self._ready.append(End())

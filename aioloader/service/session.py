@@ -158,7 +158,8 @@ class Session(FramedSocket):
         except Exception as error:
             return self.send(frame("error", error=protocol.describe_error(error)))
         seeds = sum(name == self._share_name and bool(each.readers) for (name, _), each in self._server.shares.items())
-        self.send(frame("started", run=self._epoch and self._epoch.name, seeds=seeds))
+        continues = self._server.loaders.continues and self._job is None
+        self.send(frame("started", run=self._epoch and self._epoch.name, seeds=seeds, continues=continues))
         self._sender = self._loop.create_task(self._send_epoch(self.client, received))
 
     async def _send_epoch(self, client: str, number: int) -> None:

@@ -70,7 +70,7 @@ class ShareReader:
         self._share = share
 
     def begin(self, epoch: int, state: Mapping[str, str] | None = None) -> None:
-        self.follows = None if state else epoch - 1 if self.epoch is None else self.epoch
+        self.follows = None if state and state != self.state else epoch - 1 if self.epoch is None else self.epoch
         if self.follows == epoch - 1 and self._share.loaders.continues:
             state = self.state
         self.epoch, self.state, self.place = epoch, state, (epoch, repr(state))

@@ -34,6 +34,7 @@ class State:
     sources: dict[str, list[Any]] | None = None  # of a mix: a `SourceNote` for each
     weights: dict[str, float] | None = None  # the shares from `set_weights`. `sources` has the program's own
     remixed: bool = False  # the mix changed in this epoch, so that its length is not known
+    continues: bool = False  # its server has said that each epoch goes on from the last one's places
     orders: dict[str, list[str]] = field(default_factory=dict)  # marks of some samples of each list
     first_samples: dict[str, Any] = field(default_factory=dict)  # of each list that a source's function has made
     longest: int | None = None  # as `shard(even="auto")` has decided for this epoch

@@ -58,7 +58,8 @@ class EpochPosition:
     def _reached(self, latest: Epoch) -> State:
         assert self.setup is not None
         state = replace(latest.start, finished=latest.finished, cursor=latest.dump(), delivered=latest.delivered)
-        return replace(state, first_samples=self.setup.comparison.saved.copy(), longest=self.setup.longest)
+        state = replace(state, longest=self.setup.longest, continues=self.setup.continues)
+        return replace(state, first_samples=self.setup.comparison.saved.copy())
 
     def _described(self, state: State, plan: Plan, orders: dict[str, list[str]]) -> State:
         notes = with_weights(plan.notes(), self.plan.source.weights)
@@ -150,8 +151,9 @@ class EpochPosition:
             if chosen == loaded.epoch or (chosen is None and not loaded.finished):
                 return loaded, False
         elif latest is not None:
-            goes_on = self._live or self.plan.source.continues
-            loaded = replace(latest.start, cursor=latest.dump() if goes_on else None)
+            assert self.setup is not None
+            goes_on = self._live or self.plan.source.continues or self.setup.continues
+            loaded = replace(latest.start, cursor=latest.dump() if goes_on else None, continues=self.setup.continues)
         else:
             return self._fresh(chosen or 0), False
         if self._live:
@@ -161,14 +163,14 @@ class EpochPosition:
 
     def following(self, state: State) -> State:
         """The start of the epoch after `state`'s."""
-        if state.format == VERSION and self.plan.source.continues:
+        if state.format == VERSION and (self.plan.source.continues or state.continues):
             return self._going_on(state, state.epoch + 1, self.plan.last.renewed(state.cursor))
         return self._fresh(state.epoch + 1)
 
     def _going_on(self, before: State, epoch: int, cursor: Any) -> State:
         state = replace(self._fresh(epoch), draws=before.draws, cursor=cursor, sources=before.sources)
         if before.format == VERSION:
-            return state
+            return replace(state, continues=before.continues)
         return replace(state, format=before.format, stages=before.stages, world=before.world)
 
     def _fresh(self, epoch: int) -> State:

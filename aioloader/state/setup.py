@@ -64,6 +64,7 @@ class EpochSetup:
         self.orders = once(lambda: orders_of(self.measured()))
         self.comparison = Comparison(rendezvous, start.first_samples)
         self.longest = start.longest
+        self.continues = start.continues
         self._start = start
         self._rendezvous = rendezvous
         self._exact = exact
@@ -83,6 +84,7 @@ class EpochSetup:
         plan, agrees = await context.in_thread(partial(self._prepare, bar), "in the source's __len__")
         context = replace(context, spec=plan.spec(), rendezvous=self._rendezvous if agrees else None)
         context = replace(context, compare=lambda found: self.comparison.first_samples(*found))
+        context = replace(context, keep_places=partial(setattr, self, "continues", True))
         return plan.last.open(context, self._start.cursor)
 
     def _prepare(self, bar: ProgressBar | None) -> tuple[Plan, bool]:

@@ -266,3 +266,57 @@ def test_a_tables_jagged_and_unsigned_columns_are_served_and_cached(tmp_path, wo
         for (batch,) in (list(cached), list(cached)):
             assert batch["items"].layout is torch.jagged and [row.tolist() for row in batch["items"]] == rows
             assert batch["hash"].dtype == torch.uint64 and batch["hash"].tolist() == hashes.tolist()
+
+
+def weighted(**options):
+    return mix([source(range(7)).shuffle(), source(range(100, 200)).shuffle()], [1, 1]).batch(2, **options)
+
+
+def broken_off(loader, counts):
+    return [[batch.tolist() for batch in islice(loader, count)] for count in counts]
+
+
+@pytest.mark.parametrize("share", [None, "s"])
+@pytest.mark.parametrize("prefetch", [0, 100])
+def test_a_mix_with_weights_goes_on_where_a_client_broke_off(share, prefetch):
+    counts = [2, 0, 1, None, 3, None]
+    with (
+        serving(weighted(), NO_GATHERING) as server,
+        Loader(connect(server.address, share=share), prefetch=prefetch) as remote,
+        Loader(weighted()) as local,
+    ):
+        assert broken_off(remote, counts) == broken_off(local, counts)
+
+
+@pytest.mark.parametrize("share", [None, "s"])
+@pytest.mark.parametrize("later", [lambda p: p, lambda p: p.take(2), lambda p: p.shuffle(window=3).take(1)])
+def test_a_mix_with_weights_goes_on_for_a_client_that_resumes_between_epochs(share, later):
+    with serving(weighted(drop_last=True), NO_GATHERING) as server:
+        pipeline, found, state = later(connect(server.address, share=share)), [], None
+        for _ in range(4):
+            with Loader(pipeline) as loader:
+                if state:
+                    loader.load_state_dict(state)
+                found += broken_off(loader, [None])
+                state = loader.state_dict()
+        with Loader(pipeline) as unbroken:
+            assert found == broken_off(unbroken, [None] * 4)
+    long = [n for epoch in found for batch in epoch for n in batch if n >= 100]
+    assert all(found) and len(set(long)) == len(long)
+
+
+def test_each_epoch_of_a_mix_with_weights_reports_the_skips_at_its_ends():
+    short = source([0, 1, 0]).map(lambda n: 1 // n, errors="skip")
+    with serving(mix([short, source(range(2, 99))], [1, 1])) as server, Loader(connect(server.address)) as loader:
+        assert [(list(loader).count(1) > 0, len(loader.skipped)) for _ in range(8)] == [(True, 2)] * 8
+
+
+def test_a_resume_inside_the_first_window_of_a_client_is_exact_after_skips():
+    served = source(range(12)).map(lambda n: n + 0 // (n % 3), errors="skip")
+    with serving(served) as server:
+        check_resume(lambda _: connect(server.address).shuffle(window=5), cuts=[1, 3])
+
+
+def test_windows_over_a_served_mix_with_weights_come_in_each_epoch():
+    with serving(weighted(drop_last=True)) as server, Loader(connect(server.address).sliding(2)) as loader:
+        assert all(broken_off(loader, [None] * 3))
