@@ -39,6 +39,11 @@ def check_order(stages: Sequence[Stage]) -> None:
     source = source_of(stages)
     culprit = None if source.keeps_neighbours else "mix()" if source.pipelines else "shuffle() or split()"
     for stage in stages[1:]:
+        if isinstance(stage, Sliding) and (source.changeable or source.continues):
+            raise ValueError(
+                "sliding() needs the samples in their stored order, which a mix with names or weights may leave in "
+                "the middle of a series. Write sliding(), and the stages before it, in each pipeline of the mix"
+            )
         if isinstance(stage, Sliding) and culprit:
             raise ValueError(
                 f"sliding() needs the samples in their stored order, which {culprit} changes. Write mix() and "

@@ -173,6 +173,8 @@ async def test_a_queue_goes_on_in_the_next_iteration():
         lambda rows: rows.split([0.5, 0.5])[0].sliding(2),
         lambda rows: rows.sliding(2).split([0.5, 0.5]),
         lambda rows: mix([rows, rows]).sliding(2),
+        lambda rows: mix([rows, rows], [1, 2]).flat_map(list).sliding(2),
+        lambda rows: mix({"a": rows, "b": rows}).flat_map(list).sliding(2),
     ],
 )
 def test_what_parts_neighbours_is_refused(folder, build):
