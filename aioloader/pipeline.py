@@ -458,7 +458,7 @@ class Pipeline(Generic[T]):
         if max_wait is not None:
             raise ValueError("batch() takes key= or max_wait=, not both. To batch requests as they come, use Batcher")
         find = itemgetter(key) if isinstance(key, str | int) else _plain("key", key)
-        keyed = self._apply("map", partial(with_key, find), key_name, {})
+        keyed = self._then(Map(name=key_name, fn=partial(with_key, find), options=CheckedOptions(), keeps_samples=True))
         return keyed._then(BatchByKey(name=name, size=size, drop_last=drop_last, collate=collate))
 
     def balance(self, cost: Callable[[T], Any], window: int = 64, *, name: str | None = None) -> "Pipeline[T]":

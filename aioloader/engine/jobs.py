@@ -317,7 +317,7 @@ class RunningJobs:
             chunk = work.chunk
             self.count -= stop - start
             size = self._pool.weigh(values)
-            if isinstance(chunk.values, Columns):  # Only a filter gets those.
+            if isinstance(chunk.values, Columns) and self._pool.steps[-1].kind == "filter":
                 kept = np.array([value is not Dropped for value in values])
                 values, size = Filtered.of(chunk.values[start:stop], kept), chunk.size
             self._output.put(work.position + start, Chunk(values, chunk.ids[start:stop], chunk.keys[start:stop], size))

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from aioloader.executors.job import Step
 from aioloader.order.cursors import Counted, unpack
 from aioloader.order.identity import LABEL, Identity, describe
 from aioloader.stages.batch import Collate, batches_of, collate_step
+from aioloader.tensors.collate import collate
 
 Choose = Callable[[list[Any]], Iterable[Iterable[int]]]
 
@@ -33,7 +34,10 @@ class Grouped(Stage):
 
     collate: Collate | None
 
-    traits: ClassVar[Traits] = Traits(joins_items=True, makes_batches=True, needs_order=True, holds_blocks=True)
+    @property
+    def traits(self) -> Traits:
+        traits = Traits(joins_items=True, makes_batches=True, needs_order=True, holds_blocks=True)
+        return traits._replace(columns="takes" if self.collate in (None, collate) else None)
 
     def length(self, upstream: Length) -> Length:
         return upstream if upstream in (0, ENDLESS) else None
@@ -85,8 +89,8 @@ class Group(Grouped):
         return _Choosing(planned, context, saved, self.window, step)
 
 
-def _chosen(choose: Choose, window: tuple[list[Any], Sequence[Identity]]) -> list[list[int]]:
-    samples, ids = window
+def _chosen(choose: Choose, window: tuple[Sequence[Any], Sequence[Identity]]) -> list[list[int]]:
+    samples, ids = list(window[0]), window[1]
     found = choose(given := list(samples))
     found = list(found) if isinstance(found, Iterable) else found
     if not isinstance(found, list) or not all(isinstance(each, Iterable) for each in found):

@@ -36,6 +36,7 @@ class Map(Stage):
     options: CheckedOptions
     kind: Literal["map", "filter", "flat_map"] = "map"
     list_size: int | None = None
+    keeps_samples: bool = False  # it only pairs each with something that the next stage needs
 
     @property
     def traits(self) -> Traits:
@@ -44,7 +45,7 @@ class Map(Stage):
             cuts_items=self.kind == "flat_map",
             holds_blocks=self.kind == "flat_map" or bool(self.list_size),
             calls_function=True,
-            columns="keeps" if self.kind == "filter" else None,
+            columns="keeps" if self.kind == "filter" or self.keeps_samples else None,
             serial=self.options.concurrency == 1,
         )
 

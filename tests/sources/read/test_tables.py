@@ -25,7 +25,7 @@ from aioloader.state.format import decode
 from aioloader.tensors.table import Table
 from tests.formats.parsing import in_memory
 from tests.resume import check_resume
-from tests.support import examples
+from tests.support import examples, load
 
 
 def plain(batch):
@@ -294,3 +294,20 @@ def test_a_frame_with_a_null_flag_or_a_repeated_name_is_explained():
         list(Loader(source(flags).batch(2)))
     with pytest.raises(ValueError, match="several columns named 'a'"):
         source(pandas.DataFrame([[1, 2]], columns=["a", "a"]))
+
+
+def in_pairs(window):
+    return [range(start, min(start + 2, len(window))) for start in range(0, len(window), 2)]
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("before", [lambda p: p, lambda p: p.filter(bool), lambda p: p.sliding(2)])
+@pytest.mark.parametrize("batched", [lambda p: p.group(in_pairs, window=4), lambda p: p.batch(2, key=len)])
+def test_chosen_batches_have_the_types_of_plain_ones(tmp_path, batched, before, workers):
+    columns = {
+        "x": pyarrow.array([0.5, None, 2.0] * 4, pyarrow.float32()),
+        "n": pyarrow.array(range(12), pyarrow.int8()),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "table.parquet", row_group_size=5)
+    rows = before(read(tmp_path / "table.parquet"))
+    torch.testing.assert_close(load(batched(rows), workers=workers), load(rows.batch(2)), equal_nan=True)
