@@ -274,9 +274,7 @@ def test_the_next_window_is_made_while_this_one_is_used():
             made.set()
         return n
 
-    with Loader(
-        source(range(1000)).map(load_one, concurrency=1).batch(1, collate=min).balance(abs), prefetch=2
-    ) as loader:
+    with Loader(source(range(1000)).map(load_one, concurrency=1).batch(1, collate=min).balance(abs)) as loader:
         batches = iter(loader)
         next(batches)
         assert made.wait(PATIENCE)
