@@ -140,6 +140,8 @@ class SharedJob:
             )
         self.leave(client, but=number)
         if number not in self.epochs:
+            before = self.epochs.get(number - 1)
+            state = before.loader.handed_on() if before and before.loader else None
             loader = None if number in self._over else self._reused() or self._make_loader()
             self.epochs[number] = SharedEpoch(loader, self._limits)
             for earlier in self.epochs.values() if self._live else ():  # The stream goes on with what came back.
@@ -147,7 +149,7 @@ class SharedJob:
                     self.epochs[number].claims.returned += earlier.claims.returned
                     earlier.claims.returned.clear()
             if loader is not None:
-                loader.begin(number)
+                loader.begin(number, state)
         epoch = self.epochs[number]
         epoch.claims.join(client, received)
         epoch.changed()

@@ -27,6 +27,9 @@ class Batches(Protocol):
 
     async def next_frame(self, *, with_state: bool) -> Frame: ...
 
+    def handed_on(self) -> Mapping[str, str] | None:
+        """The state that the next epoch goes on from, if it does."""
+
     def release(self) -> None: ...
 
 
@@ -69,6 +72,9 @@ class ServedLoader(Loader[Any]):
             ]
             self._skips.clear()
         return found
+
+    def handed_on(self) -> Mapping[str, str] | None:
+        return self.state_dict() if self._owner.continues else None
 
     def totals(self) -> StageTotals:
         meters, fields = self._meters.stages.copy().values(), ("count", "busy", "waiting", "retries", "skips")

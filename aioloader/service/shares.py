@@ -71,8 +71,8 @@ class ShareReader:
 
     def begin(self, epoch: int, state: Mapping[str, str] | None = None) -> None:
         self.follows = None if state and state != self.state else epoch - 1 if self.epoch is None else self.epoch
-        if self.follows == epoch - 1 and self._share.loaders.continues:
-            state = self.state
+        if self.follows == epoch - 1:
+            state = state or self.handed_on()
         self.epoch, self.state, self.place = epoch, state, (epoch, repr(state))
         self._share.seat(self)
 
@@ -84,6 +84,9 @@ class ShareReader:
         self.place = (self.epoch, repr(self.state)) if found.kind == "batch" else None
         self._share.changed()
         return Frame(found.fields | {"state": self.state if with_state else None}, found.buffers)
+
+    def handed_on(self) -> Mapping[str, str] | None:
+        return self.state if self._share.loaders.continues else None
 
     def release(self) -> None:
         self._share.leave(self)

@@ -320,3 +320,14 @@ def test_a_resume_inside_the_first_window_of_a_client_is_exact_after_skips():
 def test_windows_over_a_served_mix_with_weights_come_in_each_epoch():
     with serving(weighted(drop_last=True)) as server, Loader(connect(server.address).sliding(2)) as loader:
         assert all(broken_off(loader, [None] * 3))
+
+
+@pytest.mark.parametrize("share", [None, "s"])
+def test_a_mix_with_weights_goes_on_for_a_job_that_leaves_its_epochs_early(share):
+    mixed = mix([source(range(50)), source(range(100, 200))], [1, 1]).batch(2)
+    with (
+        serving(mixed, NO_GATHERING) as server,
+        Loader(connect(server.address, job="j", share=share).take(2), prefetch=0) as remote,
+        Loader(mixed.take(2)) as local,
+    ):
+        assert broken_off(remote, [None] * 3) == broken_off(local, [None] * 3)
