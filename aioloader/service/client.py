@@ -147,7 +147,7 @@ class _Received(Positions):
         self.skips = _ReportedSkips(saved.skips_below)
         self.states: deque[tuple[int, Any]] = deque()
         self.run = self._resumed = saved.run
-        self.ended = False
+        self.ended, self._had_skips = False, bool(saved.skips_below)
 
     def settle(self, keys: Sequence[int]) -> None:
         self.ledger.add(keys)
@@ -158,7 +158,7 @@ class _Received(Positions):
         finished = self.ledger.dump()
         # The skips that came with an epoch's end have the number of the next epoch's first batch.
         skips_below = self.ledger.low if self.ended and not self.states else self.skips.below
-        if self._state or (self.states and (finished or skips_below)):
+        if self._state or self._had_skips or (self.states and (finished or skips_below)):
             return [finished, self._state, skips_below, None, self.epoch, self._next_epoch]
         return list(_ReceivedDump(run=self.run)) if self.run and (finished or self._resumed) else None
 

@@ -331,3 +331,9 @@ def test_a_mix_with_weights_goes_on_for_a_job_that_leaves_its_epochs_early(share
         Loader(mixed.take(2)) as local,
     ):
         assert broken_off(remote, [None] * 3) == broken_off(local, [None] * 3)
+
+
+def test_a_window_over_a_served_mix_goes_on_after_a_resume_at_the_end_of_a_take():
+    served = mix([source(range(30)), source(range(100, 200))], [1, 1]).map(lambda n: n + 0 // (n % 3), errors="skip")
+    with serving(served) as server:
+        check_resume(lambda _: connect(server.address).shuffle(window=12).take(3), cuts=[3])
