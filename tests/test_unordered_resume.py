@@ -53,7 +53,7 @@ def test_each_sample_comes_once(sources, kind, legs, shard):
 
         samples = sources[kind]().shard(**shard) if shard else sources[kind]()
         pipeline = samples.map(call, concurrency=8).batch(2, collate=list)
-        with Loader(pipeline, ordered=False, prefetch=4 if stragglers else prefetch) as loader:
+        with Loader(pipeline, ordered=False, prefetch="auto" if stragglers else prefetch) as loader:
             if state:
                 loader.load_state_dict(state)
             seen += [sample for batch in islice(loader, batches) for sample in batch]

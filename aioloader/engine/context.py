@@ -1,12 +1,13 @@
 """An epoch's context, its memory budget, and the signals that its stages wait on."""
 
 import asyncio
+import math
 import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Coroutine, Hashable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -92,6 +93,8 @@ class Context:
     watchdog: Watchdog
     fail: Callable[[BaseException], None]  # ends the run at once, for a fault of our own
     waiters: Collection[object] = ()  # one for each wait that the consumer is in
+    # Under a bound: how many of a stream's items are sure to be within it by now, whatever a pull has asked for.
+    within_bound: Callable[[], int] | None = None
     spec: ShardSpec | None = None  # of a sharded pipeline
     rendezvous: Rendezvous | None = None  # where its ranks agree on the last step, if they must
     lanes: int = 0  # inside a lane: how many this process runs
@@ -113,6 +116,12 @@ class Context:
     on_stop: list[Callable[[], None]] = field(default_factory=list)  # on the engine's, once the consumer has left
     on_caller: set[object] = field(default_factory=set)  # not empty once a stage has asked for the caller's loop
     sample_counts: dict[Hashable, dict[int, SampleCounts]] = field(default_factory=dict)
+
+    def for_input(self, each: float) -> "Context":
+        """For a stream of which `each` items make one of this one's. It is infinite if that cannot be told."""
+        known = self.within_bound if each < math.inf else None
+        ahead = self.calls_ahead and self.calls_ahead * each
+        return replace(self, calls_ahead=ahead, within_bound=known and (lambda: known() * int(each)))
 
     def loop_for(self, on: object) -> Portal:
         """Where the user's async code runs."""

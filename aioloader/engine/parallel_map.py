@@ -62,7 +62,7 @@ class ParallelMap:
         self._upstream = upstream
         self._pool = pool
         self._live = live
-        self._reads_ahead = reads_ahead and bool(context.calls_ahead)
+        self._reads_ahead = reads_ahead and bool(context.calls_ahead or context.within_bound)
         self._grouping = grouping
         self._bypassed = bypassed
         self._output = OutputQueue(context.counts(pool.steps[0].number), ordered=ordered)
@@ -146,13 +146,14 @@ class ParallelMap:
             return 0
         allowed = self._want - output.count - (unfinished if output.ordered else self._running.count + unstarted)
         if self._reads_ahead and output.count < max(self._last_want, self._limit * self._job_size):
-            budget = self._context.budget
+            budget, bound = self._context.budget, self._context.within_bound
             affordable = budget.room // self._item_size - unstarted
             if self._pool.result_size is None:
                 affordable -= self._running.count  # Only what has been weighed is reported to the budget.
-            if affordable < self._job_size:
+            if bound or affordable < self._job_size:  # The bound moves when a batch is taken, which frees its bytes.
                 budget.when_freed(self._room_for_input.wake)
-            needed = self._context.calls_ahead - (self._started + unstarted - self._running.skipped)
+            most = bound() if bound else self._context.calls_ahead
+            needed = most - (self._started + unstarted - self._running.skipped)
             allowed = max(allowed, int(min(affordable, needed)))
         return min(allowed, MAX_DISTANCE - unfinished)
 

@@ -133,7 +133,7 @@ class Run:
 
     def pop(self) -> None:
         queue = self._queue
-        if type(self.ready.popleft()) is Notice or queue.on_ask:
+        if type(self.ready.popleft()) is Notice or queue.on_ask or self.settings.bounded:
             self.engine.post(self._wake)
         # While enough is still ready the engine sleeps on, because waking it costs a hand-over of the GIL.
         elif self._driver_idle and len(self.ready) - queue.notices < max(1, self.settings.ahead):
@@ -213,6 +213,7 @@ class Run:
             budget=Budget(self.settings.memory, self._meters.saw_buffered),
             reads_ahead=self.settings.ahead > 0,
             calls_ahead=0 if self.settings.bounded else math.inf,
+            within_bound=self._within_bound if self.settings.bounded and not self.settings.in_worker else None,
             meters=self._meters,
             watchdog=Watchdog(self.engine.loop, self.settings.stall, self._fail),
             fail=self._fail,
@@ -222,11 +223,16 @@ class Run:
         self._driver = context.spawn(self._drive(context, open_stream))
         self._check_stall(context)
 
+    def _within_bound(self) -> int:
+        return self._made - self._queue.values + self.settings.ahead
+
     def _wake(self, _: object) -> None:
         try:
             self._queue.settle()
         except Exception as error:
             self._fail(error)
+        if self._context is not None:
+            self._context.budget.report(self, self._queue.nbytes)
         for hook in self._queue.on_ask if self._waiters else ():
             hook()
         self._space.wake()

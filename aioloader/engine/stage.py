@@ -164,14 +164,14 @@ class PlannedStage:
 
     def open(self, context: Context, saved: Any) -> Stream:
         if isinstance(saved, dict):
+            context = replace(context, within_bound=None)
             return Resharded(partial(self.stage.open, self), context, saved, continues=self.continues)
         return self.stage.open(self, context, saved)
 
     def open_upstream(self, context: Context, saved: Any) -> Stream:
         assert self.upstream is not None
-        if 0 < context.calls_ahead < math.inf and not (traits := self.stage.traits).one_to_one:
-            size = traits.batching.size if traits.batching else 1 if traits.takes_first else math.inf
-            context = replace(context, calls_ahead=context.calls_ahead * size)
+        if not ((traits := self.stage.traits).one_to_one or traits.takes_first):
+            context = context.for_input(traits.batching.size if traits.batching and traits.batching.whole else math.inf)
         return self.upstream.open(context, saved)
 
     def renewed(self, saved: Any) -> Any:

@@ -115,8 +115,7 @@ class Map(Stage):
         pool = pool_for(context, planned.key, steps, [stage.options for stage in stages])
         own, before = unpack(saved) if self.layers(planned) else (None, saved)
         drops = any(stage.kind != "map" for stage in stages)
-        if drops and context.calls_ahead:  # It cannot be told how many calls make so many items.
-            context = replace(context, calls_ahead=math.inf)
+        context = context.for_input(math.inf) if drops else context
         stream = stages[0].open_input(fused[0], context, before)
         if self.list_size and self.replays_lists(planned):
             stream = BlockReader(planned, context, stream, self.list_size, own)

@@ -37,10 +37,11 @@ class Take(Stage):
     def open(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         taken, before = unpack(saved)
         taken = 0 if context.continues_live else taken or 0
-        upstream = planned.open_upstream(
-            replace(context, calls_ahead=min(context.calls_ahead, self.count - taken)), before
+        left, known = self.count - taken, context.within_bound
+        inner = replace(
+            context, calls_ahead=min(context.calls_ahead, left), within_bound=known and (lambda: min(known(), left))
         )
-        return _Taking(upstream, taken, self.count - taken, context.meters.stage(planned.key, self.name))
+        return _Taking(planned.open_upstream(inner, before), taken, left, context.meters.stage(planned.key, self.name))
 
 
 class _Taking(Wrapper):

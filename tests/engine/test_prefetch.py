@@ -82,6 +82,22 @@ async def test_all_that_the_bound_allows_runs_at_once():
         assert len([batch async for batch in loader]) == 3
 
 
+@pytest.mark.parametrize("ordered", [True, False])
+async def test_the_bound_moves_on_while_a_batch_is_awaited(ordered):
+    first_begun, last_begun = asyncio.Event(), asyncio.Event()
+
+    async def call(n):
+        if n in (0, 1, 8, 9):  # They end only once the furthest call that the bound then allows has begun.
+            await (first_begun if n < 8 else last_begun).wait()
+        if n in (5, 13):
+            (first_begun if n < 8 else last_begun).set()
+        return n
+
+    pipeline = source(range(20)).map(call, concurrency=8).map(abs, concurrency=1).batch(2, collate=list)
+    async with Loader(pipeline, prefetch=3, ordered=ordered, device="cpu") as loader:
+        assert sorted([n async for batch in loader for n in batch]) == list(range(20))
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("name", ["async", "chained", "files"])
 def test_take_makes_no_call_beyond_its_count(tmp_path, name, workers, warm_workers):

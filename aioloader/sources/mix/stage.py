@@ -267,7 +267,7 @@ class Mix(Source):
         # A negative number is no pass of `repeat`, so each part has draws of its own.
         passes = (*context.draws.passes, -1 - (digest(part.name) % 2**62 if self.changeable else at))
         sources = context.sources * sum(bool(each.weight) for each in self.parts)
-        own = replace(context, draws=context.draws._replace(passes=passes), sources=sources)
+        own = replace(context, draws=context.draws._replace(passes=passes), sources=sources, within_bound=None)
         last = self._plan(planned, at)[-1]
         if planned.live and not is_live(part.stages):  # The loader goes on from its last dump, for the live one's sake.
             draws = own.draws if last.continues else own.draws._replace(epoch=context.epoch)
