@@ -59,7 +59,7 @@ class Table(Columns):
     @property
     def fields(self) -> dict[str, Any]:
         """A column for each name."""
-        if len(self.names) == len(self.columns):
+        if self.names == tuple(self.columns):
             return self.columns
         found = dict.fromkeys(self.names)
         for key, column in self.columns.items():

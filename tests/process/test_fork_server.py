@@ -35,7 +35,7 @@ def test_it_starts_with_the_loader_and_serves_later_ones_and_their_helpers():
     assert in_worker(os.getppid) == server.pid
     assert load(source([0]).map(lambda _: os.getppid(), on="process")) == [server.pid]
     with Loader(source(Stream(2)).map(lambda _: os.getppid()), workers=2) as loader:
-        assert list(loader) == [server.pid] * 2 and len(server.children()) == 2
+        assert list(loader) == [server.pid] * 2 and len(server.children()) == 3  # One only coordinates.
     assert children() - before == {server} and not server.children()
     server.kill()
     assert in_worker(os.getppid) != server.pid
@@ -98,8 +98,8 @@ def test_a_killed_worker_takes_along_a_helper_that_is_stuck_with_the_gil(tmp_pat
         batches = iter(loader)
         assert eventually((tmp_path / "stuck").exists)
         helper = psutil.Process(int((tmp_path / "pid").read_text()))
-        (worker,) = set(helper.parent().children()) - {helper}
-        worker.kill()
+        forked = Path(f"/proc/{helper.ppid()}/task/{helper.ppid()}/children").read_text().split()
+        psutil.Process(int(forked[0])).kill()  # The worker is older than its helpers.
         assert list(batches) == [0, 1] and eventually(lambda: has_ended(helper))
 
 

@@ -340,6 +340,12 @@ def test_hive_partitions_are_columns(tmp_path, indexed):
     assert {key: each.tolist() for key, each in batch.items()} == {"n": [0], "year": [2020.0]}
 
 
+def test_each_of_many_partitions_has_its_own_value(tmp_path):
+    table = pa.table({name: [at] for at, name in enumerate("nhgfedcba")})
+    pq.write_to_dataset(table, tmp_path, partition_cols=table.column_names[1:])
+    assert [list(row.items()) for row in load(read(tmp_path))] == [list(table.to_pylist()[0].items())]
+
+
 def test_a_files_own_column_wins_over_its_folders(tmp_path):
     (tmp_path / "day=1").mkdir()
     pq.write_table(pa.table({"day": ["Monday"], "n": [0]}), tmp_path / "day=1/a.parquet")
