@@ -103,7 +103,7 @@ class Context:
     own_epoch: int | None = None  # of a source of a mix, where that may be behind the loader's
     whole_batches: int = sys.maxsize  # how many full batches come before any is made smaller to even the ranks
     compare: Callable[[FirstSamples], None] = lambda found: None  # raises if other lanes or ranks have others
-    keep_places: Callable[[], None] = lambda: None  # for a source that learns only as it runs that it `continues`
+    keep_places: Callable[[], bool] = lambda: False  # for a source that learns late that it `continues`: may it?
     stride: Stride | None = None  # in a worker that makes every nth batch
     executors: Mapping[object, StartExecutor] = field(default_factory=dict)  # what `on=` means instead, in a worker
     around: Mapping[float, Callable[..., Any]] = field(default_factory=dict)  # by a stage's key: see `open_map`

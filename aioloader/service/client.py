@@ -27,6 +27,11 @@ from aioloader.service.connection import Address, ClientConnection, ServerTarget
 from aioloader.service.protocol import Frame, ProtocolError, frame
 from aioloader.storage.reach import Reach
 
+_RESTARTS = (
+    "the server has a mix with weights, which would leave out the same samples each time under repeat(), mix() or "
+    "sliding() on the client. Write those on the server, or pass until='first' or until='last' to its mix()"
+)
+
 
 def connect(
     address: str,
@@ -228,10 +233,12 @@ class _Receiving:
     def receive(self, message: Frame) -> None:
         if message.kind == "started":
             self._check_share(message.get("seeds", int | None))
-            if message.fields.get("continues") and not self._context.draws.passes:
-                self._continues = True
-                self._context.keep_places()
-            return self._started(message.get("run", str | None))
+            self._started(message.get("run", str | None))
+            if message.fields.get("continues"):
+                self._continues = not self._context.draws.passes and self._context.keep_places()
+                if not (self._continues or message.fields.get("endless")):
+                    self.fail(ValueError(_RESTARTS))
+            return
         try:
             if self._received >= self.cursor.skips.below:
                 self._ready.extend(self._skip(*skip) for skip in message.fields.get("skips", ()))

@@ -14,6 +14,7 @@ from aioloader.loader import Loader
 from aioloader.pipeline import Pipeline, stages_of
 from aioloader.service import protocol
 from aioloader.service.protocol import Frame, check_size, frame
+from aioloader.sources.mix.stage import is_endless
 
 StageTotals = Counter[tuple[str, float, str]]  # by a meter's field, and the stage's number and name
 
@@ -93,6 +94,7 @@ class ServedLoaders:
         self.options = options
         self.live = is_live(stages_of(pipeline))
         self.continues = source_of(stages_of(pipeline)).continues
+        self.endless = self.continues and is_endless(stages_of(pipeline))
         self.closing: set[asyncio.Task[None]] = set()
         self._open: set[ServedLoader] = set()
         self._released: StageTotals = Counter()

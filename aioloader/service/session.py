@@ -158,8 +158,9 @@ class Session(FramedSocket):
         except Exception as error:
             return self.send(frame("error", error=protocol.describe_error(error)))
         seeds = sum(name == self._share_name and bool(each.readers) for (name, _), each in self._server.shares.items())
-        continues = self._server.loaders.continues and self._job is None
-        self.send(frame("started", run=self._epoch and self._epoch.name, seeds=seeds, continues=continues))
+        loaders, run = self._server.loaders, self._epoch and self._epoch.name
+        continues = loaders.continues and self._job is None
+        self.send(frame("started", run=run, seeds=seeds, continues=continues, endless=loaders.endless))
         self._sender = self._loop.create_task(self._send_epoch(self.client, received))
 
     async def _send_epoch(self, client: str, number: int) -> None:

@@ -91,7 +91,7 @@ class Sliding(Stage):
 
     def _open_all(self, planned: PlannedStage, context: Context, saved: Any) -> Stream:
         own, before = unpack(saved)
-        context = replace(context, keep_places=lambda: None)  # Its cursor never reaches the end of its input.
+        context = replace(context, keep_places=lambda: False)  # Its cursor never reaches the end of its input.
         sliding = _Sliding(self, planned, context, planned.open_upstream(context, before), own)
         return undelivered(sliding, unpack(own)[1])
 

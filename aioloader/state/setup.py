@@ -84,8 +84,12 @@ class EpochSetup:
         plan, agrees = await context.in_thread(partial(self._prepare, bar), "in the source's __len__")
         context = replace(context, spec=plan.spec(), rendezvous=self._rendezvous if agrees else None)
         context = replace(context, compare=lambda found: self.comparison.first_samples(*found))
-        context = replace(context, keep_places=partial(setattr, self, "continues", True))
+        context = replace(context, keep_places=self._keep_places)
         return plan.last.open(context, self._start.cursor)
+
+    def _keep_places(self) -> bool:
+        self.continues = True
+        return True
 
     def _prepare(self, bar: ProgressBar | None) -> tuple[Plan, bool]:
         plan, start = self.measured(), self._start

@@ -317,9 +317,13 @@ def test_a_resume_inside_the_first_window_of_a_client_is_exact_after_skips():
         check_resume(lambda _: connect(server.address).shuffle(window=5), cuts=[1, 3])
 
 
-def test_windows_over_a_served_mix_with_weights_come_in_each_epoch():
-    with serving(weighted(drop_last=True)) as server, Loader(connect(server.address).sliding(2)) as loader:
-        assert all(broken_off(loader, [None] * 3))
+@pytest.mark.parametrize("later", [lambda p: p.sliding(2), lambda p: p.repeat(), lambda p: mix([p])])
+def test_a_client_that_would_restart_a_mix_with_weights_is_refused_unless_that_is_endless(later):
+    with serving(weighted(drop_last=True)) as server, pytest.raises(ValueError, match="leave out the same samples"):
+        list(Loader(later(connect(server.address))))
+    endless = mix([source(range(7)), source(range(9))], [1, 1]).repeat().batch(2)
+    with serving(endless) as server, Loader(later(connect(server.address))) as loader:
+        assert len(list(islice(loader, 20))) == 20
 
 
 @pytest.mark.parametrize("share", [None, "s"])
