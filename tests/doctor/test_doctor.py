@@ -71,6 +71,7 @@ def test_a_segfault_is_a_finding_with_a_remedy_and_a_failing_exit(subjects):
     assert all(part in done.stdout for part in ("SIGSEGV", "the faulty line", "remedy: "))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "step", "status", "says"),
     [

@@ -77,6 +77,7 @@ def test_a_state_from_a_signal_handler_is_from_before_or_after_a_batch(build):
         assert rest_after(build, dict([item])) in (whole[count:], whole[count + 1 :])
 
 
+@pytest.mark.slow
 def test_after_ctrl_c_anywhere_the_state_is_whole_and_nothing_is_left_running():
     build, process = PIPELINES["mix of streams"], psutil.Process()
     whole, threads = load(build()), threading.active_count()

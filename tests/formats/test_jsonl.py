@@ -53,6 +53,7 @@ def test_values_are_what_json_loads_gives(value, padding):
     assert shown(parse(JsonlParser, "\n".join(lines).encode())) == shown(map(json.loads, lines))
 
 
+@pytest.mark.slow
 def test_text_is_read_without_orjson_and_pyarrow(tmp_path):
     (tmp_path / "a.csv").write_text("n,text\n" + "1,a\n" * 5000)
     (tmp_path / "a.jsonl").write_text('{"a":1}\n\n{"a":\n[2]\n')

@@ -425,6 +425,7 @@ def test_a_bad_option_is_not_blamed_on_the_file(options, message):
     assert not isinstance(caught.value, FormatError)
 
 
+@pytest.mark.slow
 def test_threads_processes_and_workers_give_the_same_parts_and_skip_a_bad_file(warm_workers):
     load = partial(load_audio, rate=8000, start="random", seconds=0.5)
 

@@ -38,6 +38,7 @@ def by_torchvision(width, height, scale, ratio):
     return transforms.RandomResizedCrop.get_params(torch.empty(0, height, width), scale, ratio)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", [by_the_definition, by_torchvision])
 @pytest.mark.parametrize(("width", "height", "scale", "ratio"), SHAPES)
 def test_random_crops_are_distributed_as_random_resized_crops(reference, width, height, scale, ratio):

@@ -410,6 +410,7 @@ def test_threads_processes_and_workers_give_the_same_contiguous_batches():
         assert torch.equal(batches(**options), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and counts threads in /proc")
 def test_it_starts_no_threads_and_works_in_forked_workers(tmp_path):
     (tmp_path / "one.jpg").write_bytes(encoded(photograph()))

@@ -112,6 +112,7 @@ def test_every_single_frame_can_be_sought(kind, never_from_the_start):
     assert numbers(found, whole) == list(range(50))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", slow_but(KINDS, *USUAL))
 def test_a_random_clip_always_fits_and_reaches_both_ends(kind):
     data, whole, stamps = recording(kind)

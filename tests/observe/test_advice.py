@@ -59,6 +59,7 @@ def loaded_ahead(pipeline, stage, count, **options):
         return with_a_long_step(loader, iter(loader), lambda: loader.stats()[stage].count >= count)
 
 
+@pytest.mark.slow
 @needs_probe
 def test_python_code_is_sent_to_processes(warm_workers):
     # The probe samples the scheduler, so a busy machine may need more than one try.

@@ -317,6 +317,7 @@ def test_a_worker_that_is_killed_while_it_replies_costs_no_sample(kind, tmp_path
         assert [array[-1] for array in loader] == [0, 1, 2] and (tmp_path / "killed").exists()
 
 
+@pytest.mark.slow
 @needs_linux
 def test_the_process_that_workers_are_forked_from_can_be_killed_too():
     with Loader(source(Numbers(5000), on="process", retries=2), prefetch=1) as loader:

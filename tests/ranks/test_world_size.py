@@ -43,6 +43,7 @@ def samples(legs):
 LEGS = [(4, 3), (3, 2), (5, None)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 16])
 @pytest.mark.parametrize("kind", ["indexable", "stream", "tar", "jsonl.gz", "parquet", "one file"])
 def test_four_ranks_then_three_then_five_with_other_batch_sizes(kind, window, tmp_path):

@@ -56,6 +56,7 @@ def test_with_little_memory_the_first_waits_for_the_others_to_start_and_each_bat
     assert len(calls) == 360 and found == [epochs(pipeline, 3)] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["reads", "leaves", "dies", "stays away"])
 def test_the_quickest_waits_once_memory_is_full_and_until_the_slowest(how, caplog):
     limits, found = NO_GATHERING | {"stragglers": 0.5 if how == "stays away" else 1000}, []

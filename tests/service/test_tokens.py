@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from aioloader import LoaderError, connect, source
+from aioloader import Loader, LoaderError, connect, source
 from aioloader.service.protocol import Decoder, frame
 from tests.service.test_service import dial, greet, last_words, serving
 from tests.support import load
@@ -70,8 +70,9 @@ def test_another_listener_learns_no_token_is_not_believed_and_cannot_use_the_pro
 
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         listening = pool.submit(listen)
-        with pytest.raises(LoaderError, match=message):
-            load(connect(f"127.0.0.1:{listener.getsockname()[1]}", token="secret"))
+        pipeline = connect(f"127.0.0.1:{listener.getsockname()[1]}", token="secret")
+        with pytest.raises(LoaderError, match=message), Loader(pipeline) as loader:
+            next(iter(loader))  # `list` would also ask for the length, on a connection of its own.
     assert [each.kind for each in listening.result()] == ["hello", "proof"]
     assert "secret" not in repr(listening.result())
     with serving(ONE, token="secret") as server:

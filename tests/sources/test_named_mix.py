@@ -118,6 +118,7 @@ def test_a_change_is_refused_where_half_a_batch_may_have_been_delivered():
 stages = st.lists(st.sampled_from(list(AFTER)), max_size=3).filter(lambda after: not cuts_a_group(after))
 
 
+@pytest.mark.slow
 @given(phases, stages, st.sampled_from([None, {}, {"lanes": 4}]))
 @example(CHANGES, ["window", "pack", "window"], {})
 @example(CHANGES, ["flat_map", "whole"], {})

@@ -585,6 +585,7 @@ def test_a_kill_loses_only_unfinished_entries(tmp_path, monkeypatch):
     assert run_script(tmp_path, SCRIPT, tmp_path / "cache", 0, 1, 0).stdout == "made " * (300 - kept) + "44850\n"
 
 
+@pytest.mark.slow
 def test_entries_of_ended_runs_are_removed_and_those_of_live_ones_stay(tmp_path, monkeypatch):
     calls, folder = [], tmp_path / "cache"
     live = FIVE.map(lambda n: calls.append(n) or n).cache(folder)

@@ -140,6 +140,7 @@ def test_a_kill_in_mid_write_leaves_no_bad_entry(server, tmp_path):
     assert [path.suffix for path in cache.glob("*/entries/*")] == [""]
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_that_is_too_small(server, tmp_path):
     url, cache = f"{server.url}/{write_shards(tmp_path, 'jsonl', [50] * 20, padding=500)}", tmp_path / "cache"
     server.answer = Files(tmp_path)

@@ -19,6 +19,8 @@ from tests.support import load, run_script
 from tests.systems import needs_fork
 from tests.writer.test_writer import FORMATS, write
 
+pytestmark = pytest.mark.slow  # The server takes a quarter of a minute to start.
+
 
 class Folder:
     def __init__(self, storage, name=""):
@@ -84,7 +86,6 @@ def job(folder, **options):
                 writer.commit(6)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 def test_ranks_write_side_by_side_and_a_second_run_must_resume_or_append(s3, kind):
     folder = Folder(s3, " é%41#+")
@@ -129,7 +130,6 @@ def test_of_two_writers_the_first_to_commit_goes_on(folder):
     assert folder.ids() == [0, 1]
 
 
-@pytest.mark.slow
 def test_a_writer_that_was_overtaken_deletes_no_shard(folder):
     with pytest.raises(KeyError), folder.writer(max_records=1) as writer:
         write(writer, [0])
@@ -143,7 +143,6 @@ def test_a_writer_that_was_overtaken_deletes_no_shard(folder):
     assert folder.ids() == [0, 1]
 
 
-@pytest.mark.slow
 def test_a_commit_between_reading_the_record_and_replacing_it_is_noticed(folder, behind):
     def answer(request, forward):
         if request.command == "PUT" and request.path.endswith("commit"):
@@ -158,7 +157,6 @@ def test_a_commit_between_reading_the_record_and_replacing_it_is_noticed(folder,
         assert writer.state == "other"
 
 
-@pytest.mark.slow
 def test_a_stop_after_any_change_in_the_bucket_resumes_exactly(s3, behind):
     for allowed in itertools.count(1):
         folder, changes = Folder(s3), []
@@ -178,7 +176,6 @@ def test_a_stop_after_any_change_in_the_bucket_resumes_exactly(s3, behind):
     assert allowed > 15
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("arrives", [False, True])
 def test_each_request_may_fail_once_whether_or_not_it_has_arrived(folder, behind, arrives):
     failed = set()
@@ -196,7 +193,6 @@ def test_each_request_may_fail_once_whether_or_not_it_has_arrived(folder, behind
     assert folder.ids() == list(range(9)) and not folder.staged()
 
 
-@pytest.mark.slow
 def test_a_large_shard_goes_in_parts_and_a_failed_part_is_sent_again(folder, behind):
     sizes = []
 
@@ -213,7 +209,6 @@ def test_a_large_shard_goes_in_parts_and_a_failed_part_is_sent_again(folder, beh
     assert folder.ids() == noise.tolist() and len(sizes) > 3 and max(sizes) == 8 << 20
 
 
-@pytest.mark.slow
 def test_an_object_that_is_there_already_is_never_overwritten(folder, behind):
     def answer(request, forward):
         if request.command == "PUT" and request.path.endswith("commit"):
@@ -281,7 +276,6 @@ print(kills)
 
 
 @needs_fork
-@pytest.mark.slow
 def test_batch_inference_killed_at_random_moments_writes_each_row_once(folder, tmp_path):
     done = run_script(tmp_path, KILLED, folder.url + "{:04d}.parquet", *itertools.chain(*folder.storage.items()))
     assert done.returncode == 0 and int(done.stdout) >= 3, done.stderr

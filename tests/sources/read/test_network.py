@@ -77,6 +77,7 @@ def test_a_plain_server_is_read_on_and_a_changed_file_is_never_spliced(ranges, v
     assert found == rows(range(len(found)), 500)
 
 
+@pytest.mark.slow
 def test_a_paused_consumer_loses_nothing_when_the_server_hangs_up(remote, server, tmp_path):
     pattern = write_shards(tmp_path, "jsonl", [3000], padding=5000)
     files = Files(tmp_path)

@@ -204,6 +204,7 @@ def test_memory_is_level_over_a_hundred_shards(tmp_path, window, held):
     assert count == 10_000 and peak / 2**20 < held + (40 if sysconfig.get_config_var("Py_GIL_DISABLED") else 24)
 
 
+@pytest.mark.slow
 def test_memory_follows_the_row_group_and_not_the_file(tmp_path):
     table = pyarrow.Table.from_pylist(rows(range(8000), 5000))
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=100)

@@ -166,6 +166,7 @@ def test_origins_and_states_are_those_of_the_rows(records, arrange):
     assert followed(arrange(records).batch(16)) == followed(by_rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["filtered", "repeated"])
 def test_columns_resume(records, name):
     check_resume(lambda _: ARRANGEMENTS[name](records).batch(16).map(plain))
