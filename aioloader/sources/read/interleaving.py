@@ -81,7 +81,7 @@ class Interleaving:
             reader.start()
             if not (reader.chunks or reader.ended):
                 await self._arrived.wait()
-        message = self._gather(want) if chunk.error is None else self._failed(chunk, chunk.error)
+        message = self._gather(want, chunk.size) if chunk.error is None else self._failed(chunk, chunk.error)
         self._readers.look_ahead()
         readers = [*(file.reader for file in self._files), *self._readers.ahead]
         self._budget.report(self, sum([reader.made - reader.taken for reader in readers]))
@@ -99,8 +99,9 @@ class Interleaving:
         what = doing() if doing else f"reading {reader.file.name}"
         return f"stuck in stage {self._name!r}, {what}", thread_stack(thread.ident if thread else None)
 
-    def _gather(self, want: int) -> Chunk:
-        want = max(want, _TABLE_ROWS if self._readers.tables else _LEAST_TAKEN) if self._readers.room else want
+    def _gather(self, want: int, size: int) -> Chunk:
+        if room := self._readers.room:
+            want = max(want, _LEAST_TAKEN, min(_TABLE_ROWS, room // max(1, size)) if self._readers.tables else 0)
         stop, taken = min(self._stop, self._position + min(want, _LEAST_TAKEN)), [self._take(want)]
         while self._position < stop and (chunk := self._next_chunk()) and chunk.error is None:
             taken.append(self._take(stop - self._position))

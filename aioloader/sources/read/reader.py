@@ -86,9 +86,11 @@ class ReadAhead:
         self.ahead: deque[FileReader] = deque()
         self._parts = parts
         self._streams = max(1, context.lanes) * context.sources
-        share = min(_MOST_AHEAD, context.budget.limit // 4 // self._streams // (width + _FILES_AHEAD))
-        self.room = share * context.reads_ahead  # the bytes that each file may read ahead
-        self.piece = max(_LEAST_PIECE, min(4 * PIECE if self.tables else PIECE, share))  # and read at a time
+        share = context.budget.limit // 4 // self._streams // (width + _FILES_AHEAD)
+        self.room = min(_MOST_AHEAD, share) * context.reads_ahead  # the bytes that each file may read ahead
+        # Tables are quicker in larger pieces, but their decoders hold about ten pieces for each open file.
+        largest = max(PIECE, min(4 * PIECE, share // 16)) if self.tables else PIECE
+        self.piece = max(_LEAST_PIECE, min(largest, share))  # the bytes that it reads at a time
         self._files_ahead = _FILES_AHEAD
         self._tiny = False  # whether the file that ended last was, and on a quick disk
         self._latest_seconds: deque[float] = deque(maxlen=16)
