@@ -279,7 +279,7 @@ def test_many_columns_of_one_type_give_the_values_of_their_rows(tmp_path_factory
     assert list(batch) == list(cells) and {each.dtype for each in batch.values()} == {torch.float32, torch.int64}
     expected = list(Loader(rows))
     for name, column in batch.items():
-        np.testing.assert_array_equal(column, np.array([np.array(row[name], float) for row in expected]))
+        np.testing.assert_array_equal(column, [np.asarray(row[name]).astype(float) for row in expected])
 
 
 def test_a_dictionary_of_floats_keeps_their_width(tmp_path):
