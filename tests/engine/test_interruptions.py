@@ -233,6 +233,7 @@ def test_the_engine_neither_pickles_for_an_executor_nor_leaves_its_setup():
     assert set(threads) == {"aioloader-submit", "aioloader-leave"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it stops a worker with a signal")
 def test_the_engine_does_not_wait_for_a_workers_stack(monkeypatch):
     from aioloader.process.worker import WorkerProcess

@@ -397,6 +397,7 @@ def test_outside_a_stage_the_draws_are_torchs():
     assert torch.equal(augmented(PLAIN), first) and not torch.equal(first, second)
 
 
+@pytest.mark.slow
 def test_threads_processes_and_workers_give_the_same_contiguous_batches():
     def batches(workers=0, **options):
         pipeline = aioloader.source([PLAIN] * 16).map(augmented, **options).batch(8)

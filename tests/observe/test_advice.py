@@ -156,6 +156,7 @@ async def train(pipeline, step):
         return loader.stats()
 
 
+@pytest.mark.slow
 async def test_a_blocked_loop_is_told_to_use_the_background():
     async def blocking():
         time.sleep(0.1)

@@ -90,6 +90,7 @@ def test_the_short_limit_of_a_fork_does_not_cover_worker_init_fn(monkeypatch):
     assert list(DataLoader([7], num_workers=1, multiprocessing_context="fork")) == [7] and limits == [30, 1800]
 
 
+@pytest.mark.slow
 def test_a_new_interpreter_that_hangs_in_the_script_is_killed_however_large_the_dataset(tmp_path, monkeypatch):
     monkeypatch.setenv("AIOLOADER_START_TIMEOUT", "0.3")
     code = """

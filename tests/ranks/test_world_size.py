@@ -65,6 +65,7 @@ def test_four_ranks_then_three_then_five_with_other_batch_sizes(kind, window, tm
     assert min(map(len, legs[2])) >= max(map(len, legs[2])) / 3  # Inherited windows are not shared out.
 
 
+@pytest.mark.slow
 def test_what_is_unread_is_split_evenly_and_stacked_batches_are_right():
     legs = run_worlds(
         lambda shard, leg: source(Numbers(30_000)).shard(**shard).shuffle(window=100).map(abs).batch(64), LEGS

@@ -109,6 +109,7 @@ def test_workers_go_on_alike(warm_workers):
         assert [list(here) for _ in range(4)] == [list(there) for _ in range(4)]
 
 
+@pytest.mark.slow
 @settings(max_examples=examples(30))
 @given(st.booleans(), st.lists(st.tuples(st.integers(1, 3), st.sampled_from([1, 3, None])), min_size=2, max_size=5))
 def test_other_world_sizes_lose_and_repeat_nothing_of_the_source_that_goes_on(named, legs):

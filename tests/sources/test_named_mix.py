@@ -135,7 +135,8 @@ def test_every_token_comes_once_however_the_mix_and_the_world_change(phases, aft
 
 
 @pytest.mark.usefixtures("warm_workers")
-@pytest.mark.parametrize("sharding", [pytest.param(None, marks=pytest.mark.slow), {"lanes": 4}])
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", [None, {"lanes": 4}])
 def test_workers_give_the_same_batches_across_changes(sharding):
     changes = [(weights, 1, steps, measured) for weights, _, steps, measured in CHANGES[:2]]
     alone = run_phases(changes, ["window", "pack"], sharding)

@@ -165,7 +165,8 @@ with aioloader.Loader(pipeline) as loader:
 """
 
 
-@pytest.mark.parametrize("kind", ["downloads", pytest.param("results", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["downloads", "results"])
 def test_a_job_keeps_its_entries_wherever_another_is_suspended(kind, server, tmp_path):
     for name in "ab":
         (tmp_path / name).write_text("kept")

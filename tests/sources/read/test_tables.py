@@ -249,7 +249,7 @@ def test_a_missing_float_of_a_text_file_is_nan(tmp_path, count):
         assert found.nan_to_num(-1).tolist() == [-1 if x is None else x for x in values]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_lists_of_unequal_lengths_are_jagged(tmp_path, workers, warm_workers):
     lists, kind = [list(range(at % 4)) for at in range(24)], pyarrow.list_(pyarrow.float32())
     columns = {"id": range(24), "ragged": pyarrow.array(lists, kind), "pair": pyarrow.array([[0.5, 1]] * 24, kind)}
