@@ -171,7 +171,9 @@ class PlannedStage:
     def open_upstream(self, context: Context, saved: Any) -> Stream:
         assert self.upstream is not None
         if not ((traits := self.stage.traits).one_to_one or traits.takes_first):
-            context = context.for_input(traits.batching.size if traits.batching and traits.batching.whole else math.inf)
+            context = context.for_input(traits.batching.size if traits.batching else math.inf)
+        if traits.batching and not traits.batching.whole:  # Its size is the most that it needs, but not the least.
+            context = replace(context, within_bound=None)
         return self.upstream.open(context, saved)
 
     def renewed(self, saved: Any) -> Any:

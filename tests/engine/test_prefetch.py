@@ -114,3 +114,12 @@ def test_take_makes_no_call_beyond_its_count(tmp_path, name, workers, warm_worke
 def test_take_makes_up_for_what_is_skipped(tmp_path):
     samples = PIPELINES["async"](path := tmp_path / "calls").map(lambda n: n // (n % 5), errors="skip")
     assert (len(list(Loader(samples.take(40), on_skip=lambda skip: None))), calls_in(path)) == (40, 50)
+
+
+def test_take_ends_the_calls_before_batches_that_may_be_short(tmp_path):
+    batches = PIPELINES["async"](path := tmp_path / "calls").batch(8, max_wait=60).take(50)
+    with Loader(batches) as loader:
+        first = next(taken := iter(loader))
+        assert settled(partial(calls_in, path)) <= 400
+        assert len([first, *taken]) == 50
+    assert calls_in(path) == 400
