@@ -84,7 +84,7 @@ def with_partition(items: Sequence[Item], partition: dict[str, Any], columns: Se
     if type(items) is Table:
         names = joined(dict.fromkeys(items.names), partition)
         held = {key: each for key, each in items.columns.items() if key in names or type(key) is Block}
-        added = {key: _constant(value, len(items)) for key, value in names.items() if key not in items.names}
+        added = {key: _constant(names[key], len(items)) for key in partition if key in names and key not in items.names}
         return Table(held | added, [*names])
     return [
         Record.of(joined(item, partition), item.dtypes)
