@@ -60,7 +60,7 @@ class Batch(Stage):
 
     @property
     def stacks(self) -> bool:
-        return self.collate is None or self.collate is collate
+        return is_default(self.collate)
 
     def length(self, upstream: Length) -> Length:
         if upstream is None or upstream == ENDLESS:
@@ -137,11 +137,16 @@ def batches_of(groups: list[Chunk], first: int, step: int = 1) -> Chunk:
     )
 
 
+def is_default(fn: Collate | None) -> bool:
+    return fn is None or fn is collate
+
+
 def collate_step(planned: PlannedStage, context: Context, fn: Collate | None) -> Step:
     """It makes a batch of each `Gathered`."""
     step = partial(Step, planned.stage.name, planned.key)
-    if fn is None or fn is collate:
+    if is_default(fn):
         return step(partial(_stack, context.buffers))
+    assert fn is not None
     if is_async(fn):
         return step(partial(_await_collate, fn), is_async=True)
     return step(partial(_call_collate, fn), watched=fn is not list)

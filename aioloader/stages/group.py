@@ -22,8 +22,7 @@ from aioloader.errors import log
 from aioloader.executors.job import Step
 from aioloader.order.cursors import Counted, unpack
 from aioloader.order.identity import LABEL, Identity, describe
-from aioloader.stages.batch import Collate, batches_of, collate_step
-from aioloader.tensors.collate import collate
+from aioloader.stages.batch import Collate, batches_of, collate_step, is_default
 
 Choose = Callable[[list[Any]], Iterable[Iterable[int]]]
 
@@ -37,7 +36,7 @@ class Grouped(Stage):
     @property
     def traits(self) -> Traits:
         traits = Traits(joins_items=True, makes_batches=True, needs_order=True, holds_blocks=True)
-        return traits._replace(columns="takes" if self.collate in (None, collate) else None)
+        return traits._replace(columns="takes" if is_default(self.collate) else None)
 
     def length(self, upstream: Length) -> Length:
         return upstream if upstream in (0, ENDLESS) else None
